@@ -1,0 +1,37 @@
+"""Stream ONNX models into a typed, opset-unified IR and a zarr-backed registry."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ingest import ir as ir
+    from ingest import ops as ops
+    from ingest.errors import IngestError as IngestError
+    from ingest.errors import ModelWarning as ModelWarning
+    from ingest.options import Limits as Limits
+    from ingest.options import Options as Options
+    from ingest.phases import parse as parse
+
+# Names load on first use, so that a program pays only for the parts it touches.
+_HOMES = {
+    "ir": "ingest.ir",
+    "ops": "ingest.ops",
+    "IngestError": "ingest.errors",
+    "ModelWarning": "ingest.errors",
+    "Limits": "ingest.options",
+    "Options": "ingest.options",
+    "parse": "ingest.phases",
+}
+__all__ = list(_HOMES)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'ingest' has no attribute {name!r}")
+        home = import_module(_HOMES[name])
+        return home if home.__name__ == f"ingest.{name}" else getattr(home, name)
+
+    def __dir__() -> list[str]:
+        return __all__

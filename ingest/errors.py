@@ -1,0 +1,77 @@
+"""Errors and warnings, with the stable codes that docs/errors.md lists."""
+
+from enum import StrEnum
+from typing import Any
+
+import msgspec
+
+
+class Code(StrEnum):
+    # The source
+    NOT_FOUND = "not-found"
+    UNREADABLE = "unreadable"
+    EMPTY_FILE = "empty-file"
+    LFS_POINTER = "lfs-pointer"
+    NOT_ONNX = "not-onnx"
+    TRUNCATED = "truncated"
+    MALFORMED = "malformed"
+    SOURCE_CHANGED = "source-changed"
+    DATA_MISSING = "external-data-missing"
+    DATA_TOO_SHORT = "external-data-too-short"
+    DATA_OUTSIDE = "external-data-outside"
+    # The model
+    INVALID_TENSOR = "invalid-tensor"
+    INVALID_GRAPH = "invalid-graph"
+    INVALID_NODE = "invalid-node"
+    RECURSIVE_FUNCTION = "recursive-function"
+    UNSUPPORTED = "unsupported"
+    LIMIT_EXCEEDED = "limit-exceeded"
+    # Repairs: warnings, or errors under `strict`
+    UNSORTED_NODES = "unsorted-nodes"
+    SHADOWED_NAME = "shadowed-name"
+    NEGATIVE_DIM = "negative-dim"
+    STALE_TYPE = "stale-type"
+    NEWER_OPSET = "newer-opset"
+    MISSING_OPSET = "missing-opset"
+    UNKNOWN_FORM = "unknown-form"
+    TRAINING_DROPPED = "training-dropped"
+    # The call
+    INVALID_OPTION = "invalid-option"
+    INVALID_NAME = "invalid-name"
+    NAME_CONFLICT = "name-conflict"
+    # The registry
+    UNKNOWN_MODEL = "unknown-model"
+    NOT_A_REGISTRY = "not-a-registry"
+    NEWER_FORMAT = "newer-format"
+    DAMAGED = "damaged"
+    DISK_FULL = "disk-full"
+    UNWRITABLE = "unwritable"
+    # Ours
+    WORKER_CRASHED = "worker-crashed"
+    INTERNAL = "internal"
+
+
+class IngestError(Exception):
+    """A failure with a stable `code`, and a `message` that names the cause."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.code, self.message)
+
+
+class ModelWarning(msgspec.Struct, frozen=True):
+    """Something in a model that was repaired or set aside."""
+
+    code: str
+    message: str
+
+
+def printable(text: str) -> str:
+    """`text` with control characters escaped, so that a name from a model cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,0 +1,315 @@
+"""Arithmetic on dims. Every result equals what plain integers give, whenever they give one.
+
+Symbols are sizes, so they are at least 0. Sums and products are kept as polynomials over "atoms":
+symbols, quotients, remainders, minima, maxima and broadcasts.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache, reduce
+from typing import Literal, TypeAlias
+
+from ingest.ir.expr import Dim, Expr, bounds, intern, sort_key
+
+Terms: TypeAlias = dict[tuple[Expr, ...], int]
+
+_MOST_TERMS = 64  # a larger product stays in factors
+_PROOF_DEPTH = 4
+_placeholders = itertools.count()
+_remembered = lru_cache(maxsize=1 << 14)
+
+
+def symbol(name: str) -> Expr:
+    """The size that the model's inputs call `name`."""
+    return intern("symbol", (name,))
+
+
+def unknown() -> Expr:
+    """A size that equals no other. Inference gives it a lasting name when a rule returns it."""
+    return intern("unknown", (f"?{next(_placeholders)}",))
+
+
+def is_provisional(dim: Expr) -> bool:
+    """Whether `dim` holds a result of `unknown` that has no lasting name yet."""
+    return any(kind == "unknown" and name.startswith("?") for kind, name in dim.leaves)
+
+
+def is_resolved(dim: Dim) -> bool:
+    """Whether the sizes of the model's inputs determine `dim`."""
+    return isinstance(dim, int) or all(kind == "symbol" for kind, _ in dim.leaves)
+
+
+def _terms(dim: Dim) -> Terms:
+    terms: Terms = {}
+    for term in dim.args if isinstance(dim, Expr) and dim.kind == "+" else (dim,):
+        if isinstance(term, int):
+            terms[()] = term
+        elif term.kind != "*":
+            terms[(term,)] = 1
+        elif isinstance(term.args[0], int):
+            terms[term.args[1:]] = term.args[0]
+        else:
+            terms[term.args] = 1
+    return terms
+
+
+def _monomial(factors: tuple[Expr, ...], scale: int) -> Dim:
+    if not factors:
+        return scale
+    if scale != 1:
+        return intern("*", (scale, *factors))
+    if len(factors) > 1:
+        return intern("*", factors)
+    return factors[0]
+
+
+def _polynomial(terms: Terms) -> Dim:
+    parts = [_monomial(factors, scale) for factors, scale in terms.items() if scale]
+    if len(parts) < 2:
+        return parts[0] if parts else 0
+    return intern("+", tuple(sorted(parts, key=sort_key)))
+
+
+def total(parts: Iterable[Dim]) -> Dim:
+    terms: Terms = {}
+    for part in parts:
+        for factors, scale in _terms(part).items():
+            terms[factors] = terms.get(factors, 0) + scale
+    return _polynomial(terms)
+
+
+def product(parts: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for part in parts:
+        result = result * part
+    return result
+
+
+@_remembered
+def add(a: Dim, b: Dim) -> Dim:
+    return total((int(a) if not isinstance(a, Expr) else a, int(b) if not isinstance(b, Expr) else b))
+
+
+@_remembered
+def multiply(a: Dim, b: Dim) -> Dim:
+    left, right = _terms(a), _terms(int(b) if not isinstance(b, Expr) else b)
+    if min(len(left), len(right)) > 1 and len(left) * len(right) > _MOST_TERMS:
+        return intern("*", tuple(sorted((a, b), key=sort_key)))
+    terms: Terms = {}
+    for (these, this), (those, that) in itertools.product(left.items(), right.items()):
+        factors = tuple(sorted(these + those, key=sort_key))
+        terms[factors] = terms.get(factors, 0) + this * that
+    return _polynomial(terms)
+
+
+def _exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    """`a / b` if long division of the polynomials leaves nothing over."""
+
+    def leading(dim: Dim) -> tuple[tuple[Expr, ...], int]:
+        return max(_terms(dim).items(), key=lambda term: (len(term[0]), [f.key for f in term[0]]))
+
+    by_factors, by_scale = leading(b)
+    quotient: Dim = 0
+    for _ in range(_MOST_TERMS):
+        if a == 0:
+            return quotient
+        factors, scale = leading(a)
+        rest = list(factors)
+        for factor in by_factors:
+            if factor not in rest:
+                return None
+            rest.remove(factor)
+        if scale % by_scale:
+            return None
+        step = _monomial(tuple(rest), scale // by_scale)
+        quotient, a = quotient + step, a - step * b
+    return None
+
+
+@_remembered
+def floor_divide(a: Dim, b: Dim) -> Dim:
+    if not isinstance(b, Expr):
+        return _divide_by_int(a, int(b))
+    if (exact := _exact_quotient(a, b)) is not None:
+        return exact
+    shared = math.gcd(*_terms(b).values())
+    if shared > 1 and (exact := _exact_quotient(a, b // shared)) is not None:
+        return exact // shared
+    return intern("//", (a, b))
+
+
+def _divide_by_int(a: Dim, divisor: int) -> Dim:
+    if isinstance(a, int):
+        return a // divisor
+    if divisor == 0:
+        raise ZeroDivisionError("a dim is divided by zero")
+    if divisor < 0:
+        return -a // -divisor
+    terms = _terms(a)
+    carry, offset = divmod(terms.pop((), 0), divisor)
+    whole = _polynomial({f: s // divisor for f, s in terms.items() if s % divisor == 0}) + carry
+    rest = {f: s for f, s in terms.items() if s % divisor}
+    if not rest:
+        return whole
+    if (shared := math.gcd(divisor, *rest.values())) > 1:
+        reduced = _polynomial({f: s // shared for f, s in rest.items()}) + offset // shared
+        return whole + reduced // (divisor // shared)
+    dividend = _polynomial(rest) + offset
+    for (first, *others), scale in rest.items():
+        if scale == 1 and not others and first.kind == "//" and isinstance(inner := first.args[1], int):
+            merged: Dim = (first.args[0] + (dividend - first) * inner) // (inner * divisor)
+            return whole + merged
+    quotient = intern("//", (dividend, divisor))
+    return whole + (int(quotient.low) if quotient.low == quotient.high else quotient)
+
+
+def ceil_divide(a: Dim, b: Dim) -> Dim:
+    """`a / b` rounded up, for a positive `b`."""
+    return (a + b - 1) // b
+
+
+def truncate_divide(a: Dim, b: Dim) -> Dim | None:
+    """`a / b` rounded toward zero, as ONNX divides integers; None if the sign of `b` is not known."""
+    if not at_most(0, b):
+        return truncate_divide(-a, -b) if at_most(b, 0) else None
+    if (exact := _exact_quotient(a, b) if b != 0 else None) is not None:
+        return exact
+    return maximum(a, 0) // b - maximum(-a, 0) // b
+
+
+@_remembered
+def modulo(a: Dim, b: Dim) -> Dim:
+    if isinstance(b, Expr):
+        return 0 if _exact_quotient(a, b) is not None else intern("%", (a, b))
+    rest = _polynomial({factors: scale % int(b) for factors, scale in _terms(a).items()})
+    if isinstance(rest, int) or (rest.low >= 0 and rest.high < b):
+        return rest
+    return intern("%", (rest, int(b)))
+
+
+def at_most(a: Dim, b: Dim) -> bool:
+    """Whether `a <= b` is proven. False means only that it is not."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a <= b
+    return a is b or _never_negative(b - a, _PROOF_DEPTH)
+
+
+def differ(a: Dim, b: Dim) -> bool:
+    """Whether `a != b` is proven."""
+    return at_most(a + 1, b) or at_most(b + 1, a)
+
+
+@_remembered
+def _never_negative(dim: Dim, depth: int) -> bool:
+    low, high = bounds(dim)
+    if low >= 0 or high < 0 or not depth:
+        return low >= 0
+    atoms = [(f[0], s) for f, s in _terms(dim).items() if len(f) == 1 and f[0].size > 1]
+    if not atoms:
+        return False
+    # The largest atom goes first, since it may hold the others.
+    atom, scale = max(atoms, key=lambda term: (term[0].size, term[0].key))
+    rest = dim - scale * atom
+    if atom.kind in ("min", "max", "broadcast"):
+        one_suffices = atom.kind == ("max" if scale > 0 else "min")
+        cases = (_never_negative(rest + scale * arg, depth - 1) for arg in atom.args)
+        return any(cases) if one_suffices else all(cases)
+    if atom.kind == "//" and isinstance(divisor := atom.args[1], int):
+        dividend = atom.args[0] - (divisor - 1 if scale > 0 else 0)
+        return _never_negative(rest * divisor + scale * dividend + divisor - 1, depth - 1)
+    worst = atom.low if scale > 0 else atom.high
+    return abs(worst) != math.inf and _never_negative(rest + scale * int(worst), depth - 1)
+
+
+def _flattened(kind: str, parts: Iterable[Dim]) -> list[Dim]:
+    nested = (part.args if isinstance(part, Expr) and part.kind == kind else (part,) for part in parts)
+    return sorted(set(itertools.chain.from_iterable(nested)), key=sort_key)
+
+
+def _pruned(parts: list[Dim], covers: Callable[[Dim, Dim], bool]) -> list[Dim]:
+    """`parts` without those that another one makes needless."""
+    kept: list[Dim] = []
+    for part in parts:
+        if not any(covers(other, part) for other in kept):
+            kept = [*(other for other in kept if not covers(part, other)), part]
+    return kept
+
+
+@_remembered
+def _extreme(kind: Literal["min", "max"], a: Dim, b: Dim) -> Dim:
+    def covers(one: Dim, other: Dim) -> bool:
+        return at_most(one, other) if kind == "min" else at_most(other, one)
+
+    if covers(a, b) or covers(b, a):
+        return a if covers(a, b) else b
+    kept = _pruned(_flattened(kind, (a, b)), covers)
+    return kept[0] if len(kept) == 1 else intern(kind, tuple(kept))
+
+
+def minimum(*parts: Dim) -> Dim:
+    return reduce(lambda a, b: _extreme("min", a, b), parts)
+
+
+def maximum(*parts: Dim) -> Dim:
+    return reduce(lambda a, b: _extreme("max", a, b), parts)
+
+
+def broadcast(a: Dim, b: Dim) -> Dim:
+    """The size that `a` and `b` broadcast to, given that they do. Raises ValueError if they cannot."""
+    if a == b or b == 1:
+        return a
+    if a == 1:
+        return b
+    if isinstance(a, Expr) and isinstance(b, Expr):
+        return _broadcast_symbolic(a, b)
+    if isinstance(a, int) and isinstance(b, int):
+        raise ValueError(f"the sizes {a} and {b} do not broadcast")
+    return a if isinstance(a, int) else b
+
+
+@_remembered
+def _broadcast_symbolic(a: Expr, b: Expr) -> Dim:
+    kept = _pruned(_flattened("broadcast", (a, b)), _decides_broadcast)
+    return kept[0] if len(kept) == 1 else intern("broadcast", tuple(kept))
+
+
+def _decides_broadcast(one: Dim, other: Dim) -> bool:
+    """Whether `one` is 1 only where `other` is 1 too."""
+    terms = _terms(one - 1)
+    offset = terms.pop((), 0)
+    if differ(one, 1) or (terms and offset % math.gcd(*terms.values())):
+        return True
+    if isinstance(one, Expr) and one.kind in ("symbol", "unknown"):
+        try:
+            return substitute(other, {one: 1}) == 1
+        except (ZeroDivisionError, ValueError):
+            return False
+    return False
+
+
+_COMBINE: dict[str, Callable[[list[Dim]], Dim]] = {
+    "+": total,
+    "*": product,
+    "//": lambda args: args[0] // args[1],
+    "%": lambda args: args[0] % args[1],
+    "min": lambda args: minimum(*args),
+    "max": lambda args: maximum(*args),
+    "broadcast": lambda args: reduce(broadcast, args),
+}
+
+
+def substitute(dim: Dim, values: Mapping[Expr, Dim]) -> Dim:
+    """`dim` with the given symbols, or larger parts, replaced."""
+    if isinstance(dim, int):
+        return dim
+    if dim in values or dim.kind not in _COMBINE:
+        return values.get(dim, dim)
+    return _COMBINE[dim.kind]([substitute(arg, values) for arg in dim.args])
+
+
+def evaluate(dim: Dim, sizes: Mapping[str, int]) -> Dim:
+    """`dim` with the named input dims at these sizes: an int if they determine it."""
+    return substitute(dim, {symbol(name): size for name, size in sizes.items()})

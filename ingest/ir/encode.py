@@ -1,0 +1,199 @@
+"""From the IR to its JSON form."""
+
+from __future__ import annotations
+
+import math
+import re
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from ingest.ir import records
+from ingest.ir.data import INLINE_BYTES, SparseData, TensorData, to_bytes
+from ingest.ir.expr import Expr
+from ingest.ir.graph import OMITTED, Graph, Value
+from ingest.ir.operator import Operator
+from ingest.ir.summary import SealedGraph
+from ingest.ir.types import (
+    MapType,
+    OpaqueType,
+    OptionalType,
+    SequenceType,
+    SparseTensorType,
+    TensorType,
+    Type,
+)
+
+# Quotes are escaped inside JSON strings, so no text from a model can match this.
+_STORED = re.compile(rb'(?<=\{"stored":")[^"]+')
+
+
+class Document(msgspec.Struct):
+    """The JSON form of a graph, still naming its large tensors by key.
+
+    The graph is encoded while the weights are being hashed, so their digests are filled in last.
+    """
+
+    text: bytes
+    tensors: dict[str, TensorData]
+    """The tensors that must be in the store, by key."""
+
+    def bound(self, digest_of: Callable[[TensorData], str] = lambda data: data.digest) -> bytes:
+        """The finished JSON."""
+        digests = {key.encode(): digest_of(data).encode() for key, data in self.tensors.items()}
+        return _STORED.sub(lambda found: digests[found[0]], self.text) if digests else self.text
+
+
+def encode(graph: Graph) -> Document:
+    """The JSON form of a whole model."""
+    body = encode_graph(graph)
+    passes = dict(sorted(graph.passes.items()))
+    model = records.ModelRecord(records.FORMAT, graph.info, graph.warnings, passes, msgspec.Raw(body.text))
+    return Document(msgspec.json.encode(model), body.tensors)
+
+
+def encode_graph(graph: Graph) -> Document:
+    if isinstance(graph, SealedGraph) and not graph.is_open:
+        return Document(graph.encoded, graph.tensors)
+    encoder = _Encoder()
+    return Document(msgspec.json.encode(encoder.graph(graph)), encoder.tensors)
+
+
+def encode_dim(dim: Any) -> Any:
+    if not isinstance(dim, Expr):
+        return dim
+    return dim.args[0] if dim.kind == "symbol" else [dim.kind, *map(encode_dim, dim.args)]
+
+
+def encode_type(kind: Type) -> records.TypeRecord:
+    element = getattr(kind, "element", None)
+    inner = None if element is None else encode_type(element)
+    match kind:
+        case TensorType(dtype, shape):
+            return records.TypeRecord(
+                "tensor", str(dtype), None if shape is None else [*map(encode_dim, shape)]
+            )
+        case SparseTensorType(dense):
+            return records.TypeRecord("sparse", element=encode_type(dense))
+        case SequenceType():
+            return records.TypeRecord("sequence", element=inner, length=encode_dim(kind.length))
+        case OptionalType():
+            return records.TypeRecord("optional", element=inner)
+        case MapType():
+            return records.TypeRecord("map", str(kind.key), element=inner)
+        case OpaqueType(domain, name):
+            return records.TypeRecord("opaque", name=(domain, name))
+    raise TypeError(f"{kind!r} is no type of the IR")
+
+
+def _float(number: float) -> float | str:
+    return float(number) if math.isfinite(number) else f"0x{struct.pack('>d', number).hex()}"
+
+
+def _string(text: str) -> str | dict[str, bytes]:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return {"base64": to_bytes(text)}
+    return text
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.tensors: dict[str, TensorData] = {}
+        self._types: dict[Type, int] = {}
+        self._operators: list[records.OperatorRecord] = []
+        self._by_text: dict[bytes, int] = {}
+        self._by_id: dict[int, int] = {}
+
+    def graph(self, graph: Graph) -> records.GraphRecord:
+        values = graph.values()
+        numbers = {value: number for number, value in enumerate(values)}
+        slots: dict[Value, int | None] = {**numbers, OMITTED: None}
+        captured = set(graph.captures)
+        nodes = [
+            records.NodeRecord(
+                self._operator(node.op),
+                [slots[value] for value in node.inputs],
+                [slots[value] for value in node.outputs],
+                [numbers[value] for value in node.captures],
+                node.name,
+                node.function,
+            )
+            for node in graph.nodes
+        ]
+        encoded = [self._value(value, value in captured) for value in values]
+        return records.GraphRecord(
+            name=graph.name,
+            doc=graph.doc,
+            fault=graph.fault,
+            types=[encode_type(kind) for kind in self._types],
+            operators=self._operators,
+            values=encoded,
+            inputs=[numbers[value] for value in graph.inputs],
+            captures=[numbers[value] for value in graph.captures],
+            outputs=[numbers[value] for value in graph.outputs],
+            nodes=nodes,
+        )
+
+    def _value(self, value: Value, captured: bool) -> records.ValueRecord:
+        types = self._types
+        record = records.ValueRecord(value.name)
+        if value.type is not None:
+            record.type = types.setdefault(value.type, len(types))
+        if value.declared is not None:
+            record.declared = types.setdefault(value.declared, len(types))
+        if value.default is not None:
+            record.default = self._tensor(value.default)
+        if value.data is not None and not captured:
+            record.data = self._tensor(value.data)
+        elif value.elements is not None and not value.dtype.is_float:
+            record.elements = [encode_dim(element) for element in value.elements]
+        return record
+
+    def _tensor(self, data: TensorData) -> records.TensorRecord:
+        if data.nbytes <= INLINE_BYTES:
+            return records.TensorRecord(dtype=str(data.dtype), shape=data.shape, inline=data.tobytes())
+        self.tensors[data.base.key] = data.base
+        return records.TensorRecord(stored=data.base.key, dtype=str(data.dtype), shape=data.shape)
+
+    def _operator(self, op: Operator) -> int:
+        if (number := self._by_id.get(id(op))) is None:
+            domain, name = op.identity
+            attributes = [
+                records.AttributeRecord(
+                    a.name, a.kind, msgspec.Raw(msgspec.json.encode(self._attribute(a.kind, a.value)))
+                )
+                for a in op.attributes()
+            ]
+            record = records.OperatorRecord(name, domain, attributes)
+            # By text and not by ==, which takes -0.0 for 0.0.
+            number = self._by_text.setdefault(msgspec.json.encode(record), len(self._operators))
+            if number == len(self._operators):
+                self._operators.append(record)
+            self._by_id[id(op)] = number
+        return number
+
+    def _attribute(self, kind: str, value: Any) -> Any:
+        if kind.endswith("s"):
+            return [self._attribute(kind[:-1], item) for item in value]
+        if isinstance(value, Graph):
+            document = encode_graph(value)
+            self.tensors.update(document.tensors)
+            return msgspec.Raw(document.text)
+        if isinstance(value, SparseData):
+            return {
+                "values": self._tensor(value.values),
+                "indices": self._tensor(value.indices),
+                "shape": value.shape,
+            }
+        simple: dict[str, Callable[[Any], Any]] = {
+            "int": int,
+            "float": _float,
+            "string": _string,
+            "type": encode_type,
+            "tensor": self._tensor,
+        }
+        return simple[kind](value)

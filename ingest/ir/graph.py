@@ -1,0 +1,251 @@
+"""Graphs, nodes and values, in SSA form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from ingest.errors import ModelWarning
+from ingest.ir.data import TensorData
+from ingest.ir.dtypes import Array, DType
+from ingest.ir.operator import Operator, formal_inputs
+from ingest.ir.types import Element, TensorType, Type
+
+MOST_ELEMENTS = 128
+"""An integer or boolean tensor of up to this size carries its elements through inference."""
+MOST_FLOAT_ELEMENTS = 12
+"""The same for floats, which matter to shapes only as scales and bounds."""
+
+
+def tracks_elements(dtype: DType, size: int) -> bool:
+    if dtype is DType.FLOAT32 or dtype is DType.FLOAT64 or dtype is DType.FLOAT16:
+        return size <= MOST_FLOAT_ELEMENTS
+    return size <= MOST_ELEMENTS and (dtype is DType.BOOL or (dtype.is_integer and dtype.is_native))
+
+
+class Value:
+    """An edge of a graph: dynamic, constant, or the stand-in for an omitted optional input or output."""
+
+    __slots__ = ("data", "declared", "default", "elements", "is_output", "name", "producer", "type", "users")
+
+    def __init__(self, name: str, type: Type | None = None) -> None:
+        self.name = name
+        self.type = type
+        self.declared: Type | None = None
+        """The type that the source file claims, which may be stale."""
+        self.data: TensorData | None = None
+        """The contents of a constant."""
+        self.default: TensorData | None = None
+        """What a graph input is when the caller leaves it out."""
+        self.elements: tuple[Element, ...] | None = None
+        """What is known of a small tensor's elements, in row-major order."""
+        self.producer: Node | None = None
+        self.users: dict[Node, int] = {}
+        """The nodes that read or capture the value, with how often each does."""
+        self.is_output = False
+
+    @classmethod
+    def constant(cls, name: str, data: TensorData) -> Value:
+        value = cls(name, TensorType(data.dtype, data.shape))
+        value.data = data
+        if tracks_elements(data.dtype, data.size):
+            array = data.numpy()
+            value.elements = tuple(
+                (array.astype(int) if data.dtype is DType.BOOL else array).ravel().tolist()
+            )
+        return value
+
+    @property
+    def is_constant(self) -> bool:
+        return self.data is not None
+
+    @property
+    def is_omitted(self) -> bool:
+        return self is OMITTED
+
+    @property
+    def is_used(self) -> bool:
+        return self.is_output or bool(self.users)
+
+    @property
+    def dtype(self) -> DType:
+        """The element type of a tensor; UNDEFINED if it is not known or this is no tensor."""
+        return self.type.dtype if isinstance(self.type, TensorType) else DType.UNDEFINED
+
+    @property
+    def shape(self) -> tuple[Any, ...] | None:
+        """The dims of a tensor; None if the rank is not known or this is no tensor."""
+        return self.type.shape if isinstance(self.type, TensorType) else None
+
+    @property
+    def rank(self) -> int | None:
+        return self.type.rank if isinstance(self.type, TensorType) else None
+
+    @property
+    def kind(self) -> Literal["scalar", "shape", "tensor", "other"]:
+        """How a code generator may hold the value. A shape is a short int64 vector with known elements."""
+        if not isinstance(self.type, TensorType):
+            return "other"
+        if self.rank == 0:
+            return "scalar"
+        is_shape = self.rank == 1 and self.dtype is DType.INT64 and self.elements is not None
+        return "shape" if is_shape else "tensor"
+
+    def numpy(self) -> Array:
+        """The contents of a constant, read-only. From a registry, the array is memory-mapped."""
+        if self.data is None:
+            raise ValueError(f"{self.name!r} is not a constant")
+        return self.data.numpy()
+
+    def replace_uses(self, other: Value) -> None:
+        """Make every node that reads or captures this value take `other`. Graph outputs stay."""
+        if other is self:
+            return
+        for node, count in self.users.items():
+            node.inputs = [other if value is self else value for value in node.inputs]
+            if node.captures:
+                node.captures = [other if value is self else value for value in node.captures]
+            other.users[node] = other.users.get(node, 0) + count
+        self.users = {}
+
+    def __repr__(self) -> str:
+        return "<omitted>" if self is OMITTED else f"<{self.name!r}: {self.type or '?'}>"
+
+
+OMITTED = Value("")
+
+
+class Node:
+    """One use of an operator. Making a node links it to its values; `detach` unlinks it."""
+
+    __slots__ = ("captures", "function", "inputs", "name", "op", "outputs")
+
+    def __init__(
+        self,
+        op: Operator,
+        inputs: list[Value],
+        outputs: list[Value],
+        captures: Sequence[Value] = (),
+        name: str = "",
+        function: str = "",
+    ) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.outputs = outputs
+        self.captures = captures
+        """The outer values behind the `captures` of each subgraph in turn."""
+        self.name = name
+        self.function = function
+        """The local function that the node was inlined from, if any."""
+        for value in (*inputs, *captures) if captures else inputs:
+            if value is not OMITTED:
+                value.users[self] = value.users.get(self, 0) + 1
+        for value in outputs:
+            if value is not OMITTED:
+                value.producer = self
+
+    def detach(self) -> None:
+        for value in (*self.inputs, *self.captures):
+            value.users.pop(self, None)
+
+    def input(self, index: int) -> Value:
+        """The input at `index`, which is the omitted value past the end."""
+        return self.inputs[index] if index < len(self.inputs) else OMITTED
+
+    def bindings(self) -> Iterator[tuple[Graph, Sequence[Value]]]:
+        """Each subgraph, with the outer values that its captures stand for."""
+        start = 0
+        for graph in self.op.subgraphs():
+            yield graph, self.captures[start : (start := start + len(graph.captures))]
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The inputs that configure the operator, such as axes or pads, by name.
+
+        Each is a number or a tuple if it is static, None if omitted, and a `Value` if it comes at run time.
+        """
+        formals = enumerate(formal_inputs(type(self.op)))
+        return {formal.name: _lifted(self.input(index)) for index, formal in formals if formal.parameter}
+
+    def __repr__(self) -> str:
+        from ingest.ir.text import node_line
+
+        return node_line(self)
+
+
+def _lifted(value: Value) -> Any:
+    if value.data is None:
+        return None if value is OMITTED else value
+    array = value.numpy()
+    return array.item() if array.ndim == 0 else tuple(array.ravel().tolist())
+
+
+class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """What the source says about the model as a whole."""
+
+    ir_version: int = 0
+    opsets: dict[str, int] = {}
+    producer_name: str = ""
+    producer_version: str = ""
+    domain: str = ""
+    model_version: int = 0
+    doc: str = ""
+    metadata: tuple[tuple[str, str], ...] = ()
+
+
+class Graph:
+    """Nodes in an order in which they can run. Constants have no producer: their users lead to them."""
+
+    def __init__(
+        self,
+        name: str = "",
+        inputs: Iterable[Value] = (),
+        nodes: Iterable[Node] = (),
+        outputs: Iterable[Value] = (),
+        captures: Iterable[Value] = (),
+    ) -> None:
+        self.name = name
+        self.inputs = list(inputs)
+        self.nodes = list(nodes)
+        self.outputs = list(outputs)
+        self.captures = list(captures)
+        """In a subgraph, the stand-ins for outer values. `Node.bindings` pairs the two by position."""
+        self.doc = ""
+        self.fault = ""
+        """Why this branch cannot run with the known shapes, if it cannot."""
+        self.info = ModelInfo()
+        self.warnings: list[ModelWarning] = []
+        self.passes: dict[str, int] = {}
+        """How often each pass changed this graph or a subgraph."""
+        for value in self.outputs:
+            value.is_output = True
+
+    @property
+    def constants(self) -> list[Value]:
+        """The constants of this graph itself, in the order of their first use."""
+        used = [value for node in self.nodes for value in (*node.inputs, *node.captures)]
+        captured = set(self.captures)
+        found = (value for value in used + self.outputs if value.data is not None and value not in captured)
+        return list(dict.fromkeys(found))
+
+    def values(self) -> list[Value]:
+        """Every value of this graph itself: inputs, captures, constants, then the nodes' outputs."""
+        made = [value for node in self.nodes for value in node.outputs if value is not OMITTED]
+        return [*self.inputs, *self.captures, *self.constants, *made]
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those of subgraphs included."""
+        for node in self.nodes:
+            yield node
+            for graph in node.op.subgraphs():
+                yield from graph.walk()
+
+    def __str__(self) -> str:
+        from ingest.ir.text import graph_lines
+
+        return "\n".join(graph_lines(self))
+
+    def __repr__(self) -> str:
+        return f"<graph {self.name!r}>"

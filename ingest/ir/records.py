@@ -1,0 +1,85 @@
+"""The records of the JSON form. docs/formats.md specifies them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from ingest.errors import ModelWarning
+from ingest.ir.graph import ModelInfo
+
+FORMAT = 1
+
+
+class _Record(msgspec.Struct, omit_defaults=True, gc=False):
+    pass
+
+
+class TypeRecord(_Record):
+    kind: str
+    dtype: str | None = None
+    shape: list[Any] | None = None
+    element: TypeRecord | None = None
+    length: Any = None
+    name: tuple[str, str] | None = None
+
+
+class TensorRecord(_Record, kw_only=True):
+    stored: str | None = None  # first, so that `Document.bound` can find it in the text
+    dtype: str
+    shape: tuple[int, ...]
+    inline: bytes | None = None
+
+
+class AttributeRecord(_Record):
+    name: str
+    kind: str
+    value: msgspec.Raw
+
+
+class OperatorRecord(_Record):
+    type: str
+    domain: str = ""
+    attributes: list[AttributeRecord] = []
+
+
+class ValueRecord(_Record):
+    name: str
+    type: int | None = None
+    declared: int | None = None
+    data: TensorRecord | None = None
+    default: TensorRecord | None = None
+    elements: list[Any] | None = None
+
+
+class NodeRecord(_Record):
+    op: int
+    inputs: list[int | None]
+    outputs: list[int | None]
+    captures: list[int] = []
+    name: str = ""
+    function: str = ""
+
+
+class GraphRecord(_Record, kw_only=True):
+    """Holds its own tables, so that a subgraph is encoded alike wherever it was built."""
+
+    name: str
+    doc: str = ""
+    fault: str = ""
+    types: list[TypeRecord]
+    operators: list[OperatorRecord]
+    values: list[ValueRecord]
+    inputs: list[int]
+    captures: list[int] = []
+    outputs: list[int]
+    nodes: list[NodeRecord]
+
+
+class ModelRecord(_Record):
+    format: int
+    info: ModelInfo
+    warnings: list[ModelWarning]
+    passes: dict[str, int]
+    graph: msgspec.Raw

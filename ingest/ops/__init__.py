@@ -1,0 +1,19 @@
+"""One class per operator. A family module's `__all__` is the list of the operators that it adds."""
+
+from ingest.ops import catalog as _catalog
+from ingest.ops.base import Draft as Draft
+from ingest.ops.base import InvalidNode as InvalidNode
+from ingest.ops.base import Op as Op
+from ingest.ops.base import Opaque as Opaque
+from ingest.ops.base import Param as Param
+from ingest.ops.base import Tensor as Tensor
+from ingest.ops.catalog import register as register
+
+# isort: split
+
+_OPERATORS = {
+    name: cls
+    for name, cls in globals().items()
+    if isinstance(cls, type) and issubclass(cls, Op) and cls not in (Op, Opaque)
+}
+_catalog.include(_OPERATORS.values())

@@ -1,0 +1,79 @@
+"""Finds the class of an operator by its domain and name."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any, TypeVar
+
+import msgspec
+
+from ingest.ir import Attribute
+from ingest.ir.operator import attribute_fields, formal_inputs
+from ingest.ops.base import InvalidNode, Op, Opaque
+
+_OpClass = TypeVar("_OpClass", bound=type[Op])
+
+_built_in: dict[tuple[str, str], type[Op]] = {}
+_registered: dict[tuple[str, str], type[Op]] = {}
+
+
+def include(classes: Iterable[type[Op]]) -> None:
+    """Add the project's own classes."""
+    _built_in.update(((cls.domain, cls.__name__), cls) for cls in classes)
+
+
+def register(cls: _OpClass) -> _OpClass:
+    """Use `cls` for nodes with its `domain` and its name. Works as a class decorator."""
+    if (cls.domain, cls.__name__) in _built_in:
+        raise ValueError(
+            f"{cls.__name__} is built in for the domain {cls.domain!r}: set the class's `domain`"
+        )
+    attribute_fields(cls), formal_inputs(cls)  # a faulty class fails here, and not on some model
+    _registered[cls.domain, cls.__name__] = cls
+    return cls
+
+
+def built_in() -> list[type[Op]]:
+    return list(_built_in.values())
+
+
+def registered() -> list[type[Op]]:
+    return list(_registered.values())
+
+
+def find(domain: str, name: str) -> type[Op] | None:
+    return _built_in.get((domain, name)) or _registered.get((domain, name))
+
+
+@cache
+def _plain(cls: type[Op]) -> Op:
+    return msgspec.convert({}, cls)
+
+
+@cache
+def _structured_fields(cls: type[Op]) -> frozenset[str]:
+    return frozenset(name for name, kind, _ in attribute_fields(cls) if kind in ("type", "sparse_tensor"))
+
+
+def configure(cls: type[Op], attributes: Mapping[str, Any]) -> Op:
+    """An instance with these attributes, which are checked against the fields' annotations."""
+    try:
+        if not attributes:
+            return _plain(cls)
+        if not (structured := _structured_fields(cls) & attributes.keys()):
+            return msgspec.convert(attributes, cls, strict=False)
+        # msgspec would rebuild a subclass of Type as the base class.
+        op = configure(cls, {name: value for name, value in attributes.items() if name not in structured})
+        return op.replace(**{name: attributes[name] for name in structured})
+    except (msgspec.ValidationError, UnicodeError) as error:
+        problem = str(error).replace("Object", "it").replace("field", "attribute").replace("`$.", "`")
+        raise InvalidNode(problem[0].lower() + problem[1:]) from None
+
+
+def make_operator(domain: str, name: str, attributes: list[Attribute]) -> Op:
+    """The operator that a JSON form records: opaque if this process has no class that fits it."""
+    if (cls := find(domain, name)) is not None:
+        try:
+            return configure(cls, {attribute.name: attribute.value for attribute in attributes})
+        except InvalidNode:
+            pass  # it was kept opaque when it was ingested
+    return Opaque(op_domain=domain, name=name, values=tuple(attributes))
