@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from functools import cache
 from types import NoneType, UnionType
 from typing import (
@@ -11,6 +12,7 @@ from typing import (
     Any,
     ClassVar,
     Literal,
+    TypeVar,
     Union,
     cast,
     dataclass_transform,
@@ -29,6 +31,14 @@ if TYPE_CHECKING:
 
 PARAMETER = "parameter"
 """Marks, in `Annotated`, an input of `infer` that configures the operator, such as axes or pads."""
+
+
+_T = TypeVar("_T")
+
+
+def per_class(function: Callable[[Any], _T]) -> Callable[[type[Operator]], _T]:
+    """`functools.cache`, typed for operator classes, which mypy does not take for hashable."""
+    return cast(Callable[[Any], _T], cache(function))
 
 
 class Attribute(msgspec.Struct, frozen=True):
@@ -65,7 +75,7 @@ class _Frozen(msgspec.Struct, frozen=True, forbid_unknown_fields=True, metaclass
 
 if TYPE_CHECKING:
 
-    @dataclass_transform(frozen_default=True, kw_only_default=True)
+    @dataclass_transform(frozen_default=True, kw_only_default=True, eq_default=False)
     class _Base:
         """Type checkers would otherwise want `frozen=True` repeated on every operator."""
 
@@ -140,19 +150,19 @@ def _attribute_kind(hint: Any) -> str:
     raise TypeError(f"ONNX has no attribute of type {hint}")
 
 
-@cache
+@per_class
 def attribute_fields(cls: type[Operator]) -> tuple[tuple[str, str, Any], ...]:
     """The name, kind and default of each attribute of an operator class."""
     fields = msgspec.structs.fields(cast(Any, cls))
     return tuple((f.name, _attribute_kind(f.type), f.default) for f in fields)
 
 
-@cache
+@per_class
 def _graph_fields(cls: type[Operator]) -> tuple[str, ...]:
     return tuple(name for name, kind, _ in attribute_fields(cls) if kind == "graph")
 
 
-@cache
+@per_class
 def formal_inputs(cls: type[Operator]) -> tuple[Formal, ...]:
     """The inputs of an operator class, read from the signature of its `infer`."""
     infer = cls.infer  # type: ignore[attr-defined]

@@ -1,13 +1,12 @@
 """Finds the class of an operator by its domain and name."""
 
 from collections.abc import Iterable, Mapping
-from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
 
 from ingest.ir import Attribute
-from ingest.ir.operator import attribute_fields, formal_inputs
+from ingest.ir.operator import attribute_fields, formal_inputs, per_class
 from ingest.ops.base import InvalidNode, Op, Opaque
 
 _OpClass = TypeVar("_OpClass", bound=type[Op])
@@ -44,12 +43,12 @@ def find(domain: str, name: str) -> type[Op] | None:
     return _built_in.get((domain, name)) or _registered.get((domain, name))
 
 
-@cache
+@per_class
 def _plain(cls: type[Op]) -> Op:
     return msgspec.convert({}, cls)
 
 
-@cache
+@per_class
 def _structured_fields(cls: type[Op]) -> frozenset[str]:
     return frozenset(name for name, kind, _ in attribute_fields(cls) if kind in ("type", "sparse_tensor"))
 

@@ -1,0 +1,1 @@
+"""Reads ONNX files without reading their weights."""

@@ -1,0 +1,48 @@
+"""Finds a model's external data files, and only where it is allowed to."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from ingest.errors import Code, IngestError
+from ingest.wire.sources import FileSource, Source
+
+
+class DataFiles:
+    """The data files of one model. Each is looked up when a tensor first names it."""
+
+    def __init__(self, model: Source, roots: Sequence[str] = ()) -> None:
+        self._model = model
+        self._extra_roots = [Path(os.path.realpath(root)) for root in roots]
+        self.found: dict[str, Source] = {}
+        """By location, in its plainest spelling."""
+
+    def open(self, location: str) -> Source:
+        plain = str(PurePosixPath(location))
+        if plain not in self.found:
+            self.found[plain] = self._find(plain)
+        return self.found[plain]
+
+    def _find(self, location: str) -> Source:
+        folders = self._model.folders
+        if "\0" in location:
+            raise IngestError(Code.INVALID_TENSOR, f"the data file's name {location!r} is not a path")
+        leaves = os.path.isabs(location) or ".." in PurePosixPath(location).parts
+        roots = self._extra_roots + ([] if leaves else [Path(os.path.realpath(folder)) for folder in folders])
+        outside = IngestError(
+            Code.DATA_OUTSIDE,
+            f"the data file {location!r} lies outside the model's folder: allow its folder as a data root",
+        )
+        for folder in folders:
+            target = Path(os.path.realpath(folder / location))
+            if not any(target.is_relative_to(root) for root in roots):
+                raise outside
+            if os.path.lexists(target):
+                found = FileSource(folder / location, mapped=self._model.mapped)
+                if found.real_path != target:  # a link was swapped meanwhile
+                    raise outside
+                return found
+        if leaves and not folders:
+            raise outside
+        hint = "" if folders else ": a model with external data must be given as a path"
+        raise IngestError(Code.DATA_MISSING, f"the data file {location!r} is missing{hint}")

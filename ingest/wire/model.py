@@ -1,0 +1,66 @@
+"""Reads a model up to, but not including, its weights."""
+
+import msgspec
+from google.protobuf.message import DecodeError
+
+from ingest.errors import Code, IngestError
+from ingest.options import Limits, Options
+from ingest.wire.external import DataFiles
+from ingest.wire.proto import ModelProto
+from ingest.wire.scanner import Outline, Scanner
+from ingest.wire.sources import Source
+from ingest.wire.tensors import SourceData, payload_tensor
+from ingest.wire.values import ValueReader
+
+_FIRST_IR_WITH_OPSETS = 3
+
+
+class ScannedModel(msgspec.Struct):
+    source: Source
+    data_files: dict[str, Source]
+    """The external data files, by location."""
+    tensors: list[SourceData]
+    """Every large or external tensor of the files, used or not."""
+    skeleton: ModelProto
+    values: ValueReader
+
+    def check_unchanged(self) -> None:
+        for source in (self.source, *self.data_files.values()):
+            source.check_unchanged()
+
+
+def scan(source: Source, limits: Limits) -> Outline:
+    walk = Scanner(source.size, limits).scan()
+    try:
+        request = next(walk)
+        while True:
+            request = walk.send(source.read(*request))
+    except StopIteration as done:
+        outline: Outline = done.value
+        return outline
+
+
+def read_model(source: Source, options: Options, files: DataFiles | None = None) -> ScannedModel:
+    """Scan `source` and find its data files, which by default lie beside it."""
+    outline = scan(source, options.limits)
+    files = files or DataFiles(source, options.data_roots)
+    try:
+        skeleton = ModelProto.FromString(outline.skeleton)
+        _check_complete(skeleton)
+        tensors = [
+            payload_tensor(payload, index, source, files, options.limits)
+            for index, payload in enumerate(outline.payloads)
+        ]
+    except DecodeError as error:
+        raise IngestError(Code.MALFORMED, f"invalid protobuf: {error}") from None
+    return ScannedModel(source, files.found, tensors, skeleton, ValueReader(tensors, options.limits))
+
+
+def _check_complete(model: ModelProto) -> None:
+    """A file that is cut between two fields is still valid protobuf."""
+    if model.ir_version <= 0:
+        raise IngestError(Code.NOT_ONNX, "the file is no ONNX model: it states no IR version")
+    if not model.HasField("graph"):
+        raise IngestError(Code.TRUNCATED, "the file has no graph: it is cut off, or no ONNX model")
+    if not model.opset_import and model.ir_version >= _FIRST_IR_WITH_OPSETS:
+        raise IngestError(Code.TRUNCATED, "the file has no opset imports: it is cut off after its graph")

@@ -1,0 +1,231 @@
+"""A forward-only walk over an ONNX file by tag and length, which leaves the tensors' payloads where they are.
+
+The scanner does no I/O. It yields the offset that it wants to read next and is sent the bytes there, so that
+one walk serves a file in a worker, a stream on an event loop, and `ingest.parse`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Generator
+from functools import cache
+from typing import TypeAlias, TypeVar
+
+import msgspec
+
+from ingest.errors import Code, IngestError
+from ingest.ir.data import INLINE_BYTES
+from ingest.options import Limits
+from ingest.wire.framing import (
+    DELIMITED,
+    FIXED32,
+    FIXED64,
+    MOST_VARINT_BYTES,
+    VARINT,
+    field_header,
+    read_varint,
+    varint,
+)
+from ingest.wire.sniff import refuse_other_formats
+
+_T = TypeVar("_T")
+Reading: TypeAlias = Generator[tuple[int, int], bytes, _T]
+"""Yields an offset and a length, and is sent those bytes: fewer only at the end of the file."""
+
+UNKNOWN_SIZE = 1 << 62
+RAW_DATA, STRING_DATA = 9, 6
+TYPED_DATA = {4: FIXED32, 5: VARINT, 7: VARINT, 10: FIXED64, 11: VARINT}
+"""TensorProto's numeric fields, with the wire type of an entry that is not packed."""
+
+_BLOCK = 1 << 16
+_HEADER = 2 * MOST_VARINT_BYTES
+_PIECE_COST = 64  # what a piece counts toward the limit on the graph's size
+_EXTERNAL_KEY = b"location"  # any section that holds an external tensor has this in it
+_NAME, _EXTERNAL_DATA = 8, 13
+
+# The fields that can lead to a tensor.
+_CHILDREN = {
+    "model": {7: "graph", 20: "training", 25: "function"},
+    "training": {1: "graph", 2: "graph"},
+    "function": {7: "node", 11: "attribute"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+}
+
+
+class Piece(msgspec.Struct, frozen=True, gc=False):
+    """A run of a tensor's data in the file: the body of one field if `packed`, else whole fields."""
+
+    field: int
+    offset: int
+    length: int
+    packed: bool
+
+
+class Payload(msgspec.Struct, frozen=True):
+    """A large or external tensor."""
+
+    header: bytes
+    """Its TensorProto without the data."""
+    pieces: list[Piece]
+
+
+class Outline(msgspec.Struct, frozen=True):
+    skeleton: bytes
+    """The ModelProto, with each payload's tensor as an external one whose location is its index."""
+    payloads: list[Payload]
+
+
+class Scanner:
+    def __init__(self, size: int, limits: Limits) -> None:
+        self.payloads: list[Payload] = []
+        """Those found so far."""
+        self._size = size
+        self._limits = limits
+        self._kept = 0
+        self._buffer = b""
+        self._base = 0
+
+    def scan(self) -> Reading[Outline]:
+        yield from self._load(0, _HEADER)
+        refuse_other_formats(self._buffer)
+        return Outline((yield from self._message("model", 0, self._size, 0)), self.payloads)
+
+    def _load(self, offset: int, length: int) -> Reading[None]:
+        """Have the buffer hold these bytes, as far as the file does."""
+        if offset < self._base or min(offset + length, self._size) > self._base + len(self._buffer):
+            self._buffer, self._base = (yield offset, max(length, _BLOCK)), offset
+
+    def _take(self, start: int, end: int) -> Reading[bytes]:
+        self._keep(end - start)
+        yield from self._load(start, end - start)
+        if end > self._base + len(self._buffer):
+            raise self._overrun(start, self._size)
+        return self._buffer[start - self._base : end - self._base]
+
+    def _keep(self, count: int) -> None:
+        self._kept += count
+        self._limits.check("graph_bytes", self._kept, "the size of the graph without its weights")
+
+    def _overrun(self, position: int, end: int) -> IngestError:
+        if end == self._size:
+            return IngestError(Code.TRUNCATED, f"the file is cut off inside the field at byte {position}")
+        return IngestError(Code.MALFORMED, f"the field at byte {position} is longer than its section")
+
+    def _field(self, position: int, end: int) -> tuple[int, int, int, int]:
+        """The number and wire type of the buffered field at `position`, where its body starts and its end."""
+        try:
+            tag, body = read_varint(self._buffer, position - self._base)
+            wire = tag & 7
+            if wire == DELIMITED:
+                length, body = read_varint(self._buffer, body)
+            elif wire == VARINT:
+                length = read_varint(self._buffer, body)[1] - body
+            elif wire in (FIXED32, FIXED64):
+                length = 4 if wire == FIXED32 else 8
+            if wire not in (DELIMITED, VARINT, FIXED32, FIXED64) or not 8 <= tag < 1 << 32:
+                raise ValueError("no field starts there")
+        except IndexError:
+            raise self._overrun(position, self._size) from None
+        except ValueError as error:
+            raise IngestError(Code.MALFORMED, f"invalid protobuf at byte {position}: {error}") from None
+        if (stop := self._base + body + length) > end:
+            raise self._overrun(position, end)
+        return tag >> 3, wire, self._base + body, stop
+
+    def _skip_small(self, position: int, end: int) -> int:
+        """Pass the buffered small sections from `position` on, which is where nearly all nodes go by."""
+        buffer, here = self._buffer, position - self._base
+        limit = min(len(buffer), end - self._base)
+        if (marker := buffer.find(_EXTERNAL_KEY, here, limit)) >= 0:
+            limit = marker
+        while here + 3 < limit and (tag := buffer[here]) & 0x87 == DELIMITED and tag > 7:
+            length = buffer[here + 1]
+            if length < 0x80:
+                stop = here + 2 + length
+            elif (length := length - 0x80 + (buffer[here + 2] << 7)) <= INLINE_BYTES:
+                stop = here + 3 + length
+            else:
+                break
+            if stop > limit:
+                break
+            here = stop
+        return self._base + here
+
+    def _message(self, kind: str, position: int, end: int, depth: int) -> Reading[bytes]:
+        if kind == "graph":
+            self._limits.check("depth", depth, "the nesting of subgraphs")
+            depth += 1
+        children = _CHILDREN[kind]
+        parts = []
+        while position < end:
+            yield from self._load(position, _HEADER)
+            if end == UNKNOWN_SIZE and position == self._base + len(self._buffer):
+                break
+            if (stop := self._skip_small(position, end)) == position:
+                number, wire, body, stop = self._field(position, end)
+                if wire == DELIMITED and number in children and (yield from self._is_heavy(body, stop)):
+                    if (child := children[number]) == "tensor":
+                        inner = yield from self._tensor(body, stop)
+                    else:
+                        inner = yield from self._message(child, body, stop, depth)
+                    parts += [field_header(number, len(inner)), inner]
+                    position = stop
+                    continue
+            parts.append((yield from self._take(position, stop)))
+            position = stop
+        return b"".join(parts)
+
+    def _is_heavy(self, start: int, end: int) -> Reading[bool]:
+        if end - start > INLINE_BYTES:
+            return True
+        yield from self._load(start, end - start)
+        return self._buffer.find(_EXTERNAL_KEY, start - self._base, end - self._base) >= 0
+
+    def _tensor(self, start: int, end: int) -> Reading[bytes]:
+        header, pieces, name, external = [], [], b"", False
+        position = start
+        while position < end:
+            yield from self._load(position, _HEADER)
+            number, wire, body, stop = self._field(position, end)
+            if wire == DELIMITED and (number == RAW_DATA or number in TYPED_DATA):
+                pieces.append(Piece(number, body, stop - body, packed=True))
+                self._keep(_PIECE_COST)
+            elif wire == (DELIMITED if number == STRING_DATA else TYPED_DATA.get(number)):
+                stop = max(stop, self._run_end(number, wire, position, end))
+                pieces.append(Piece(number, position, stop - position, packed=False))
+                self._keep(_PIECE_COST)
+            else:
+                header.append((yield from self._take(position, stop)))
+                name = header[-1] if (number, wire) == (_NAME, DELIMITED) else name
+                external |= number == _EXTERNAL_DATA
+            position = stop
+        if not external and sum(piece.length for piece in pieces) <= INLINE_BYTES:
+            return (yield from self._take(start, end))
+        self.payloads.append(Payload(b"".join(header), pieces))
+        return name + _reference(len(self.payloads) - 1)
+
+    def _run_end(self, number: int, wire: int, position: int, end: int) -> int:
+        """Where the buffered run of unpacked entries that starts at `position` ends."""
+        run = _run_pattern(number, wire).match(self._buffer, position - self._base, end - self._base)
+        return self._base + run.end() if run else position
+
+
+@cache
+def _run_pattern(number: int, wire: int) -> re.Pattern[bytes]:
+    short_strings = b"|".join(re.escape(bytes([size])) + b".{%d}" % size for size in range(0x80))
+    entry = {
+        FIXED32: b".{4}",
+        FIXED64: b".{8}",
+        VARINT: rb"[\x80-\xff]{0,9}[\x00-\x7f]",
+        DELIMITED: short_strings,
+    }
+    return re.compile(b"(?:%s(?:%s))+" % (re.escape(varint(number << 3 | wire)), entry[wire]), re.DOTALL)
+
+
+def _reference(index: int) -> bytes:
+    location = str(index).encode()
+    entry = field_header(1, len(_EXTERNAL_KEY)) + _EXTERNAL_KEY + field_header(2, len(location)) + location
+    return field_header(_EXTERNAL_DATA, len(entry)) + entry

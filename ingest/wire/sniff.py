@@ -1,0 +1,31 @@
+"""Recognises the files that people mistake for models."""
+
+import re
+
+from ingest.errors import Code, IngestError
+
+LFS_POINTER = b"version https://git-lfs"
+LFS_REMEDY = "a Git LFS pointer, not the file that it stands for: run `git lfs pull`"
+
+_OTHER_FORMATS = {
+    rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]": "an HTML or XML page: download the file itself, not the page about it",
+    rb"(\xef\xbb\xbf)?\s*\{\s*\"": "JSON",
+    rb"PK\x03\x04": "a zip archive, as PyTorch checkpoints are",
+    rb"\x1f\x8b": "a gzip archive: unpack it first",
+    rb"GGUF": "a GGUF file",
+    rb"(?s).{4}ORTM": "in onnxruntime's own format",
+    rb"(?s).{4}\x00{4}\{\"": "a safetensors file",
+}
+
+
+def refuse_other_formats(start: bytes) -> None:
+    """Raise if a file that starts with these bytes is known not to be a model."""
+    if not start:
+        raise IngestError(Code.EMPTY_FILE, "the file is empty")
+    if start.startswith(LFS_POINTER):
+        raise IngestError(Code.LFS_POINTER, f"the file is {LFS_REMEDY}")
+    for pattern, what in _OTHER_FORMATS.items():
+        if re.match(pattern, start):
+            raise IngestError(Code.NOT_ONNX, f"the file is no ONNX model: it is {what}")
+    if start[0] < 8 or start[0] & 7 not in (0, 1, 2, 5):
+        raise IngestError(Code.NOT_ONNX, "the file is no ONNX model: it does not start as protobuf does")

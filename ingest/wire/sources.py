@@ -1,0 +1,171 @@
+"""The bytes of a model or of a data file, read by range."""
+
+from __future__ import annotations
+
+import io
+import mmap
+import os
+import shutil
+import stat
+import tempfile
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from ingest.errors import Code, IngestError
+from ingest.ir.data import WINDOW_BYTES, Buffer
+
+_WORTH_MAPPING = 1 << 18
+
+
+class Source(ABC):
+    size: int
+    folders: tuple[Path, ...] = ()
+    """Where a model's external data may lie: beside it, or beside the file that its link names."""
+    mapped = False
+
+    @abstractmethod
+    def read(self, offset: int, length: int) -> bytes:
+        """These bytes, or as many of them as lie before the end."""
+
+    def windows(self, offset: int, length: int) -> Iterator[Buffer]:
+        """A range in parts of at most WINDOW_BYTES, each valid until the next is asked for."""
+        for start in range(offset, offset + length, WINDOW_BYTES):
+            yield self.read(start, min(WINDOW_BYTES, offset + length - start))
+
+    def check_unchanged(self) -> None:  # noqa: B027  (only files can change)
+        """Raise if what has been read so far may not all come from one state of the source."""
+
+
+class BytesSource(Source):
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+        self.size = len(content)
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self._content[offset : offset + length]
+
+
+class Stamp(NamedTuple):
+    """Changes whenever a file's content may have."""
+
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Stamp:
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+class FileSource(Source):
+    """A file that is open only while it is read, since a model may have thousands.
+
+    Only a worker process may ask for `mapped`: a file that is cut short under a mapping kills the process.
+    """
+
+    def __init__(self, path: Path, *, mapped: bool = False) -> None:
+        self.path = path.absolute()
+        self.mapped = mapped
+        try:
+            self.real_path = Path(os.path.realpath(path))
+            status = self._status()
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            raise IngestError(Code.NOT_FOUND, f"there is no file {path}") from None
+        except OSError as error:
+            raise IngestError(Code.UNREADABLE, f"cannot read {path}: {error.strerror}") from None
+        if not stat.S_ISREG(status.st_mode):
+            raise IngestError(Code.UNREADABLE, f"{path} is not a regular file")
+        self.stamp = Stamp.of(status)
+        self.size = status.st_size
+        self.folders = self.path.parent, self.real_path.parent
+
+    def _status(self) -> os.stat_result:
+        return os.stat(self.real_path)
+
+    def _open(self) -> int:
+        return os.open(self.real_path, os.O_RDONLY | os.O_NONBLOCK)
+
+    def _differs(self, status: os.stat_result) -> bool:
+        return Stamp.of(status) != self.stamp
+
+    def _changed(self) -> IngestError:
+        return IngestError(Code.SOURCE_CHANGED, f"{self.path} changed while it was being read")
+
+    @contextmanager
+    def descriptor(self) -> Iterator[int]:
+        """The open file, checked to be the one that was first seen."""
+        try:
+            descriptor = self._open()
+        except FileNotFoundError:
+            raise self._changed() from None
+        except OSError as error:
+            raise IngestError(Code.UNREADABLE, f"cannot read {self.path}: {error.strerror}") from None
+        try:
+            if self._differs(os.fstat(descriptor)):
+                raise self._changed()
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def check_unchanged(self) -> None:
+        with self.descriptor():
+            pass
+
+    def read(self, offset: int, length: int) -> bytes:
+        length = max(0, min(length, self.size - offset))
+        with self.descriptor() as descriptor:
+            try:
+                content = os.pread(descriptor, length, offset) if length else b""
+            except OSError as error:
+                raise IngestError(Code.UNREADABLE, f"cannot read {self.path}: {error.strerror}") from None
+        if len(content) < length:
+            raise self._changed()
+        return content
+
+    def windows(self, offset: int, length: int) -> Iterator[Buffer]:
+        if not self.mapped or length < _WORTH_MAPPING:
+            yield from super().windows(offset, length)
+            return
+        for start in range(offset, offset + length, WINDOW_BYTES):
+            slack = start % mmap.ALLOCATIONGRANULARITY
+            size = slack + min(WINDOW_BYTES, offset + length - start)
+            with self.descriptor() as descriptor:
+                mapping = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ, offset=start - slack)
+            window = memoryview(mapping)[slack:]
+            yield window
+            # Mapped pages count as resident. If the reader still holds a view, they go when it lets go.
+            with suppress(BufferError):
+                window.release()
+                mapping.close()
+
+
+class OpenFileSource(FileSource):
+    """A caller's binary file, which stays readable after they close or delete it."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        name = getattr(file, "name", None)
+        if isinstance(getattr(file, "raw", file), io.FileIO) and file.seekable() and file.tell() == 0:
+            file.flush()
+            self._held = os.dup(file.fileno())
+        else:
+            with tempfile.TemporaryFile() as spool:
+                shutil.copyfileobj(file, spool)
+                self._held = os.dup(spool.fileno())
+        weakref.finalize(self, os.close, self._held)
+        super().__init__(Path(name if isinstance(name, str | Path) else "the file"))
+        if not self.path.is_file():
+            self.folders = ()
+
+    def _status(self) -> os.stat_result:
+        return os.fstat(self._held)
+
+    def _open(self) -> int:
+        return os.dup(self._held)
+
+    def _differs(self, status: os.stat_result) -> bool:
+        return (status.st_size, status.st_mtime_ns) != (self.stamp.size, self.stamp.mtime_ns)
