@@ -73,6 +73,11 @@ def _polynomial(terms: Terms) -> Dim:
     return intern("+", tuple(sorted(parts, key=sort_key)))
 
 
+def content(dim: Dim) -> int:
+    """The greatest integer that divides every term of `dim`."""
+    return math.gcd(*_terms(dim).values())
+
+
 def total(parts: Iterable[Dim]) -> Dim:
     terms: Terms = {}
     for part in parts:
@@ -135,7 +140,7 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
         return _divide_by_int(a, int(b))
     if (exact := _exact_quotient(a, b)) is not None:
         return exact
-    shared = math.gcd(*_terms(b).values())
+    shared = content(b)
     if shared > 1 and (exact := _exact_quotient(a, b // shared)) is not None:
         return exact // shared
     return intern("//", (a, b))
@@ -200,6 +205,18 @@ def at_most(a: Dim, b: Dim) -> bool:
 def differ(a: Dim, b: Dim) -> bool:
     """Whether `a != b` is proven."""
     return at_most(a + 1, b) or at_most(b + 1, a)
+
+
+def less(a: Dim, b: Dim) -> Dim:
+    """1 where `a < b`, and 0 elsewhere."""
+    if at_most(b, a):
+        return 0
+    return 1 if at_most(a + 1, b) else minimum(maximum(b - a, 0), 1)
+
+
+def equal(a: Dim, b: Dim) -> Dim:
+    """1 where `a == b`, and 0 elsewhere."""
+    return 1 - less(a, b) - less(b, a)
 
 
 @_remembered

@@ -14,7 +14,10 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 
 class Ratio(msgspec.Struct, frozen=True):
-    """A float that is exactly a symbolic integer over a power of two, as in `floor(height * 0.5)`."""
+    """The float nearest to a symbolic integer over a positive one, as in `floor(height * 0.5)`.
+
+    It is exact only if the denominator is a power of two.
+    """
 
     numerator: Expr
     denominator: int

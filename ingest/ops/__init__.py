@@ -10,6 +10,16 @@ from ingest.ops.base import Tensor as Tensor
 from ingest.ops.catalog import register as register
 
 # isort: split
+from ingest.ops.activations import *
+from ingest.ops.arithmetic import *
+from ingest.ops.casting import *
+from ingest.ops.elementwise import *
+from ingest.ops.generators import *
+from ingest.ops.indexing import *
+from ingest.ops.logic import *
+from ingest.ops.reduction import *
+from ingest.ops.reshaping import *
+from ingest.ops.slicing import *
 
 _OPERATORS = {
     name: cls

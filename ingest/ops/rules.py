@@ -61,6 +61,14 @@ def same_dim(a: Dim, b: Dim, what: str) -> Dim:
     return min(a, b, key=_vagueness)
 
 
+def same_shape(a: Shape | None, b: Shape | None, what: str) -> Shape | None:
+    """The better known dims of two shapes that must be equal."""
+    if a is None or b is None:
+        return b if a is None else a
+    require(len(a) == len(b), f"{what} differ in rank: {len(a)} and {len(b)}")
+    return tuple(same_dim(x, y, what) for x, y in zip(a, b, strict=True))
+
+
 def _vagueness(dim: Dim) -> tuple[bool, bool, int]:
     if not isinstance(dim, Expr):
         return False, False, 0
