@@ -1,0 +1,154 @@
+"""Convolutions."""
+
+from typing import Literal
+
+from ingest.ir import Dim, DType, dims
+from ingest.ops.base import Op, SameDtype, Tensor
+from ingest.ops.rules import common_dtype, require, same_dim, shaped
+from ingest.ops.windows import Axis, Convolution, Ints, checked_size
+
+__all__ = [
+    "CausalConvWithState",
+    "Conv",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvInteger",
+    "ConvTranspose",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "DeformConv",
+    "QLinearConv",
+]
+
+
+def _static_kernel(w: Tensor) -> Ints | None:
+    return w.with_shape(w.dims and w.dims[2:]).type.static_shape
+
+
+class Conv(Convolution):
+    def infer(self, x: Tensor, w: Tensor, b: Tensor | None = None) -> Tensor:
+        return Tensor(common_dtype(x, w, b), self.convolved(x, w))
+
+    def refine(self, x: Tensor, w: Tensor, b: Tensor | None = None) -> Op:
+        count = self.spatial_rank(x, w) or 0
+        return self.as_kind((Conv1d, Conv2d, Conv3d), count, kernel_shape=_static_kernel(w))
+
+
+class Conv1d(Conv):
+    op_type = "Conv"
+
+
+class Conv2d(Conv):
+    op_type = "Conv"
+
+
+class Conv3d(Conv):
+    op_type = "Conv"
+
+
+class ConvTranspose(Convolution):
+    output_padding: Ints | None = None
+    output_shape: Ints | None = None
+
+    def infer(self, x: Tensor, w: Tensor, b: Tensor | None = None) -> Tensor:
+        (batch, channels, *sizes), weight, axes = self.operands(x, w)
+        same_dim(channels, weight[0], "the channels of the input and the weight")
+        count = len(axes)
+        extra = self.output_padding or (0,) * count
+        require(len(extra) == count, f"output_padding must be {count} numbers")
+        if self.output_shape:
+            require(len(self.output_shape) in (count, count + 2), f"output_shape must be {count} numbers")
+        spatial = self.output_shape[-count:] if self.output_shape else map(self._size, sizes, axes, extra)
+        return Tensor(common_dtype(x, w, b), (batch, weight[1] * self.group, *map(checked_size, spatial)))
+
+    def _size(self, size: Dim, axis: Axis, extra: int) -> Dim:
+        full = axis.source(size) + extra
+        # Automatic padding only ever crops.
+        return dims.minimum(full, size * axis.stride) if self.pads_to_same else full
+
+    def refine(self, x: Tensor, w: Tensor, b: Tensor | None = None) -> Op:
+        kinds = ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+        implied = {"pads": None} if self.output_shape else {}
+        return self.as_kind(kinds, self.spatial_rank(x, w) or 0, kernel_shape=_static_kernel(w), **implied)
+
+
+class ConvTranspose1d(ConvTranspose):
+    op_type = "ConvTranspose"
+
+
+class ConvTranspose2d(ConvTranspose):
+    op_type = "ConvTranspose"
+
+
+class ConvTranspose3d(ConvTranspose):
+    op_type = "ConvTranspose"
+
+
+class ConvInteger(Convolution):
+    def infer(
+        self, x: Tensor, w: Tensor, x_zero_point: Tensor | None = None, w_zero_point: Tensor | None = None
+    ) -> Tensor:
+        return Tensor(DType.INT32, self.convolved(x, w))
+
+    def unranked(self, *inputs: Tensor | None) -> Tensor:
+        return Tensor(DType.INT32)
+
+
+class QuantizedConvolution(Convolution):
+    def infer(
+        self,
+        x: Tensor,
+        x_scale: Tensor,
+        x_zero_point: Tensor,
+        w: Tensor,
+        w_scale: Tensor,
+        w_zero_point: Tensor,
+        y_scale: Tensor,
+        y_zero_point: Tensor,
+        b: Tensor | None = None,
+    ) -> Tensor:
+        return y_zero_point.with_shape(self.convolved(x, w))
+
+    def unranked(self, *inputs: Tensor) -> Tensor:
+        return Tensor(inputs[7].dtype)
+
+
+class QLinearConv(QuantizedConvolution): ...
+
+
+class DeformConv(SameDtype):
+    kernel_shape: Ints | None = None
+    strides: Ints | None = None
+    dilations: Ints | None = None
+    pads: Ints | None = None
+    group: int = 1
+    offset_group: int = 1
+
+    def infer(
+        self, x: Tensor, w: Tensor, offset: Tensor, b: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        plain = Conv(
+            kernel_shape=self.kernel_shape,
+            strides=self.strides,
+            dilations=self.dilations,
+            pads=self.pads,
+            group=self.group,
+        )
+        return plain.infer(x, w, b)
+
+
+class CausalConvWithState(SameDtype):
+    activation: Literal["none", "silu", "swish"] = "none"
+    dilation: int = 1
+
+    def infer(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, past_state: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        require(self.dilation > 0, "dilation must be positive")
+        batch, channels, length = shaped(x, "the input", 3)
+        filters, _, kernel = shaped(weight, "the weight", 3)
+        channels = same_dim(channels, filters, "the channels of the input and the weight")
+        history = checked_size((kernel - 1) * self.dilation)
+        return x.with_shape((batch, channels, length)), x.with_shape((batch, channels, history))

@@ -1,0 +1,243 @@
+"""Normalisations, the Softmax family and Dropout."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ingest.ir import OMITTED, DType, Value
+from ingest.ir.dtypes import Array
+from ingest.ops.arithmetic import Add, Div, Mul, Sub
+from ingest.ops.base import Draft, Emitter, Op, Param, SameDtype, Tensor
+from ingest.ops.casting import CastLike
+from ingest.ops.catalog import configure
+from ingest.ops.elementwise import Not, Reciprocal, Sqrt
+from ingest.ops.reduction import ReduceMean
+from ingest.ops.reshaping import Expand, Flatten, Reshape, Shape
+from ingest.ops.rules import normal_axis, require, same_dim, shaped
+
+__all__ = [
+    "LRN",
+    "BatchNormalization",
+    "Dropout",
+    "GroupNormalization",
+    "Hardmax",
+    "InstanceNormalization",
+    "LayerNormalization",
+    "LogSoftmax",
+    "LpNormalization",
+    "MeanVarianceNormalization",
+    "RMSNormalization",
+    "Softmax",
+]
+
+
+def _reshaped(emit: Emitter, x: Value, *target: int) -> Value:
+    return emit.add(Reshape(), x, emit.constant(target, DType.INT64))
+
+
+def _shaped_like(emit: Emitter, x: Value, model: Value) -> Value:
+    return emit.add(Reshape(allowzero=True), x, emit.add(Shape(), model))
+
+
+def statistics(x: Tensor, axis: int, dtype: DType) -> Tensor:
+    """What is left of `x` when the dims from `axis` on are reduced to 1."""
+    if x.dims is None:
+        return Tensor(dtype)
+    axis = normal_axis(axis, x.rank)
+    return Tensor(dtype, x.dims[:axis] + (1,) * (x.rank - axis))
+
+
+class _AlongAxis(SameDtype):
+    axis: int = -1
+
+    def infer(self, x: Tensor) -> Tensor:
+        normal_axis(self.axis, x.rank)
+        return x
+
+
+class _SoftmaxFamily(_AlongAxis):
+    @classmethod
+    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
+        """Before opset 13, all the dims from the axis on count as one."""
+        if node.opset >= 13:
+            return None
+        x, axis = node.input(0), node.attributes.setdefault("axis", 1)
+        require(isinstance(axis, int), "axis must be an integer")
+        if axis == -1:
+            return None
+        if x.shape is not None and all(size == 1 for size in x.shape[normal_axis(axis, len(x.shape)) + 1 :]):
+            return None
+        rows = node.emit.add(cls(), node.emit.add(Flatten(axis=axis), x))
+        return [_shaped_like(node.emit, rows, x)]
+
+    def shifted(self, x: Array) -> Array:
+        shifted: Array = x.astype(np.float64) - x.max(self.axis, keepdims=True, initial=-np.inf)
+        return shifted
+
+
+class Softmax(_SoftmaxFamily):
+    def fold(self, x: Array) -> Array | None:
+        if x.dtype.kind != "f" or not np.isfinite(x).all():
+            return None
+        powers = np.exp(self.shifted(x))
+        return np.asarray(powers / powers.sum(self.axis, keepdims=True))
+
+
+class LogSoftmax(_SoftmaxFamily):
+    def fold(self, x: Array) -> Array | None:
+        if x.dtype.kind != "f" or not np.isfinite(x).all():
+            return None
+        shifted = self.shifted(x)
+        return np.asarray(shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True)))
+
+
+class Hardmax(_SoftmaxFamily): ...
+
+
+class LpNormalization(_AlongAxis):
+    p: int = 2
+
+
+class BatchNormalization(Op):
+    epsilon: float = 1e-5
+    momentum: float = 0.9
+    training_mode: bool = False
+
+    def infer(
+        self, x: Tensor, scale: Tensor, b: Tensor, input_mean: Tensor, input_var: Tensor
+    ) -> tuple[Tensor, ...]:
+        (channels,) = shaped(scale, "scale", 1)
+        if x.dims is not None and x.rank > 1:
+            channels = same_dim(x.dims[1], channels, "the channels of the input and the scale")
+        return x, input_mean.with_shape([channels]), input_var.with_shape([channels])
+
+    @classmethod
+    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
+        """Before opset 14, a node trains if it has more than one output."""
+        if node.opset >= 14:
+            return None
+        node.attributes.pop("is_test", None)
+        per_activation = not node.attributes.pop("spatial", 1) and node.input(1).rank != 1
+        trains = node.attributes["training_mode"] = any(node.wanted[1:])
+        if not trains and not per_activation:
+            return None
+        require(len(node.inputs) == 5, f"it takes 5 inputs, not {len(node.inputs)}")
+        emit, op, inputs = node.emit, configure(cls, node.attributes), node.inputs
+        if per_activation:
+            inputs = [emit.add(Flatten(), inputs[0]), *(_reshaped(emit, given, -1) for given in inputs[1:])]
+        outputs = emit.add_many(op, inputs, 3 if trains else 1)
+        if any(node.wanted[3:]):
+            outputs += _saved_statistics(emit, inputs[0], node.attributes.get("epsilon", 1e-5))
+        if per_activation:
+            outputs = [_shaped_like(emit, y, node.input(min(index, 1))) for index, y in enumerate(outputs)]
+        return (outputs + [OMITTED] * len(node.wanted))[: len(node.wanted)]
+
+
+def _saved_statistics(emit: Emitter, x: Value, epsilon: float) -> list[Value]:
+    """A batch's mean per channel and, as in onnxruntime, its inverse standard deviation."""
+    x, axes = _reshaped(emit, x, 0, 0, -1), emit.constant([0, 2], DType.INT64)
+    mean = emit.add(ReduceMean(), x, axes)
+    centred = emit.add(Sub(), x, mean)
+    variance = emit.add(ReduceMean(keepdims=False), emit.add(Mul(), centred, centred), axes)
+    padded = emit.add(Add(), variance, emit.add(CastLike(), emit.constant(epsilon, DType.FLOAT32), x))
+    return [_reshaped(emit, mean, -1), emit.add(Reciprocal(), emit.add(Sqrt(), padded))]
+
+
+class InstanceNormalization(SameDtype):
+    epsilon: float = 1e-5
+
+    def infer(self, x: Tensor, scale: Tensor, b: Tensor) -> Tensor:
+        require(x.rank >= 2, f"the input needs rank 2 or more, not {x.rank}")
+        same_dim(x.shape[1], shaped(scale, "scale", 1)[0], "the channels of the input and the scale")
+        return x
+
+
+class GroupNormalization(SameDtype):
+    num_groups: int
+    epsilon: float = 1e-5
+    stash_type: DType = DType.FLOAT32
+
+    def infer(self, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+        require(self.num_groups > 0, "num_groups must be positive")
+        require(x.rank >= 2, f"the input needs rank 2 or more, not {x.rank}")
+        return x
+
+    @classmethod
+    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
+        """Before opset 21, the scale and the bias have an entry per group, not per channel."""
+        if node.opset >= 21:
+            return None
+        emit, groups = node.emit, configure(cls, node.attributes).num_groups
+        require(groups > 0, "num_groups must be positive")
+        channels = emit.add(Shape(start=1, end=2), node.input(0))
+        members = emit.add(Div(), channels, emit.constant([groups], DType.INT64))
+        for index in (1, 2):
+            spread = emit.add(Expand(), _reshaped(emit, node.input(index), groups, 1), members)
+            node.set_input(index, emit.add(Reshape(), spread, channels))
+        return None
+
+
+class OverTrailingAxes(Op):
+    """A normalisation over all the dims from `axis` on."""
+
+    axis: int = -1
+    epsilon: float = 1e-5
+    stash_type: DType = DType.FLOAT32
+
+
+class LayerNormalization(OverTrailingAxes):
+    def infer(self, x: Tensor, scale: Tensor, b: Tensor | None = None) -> tuple[Tensor, ...]:
+        reduced = statistics(x, self.axis, self.stash_type)
+        return x, reduced, reduced
+
+
+class RMSNormalization(OverTrailingAxes):
+    def infer(self, x: Tensor, scale: Tensor) -> Tensor:
+        if x.dims is not None:
+            normal_axis(self.axis, x.rank)
+        return x.with_dtype(scale.dtype)
+
+
+class MeanVarianceNormalization(SameDtype):
+    axes: tuple[int, ...] = (0, 2, 3)
+    epsilon: float = 1e-9
+
+    def infer(self, x: Tensor) -> Tensor:
+        return x
+
+
+class LRN(SameDtype):
+    size: int
+    alpha: float = 1e-4
+    beta: float = 0.75
+    bias: float = 1.0
+
+    def infer(self, x: Tensor) -> Tensor:
+        require(self.size > 0, "size must be positive")
+        return x
+
+
+class Dropout(Op):
+    pure = False  # whether it trains is an input
+
+    seed: int | None = None
+
+    def infer(
+        self, data: Tensor, ratio: Param | None = None, training_mode: Param | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return data, data.with_dtype(DType.BOOL)
+
+    @classmethod
+    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
+        if node.opset >= 12:
+            return None
+        emit, trains = node.emit, node.opset < 7 and not node.attributes.pop("is_test", 0)
+        node.move_to_input("ratio", 1, DType.FLOAT32)
+        if trains:
+            node.set_input(2, emit.constant(True, DType.BOOL))
+        if not any(node.wanted[1:]):
+            return None
+        output, mask = emit.add_many(configure(cls, node.attributes), node.inputs, 2)
+        if not trains:
+            mask = emit.add(Not(), mask)  # these versions leave the mask unfilled: zeros, in onnxruntime
+        return [output, emit.add(CastLike(), mask, output) if node.opset < 10 else mask]

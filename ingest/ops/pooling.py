@@ -1,0 +1,167 @@
+"""Pools, and the inverse of MaxPool."""
+
+from collections.abc import Callable, Sequence
+
+from ingest.ir import DType, Value
+from ingest.ops.arithmetic import Pow
+from ingest.ops.base import Draft, Op, Param, SameDtype, Tensor
+from ingest.ops.catalog import configure
+from ingest.ops.elementwise import Abs
+from ingest.ops.operands import given_shape
+from ingest.ops.rules import require, shaped
+from ingest.ops.windows import Ints, Pool, checked_size, window_axes
+
+__all__ = [
+    "AveragePool",
+    "AveragePool1d",
+    "AveragePool2d",
+    "AveragePool3d",
+    "GlobalAveragePool",
+    "GlobalLpPool",
+    "GlobalMaxPool",
+    "LpPool",
+    "LpPool1d",
+    "LpPool2d",
+    "LpPool3d",
+    "MaxPool",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
+    "MaxRoiPool",
+    "MaxUnpool",
+]
+
+
+class MaxPool(Pool):
+    dilations: Ints | None = None
+    storage_order: int = 0
+
+    def infer(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        shape = self.pooled(x, self.dilations)
+        return x.with_shape(shape), Tensor(DType.INT64, shape)
+
+    def refine(self, x: Tensor) -> Op:
+        return self.as_kind((MaxPool1d, MaxPool2d, MaxPool3d), len(self.kernel_shape))
+
+
+class MaxPool1d(MaxPool):
+    op_type = "MaxPool"
+
+
+class MaxPool2d(MaxPool):
+    op_type = "MaxPool"
+
+
+class MaxPool3d(MaxPool):
+    op_type = "MaxPool"
+
+
+class AveragePool(Pool):
+    dilations: Ints | None = None
+    count_include_pad: bool = False
+
+    def infer(self, x: Tensor) -> Tensor:
+        return x.with_shape(self.pooled(x, self.dilations))
+
+    def refine(self, x: Tensor) -> Op:
+        return self.as_kind((AveragePool1d, AveragePool2d, AveragePool3d), len(self.kernel_shape))
+
+
+class AveragePool1d(AveragePool):
+    op_type = "AveragePool"
+
+
+class AveragePool2d(AveragePool):
+    op_type = "AveragePool"
+
+
+class AveragePool3d(AveragePool):
+    op_type = "AveragePool"
+
+
+def _upgrade_norm(node: Draft, total: Callable[[Value], Value]) -> list[Value] | None:
+    """Opset 1 has a float `p`. One that is no integer is spelled out around `total`, which sums each window."""
+    p = node.attributes.get("p")
+    if not isinstance(p, float):
+        return None
+    require(p > 0, "p must be positive")
+    if p.is_integer():
+        node.attributes["p"] = int(p)
+        return None
+    emit, x = node.emit, node.input(0)
+    powers = emit.add(Pow(), emit.add(Abs(), x), emit.constant(p, DType.FLOAT32))
+    return [emit.add(Pow(), total(powers), emit.constant(1 / p, DType.FLOAT32))]
+
+
+class LpPool(Pool):
+    dilations: Ints | None = None
+    p: int = 2
+
+    def infer(self, x: Tensor) -> Tensor:
+        return x.with_shape(self.pooled(x, self.dilations))
+
+    def refine(self, x: Tensor) -> Op:
+        return self.as_kind((LpPool1d, LpPool2d, LpPool3d), len(self.kernel_shape))
+
+    @classmethod
+    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
+        super().upgrade(node)
+        return _upgrade_norm(node, lambda x: node.emit.add(configure(cls, node.attributes | {"p": 1}), x))
+
+
+class LpPool1d(LpPool):
+    op_type = "LpPool"
+
+
+class LpPool2d(LpPool):
+    op_type = "LpPool"
+
+
+class LpPool3d(LpPool):
+    op_type = "LpPool"
+
+
+class _GlobalPool(SameDtype):
+    def infer(self, x: Tensor) -> Tensor:
+        require(x.rank >= 2, f"the input needs rank 2 or more, not {x.rank}")
+        return x.with_shape(x.shape[:2] + (1,) * (x.rank - 2))
+
+
+class GlobalAveragePool(_GlobalPool): ...
+
+
+class GlobalMaxPool(_GlobalPool): ...
+
+
+class GlobalLpPool(_GlobalPool):
+    p: int = 2
+
+    @classmethod
+    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
+        return _upgrade_norm(node, lambda x: node.emit.add(cls(p=1), x))
+
+
+class MaxUnpool(SameDtype):
+    kernel_shape: Ints
+    strides: Ints | None = None
+    pads: Ints | None = None
+
+    def infer(self, x: Tensor, indices: Tensor, output_shape: Param | None = None) -> Tensor:
+        axes = window_axes(self.kernel_shape, self.strides, None, self.pads)
+        batch, channels, *sizes = shaped(x, "the input", len(axes) + 2)
+        if output_shape is not None:
+            return x.with_shape(given_shape(output_shape, "output_shape", len(axes) + 2))
+        spatial = (checked_size(axis.source(size)) for size, axis in zip(sizes, axes, strict=True))
+        return x.with_shape((batch, channels, *spatial))
+
+
+class MaxRoiPool(SameDtype):
+    pooled_shape: Ints
+    spatial_scale: float = 1.0
+
+    def infer(self, x: Tensor, rois: Tensor) -> Tensor:
+        require(
+            len(self.pooled_shape) == 2 and min(self.pooled_shape) > 0,
+            "pooled_shape must be 2 positive numbers",
+        )
+        return x.with_shape((shaped(rois, "rois", 2)[0], shaped(x, "the input", 4)[1], *self.pooled_shape))

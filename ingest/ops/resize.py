@@ -1,0 +1,136 @@
+"""Resize, and its forerunner Upsample."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from ingest.ir import OMITTED, Dim, DType, Shape, Value, dims
+from ingest.ir.graph import MOST_ELEMENTS
+from ingest.ir.types import Element
+from ingest.ops.arithmetic import Max, Min
+from ingest.ops.base import Draft, NotKnown, Op, Param, SameDtype, Tensor
+from ingest.ops.catalog import configure
+from ingest.ops.operands import given_shape
+from ingest.ops.rules import normal_axes, require, unknown_shape
+
+__all__ = ["Resize", "Upsample"]
+
+_FINEST_FRACTION = 8
+
+
+def _scaled(size: Dim, scale: Element) -> Dim:
+    """`size * scale` rounded down, where runtimes multiply in float32.
+
+    For a symbolic size, that is exact arithmetic only under a power of two or a whole number of eighths,
+    and then for results of up to two million.
+    """
+    if not isinstance(scale, int | float):
+        return dims.unknown()
+    require(0 < scale < math.inf, "scales must be positive")
+    if isinstance(size, int):
+        product = float(np.float32(size)) * scale
+        require(product < 2**63, "the scaled size is too large")
+        return size if scale == 1 else int(np.float32(product))
+    numerator, denominator = scale.as_integer_ratio()
+    exact = numerator == 1 or denominator <= _FINEST_FRACTION
+    return size * numerator // denominator if exact else dims.unknown()
+
+
+class Resize(SameDtype):
+    mode: Literal["nearest", "linear", "cubic"] = "nearest"
+    coordinate_transformation_mode: Literal[
+        "half_pixel",
+        "half_pixel_symmetric",
+        "pytorch_half_pixel",
+        "align_corners",
+        "asymmetric",
+        "tf_crop_and_resize",
+        "tf_half_pixel_for_nn",
+    ] = "half_pixel"
+    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor"
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch"
+    axes: tuple[int, ...] | None = None
+    antialias: bool = False
+    cubic_coeff_a: float = -0.75
+    exclude_outside: bool = False
+    extrapolation_value: float = 0.0
+
+    def infer(
+        self, x: Tensor, roi: Param | None = None, scales: Param | None = None, sizes: Param | None = None
+    ) -> Tensor:
+        # An empty tensor stands for an omitted one.
+        given = [tensor for tensor in (scales, sizes) if tensor is not None and tensor.size != 0]
+        require(given, "it needs scales or sizes")
+        known = next((tensor for tensor in reversed(given) if tensor.size), given[0])
+        if x.dims is None and (self.axes or known.size is None or known.size > MOST_ELEMENTS):
+            raise NotKnown
+        shape = unknown_shape(known.size or 0) if x.dims is None else x.dims
+        axes = normal_axes(self.axes, len(shape)) if self.axes else range(len(shape))
+        old = tuple(shape[axis] for axis in axes)
+        if known is sizes:
+            new = self._fitted(old, given_shape(known, "sizes", len(old)))
+        else:
+            require(known.size in (None, len(old)), f"scales must have {len(old)} elements, not {known.size}")
+            new = tuple(map(_scaled, old, known.elements or [None] * len(old)))
+        changed = dict(zip(axes, new, strict=True))
+        return x.with_shape(changed.get(axis, size) for axis, size in enumerate(shape))
+
+    def _fitted(self, old: Shape, wanted: Shape) -> Shape:
+        if self.keep_aspect_ratio_policy == "stretch":
+            return wanted
+        pairs = [
+            (a, b)
+            for a, b in zip(old, wanted, strict=True)
+            if isinstance(a, int) and isinstance(b, int) and a
+        ]
+        if not pairs or len(pairs) < len(old):
+            return unknown_shape(len(old))
+        choose = min if self.keep_aspect_ratio_policy == "not_larger" else max
+        scale = choose(np.float32(b) / np.float32(a) for a, b in pairs)
+        return tuple(math.floor(float(scale * np.float32(a)) + 0.5) for a, _ in pairs)
+
+    @classmethod
+    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
+        if node.opset < 11:
+            return [_first_resize(node, may_shrink=True)]
+        node.inputs[1:] = [OMITTED if value.shape == (0,) else value for value in node.inputs[1:]]
+        return None
+
+
+def _first_resize(node: Draft, may_shrink: bool) -> Value:
+    """Before opset 11, the nearest pixel lies below on an axis that grows, and above on one that shrinks."""
+    emit, x, scales = node.emit, node.input(0), node.input(1)
+    op = configure(Resize, node.attributes).replace(coordinate_transformation_mode="asymmetric")
+    if op.mode != "nearest":
+        return emit.add(op, x, OMITTED, scales)
+    grow, shrink = op.replace(nearest_mode="floor"), op.replace(nearest_mode="ceil")
+    factors = [factor for factor in scales.elements or () if isinstance(factor, int | float)]
+    known = bool(factors) and len(factors) == len(scales.elements or ())
+    if not may_shrink or (known and min(factors) >= 1):
+        return emit.add(grow, x, OMITTED, scales)
+    if known and max(factors) <= 1:
+        return emit.add(shrink, x, OMITTED, scales)
+    one = emit.constant(1, DType.FLOAT32)
+    smaller = emit.add(shrink, x, OMITTED, emit.add(Min(), scales, one))
+    return emit.add(grow, smaller, OMITTED, emit.add(Max(), scales, one))
+
+
+class Upsample(Op):
+    """Deprecated: it becomes Resize."""
+
+    mode: str = "nearest"
+
+    @classmethod
+    def upgrade(cls, node: Draft) -> Sequence[Value]:
+        attributes = node.attributes
+        if node.opset < 7:
+            require(
+                {"height_scale", "width_scale"} <= attributes.keys(), "it needs height_scale and width_scale"
+            )
+            attributes["scales"] = (1, 1, attributes.pop("height_scale"), attributes.pop("width_scale"))
+        if attributes.get("mode") == "bilinear":
+            attributes["mode"] = "linear"
+        node.move_to_input("scales", 1, DType.FLOAT32)
+        return [_first_resize(node, may_shrink=False)]

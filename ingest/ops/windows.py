@@ -1,0 +1,152 @@
+"""What convolutions and pools share: a window that slides over the axes after batch and channels."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import msgspec
+
+from ingest.ir import Dim, Shape, Value, dims
+from ingest.ops.base import Draft, NotKnown, Op, SameDtype, Tensor
+from ingest.ops.rules import require, same_dim, shaped
+
+Ints: TypeAlias = tuple[int, ...]
+
+
+class Axis(NamedTuple):
+    """The window along one spatial axis."""
+
+    kernel: Dim
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    @property
+    def span(self) -> Dim:
+        return (self.kernel - 1) * self.dilation + 1
+
+    def slack(self, size: Dim) -> Dim:
+        """How far the window can move within the padded input."""
+        return size + self.before + self.after - self.span
+
+    def positions(self, size: Dim) -> Dim:
+        return checked_size(self.slack(size) // self.stride + 1)
+
+    def source(self, positions: Dim) -> Dim:
+        """The least size that has this many positions."""
+        return (positions - 1) * self.stride + self.span - self.before - self.after
+
+
+def checked_size(size: Dim) -> Dim:
+    require(not isinstance(size, int) or size >= 0, "the window does not fit the padded input")
+    return size
+
+
+def window_axes(kernel: Shape, strides: Ints | None, dilations: Ints | None, pads: Ints | None) -> list[Axis]:
+    count = len(kernel)
+    strides, dilations, pads = strides or (1,) * count, dilations or (1,) * count, pads or (0, 0) * count
+    require(
+        len(strides) == count and min(strides, default=1) > 0, f"strides must be {count} positive numbers"
+    )
+    require(
+        len(dilations) == count and min(dilations, default=1) > 0,
+        f"dilations must be {count} positive numbers",
+    )
+    require(len(pads) == 2 * count, f"pads must be {2 * count} numbers")
+    require(all(size > 0 for size in kernel if isinstance(size, int)), "the kernel's sizes must be positive")
+    return [Axis(*axis) for axis in zip(kernel, strides, dilations, pads[:count], pads[count:], strict=True)]
+
+
+class Window(SameDtype):
+    """An operator with a sliding window, whose padding may be automatic."""
+
+    auto_pad: Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"] = "NOTSET"
+    strides: Ints | None = None
+    pads: Ints | None = None
+
+    @classmethod
+    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
+        # As in onnxruntime, an empty auto_pad is none, and any other overrides the pads.
+        if node.attributes.get("auto_pad", "") in ("", "NOTSET"):
+            node.attributes.pop("auto_pad", None)
+        else:
+            node.attributes.pop("pads", None)
+        return None
+
+    @property
+    def pads_to_same(self) -> bool:
+        return self.auto_pad.startswith("SAME")
+
+    def as_kind(self, kinds: Sequence[type[Op]], count: int, **known: Any) -> Op:
+        """This operator as the one of `kinds` that has `count` spatial axes, with its defaults spelled out."""
+        if not 1 <= count <= len(kinds):
+            return self
+        fields = msgspec.structs.asdict(self)  # type: ignore[arg-type]
+        pads = (0, 0) * count if self.auto_pad == "NOTSET" else None
+        defaults = {"strides": (1,) * count, "dilations": (1,) * count, "pads": pads, **known}
+        return kinds[count - 1](**fields | {name: fields[name] or value for name, value in defaults.items()})
+
+
+class Convolution(Window):
+    """A window whose kernel is a weight."""
+
+    kernel_shape: Ints | None = None
+    dilations: Ints | None = None
+    group: int = 1
+
+    def spatial_rank(self, x: Tensor, w: Tensor) -> int | None:
+        for shape in (w.dims, x.dims):
+            if shape is not None:
+                require(len(shape) >= 3, f"the input and the weight need rank 3 or more, not {len(shape)}")
+                return len(shape) - 2
+        return len(self.kernel_shape or self.strides or self.dilations or ()) or None
+
+    def operands(self, x: Tensor, w: Tensor) -> tuple[Shape, Shape, list[Axis]]:
+        """The shapes of the input and the weight, and the window."""
+        require(self.group > 0, "group must be positive")
+        if (count := self.spatial_rank(x, w)) is None:
+            raise NotKnown
+        weight = shaped(w, "the weight", count + 2)
+        kernel = self.kernel_shape or weight[2:]
+        require(len(kernel) == count, f"kernel_shape must be {count} numbers")
+        axes = window_axes(kernel, self.strides, self.dilations, self.pads)
+        return shaped(x, "the input", count + 2), weight, axes
+
+    def convolved(self, x: Tensor, w: Tensor) -> Shape:
+        (batch, channels, *sizes), weight, axes = self.operands(x, w)
+        same_dim(channels, weight[1] * self.group, "the channels of the input and the weight")
+        spatial = (
+            dims.ceil_divide(size, axis.stride) if self.pads_to_same else axis.positions(size)
+            for size, axis in zip(sizes, axes, strict=True)
+        )
+        return (batch, weight[0], *spatial)
+
+
+class Pool(Window):
+    """A window that reduces each channel on its own."""
+
+    kernel_shape: Ints
+    ceil_mode: bool = False
+
+    def pooled(self, x: Tensor, dilations: Ints | None) -> Shape:
+        require(self.kernel_shape, "kernel_shape is empty")
+        batch, channels, *sizes = shaped(x, "the input", len(self.kernel_shape) + 2)
+        axes = window_axes(self.kernel_shape, self.strides, dilations, self.pads)
+        return (batch, channels, *map(self._size, sizes, axes))
+
+    def _size(self, size: Dim, axis: Axis) -> Dim:
+        stride, slack = axis.stride, axis.slack(size)
+        if self.pads_to_same:
+            # onnxruntime leaves the dilation out of the padding, and the specification does not.
+            return dims.ceil_divide(size, stride) if axis.span == axis.kernel else dims.unknown()
+        if self.ceil_mode:
+            # No window starts in the padding at the end.
+            return checked_size(dims.ceil_divide(dims.minimum(slack + stride, size + axis.before), stride))
+        # onnxruntime rounds toward zero, so a window that overhangs by less than a stride still counts.
+        # It refuses an empty axis, which makes the slack at size 1 the least.
+        least = slack if isinstance(slack, int) else axis.slack(1)
+        if stride == 1 or dims.at_most(0, least):
+            return axis.positions(size)
+        if dims.at_most(1 - stride, least):
+            return dims.maximum(slack // stride + 1, 1)
+        return checked_size(dims.maximum(slack, 0) // stride - dims.maximum(-slack, 0) // stride + 1)
