@@ -16,7 +16,8 @@ from ingest.ir.expr import Dim, Expr, bounds, intern, sort_key
 
 Terms: TypeAlias = dict[tuple[Expr, ...], int]
 
-_MOST_TERMS = 64  # a larger product stays in factors
+_LARGEST_EXPANSION = 128  # a larger product stays in factors
+_MOST_QUOTIENT_TERMS = 32
 _PROOF_DEPTH = 4
 _placeholders = itertools.count()
 _remembered = lru_cache(maxsize=1 << 14)
@@ -101,8 +102,12 @@ def add(a: Dim, b: Dim) -> Dim:
 @_remembered
 def multiply(a: Dim, b: Dim) -> Dim:
     left, right = _terms(a), _terms(int(b) if not isinstance(b, Expr) else b)
-    if min(len(left), len(right)) > 1 and len(left) * len(right) > _MOST_TERMS:
-        return intern("*", tuple(sorted((a, b), key=sort_key)))
+    if (
+        isinstance(a, Expr)
+        and isinstance(b, Expr)
+        and len(left) * b.size + len(right) * a.size > _LARGEST_EXPANSION
+    ):
+        left, right = (left if len(left) == 1 else {(a,): 1}), (right if len(right) == 1 else {(b,): 1})
     terms: Terms = {}
     for (these, this), (those, that) in itertools.product(left.items(), right.items()):
         factors = tuple(sorted(these + those, key=sort_key))
@@ -118,7 +123,7 @@ def _exact_quotient(a: Dim, b: Dim) -> Dim | None:
 
     by_factors, by_scale = leading(b)
     quotient: Dim = 0
-    for _ in range(_MOST_TERMS):
+    for _ in range(_MOST_QUOTIENT_TERMS):
         if a == 0:
             return quotient
         factors, scale = leading(a)
@@ -143,6 +148,11 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
     shared = content(b)
     if shared > 1 and (exact := _exact_quotient(a, b // shared)) is not None:
         return exact // shared
+    for factor in next(iter(_terms(b))):
+        # The divisor is not 0, so neither is a factor of it.
+        dividend, divisor = _exact_quotient(a, factor), _exact_quotient(b, factor)
+        if dividend is not None and divisor is not None:
+            return dividend // divisor
     return intern("//", (a, b))
 
 
@@ -189,7 +199,11 @@ def truncate_divide(a: Dim, b: Dim) -> Dim | None:
 def modulo(a: Dim, b: Dim) -> Dim:
     if isinstance(b, Expr):
         return 0 if _exact_quotient(a, b) is not None else intern("%", (a, b))
-    rest = _polynomial({factors: scale % int(b) for factors, scale in _terms(a).items()})
+    terms = _terms(a)
+    for factors, scale in terms.items():
+        if len(factors) == 1 and (inner := factors[0]).kind == "%" and inner.args[1] % int(b) == 0:
+            return modulo(a + scale * (inner.args[0] - inner), b)
+    rest = _polynomial({factors: scale % int(b) for factors, scale in terms.items()})
     if isinstance(rest, int) or (rest.low >= 0 and rest.high < b):
         return rest
     return intern("%", (rest, int(b)))
@@ -216,7 +230,7 @@ def less(a: Dim, b: Dim) -> Dim:
 
 def equal(a: Dim, b: Dim) -> Dim:
     """1 where `a == b`, and 0 elsewhere."""
-    return 1 - less(a, b) - less(b, a)
+    return 1 - maximum(less(a, b), less(b, a))
 
 
 @_remembered

@@ -131,7 +131,7 @@ def _quotient_bounds(parts: list[Bounds]) -> Bounds:
     (low, high), (least, most) = parts
     if least < 0:
         return -math.inf, math.inf
-    if least == most:
+    if least == most != 0:
         return (low if low == -math.inf else low // least), (high if high == math.inf else high // least)
     return min(low, 0), max(high, 0)
 

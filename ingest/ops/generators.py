@@ -103,7 +103,7 @@ class EyeLike(Op):
         return Tensor(self.dtype or x.dtype, shaped(x, "the input", 2))
 
     def fold(self, x: Array) -> Array:
-        rows, columns = np.indices(x.shape, sparse=True)
+        rows, columns = np.ogrid[: x.shape[0], : x.shape[1]]
         return np.asarray(columns - rows == self.k)
 
 
@@ -123,7 +123,7 @@ class OneHot(Op):
     def unranked(self, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
         return Tensor(values.dtype)
 
-    def fold(self, indices: Array, depth: Array, values: Array) -> Array | None:
+    def fold(self, indices: Array, depth: Array, values: Array) -> Any:
         if np.any(indices != np.trunc(indices)):
             return None
         classes = np.arange(count := int(depth.item()))

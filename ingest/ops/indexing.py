@@ -47,7 +47,7 @@ def _in_range(index: Sequence[Array], shape: Sequence[int]) -> bool:
 
 def _along_axis(indices: Array, axis: int) -> tuple[Array, ...]:
     """The full index of each element that `indices` names on one axis."""
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[axis] = indices
     return tuple(index)
 
@@ -90,7 +90,10 @@ class GatherND(Movement):
 
     def fold(self, x: Array, indices: Array) -> Array | None:
         batch = self.batch_dims
-        index = (*np.indices(indices.shape[:-1], sparse=True)[:batch], *np.moveaxis(indices, -1, 0))
+        index: tuple[Any, ...] = (
+            *np.indices(indices.shape[:-1], sparse=True)[:batch],
+            *np.moveaxis(indices, -1, 0),
+        )
         if not indices.shape[-1] or x.shape[:batch] != indices.shape[:batch] or not _in_range(index, x.shape):
             return None
         return x[(*index, ...)]
@@ -182,7 +185,7 @@ class Trilu(Movement):
     def fold(self, x: Array, k: Array | None = None) -> Array | None:
         if k is not None and k.size != 1:
             return None
-        rows, columns = np.indices(x.shape[-2:], sparse=True)
+        rows, columns = np.ogrid[: x.shape[-2], : x.shape[-1]]
         offset = 0 if k is None else k.item()
         kept = columns - rows >= offset if self.upper else columns - rows <= offset
         return np.where(kept, x, np.zeros((), x.dtype))

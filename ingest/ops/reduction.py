@@ -78,26 +78,30 @@ class _Reduce(SameDtype):
 
 
 class _SymbolicReduce(_Reduce):
-    combine: ClassVar[Callable[[list[Dim]], Dim | None]]
+    def combine(self, row: list[Dim]) -> Dim:
+        raise NotImplementedError
 
     def elements(self, x: Tensor, axes: Tensor | None = None) -> Any:
         if x.dtype.is_float or not x.elements:
             return None
         rows = self._rows(x.symbolic(), () if axes is None else known_ints(axes))
         listed = rows.reshape(-1, rows.shape[-1]).tolist()
-        return [None if None in row else type(self).combine(row) for row in listed]
+        return [None if None in row else self.combine(row) for row in listed]
 
 
 class ReduceSum(_SymbolicReduce):
     axes_input_since = 13
-    combine = dims.total
+
+    def combine(self, row: list[Dim]) -> Dim:
+        return dims.total(row)
 
     def reduce(self, rows: Array) -> Any:
         return rows.sum(-1)
 
 
 class ReduceProd(_SymbolicReduce):
-    combine = dims.product
+    def combine(self, row: list[Dim]) -> Dim:
+        return dims.product(row)
 
     def reduce(self, rows: Array) -> Any:
         return rows.prod(-1)
@@ -109,14 +113,16 @@ def _is_ordered(x: Array) -> bool:
 
 
 class ReduceMax(_SymbolicReduce):
-    combine = staticmethod(lambda row: dims.maximum(*row))
+    def combine(self, row: list[Dim]) -> Dim:
+        return dims.maximum(*row)
 
     def reduce(self, rows: Array) -> Any:
         return rows.max(-1) if _is_ordered(rows) else None
 
 
 class ReduceMin(_SymbolicReduce):
-    combine = staticmethod(lambda row: dims.minimum(*row))
+    def combine(self, row: list[Dim]) -> Dim:
+        return dims.minimum(*row)
 
     def reduce(self, rows: Array) -> Any:
         return rows.min(-1) if _is_ordered(rows) else None

@@ -162,14 +162,14 @@ class Slice(Movement):
     ) -> Array:
         chosen = np.arange(starts.size) if axes is None else axes
         strides = np.ones(starts.size, np.int64) if steps is None else steps
-        index = [slice(None)] * x.ndim
+        index: list[Any] = [slice(None)] * x.ndim
         columns = (array.ravel().tolist() for array in (chosen, starts, ends, strides))
         for axis, start, end, step in zip(*columns, strict=True):
             first, count = _span(x.shape[axis], start, end, step)
             assert isinstance(first, int) and isinstance(count, int)
             stop = first + count * step
             index[axis] = slice(first, stop if stop >= 0 else None, step) if count else slice(0)
-        return x[(*index, ...)]
+        return np.asarray(x[tuple(index)], x.dtype)
 
     @classmethod
     def upgrade(cls, node: Draft) -> None:
