@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from ingest.options import Limits as Limits
     from ingest.options import Options as Options
     from ingest.phases import parse as parse
+    from ingest.registry import Model as Model
+    from ingest.registry import Registry as Registry
 
 # Names load on first use, so that a program pays only for the parts it touches.
 _HOMES = {
@@ -21,6 +23,8 @@ _HOMES = {
     "Limits": "ingest.options",
     "Options": "ingest.options",
     "parse": "ingest.phases",
+    "Model": "ingest.registry",
+    "Registry": "ingest.registry",
 }
 __all__ = list(_HOMES)
 

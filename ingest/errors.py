@@ -35,6 +35,7 @@ class Code(StrEnum):
     MISSING_OPSET = "missing-opset"
     UNKNOWN_FORM = "unknown-form"
     TRAINING_DROPPED = "training-dropped"
+    UNUSED_DIM = "unused-dim"
     # The call
     INVALID_OPTION = "invalid-option"
     INVALID_NAME = "invalid-name"
@@ -43,6 +44,8 @@ class Code(StrEnum):
     UNKNOWN_MODEL = "unknown-model"
     NOT_A_REGISTRY = "not-a-registry"
     NEWER_FORMAT = "newer-format"
+    NO_ORIGINAL = "no-original"
+    ALIASED = "aliased"
     DAMAGED = "damaged"
     DISK_FULL = "disk-full"
     UNWRITABLE = "unwritable"

@@ -1,0 +1,1 @@
+"""The content-addressed value store: one zarr v3 array for each distinct tensor."""

@@ -1,0 +1,122 @@
+"""Durable writes, and what their failures mean to a user."""
+
+import errno
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from ingest.errors import Code, IngestError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_SYNC_THREADS = 16
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Report the system's errors as a failure to write in `folder`."""
+    try:
+        yield
+    except OSError as error:
+        code = Code.DISK_FULL if error.errno in _NO_ROOM else Code.UNWRITABLE
+        raise IngestError(code, f"cannot write to {folder}: {error.strerror}") from error
+
+
+def unreadable(path: Path, error: OSError) -> IngestError:
+    return IngestError(Code.UNREADABLE, f"cannot read {path}: {error.strerror}")
+
+
+def read_file(path: Path) -> bytes | None:
+    """None if there is no such file."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def entries(folder: Path) -> list[str]:
+    """The names in a folder. Folders are made on first use, so a missing one is empty."""
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise unreadable(folder, error) from error
+
+
+def unique_name() -> str:
+    return os.urandom(12).hex()
+
+
+def start_writeback(file: BinaryIO) -> None:
+    """Send what was written on its way to the disk, so that a later `sync` finds little left to wait for."""
+    file.flush()
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Write a file that nobody else sees yet. It is durable after `sync`."""
+    with open(path, "wb") as file:
+        file.write(content)
+        start_writeback(file)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync(paths: Iterable[Path]) -> None:
+    """Make files and folders durable. Many go at once, since a file system commits those together."""
+    paths = list(paths)
+    if len(paths) <= 2 * _SYNC_THREADS:
+        _sync_each(paths)
+        return
+    with ThreadPoolExecutor(_SYNC_THREADS) as pool:
+        list(pool.map(_sync_each, [paths[start::_SYNC_THREADS] for start in range(_SYNC_THREADS)]))
+
+
+def _sync_each(paths: list[Path]) -> None:
+    for path in paths:
+        _sync(path)
+
+
+def replace_file(path: Path, content: bytes, scratch: Path) -> None:
+    """Give `path` this content, whole and durably, by way of a hidden file in the folder `scratch`."""
+    draft = scratch / f".{unique_name()}"
+    try:
+        write_file(draft, content)
+        _sync(draft)
+        os.replace(draft, path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
+    _sync(path.parent)
+
+
+def rename_if_absent(folder: Path, target: Path) -> bool:
+    """Move a folder into place, unless something other than an empty folder is there."""
+    try:
+        os.rename(folder, target)
+    except OSError as error:
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+            return False
+        raise
+    return True
+
+
+def size_of(path: Path) -> int:
+    """The bytes in a file, or in all files under a folder. What vanishes meanwhile counts as nothing."""
+    try:
+        return sum(size_of(path / name) for name in entries(path)) if path.is_dir() else path.lstat().st_size
+    except FileNotFoundError:
+        return 0

@@ -1,0 +1,68 @@
+"""Writes one array a window at a time. Going through zarr would cost 20 times as much for a small one."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from ingest.ir.data import WINDOW_BYTES, Buffer
+from ingest.store.files import start_writeback, write_file
+from ingest.store.layout import METADATA, Layout
+
+_WORTH_COMPRESSING = 0.95
+"""A compressed array cannot be mapped, so it must be smaller than this part of the raw one."""
+_TRIAL_BYTES = 2 * WINDOW_BYTES
+
+
+def write_array(
+    folder: Path, layout: Layout, chunks: Callable[[], Iterable[Buffer]], *, compress: bool
+) -> Layout:
+    """Write the bytes of `chunks()` as a new folder, which is durable once it and its files are synced."""
+    folder.mkdir()
+    compress &= layout.dtype != "string" and layout.chunk_bytes <= WINDOW_BYTES
+    with open(folder / layout.chunk_name, "wb") as file:
+        if compress and _write_compressed(file, layout, chunks()):
+            layout = msgspec.structs.replace(layout, compressed_bytes=file.tell())
+        else:
+            _write_raw(file, layout, chunks())
+        start_writeback(file)
+    write_file(folder / METADATA, msgspec.json.encode(layout.metadata()))
+    return layout
+
+
+def _write_raw(file: BinaryIO, layout: Layout, chunks: Iterable[Buffer]) -> None:
+    for chunk in chunks:
+        file.write(chunk)
+        start_writeback(file)
+    file.write(bytes(layout.chunk_count * layout.chunk_bytes - layout.nbytes) + layout.index())
+
+
+def _write_compressed(file: BinaryIO, layout: Layout, chunks: Iterable[Buffer]) -> bool:
+    """Leaves the file empty, and says so, as soon as compression turns out to save little."""
+    from ingest.store.compression import compress
+
+    sizes = []
+    for chunk in _regrouped(chunks, layout.chunk_bytes):
+        sizes.append(file.write(compress(chunk, layout.width)))
+        taken = min(len(sizes) * layout.chunk_bytes, layout.nbytes)
+        if taken >= min(_TRIAL_BYTES, layout.nbytes) and file.tell() > taken * _WORTH_COMPRESSING:
+            file.seek(0)
+            file.truncate()
+            return False
+    file.write(layout.index(sizes))
+    return True
+
+
+def _regrouped(chunks: Iterable[Buffer], size: int) -> Iterator[bytes]:
+    """The same bytes in parts of `size`, the last one padded with zeros."""
+    waiting = b""
+    for chunk in chunks:
+        start = 0
+        while len(waiting) + len(chunk) - start >= size:
+            stop = start + size - len(waiting)
+            yield waiting + chunk[start:stop]
+            waiting, start = b"", stop
+        waiting += chunk[start:]
+    if waiting:
+        yield waiting.ljust(size, b"\0")
