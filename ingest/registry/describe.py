@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
-from functools import cache
-from importlib import metadata
 
 import msgspec
 
@@ -12,12 +10,7 @@ from ingest.ir.encode import encode_type
 from ingest.ir.summary import summarize
 from ingest.options import Options
 from ingest.registry.history import GRAPH, RECIPE
-from ingest.registry.manifest import Manifest, Port, Provenance, Weight, digest_of, version_digest
-
-
-@cache
-def release() -> str:
-    return metadata.version("onnx-ingest")
+from ingest.registry.manifest import Manifest, Port, Provenance, Weight, digest_of, release, version_digest
 
 
 def provenance_of(graph: Graph, options: Options, origin: str, rebuilt_from: int | None) -> Provenance:
