@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from ingest.options import Limits as Limits
     from ingest.options import Options as Options
     from ingest.phases import parse as parse
+    from ingest.pipeline import events as events
+    from ingest.pipeline.events import Result as Result
+    from ingest.pipeline.pipeline import Pipeline as Pipeline
     from ingest.registry import Model as Model
     from ingest.registry import Registry as Registry
 
@@ -23,6 +26,9 @@ _HOMES = {
     "Limits": "ingest.options",
     "Options": "ingest.options",
     "parse": "ingest.phases",
+    "events": "ingest.pipeline.events",
+    "Result": "ingest.pipeline.events",
+    "Pipeline": "ingest.pipeline.pipeline",
     "Model": "ingest.registry",
     "Registry": "ingest.registry",
 }
@@ -35,7 +41,7 @@ if not TYPE_CHECKING:
         if name not in _HOMES:
             raise AttributeError(f"module 'ingest' has no attribute {name!r}")
         home = import_module(_HOMES[name])
-        return home if home.__name__ == f"ingest.{name}" else getattr(home, name)
+        return home if home.__name__.endswith(f".{name}") else getattr(home, name)
 
     def __dir__() -> list[str]:
         return __all__

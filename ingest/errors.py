@@ -49,6 +49,8 @@ class Code(StrEnum):
     DAMAGED = "damaged"
     DISK_FULL = "disk-full"
     UNWRITABLE = "unwritable"
+    # The cluster
+    CLUSTER_UNAVAILABLE = "cluster-unavailable"
     # Ours
     WORKER_CRASHED = "worker-crashed"
     INTERNAL = "internal"

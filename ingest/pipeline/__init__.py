@@ -1,0 +1,1 @@
+"""Async orchestration over worker processes. Workers import this package too, so it loads nothing itself."""

@@ -1,0 +1,68 @@
+"""Takes the models of a run from its sources, a bounded number at a time."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import TypeVar
+
+from ingest.errors import Code, IngestError
+from ingest.pipeline.folders import Selection
+from ingest.pipeline.naming import prefixed
+from ingest.pipeline.sources import Entry, Source, expand
+from ingest.registry.names import check_name
+
+_T = TypeVar("_T")
+
+_MOST_ENTRIES = 4096
+_MOST_SECONDS = 0.5
+
+
+def entries_of(
+    sources: Iterable[Source], selection: Selection, registry: Path, name: str | None, prefix: str = ""
+) -> Iterator[Entry]:
+    """Each model under its final name. The first to claim a name gets it, and a repeated file counts once."""
+    claims: dict[str, str] = {}
+    for entry in chain.from_iterable(expand(source, selection, registry) for source in sources):
+        own = entry.name if name is None else name
+        entry.name = own and prefixed(prefix, own)
+        if isinstance(entry.content, IngestError):
+            pass
+        elif (rival := claims.get(entry.name)) is None:
+            try:
+                _check_name(entry)
+                claims[entry.name] = entry.source
+            except IngestError as error:
+                entry.content = error
+        elif isinstance(entry.content, Path) and _same_place(entry.source, rival):
+            continue
+        else:
+            problem = f"{entry.source} and {rival} both claim the name {entry.name!r}"
+            entry.content = IngestError(
+                Code.NAME_CONFLICT, f"{problem}: add them in separate runs, named apart"
+            )
+        yield entry
+
+
+def _check_name(entry: Entry) -> None:
+    if not entry.name:
+        raise IngestError(Code.INVALID_NAME, "the model needs a name")
+    check_name(entry.name)
+
+
+def _same_place(first: str, second: str) -> bool:
+    """A link in another folder is another model, since other data files may lie beside it."""
+    (folder, file), (other_folder, other_file) = os.path.split(first), os.path.split(second)
+    return file == other_file and os.path.realpath(folder) == os.path.realpath(other_folder)
+
+
+def next_batch(found: Iterator[tuple[Entry, _T]]) -> list[tuple[Entry, _T]]:
+    """The next entries, the largest first, so that no long job starts when the others are done."""
+    batch = []
+    deadline = time.monotonic() + _MOST_SECONDS
+    for item in found:
+        batch.append(item)
+        if item[0].in_memory or len(batch) >= _MOST_ENTRIES or time.monotonic() > deadline:
+            break
+    return sorted(batch, key=lambda item: -(item[0].size or 0))

@@ -1,0 +1,59 @@
+"""The names that models get from where they lie."""
+
+import os
+from contextlib import suppress
+from pathlib import Path, PurePath
+
+_CACHED_REPOSITORY = "models--"
+_SHORT_REVISION = 12
+
+
+def name_of_file(path: PurePath) -> str:
+    return _plain(path.stem)
+
+
+def name_in_folder(root: Path, relative: str) -> str:
+    """The name of the model at `relative` below the absolute path `root`."""
+    parts = relative.rpartition(".")[0].split("/")
+    return _plain("/".join(_hub_name(root, parts) or _triton_name(root, parts) or parts))
+
+
+def prefixed(prefix: str, name: str) -> str:
+    return f"{prefix.rstrip('/')}/{name}" if prefix else name
+
+
+def _plain(name: str) -> str:
+    return name.replace("@", "_")
+
+
+def _hub_name(root: Path, parts: list[str]) -> list[str] | None:
+    """A Hugging Face cache has `models--org--repo/snapshots/revision/file`, named `org/repo/file`.
+
+    A revision other than the one that `main` names, or the only one, gets its start after the repository.
+    """
+    whole = [root.name, *parts]
+    for index, part in enumerate(whole[:-3]):
+        if part.startswith(_CACHED_REPOSITORY) and whole[index + 1] == "snapshots":
+            folder, revision = root.joinpath(*parts[:index]), whole[index + 2]
+            tag = [] if revision == _main_revision(folder) else [revision[:_SHORT_REVISION]]
+            return [*part.removeprefix(_CACHED_REPOSITORY).split("--"), *tag, *whole[index + 3 :]]
+    return None
+
+
+def _main_revision(repository: Path) -> str | None:
+    with suppress(OSError):
+        return (repository / "refs" / "main").read_text(errors="replace").strip()
+    with suppress(OSError, ValueError):
+        [only] = os.listdir(repository / "snapshots")
+        return only
+    return None
+
+
+def _triton_name(root: Path, parts: list[str]) -> list[str] | None:
+    """Triton has `name/3/model.onnx` or `name/3/model.onnx/model.onnx` by `name/config.pbtxt`: `name/3`."""
+    folders = parts[:-2] if parts[-2:-1] == ["model.onnx"] else parts[:-1]
+    if parts[-1] != "model" or not folders or not folders[-1].isdecimal():
+        return None
+    if not os.path.exists(root.joinpath(*folders[:-1], "config.pbtxt")):
+        return None
+    return folders if len(folders) > 1 else [root.name, *folders]

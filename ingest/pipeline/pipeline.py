@@ -1,0 +1,305 @@
+"""`ingest.Pipeline`."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Self
+
+import anyio
+import msgspec
+from anyio.streams.memory import MemoryObjectReceiveStream
+
+from ingest.errors import Code, IngestError
+from ingest.options import Options
+from ingest.pipeline import events, messages, operators
+from ingest.pipeline.batch import entries_of, next_batch
+from ingest.pipeline.events import Event, Result
+from ingest.pipeline.fetch import fetch
+from ingest.pipeline.folders import Selection
+from ingest.pipeline.pool import OnProgress, Runner, WorkerPool, usable_cores
+from ingest.pipeline.receipts import recall, settings_key
+from ingest.pipeline.sources import Entry, Source
+from ingest.pipeline.tasks import background, entered_in_thread
+from ingest.registry.registry import Registry
+from ingest.registry.staging import Staging
+from ingest.store.files import writing
+
+log = logging.getLogger("ingest")
+log.addHandler(logging.NullHandler())  # or Python would print our errors for a host that set up no logging
+
+OnEvent = Callable[[Event], None]
+
+_RESULTS_AHEAD = 64
+
+
+class _Call(msgspec.Struct, frozen=True):
+    """What the models of one `add` or `add_many` share."""
+
+    options: Options
+    operators: messages.Operators
+    settings: str
+    force: bool
+    listeners: list[OnEvent]
+
+    def tell(self, event: Event) -> None:
+        for listener in self.listeners:
+            try:
+                listener(event)
+            except Exception:
+                log.exception("on_event failed")
+
+
+class Pipeline:
+    """Ingests models into a registry in up to `jobs` worker processes. Use it in `async with`.
+
+    Leaving the block ends the workers, and whatever other tasks are still adding.
+    `on_event` is called on the event loop, and must not block.
+    """
+
+    def __init__(
+        self,
+        registry: str | os.PathLike[str] | Registry,
+        *,
+        jobs: int | None = None,
+        options: Options | None = None,
+        compress: bool = False,
+        on_event: OnEvent | None = None,
+        runner: Runner | None = None,
+    ) -> None:
+        if jobs is not None and jobs < 1:
+            raise IngestError(Code.INVALID_OPTION, f"jobs must be at least 1, not {jobs}")
+        path = registry.path if isinstance(registry, Registry) else Path(registry)
+        self.registry = Registry(path.absolute())
+        self._runner = runner or WorkerPool(jobs or usable_cores())
+        self._options = options or Options()
+        self._compress = compress
+        self._on_event = on_event
+        self._numbers = itertools.count(1)
+        self._open = False
+        self._under_way: dict[anyio.CancelScope, anyio.Event] = {}
+
+    @property
+    def jobs(self) -> int:
+        return self._runner.jobs
+
+    async def __aenter__(self) -> Self:
+        if self._open:
+            raise RuntimeError("the pipeline is already open")
+        try:
+            await self._runner.start()
+            await anyio.to_thread.run_sync(_checked, self._options)
+            await anyio.to_thread.run_sync(self.registry.create)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        self._open = True
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._open = False
+        with anyio.CancelScope(shield=True):
+            try:
+                for scope in self._under_way:
+                    scope.cancel()
+                for ended in list(self._under_way.values()):
+                    await ended.wait()
+            finally:
+                await self._runner.aclose()
+
+    async def add(
+        self,
+        source: Source,
+        name: str | None = None,
+        *,
+        options: Options | None = None,
+        origin: str | None = None,
+        force: bool = False,
+        on_event: OnEvent | None = None,
+    ) -> Result:
+        """Ingest one model, or raise IngestError. Cancelling the call leaves nothing behind.
+
+        `origin` is what to record as the source of bytes, a stream or a graph.
+        `force` reads files that are known to be unchanged.
+        """
+
+        def prepare() -> tuple[_Call, Entry, Result | None]:
+            call = self._prepare(options, force, on_event)
+            entry, *others = itertools.islice(entries_of([source], Selection(), self.registry.path, name), 2)
+            if others:
+                raise IngestError(Code.INVALID_OPTION, "the source holds several models: use add_many")
+            if origin is not None and not isinstance(entry.content, Path):
+                entry.source = origin
+            return call, entry, self._settled(entry, call)
+
+        with self._working():
+            call, entry, settled = await anyio.to_thread.run_sync(prepare)
+            result = await self._finish(self._queue(entry, call), entry, settled, call)
+        if result.error is not None:
+            raise result.error
+        return result
+
+    @asynccontextmanager
+    async def add_many(
+        self,
+        sources: Iterable[Source] | str | os.PathLike[str],
+        *,
+        name: str | None = None,
+        prefix: str = "",
+        include: Iterable[str] = (),
+        exclude: Iterable[str] = (),
+        options: Options | None = None,
+        force: bool = False,
+        on_event: OnEvent | None = None,
+    ) -> AsyncIterator[AsyncIterator[Result]]:
+        """Ingest files and folders. The results, failures too, come in the order in which they are done.
+
+        `sources` is read lazily, on a thread. Leaving the block cancels what is not done.
+        """
+        self._check_open()
+        call = await anyio.to_thread.run_sync(self._prepare, options, force, on_event)
+        many = [sources] if isinstance(sources, str | os.PathLike | bytes) else sources
+        selection = Selection(_patterns(include), _patterns(exclude))
+        entries = entries_of(many, selection, self.registry.path, name, prefix)
+        found = ((entry, self._settled(entry, call)) for entry in entries)
+        async with self._results(found, call) as results:
+            yield results
+
+    @asynccontextmanager
+    async def _results(
+        self, found: Iterator[tuple[Entry, Result | None]], call: _Call
+    ) -> AsyncIterator[MemoryObjectReceiveStream[Result]]:
+        send, results = anyio.create_memory_object_stream[Result](_RESULTS_AHEAD)
+        # More than `jobs`, so that downloads and the search for models go on while all workers are busy.
+        places = anyio.Semaphore(2 * self.jobs)
+
+        async def run(number: int, entry: Entry) -> None:
+            await send.send(await self._finish(number, entry, None, call))
+            places.release()
+
+        async def feed() -> None:
+            with send, self._working():
+                async with anyio.create_task_group() as running:
+                    while batch := await anyio.to_thread.run_sync(next_batch, found, abandon_on_cancel=True):
+                        numbers = [self._queue(entry, call) for entry, _ in batch]
+                        for number, (entry, settled) in zip(numbers, batch, strict=True):
+                            if settled is None:
+                                await places.acquire()
+                                running.start_soon(run, number, entry)
+                            else:
+                                await send.send(await self._finish(number, entry, settled, call))
+
+        with results:
+            async with background() as tasks:
+                tasks.start_soon(feed)
+                yield results
+
+    def _check_open(self) -> None:
+        if not self._open:
+            raise RuntimeError("the pipeline is not open: use it in `async with`")
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """Work that closing the pipeline cancels and waits for."""
+        self._check_open()
+        with anyio.CancelScope() as scope:
+            self._under_way[scope] = anyio.Event()
+            try:
+                yield
+            finally:
+                self._under_way.pop(scope).set()
+        if scope.cancelled_caught:
+            raise RuntimeError("the pipeline was closed while it was adding a model")
+
+    def _prepare(self, options: Options | None, force: bool, on_event: OnEvent | None) -> _Call:
+        options, classes = _checked(options or self._options), operators.packed()
+        listeners = [listener for listener in (self._on_event, on_event) if listener]
+        return _Call(options, classes, settings_key(options, classes), force, listeners)
+
+    def _settled(self, entry: Entry, call: _Call) -> Result | None:
+        """The result, if it takes no worker to know it. This blocks."""
+        if isinstance(entry.content, IngestError):
+            return _failure(entry, entry.content)
+        if isinstance(entry.content, Path) and not call.force:
+            return recall(self.registry, entry.source, entry.content, entry.name, call.settings)
+        return None
+
+    def _queue(self, entry: Entry, call: _Call) -> int:
+        number = next(self._numbers)
+        call.tell(events.Queued(number, entry.name, entry.source, entry.size))
+        return number
+
+    async def _finish(self, number: int, entry: Entry, result: Result | None, call: _Call) -> Result:
+        def on_progress(progress: messages.Progress) -> None:
+            if isinstance(progress, messages.PhaseBegun):
+                call.tell(events.Phase(number, entry.name, progress.phase))
+            else:
+                call.tell(events.Bytes(number, entry.name, progress.done, progress.total))
+
+        try:
+            result = result or await self._ingest(entry, call, on_progress)
+        except IngestError as error:
+            result = _failure(entry, error)
+        except Exception as error:
+            log.exception("internal error", extra={"model": entry.name})
+            result = _failure(
+                entry, IngestError(Code.INTERNAL, f"unexpected {type(error).__name__}: {error}")
+            )
+        call.tell(events.Finished(number, entry.name, result))
+        return result
+
+    async def _ingest(self, entry: Entry, call: _Call, on_progress: OnProgress) -> Result:
+        def job(where: messages.Input, receipt: str | None) -> messages.Job:
+            return messages.Job(
+                registry=str(self.registry.path),
+                input=where,
+                source=entry.source,
+                origin=entry.origin,
+                name=entry.name,
+                options=call.options,
+                compress=self._compress,
+                operators=call.operators,
+                receipt=receipt,
+            )
+
+        assert not isinstance(entry.content, IngestError)
+        if isinstance(entry.content, Path):
+            return await self._runner.run(job(messages.Input(str(entry.content)), call.settings), on_progress)
+        # Outside the budget of `jobs`, so that a slow upload holds no worker.
+        async with entered_in_thread(Staging(self.registry)) as staging:
+            on_progress(messages.PhaseBegun("fetch"))
+            with writing(self.registry.path):
+                await (folder := anyio.Path(staging.path, "source")).mkdir()
+                where = await fetch(entry.content, Path(folder), call.options.limits, on_progress)
+            return await self._runner.run(job(where, None), on_progress)
+
+
+def _patterns(given: Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
+def _checked(options: Options) -> Options:
+    """`options` validated, and independent of the working directory, which a worker does not follow."""
+    try:
+        roots = tuple(os.path.abspath(root) for root in _patterns(options.data_roots))
+        plain = msgspec.to_builtins(msgspec.structs.replace(options, data_roots=roots))
+        options = msgspec.convert(plain, Options)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise IngestError(Code.INVALID_OPTION, f"invalid options: {error}") from None
+    if options.enable or options.disable:
+        from ingest.phases import check_options
+
+        check_options(options)
+    return options
+
+
+def _failure(entry: Entry, error: IngestError) -> Result:
+    if entry.source not in error.message:
+        named = IngestError(error.code, f"{entry.source}: {error.message}")
+        named.__cause__ = error.__cause__
+        error = named
+    return Result(source=entry.source, name=entry.name, status="failed", error=error)

@@ -1,0 +1,122 @@
+"""The pipeline's end of one worker process."""
+
+from __future__ import annotations
+
+import logging
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import psutil
+from anyio.abc import UNIXSocketStream
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+from ingest.errors import Code, IngestError
+from ingest.pipeline import messages
+from ingest.pipeline.operators import import_path
+
+log = logging.getLogger("ingest")
+
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[3:]; "
+    "from ingest.pipeline.worker import serve; serve(*map(int, sys.argv[1:3]))"
+)
+_ONE_THREAD = dict.fromkeys(
+    ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"], "1"
+)
+_OUTPUT_KEPT = 1 << 14
+
+
+class WorkerGone(Exception):
+    """The worker's channel has closed."""
+
+
+class WorkerProcess:
+    def __init__(self) -> None:
+        self._sending = anyio.Lock(fast_acquire=True)
+        self._streams: tuple[UNIXSocketStream, BufferedByteReceiveStream] | None = None
+        try:
+            # A file and not a pipe, so that nothing has to drain it.
+            self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+            self._socket, theirs = socket.socketpair()
+            with theirs:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(os.getpid()), *import_path()],
+                    stdin=subprocess.PIPE,
+                    stdout=self._output,
+                    stderr=self._output,
+                    pass_fds=[theirs.fileno()],
+                    env=os.environ | _ONE_THREAD,
+                    start_new_session=True,  # out of reach of the terminal's Ctrl-C
+                )
+        except OSError as error:
+            raise IngestError(Code.WORKER_CRASHED, f"cannot start a worker process: {error}") from error
+
+    async def send(self, message: object) -> None:
+        """A worker that has died takes nothing, and `receive` reports it."""
+        async with self._sending:
+            if self._streams is None:
+                stream = await UNIXSocketStream.from_socket(self._socket)
+                self._streams = stream, BufferedByteReceiveStream(stream)
+            with suppress(anyio.BrokenResourceError):
+                await self._streams[0].send(messages.frame(message))
+
+    async def receive(self) -> Any:
+        assert self._streams is not None, "a worker speaks only when spoken to"
+        reader = self._streams[1]
+        try:
+            header = await reader.receive_exactly(messages.HEADER.size)
+            return pickle.loads(await reader.receive_exactly(*messages.HEADER.unpack(header)))
+        except (anyio.IncompleteRead, anyio.BrokenResourceError):
+            raise WorkerGone from None
+
+    def resident_bytes(self) -> int:
+        try:
+            return psutil.Process(self._process.pid).memory_info().rss
+        except psutil.Error:
+            return 0
+
+    def take_output(self) -> str:
+        """The end of what the process has printed since the last call."""
+        descriptor = self._output.fileno()
+        if not (size := os.fstat(descriptor).st_size):
+            return ""
+        text = os.pread(descriptor, _OUTPUT_KEPT, max(0, size - _OUTPUT_KEPT)).decode(errors="replace")
+        self._output.truncate(0)
+        return text
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    async def crash(self, name: str) -> IngestError:
+        """Why the worker went while it had the model `name`."""
+        with suppress(subprocess.TimeoutExpired):  # the channel closes a moment before the process ends
+            await anyio.to_thread.run_sync(self._process.wait, 5)
+        status = self._process.returncode or 0
+        if status == -signal.SIGBUS:
+            return IngestError(Code.SOURCE_CHANGED, "a file was cut short while it was being read")
+        cause = f"was ended by a signal ({signal.strsignal(-status)})" if status < 0 else f"exited ({status})"
+        if status == -signal.SIGKILL:
+            cause += ", perhaps for lack of memory"
+        log.error("worker crashed", extra={"model": name, "cause": cause, "traceback": self.take_output()})
+        return IngestError(Code.WORKER_CRASHED, f"the worker process {cause}")
+
+    async def aclose(self) -> None:
+        """Returns once the process can write nothing more."""
+        self.kill()
+        with anyio.CancelScope(shield=True):
+            try:
+                await anyio.to_thread.run_sync(self._process.communicate)
+            finally:
+                self._output.close()
+                if self._streams is None:
+                    self._socket.close()
+                else:
+                    await self._streams[0].aclose()

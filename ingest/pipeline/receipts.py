@@ -1,0 +1,93 @@
+"""Remembers which files gave a model's latest version, so that a later run need not read them again.
+
+A receipt is only a hint: it is not made durable, and one that is lost or stale costs a read.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from ingest.errors import IngestError
+from ingest.options import Options
+from ingest.pipeline.events import Result
+from ingest.pipeline.messages import Job, Operators
+from ingest.registry.history import GRAPH, RECIPE, History
+from ingest.registry.manifest import Outcome, digest_of, release
+from ingest.registry.registry import Registry
+from ingest.store.files import read_file, unique_name
+
+_FILE = "receipt.json"
+_SECOND_NS = 10**9
+_FINE_TICK_NS = 10**7
+
+_Stamp = tuple[int, int, int, int]
+
+
+class _Receipt(msgspec.Struct):
+    settings: str
+    digest: str
+    model: bytes
+    """Paths are bytes, since they need not be UTF-8."""
+    files: list[tuple[bytes, _Stamp]]
+    documents: list[_Stamp]
+
+
+def settings_key(options: Options, operators: Operators) -> str:
+    """Covers all, other than its files, that decides what becomes of a model."""
+    return digest_of(ascii((release(), options, operators.fingerprint)).encode())
+
+
+def _stamp(path: bytes | str) -> _Stamp:
+    status = os.stat(path)
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _documents(history: History, version: int) -> list[_Stamp]:
+    return [_stamp(f"{history.path}/{version}/{name}") for name in (GRAPH, RECIPE)]
+
+
+def record(job: Job, outcome: Outcome, started_ns: int, scratch: Path) -> None:
+    """`started_ns` is the time before the first file was read."""
+    for *_, changed_ns in outcome.files.values():
+        # A second write within one tick of the file system's clock would leave the stamp as it is.
+        if 0 <= started_ns - changed_ns < (_FINE_TICK_NS if changed_ns % _SECOND_NS else 2 * _SECOND_NS):
+            return
+    history, manifest = History.of(Path(job.registry), job.name), outcome.manifest
+    files = [(os.fsencode(path), stamp) for path, stamp in outcome.files.items()]
+    with suppress(OSError):
+        documents = _documents(history, manifest.version)
+        receipt = _Receipt(job.receipt or "", manifest.digest, os.fsencode(job.input.path), files, documents)
+        (draft := scratch / unique_name()).write_bytes(msgspec.json.encode(receipt))
+        draft.replace(history.path / _FILE)
+
+
+def recall(registry: Registry, source: str, path: Path, name: str, settings: str) -> Result | None:
+    """The result of adding `path` again, if its files, its version and its tensors are as they were."""
+    history = History.of(registry.path, name)
+    try:
+        if (text := read_file(history.path / _FILE)) is None:
+            return None
+        receipt = msgspec.json.decode(text, type=_Receipt)
+        if not (
+            (receipt.settings, receipt.model) == (settings, os.fsencode(path))
+            and all(_stamp(file) == stamp for file, stamp in receipt.files)
+            and (manifest := history.latest()) is not None
+            and manifest.digest == receipt.digest
+            and _documents(history, manifest.version) == receipt.documents
+            and all(map(registry.store.holds, manifest.arrays))
+        ):
+            return None
+    except (OSError, ValueError, IngestError):
+        return None
+    return Result(
+        source=source,
+        name=name,
+        status="unchanged",
+        version=manifest.version,
+        digest=manifest.digest,
+        warnings=manifest.warnings,
+        skipped=True,
+        files=tuple(os.fsdecode(file) for file, _ in receipt.files),
+    )

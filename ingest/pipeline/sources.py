@@ -1,0 +1,95 @@
+"""Recognises what a caller gave as a source, and expands it to the models that it stands for."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import AsyncIterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+import msgspec
+
+from ingest.errors import Code, IngestError, printable
+from ingest.pipeline.folders import Selection, walk
+from ingest.pipeline.naming import name_in_folder, name_of_file
+
+if TYPE_CHECKING:
+    from ingest.ir import Graph
+
+Content: TypeAlias = "Path | bytes | AsyncIterable[bytes] | Graph"
+Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | AsyncIterable[bytes] | Graph"
+
+_URL = re.compile(r"([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
+_USUAL_DATA_SUFFIXES = (".data", "_data")
+
+
+class Entry(msgspec.Struct):
+    """One model that a source stands for."""
+
+    source: str
+    """What results call it. It holds no secret."""
+    name: str
+    """Empty if the source suggests none."""
+    content: Content | IngestError
+    """What `fetch` takes, or why there is nothing to take. A path is absolute."""
+    size: int | None = None
+    in_memory: bool = False
+
+    @property
+    def origin(self) -> str:
+        """What the manifest records."""
+        return printable(str(self.content) if isinstance(self.content, Path) else self.source)
+
+
+def expand(source: Source, selection: Selection, registry: Path) -> Iterator[Entry]:
+    """At least one entry, lazily. This blocks, so the pipeline runs it on a thread."""
+    if isinstance(source, str) and (url := _URL.match(source)):
+        problem = IngestError(Code.UNSUPPORTED, f"{url[1]} URLs are not supported")
+        yield Entry(f"{url[0]}…", "", problem)
+    elif isinstance(source, str | os.PathLike):
+        given = os.fsdecode(source)
+        yield from _folder(given, selection, registry) if os.path.isdir(given) else [_file(given)]
+    elif isinstance(source, bytes | bytearray | memoryview):
+        yield Entry("<bytes>", "", content := bytes(source), len(content), in_memory=True)
+    elif isinstance(source, AsyncIterable):
+        yield Entry("<stream>", "", source)
+    elif (ir := sys.modules.get("ingest.ir")) and isinstance(source, ir.Graph):
+        yield Entry("<graph>", "", source, in_memory=True)
+    else:
+        kinds = "a path, a URL, bytes, an async byte stream or a Graph"
+        raise TypeError(f"a source is {kinds}, not {type(source).__name__}")
+
+
+def _file(given: str, name: str | None = None) -> Entry:
+    path = Path(given).absolute()
+    name = name_of_file(path) if name is None else name
+    try:
+        size = os.stat(given).st_size
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return Entry(given, name, IngestError(Code.NOT_FOUND, f"there is no file or folder {given}"))
+    except OSError as error:
+        return Entry(given, name, _unreadable(given, error))
+    for suffix in _USUAL_DATA_SUFFIXES:  # only to start the large models first
+        with suppress(OSError):
+            size += os.stat(given + suffix).st_size
+    return Entry(given, name, path, size)
+
+
+def _folder(given: str, selection: Selection, registry: Path) -> Iterator[Entry]:
+    root, empty = Path(os.path.abspath(given)), True
+    for relative, error in walk(Path(given), selection, avoid=registry):
+        empty, source = False, os.path.join(given, relative)
+        if error is None:
+            yield _file(source, name_in_folder(root, relative))
+        else:
+            yield Entry(source, relative, _unreadable(source, error))
+    if empty:
+        which = " that the patterns select" if selection != Selection() else ""
+        yield Entry(given, "", IngestError(Code.NOT_FOUND, f"the folder {given} has no .onnx file{which}"))
+
+
+def _unreadable(source: str, error: OSError) -> IngestError:
+    return IngestError(Code.UNREADABLE, f"cannot read {source}: {error.strerror}")

@@ -1,0 +1,52 @@
+"""Two anyio idioms that the pipeline needs in several places."""
+
+import threading
+from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
+from typing import TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+
+_T = TypeVar("_T")
+
+
+@asynccontextmanager
+async def background() -> AsyncIterator[TaskGroup]:
+    """Tasks that last as long as the block. The first error comes out as itself, not in a group."""
+    try:
+        async with anyio.create_task_group() as tasks:
+            yield tasks
+            tasks.cancel_scope.cancel()
+    except BaseExceptionGroup as group:
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+    else:
+        return
+    raise error
+
+
+@asynccontextmanager
+async def entered_in_thread(manager: AbstractContextManager[_T]) -> AsyncIterator[_T]:
+    """A blocking context manager, which is left even if the task is cancelled while it is being entered."""
+    stack, lock = ExitStack(), threading.Lock()
+    left = False
+
+    def enter() -> _T:
+        with lock:
+            if left:
+                raise InterruptedError
+            return stack.enter_context(manager)
+
+    def leave() -> None:
+        nonlocal left
+        with lock:
+            left = True
+            stack.close()
+
+    try:
+        yield await anyio.to_thread.run_sync(enter)
+    finally:
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(leave)

@@ -1,0 +1,91 @@
+"""What the programs that ingest many models share: the pipeline that the settings ask for, and the tally."""
+
+import logging
+import time
+from collections import Counter
+from typing import Any
+
+import msgspec
+
+from ingest.errors import Code, IngestError
+from ingest.pipeline.events import Result
+from ingest.pipeline.pipeline import OnEvent, Pipeline
+from workers.config import Settings
+
+log = logging.getLogger("workers")
+
+_EXAMPLES = 3
+
+
+def make_pipeline(settings: Settings, on_event: OnEvent | None = None) -> Pipeline:
+    runner = None
+    if settings.scheduler:
+        try:
+            from workers.cluster import ClusterRunner
+        except ModuleNotFoundError as error:
+            remedy = "pip install 'onnx-ingest[cluster]'"
+            raise IngestError(Code.INVALID_OPTION, f"a scheduler needs {error.name}: {remedy}") from None
+        runner = ClusterRunner(settings.scheduler, settings.jobs)
+    return Pipeline(
+        settings.registry,
+        jobs=settings.jobs,
+        options=settings.options(),
+        compress=settings.compress,
+        on_event=on_event,
+        runner=runner,
+    )
+
+
+def log_result(result: Result) -> None:
+    if log.isEnabledFor(logging.INFO):
+        row = result.row()
+        row["model"] = row.pop("name")  # a log record has a `name` of its own
+        log.info(result.status, extra=row)
+
+
+class Failures(msgspec.Struct):
+    count: int = 0
+    examples: list[str] = []
+    """The first few sources."""
+
+
+class Tally:
+    """A run in numbers, in constant memory."""
+
+    def __init__(self) -> None:
+        self.statuses: Counter[str] = Counter()
+        self.failures: dict[str, Failures] = {}
+        """By error code."""
+        self.skipped = 0
+        self.read_bytes = 0
+        self.new_bytes = 0
+        self.saved_bytes = 0
+        self._start = time.monotonic()
+
+    def add(self, result: Result) -> None:
+        self.statuses[result.status] += 1
+        self.skipped += result.skipped
+        self.read_bytes += result.source_bytes
+        self.new_bytes += result.new_bytes
+        self.saved_bytes += result.saved_bytes
+        if result.error:
+            group = self.failures.setdefault(str(result.error.code), Failures())
+            group.count += 1
+            if len(group.examples) < _EXAMPLES:
+                group.examples.append(result.source)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._start
+
+    def row(self) -> dict[str, Any]:
+        return {
+            "models": self.statuses.total(),
+            **{status: self.statuses[status] for status in ("published", "unchanged", "failed")},
+            "skipped": self.skipped,
+            "read_bytes": self.read_bytes,
+            "new_bytes": self.new_bytes,
+            "saved_bytes": self.saved_bytes,
+            "seconds": round(self.seconds, 3),
+            "failures": msgspec.to_builtins(self.failures),
+        }

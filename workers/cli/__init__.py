@@ -1,0 +1,31 @@
+"""The command `onnx-ingest`."""
+
+import io
+import sys
+from pkgutil import resolve_name
+
+import click
+
+# `--help` imports all these modules, so each imports what is slow inside its commands.
+_COMMANDS = {
+    "add": "workers.cli.add:add",
+    "list": "workers.cli.read:list_models",
+    "show": "workers.cli.show:show",
+    "export": "workers.cli.read:export",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return resolve_name(_COMMANDS[cmd_name]) if cmd_name in _COMMANDS else None
+
+
+@click.group("onnx-ingest", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="onnx-ingest")
+def main() -> None:
+    """Stream ONNX models into a typed, opset-unified IR and a zarr-backed registry."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's names may be in any script

@@ -1,0 +1,33 @@
+"""`onnx-ingest add`."""
+
+from collections.abc import Sequence
+
+import click
+
+from ingest.errors import IngestError
+from ingest.registry.names import check_name
+from workers.cli.common import command, option_flags, source_flags
+from workers.config import Settings
+
+
+@command()
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.option("--name", metavar="N", help="The name of the one model.")
+@source_flags
+@option_flags
+@click.option("--force", is_flag=True, help="Read sources that are known to be unchanged.")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on a Dask cluster: tcp://HOST:PORT, or local.")
+def add(settings: Settings, as_json: bool, sources: Sequence[str], name: str | None, force: bool) -> int:
+    """Ingest files, folders and URLs."""
+    if name is not None:
+        if len(sources) > 1:
+            raise click.UsageError("--name takes one SOURCE: use --prefix for several")
+        try:
+            check_name(name)
+        except IngestError as error:
+            raise click.BadParameter(f"{error.message} [{error.code}]", param_hint="--name") from None
+    import anyio
+
+    from workers.cli.run import add_sources
+
+    return anyio.run(add_sources, settings, as_json, sources, name, force)

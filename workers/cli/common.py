@@ -1,0 +1,142 @@
+"""What every command has: the shared flags, the settings, logging, and errors without tracebacks."""
+
+import functools
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import click
+
+from ingest.errors import Code, IngestError
+from workers.cli.output import note
+from workers.config import Settings, load_settings, parse_dims
+from workers.logs import configure_logging
+
+log = logging.getLogger("workers")
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+FAILED = 1
+WRONG_CALL = 2
+SIGNALLED = 128
+"""The signal's number is added."""
+
+
+def _flags(*options: Any) -> Callable[[_Function], _Function]:
+    return lambda function: functools.reduce(lambda inner, option: option(inner), reversed(options), function)
+
+
+_shared_flags = _flags(
+    click.option("--registry", metavar="DIR", help="The registry.  [default: ./registry]"),
+    click.option(
+        "--config", type=click.Path(path_type=Path), metavar="FILE", help="A TOML file of settings."
+    ),
+    click.option("--json", "as_json", is_flag=True, help="Print JSON Lines."),
+    click.option("--plugin", "plugins", multiple=True, metavar="MODULE", help="Import operator classes."),
+    click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"])),
+    click.option("--log-format", type=click.Choice(["console", "json"])),
+)
+
+option_flags = _flags(
+    click.option("--strict/--no-strict", default=None, help="Refuse a model that needs a repair."),
+    click.option(
+        "--simplify/--no-simplify", default=None, help="Run the simplifying passes.  [default: yes]"
+    ),
+    click.option("--enable", multiple=True, metavar="PASS", help="Run a pass that is off by default."),
+    click.option("--disable", multiple=True, metavar="PASS", help="Leave a pass out."),
+    click.option(
+        "--dim",
+        "dims",
+        multiple=True,
+        metavar="NAME=SIZE",
+        help="Give a symbolic input dim a size.",
+    ),
+    click.option("--compress/--no-compress", default=None, help="Compress new tensors."),
+)
+"""How a model becomes IR and is stored."""
+
+source_flags = _flags(
+    click.option("--prefix", metavar="P", help="Put P/ before each name."),
+    click.option("--include", multiple=True, metavar="PATTERN", help="In folders, take only what matches."),
+    click.option("--exclude", multiple=True, metavar="PATTERN", help="In folders, skip what matches."),
+    click.option(
+        "--data-root", "data_roots", multiple=True, metavar="DIR", help="Allow external data in DIR."
+    ),
+    click.option(
+        "--jobs", "-j", type=click.IntRange(1), metavar="N", help="Workers.  [default: one per core]"
+    ),
+)
+"""Which models are taken, under what names, and how many at once."""
+
+
+def command(name: str | None = None) -> Callable[[Callable[..., int | None]], click.Command]:
+    """Like `click.command`, with the shared flags.
+
+    The function gets `settings`, `as_json` and its own parameters, and may return an exit status.
+    A flag that is named as a field of `Settings`, or as `table__key`, goes there instead: give it no default.
+    """
+
+    def decorate(function: Callable[..., int | None]) -> click.Command:
+        @functools.wraps(function)
+        def run(config: Path | None, **given: Any) -> None:
+            settings = Settings()
+            try:
+                settings = load_settings(config, _take_settings(given))
+                configure_logging(settings)
+                _import_plugins(settings.plugins)
+                status = function(settings=settings, **given)
+                sys.stdout.flush()
+            except IngestError as error:
+                _fail(error, settings)
+            except KeyboardInterrupt:
+                status = SIGNALLED + signal.SIGINT
+            except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
+                raise
+            except Exception as error:
+                log.exception("internal error")
+                _fail(IngestError(Code.INTERNAL, f"unexpected {type(error).__name__}: {error}"), settings)
+            sys.exit(status or 0)
+
+        return _shared_flags(click.command(name or function.__name__)(run))
+
+    return decorate
+
+
+def _take_settings(given: dict[str, Any]) -> dict[str, Any]:
+    flags: dict[str, Any] = {}
+    for name in list(given):
+        field, _, key = name.partition("__")
+        if field not in Settings.__struct_fields__ or (value := given.pop(name)) in (None, ()):
+            continue
+        if key:
+            flags.setdefault(field, {})[key] = value
+        else:
+            flags[field] = parse_dims(value, "--dim") if field == "dims" else value
+    return flags
+
+
+def _import_plugins(modules: tuple[str, ...]) -> None:
+    if modules:
+        sys.path.append(os.getcwd())
+    for module in modules:
+        try:
+            import_module(module)
+        except Exception as error:
+            raise IngestError(Code.INVALID_OPTION, f"cannot import the plugin {module!r}: {error}") from error
+
+
+def report_error(error: IngestError, settings: Settings) -> None:
+    if settings.log_format == "json":
+        log.error(error.message, extra={"code": str(error.code)})
+    else:
+        note(f"error: {error.message} [{error.code}]")
+
+
+def _fail(error: IngestError, settings: Settings) -> NoReturn:
+    report_error(error, settings)
+    sys.exit(WRONG_CALL if error.code is Code.INVALID_OPTION else FAILED)

@@ -1,0 +1,78 @@
+"""`onnx-ingest list` and `export`."""
+
+from pathlib import Path
+
+import click
+
+from ingest.errors import IngestError
+from ingest.registry import Manifest, Registry
+from workers.cli.common import FAILED, command, report_error
+from workers.cli.output import note, say, say_json, say_table, size
+from workers.config import Settings
+
+_SHORT_DIGEST = 12
+
+
+def _row(manifest: Manifest) -> dict[str, object]:
+    return {
+        "name": manifest.name,
+        "version": manifest.version,
+        "digest": manifest.digest,
+        "nodes": manifest.nodes,
+        "logical_bytes": manifest.logical_bytes,
+        "time": manifest.provenance.time,
+    }
+
+
+def _cells(manifest: Manifest) -> list[object]:
+    added = f"{manifest.provenance.time.astimezone():%Y-%m-%d %H:%M}"
+    numbers = manifest.version, f"{manifest.nodes:,}", size(manifest.logical_bytes)
+    return [manifest.name, *numbers, added, manifest.digest[:_SHORT_DIGEST]]
+
+
+@command("list")
+@click.argument("pattern", required=False)
+@click.option("--tag", "tags", multiple=True, metavar="KEY[=VALUE]", help="Only versions with this tag.")
+@click.option(
+    "--operator", "operators", multiple=True, metavar="OP", help="Only versions with this operator."
+)
+@click.option("--all-versions", is_flag=True, help="A row for every version.")
+def list_models(
+    settings: Settings,
+    as_json: bool,
+    pattern: str | None,
+    tags: tuple[str, ...],
+    operators: tuple[str, ...],
+    all_versions: bool,
+) -> int:
+    """List the models, each at its latest version."""
+    errors: list[IngestError] = []
+    wanted = {key: value if equals else None for key, equals, value in (tag.partition("=") for tag in tags)}
+    manifests = Registry(settings.registry).list(
+        pattern, tags=wanted, operators=operators, all_versions=all_versions, on_error=errors.append
+    )
+    if as_json:
+        for manifest in manifests:
+            say_json(_row(manifest))
+    elif rows := [*map(_cells, manifests)]:
+        say_table([["NAME", "VERSION", "NODES", "SIZE", "ADDED", "DIGEST"], *rows], right=(1, 2, 3))
+    else:
+        note("no models")
+    for error in errors:
+        report_error(error, settings)
+    return FAILED if errors else 0
+
+
+@command()
+@click.argument("ref")
+@click.argument("out", metavar="OUT.onnx", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--original", is_flag=True, help="The source's files, byte for byte.")
+@click.option("--single-file", is_flag=True, help="Keep large weights in OUT.onnx too.")
+def export(settings: Settings, as_json: bool, ref: str, out: Path, original: bool, single_file: bool) -> None:
+    """Write a version's IR as ONNX, or its source files."""
+    model = Registry(settings.registry).open(ref)
+    model.export(out, original=original, single_file=single_file)
+    if as_json:
+        say_json({"name": model.name, "version": model.version, "path": str(out)})
+    else:
+        say(f"exported {model.manifest.ref} to {out}")

@@ -1,0 +1,119 @@
+"""Runs a pipeline's jobs on a Dask cluster. Sources and registry must have the same paths on every machine.
+
+A Dask worker keeps a `WorkerPool` of its own, so a model that crashes or hangs does not take it down.
+"""
+
+import logging
+import pickle
+import uuid
+from collections import Counter
+from concurrent.futures import CancelledError
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+import anyio
+import distributed
+
+from ingest.errors import Code, IngestError
+from ingest.pipeline import messages
+from ingest.pipeline.events import Result
+from ingest.pipeline.pool import OnProgress, WorkerPool, usable_cores
+from ingest.registry.manifest import release
+
+_FIRST_WORKER_SECONDS = 60
+
+# On a Dask worker, by the fingerprint of the registered operators, which a process cannot forget again.
+_pools: dict[str, WorkerPool] = {}
+_running: Counter[str] = Counter()
+
+
+async def _run_remotely(client_release: str, pickled: bytes) -> Result | IngestError:
+    if client_release != release():
+        problem = f"a Dask worker has onnx-ingest {release()}, and this machine has {client_release}"
+        return IngestError(Code.CLUSTER_UNAVAILABLE, problem)
+    job: messages.Job = pickle.loads(pickled)
+    key = job.operators.fingerprint
+    if key not in _pools:
+        _pools[key] = WorkerPool(distributed.get_worker().state.nthreads)
+    _running[key] += 1
+    try:
+        while unused := [other for other in _pools if not _running[other]]:
+            await _pools.pop(unused[0]).aclose()
+        return await _pools[key].run(job, lambda _: None)
+    except IngestError as error:
+        return error
+    finally:
+        _running[key] -= 1
+
+
+class ClusterRunner:
+    """A `Runner` on the scheduler at `address`, or on a cluster of its own for the address `local`."""
+
+    def __init__(self, address: str, jobs: int | None = None) -> None:
+        self._address = address
+        self._wanted = jobs
+        self._stack = AsyncExitStack()
+
+    async def start(self) -> None:
+        _quieten_dask()
+        dask: Any = distributed  # its functions are only partly annotated
+        try:
+            target = self._address
+            if target == "local":
+                cluster = dask.LocalCluster(
+                    n_workers=self._wanted or usable_cores(),
+                    threads_per_worker=1,
+                    memory_limit=0,
+                    silence_logs=logging.CRITICAL,
+                    asynchronous=True,
+                    # Dask's defaults listen on every interface.
+                    processes=True,
+                    host="127.0.0.1",
+                    dashboard_address=None,
+                    scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+                )
+                target = await self._stack.enter_async_context(cluster)
+            client = dask.Client(target, asynchronous=True, set_as_default=False)
+            self._client = await self._stack.enter_async_context(client)
+            await client.wait_for_workers(1, timeout=_FIRST_WORKER_SECONDS)
+            threads: int = sum((await client.nthreads()).values())
+        except ValueError as error:
+            raise IngestError(Code.INVALID_OPTION, f"the scheduler {self._address!r}: {error}") from error
+        except (OSError, RuntimeError) as error:
+            raise self._unavailable(error) from error
+        self.jobs = self._wanted or max(threads, 1)
+        # One more task for each thread waits on the scheduler, unless the user has set a number.
+        self._places = anyio.Semaphore(self._wanted or 2 * self.jobs)
+
+    async def run(self, job: messages.Job, on_progress: OnProgress) -> Result:
+        async with self._places:
+            on_progress(messages.PhaseBegun("on the cluster"))
+            key = f"onnx-ingest-{uuid.uuid4().hex}"
+            try:
+                future = self._client.submit(_run_remotely, release(), pickle.dumps(job), key=key, pure=False)
+                try:
+                    outcome: Result | IngestError = await future
+                finally:
+                    future.release()
+            except distributed.KilledWorker as error:
+                raise IngestError(Code.WORKER_CRASHED, "each Dask worker that took the model died") from error
+            except (CancelledError, OSError, RuntimeError, distributed.client.ClosedClientError) as error:
+                raise self._unavailable(error) from error
+        if isinstance(outcome, IngestError):
+            raise outcome
+        return outcome
+
+    async def aclose(self) -> None:
+        with suppress(OSError):  # the scheduler may be gone
+            await self._stack.aclose()
+
+    def _unavailable(self, error: BaseException) -> IngestError:
+        return IngestError(Code.CLUSTER_UNAVAILABLE, f"cannot use the cluster at {self._address}: {error}")
+
+
+def _quieten_dask() -> None:
+    """Dask gives its logger a handler and a level of its own when it is imported."""
+    logger = logging.getLogger("distributed")
+    logger.handlers.clear()
+    logger.propagate = True
+    logger.setLevel(logging.WARNING)

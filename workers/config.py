@@ -1,0 +1,141 @@
+"""The programs' settings: flags over `ONNX_INGEST_*` variables over a TOML file.
+
+A field of `Settings` is a key of the file and a variable. A field that is a Struct is a table of the file.
+"""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import msgspec
+from msgspec.structs import fields
+
+from ingest.errors import Code, IngestError
+from ingest.options import Options, Positive
+
+_PREFIX = "ONNX_INGEST_"
+
+Location = Annotated[str, msgspec.Meta(min_length=1, description="a path")]
+"""In a file, a field of this type is relative to the file's folder."""
+
+
+class Settings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    registry: Location = "registry"
+    plugins: tuple[str, ...] = ()
+    log_level: Literal["debug", "info", "warning", "error"] | None = None
+    log_format: Literal["console", "json"] = "console"
+    jobs: Positive | None = None
+    compress: bool = False
+    data_roots: tuple[Location, ...] = ()
+    prefix: str = ""
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    scheduler: str | None = None
+
+    def options(self) -> Options:
+        return Options(**{name: getattr(self, name) for name in Options.__struct_fields__})
+
+
+def load_settings(
+    file: Path | None = None, flags: Mapping[str, Any] | None = None, environ: Mapping[str, str] = os.environ
+) -> Settings:
+    """`flags` has the shape of the file."""
+    if file is None and (named := environ.get(f"{_PREFIX}CONFIG")):
+        file = Path(named)
+    merged = _from_file(file) if file else {}
+    for variable, layer in _from_environment(Settings, _PREFIX, environ):
+        merged = _merged(merged, msgspec.to_builtins(_given(layer, _checked(layer, variable, strict=False))))
+    return _checked(_merged(merged, flags or {}), "the flags")
+
+
+def parse_dims(pairs: list[str] | tuple[str, ...], where: str) -> dict[str, int]:
+    found = [(pair, re.fullmatch(r"\s*(.+?)\s*=\s*([0-9]{1,18})\s*", pair)) for pair in pairs]
+    for pair, match in found:
+        if match is None:
+            raise _invalid(where, f"{pair!r} is not NAME=SIZE")
+    return {match[1]: int(match[2]) for _, match in found if match}
+
+
+def _invalid(where: object, problem: object) -> IngestError:
+    return IngestError(Code.INVALID_OPTION, f"{where}: {problem}")
+
+
+def _is_table(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, msgspec.Struct)
+
+
+def _checked(layer: Mapping[str, Any], where: object, *, strict: bool = True) -> Settings:
+    try:
+        return msgspec.convert(layer, Settings, strict=strict)
+    except msgspec.ValidationError as error:
+        problem, _, key = str(error).partition(" - at `$.")
+        raise _invalid(where, f"bad value for `{key}: {problem}" if key else problem) from None
+
+
+def _given(layer: Mapping[str, Any], typed: Any) -> dict[str, Any]:
+    """The keys of `layer`, with the values that they have in `typed`."""
+    values = {key: getattr(typed, key) for key in layer}
+    return {k: _given(layer[k], v) if isinstance(v, msgspec.Struct) else v for k, v in values.items()}
+
+
+def _merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    tables = {
+        key: _merged(lower.get(key, {}), value) for key, value in upper.items() if isinstance(value, dict)
+    }
+    return {**lower, **upper, **tables}
+
+
+def _from_file(file: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(file.read_text("utf-8-sig"))
+    except OSError as error:
+        raise _invalid(file, f"cannot read the configuration: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise _invalid(file, "the configuration must be saved as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise _invalid(file, f"invalid TOML: {error}") from None
+    _check_keys(table, Settings, file, "")
+    _checked(table, file)
+    return dict(_anchored(table, Settings, file.absolute().parent))
+
+
+def _check_keys(table: dict[str, Any], kind: Any, file: Path, lead: str) -> None:
+    known = {field.name: field.type for field in fields(kind)}
+    for key, value in table.items():
+        if key not in known:
+            hint = "".join(f": did you mean `{near}`?" for near in get_close_matches(key.lower(), known, 1))
+            if lead and key in Settings.__struct_fields__:
+                hint = ": it belongs above the first table"
+            raise _invalid(file, f"unknown key `{lead}{key}`{hint}")
+        if _is_table(known[key]) and isinstance(value, dict):
+            _check_keys(value, known[key], file, f"{lead}{key}.")
+
+
+def _anchored(value: Any, kind: Any, folder: Path) -> Any:
+    if _is_table(kind):
+        return {f.name: _anchored(value[f.name], f.type, folder) for f in fields(kind) if f.name in value}
+    if kind == Location or Location in get_args(kind):
+        paths = [str(folder / os.path.expanduser(p)) for p in ([value] if isinstance(value, str) else value)]
+        return paths[0] if isinstance(value, str) else paths
+    return value
+
+
+def _from_environment(
+    kind: Any, prefix: str, environ: Mapping[str, str]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each variable that is set, with the part of a file that it stands for."""
+    for field in fields(kind):
+        variable = prefix + field.name.upper()
+        if _is_table(field.type):
+            for inner, layer in _from_environment(field.type, f"{variable}_", environ):
+                yield inner, {field.name: layer}
+        elif text := environ.get(variable):
+            items = [item.strip() for item in text.split(",") if item.strip()]
+            if get_origin(field.type) is dict:
+                yield variable, {field.name: parse_dims(items, variable)}
+            else:
+                yield variable, {field.name: items if get_origin(field.type) is tuple else text}
