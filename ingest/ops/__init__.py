@@ -15,6 +15,8 @@ from ingest.ops.activations import *
 from ingest.ops.arithmetic import *
 from ingest.ops.attention import *
 from ingest.ops.casting import *
+from ingest.ops.constants import *
+from ingest.ops.control import *
 from ingest.ops.convolution import *
 from ingest.ops.elementwise import *
 from ingest.ops.estimators import *

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, ClassVar, Protocol, Self, TypeAlias, cast
 
 import msgspec
@@ -110,6 +110,9 @@ class Emitter(Protocol):
     def add_many(self, op: Op, inputs: Sequence[Value], outputs: int) -> list[Value]: ...
 
     def constant(self, values: ArrayLike | TensorData, dtype: DType | None = None) -> Value: ...
+
+    def subgraph(self, inputs: Sequence[Type | None], write: Callable[..., Sequence[Value]]) -> Graph:
+        """A graph for an operator that is added next. `write(emit, *inputs)` may use outer values."""
 
 
 class Draft(msgspec.Struct):

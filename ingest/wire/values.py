@@ -51,12 +51,10 @@ ATTRIBUTE_FIELDS: dict[int, tuple[str, str]] = {
 
 
 def as_written(axis: int, given: int | str) -> Dim:
-    """A dim of a hint: its name binds nothing, and is empty if the file gives no size."""
-    return (
-        given
-        if isinstance(given, int) and given >= 0
-        else dims.symbol(given if isinstance(given, str) else "")
-    )
+    """A dim of a hint. Its name binds nothing, and is `?` if the file gives no size."""
+    if isinstance(given, str):
+        return dims.symbol(given or "?")
+    return given if given >= 0 else dims.symbol("?")
 
 
 class ValueReader:

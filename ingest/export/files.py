@@ -1,0 +1,90 @@
+"""Exports as files and streams. Weights pass through a window at a time."""
+
+from __future__ import annotations
+
+import errno
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ingest.errors import Code, IngestError
+from ingest.export.rope import Rope
+from ingest.export.writer import Locator, model_rope
+from ingest.ir import Graph, TensorData
+from ingest.ir.data import Buffer
+from ingest.ir.summary import summarize
+
+EMBEDDED_BYTES = 100 << 20
+"""Weights of more than this in all go to a data file."""
+
+_PROTOBUF_BYTES = (2 << 30) - 1
+_PAGE_BYTES = 4096
+
+
+class _DataFile:
+    """Lays tensors out one after the other, aligned so that a runtime can map them."""
+
+    def __init__(self, name: str) -> None:
+        self.rope = Rope()
+        self._name = name
+        self._offsets: dict[str, int] = {}
+
+    def locate(self, data: TensorData) -> tuple[str, int]:
+        if (key := data.base.key) not in self._offsets:
+            self.rope.append(bytes(-self.rope.size % (_PAGE_BYTES if data.nbytes >= _PAGE_BYTES else 64)))
+            self._offsets[key] = self.rope.size
+            self.rope.append(data)
+        return self._name, self._offsets[key]
+
+
+def _checked(rope: Rope) -> Rope:
+    if rope.size > _PROTOBUF_BYTES:
+        raise IngestError(
+            Code.LIMIT_EXCEEDED,
+            f"one ONNX file holds 2 GiB, and this one needs {rope.size} bytes: use a data file",
+        )
+    return rope
+
+
+def stream_onnx(graph: Graph) -> tuple[int, Iterator[Buffer]]:
+    """The size and the bytes of the model as a single file."""
+    rope = _checked(model_rope(graph, lambda data: None))
+    return rope.size, rope.chunks()
+
+
+def linked_onnx(graph: Graph, locate: Locator) -> bytes:
+    """The model with its large tensors where `locate` says that they are."""
+    return b"".join(map(bytes, _checked(model_rope(graph, locate)).chunks()))
+
+
+def write_onnx(graph: Graph, path: str | os.PathLike[str], *, single_file: bool = False) -> None:
+    """Write the model to `path`, and large weights to `path.data`. A failure leaves older files as they were."""
+    path = Path(path)
+    data_file = _DataFile(f"{path.name}.data")
+    embeds = single_file or sum(data.nbytes for _, data in summarize(graph).weights) <= EMBEDDED_BYTES
+    model = _checked(model_rope(graph, (lambda data: None) if embeds else data_file.locate))
+    files = {Path(f"{path}.data"): data_file.rope.chunks()} if data_file.rope.size else {}
+    _replace_all(files | {path: model.chunks()})
+
+
+def _replace_all(files: dict[Path, Iterator[Buffer]]) -> None:
+    drafts = {path: path.parent / f".{uuid.uuid4().hex}.tmp" for path in files}
+    try:
+        for path, chunks in files.items():
+            _write(drafts[path], chunks)
+        for path, draft in drafts.items():
+            draft.replace(path)
+    except OSError as error:
+        code = Code.DISK_FULL if error.errno in (errno.ENOSPC, errno.EDQUOT) else Code.UNWRITABLE
+        raise IngestError(code, f"cannot write {path}: {error.strerror}") from None
+    finally:
+        for draft in drafts.values():
+            if os.path.lexists(draft):
+                draft.unlink()
+
+
+def _write(path: Path, chunks: Iterable[Buffer]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("xb") as file:
+        file.writelines(chunks)

@@ -1,0 +1,218 @@
+"""Operators with subgraphs."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+from ingest.ir import OMITTED, Dim, DType, Graph, OptionalType, SequenceType, TensorType, Type, Value, dims
+from ingest.ops.arithmetic import Sub
+from ingest.ops.base import Draft, Emitter, Fact, InvalidNode, Op, Tensor, fact_of
+from ingest.ops.bodies import Body, as_tensor, fixed_point, join, without_locals
+from ingest.ops.catalog import configure
+from ingest.ops.constants import Identity
+from ingest.ops.reshaping import Reshape, Shape
+from ingest.ops.rules import normal_axis, replaced, require, same_dim
+from ingest.ops.slicing import Concat, Pad, Slice
+
+__all__ = ["If", "Loop", "Scan", "SequenceMap"]
+
+
+def _body(node: Draft, name: str) -> Body:
+    body = node.attributes.get(name)
+    if not isinstance(body, Body):
+        raise InvalidNode(f"it needs a graph as its attribute `{name}`")
+    return body
+
+
+def _check_runs(body: Graph) -> None:
+    require(not body.fault, f"in its body, {body.fault}")
+
+
+class If(Op):
+    then_branch: Graph
+    else_branch: Graph
+
+    def live_branches(self, cond: Tensor) -> list[Graph]:
+        """The branches that can be taken and can run."""
+        branches = [self.then_branch, self.else_branch]
+        if known := cond.ints():
+            branches = [branches[0 if known[0] else 1]]
+        live = [branch for branch in branches if not branch.fault]
+        require(live, f"no branch can run: {branches[0].fault}")
+        return live
+
+    def infer(self, cond: Tensor) -> tuple[Fact, ...]:
+        require(
+            cond.dtype in (DType.BOOL, DType.UNDEFINED) and cond.size in (1, None), "it needs one boolean"
+        )
+        counts = len(self.then_branch.outputs), len(self.else_branch.outputs)
+        require(counts[0] == counts[1], f"its branches have {counts[0]} and {counts[1]} outputs")
+        results = zip(*(branch.outputs for branch in self.live_branches(cond)), strict=True)
+        return tuple(fact_of(reduce(join, (value.type for value in values))) for values in results)
+
+    @classmethod
+    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
+        then, otherwise = _body(node, "then_branch"), _body(node, "else_branch")
+        known = node.input(0).elements
+        if known in ((0,), (1,)) and (values := (then if known == (1,) else otherwise).inline()) is not None:
+            return values
+        wait = otherwise.start([])
+        node.attributes |= {"then_branch": then.build([]), "else_branch": wait()}
+        return None
+
+
+class Loop(Op):
+    body: Graph
+
+    def infer(
+        self, M: Tensor | None = None, cond: Tensor | None = None, *v_initial: Fact
+    ) -> tuple[Fact, ...]:
+        _check_runs(self.body)
+        outside = without_locals(self.body, (M, *v_initial))
+        finals = []
+        for inner, result in zip(self.body.inputs[2:], self.body.outputs[1:], strict=False):
+            kind = outside(inner.type)
+            unwrapped = isinstance(kind, OptionalType) and not isinstance(result.type, OptionalType)
+            finals.append(fact_of(kind.element if isinstance(kind, OptionalType) and unwrapped else kind))
+        trips = self._trips(M, cond)
+        for result in self.body.outputs[1 + len(v_initial) :]:
+            step = as_tensor(outside(result.type), "a scan output")
+            if not dims.at_most(
+                1, trips
+            ):  # with no trip, onnxruntime gives 0 for each size that is not static
+                step = step.map_dims(lambda dim: dim if isinstance(dim, int) else dims.unknown())
+            finals.append(Tensor(step.dtype, None if step.shape is None else (trips, *step.shape)))
+        return tuple(finals)
+
+    def _trips(self, M: Tensor | None, cond: Tensor | None) -> Dim:
+        going_on = self.body.outputs[0]
+        if going_on.producer is not None and isinstance(going_on.producer.op, Identity):
+            going_on = going_on.producer.inputs[0]
+        never_stops = going_on is self.body.inputs[1] or going_on.elements == (1,)
+        if M is None or M.size != 1 or not never_stops or (cond is not None and cond.ints() != (1,)):
+            return dims.unknown()
+        (most,) = M.sizes()
+        return dims.unknown() if most is None else dims.maximum(most, 0)
+
+    @classmethod
+    def upgrade(cls, node: Draft) -> None:
+        body = _body(node, "body")
+        # onnxruntime passes the trip number and the condition as vectors to a body that declares them so.
+        ranks = [getattr(kind, "rank", 0) for kind in (*body.declared_inputs, None, None)]
+        counters = [
+            TensorType(dtype, (1,) if rank else ())
+            for dtype, rank in zip((DType.INT64, DType.BOOL), ranks, strict=False)
+        ]
+        graph = fixed_point(body, counters, [value.type for value in node.inputs[2:]], [], skip=1)
+        require(graph.outputs, "its body gives no condition")
+        node.attributes["body"] = graph
+
+
+class Scan(Op):
+    body: Graph
+    num_scan_inputs: int
+    scan_input_axes: tuple[int, ...] | None = None
+    scan_input_directions: tuple[int, ...] | None = None
+    scan_output_axes: tuple[int, ...] | None = None
+    scan_output_directions: tuple[int, ...] | None = None
+
+    def infer(self, *initial_state_and_scan_inputs: Tensor) -> tuple[Fact, ...]:
+        _check_runs(self.body)
+        inputs = initial_state_and_scan_inputs
+        states = len(inputs) - self.num_scan_inputs
+        outside = without_locals(self.body, inputs)
+        length: Dim = dims.unknown()
+        for x, axis in zip(inputs[states:], _axes(self.scan_input_axes, self.num_scan_inputs), strict=True):
+            if x.dims is not None:
+                length = same_dim(
+                    length, x.shape[normal_axis(axis, x.rank)], "the lengths of the scan inputs"
+                )
+        facts = [fact_of(outside(value.type)) for value in self.body.inputs[:states]]
+        results = self.body.outputs[states:]
+        for result, axis in zip(results, _axes(self.scan_output_axes, len(results)), strict=True):
+            step = as_tensor(outside(result.type), "a scan output")
+            shape = None if step.shape is None else [*step.shape]
+            if shape is not None:
+                shape.insert(normal_axis(axis, len(shape) + 1), length)
+            facts.append(Tensor(step.dtype).with_shape(shape))
+        return tuple(facts)
+
+    @classmethod
+    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
+        body = _body(node, "body")
+        scanned = node.attributes.get("num_scan_inputs")
+        batched = node.opset < 9
+        inputs = node.inputs[batched:]
+        if not isinstance(scanned, int) or not 0 < scanned <= len(inputs):
+            raise InvalidNode(f"`num_scan_inputs` must be from 1 to {len(inputs)}")
+        if batched:
+            return _scan_batches(node, body, scanned)
+        given = configure(cls, {**node.attributes, "body": Graph()})
+        assert isinstance(given, Scan)
+        node.attributes["body"] = _scan_body(body, inputs, _axes(given.scan_input_axes, scanned))
+        return None
+
+
+def _axes(given: tuple[int, ...] | None, count: int) -> tuple[int, ...]:
+    require(not given or len(given) == count, f"it needs {count} scan axes")
+    return given or (0,) * count
+
+
+def _slice_type(value: Value, *axes: int) -> TensorType:
+    """The type of `value` with one axis after the other taken away."""
+    kind = as_tensor(value.type, "an input")
+    return TensorType(kind.dtype, None if kind.shape is None else reduce(replaced, axes, kind.shape))
+
+
+def _scan_body(body: Body, inputs: Sequence[Value], axes: Sequence[int]) -> Graph:
+    slices = [_slice_type(value, axis) for value, axis in zip(inputs[-len(axes) :], axes, strict=True)]
+    return fixed_point(body, [], [value.type for value in inputs[: -len(axes)]], slices, skip=0)
+
+
+def _scan_batches(node: Draft, body: Body, scanned: int) -> Sequence[Value]:
+    """Opset 8 scans axis 1 once for each entry of axis 0, up to that entry's length: a Scan within a Scan."""
+    lengths, *inputs = node.inputs
+    states = len(inputs) - scanned
+    slices = [_slice_type(value, 0, 0) for value in inputs[states:]]
+    step = fixed_point(body, [], [_slice_type(value, 0) for value in inputs[:states]], slices, skip=0)
+    attributes = {
+        "body": step,
+        "num_scan_inputs": scanned,
+        "scan_input_directions": node.attributes.get("directions"),
+    }
+    inner = configure(Scan, attributes)
+
+    def scan_entry(emit: Emitter, *entry: Value) -> list[Value]:
+        if lengths.is_omitted:
+            return emit.add_many(inner, entry, len(step.outputs))
+        *entry_inputs, length = entry
+        zero, end = emit.constant([0]), emit.add(Reshape(), length, emit.constant([1]))
+        cut = [emit.add(Slice(), value, zero, end) for value in entry_inputs[states:]]
+        results = emit.add_many(inner, [*entry_inputs[:states], *cut], len(step.outputs))
+        missing = emit.add(Sub(), emit.add(Shape(end=1), entry_inputs[-1]), end)
+        pads = emit.add(Concat(axis=0), zero, missing)
+        return [
+            *results[:states],
+            *(emit.add(Pad(), value, pads, OMITTED, zero) for value in results[states:]),
+        ]
+
+    inputs += [] if lengths.is_omitted else [lengths]
+    outer = node.emit.subgraph([_slice_type(value, 0) for value in inputs], scan_entry)
+    return node.emit.add_many(Scan(body=outer, num_scan_inputs=len(inputs)), inputs, len(step.outputs))
+
+
+class SequenceMap(Op):
+    body: Graph
+
+    def infer(self, input_sequence: SequenceType, *additional_inputs: Fact) -> tuple[Type, ...]:
+        _check_runs(self.body)
+        return tuple(SequenceType(value.type, input_sequence.length) for value in self.body.outputs)
+
+    @classmethod
+    def upgrade(cls, node: Draft) -> None:
+        node.attributes["body"] = _body(node, "body").build([_item_type(value.type) for value in node.inputs])
+
+
+def _item_type(kind: Type | None) -> Type | None:
+    if not isinstance(kind, SequenceType):
+        return kind
+    return kind.element and kind.element.map_dims(lambda d: d if dims.is_resolved(d) else dims.unknown())

@@ -1,0 +1,102 @@
+"""Partial evaluation of single nodes, within a budget that is checked before anything is computed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ingest.ir import OMITTED, DType, MemoryData, TensorData, TensorType, Value
+from ingest.ir.data import INLINE_BYTES
+from ingest.ir.operator import formal_inputs
+from ingest.ops.base import Op
+from ingest.phases.facts import Inferred
+
+MOST_INPUT_BYTES = 4 << 20
+MOST_GROWTH_BYTES = 64 << 10
+"""A result may be this large, or as large as its inputs together."""
+GRAPH_BUDGET_BYTES = 64 << 20
+"""For all the results in one graph that are too large to stay inline."""
+
+
+class Folder:
+    def __init__(self, passes: frozenset[str]) -> None:
+        self._passes = passes
+        self._budget = GRAPH_BUDGET_BYTES
+
+    def fold(
+        self, op: Op, inputs: Sequence[Value], outputs: list[Inferred]
+    ) -> tuple[str, list[TensorData]] | None:
+        """The pass that can compute the outputs now, and their contents."""
+        if not op.pure or not outputs:
+            return None
+        is_constant = bool(inputs)
+        for value in inputs:
+            if value.data is None and value is not OMITTED:
+                is_constant = False
+                break
+        if outputs[0].elements is not None:
+            name = "fold" if is_constant else "fold-shapes"
+            if name in self._passes and (known := _from_elements(outputs)) is not None:
+                return name, known
+        return self._evaluate(op, inputs, outputs) if is_constant else None
+
+    def _evaluate(
+        self, op: Op, inputs: Sequence[Value], outputs: list[Inferred]
+    ) -> tuple[str, list[TensorData]] | None:
+        results = []
+        for output in outputs:
+            if not isinstance(output.type, TensorType) or (shape := output.type.static_shape) is None:
+                return None
+            results.append((output.type.dtype, shape))
+        given = [value.data for value in inputs if value.data is not None]
+        if op.views_input and "fold" in self._passes and math.prod(results[0][1]) == given[0].size:
+            return "fold", [given[0].reshaped(results[0][1])]
+        if type(op).fold is Op.fold or not all(
+            map(_is_plain, [d.dtype for d in given] + [r[0] for r in results])
+        ):
+            return None
+        read = [data.nbytes for data in given]
+        written = [math.prod(shape) * dtype.bits // 8 for dtype, shape in results]
+        name = "fold" if max(read + written) <= INLINE_BYTES else "fold-large"
+        cost = sum(size for size in written if size > INLINE_BYTES)
+        affordable = sum(read) <= MOST_INPUT_BYTES and cost <= min(
+            max(MOST_GROWTH_BYTES, sum(read)), self._budget
+        )
+        if name not in self._passes or not affordable or (computed := _compute(op, inputs, results)) is None:
+            return None
+        self._budget -= cost
+        return name, computed
+
+
+def _is_plain(dtype: DType) -> bool:
+    return dtype.is_native and dtype is not DType.STRING
+
+
+def _from_elements(outputs: list[Inferred]) -> list[TensorData] | None:
+    known: list[TensorData] = []
+    for output in outputs:
+        kind, elements = output.type, output.elements
+        if elements is None or not isinstance(kind, TensorType) or not all(type(e) is int for e in elements):
+            return None
+        known.append(
+            MemoryData(kind.dtype, kind.static_shape or (), np.array(elements, kind.dtype.numpy).tobytes())
+        )
+    return known
+
+
+def _compute(
+    op: Op, inputs: Sequence[Value], results: list[tuple[DType, tuple[int, ...]]]
+) -> list[TensorData] | None:
+    omitted = sum(not formal.variadic for formal in formal_inputs(type(op))) - len(inputs)
+    with np.errstate(all="ignore"):
+        found = op.fold(*(None if value is OMITTED else value.numpy() for value in inputs), *[None] * omitted)
+        if found is None:
+            return None
+        arrays = found if isinstance(found, tuple | list) else [found]
+        computed: list[TensorData] = [
+            MemoryData.of(np.asarray(array).astype(dtype.numpy, copy=False))
+            for array, (dtype, _) in zip(arrays, results, strict=False)
+        ]
+    return computed if [(data.dtype, data.shape) for data in computed] == results else None

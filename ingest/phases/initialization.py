@@ -1,0 +1,103 @@
+"""Initialization: the values that a graph starts with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ingest.errors import Code, IngestError
+from ingest.ir import Dim, TensorData, TensorType, Type, Value, dims
+from ingest.ir.expr import Expr
+from ingest.ir.names import Names, identifier
+from ingest.phases.context import Context
+from ingest.phases.inference import Builder
+from ingest.wire.proto import GraphProto, ValueInfoProto, text
+
+_FIRST_IR_WITH_DEFAULTS = 4
+
+
+def read_constants(section: GraphProto, context: Context, builder: Builder) -> dict[str, TensorData]:
+    reader = context.values
+    named = [(text(tensor.name), reader.tensor(tensor)) for tensor in section.initializer]
+    for sparse in section.sparse_initializer:
+        name = text(sparse.values.name)
+        named.append((name, reader.dense(name, reader.sparse(sparse))))
+    constants: dict[str, TensorData] = {}
+    for name, data in named:
+        if name in constants:
+            builder.warn(Code.SHADOWED_NAME, f"there are several initializers {name!r}: the last one counts")
+        constants[name] = data
+    constants.pop("", None)
+    return constants
+
+
+def model_inputs(
+    section: GraphProto, constants: dict[str, TensorData], context: Context, builder: Builder
+) -> list[Value]:
+    """The inputs of the main graph, whose types are the contract. Their defaults leave `constants`."""
+    frozen = context.ir_version < _FIRST_IR_WITH_DEFAULTS or "freeze-inputs" in context.passes
+    entries = [entry for entry in section.input if not (frozen and text(entry.name) in constants)]
+    if context.ir_version >= _FIRST_IR_WITH_DEFAULTS and len(entries) < len(section.input):
+        builder.counts["freeze-inputs"] += len(section.input) - len(entries)
+    written = (context.values.type(entry.type) for entry in entries)
+    names = Names(dim.args[0] for kind in written if kind for dim in kind.dims() if isinstance(dim, Expr))
+    inputs = []
+    for entry in entries:
+        value = Value(text(entry.name), _input_type(entry, names, context, builder))
+        value.default = constants.pop(value.name, None)
+        if value.type is None and value.default is not None:
+            value.type = TensorType(value.default.dtype)
+        inputs.append(value)
+    if unused := sorted(context.options.dims.keys() - names.taken):
+        known = ", ".join(sorted(names.taken - {"?"})) or "none"
+        builder.warn(
+            Code.UNUSED_DIM, f"no input has a dim named {', '.join(unused)}; the inputs' dims are: {known}"
+        )
+    return inputs
+
+
+def _input_type(entry: ValueInfoProto, names: Names, context: Context, builder: Builder) -> Type | None:
+    def read_dim(axis: int, given: int | str) -> Dim:
+        if isinstance(given, int):
+            if given >= 0:
+                return given
+            builder.warn(
+                Code.NEGATIVE_DIM, f"input {text(entry.name)!r} has a dim of {given}, taken as unknown"
+            )
+        if isinstance(given, int) or given in ("", "?"):
+            given = names.claim(f"{identifier(text(entry.name))}_dim{axis}")
+        return context.options.dims.get(given, dims.symbol(given))
+
+    return context.values.type(entry.type, read_dim)
+
+
+def body_inputs(
+    section: GraphProto, constants: dict[str, TensorData], types: Sequence[Type | None], builder: Builder
+) -> list[Value]:
+    """The inputs of a subgraph, with the types that its node passes."""
+    names = passed_names(section)
+    if len(section.input) == len(types):
+        names = [text(entry.name) for entry in section.input]
+    if len(names) != len(types):
+        problem = f"its subgraph {text(section.name)!r} has {len(names)} inputs, but is given {len(types)}"
+        raise IngestError(Code.INVALID_NODE, problem)
+    for name in names:
+        constants.pop(name, None)
+    return [Value(name, builder.settle(kind)) for name, kind in zip(names, types, strict=True)]
+
+
+def passed_names(section: GraphProto) -> list[str]:
+    """The inputs of a subgraph, but for those that only repeat an initializer, as old IR versions require."""
+    initialized = {tensor.name for tensor in section.initializer} if section.input else ()
+    return [text(entry.name) for entry in section.input if entry.name not in initialized]
+
+
+def initial_scope(
+    captures: list[Value], constants: dict[str, TensorData], inputs: list[Value]
+) -> dict[str, Value]:
+    seen = {""}
+    for value in inputs:
+        if value.name in seen:
+            raise IngestError(Code.INVALID_GRAPH, f"the input name {value.name!r} is empty or is used twice")
+        seen.add(value.name)
+    scope = {name: Value.constant(name, data) for name, data in constants.items()}
+    return scope | {value.name: value for value in (*captures, *inputs)}

@@ -1,0 +1,112 @@
+"""From a scanned model to its IR."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+from ingest.errors import Code, IngestError, ModelWarning
+from ingest.ir import Graph, ModelInfo
+from ingest.options import Options
+from ingest.phases.collector import paused_collector
+from ingest.phases.context import NEWEST_OPSETS, Context, Origin, plain_domain
+from ingest.phases.functions import inline_functions
+from ingest.phases.passes import active_passes, check_options
+from ingest.phases.subgraphs import Helpers, build_graph
+from ingest.wire.model import ScannedModel, read_model
+from ingest.wire.proto import ModelProto, text
+from ingest.wire.sources import BytesSource, FileSource, OpenFileSource, Source
+
+_WARNINGS_PER_CODE = 10
+_NO_REPAIRS = {Code.UNUSED_DIM}
+
+
+def parse(
+    source: str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes],
+    options: Options | None = None,
+) -> Graph:
+    """The IR of a model, with no registry and no event loop. Weights are read when they are asked for."""
+    options = options or Options()
+    opened: Source
+    if isinstance(source, str | os.PathLike):
+        opened = FileSource(Path(source))
+    elif isinstance(source, bytes | bytearray | memoryview):
+        opened = BytesSource(bytes(source))
+    else:
+        opened = OpenFileSource(source)
+    try:
+        return run(read_model(opened, options), options)
+    except IngestError as error:
+        if isinstance(source, str | os.PathLike):
+            raise IngestError(error.code, f"{os.fspath(source)}: {error.message}") from error.__cause__
+        raise
+
+
+def run(
+    model: ScannedModel,
+    options: Options,
+    helpers: Helpers | None = None,
+    on_phase: Callable[[str], None] | None = None,
+) -> Graph:
+    """Run the phases. This uses up the model's skeleton."""
+    check_options(options)
+    skeleton = model.skeleton
+    opsets = {plain_domain(entry.domain): entry.version for entry in skeleton.opset_import} or {"": 1}
+    with paused_collector():
+        origins = inline_functions(skeleton, opsets, options.limits)
+        context = Context(options, active_passes(options), skeleton.ir_version, origins, model.values)
+        graph = build_graph(skeleton.graph, context, None, helpers, on_phase or (lambda phase: None))
+    graph.info = _model_info(skeleton, origins)
+    graph.warnings = _condensed(_model_warnings(skeleton, graph.info) + graph.warnings)
+    graph.passes = dict(graph.passes)
+    for warning in graph.warnings if options.strict else ():
+        if warning.code not in _NO_REPAIRS:
+            raise IngestError(Code(warning.code), f"{warning.message} (refused, since `strict` is on)")
+    return graph
+
+
+def _model_info(model: ModelProto, origins: list[Origin]) -> ModelInfo:
+    opsets: dict[str, int] = {}
+    for origin in origins:
+        opsets |= {domain: max(version, opsets.get(domain, 1)) for domain, version in origin.opsets.items()}
+    return ModelInfo(
+        ir_version=model.ir_version,
+        opsets=opsets,
+        producer_name=text(model.producer_name),
+        producer_version=text(model.producer_version),
+        domain=text(model.domain),
+        model_version=model.model_version,
+        doc=text(model.doc_string),
+        metadata=tuple((text(entry.key), text(entry.value)) for entry in model.metadata_props),
+    )
+
+
+def _model_warnings(model: ModelProto, info: ModelInfo) -> list[ModelWarning]:
+    warnings = [
+        ModelWarning(
+            Code.NEWER_OPSET.value,
+            f"opset {info.opsets[domain]} of {domain or 'ai.onnx'} is read by the rules of {newest}",
+        )
+        for domain, newest in NEWEST_OPSETS.items()
+        if info.opsets.get(domain, 0) > newest
+    ]
+    if model.training_info:
+        warnings.append(
+            ModelWarning(Code.TRAINING_DROPPED.value, "the training graphs are not part of the IR")
+        )
+    return warnings
+
+
+def _condensed(warnings: list[ModelWarning]) -> list[ModelWarning]:
+    """A stale file can give a warning for every value."""
+    seen: Counter[str] = Counter()
+    kept = []
+    for warning in dict.fromkeys(warnings):
+        seen[warning.code] += 1
+        if seen[warning.code] <= _WARNINGS_PER_CODE:
+            kept.append(warning)
+    more = {code: count - _WARNINGS_PER_CODE for code, count in seen.items() if count > _WARNINGS_PER_CODE}
+    return kept + [ModelWarning(code, f"and {count} more of this kind") for code, count in more.items()]

@@ -1,0 +1,126 @@
+"""The names that nodes read and define, and an order in which they can run."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Container, Iterator
+
+import msgspec
+
+from ingest.errors import Code, IngestError
+from ingest.wire.proto import GraphProto, NodeProto, text
+
+
+class SourceNode(msgspec.Struct, gc=False):
+    """A NodeProto with its names read out once."""
+
+    proto: NodeProto
+    inputs: list[str]
+    outputs: list[str]
+    has_attributes: bool
+    subgraph_names: list[SubgraphNames] | None = None
+
+    def reads(self) -> list[str]:
+        if self.subgraph_names is None:
+            return self.inputs
+        return self.inputs + [name for names in self.subgraph_names for name in names.free]
+
+    def __str__(self) -> str:
+        label = (
+            repr(text(self.proto.name))
+            if self.proto.name
+            else f"with output {next(filter(None, self.outputs), '')!r}"
+        )
+        return f"{text(self.proto.op_type)} node {label}"
+
+
+class SubgraphNames(msgspec.Struct):
+    """The names of a subgraph and of those within it."""
+
+    free: list[str]
+    """Those that an outer graph must define, in the order of their first use."""
+    defined: set[str]
+    nodes: int
+
+
+def subgraphs_of(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        if attribute.type in (attribute.GRAPH, attribute.UNDEFINED) and attribute.HasField("g"):
+            yield attribute.g
+        elif attribute.type in (attribute.GRAPHS, attribute.UNDEFINED):
+            yield from attribute.graphs
+
+
+def given_names(graph: GraphProto) -> list[str]:
+    """The inputs and initializers."""
+    sparse = (tensor.values for tensor in graph.sparse_initializer)
+    return [text(entry.name) for group in (graph.input, graph.initializer, sparse) for entry in group]
+
+
+def source_nodes(graph: GraphProto) -> list[SourceNode]:
+    nodes = []
+    for proto in graph.node:
+        node = SourceNode(proto, proto.input[:], proto.output[:], bool(proto.attribute))
+        try:
+            "".join(node.inputs + node.outputs)
+        except TypeError:  # a name is not UTF-8
+            node.inputs, node.outputs = [*map(text, node.inputs)], [*map(text, node.outputs)]
+        if node.has_attributes:
+            node.subgraph_names = [_subgraph_names(subgraph) for subgraph in subgraphs_of(proto)] or None
+        nodes.append(node)
+    return nodes
+
+
+def _subgraph_names(graph: GraphProto) -> SubgraphNames:
+    nodes = source_nodes(graph)
+    defined = {name for node in nodes for name in node.outputs}.union(given_names(graph), [""])
+    read = [name for node in nodes for name in node.reads()] + [text(output.name) for output in graph.output]
+    names = SubgraphNames(
+        list(dict.fromkeys([name for name in read if name not in defined])), defined, len(nodes)
+    )
+    for inner in (inner for node in nodes for inner in node.subgraph_names or ()):
+        names.defined |= inner.defined
+        names.nodes += inner.nodes
+    names.defined.discard("")
+    return names
+
+
+def is_sorted(nodes: list[SourceNode], given: set[str]) -> bool:
+    """Whether each node reads only what comes before it. No name may be defined twice."""
+    defined = given | {""}
+    ordered = True
+    for node in nodes:
+        if ordered and not defined.issuperset(node.reads()):
+            ordered = False
+        for name in node.outputs:
+            if name in defined and name:
+                raise IngestError(Code.INVALID_GRAPH, f"{node} defines {name!r}, which is defined already")
+            defined.add(name)
+    return ordered
+
+
+def sort(nodes: list[SourceNode], given: Container[str]) -> list[SourceNode]:
+    """The nodes in an order in which they can run, as close to theirs as can be."""
+    producers = {name: index for index, node in enumerate(nodes) for name in node.outputs if name}
+    waiting = [0] * len(nodes)
+    followers: list[list[int]] = [[] for _ in nodes]
+    for index, node in enumerate(nodes):
+        for name in node.reads():
+            if name in producers:
+                followers[producers[name]].append(index)
+                waiting[index] += 1
+            elif name and name not in given:
+                raise IngestError(Code.INVALID_GRAPH, f"{node} reads {name!r}, which nothing defines")
+    ready = [index for index, count in enumerate(waiting) if not count]
+    ordered = []
+    while ready:
+        index = heapq.heappop(ready)
+        ordered.append(nodes[index])
+        for follower in followers[index]:
+            waiting[follower] -= 1
+            if not waiting[follower]:
+                heapq.heappush(ready, follower)
+    if len(ordered) < len(nodes):
+        stuck = next(node for node, count in zip(nodes, waiting, strict=True) if count)
+        raise IngestError(Code.INVALID_GRAPH, f"the graph has a cycle, which {stuck} depends on")
+    return ordered

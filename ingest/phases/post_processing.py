@@ -1,0 +1,20 @@
+"""Post-processing: remap operators to their special kinds."""
+
+from ingest.ir import Graph
+from ingest.ops.base import Op
+from ingest.phases.facts import input_facts
+from ingest.phases.inference import Builder
+
+
+def post_process(graph: Graph, builder: Builder) -> None:
+    if "remap" in builder.passes and not graph.fault:
+        _remap(graph, builder)
+
+
+def _remap(graph: Graph, builder: Builder) -> None:
+    for node in graph.nodes:
+        op = node.op
+        if isinstance(op, Op) and type(op).refine is not Op.refine:
+            node.op = op.refine(*input_facts(op, node.inputs))
+            if node.op is not op:
+                builder.counts["remap"] += 1
