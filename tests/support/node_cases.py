@@ -1,0 +1,62 @@
+"""ONNX's own node cases, with their output shapes hidden, in several forms."""
+
+import warnings
+from functools import cache
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+FORMS = {
+    "static": "the inputs after the first are constants",
+    "symbolic": "the same, and the first input's dims are symbols",
+    "constant": "all inputs are constants",
+    "dynamic": "no input is a constant, and all dims are symbols",
+    "unranked": "no input is a constant or has a rank",
+}
+
+
+@cache
+def cases():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return {case.name: case for case in collect_testcases(None)}
+
+
+def array(value):
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+def _hide_shape(kind):
+    if kind.HasField("tensor_type"):
+        kind.tensor_type.ClearField("shape")
+    elif (field := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        _hide_shape(getattr(kind, field).elem_type)
+
+
+def in_form(case, form):
+    """The case's model in this form, and the feed for the inputs that are left."""
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    graph, feed, kept = model.graph, {}, []
+    model.ir_version = max(model.ir_version, 4)
+    del graph.value_info[:]
+    for output in graph.output:
+        _hide_shape(output.type)
+    for index, (info, given) in enumerate(zip(case.model.graph.input, case.data_sets[0][0], strict=True)):
+        value, is_tensor = array(given), info.type.HasField("tensor_type")
+        if is_tensor and (form == "constant" or (index and form in ("static", "symbolic"))):
+            graph.initializer.append(numpy_helper.from_array(value, info.name))
+            continue
+        if is_tensor and form != "static":
+            shape = None if form == "unranked" else [f"d{index}_{axis}" for axis in range(value.ndim)]
+            info = helper.make_tensor_value_info(info.name, info.type.tensor_type.elem_type, shape)
+        kept.append(info)
+        feed[info.name] = value
+    del graph.input[:]
+    graph.input.extend(kept)
+    return model, feed
