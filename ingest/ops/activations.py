@@ -8,7 +8,7 @@ from ingest.ir import DType, dims
 from ingest.ir.dtypes import Array
 from ingest.ir.types import Element
 from ingest.ops import legacy
-from ingest.ops.arithmetic import Max, Min
+from ingest.ops.arithmetic import Max, Min, broadcast_dims
 from ingest.ops.base import Draft, Op, Param, SameDtype, Tensor
 from ingest.ops.elementwise import Pointwise, Unary
 from ingest.ops.rules import common_dtype, same_shape
@@ -143,7 +143,8 @@ class Clip(SameDtype):
 
 class PRelu(SameDtype):
     def infer(self, x: Tensor, slope: Tensor) -> Tensor:
-        return x.with_dtype(common_dtype(x, slope))
+        # ONNX broadcasts only the slope, but onnxruntime lets it widen the input too.
+        return Tensor(common_dtype(x, slope), broadcast_dims(x, slope) or x.dims)
 
     @classmethod
     def upgrade(cls, node: Draft) -> None:

@@ -14,6 +14,7 @@ from ingest.ops.rules import require
 
 __all__ = ["BitCast", "Cast", "CastLike"]
 
+_EXACT_DIGITS = {DType.FLOAT32: 24, DType.FLOAT64: 53}
 _OLD_NAMES = {"FLOAT": DType.FLOAT32, "DOUBLE": DType.FLOAT64}
 
 
@@ -41,8 +42,13 @@ class Cast(_Conversion, Pointwise):
     def entry(self, dtype: DType, x: Expr | Ratio | None) -> Element:
         if x is None or self.to is DType.FLOAT16:
             return None
+        numerator = x.numerator if isinstance(x, Ratio) else x
         if self.to is DType.BOOL:
-            return 1 - dims.equal(x.numerator if isinstance(x, Ratio) else x, 0)
+            return 1 - dims.equal(numerator, 0)
+        # Sizes are taken to fit, but not what lies beyond the dtype's integers at every size.
+        digits = _EXACT_DIGITS.get(self.to, self.to.bits - 1)
+        if max(numerator.low, -numerator.high) >= 1 << digits:
+            return None
         return entries.rounded(x, dims.truncate_divide) if self.to.is_integer else x
 
     @classmethod

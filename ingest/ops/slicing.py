@@ -105,12 +105,7 @@ class Split(Movement):
             node.move_to_input("split", 1)
         if node.input(1).is_omitted or node.input(1).shape == (0,):
             del node.inputs[1:]
-            shape, axis = node.input(0).shape, node.attributes.get("axis", 0)
-            if shape and isinstance(axis, int) and shape[normal_axis(axis, len(shape))] == 0:
-                # onnxruntime refuses `num_outputs` on an empty axis.
-                node.set_input(1, node.emit.constant([0] * count, DType.INT64))
-            else:
-                node.attributes["num_outputs"] = count
+            node.attributes["num_outputs"] = count
 
 
 def _position(index: Dim, length: Dim) -> Dim:
