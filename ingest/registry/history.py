@@ -106,10 +106,25 @@ class History:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
-    def write_labels(self, labels: Labels, scratch: Path) -> None:
-        replace_file(self.path / _LABELS, msgspec.json.encode(labels, order="sorted"), scratch)
+    def write_labels(self, labels: Labels) -> None:
+        replace_file(self.path / _LABELS, msgspec.json.encode(labels, order="sorted"), self.path)
 
-    def remove(self, number: int) -> None:
+    def remove(self, numbers: list[int], *, force: bool) -> None:
+        """The caller holds the lock."""
+        labels, gone = self.labels(), set(numbers)
+        if aliases := [alias for alias, number in labels.aliases.items() if number in gone]:
+            if not force:
+                holder = f"{self.name}@{labels.aliases[aliases[0]]} has the alias {aliases[0]}"
+                raise IngestError(Code.ALIASED, f"{holder}: move or delete the alias, or force the removal")
+            labels.aliases = {alias: number for alias, number in labels.aliases.items() if number not in gone}
+            self.write_labels(labels)
+        for number in numbers:
+            self._bury(number)
+        if gone & labels.tags.keys():  # last, since it needs room that a full disk has only now
+            labels.tags = {number: tags for number, tags in labels.tags.items() if number not in gone}
+            self.write_labels(labels)
+
+    def _bury(self, number: int) -> None:
         """The tombstone keeps the folder from being empty, and so the number from being given out again."""
         folder = self.folder(number)
         write_file(folder / _TOMBSTONE, b"")

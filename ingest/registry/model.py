@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from ingest.errors import Code, IngestError
+from ingest.options import Options
 from ingest.registry.history import GRAPH, RECIPE, History
 from ingest.registry.manifest import Manifest
 from ingest.registry.recipe import Recipe
 from ingest.store.arrays import Store
 
 if TYPE_CHECKING:
-    from ingest.ir import Graph
+    from zarr import Group
+
+    from ingest.ir import Graph, TensorData
     from ingest.registry.original import OriginalFile
 
 
@@ -44,6 +48,15 @@ class Model:
     def tags(self) -> dict[str, str]:
         return self._history.labels().tags.get(self.version, {})
 
+    @property
+    def options(self) -> Options:
+        """The options with which the version was made."""
+        try:
+            return msgspec.convert(self.manifest.provenance.options, Options)
+        except msgspec.ValidationError as error:
+            message = f"{self.manifest.ref} was made with options that this release lacks: {error}"
+            raise IngestError(Code.INVALID_OPTION, message) from None
+
     def graph_json(self) -> bytes:
         """The IR in its JSON form."""
         return self._history.read(self.version, GRAPH, self.manifest.graph_digest)
@@ -56,6 +69,33 @@ class Model:
         from ingest.store.reading import StoredData
 
         return decode(self.graph_json(), make_operator, partial(StoredData, self._store))
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorData]:
+        """Every constant and input default by name. Where subgraphs repeat a name, it gets `#2` and so on."""
+        graphs = [self.graph, *(graph for node in self.graph.walk() for graph in node.op.subgraphs())]
+        tensors: dict[str, TensorData] = {}
+        repeats: Counter[str] = Counter()
+        for value in (value for graph in graphs for value in (*graph.inputs, *graph.constants)):
+            if (data := value.data or value.default) is not None:
+                name = value.name
+                while name in tensors:
+                    repeats[value.name] += 1
+                    name = f"{value.name}#{repeats[value.name] + 1}"
+                tensors[name] = data
+        return tensors
+
+    def zarr(self) -> Group:
+        """`tensors` as a read-only zarr group. It lists a `/` in a name as `%2F`, and finds it both ways."""
+        from ingest.store.group import open_group
+
+        return open_group(self.tensors)
+
+    def session(self, sess_options: Any = None, **arguments: Any) -> Any:
+        """An `onnxruntime.InferenceSession` with these arguments, which takes its weights from the store."""
+        from ingest.registry.session import open_session
+
+        return open_session(self._store, self.graph, self.manifest.arrays, sess_options, **arguments)
 
     def original_files(self) -> list[OriginalFile]:
         """The source's model file and then its data files, to be read without writing them out."""

@@ -29,6 +29,13 @@ def check_alias(alias: str) -> None:
         raise IngestError(Code.INVALID_NAME, f"the alias {alias!r} {rule}")
 
 
+def check_tag(key: str, value: str) -> None:
+    if not key or "=" in key or not key.isprintable():
+        raise IngestError(Code.INVALID_NAME, f"the tag {key!r} must be printable text without '='")
+    if re.search("[\ud800-\udfff]", value):
+        raise IngestError(Code.INVALID_NAME, f"the value of the tag {key!r} is not UTF-8")
+
+
 def parse_ref(ref: str) -> tuple[str, int | str | None]:
     """The name in `ref`, and its version number or alias if it has one."""
     name, at, which = ref.partition("@")

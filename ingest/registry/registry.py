@@ -5,19 +5,28 @@ from __future__ import annotations
 import builtins
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from ingest.errors import Code, IngestError
-from ingest.registry.history import History
-from ingest.registry.manifest import Manifest
+from ingest.options import Options
+from ingest.registry.collection import Collection, collect
+from ingest.registry.history import History, Labels
+from ingest.registry.manifest import Manifest, Outcome
 from ingest.registry.model import Model
-from ingest.registry.names import parse_ref
+from ingest.registry.names import check_alias, check_tag, parse_ref
 from ingest.registry.staging import sweep
+from ingest.registry.usage import Usage
+from ingest.registry.verification import Verification, verify
 from ingest.store.arrays import Store
 from ingest.store.files import entries, read_file, replace_file, sync, writing
+
+if TYPE_CHECKING:
+    from ingest.registry.difference import Change
 
 FORMAT = 1
 _MARKER = "registry.json"
@@ -132,6 +141,80 @@ class Registry:
                 if on_error is None:
                     raise
                 on_error(error)
+
+    def usage(self) -> Usage:
+        """What sharing and compression save. It reads every manifest, and passes over damaged ones."""
+        return Usage(self.path, self.store, self.list(all_versions=True, on_error=lambda error: None))
+
+    def aliases(self, name: str) -> dict[str, int]:
+        """The version that each alias of a model stands for."""
+        return self._resolve(name)[0].labels().aliases
+
+    def alias(self, ref: str, alias: str) -> Manifest:
+        """Make `name@alias` stand for this version, wherever it pointed before."""
+        check_alias(alias)
+        model = self.open(ref)
+        with self._relabelling(model.manifest.ref) as (labels, number):
+            labels.aliases[alias] = number
+        return model.manifest
+
+    def unalias(self, name: str, alias: str) -> None:
+        check_alias(alias)
+        with self._relabelling(f"{name}@{alias}") as (labels, _):
+            del labels.aliases[alias]
+
+    def tag(self, ref: str, tags: Mapping[str, str | None]) -> dict[str, str]:
+        """Set tags of a version, and delete those given as None. Returns all that it now has."""
+        for key, value in tags.items():
+            check_tag(key, value or "")
+        with self._relabelling(ref) as (labels, number):
+            merged = {**labels.tags.get(number, {}), **tags}
+            labels.tags[number] = {key: value for key, value in merged.items() if value is not None}
+        return labels.tags[number]
+
+    @contextmanager
+    def _relabelling(self, ref: str) -> Iterator[tuple[Labels, int]]:
+        history, _ = self._resolve(ref)
+        with writing(self.path), history.locked():
+            labels = history.labels()
+            yield labels, self._resolve(ref)[1]  # again, now that it cannot be removed
+            history.write_labels(labels)
+
+    def remove(self, ref: str, *, all_versions: bool = False, force: bool = False) -> builtins.list[str]:
+        """Remove a version, or all of its model's, for good, and return their refs. `gc` frees the tensors.
+
+        If any has an alias, none is removed, unless `force` has the aliases go too.
+        """
+        history, _ = self._resolve(ref)
+        with writing(self.path), history.locked():
+            numbers = (
+                [*filter(history.is_live, history.numbers())] if all_versions else [self._resolve(ref)[1]]
+            )
+            history.remove(numbers, force=force)
+        return [f"{history.name}@{number}" for number in numbers]
+
+    def gc(self, *, dry_run: bool = False) -> Collection:
+        """Delete the tensors that no version needs, and what dead jobs left. Safe while others ingest."""
+        self.check()
+        return collect(self, dry_run=dry_run)
+
+    def verify(self) -> Verification:
+        """Hash everything again. A damaged tensor is set aside, so that adding its source again heals it."""
+        self.check()
+        return verify(self.path, self.store)
+
+    def diff(self, first: str, second: str) -> builtins.list[Change]:
+        """What differs between two versions. It is empty if they have the same content and options."""
+        from ingest.registry.difference import changes
+
+        return [*changes(self.open(first), self.open(second))]
+
+    def rebuild(self, ref: str, options: Options | None = None, *, compress: bool = False) -> Outcome:
+        """Ingest a version's source again from the registry alone, by default with the same options."""
+        from ingest.registry.rebuilding import rebuild
+
+        model = self.open(ref)
+        return rebuild(self, model, options or model.options, compress=compress)
 
     def __repr__(self) -> str:
         return f"Registry({str(self.path)!r})"

@@ -14,7 +14,7 @@ _DIGEST = re.compile("[0-9a-f]{64}")
 
 
 def damaged(digest: str, problem: str) -> IngestError:
-    remedy = "run `verify`, then add its source again"
+    remedy = "once `verify` has found it, adding its source again heals it"
     return IngestError(Code.DAMAGED, f"the stored tensor {digest} {problem}: {remedy}")
 
 

@@ -114,9 +114,12 @@ def rename_if_absent(folder: Path, target: Path) -> bool:
     return True
 
 
-def size_of(path: Path) -> int:
-    """The bytes in a file, or in all files under a folder. What vanishes meanwhile counts as nothing."""
+def size_of(path: str | Path) -> int:
+    """The bytes in a file, or in all files under a folder. What cannot be seen counts as nothing."""
     try:
-        return sum(size_of(path / name) for name in entries(path)) if path.is_dir() else path.lstat().st_size
-    except FileNotFoundError:
+        if not os.path.isdir(path):
+            return os.lstat(path).st_size
+        with os.scandir(path) as found:
+            return sum(size_of(entry.path) if entry.is_dir() else entry.stat().st_size for entry in found)
+    except OSError:
         return 0

@@ -20,10 +20,10 @@ class DataFiles:
     def open(self, location: str) -> Source:
         plain = str(PurePosixPath(location))
         if plain not in self.found:
-            self.found[plain] = self._find(plain)
+            self.found[plain] = self.find(plain)
         return self.found[plain]
 
-    def _find(self, location: str) -> Source:
+    def find(self, location: str) -> Source:
         folders = self._model.folders
         if "\0" in location:
             raise IngestError(Code.INVALID_TENSOR, f"the data file's name {location!r} is not a path")

@@ -12,6 +12,13 @@ _COMMANDS = {
     "list": "workers.cli.read:list_models",
     "show": "workers.cli.show:show",
     "export": "workers.cli.read:export",
+    "diff": "workers.cli.upkeep:diff",
+    "alias": "workers.cli.upkeep:alias",
+    "tag": "workers.cli.upkeep:tag",
+    "rm": "workers.cli.upkeep:rm",
+    "gc": "workers.cli.upkeep:gc",
+    "verify": "workers.cli.upkeep:verify",
+    "rebuild": "workers.cli.upkeep:rebuild",
 }
 
 

@@ -13,20 +13,21 @@ from workers.config import Settings
 _SHORT_DIGEST = 12
 
 
-def _row(manifest: Manifest) -> dict[str, object]:
+def _row(manifest: Manifest, stored_bytes: int) -> dict[str, object]:
     return {
         "name": manifest.name,
         "version": manifest.version,
         "digest": manifest.digest,
         "nodes": manifest.nodes,
         "logical_bytes": manifest.logical_bytes,
+        "stored_bytes": stored_bytes,
         "time": manifest.provenance.time,
     }
 
 
-def _cells(manifest: Manifest) -> list[object]:
+def _cells(manifest: Manifest, stored_bytes: int) -> list[object]:
     added = f"{manifest.provenance.time.astimezone():%Y-%m-%d %H:%M}"
-    numbers = manifest.version, f"{manifest.nodes:,}", size(manifest.logical_bytes)
+    numbers = manifest.version, f"{manifest.nodes:,}", size(manifest.logical_bytes), size(stored_bytes)
     return [manifest.name, *numbers, added, manifest.digest[:_SHORT_DIGEST]]
 
 
@@ -48,14 +49,19 @@ def list_models(
     """List the models, each at its latest version."""
     errors: list[IngestError] = []
     wanted = {key: value if equals else None for key, equals, value in (tag.partition("=") for tag in tags)}
-    manifests = Registry(settings.registry).list(
+    registry = Registry(settings.registry)
+    manifests = registry.list(
         pattern, tags=wanted, operators=operators, all_versions=all_versions, on_error=errors.append
     )
+    usage = registry.usage()
     if as_json:
         for manifest in manifests:
-            say_json(_row(manifest))
-    elif rows := [*map(_cells, manifests)]:
-        say_table([["NAME", "VERSION", "NODES", "SIZE", "ADDED", "DIGEST"], *rows], right=(1, 2, 3))
+            say_json(_row(manifest, usage.share(manifest)))
+    elif rows := [_cells(manifest, usage.share(manifest)) for manifest in manifests]:
+        say_table(
+            [["NAME", "VERSION", "NODES", "SIZE", "STORED", "ADDED", "DIGEST"], *rows], right=range(1, 5)
+        )
+        note(f"all versions: {size(usage.logical_bytes)} of models in {size(usage.stored_bytes)}")
     else:
         note("no models")
     for error in errors:

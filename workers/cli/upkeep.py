@@ -1,0 +1,150 @@
+"""The commands that look after a registry."""
+
+import click
+import msgspec
+
+from ingest.errors import IngestError
+from ingest.options import Options
+from ingest.registry import Registry
+from workers.cli.common import FAILED, command, option_flags, report_error
+from workers.cli.output import note, plural, say, say_json, say_table, size
+from workers.config import Settings
+
+
+def _print(as_json: bool, row: object, line: str) -> None:
+    if as_json:
+        say_json(row)
+    else:
+        say(line)
+
+
+@command()
+@click.argument("ref")
+@click.argument("aliases", metavar="[ALIAS]...", nargs=-1)
+@click.option("--delete", is_flag=True, help="Delete these aliases of the model.")
+def alias(settings: Settings, as_json: bool, ref: str, aliases: tuple[str, ...], delete: bool) -> None:
+    """Point aliases at a version, and print all of its model's."""
+    if delete and not aliases:
+        raise click.UsageError("--delete needs an ALIAS")
+    registry = Registry(settings.registry)
+    manifest = registry.open(ref).manifest
+    for label in aliases:
+        if delete:
+            registry.unalias(manifest.name, label)
+        else:
+            registry.alias(manifest.ref, label)
+    for label, version in registry.aliases(manifest.name).items():
+        row = {"name": manifest.name, "alias": label, "version": version}
+        _print(as_json, row, f"{manifest.name}@{label} -> {manifest.name}@{version}")
+
+
+@command()
+@click.argument("ref")
+@click.argument("pairs", metavar="[KEY=VALUE]...", nargs=-1)
+@click.option("--delete", "keys", multiple=True, metavar="KEY", help="Delete a tag.")
+def tag(settings: Settings, as_json: bool, ref: str, pairs: tuple[str, ...], keys: tuple[str, ...]) -> None:
+    """Set tags of a version, and print all that it has."""
+    changes: dict[str, str | None] = dict.fromkeys(keys)
+    for key, equals, value in (pair.partition("=") for pair in pairs):
+        if not equals:
+            raise click.UsageError(f"{key!r} is not KEY=VALUE")
+        changes[key] = value
+    registry = Registry(settings.registry)
+    model = registry.open(ref)
+    tags = registry.tag(model.manifest.ref, changes) if changes else model.tags
+    if as_json:
+        say_json({"name": model.name, "version": model.version, "tags": tags})
+    else:
+        for key, value in sorted(tags.items()):
+            say(f"{key}={value}")
+
+
+@command()
+@click.argument("refs", metavar="REF...", nargs=-1, required=True)
+@click.option("--all-versions", is_flag=True, help="Remove every version of each model.")
+@click.option("--force", is_flag=True, help="Remove a version that has aliases, and them with it.")
+def rm(settings: Settings, as_json: bool, refs: tuple[str, ...], all_versions: bool, force: bool) -> int:
+    """Remove versions for good. `gc` then frees their tensors."""
+    if all_versions and any("@" in ref for ref in refs):
+        raise click.UsageError("--all-versions takes names, without @")
+    registry, status = Registry(settings.registry), 0
+    for ref in dict.fromkeys(refs):
+        try:
+            for removed in registry.remove(ref, all_versions=all_versions, force=force):
+                name, _, version = removed.partition("@")
+                row = {"name": name, "version": int(version), "status": "removed"}
+                _print(as_json, row, f"removed {removed}")
+        except IngestError as error:
+            report_error(error, settings)
+            status = FAILED
+    return status
+
+
+@command()
+@click.option("--dry-run", is_flag=True, help="Only count what would be deleted.")
+def gc(settings: Settings, as_json: bool, dry_run: bool) -> None:
+    """Delete the tensors that no version needs."""
+    report = Registry(settings.registry).gc(dry_run=dry_run)
+    what = f"{plural(report.arrays, 'tensor')} and the files of {plural(report.dead_jobs, 'dead job')}"
+    _print(as_json, report, f"{'would delete' if dry_run else 'deleted'} {what}: {size(report.freed_bytes)}")
+
+
+@command()
+def verify(settings: Settings, as_json: bool) -> int:
+    """Hash everything again, and name the damaged versions."""
+    report = Registry(settings.registry).verify()
+    for problem in report.problems:
+        _print(as_json, problem, f"{', '.join(problem.versions) or 'no version'}: {problem.message}")
+    checked = f"{plural(report.versions, 'version')} and {plural(report.arrays, 'tensor')}"
+    note(f"checked {checked}: {plural(len(report.problems), 'problem')}")
+    return 0 if report.ok else FAILED
+
+
+@command()
+@click.argument("first", metavar="REF")
+@click.argument("second", metavar="REF")
+def diff(settings: Settings, as_json: bool, first: str, second: str) -> None:
+    """Show what differs between two versions."""
+    changes = Registry(settings.registry).diff(first, second)
+    if as_json:
+        for change in changes:
+            say_json(change)
+    elif changes:
+        say_table([c.section, c.name, c.before or "(none)", "->", c.after or "(none)"] for c in changes)
+    else:
+        note("no differences")
+
+
+@command()
+@click.argument("refs", metavar="REF...", nargs=-1, required=True)
+@option_flags
+@click.option("--defaults", is_flag=True, help="Start from the default options, not from the version's.")
+def rebuild(settings: Settings, as_json: bool, refs: tuple[str, ...], defaults: bool) -> int:
+    """Ingest versions again from the registry alone."""
+    from ingest.phases import check_options
+
+    check_options(settings.options())
+    registry, status = Registry(settings.registry), 0
+    for ref in refs:
+        try:
+            base = Options() if defaults else registry.open(ref).options
+            outcome = registry.rebuild(ref, _overridden(base, settings), compress=settings.compress)
+        except IngestError as error:
+            report_error(error, settings)
+            status = FAILED
+            continue
+        manifest = outcome.manifest
+        row = {field: getattr(manifest, field) for field in ("name", "version", "digest", "warnings")}
+        _print(as_json, {**row, "status": outcome.status}, f"{outcome.status}  {manifest.ref}")
+    return status
+
+
+def _overridden(base: Options, settings: Settings) -> Options:
+    """`base`, with each option that a flag gives or that the settings move from its default."""
+    flags, default = click.get_current_context().params, Options()
+    chosen = {
+        name: getattr(settings, name)
+        for name in Options.__struct_fields__
+        if flags.get(name) not in (None, ()) or getattr(settings, name) != getattr(default, name)
+    }
+    return msgspec.structs.replace(base, **chosen)
