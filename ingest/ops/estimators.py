@@ -88,7 +88,7 @@ class SVMRegressor(_SupportVectors):
 
 
 class _Forest(_Estimator):
-    """The tree ensembles that version 5 deprecates. They stay, since an export keeps this domain's version."""
+    """The tree ensembles that version 5 deprecates. They stay: an export keeps this domain's version."""
 
     base_values: Floats | None = None
     base_values_as_tensor: TensorData | None = None

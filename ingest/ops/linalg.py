@@ -138,9 +138,9 @@ def _labels(term: str) -> tuple[str, bool, str]:
 class Einsum(SameDtype):
     equation: str
 
-    def infer(self, first: Tensor, *rest: Tensor) -> Tensor:
+    def infer(self, *operands: Tensor) -> Tensor:
         left, arrow, right = self.equation.replace(" ", "").partition("->")
-        terms, operands = left.split(","), (first, *rest)
+        terms = left.split(",")
         require(
             len(terms) == len(operands), f"the equation has {len(terms)} terms for {len(operands)} inputs"
         )

@@ -103,10 +103,10 @@ class DictVectorizer(Classical):
 class FeatureVectorizer(Classical):
     inputdimensions: Integers | None = None
 
-    def infer(self, first: Tensor, *rest: Tensor) -> Tensor:
+    def infer(self, *inputs: Tensor) -> Tensor:
         widths = self.inputdimensions or ()
         require(min(widths, default=0) >= 0, "inputdimensions must not be negative")
-        return Tensor(DType.FLOAT32, (rows(first), sum(widths) if widths else dims.unknown()))
+        return Tensor(DType.FLOAT32, (rows(inputs[0]), sum(widths) if widths else dims.unknown()))
 
 
 class _Categories(Classical):

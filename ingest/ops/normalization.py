@@ -7,10 +7,11 @@ import numpy as np
 from ingest.ir import OMITTED, DType, Value
 from ingest.ir.dtypes import Array
 from ingest.ops.arithmetic import Add, Div, Mul, Sub
-from ingest.ops.base import Draft, Emitter, Op, Param, SameDtype, Tensor
+from ingest.ops.base import Draft, Emitter, InvalidNode, Op, Param, SameDtype, Tensor
 from ingest.ops.casting import CastLike
 from ingest.ops.catalog import configure
 from ingest.ops.elementwise import Not, Reciprocal, Sqrt
+from ingest.ops.legacy import scalar_like
 from ingest.ops.reduction import ReduceMean
 from ingest.ops.reshaping import Expand, Flatten, Reshape, Shape
 from ingest.ops.rules import normal_axis, require, same_dim, shaped
@@ -127,19 +128,20 @@ class BatchNormalization(Op):
             inputs = [emit.add(Flatten(), inputs[0]), *(_reshaped(emit, given, -1) for given in inputs[1:])]
         outputs = emit.add_many(op, inputs, 3 if trains else 1)
         if any(node.wanted[3:]):
-            outputs += _saved_statistics(emit, inputs[0], node.attributes.get("epsilon", 1e-5))
+            outputs += _saved_statistics(node, inputs[0])
         if per_activation:
             outputs = [_shaped_like(emit, y, node.input(min(index, 1))) for index, y in enumerate(outputs)]
         return (outputs + [OMITTED] * len(node.wanted))[: len(node.wanted)]
 
 
-def _saved_statistics(emit: Emitter, x: Value, epsilon: float) -> list[Value]:
+def _saved_statistics(node: Draft, x: Value) -> list[Value]:
     """A batch's mean per channel and, as in onnxruntime, its inverse standard deviation."""
+    emit, epsilon = node.emit, node.attributes.get("epsilon", 1e-5)
     x, axes = _reshaped(emit, x, 0, 0, -1), emit.constant([0, 2], DType.INT64)
     mean = emit.add(ReduceMean(), x, axes)
     centred = emit.add(Sub(), x, mean)
     variance = emit.add(ReduceMean(keepdims=False), emit.add(Mul(), centred, centred), axes)
-    padded = emit.add(Add(), variance, emit.add(CastLike(), emit.constant(epsilon, DType.FLOAT32), x))
+    padded = emit.add(Add(), variance, scalar_like(node, epsilon, x))
     return [_reshaped(emit, mean, -1), emit.add(Reciprocal(), emit.add(Sqrt(), padded))]
 
 
@@ -167,8 +169,9 @@ class GroupNormalization(SameDtype):
         """Before opset 21, the scale and the bias have an entry per group, not per channel."""
         if node.opset >= 21:
             return None
-        emit, groups = node.emit, configure(cls, node.attributes).num_groups
-        require(groups > 0, "num_groups must be positive")
+        emit, groups = node.emit, node.attributes.get("num_groups")
+        if not isinstance(groups, int) or groups <= 0:
+            raise InvalidNode("num_groups must be positive")
         channels = emit.add(Shape(start=1, end=2), node.input(0))
         members = emit.add(Div(), channels, emit.constant([groups], DType.INT64))
         for index in (1, 2):

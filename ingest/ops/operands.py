@@ -1,7 +1,8 @@
 """Reads sizes out of the inputs that configure an operator."""
 
-from ingest.ir import Dim, Shape, dims
+from ingest.ir import Dim, Shape
 from ingest.ops.base import Tensor
+from ingest.ops.movement import as_size
 from ingest.ops.rules import require, unknown_shape
 
 
@@ -10,9 +11,7 @@ def given_shape(tensor: Tensor, name: str, count: int) -> Shape:
     require(tensor.size in (None, count), f"{name} must have {count} elements, not {tensor.size}")
     if tensor.elements is None:
         return unknown_shape(count)
-    sizes = tensor.sizes()
-    require(all(size >= 0 for size in sizes if isinstance(size, int)), f"{name} must not be negative")
-    return tuple(dims.unknown() if size is None else size for size in sizes)
+    return tuple(as_size(entry, name) for entry in tensor.elements)
 
 
 def given_size(tensor: Tensor, name: str) -> Dim:

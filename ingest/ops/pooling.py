@@ -80,7 +80,7 @@ class AveragePool3d(AveragePool):
 
 
 def _upgrade_norm(node: Draft, total: Callable[[Value], Value]) -> list[Value] | None:
-    """Opset 1 has a float `p`. One that is no integer is spelled out around `total`, which sums each window."""
+    """Opset 1 has a float `p`. A fractional one is spelled out around `total`, which sums each window."""
     p = node.attributes.get("p")
     if not isinstance(p, float):
         return None

@@ -103,7 +103,7 @@ def _first_resize(node: Draft, may_shrink: bool) -> Value:
     """Before opset 11, the nearest pixel lies below on an axis that grows, and above on one that shrinks."""
     emit, x, scales = node.emit, node.input(0), node.input(1)
     op = configure(Resize, node.attributes).replace(coordinate_transformation_mode="asymmetric")
-    if op.mode != "nearest":
+    if node.attributes.get("mode", "nearest") != "nearest":
         return emit.add(op, x, OMITTED, scales)
     grow, shrink = op.replace(nearest_mode="floor"), op.replace(nearest_mode="ceil")
     factors = [factor for factor in scales.elements or () if isinstance(factor, int | float)]

@@ -46,8 +46,8 @@ class SequenceEmpty(Op):
 
 
 class SequenceConstruct(Op):
-    def infer(self, first: Tensor, *rest: Tensor) -> SequenceType:
-        return SequenceType(reduce(_either, rest, first).type, 1 + len(rest))
+    def infer(self, *inputs: Tensor) -> SequenceType:
+        return SequenceType(reduce(_either, inputs).type, len(inputs))
 
 
 class SequenceInsert(Op):

@@ -28,7 +28,7 @@ class SoftmaxCrossEntropyLoss(_Loss):
 
 
 class _Optimizer(Op):
-    """Takes all the weights, then their gradients, then each kind of state. Gives the weights and the states."""
+    """Takes the weights, then their gradients, then each kind of state. Gives weights and states."""
 
     domain = "ai.onnx.preview.training"
     states: ClassVar[int] = 1

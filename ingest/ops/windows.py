@@ -78,7 +78,7 @@ class Window(SameDtype):
         return self.auto_pad.startswith("SAME")
 
     def as_kind(self, kinds: Sequence[type[Op]], count: int, **known: Any) -> Op:
-        """This operator as the one of `kinds` that has `count` spatial axes, with its defaults spelled out."""
+        """This operator as the one of `kinds` with `count` spatial axes, its defaults spelled out."""
         if not 1 <= count <= len(kinds):
             return self
         fields = msgspec.structs.asdict(self)  # type: ignore[arg-type]
@@ -143,7 +143,7 @@ class Pool(Window):
             # No window starts in the padding at the end.
             return checked_size(dims.ceil_divide(dims.minimum(slack + stride, size + axis.before), stride))
         # onnxruntime rounds toward zero, so a window that overhangs by less than a stride still counts.
-        # It refuses an empty axis, which makes the slack at size 1 the least.
+        # It refuses an empty axis, unless the batch is empty too, so the slack at size 1 counts as least.
         least = slack if isinstance(slack, int) else axis.slack(1)
         if stride == 1 or dims.at_most(0, least):
             return axis.positions(size)
