@@ -107,7 +107,7 @@ class History:
             yield
 
     def write_labels(self, labels: Labels) -> None:
-        replace_file(self.path / _LABELS, msgspec.json.encode(labels, order="sorted"), self.path)
+        replace_file(self.path / _LABELS, msgspec.json.encode(labels), self.path)
 
     def remove(self, numbers: list[int], *, force: bool) -> None:
         """The caller holds the lock."""

@@ -148,7 +148,7 @@ class Registry:
 
     def aliases(self, name: str) -> dict[str, int]:
         """The version that each alias of a model stands for."""
-        return self._resolve(name)[0].labels().aliases
+        return dict(sorted(self._resolve(name)[0].labels().aliases.items()))
 
     def alias(self, ref: str, alias: str) -> Manifest:
         """Make `name@alias` stand for this version, wherever it pointed before."""

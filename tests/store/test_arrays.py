@@ -12,6 +12,7 @@ from ingest.store.arrays import Store
 from ingest.store.batch import Batch
 from ingest.store.layout import CHUNK_BYTES
 from ingest.store.reading import StoredData
+from tests.support.registries import flip
 
 NUMERIC = [dtype for dtype in DType if dtype not in (DType.UNDEFINED, DType.STRING)]
 both_encodings = pytest.mark.parametrize("compress", [False, True], ids=["raw", "compressed"])
@@ -118,12 +119,6 @@ def test_more_arrays_than_file_descriptors_can_be_held(tmp_path):
     held = [StoredData.open(store, data.digest).numpy() for _ in range(1100)]
     assert sum(type(array.base.base.obj).__name__ == "mmap" for array in held) in range(1, 200)
     assert np.array_equal(held[-1], data.numpy())
-
-
-def flip(path, position):
-    content = bytearray(path.read_bytes())
-    content[position] ^= 0x40
-    path.write_bytes(content)
 
 
 DAMAGE = {
