@@ -11,7 +11,7 @@ from ingest.ops import legacy
 from ingest.ops.arithmetic import Max, Min, broadcast_dims
 from ingest.ops.base import Draft, Op, Param, SameDtype, Tensor
 from ingest.ops.elementwise import Pointwise, Unary
-from ingest.ops.rules import common_dtype, same_shape
+from ingest.ops.rules import common_dtype, require_kind, same_shape
 
 __all__ = [
     "Celu",
@@ -108,6 +108,7 @@ class Selu(Unary):
 
 class Clip(SameDtype):
     def infer(self, x: Tensor, min: Param | None = None, max: Param | None = None) -> Tensor:
+        require_kind("iuf", x, min, max)
         return x.with_dtype(common_dtype(x, min, max))
 
     def fold(self, x: Array, low: Array | None = None, high: Array | None = None) -> Any:

@@ -13,7 +13,7 @@ from ingest.ir.types import Element
 from ingest.ops import entries, legacy
 from ingest.ops.base import Draft, Tensor
 from ingest.ops.elementwise import Pointwise
-from ingest.ops.rules import broadcast_shapes, common_dtype
+from ingest.ops.rules import broadcast_shapes, common_dtype, require_kind
 
 __all__ = ["Add", "Div", "Max", "Mean", "Min", "Mod", "Mul", "Pow", "Sub", "Sum"]
 
@@ -30,8 +30,10 @@ class Binary(Pointwise):
     """A function of two tensors of one dtype."""
 
     function: ClassVar[np.ufunc]
+    kinds: ClassVar[str] = "iuf"
 
     def infer(self, a: Tensor, b: Tensor) -> Tensor:
+        require_kind(self.kinds, a, b)
         return Tensor(common_dtype(a, b), broadcast_dims(a, b))
 
     def fold(self, a: Array, b: Array) -> Any:
@@ -125,6 +127,7 @@ class Mod(Binary):
 
 class Pow(Binary):
     def infer(self, a: Tensor, b: Tensor) -> Tensor:
+        require_kind(self.kinds, a, b)
         return Tensor(a.dtype, broadcast_dims(a, b))
 
     def fold(self, a: Array, b: Array) -> Any:
@@ -146,8 +149,9 @@ class _Variadic(Pointwise):
     function: ClassVar[np.ufunc]
     combine: ClassVar[Callable[[Dim, Dim], Dim]]
 
-    def infer(self, first: Tensor, *rest: Tensor) -> Tensor:
-        return Tensor(common_dtype(first, *rest), broadcast_dims(first, *rest))
+    def infer(self, *inputs: Tensor) -> Tensor:
+        require_kind("iuf", *inputs)
+        return Tensor(common_dtype(*inputs), broadcast_dims(*inputs))
 
     def fold(self, *inputs: Array) -> Any:
         return reduce(self.function, inputs)

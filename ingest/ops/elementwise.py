@@ -11,6 +11,7 @@ from ingest.ir.dtypes import Array
 from ingest.ir.types import Element, Ratio
 from ingest.ops import entries
 from ingest.ops.base import NotKnown, Op, SameDtype, Tensor
+from ingest.ops.rules import require_kind
 
 __all__ = [
     "Abs",
@@ -85,6 +86,11 @@ class _Exact(Pointwise, Unary):
     """A function that NumPy computes without error."""
 
     function: ClassVar[np.ufunc]
+    kinds: ClassVar[str] = "iuf"
+
+    def infer(self, x: Tensor) -> Tensor:
+        require_kind(self.kinds, x)
+        return x.with_shape(x.dims)
 
     def fold(self, x: Array) -> Any:
         return self.function(x)
@@ -153,6 +159,7 @@ class Sign(_Exact):
 
 class Not(_Exact):
     function = np.logical_not
+    kinds = "b"
 
     def symbolic(self, x: Expr | Ratio) -> Element:
         return 1 - x if isinstance(x, Expr) else None
@@ -160,6 +167,7 @@ class Not(_Exact):
 
 class BitwiseNot(_Exact):
     function = np.invert
+    kinds = "iu"
 
 
 class Erf(Unary): ...
@@ -239,6 +247,7 @@ class Tanh(_Real):
 
 class _Test(Op):
     def infer(self, x: Tensor) -> Tensor:
+        require_kind("f", x)
         return x.with_dtype(DType.BOOL)
 
 

@@ -11,7 +11,7 @@ from ingest.ir.types import Element, Ratio
 from ingest.ops import entries
 from ingest.ops.base import Op, Param, Tensor
 from ingest.ops.movement import as_size, known_ints
-from ingest.ops.rules import common_dtype, normal_axis, require, shaped
+from ingest.ops.rules import common_dtype, normal_axis, require, require_kind, shaped
 
 __all__ = ["ConstantOfShape", "EyeLike", "OneHot", "Range"]
 
@@ -25,6 +25,7 @@ class ConstantOfShape(Op):
     value: TensorData | None = None
 
     def infer(self, shape: Param) -> Tensor:
+        require_kind("i", shape)
         return self.unranked(shape).with_shape(as_size(size, "a dim") for size in shape.sizes())
 
     def unranked(self, shape: Tensor) -> Tensor:
@@ -71,6 +72,7 @@ class Range(Op):
     stash_type: DType = DType.FLOAT32
 
     def infer(self, start: Param, limit: Param, delta: Param) -> Tensor:
+        require_kind("if", start, limit, delta)
         dtype = common_dtype(start, limit, delta)
         step = _scalar(delta, "delta")
         require(step != 0, "delta is 0")
@@ -111,6 +113,7 @@ class OneHot(Op):
     axis: int = -1
 
     def infer(self, indices: Tensor, depth: Param, values: Param) -> Tensor:
+        require_kind("iuf", indices, depth)
         require(values.size in (None, 2), f"values must have two elements, not {values.size}")
         count = _scalar(depth, "depth")
         if isinstance(count, float):

@@ -15,6 +15,7 @@ from ingest.ops.rules import (
     normal_axis,
     replaced,
     require,
+    require_kind,
     require_rank,
     shaped,
     unknown_shape,
@@ -39,10 +40,7 @@ _REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.m
 
 
 def _in_range(index: Sequence[Array], shape: Sequence[int]) -> bool:
-    return all(
-        part.dtype.kind == "i" and np.all((part >= -size) & (part < size))
-        for part, size in zip(index, shape, strict=False)
-    )
+    return all(np.all((part >= -size) & (part < size)) for part, size in zip(index, shape, strict=False))
 
 
 def _along_axis(indices: Array, axis: int) -> tuple[Array, ...]:
@@ -56,6 +54,7 @@ class Gather(Movement):
     axis: int = 0
 
     def infer(self, x: Tensor, indices: Tensor) -> Tensor:
+        require_kind("i", indices)
         return x.with_shape(replaced(x.shape, self.axis, *indices.shape))
 
     def fold(self, x: Array, indices: Array) -> Array | None:
@@ -68,6 +67,7 @@ class GatherElements(Movement):
     axis: int = 0
 
     def infer(self, x: Tensor, indices: Tensor) -> Tensor:
+        require_kind("i", indices)
         rank = indices.rank if x.dims is None else x.rank
         normal_axis(self.axis, rank)
         return x.with_shape(shaped(indices, "the indices", rank))
@@ -81,6 +81,7 @@ class GatherND(Movement):
     batch_dims: int = 0
 
     def infer(self, x: Tensor, indices: Tensor) -> Tensor:
+        require_kind("i", indices)
         batch = self.batch_dims
         require(0 <= batch < min(x.rank, indices.rank), f"`batch_dims` of {batch} does not fit the ranks")
         if not isinstance(depth := indices.shape[-1], int):
@@ -125,6 +126,7 @@ class ScatterElements(_Scatter):
     axis: int = 0
 
     def infer(self, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+        require_kind("i", indices)
         dtype = common_dtype(x, updates)
         ranks = {tensor.rank for tensor in (x, indices, updates) if tensor.dims is not None}
         require(len(ranks) < 2, "the data, the indices and the updates differ in rank")
@@ -154,6 +156,7 @@ class Scatter(SameDtype):
 
 class ScatterND(_Scatter):
     def infer(self, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+        require_kind("i", indices)
         require(indices.dims != (), "the indices must not be a scalar")
         return x.with_dtype(common_dtype(x, updates))
 
@@ -179,6 +182,7 @@ class Trilu(Movement):
     upper: bool = True
 
     def infer(self, x: Tensor, k: Param | None = None) -> Tensor:
+        require_kind("i", k)
         require(x.rank >= 2, f"the input must have rank 2 or more, not {x.rank}")
         return x.with_shape(x.shape)
 
@@ -213,7 +217,7 @@ class Compress(Movement):
     axis: int | None = None
 
     def infer(self, x: Tensor, condition: Tensor) -> Tensor:
-        require_rank(condition, "the condition", 1)
+        require_kind("b", condition)
         length = dims.product(x.shape) if self.axis is None else x.shape[normal_axis(self.axis, x.rank)]
         if isinstance(length, int) and condition.elements is not None:
             kept = condition.elements[:length]
@@ -226,7 +230,9 @@ class Compress(Movement):
         return x.with_shape(unknown_shape(1) if self.axis is None else None)
 
     def fold(self, x: Array, condition: Array) -> Array:
-        return np.compress(condition[: x.size if self.axis is None else x.shape[self.axis]], x, self.axis)
+        return np.compress(
+            condition.ravel()[: x.size if self.axis is None else x.shape[self.axis]], x, self.axis
+        )
 
 
 class NonZero(Op):

@@ -11,7 +11,7 @@ from ingest.ops import entries
 from ingest.ops.arithmetic import Binary, broadcast_dims
 from ingest.ops.base import Tensor
 from ingest.ops.elementwise import Pointwise
-from ingest.ops.rules import common_dtype
+from ingest.ops.rules import common_dtype, require_kind
 
 __all__ = [
     "And",
@@ -31,12 +31,15 @@ __all__ = [
 
 
 class _Predicate(Binary):
+    kinds = "b"
+
     def infer(self, a: Tensor, b: Tensor) -> Tensor:
-        common_dtype(a, b)
-        return Tensor(DType.BOOL, broadcast_dims(a, b))
+        return super().infer(a, b).with_dtype(DType.BOOL)
 
 
 class _Comparison(_Predicate):
+    kinds = "iuf"
+
     def on_integers(self, a: Dim, b: Dim) -> Dim:
         raise NotImplementedError
 
@@ -46,6 +49,7 @@ class _Comparison(_Predicate):
 
 class Equal(_Comparison):
     function = np.equal
+    kinds = "biufO"
 
     def on_integers(self, a: Dim, b: Dim) -> Dim:
         return dims.equal(a, b)
@@ -104,19 +108,23 @@ class Xor(_Predicate):
         return 1 - dims.equal(a, b)
 
 
-class BitwiseAnd(Binary):
+class _Bitwise(Binary):
+    kinds = "iu"
+
+
+class BitwiseAnd(_Bitwise):
     function = np.bitwise_and
 
 
-class BitwiseOr(Binary):
+class BitwiseOr(_Bitwise):
     function = np.bitwise_or
 
 
-class BitwiseXor(Binary):
+class BitwiseXor(_Bitwise):
     function = np.bitwise_xor
 
 
-class BitShift(Binary):
+class BitShift(_Bitwise):
     direction: Literal["LEFT", "RIGHT"]
 
     def fold(self, a: Array, b: Array) -> Any:
@@ -127,6 +135,7 @@ class BitShift(Binary):
 
 class Where(Pointwise):
     def infer(self, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        require_kind("b", condition)
         return Tensor(common_dtype(x, y), broadcast_dims(condition, x, y))
 
     def fold(self, condition: Array, x: Array, y: Array) -> Array:

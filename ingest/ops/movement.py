@@ -16,7 +16,7 @@ class Movement(SameDtype):
     data_inputs: ClassVar[tuple[int, ...]] = (0,)
 
     def elements(self, *inputs: Tensor | None) -> Any:
-        if all(inputs[i] is None or inputs[i].elements is None for i in self.data_inputs if i < len(inputs)):  # type: ignore[union-attr]
+        if not any(tensor and tensor.elements for i, tensor in enumerate(inputs) if i in self.data_inputs):
             return None
         arrays = [
             tensor and (tensor.symbolic() if index in self.data_inputs else known_array(tensor))
@@ -33,7 +33,7 @@ def known_ints(tensor: Tensor) -> tuple[int, ...]:
 
 
 def known_array(tensor: Tensor) -> Array:
-    return np.array(known_ints(tensor)).astype(np.int64).reshape(tensor.type.static_shape or ())
+    return np.array(known_ints(tensor), np.int64).reshape(tensor.type.static_shape or ())
 
 
 def as_size(entry: object, what: str) -> Dim:

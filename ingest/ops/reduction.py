@@ -11,7 +11,7 @@ from ingest.ir.dtypes import Array
 from ingest.ops.base import Draft, Op, Param, SameDtype, Tensor
 from ingest.ops.elementwise import Unary
 from ingest.ops.movement import as_size, known_ints
-from ingest.ops.rules import normal_axes, normal_axis, replaced, require, unknown_shape
+from ingest.ops.rules import normal_axes, normal_axis, replaced, require, require_kind, unknown_shape
 
 __all__ = [
     "ArgMax",
@@ -40,6 +40,8 @@ class _Reduce(SameDtype):
     noop_with_empty_axes: bool = False
 
     def infer(self, x: Tensor, axes: Param | None = None) -> Tensor:
+        require_kind("i", axes)
+        require_kind("biuf", x)
         if (given := () if axes is None else axes.ints()) is None:
             if self.keepdims:
                 return x.with_shape(1 if size == 1 else dims.unknown() for size in x.shape)
@@ -189,6 +191,8 @@ class TopK(Op):
     sorted: bool = True
 
     def infer(self, x: Tensor, k: Param) -> tuple[Tensor, Tensor]:
+        require_kind("iuf", x)
+        require_kind("i", k)
         require(k.size in (None, 1), f"k must have one element, not {k.size}")
         count = as_size(k.elements[0] if k.elements else None, "k")
         length = x.shape[normal_axis(self.axis, x.rank)]
@@ -219,6 +223,8 @@ class _Cumulative(SameDtype):
     reverse: bool = False
 
     def infer(self, x: Tensor, axis: Param) -> Tensor:
+        require_kind("iuf", x)
+        require_kind("i", axis)
         require(axis.size in (None, 1), f"axis must have one element, not {axis.size}")
         normal_axes(axis.ints() or (), x.rank)
         return x.with_shape(x.shape)

@@ -10,7 +10,7 @@ from ingest.ir.dtypes import Array
 from ingest.ops import legacy
 from ingest.ops.base import Draft, NotKnown, Op, Param, SameDtype, Tensor
 from ingest.ops.movement import Movement, as_size
-from ingest.ops.rules import broadcast_shapes, normal_axes, require, shaped, unknown_shape
+from ingest.ops.rules import broadcast_shapes, normal_axes, require, require_kind, shaped, unknown_shape
 
 __all__ = ["Expand", "Flatten", "Reshape", "Shape", "Size", "Squeeze", "Tile", "Transpose", "Unsqueeze"]
 
@@ -56,6 +56,7 @@ class Reshape(_View):
     allowzero: bool = False
 
     def infer(self, x: Tensor, shape: Param) -> Tensor:
+        require_kind("i", shape)
         target = [self._meant(entry, axis, x) for axis, entry in enumerate(shape.sizes())]
         require(target.count(-1) < 2, "the target shape has more than one -1")
         known = [size for size in target if size is not None and size != -1]
@@ -112,6 +113,7 @@ class _AxesView(_View):
 
 class Squeeze(_AxesView):
     def infer(self, x: Tensor, axes: Param | None = None) -> Tensor:
+        require_kind("i", axes)
         possible = [axis for axis, size in enumerate(x.shape) if not dims.differ(size, 1)]
         if axes is None or axes.size == 0:
             if any(x.shape[axis] != 1 for axis in possible):
@@ -131,6 +133,7 @@ class Squeeze(_AxesView):
 
 class Unsqueeze(_AxesView):
     def infer(self, x: Tensor, axes: Param) -> Tensor:
+        require_kind("i", axes)
         rank = x.rank + len(axes.entries())
         if (given := axes.ints()) is None:
             return x.with_shape((1,) * rank if x.size == 1 else unknown_shape(rank))
@@ -156,6 +159,7 @@ class Transpose(Movement):
 
 class Expand(Movement):
     def infer(self, x: Tensor, shape: Param) -> Tensor:
+        require_kind("i", shape)
         target = shape.sizes()
         own = ((1,) * len(target) + x.shape)[x.rank :]
         sizes = [
@@ -170,6 +174,7 @@ class Expand(Movement):
 
 class Tile(Movement):
     def infer(self, x: Tensor, repeats: Param) -> Tensor:
+        require_kind("i", repeats)
         counts = (None,) * x.rank if repeats.size is None else repeats.sizes()
         shape = shaped(x, "the input", len(counts))
         return x.with_shape(size * as_size(n, "a repeat") for size, n in zip(shape, counts, strict=True))

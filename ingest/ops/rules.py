@@ -18,6 +18,13 @@ def require_rank(tensor: Tensor, name: str, *ranks: int) -> None:
         raise InvalidNode(f"{name} must have rank {' or '.join(map(str, ranks))}, not {len(tensor.dims)}")
 
 
+def require_kind(kinds: str, *tensors: Tensor | None) -> None:
+    """Refuse a plain dtype that is of none of these NumPy kinds, such as "iu" for integers."""
+    for tensor in tensors:
+        if tensor is not None and tensor.dtype.is_native and tensor.dtype.numpy.kind not in kinds:
+            raise InvalidNode(f"an input has the dtype {tensor.dtype}, which it cannot take there")
+
+
 def shaped(tensor: Tensor, name: str, rank: int) -> Shape:
     """The shape of an input that must have this rank, with unknown dims if its rank is not known."""
     require_rank(tensor, name, rank)

@@ -17,6 +17,7 @@ from ingest.ops.rules import (
     normal_axis,
     replaced,
     require,
+    require_kind,
     same_shape,
     unknown_shape,
 )
@@ -30,8 +31,7 @@ _INT64_MAX = (1 << 63) - 1
 class Concat(Op):
     axis: int
 
-    def infer(self, first: Tensor, *rest: Tensor) -> Tensor:
-        inputs = (first, *rest)
+    def infer(self, *inputs: Tensor) -> Tensor:
         dtype = common_dtype(*inputs)
         shapes = [tensor.dims for tensor in inputs if tensor.dims is not None]
         # onnxruntime does not hold an empty input to the shape of the others.
@@ -65,6 +65,7 @@ class Split(Movement):
     num_outputs: int | None = None
 
     def infer(self, x: Tensor, split: Param | None = None) -> Any:
+        require_kind("i", split)
         length = x.shape[normal_axis(self.axis, x.rank)]
         if split is None:
             sizes = self._even(length)
@@ -95,10 +96,8 @@ class Split(Movement):
     @classmethod
     def upgrade(cls, node: Draft) -> None:
         count = len(node.wanted)
-        if node.opset >= 18:
-            stated = node.attributes.get("num_outputs", count)
-            require(stated == count, f"`num_outputs` is {stated}, but the node has {count} outputs")
-            return
+        stated = node.attributes.get("num_outputs", count)
+        require(stated == count, f"`num_outputs` is {stated}, but the node has {count} outputs")
         if node.opset < 2 and not node.input(1).is_omitted:
             node.set_input(1, legacy.emit(node, "Cast", node.input(1), to=DType.INT64))
         if node.opset < 13:
@@ -132,6 +131,7 @@ class Slice(Movement):
     def infer(
         self, x: Tensor, starts: Param, ends: Param, axes: Param | None = None, steps: Param | None = None
     ) -> Tensor:
+        require_kind("i", starts, ends, axes, steps)
         shape = list(x.shape)
         given = [tensor for tensor in (starts, ends, axes, steps) if tensor is not None]
         counts = {tensor.size for tensor in given} - {None}
@@ -187,6 +187,7 @@ class Pad(Movement):
     def infer(
         self, x: Tensor, pads: Param, constant_value: Param | None = None, axes: Param | None = None
     ) -> Tensor:
+        require_kind("i", pads, axes)
         if x.dims is None and axes is None:
             return x.with_shape(unknown_shape(len(pads.entries()) // 2))
         shape = list(x.shape)

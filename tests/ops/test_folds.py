@@ -27,18 +27,21 @@ REDUCTIONS = "Sum Prod Max Min Mean L1 L2 SumSquare"
         "Where([[True], [False]], [1.0, 2.0], 0.0)",
         "Clip([-2.0, 9.0], None, 6.0), Clip([1, 9], 7, 3), Clip([inf, -inf])",
         "Cast([-1.9, 2.9], to=INT64), Cast([300], to=3), Cast([0.0, nan, 0.1], to=BOOL), CastLike([1], 0.0)",
-        "Reshape(grid(2, 3), [0, -1, 1]), Flatten(grid(2, 3, 2), axis=2), Squeeze(grid(1, 3)), Transpose(grid(2, 3))",
+        "Reshape(grid(2, 3), [0, -1, 1]), Flatten(grid(2, 3, 2), axis=2), Squeeze(grid(1, 3))",
+        "Transpose(grid(2, 3))",
         "Expand(grid(3, 1), [2, 1, 2]), Tile(grid(2, 2), [2, 0]), Concat(grid(2, 1), grid(2, 2), axis=-1)",
         "Split(float32(grid(7)), num_outputs=3, outputs=3)",
         "Split(grid(2, 3), [0, 3], axis=1, outputs=2)",
         "Slice(grid(4, 5), [-1, 1], [MIN, 9], [1, 0], [-2, 2]), Slice(grid(4), [-9], [MIN], [0], [-1])",
-        "Slice(grid(4), [2], [MAX], [0], [-1]), Slice(grid(4), [3], [1]), Slice(grid(4), [0], [MAX], [0], [MAX])",
+        "Slice(grid(4), [2], [MAX], [0], [-1]), Slice(grid(4), [3], [1])",
+        "Slice(grid(4), [0], [MAX], [0], [MAX])",
         *(
             f"Pad(float32(grid(3, 4)), [1, 2, 0, 1], mode='{mode}')"
             for mode in ("constant", "edge", "reflect", "wrap")
         ),
         "Pad(grid(3, 4), [-1, 2], 9, [-1])",
-        "Gather(grid(3, 2), [[-1, 0]], axis=1), Gather([1.5, 2.5], 1), GatherElements(grid(3, 3), [[2, -1]], axis=1)",
+        "Gather(grid(3, 2), [[-1, 0]], axis=1), Gather([1.5, 2.5], 1)",
+        "GatherElements(grid(3, 3), [[2, -1]], axis=1)",
         "GatherND(grid(2, 3, 2), [[1, -1]]), GatherND(grid(2, 3, 2), [[2], [0]], batch_dims=1)",
         "ScatterElements(grid(2, 3), [[1, -1]], [[7, 8]], axis=1), ScatterND(grid(2, 2), [[-1]], [[7, 8]])",
         *(
@@ -46,9 +49,11 @@ REDUCTIONS = "Sum Prod Max Min Mean L1 L2 SumSquare"
             for r in ("add", "mul", "max", "min")
         ),
         "Trilu(grid(2, 3, 4), 1), Trilu(grid(3, 3), -1, upper=0), EyeLike(float32(grid(2, 3)), k=1)",
-        "NonZero(grid(2, 3)), Compress(grid(2, 3), [False, True]), Compress(grid(2, 3), [False, True], axis=1)",
+        "NonZero(grid(2, 3)), Compress(grid(2, 3), [False, True])",
+        "Compress(grid(2, 3), [False, True], axis=1)",
         "Range(10, 3, -3), Range(0.5, 3.0, 0.5), Range(3, 1, 1), Range(0, 500, 1)",
-        "ConstantOfShape([2, 0]), ConstantOfShape([], value=tensor([True])), ConstantOfShape([200], value=tensor([7]))",
+        "ConstantOfShape([2, 0]), ConstantOfShape([], value=tensor([True]))",
+        "ConstantOfShape([200], value=tensor([7]))",
         "OneHot([[0, -1, 5]], 3, [0.5, 2.0], axis=1)",
         *(f"Reduce{name}(float32(grid(2, 3, 2)), [0, -1])" for name in REDUCTIONS.split()),
         "ReduceSum(grid(2, 3), keepdims=0), ReduceProd(float32(grid(2, 0)), [1]), ReduceMax(3.0)",

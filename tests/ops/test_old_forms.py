@@ -16,9 +16,10 @@ DECLARATIONS = ["float[2,3,3] x", "float[N,C,W] x", "float[] x"]
     ("opset", "formula"),
     [
         (10, "Clip(x, max=6.0), Clip(x, min=-1.5), Clip(x)"),
+        (10, "Pad(x, pads=[0, 1, 0, 0, 0, 2], value=1.5)"),
         (
             10,
-            "Pad(x, pads=[0, 1, 0, 0, 0, 2], value=1.5), Pad(x, pads=[0, 0, 1, 0, 0, 1], mode='edge', value=3.0)",
+            "Pad(x, pads=[0, 0, 1, 0, 0, 1], mode='edge', value=3.0)",
         ),
         (11, "Split(x, outputs=2)"),
         (11, "Split(x, axis=-1, split=[1, 2], outputs=2)"),

@@ -42,7 +42,8 @@ def spelled(formula):
         "Squeeze(x, [0])",
         "Expand(v, Concat($n, [1], axis=0))",
         "Expand(v, $n)",
-        "Expand(v, Where(Equal(t := Concat($n, [-1], axis=0), -1), ConstantOfShape(Shape(t), value=tensor([1])), t))",
+        "Expand(v, Where(Equal(t := Concat($n, [-1], axis=0), -1),"
+        " ConstantOfShape(Shape(t), value=tensor([1])), t))",
         "Tile(x, Concat($m, [2], axis=0))",
         "Concat(x, x, Unsqueeze(v, [0]), axis=-2)",
         "Split(x, num_outputs=3, outputs=3)",
@@ -54,7 +55,8 @@ def spelled(formula):
         "Slice(x, int32([1, 0]), int32([2**31 - 1, -1]))",
         "Pad(x, [1, 0, 2, -1])",
         "Pad(x, Concat($n, $m, axis=0), None, [-1])",
-        "Pad(x, Reshape(Transpose(Slice(Reshape(Concat([1], $n, ConstantOfShape([2], value=tensor([0])), axis=0),"
+        "Pad(x, Reshape(Transpose(Slice(Reshape(Concat([1], $n,"
+        " ConstantOfShape([2], value=tensor([0])), axis=0),"
         " [-1, 2]), [-1], [MIN + 1], [0], [-1])), [-1]))",
         "CenterCropPad(x, $n, axes=[1])",
         "Gather(x, Cast(Sub(x, x), to=INT64), axis=1)",
