@@ -21,7 +21,7 @@ from ingest.registry.manifest import Outcome
 from ingest.registry.names import check_name
 from ingest.registry.publishing import publish
 from ingest.registry.registry import Registry
-from ingest.registry.staging import attempt, claim
+from ingest.registry.staging import claim, job_folder
 from ingest.store.batch import Batch
 from ingest.store.files import writing
 from ingest.wire.external import DataFiles
@@ -53,8 +53,8 @@ def ingest_model(
     check_name(name)
     registry.check()
     sources: list[Source] = []
-    with _blaming(sources), writing(registry.path), attempt(registry.path, job) as folder:
-        progress = _Progress(on_bytes)
+    folder, progress = job_folder(registry.path, job), _Progress(on_bytes)
+    with _blaming(sources), writing(registry.path):
         with Batch(registry.store, folder, compress=compress, on_read=progress.advance) as batch:
             if isinstance(source, Graph):
                 graph, document, documents = source, encode(source), {}

@@ -7,14 +7,14 @@ import msgspec
 from ingest.errors import Code, IngestError
 from ingest.registry.history import MANIFEST, History
 from ingest.registry.manifest import Manifest, encode_manifest
-from ingest.store.files import read_file, rename_if_absent, replace_file, sync, write_file
+from ingest.store.files import read_file, rename_if_absent, replace_file, sync, unique_name, write_file
 
 
 def publish(
     history: History, draft: Manifest, documents: dict[str, bytes], scratch: Path
 ) -> tuple[Manifest, bool]:
     """The latest version, which now has the draft's digest, and whether it is new."""
-    folder = scratch / "version"
+    folder = scratch / unique_name()
     while True:
         # One listing serves both questions: if it is out of date, the rename fails and they are asked again.
         numbers = history.numbers()

@@ -10,7 +10,7 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -19,7 +19,7 @@ from ingest.store.files import entries, read_file, unique_name, writing
 if TYPE_CHECKING:
     from ingest.registry.registry import Registry
 
-_STAGING, _LEASE, _CLAIMS, _COLLECTOR = "staging", "lease", "claims", "gc-"
+_STAGING, _LEASE, _CLAIMS, _COLLECTOR = "staging", "lease", "claims.", "gc-"
 
 
 class Staging:
@@ -94,26 +94,20 @@ def sweep(root: Path, *, dry_run: bool = False) -> Iterator[Path]:
                 os.close(lease) if dry_run else _discard(folder, lease)
 
 
-@contextmanager
-def attempt(root: Path, job: str) -> Iterator[Path]:
-    """A new folder within a job's, since a scheduler may run one job twice."""
-    folder = root.joinpath(_STAGING, job, unique_name())
-    folder.mkdir()
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+def job_folder(root: Path, job: str) -> Path:
+    """All that goes in it needs a unique name, since a scheduler may run one job twice."""
+    return root.joinpath(_STAGING, job)
 
 
 def claim(root: Path, folder: Path, digests: list[str]) -> None:
-    """From now on, and for as long as the attempt `folder` lasts, no collection takes these arrays.
+    """From now on, and for as long as the job's `folder` lasts, no collection takes these arrays.
 
     One that starts later reads the list. One that runs already takes an array by renaming it into its own
     folder, which fails once a file of that name is there.
     """
     if not digests:
         return
-    (folder / _CLAIMS).write_text("\n".join(digests))
+    (folder / (_CLAIMS + unique_name())).write_text("\n".join(digests))
     for job in entries(root / _STAGING):
         if job.startswith(_COLLECTOR):
             for digest in digests:
@@ -124,5 +118,5 @@ def claim(root: Path, folder: Path, digests: list[str]) -> None:
 def claimed(root: Path) -> set[str]:
     """The arrays that running ingestions are about to publish."""
     jobs = [job for job in _jobs(root) if not job.name.startswith(_COLLECTOR)]
-    lists = (read_file(job / name / _CLAIMS) for job in jobs for name in entries(job))
+    lists = (read_file(job / name) for job in jobs for name in entries(job) if name.startswith(_CLAIMS))
     return {digest for text in lists if text for digest in text.decode(errors="replace").split()}

@@ -7,7 +7,7 @@ from typing import Self
 
 from ingest.ir.data import Buffer, TensorData
 from ingest.store.arrays import Store
-from ingest.store.files import sync
+from ingest.store.files import sync, unique_name
 from ingest.store.layout import METADATA, Layout
 from ingest.store.writing import write_array
 
@@ -38,7 +38,7 @@ class Batch:
         self._abandoned = False
         self._digests: dict[Hashable, Future[str] | str] = {}
         self._tensors: dict[str, tuple[TensorData, Layout]] = {}
-        self._staged: dict[str, Layout] = {}
+        self._staged: dict[str, tuple[Path, Layout]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -71,13 +71,15 @@ class Batch:
         """Make every tensor a durable part of the store. Returns the number of bytes that this added."""
         digests = self.digests()
         sync(self._staged_paths())
-        entered = [digest for digest in self._staged if self._store.enter(digest, self._folder / digest)]
+        added = 0
+        for digest, (folder, layout) in self._staged.items():
+            if self._store.enter(digest, folder):
+                added += layout.file_bytes
         self._store.sync(digests)
-        return sum(self._staged[digest].file_bytes for digest in entered)
+        return added
 
     def _staged_paths(self) -> Iterable[Path]:
-        for digest, layout in self._staged.items():
-            folder = self._folder / digest
+        for folder, layout in self._staged.values():
             yield from (folder / layout.chunk_name, folder / METADATA, folder)
 
     def _take(self, data: TensorData) -> str:
@@ -96,9 +98,9 @@ class Batch:
 
     def _stage(self, digest: str) -> None:
         data, layout = self._tensors[digest]
-        self._staged[digest] = write_array(
-            self._folder / digest, layout, lambda: self._read(data), compress=self._compress
-        )
+        folder = self._folder / unique_name()
+        layout = write_array(folder, layout, lambda: self._read(data), compress=self._compress)
+        self._staged[digest] = folder, layout
 
     def _read(self, data: TensorData) -> Iterator[Buffer]:
         for chunk in data.chunks():
