@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-from ingest.ir import DType, Shape
+from ingest.ir import DType, Graph, Shape
 from ingest.ops.base import InvalidNode, Op, SameDtype, Tensor
 from ingest.ops.rules import require, require_rank, same_dim, shaped, unknown_shape
 
-__all__ = ["Attention", "LinearAttention", "RotaryEmbedding"]
+__all__ = ["Attention", "FlexAttention", "LinearAttention", "RotaryEmbedding"]
 
 
 def by_head(x: Tensor, name: str, heads: int | None) -> Shape:
@@ -55,6 +55,19 @@ class Attention(Op):
             v.with_shape((k_batch, kv_heads, keys, v_size)),
             q.with_shape((batch, heads, queries, keys)),
         )
+
+
+class FlexAttention(Op):
+    domain = "ai.onnx.preview"
+    pure = False  # its subgraphs may draw random numbers
+
+    scale: float | None = None
+    softmax_precision: DType | None = None
+    score_mod: Graph | None = None
+    prob_mod: Graph | None = None
+
+    def infer(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return q.with_shape((*shaped(q, "Q", 4)[:3], shaped(v, "V", 4)[3]))
 
 
 class LinearAttention(Op):

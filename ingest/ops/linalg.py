@@ -32,6 +32,13 @@ def swapped(shape: Shape, swap: bool) -> Shape:
     return shape[:-2] + shape[-2:][::-1] if swap else shape
 
 
+def _settle_transposes(node: Draft) -> None:
+    """Any number but 0 asks for a transpose."""
+    for name in ("transA", "transB"):
+        if isinstance(node.attributes.get(name), int):
+            node.attributes[name] = node.attributes[name] != 0
+
+
 def _widened(x: Array) -> Array:
     """Runtimes add up half floats in single precision."""
     return x.astype(np.float32) if x.dtype == np.float16 else x
@@ -100,6 +107,7 @@ class Gemm(SameDtype):
 
     @classmethod
     def upgrade(cls, node: Draft) -> Sequence[Value] | None:
+        _settle_transposes(node)
         node.attributes.pop("broadcast", None)
         if node.opset < 29:
             rank = node.input(0).rank
@@ -118,6 +126,11 @@ class GroupedMatMul(SameDtype):
         return x.with_shape(
             (same_dim(rows, tokens, "the rows of the input and the indices"), selections, columns)
         )
+
+    @classmethod
+    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
+        _settle_transposes(node)
+        return None
 
 
 class Det(SameDtype):

@@ -133,6 +133,16 @@ class BatchNormalization(Op):
             outputs = [_shaped_like(emit, y, node.input(min(index, 1))) for index, y in enumerate(outputs)]
         return (outputs + [OMITTED] * len(node.wanted))[: len(node.wanted)]
 
+    def lower(self, node: Draft) -> Sequence[Value] | None:
+        """A node that trains must name all three outputs, used or not."""
+        if not self.training_mode:
+            return None
+        # onnxruntime updates the running statistics in place, so they share no constant with another input.
+        for index in (3, 4):
+            if (data := node.inputs[index].data) is not None:
+                node.inputs[index] = node.emit.constant(data)
+        return None if sum(node.wanted) == 3 else node.emit.add_many(self, node.inputs, 3)
+
 
 def _saved_statistics(node: Draft, x: Value) -> list[Value]:
     """A batch's mean per channel and, as in onnxruntime, its inverse standard deviation."""

@@ -12,6 +12,7 @@ ROWS = [
     ),
     Row(10, "uint8[B,N,3] a, uint8[3,2] b", "y = MatMulInteger(a, b)"),
     Row(7, "float[3,N] a, float[M,3] b, float[1] c", "y = Gemm<transA=1, transB=1, alpha=2.0>(a, b, c)"),
+    Row(13, "float[N,3] a", "y = Gemm<transB=2>(a, a)"),
     Row(13, "float[N,3,3] x", "y = Det(x)"),
     *(
         Row(12, "float[A,N,3] a, float[B,3,M] b", f'y = Einsum<equation="{equation}">(a, b)', sizes=NOT_EMPTY)

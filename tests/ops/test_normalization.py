@@ -73,6 +73,13 @@ def test_batch_normalization_per_activation():
     assert y.tolist() == [[[1, 2], [3, 4]]]
 
 
+def test_a_training_batch_normalization_is_exported_with_all_its_outputs():
+    body = "y = BatchNormalization<training_mode=1>(x, s, s, s, s)"
+    row = Row(15, "float[2,1] x", body, "float[1] s = {1}")
+    (y,) = exported_outputs(row, x=np.array([[1], [3]], np.float32))
+    np.testing.assert_allclose(y, [[0], [2]], atol=1e-4)
+
+
 def test_the_first_group_normalization_scales_whole_groups():
     row = Row(
         18,
