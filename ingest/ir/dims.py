@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache, reduce
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Literal, TypeAlias
 
 from ingest.ir.expr import Dim, Expr, bounds, intern, sort_key
@@ -19,6 +19,7 @@ Terms: TypeAlias = dict[tuple[Expr, ...], int]
 _LARGEST_EXPANSION = 128  # a larger product stays in factors
 _MOST_QUOTIENT_TERMS = 32
 _PROOF_DEPTH = 4
+_MOST_CASES = 8  # the arguments of a wider minimum, maximum or broadcast are not compared
 _placeholders = itertools.count()
 _remembered = lru_cache(maxsize=1 << 14)
 
@@ -77,6 +78,10 @@ def _polynomial(terms: Terms) -> Dim:
 def content(dim: Dim) -> int:
     """The greatest integer that divides every term of `dim`."""
     return math.gcd(*_terms(dim).values())
+
+
+def largest_coefficient(dim: Dim) -> int:
+    return max(map(abs, _terms(dim).values()))
 
 
 def total(parts: Iterable[Dim]) -> Dim:
@@ -244,7 +249,7 @@ def _never_negative(dim: Dim, depth: int) -> bool:
     # The largest atom goes first, since it may hold the others.
     atom, scale = max(atoms, key=lambda term: (term[0].size, term[0].key))
     rest = dim - scale * atom
-    if atom.kind in ("min", "max", "broadcast"):
+    if atom.kind in ("min", "max", "broadcast") and len(atom.args) <= _MOST_CASES:
         one_suffices = atom.kind == ("max" if scale > 0 else "min")
         cases = (_never_negative(rest + scale * arg, depth - 1) for arg in atom.args)
         return any(cases) if one_suffices else all(cases)
@@ -262,6 +267,8 @@ def _flattened(kind: str, parts: Iterable[Dim]) -> list[Dim]:
 
 def _pruned(parts: list[Dim], covers: Callable[[Dim, Dim], bool]) -> list[Dim]:
     """`parts` without those that another one makes needless."""
+    if len(parts) > _MOST_CASES:
+        return parts
     kept: list[Dim] = []
     for part in parts:
         if not any(covers(other, part) for other in kept):
@@ -276,20 +283,51 @@ def _extreme(kind: Literal["min", "max"], a: Dim, b: Dim) -> Dim:
 
     if covers(a, b) or covers(b, a):
         return a if covers(a, b) else b
-    kept = _pruned(_flattened(kind, (a, b)), covers)
+    forms = [
+        _pruned(_flattened(kind, parts), covers) for parts in ((a, b), _cases(kind, a) + _cases(kind, b))
+    ]
+    kept = min(forms, key=lambda parts: sum(part.size if isinstance(part, Expr) else 1 for part in parts))
     return kept[0] if len(kept) == 1 else intern(kind, tuple(kept))
 
 
+def _cases(kind: Literal["min", "max"], dim: Dim) -> list[Dim]:
+    """Dims of which `dim` is the minimum or maximum: `max(a, b) - 1` is that of `a - 1` and `b - 1`."""
+    for factors, scale in _terms(dim).items():
+        if len(factors) != 1:
+            continue
+        atom = factors[0]
+        inner = kind if scale > 0 else "min" if kind == "max" else "max"
+        cases: Sequence[Dim] = ()
+        if atom.kind == inner:
+            cases = atom.args
+        elif atom.kind == "//" and isinstance(atom.args[1], int):
+            cases = [case // atom.args[1] for case in _cases(inner, atom.args[0])]
+        if 1 < len(cases) <= _MOST_CASES:
+            return [dim + scale * (case - atom) for case in cases]
+    return [dim]
+
+
+def _in_halves(combine: Callable[[Dim, Dim], Dim], parts: Sequence[Dim]) -> Dim:
+    """Like `reduce`, which would copy an ever longer result for each part."""
+    if not (middle := len(parts) // 2):
+        return parts[0]
+    return combine(_in_halves(combine, parts[:middle]), _in_halves(combine, parts[middle:]))
+
+
 def minimum(*parts: Dim) -> Dim:
-    return reduce(lambda a, b: _extreme("min", a, b), parts)
+    return _in_halves(partial(_extreme, "min"), parts)
 
 
 def maximum(*parts: Dim) -> Dim:
-    return reduce(lambda a, b: _extreme("max", a, b), parts)
+    return _in_halves(partial(_extreme, "max"), parts)
 
 
-def broadcast(a: Dim, b: Dim) -> Dim:
-    """The size that `a` and `b` broadcast to, given that they do. Raises ValueError if they cannot."""
+def broadcast(*sizes: Dim) -> Dim:
+    """The size that these broadcast to, given that they do. Raises ValueError if they cannot."""
+    return _in_halves(_broadcast_pair, sizes)
+
+
+def _broadcast_pair(a: Dim, b: Dim) -> Dim:
     if a == b or b == 1:
         return a
     if a == 1:
@@ -328,7 +366,7 @@ _COMBINE: dict[str, Callable[[list[Dim]], Dim]] = {
     "%": lambda args: args[0] % args[1],
     "min": lambda args: minimum(*args),
     "max": lambda args: maximum(*args),
-    "broadcast": lambda args: reduce(broadcast, args),
+    "broadcast": lambda args: broadcast(*args),
 }
 
 

@@ -92,7 +92,10 @@ def intern(kind: Kind, args: tuple[Any, ...]) -> Expr:
     else:
         inner = [arg for arg in args if isinstance(arg, Expr)]
         expr.low, expr.high = _BOUNDS[kind]([bounds(arg) for arg in args])
-        expr.size = len(args) - len(inner) + sum(arg.size for arg in inner)
+        # A long integer counts as several parts, so that a limit on the size also limits coefficients.
+        expr.size = sum(
+            arg.size if isinstance(arg, Expr) else 1 + int(arg).bit_length() // 64 for arg in args
+        )
         expr.leaves = frozenset().union(*(arg.leaves for arg in inner))
         expr.key = f"{kind}({','.join(map(sort_key, args))})"
     with _interning:

@@ -18,6 +18,7 @@ from ingest.ops.rules import broadcast_shapes, common_dtype, require_kind
 __all__ = ["Add", "Div", "Max", "Mean", "Min", "Mod", "Mul", "Pow", "Sub", "Sum"]
 
 _FLOAT64_INTEGERS = 1 << 53
+_NEAR_OVERFLOW = 1 << 48
 _LARGEST_POWER = 4
 
 
@@ -58,11 +59,16 @@ class Binary(Pointwise):
                 node.set_input(1, legacy.aligned_at(node, axis))
 
 
+def _unless_wrapped(result: Dim) -> Dim | None:
+    """Sizes are taken to fit, but not once they are combined with a number near the limit of int64."""
+    return None if dims.largest_coefficient(result) >= _NEAR_OVERFLOW else result
+
+
 class Add(Binary):
     function = np.add
 
-    def on_integers(self, a: Dim, b: Dim) -> Dim:
-        return a + b
+    def on_integers(self, a: Dim, b: Dim) -> Dim | None:
+        return _unless_wrapped(a + b)
 
     def on_floats(self, a: Element, b: Element) -> Element:
         return entries.aligned(operator.add, a, b)
@@ -71,8 +77,8 @@ class Add(Binary):
 class Sub(Binary):
     function = np.subtract
 
-    def on_integers(self, a: Dim, b: Dim) -> Dim:
-        return a - b
+    def on_integers(self, a: Dim, b: Dim) -> Dim | None:
+        return _unless_wrapped(a - b)
 
     def on_floats(self, a: Element, b: Element) -> Element:
         return entries.aligned(operator.sub, a, b)
@@ -81,8 +87,8 @@ class Sub(Binary):
 class Mul(Binary):
     function = np.multiply
 
-    def on_integers(self, a: Dim, b: Dim) -> Dim:
-        return a * b
+    def on_integers(self, a: Dim, b: Dim) -> Dim | None:
+        return _unless_wrapped(a * b)
 
     def on_floats(self, a: Element, b: Element) -> Element:
         return entries.float_product(a, b)
@@ -147,7 +153,7 @@ class Pow(Binary):
 
 class _Variadic(Pointwise):
     function: ClassVar[np.ufunc]
-    combine: ClassVar[Callable[[Dim, Dim], Dim]]
+    combine: ClassVar[Callable[..., Dim]]
 
     def infer(self, *inputs: Tensor) -> Tensor:
         require_kind("iuf", *inputs)
@@ -162,7 +168,7 @@ class _Variadic(Pointwise):
         if dtype.is_float:
             result = reduce(lambda a, b: entries.aligned(combine, a, b), operands)
         else:
-            result = None if None in operands else reduce(combine, operands)
+            result = None if None in operands else combine(*operands)
         return result
 
 
@@ -178,7 +184,10 @@ class Min(_Variadic):
 
 class Sum(_Variadic):
     function = np.add
-    combine = operator.add
+
+    @staticmethod
+    def combine(*parts: Dim) -> Dim:
+        return dims.total(parts)
 
 
 class Mean(_Variadic):

@@ -5,10 +5,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ingest.ir import Dim, DType, Value, dims
+from ingest.ir import Dim, DType, Expr, Value, dims
 from ingest.ir.dtypes import Array
 from ingest.ops import catalog
 from ingest.ops.base import Draft, NotKnown, Op, Param, SameDtype, Tensor
+from ingest.ops.casting import Cast
 from ingest.ops.movement import Movement
 from ingest.ops.rules import (
     common_dtype,
@@ -97,7 +98,7 @@ class GatherND(Movement):
         )
         if not indices.shape[-1] or x.shape[:batch] != indices.shape[:batch] or not _in_range(index, x.shape):
             return None
-        return x[(*index, ...)]
+        return np.asarray(x[index], x.dtype)
 
 
 class _Scatter(Movement):
@@ -205,12 +206,14 @@ class ReverseSequence(SameDtype):
         return x.with_shape(x.shape)
 
 
-def _count_nonzero(x: Tensor) -> Dim:
+def _count_nonzero(x: Tensor, length: Dim | None = None) -> Dim:
+    """How many elements are not zero, among the first `length` if that is given."""
     if x.size == 0:
         return 0
-    if x.elements is None or not all(isinstance(entry, int | float) for entry in x.elements):
+    if x.elements is None or None in (flags := Cast(to=DType.BOOL).elements(x)):
         return dims.unknown()
-    return sum(entry != 0 for entry in x.elements)
+    known = [(index, flag) for index, flag in enumerate(flags) if isinstance(flag, int | Expr)]
+    return dims.total(flag if length is None else flag * dims.less(index, length) for index, flag in known)
 
 
 class Compress(Movement):
@@ -219,11 +222,7 @@ class Compress(Movement):
     def infer(self, x: Tensor, condition: Tensor) -> Tensor:
         require_kind("b", condition)
         length = dims.product(x.shape) if self.axis is None else x.shape[normal_axis(self.axis, x.rank)]
-        if isinstance(length, int) and condition.elements is not None:
-            kept = condition.elements[:length]
-            count = _count_nonzero(Tensor(condition.dtype, (len(kept),), kept))
-        else:
-            count = dims.unknown()  # what a condition holds past the end of the axis is ignored
+        count = _count_nonzero(condition, length)
         return x.with_shape((count,) if self.axis is None else replaced(x.shape, self.axis, count))
 
     def unranked(self, x: Tensor, condition: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Small checks and shape rules that operator families share."""
 
 from collections.abc import Iterable
-from functools import reduce
 
 from ingest.ir import Dim, DType, Expr, Shape, dims
 from ingest.ops.base import InvalidNode, Tensor
@@ -86,7 +85,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
     try:
-        return tuple(reduce(dims.broadcast, sizes) for sizes in zip(*padded, strict=True))
+        return tuple(dims.broadcast(*sizes) for sizes in zip(*padded, strict=True))
     except ValueError:
         listed = " and ".join(str(list(shape)) for shape in shapes)
         raise InvalidNode(f"the shapes {listed} do not broadcast") from None

@@ -58,7 +58,8 @@ class Folder:
         ):
             return None
         read = [data.nbytes for data in given]
-        written = [math.prod(shape) * dtype.bits // 8 for dtype, shape in results]
+        # An empty result can be as costly to work out as its other dims are long.
+        written = [math.prod(filter(None, shape)) * dtype.bits // 8 for dtype, shape in results]
         name = "fold" if max(read + written) <= INLINE_BYTES else "fold-large"
         cost = sum(size for size in written if size > INLINE_BYTES)
         affordable = sum(read) <= MOST_INPUT_BYTES and cost <= min(

@@ -142,6 +142,9 @@ def test_a_pickled_dim_is_the_same_object(seed):
         (dims.minimum(A, A + 1), A),
         (dims.maximum(A // 2, A), A),
         (dims.maximum(dims.minimum(A, 512), 0), dims.minimum(A, 512)),
+        (dims.maximum(dims.maximum(A - 1, 0) - 1, 0), dims.maximum(A - 2, 0)),
+        (dims.maximum(dims.maximum(A - 2, 0) // 2 - 1, 0), dims.maximum(A // 2 - 2, 0)),
+        (dims.maximum(A - dims.minimum(A, 3) - 1, 0), dims.maximum(A - 4, 0)),
         (dims.broadcast(A, dims.minimum(A, 512)), A),
         (dims.broadcast(dims.broadcast(A, B), A), dims.broadcast(B, A)),
         (dims.broadcast(2 * A, B), 2 * A),
@@ -175,6 +178,12 @@ def test_a_product_of_many_sums_stays_small():
     product = dims.product(symbol + 1 for symbol in symbols)
     assert product.size < 500
     assert dims.evaluate(product, {str(symbol): 1 for symbol in symbols}) == 2**30
+
+
+def test_hundreds_of_sizes_combine():
+    sizes = {f"s{index}": index % 2 for index in range(300)}
+    for combine, expected in ((dims.broadcast, 0), (dims.minimum, 0), (dims.maximum, 1)):
+        assert dims.evaluate(combine(*map(dims.symbol, sizes)), sizes) == expected
 
 
 def test_huge_coefficients_keep_their_bounds():

@@ -72,6 +72,7 @@ def test_folds_as_onnxruntime_computes(formula):
     "formula",
     [
         "Div([1], [0])",
+        "ConstantOfShape([MAX, 0])",
         "Div([MIN], [-1])",
         "Mod([1], [0])",
         "Pow([3], [50])",
@@ -86,5 +87,5 @@ def test_folds_as_onnxruntime_computes(formula):
         "Pad([1.0, 2.0], [3, 0], mode='reflect')",
     ],
 )
-def test_an_undefined_result_is_left_to_the_runtime(formula):
+def test_an_undefined_or_costly_result_is_left_to_the_runtime(formula):
     assert folded(parse("", formula).outputs[0]) is None

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from ingest import ops
-from tests.support.formulas import build, exported, parse, run
+from tests.support.formulas import build, parse
+from tests.support.judge import run
+from tests.support.models import round_trip
 
 X = np.linspace(-6, 9, 18, dtype=np.float32).reshape(2, 3, 3)
 SLOPES = np.float32([1, 2, 3])
@@ -36,7 +38,7 @@ DECLARATIONS = ["float[2,3,3] x", "float[N,C,W] x", "float[] x"]
 )
 def test_as_onnxruntime_runs_the_old_form(inputs, opset, formula):
     model = build(inputs, formula, opset)
-    for found, expected in zip(run(exported(model), {"x": X}), run(model, {"x": X}), strict=True):
+    for found, expected in zip(run(round_trip(model), {"x": X}), run(model, {"x": X}), strict=True):
         np.testing.assert_array_equal(found, expected, strict=True)
 
 
@@ -63,7 +65,7 @@ def test_as_onnxruntime_runs_the_old_form(inputs, opset, formula):
     ],
 )
 def test_as_numpy_computes_the_old_form(inputs, opset, formula, expected):
-    (found,) = run(exported(build(inputs, formula, opset)), {"x": X})
+    (found,) = run(round_trip(build(inputs, formula, opset)), {"x": X})
     np.testing.assert_allclose(found, expected, rtol=1e-6, strict=True)
 
 
@@ -79,5 +81,5 @@ def test_the_value_of_a_pad_takes_the_dtype_of_the_data():
 
 
 def test_an_old_clip_holds_doubles_to_the_range_of_float32():
-    (found,) = run(exported(build("double[2] x", "Clip(x, min=0.0)", 10)), {"x": np.array([-1, 1e300])})
+    (found,) = run(round_trip(build("double[2] x", "Clip(x, min=0.0)", 10)), {"x": np.array([-1, 1e300])})
     assert found.tolist() == [0, np.finfo(np.float32).max]

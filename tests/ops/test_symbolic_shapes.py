@@ -79,6 +79,8 @@ def spelled(formula):
         "ArgMax(x, axis=1)",
         "TopK(x, Min($m, 2), outputs=2)",
         "Unique(x, outputs=4)[2]",
+        "Compress(x, [True, False, True], axis=1)",
+        "NonZero(Shape(x))",
         "Compress(grid(3, 2), [True, False, True], axis=0)",
     ],
 )
@@ -149,6 +151,8 @@ def test_elements(formula):
         "Cast(Cast($N, to=2), to=INT64)",
         "Cast(Cast(Add($N, 2**40), to=INT32), to=INT64)",
         "Cast(Cast(Add($N, 2**30), to=FLOAT), to=INT64)",
+        "Add($N, MAX)",
+        "Mul(Mul($N, 2**40), 2**40)",
         "Cast(ReduceSum(v, keepdims=0), to=INT64)",
     ],
 )

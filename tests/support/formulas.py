@@ -5,18 +5,13 @@ A literal is a constant: int64, float32 or bool, or of the dtype that wraps it, 
 """
 
 import itertools
-import os
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 from onnx import helper, numpy_helper
 
-import ingest
-from ingest.export import stream_onnx
 from ingest.ir import dims
+from tests.support import judge, models
 
 SIZES = (0, 1, 2, 3, 7, 12)
 _NAMES = {name: getattr(np, name) for name in ("int8", "uint8", "int32", "uint32", "float32")} | {
@@ -66,20 +61,12 @@ def build(inputs, formula, opset=21):
 
 
 def parse(inputs, formula, opset=21):
-    return ingest.parse(build(inputs, formula, opset).SerializeToString())
-
-
-def _session(model):
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 4
-    options.intra_op_num_threads = 1
-    return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return models.parse(build(inputs, formula, opset))
 
 
 def _runs(model):
     """The sizes and outputs of each run that onnxruntime accepts, over all small sizes of the symbols."""
-    session = _session(model)
+    session = judge.session(model)
     kinds = {value.name: value.type.tensor_type for value in model.graph.input}
     names = sorted({dim.dim_param for kind in kinds.values() for dim in kind.shape.dim} - {""})
     runs = []
@@ -103,7 +90,7 @@ def _runs(model):
 def check_shapes(inputs, formula):
     """Every output is resolved, and has the inferred type at all sizes."""
     model = build(inputs, formula)
-    outputs = ingest.parse(model.SerializeToString()).outputs
+    outputs = models.parse(model).outputs
     for sizes, results in _runs(model):
         for value, result in zip(outputs, results, strict=True):
             assert value.dtype.numpy == result.dtype
@@ -113,7 +100,7 @@ def check_shapes(inputs, formula):
 def check_elements(inputs, formula):
     """Every element of the output is known, and right at all sizes."""
     model = build(inputs, formula)
-    (value,) = ingest.parse(model.SerializeToString()).outputs
+    (value,) = models.parse(model).outputs
     assert None not in (value.elements or [None])
     for sizes, (result,) in _runs(model):
         assert [dims.evaluate(entry, sizes) for entry in value.elements] == result.ravel().tolist(), sizes
@@ -126,20 +113,11 @@ def folded(value):
     return value.numpy() if value.is_constant else None
 
 
-def run(model, feed):
-    return _session(model).run(None, feed)
-
-
-def exported(model):
-    _, chunks = stream_onnx(ingest.parse(model.SerializeToString()))
-    return onnx.load_from_string(b"".join(bytes(chunk) for chunk in chunks))
-
-
 def check_fold(formula):
     """The formula folds to what onnxruntime computes."""
     model = build("", formula)
-    results = run(model, {})
-    for value, result in zip(ingest.parse(model.SerializeToString()).outputs, results, strict=True):
+    results = judge.run(model, {})
+    for value, result in zip(models.parse(model).outputs, results, strict=True):
         found = folded(value)
         assert found is not None, f"{value} is not folded"
         if result.dtype.kind == "f":
