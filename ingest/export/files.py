@@ -59,7 +59,7 @@ def linked_onnx(graph: Graph, locate: Locator) -> bytes:
 
 
 def write_onnx(graph: Graph, path: str | os.PathLike[str], *, single_file: bool = False) -> None:
-    """Write the model to `path`, and large weights to `path.data`. A failure leaves older files as they were."""
+    """Write the model to `path`, and large weights to `path.data`. A failure leaves older files alone."""
     path = Path(path)
     data_file = _DataFile(f"{path.name}.data")
     embeds = single_file or sum(data.nbytes for _, data in summarize(graph).weights) <= EMBEDDED_BYTES

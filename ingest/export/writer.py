@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from ingest.export.lowering import Lowering
 from ingest.export.rope import Rope
 from ingest.export.types import TypeWriter
 from ingest.export.versions import LOWEST_OPSET, NodeForm, lowest_ir_version, lowest_opsets
@@ -12,8 +13,6 @@ from ingest.ir import OMITTED, Attribute, DType, Expr, Graph, Node, SparseData, 
 from ingest.ir.data import INLINE_BYTES, decode_strings, to_bytes
 from ingest.ir.expr import is_plain_name
 from ingest.ir.names import Names
-from ingest.ops.base import Draft, Op
-from ingest.phases.inference import Builder, stand_in
 from ingest.wire.proto import (
     AttributeProto,
     GraphProto,
@@ -68,9 +67,8 @@ class _Writer:
         symbols = frozenset(name for dim in sizes if isinstance(dim, Expr) for _, name in dim.leaves)
         self.types = TypeWriter(bracket_names=not all(map(is_plain_name, symbols)))
         self.forms: set[NodeForm] = set()
-        self._opsets = opsets
         self._locate = locate
-        self._lowering = Builder(path="x", taken_symbols=symbols)
+        self._lowering = Lowering(opsets, symbols)
         self._names: dict[Value, str] = {OMITTED: ""}
         self._value_names = Names([""])
         self._node_names = Names()
@@ -80,7 +78,7 @@ class _Writer:
             self._name(value)
         rope = Rope(GraphProto(name=graph.name or "graph", doc_string=graph.doc or None).SerializeToString())
         for node in graph.nodes:
-            self._node(rope, node)
+            self._node(rope, node, bool(graph.fault))
         for value in (*graph.inputs, *graph.constants):
             self._initializer(rope, value)
         for number, values in (
@@ -103,46 +101,17 @@ class _Writer:
         if (data := value.data or value.default) is not None:
             rope.add_field(GraphProto.INITIALIZER_FIELD_NUMBER, self._tensor(data, self._name(value)))
 
-    def _node(self, rope: Rope, node: Node) -> None:
-        op = node.op
-        if not isinstance(op, Op) or type(op).lower is Op.lower:
-            self._plain_node(rope, node, op.attributes(), node.inputs)
+    def _node(self, rope: Rope, node: Node, in_faulty_branch: bool = False) -> None:
+        if (lowered := self._lowering.lower(node, in_faulty_branch)) is None:
+            self._plain_node(rope, node, node.op.attributes(), node.inputs)
             return
-        # Lowering works on stand-ins, which leaves the caller's graph as it is.
-        inputs = [value if value is OMITTED else stand_in(value, value.name) for value in node.inputs]
-        self._names.update(zip(inputs, map(self._name, node.inputs), strict=True))
-        kinds = {attribute.name: attribute.kind for attribute in op.attributes()}
-        builder = self._lowering
-        builder.hint, builder.nodes = next(filter(None, map(self._name, node.outputs)), ""), []
-        given = {attribute.name: attribute.value for attribute in op.attributes()}
-        wanted = [value is not OMITTED for value in node.outputs]
-        draft = Draft(self._opsets.get(op.domain, self._opsets[""]), given, inputs, wanted, builder)
-        results = op.lower(draft)
-        for result, output in zip(results or (), node.outputs, strict=False):
-            if output is not OMITTED:
-                final = (
-                    builder.copy(result, "") if result.producer is None or result in self._names else result
-                )
-                final.type, final.is_output, self._names[final] = (
-                    output.type,
-                    output.is_output,
-                    self._name(output),
-                )
-        steps = builder.nodes
-        used = [*(value for step in steps for value in step.inputs), *(() if results else draft.inputs)]
-        for value in used:
-            if value not in self._names and value.data is not None:
-                self._initializer(rope, value)
-        if results and steps:
-            steps[-1].name = node.name
-        for step in steps:
+        self._names.update((new, self._name(old)) for new, old in lowered.aliases.items())
+        for value in lowered.constants:
+            self._initializer(rope, value)
+        for step in lowered.steps:
             self._node(rope, step)
-        if results is None:
-            attributes = [
-                Attribute(name, kinds.get(name) or _kind_of(value), value)
-                for name, value in draft.attributes.items()
-            ]
-            self._plain_node(rope, node, attributes, draft.inputs)
+        if lowered.remains is not None:
+            self._plain_node(rope, node, *lowered.remains)
 
     def _plain_node(
         self, rope: Rope, node: Node, attributes: list[Attribute], inputs: Sequence[Value]
@@ -218,10 +187,3 @@ class _Writer:
             TensorProto.RAW_DATA_FIELD_NUMBER, data if data.nbytes > INLINE_BYTES else data.tobytes()
         )
         return rope
-
-
-def _kind_of(value: Any) -> str:
-    """The kind of an attribute that only an older form has."""
-    if isinstance(value, tuple):
-        return f"{_kind_of(value[0] if value else 0)}s"
-    return "float" if isinstance(value, float) else "string" if isinstance(value, str) else "int"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ingest.ir import DType, SparseData, TensorData, Value
+from ingest.ir import DType, SparseData, TensorData, Type, Value
 from ingest.ir.dtypes import Array
 from ingest.ops.base import Draft, Fact, Op, Tensor
 from ingest.ops.catalog import configure
@@ -37,7 +37,7 @@ class Constant(Op):
 
 
 class Identity(Op):
-    def infer(self, input: Fact) -> Fact:
+    def infer(self, input: Tensor | Type) -> Fact:
         return input
 
     def elements(self, input: Any) -> Array | None:

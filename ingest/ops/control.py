@@ -64,7 +64,7 @@ class Loop(Op):
     body: Graph
 
     def infer(
-        self, M: Tensor | None = None, cond: Tensor | None = None, *v_initial: Fact
+        self, M: Tensor | None = None, cond: Tensor | None = None, *v_initial: Tensor | Type
     ) -> tuple[Fact, ...]:
         _check_runs(self.body)
         outside = without_locals(self.body, (M, *v_initial))
@@ -203,7 +203,7 @@ def _scan_batches(node: Draft, body: Body, scanned: int) -> Sequence[Value]:
 class SequenceMap(Op):
     body: Graph
 
-    def infer(self, input_sequence: SequenceType, *additional_inputs: Fact) -> tuple[Type, ...]:
+    def infer(self, input_sequence: SequenceType, *additional_inputs: Tensor | Type) -> tuple[Type, ...]:
         _check_runs(self.body)
         return tuple(SequenceType(value.type, input_sequence.length) for value in self.body.outputs)
 

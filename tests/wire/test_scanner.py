@@ -1,0 +1,160 @@
+import gzip
+import io
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import ingest
+from ingest.wire.model import read_model, scan
+from ingest.wire.sources import BytesSource
+from ingest.wire.stream import spool
+from tests.support.encodings import field
+from tests.support.judge import assert_faithful
+from tests.support.models import model, refusal
+
+WEIGHT = np.arange(100_000, dtype=np.float32)
+
+
+class CountingSource(BytesSource):
+    count = 0
+
+    def read(self, offset, length):
+        content = super().read(offset, length)
+        self.count += len(content)
+        return content
+
+
+def weights_everywhere(weight=WEIGHT):
+    proto = model(
+        """g (bool c) => (float[N] y) {
+            k = Constant<value = float {0}>()
+            f = local.F()
+            b = If(c) <then_branch = t () => (float[N] r) { r = Neg(inner) },
+                       else_branch = e () => (float[N] s) { s = Neg(w) }>
+            y = Sum(w, k, f, b)
+        }
+        <domain: "local", opset_import: ["": 21]> F () => (z) { z = Constant<value = float {0}>() }""",
+        domains={"local": 1},
+        w=weight,
+    )
+    proto.graph.node[0].attribute[0].t.CopyFrom(helper.make_tensor("", 1, weight.shape, weight + 1))
+    proto.graph.node[2].attribute[0].g.initializer.append(numpy_helper.from_array(weight + 2, "inner"))
+    proto.functions[0].node[0].attribute[0].t.CopyFrom(numpy_helper.from_array(weight + 3))
+    return proto
+
+
+def test_weights_are_skipped_wherever_they_are():
+    source = CountingSource(weights_everywhere(np.arange(1 << 20, dtype=np.float32)).SerializeToString())
+    scanned = read_model(source, ingest.Options())
+    assert sorted(tensor.key for tensor in scanned.tensors) == ["@0", "@1", "@2", "@3"]
+    assert scanned.skeleton.ByteSize() < 1000
+    assert source.count < source.size / 20
+    assert sorted(tensor.numpy()[0] for tensor in scanned.tensors) == [0, 1, 2, 3]
+
+
+def test_skipped_weights_reach_the_export():
+    assert_faithful(weights_everywhere(), {"c": np.array(True)}, {"c": np.array(False)})
+
+
+def test_fields_come_in_any_order_and_a_graph_in_parts():
+    proto = model("g (float[N] x) => (float[N] y) { y = Add(x, w) }", w=WEIGHT)
+    tensor = proto.graph.initializer.pop().SerializeToString()
+    unknown = field(1000, bytes(5000))
+    graph = ingest.parse(field(7, field(5, tensor)) + unknown + proto.SerializeToString())
+    assert np.array_equal(graph.nodes[0].inputs[1].numpy(), WEIGHT)
+
+
+@pytest.mark.parametrize(
+    ("content", "code", "word"),
+    [
+        (b"", "empty-file", "empty"),
+        (
+            b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n",
+            "lfs-pointer",
+            "git lfs pull",
+        ),
+        (b"\n<!DOCTYPE html><html></html>", "not-onnx", "HTML"),
+        (b'{"error": "Entry not found"}', "not-onnx", "JSON"),
+        (b"PK\x03\x04 and so on", "not-onnx", "zip"),
+        (bytes(5000), "not-onnx", "protobuf"),
+        (b"\x08\x08", "truncated", "no graph"),
+        (b"\x08\x08\x3a\x03\x0a\x05\x00\x42\x00", "malformed", "protobuf"),
+    ],
+)
+def test_other_files_are_named_for_what_they_are(content, code, word):
+    error = refusal(content)
+    assert (error.code, word in error.message) == (code, True)
+
+
+def test_a_file_cut_anywhere_is_refused():
+    content = model("g (float[N] x) => (float[N] y) { y = Add(x, w) }", w=WEIGHT[:300]).SerializeToString()
+    assert {refusal(content[:size]).code for size in range(1, len(content))} == {"truncated"}
+
+
+def nested(depth):
+    graph = onnx.GraphProto(name="g", doc_string="x" * 2000).SerializeToString()
+    for _ in range(depth):
+        graph = field(1, field(5, field(6, graph)))
+    return b"\x08\x08" + field(7, graph) + field(8, b"\x10\x15")
+
+
+@pytest.mark.parametrize(
+    ("content", "limits", "limit"),
+    [(nested(5000), {}, "depth"), (nested(0), {"graph_bytes": 1000}, "graph_bytes")],
+    ids=["depth", "graph_bytes"],
+)
+def test_limits_are_named(content, limits, limit):
+    error = refusal(content, limits=ingest.Limits(**limits))
+    assert (error.code, f"limits.{limit}" in error.message) == ("limit-exceeded", True)
+
+
+async def in_chunks(content, size, sent):
+    for start in range(0, len(content), size):
+        sent.append(start)
+        yield content[start : start + size]
+
+
+@pytest.mark.parametrize("size", [999, 1 << 22])
+async def test_a_stream_is_scanned_as_its_file_is(tmp_path, size):
+    content = weights_everywhere().SerializeToString()
+    outline = await spool(in_chunks(content, size, []), tmp_path / "spool", ingest.Limits())
+    assert outline == scan(BytesSource(content), ingest.Limits())
+    assert (tmp_path / "spool").read_bytes() == content
+
+
+async def test_a_stream_that_is_no_model_is_not_read_to_its_end(tmp_path):
+    sent = []
+    with pytest.raises(ingest.IngestError, match="HTML"):
+        await spool(
+            in_chunks(b"<html>" + bytes(10 << 20), 1 << 16, sent), tmp_path / "spool", ingest.Limits()
+        )
+    assert len(sent) < 5
+
+
+@pytest.mark.parametrize("kind", ["path", "text", "bytes", "file", "buffer", "gzip"])
+def test_parse_takes_paths_bytes_and_files(tmp_path, kind):
+    path, content = tmp_path / "m.onnx", weights_everywhere().SerializeToString()
+    path.write_bytes(gzip.compress(content) if kind == "gzip" else content)
+    if kind in ("path", "text", "bytes"):
+        graph = ingest.parse({"path": path, "text": str(path), "bytes": content}[kind])
+    else:
+        with (
+            io.BytesIO(content)
+            if kind == "buffer"
+            else (gzip.open if kind == "gzip" else open)(path, "rb") as file
+        ):
+            graph = ingest.parse(file)
+        path.unlink()
+    assert np.array_equal(graph.nodes[-1].inputs[0].numpy(), WEIGHT)
+
+
+def test_a_lazy_weight_is_not_read_from_a_changed_file(tmp_path):
+    path = tmp_path / "m.onnx"
+    onnx.save(weights_everywhere(), path)
+    graph = ingest.parse(path)
+    path.write_bytes(b"other")
+    with pytest.raises(ingest.IngestError) as caught:
+        graph.nodes[-1].inputs[0].numpy()
+    assert caught.value.code == "source-changed"
