@@ -119,7 +119,8 @@ class _Scatter(Movement):
         places = np.ravel_multi_index(index, x.shape[: len(index)], "wrap") if updates.size else np.empty(0)
         if np.unique(places).size < places.size:
             return None  # which update wins is undefined
-        result[(*index, ...)] = updates
+        slices: tuple[Any, ...] = (*index, ...)  # with the ellipsis, a scalar update is unpacked too
+        result[slices] = updates
         return result
 
 
