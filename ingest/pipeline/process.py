@@ -21,6 +21,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from ingest.errors import Code, IngestError
 from ingest.pipeline import messages
 from ingest.pipeline.operators import import_path
+from ingest.pipeline.tasks import clean_up_in_thread
 
 log = logging.getLogger("ingest")
 
@@ -113,8 +114,10 @@ class WorkerProcess:
         self.kill()
         with anyio.CancelScope(shield=True):
             try:
-                await anyio.to_thread.run_sync(self._process.communicate)
+                await clean_up_in_thread(self._process.wait)
             finally:
+                assert self._process.stdin is not None
+                self._process.stdin.close()
                 self._output.close()
                 if self._streams is None:
                     self._socket.close()

@@ -1,7 +1,8 @@
-"""Two anyio idioms that the pipeline needs in several places."""
+"""The anyio idioms that the pipeline needs in several places."""
 
+import asyncio
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
 from typing import TypeVar
 
@@ -27,6 +28,19 @@ async def background() -> AsyncIterator[TaskGroup]:
     raise error
 
 
+async def clean_up_in_thread(function: Callable[[], object]) -> None:
+    """Wait for `function` even if the task is cancelled."""
+    done, cancellation = asyncio.get_running_loop().run_in_executor(None, function), None
+    with anyio.CancelScope(shield=True):
+        while not done.done():
+            try:
+                await asyncio.shield(done)
+            except asyncio.CancelledError as error:  # `Task.cancel` passes anyio's shield
+                cancellation = error
+    if cancellation is not None:
+        raise cancellation
+
+
 @asynccontextmanager
 async def entered_in_thread(manager: AbstractContextManager[_T]) -> AsyncIterator[_T]:
     """A blocking context manager, which is left even if the task is cancelled while it is being entered."""
@@ -48,5 +62,4 @@ async def entered_in_thread(manager: AbstractContextManager[_T]) -> AsyncIterato
     try:
         yield await anyio.to_thread.run_sync(enter)
     finally:
-        with anyio.CancelScope(shield=True):
-            await anyio.to_thread.run_sync(leave)
+        await clean_up_in_thread(leave)

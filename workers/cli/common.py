@@ -31,7 +31,7 @@ def _flags(*options: Any) -> Callable[[_Function], _Function]:
     return lambda function: functools.reduce(lambda inner, option: option(inner), reversed(options), function)
 
 
-_shared_flags = _flags(
+_SHARED_FLAGS = (
     click.option("--registry", metavar="DIR", help="The registry.  [default: ./registry]"),
     click.option(
         "--config", type=click.Path(path_type=Path), metavar="FILE", help="A TOML file of settings."
@@ -102,7 +102,10 @@ def command(name: str | None = None) -> Callable[[Callable[..., int | None]], cl
                 _fail(IngestError(Code.INTERNAL, f"unexpected {type(error).__name__}: {error}"), settings)
             sys.exit(status or 0)
 
-        return _shared_flags(click.command(name or function.__name__)(run))
+        made = click.command(name or function.__name__)(run)
+        for flag in _SHARED_FLAGS:  # last in the help, after the command's own
+            flag(made)
+        return made
 
     return decorate
 

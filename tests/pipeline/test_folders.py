@@ -1,0 +1,98 @@
+import os
+
+import pytest
+
+from ingest.pipeline.batch import entries_of
+from ingest.pipeline.folders import Selection
+
+MAIN, OTHER = "a1" * 20, "b2" * 20
+HUB = "models--org--repo"
+
+
+def make(root, paths):
+    for path in paths:
+        path, _, target = path.partition(" -> ")
+        path, _, text = path.partition(" = ")
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).symlink_to(target) if target else (root / path).write_text(text)
+
+
+def found(root, *, prefix="", **patterns):
+    entries = entries_of([root], Selection(**patterns), root / "registry", None, prefix)
+    return [(e.name, e.content.code) if isinstance(e.content, Exception) else e.name for e in entries]
+
+
+LAYOUTS = {
+    "any depth, case and script": (
+        ["a.onnx", "B.ONNX", "x y/模型.v2.onnx", "x y/z/a@1.onnx", "a.onnx.data", "notes.txt"],
+        ["B", "a", "x y/模型.v2", "x y/z/a_1"],
+    ),
+    "hidden and temporary": (
+        ["a.onnx", ".b.onnx", ".git/c.onnx", "~$d.onnx", "e.onnx.part", "f.onnx~", "g.tmp.onnx", ".onnx"],
+        ["a"],
+    ),
+    "the registry": (["a.onnx", "registry/staging/job/model.onnx"], ["a"]),
+    "loops": (["z/a.onnx", "z/up -> ..", "z/out -> ../..", "alias -> z", "self -> self"], ["z/a"]),
+    "links": (["../shelf/a.onnx", "shelf -> ../shelf", "b.onnx -> shelf/a.onnx"], ["b", "shelf/a"]),
+    "broken links": (["a.onnx -> gone", "b.onnx -> b.onnx"], [("a", "not-found"), ("b", "unreadable")]),
+    "one name twice": (["a@b.onnx", "a_b.onnx"], ["a_b", ("a_b", "name-conflict")]),
+    "no valid name": (["a\x1b.onnx"], [("a\x1b", "invalid-name")]),
+    "nothing": (["notes.txt"], [("", "not-found")]),
+    "hub cache": (
+        [
+            f"hub/{HUB}/refs/main = {MAIN}",
+            f"hub/{HUB}/blobs/1",
+            f"hub/{HUB}/snapshots/{MAIN}/onnx/model.onnx -> ../../../blobs/1",
+            f"hub/{HUB}/snapshots/{OTHER}/onnx/model.onnx -> ../../../blobs/1",
+            f"hub/models--solo/snapshots/{OTHER}/model.onnx",
+        ],
+        ["org/repo/onnx/model", f"org/repo/{OTHER[:12]}/onnx/model", "solo/model"],
+    ),
+    "triton": (
+        ["a/config.pbtxt", "a/1/model.onnx", "a/2/model.onnx/model.onnx", "not-triton/1/model.onnx"],
+        ["a/1", "a/2", "not-triton/1/model"],
+    ),
+    "one triton model": (["config.pbtxt", "3/model.onnx"], ["root/3"]),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_models_are_found_and_named(tmp_path, layout):
+    paths, expected = LAYOUTS[layout]
+    (tmp_path / "root").mkdir()
+    make(tmp_path / "root", paths)
+    assert found(tmp_path / "root") == expected
+
+
+def test_a_cached_repository_can_be_given_itself(tmp_path):
+    make(tmp_path, [f"{HUB}/snapshots/{MAIN}/model.onnx"])
+    assert found(tmp_path / HUB) == ["org/repo/model"]
+    assert found(tmp_path / HUB / "snapshots" / MAIN) == ["model"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"include": ("*_q8.onnx",)}, ["a_q8", "text/old/c_q8"]),
+        ({"include": ("a.onnx",)}, ["a", "text/a"]),
+        ({"include": ("/a.onnx",)}, ["a"]),
+        ({"include": ("**/a.onnx",)}, ["a", "text/a"]),
+        ({"include": ("text/*",), "exclude": ("old",)}, ["text/a"]),
+        ({"exclude": ("text/", "*q8*")}, ["a"]),
+        ({"include": ("none",)}, [("", "not-found")]),
+        ({"include": ("/a.onnx",), "prefix": "org/"}, ["org/a"]),
+    ],
+)
+def test_patterns_select(tmp_path, settings, expected):
+    make(tmp_path, ["a.onnx", "a_q8.onnx", "text/a.onnx", "text/old/c_q8.onnx"])
+    assert found(tmp_path, **settings) == expected
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root reads everything")
+def test_a_closed_folder_is_a_failure_of_its_own(tmp_path):
+    make(tmp_path, ["closed/a.onnx", "open/b.onnx"])
+    (tmp_path / "closed").chmod(0)
+    try:
+        assert found(tmp_path) == [("closed", "unreadable"), "open/b"]
+    finally:
+        (tmp_path / "closed").chmod(0o700)

@@ -1,0 +1,6 @@
+"""For `--plugin`."""
+
+from ingest.ops import register
+from tests.support.misbehaving import Misbehave
+
+register(Misbehave)
