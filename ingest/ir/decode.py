@@ -27,8 +27,8 @@ from ingest.ir.types import (
     Type,
 )
 
-OperatorMaker: TypeAlias = Callable[[str, str, list[Attribute]], Operator]
-"""Makes an operator from its domain, name and attributes."""
+OperatorMaker: TypeAlias = Callable[[str, str, list[Attribute], bool], Operator]
+"""Makes an operator from its domain, name and attributes, and whether it was opaque."""
 TensorFinder: TypeAlias = Callable[[str, DType, tuple[int, ...]], TensorData]
 """Gives a lazy handle on the stored tensor with this digest, seen with this dtype and shape."""
 
@@ -152,7 +152,7 @@ class _Decoder:
             )
             for a in record.attributes
         ]
-        return self._make_operator(record.domain, record.type, attributes)
+        return self._make_operator(record.domain, record.type, attributes, record.opaque)
 
     def _attribute(self, kind: str, value: Any) -> Any:
         if kind.endswith("s"):

@@ -168,7 +168,7 @@ class _Encoder:
                 )
                 for a in op.attributes()
             ]
-            record = records.OperatorRecord(name, domain, attributes)
+            record = records.OperatorRecord(name, domain, op.is_opaque, attributes)
             # By text and not by ==, which takes -0.0 for 0.0.
             number = self._by_text.setdefault(msgspec.json.encode(record), len(self._operators))
             if number == len(self._operators):

@@ -41,6 +41,7 @@ class AttributeRecord(_Record):
 class OperatorRecord(_Record):
     type: str
     domain: str = ""
+    opaque: bool = False
     attributes: list[AttributeRecord] = []
 
 

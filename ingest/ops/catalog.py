@@ -1,6 +1,7 @@
 """Finds the class of an operator by its domain and name."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -68,11 +69,9 @@ def configure(cls: type[Op], attributes: Mapping[str, Any]) -> Op:
         raise InvalidNode(problem[0].lower() + problem[1:]) from None
 
 
-def make_operator(domain: str, name: str, attributes: list[Attribute]) -> Op:
-    """The operator that a JSON form records: opaque if this process has no class that fits it."""
-    if (cls := find(domain, name)) is not None:
-        try:
+def make_operator(domain: str, name: str, attributes: list[Attribute], opaque: bool) -> Op:
+    """The operator that a JSON form records. It is opaque too if this process has no class that fits it."""
+    if not opaque and (cls := find(domain, name)) is not None:
+        with suppress(InvalidNode):  # a user's class may have changed since
             return configure(cls, {attribute.name: attribute.value for attribute in attributes})
-        except InvalidNode:
-            pass  # it was kept opaque when it was ingested
     return Opaque(op_domain=domain, name=name, values=tuple(attributes))

@@ -87,6 +87,7 @@ class Scanner:
         self._kept = 0
         self._buffer = b""
         self._base = 0
+        self._marker = -1
 
     def scan(self) -> Reading[Outline]:
         yield from self._load(0, _HEADER)
@@ -97,6 +98,14 @@ class Scanner:
         """Have the buffer hold these bytes, as far as the file does."""
         if offset < self._base or min(offset + length, self._size) > self._base + len(self._buffer):
             self._buffer, self._base = (yield offset, max(length, _BLOCK)), offset
+            self._marker = -1
+
+    def _next_marker(self, position: int) -> int:
+        """Where the buffer may next name an external tensor; its end if nowhere."""
+        if self._marker < position:
+            found = self._buffer.find(_EXTERNAL_KEY, position - self._base)
+            self._marker = self._base + (found if found >= 0 else len(self._buffer))
+        return self._marker
 
     def _take(self, start: int, end: int) -> Reading[bytes]:
         self._keep(end - start)
@@ -138,9 +147,7 @@ class Scanner:
     def _skip_small(self, position: int, end: int) -> int:
         """Pass the buffered small sections from `position` on, which is where nearly all nodes go by."""
         buffer, here = self._buffer, position - self._base
-        limit = min(len(buffer), end - self._base)
-        if (marker := buffer.find(_EXTERNAL_KEY, here, limit)) >= 0:
-            limit = marker
+        limit = min(self._next_marker(position), end) - self._base
         while here + 3 < limit and (tag := buffer[here]) & 0x87 == DELIMITED and tag > 7:
             length = buffer[here + 1]
             if length < 0x80:
@@ -182,7 +189,7 @@ class Scanner:
         if end - start > INLINE_BYTES:
             return True
         yield from self._load(start, end - start)
-        return self._buffer.find(_EXTERNAL_KEY, start - self._base, end - self._base) >= 0
+        return self._next_marker(start) < end
 
     def _tensor(self, start: int, end: int) -> Reading[bytes]:
         header, pieces, name, external = [], [], b"", False
