@@ -10,7 +10,7 @@ import msgspec
 from ingest.errors import Code, IngestError
 from ingest.registry.manifest import Manifest, decode_manifest, digest_of
 from ingest.registry.names import escaped, unescaped
-from ingest.store.files import entries, read_file, replace_file, sync, write_file
+from ingest.store.files import entries, read_file, replace_file, sync
 
 MANIFEST, GRAPH, RECIPE = "manifest.json", "graph.json", "recipe.json"
 _TOMBSTONE, _LABELS, _LOCK = "removed", "labels.json", "lock"
@@ -107,7 +107,8 @@ class History:
             yield
 
     def write_labels(self, labels: Labels) -> None:
-        replace_file(self.path / _LABELS, msgspec.json.encode(labels), self.path)
+        """The caller holds the lock."""
+        replace_file(self.path / _LABELS, msgspec.json.encode(labels), self.path / f".{_LABELS}")
 
     def remove(self, numbers: list[int], *, force: bool) -> None:
         """The caller holds the lock."""
@@ -127,7 +128,7 @@ class History:
     def _bury(self, number: int) -> None:
         """The tombstone keeps the folder from being empty, and so the number from being given out again."""
         folder = self.folder(number)
-        write_file(folder / _TOMBSTONE, b"")
+        (folder / _TOMBSTONE).touch()
         sync([folder / _TOMBSTONE, folder])
         (folder / MANIFEST).unlink(missing_ok=True)
         sync([folder])

@@ -7,7 +7,7 @@ import msgspec
 from ingest.errors import Code, IngestError
 from ingest.registry.history import MANIFEST, History
 from ingest.registry.manifest import Manifest, encode_manifest
-from ingest.store.files import read_file, rename_if_absent, replace_file, sync, unique_name, write_file
+from ingest.store.files import read_file, rename_if_absent, replace_file, sync, unique_name
 
 
 def publish(
@@ -27,7 +27,7 @@ def publish(
         folder.mkdir(exist_ok=True)
         history.path.mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
-            write_file(folder / name, content)
+            (folder / name).write_bytes(content)
         sync([*(folder / name for name in files), folder])
         if rename_if_absent(folder, history.folder(manifest.version)):
             sync([history.path, history.path.parent])
@@ -47,4 +47,4 @@ def _latest(history: History, numbers: list[int]) -> Manifest | None:
 def _heal(folder: Path, documents: dict[str, bytes], scratch: Path) -> None:
     for name, content in documents.items():
         if read_file(folder / name) != content:
-            replace_file(folder / name, content, scratch)
+            replace_file(folder / name, content, scratch / unique_name())

@@ -23,7 +23,7 @@ from ingest.registry.staging import sweep
 from ingest.registry.usage import Usage
 from ingest.registry.verification import Verification, verify
 from ingest.store.arrays import Store
-from ingest.store.files import entries, read_file, replace_file, sync, writing
+from ingest.store.files import entries, read_file, replace_file, sync, unique_name, writing
 
 if TYPE_CHECKING:
     from ingest.registry.difference import Change
@@ -52,7 +52,8 @@ class Registry:
         with writing(self.path):
             if not self._is_marked():
                 self.path.mkdir(parents=True, exist_ok=True)
-                replace_file(self.path / _MARKER, msgspec.json.encode(Marker(FORMAT)), self.path)
+                marker = msgspec.json.encode(Marker(FORMAT))
+                replace_file(self.path / _MARKER, marker, self.path / f".{unique_name()}")
             if not self._is_swept:
                 for folder in (self.store.path, self.path / "models"):
                     folder.mkdir(exist_ok=True)

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
-from typing import BinaryIO
 
 from ingest.errors import Code, IngestError
 
@@ -53,20 +53,6 @@ def unique_name() -> str:
     return os.urandom(12).hex()
 
 
-def start_writeback(file: BinaryIO) -> None:
-    """Send what was written on its way to the disk, so that a later `sync` finds little left to wait for."""
-    file.flush()
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def write_file(path: Path, content: bytes) -> None:
-    """Write a file that nobody else sees yet. It is durable after `sync`."""
-    with open(path, "wb") as file:
-        file.write(content)
-        start_writeback(file)
-
-
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -75,14 +61,19 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+@cache
+def _sync_threads(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, since a fork has none of its parent's threads."""
+    return ThreadPoolExecutor(_SYNC_THREADS, "sync")
+
+
 def sync(paths: Iterable[Path]) -> None:
-    """Make files and folders durable. Many go at once, since a file system commits those together."""
+    """Make files and folders durable, all at once: a disk serves many such requests in the time of one."""
     paths = list(paths)
-    if len(paths) <= 2 * _SYNC_THREADS:
-        _sync_each(paths)
-        return
-    with ThreadPoolExecutor(_SYNC_THREADS) as pool:
-        list(pool.map(_sync_each, [paths[start::_SYNC_THREADS] for start in range(_SYNC_THREADS)]))
+    first, *others = [paths[start::_SYNC_THREADS] for start in range(min(len(paths), _SYNC_THREADS) or 1)]
+    waiting = _sync_threads(os.getpid()).map(_sync_each, others)
+    _sync_each(first)
+    list(waiting)
 
 
 def _sync_each(paths: list[Path]) -> None:
@@ -90,11 +81,10 @@ def _sync_each(paths: list[Path]) -> None:
         _sync(path)
 
 
-def replace_file(path: Path, content: bytes, scratch: Path) -> None:
-    """Give `path` this content, whole and durably, by way of a hidden file in the folder `scratch`."""
-    draft = scratch / f".{unique_name()}"
+def replace_file(path: Path, content: bytes, draft: Path) -> None:
+    """Give `path` this content, whole and durably, by way of the file `draft`."""
     try:
-        write_file(draft, content)
+        draft.write_bytes(content)
         _sync(draft)
         os.replace(draft, path)
     except BaseException:

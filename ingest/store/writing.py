@@ -1,5 +1,6 @@
 """Writes one array a window at a time. Going through zarr would cost 20 times as much for a small one."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -7,8 +8,7 @@ from typing import BinaryIO
 import msgspec
 
 from ingest.ir.data import WINDOW_BYTES, Buffer
-from ingest.store.files import start_writeback, write_file
-from ingest.store.layout import METADATA, Layout
+from ingest.store.layout import CHUNK_BYTES, METADATA, Layout
 
 _WORTH_COMPRESSING = 0.95
 """A compressed array cannot be mapped, so it must be smaller than this part of the raw one."""
@@ -26,15 +26,20 @@ def write_array(
             layout = msgspec.structs.replace(layout, compressed_bytes=file.tell())
         else:
             _write_raw(file, layout, chunks())
-        start_writeback(file)
-    write_file(folder / METADATA, msgspec.json.encode(layout.metadata()))
+    (folder / METADATA).write_bytes(msgspec.json.encode(layout.metadata()))
     return layout
+
+
+def _start_writeback(file: BinaryIO) -> None:
+    """Have the disk work while the next bytes are read, and not only at the final sync."""
+    if file.tell() >= CHUNK_BYTES and hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _write_raw(file: BinaryIO, layout: Layout, chunks: Iterable[Buffer]) -> None:
     for chunk in chunks:
         file.write(chunk)
-        start_writeback(file)
+        _start_writeback(file)
     file.write(bytes(layout.chunk_count * layout.chunk_bytes - layout.nbytes) + layout.index())
 
 
@@ -45,6 +50,7 @@ def _write_compressed(file: BinaryIO, layout: Layout, chunks: Iterable[Buffer]) 
     sizes = []
     for chunk in _regrouped(chunks, layout.chunk_bytes):
         sizes.append(file.write(compress(chunk, layout.width)))
+        _start_writeback(file)
         taken = min(len(sizes) * layout.chunk_bytes, layout.nbytes)
         if taken >= min(_TRIAL_BYTES, layout.nbytes) and file.tell() > taken * _WORTH_COMPRESSING:
             file.seek(0)

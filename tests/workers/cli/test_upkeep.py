@@ -1,0 +1,74 @@
+"""The upkeep commands."""
+
+import pytest
+from click.testing import CliRunner
+
+import ingest
+from tests.support.registries import add, chunk_file, flip, layers
+from tests.support.running import rows_of
+from workers import cli as commands
+from workers.cli import common
+
+
+@pytest.fixture
+def registry(tmp_path):
+    return ingest.Registry(tmp_path / "registry")
+
+
+@pytest.fixture
+def run(registry, monkeypatch):
+    monkeypatch.setattr(common, "configure_logging", lambda settings: None)  # it would outlast the test
+    for seeds in [(1, 2), (1, 3)]:
+        add(registry, layers(*seeds))
+
+    def invoke(line, status=0):
+        result = CliRunner().invoke(commands.main, [*line.split(" "), "--registry", str(registry.path)])
+        assert result.exit_code == status, result.output
+        return rows_of(result.stdout) if "--json" in line else result.output
+
+    return invoke
+
+
+def test_alias_rm_and_gc(run):
+    assert run("alias m@1 prod") == "m@prod -> m@1\n"
+    assert run("alias m --json") == [{"name": "m", "alias": "prod", "version": 1}]
+    assert "[aliased]" in run("rm m@1", 1)
+    assert run("alias m prod --delete") == ""
+    assert run("rm other m@1 --json", 1) == [{"name": "m", "version": 1, "status": "removed"}]
+    assert run("gc --dry-run").startswith("would delete 1 tensor ")
+    assert [row["arrays"] for row in run("gc --json") + run("gc --json")] == [1, 0]
+
+
+def test_tag_and_list(run):
+    assert run("tag m team=a note=x=\x1b[2J") == "note=x=\\x1b[2J\nteam=a\n"
+    assert run("tag m --delete note --json")[0]["tags"] == {"team": "a"}
+    assert run("list --tag team=b --json") == []
+    (row,) = run("list --tag team=a --json")
+    assert 4096 + 2048 < row["stored_bytes"] != row["logical_bytes"]
+    assert "STORED" in run("list")
+
+
+def test_verify(run, registry):
+    assert run("verify") == "checked 2 versions and 3 tensors: 0 problems\n"
+    flip(chunk_file(registry, "m@1", 1), 0)
+    assert "m@1: the stored tensor " in run("verify", 1)
+    assert [row["versions"] for row in run("verify --json", 1)] == [["m@1"]]
+
+
+def test_diff(run):
+    assert [row["name"] for row in run("diff m@1 m@2 --json")] == ["w1", "source", "graph"]
+    assert run("diff m@1 m@2").split()[:2] == ["tensor", "w1"]
+
+
+def test_rebuild_keeps_the_options_that_it_is_not_given(run, registry):
+    lines = ["rebuild m", "rebuild m --dim N=4 --no-simplify", "rebuild m --simplify", "rebuild m --defaults"]
+    assert [run(line).split()[1] for line in lines] == ["m@2", "m@3", "m@3", "m@4"]
+    assert registry.open("m@3").manifest.inputs[0].type == "float32[4, 32]"
+    assert registry.open("m@4").manifest.digest == registry.open("m@2").manifest.digest
+
+
+@pytest.mark.parametrize(
+    "line", ["tag m team", "alias m --delete", "rm m@1 --all-versions", "rebuild m --enable x"]
+)
+def test_wrong_calls(run, line):
+    assert "rror: " in run(line, 2)
