@@ -23,6 +23,15 @@ Location = Annotated[str, msgspec.Meta(min_length=1, description="a path")]
 """In a file, a field of this type is relative to the file's folder."""
 
 
+class WatchSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    settle: Annotated[float, msgspec.Meta(ge=0, le=86400)] = 2.0
+    """The seconds for which a model's files must be still."""
+    poll: bool = False
+    """Use no change events."""
+    interval: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    """The seconds between two scans of the folder: by default 30, or 2 when polling."""
+
+
 class Settings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     registry: Location = "registry"
     plugins: tuple[str, ...] = ()
@@ -35,6 +44,7 @@ class Settings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     scheduler: str | None = None
+    watch: WatchSettings = WatchSettings()
 
     def options(self) -> Options:
         return Options(**{name: getattr(self, name) for name in Options.__struct_fields__})

@@ -2,10 +2,11 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Self
 
 import msgspec
 
@@ -20,6 +21,10 @@ class Selection(msgspec.Struct, frozen=True):
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
 
+    @classmethod
+    def of(cls, include: Iterable[str], exclude: Iterable[str]) -> Self:
+        return cls(strings(include), strings(exclude))
+
     def wants(self, relative: str) -> bool:
         """Whether the file with this path below the folder is a model to ingest."""
         lowered = relative.lower()
@@ -33,6 +38,11 @@ class Selection(msgspec.Struct, frozen=True):
     def enters(self, relative: str) -> bool:
         hidden = any(part.startswith(_HIDDEN) for part in relative.split("/"))
         return not hidden and not (self.exclude and _matches(relative, self.exclude))
+
+
+def strings(given: Iterable[str]) -> tuple[str, ...]:
+    """A lone string counts as one, not as its characters."""
+    return (given,) if isinstance(given, str) else tuple(given)
 
 
 def _matches(relative: str, patterns: tuple[str, ...]) -> bool:

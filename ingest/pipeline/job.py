@@ -4,15 +4,34 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from ingest.errors import Code, IngestError
 from ingest.ir import Graph
 from ingest.phases.subgraphs import Helpers
 from ingest.pipeline import receipts
 from ingest.pipeline.events import Result
 from ingest.pipeline.handover import load_graph
-from ingest.pipeline.messages import Ingest, Input
+from ingest.pipeline.messages import Ingest, Input, Job
 from ingest.registry.ingestion import ingest_model
 from ingest.registry.registry import Registry
-from ingest.wire.sources import FileSource
+from ingest.wire.external import DataFiles
+from ingest.wire.sources import FileSource, Source
+
+
+class _StampedFiles(DataFiles):
+    """Refuses files that changed while the job was waiting for a worker."""
+
+    def __init__(self, model: FileSource, job: Job) -> None:
+        super().__init__(model, job.options.data_roots)
+        self._stamps = job.input.stamps or frozenset()
+        self._check(model)
+
+    def find(self, location: str) -> Source:
+        self._check(found := super().find(location))
+        return found
+
+    def _check(self, file: Source) -> None:
+        if isinstance(file, FileSource) and file.stamp not in self._stamps:
+            raise IngestError(Code.SOURCE_CHANGED, f"{file.path} changed before it was read")
 
 
 def _opened(where: Input) -> FileSource | Graph:
@@ -29,9 +48,12 @@ def run_job(
 ) -> Result:
     job, staging, started_ns = request.job, Path(request.staging), time.time_ns()
     on_phase("scan")
+    source, files = _opened(job.input), None
+    if isinstance(source, FileSource) and job.input.stamps is not None:
+        files = _StampedFiles(source, job)
     outcome = ingest_model(
         Registry(job.registry),
-        _opened(job.input),
+        source,
         job.name,
         job.options,
         origin=job.origin,
@@ -40,6 +62,7 @@ def run_job(
         helpers=helpers,
         on_phase=on_phase,
         on_bytes=on_bytes,
+        files=files,
     )
     if job.receipt is not None:
         receipts.record(job, outcome, started_ns, staging)

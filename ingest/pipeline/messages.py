@@ -19,6 +19,8 @@ class Input(msgspec.Struct, frozen=True):
     path: str
     form: Literal["files", "lone-file", "graph"] = "files"
     """A model with its data files around it, one that can have none, or a folder from `save_graph`."""
+    stamps: frozenset[tuple[int, ...]] | None = None
+    """If given, a file whose stamp is none of these has changed since the caller saw it complete."""
 
 
 class Operators(msgspec.Struct, frozen=True):
@@ -45,6 +47,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     operators: Operators
     receipt: str | None
     """The settings under which a later run may skip the model, if its files outlast the job."""
+    progress: bool
+    """Whether anybody listens. Reports cost the pipeline more than all else about a small model."""
 
 
 # To a worker

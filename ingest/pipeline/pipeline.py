@@ -20,7 +20,7 @@ from ingest.pipeline import events, messages, operators
 from ingest.pipeline.batch import entries_of, next_batch
 from ingest.pipeline.events import Event, Result
 from ingest.pipeline.fetch import fetch
-from ingest.pipeline.folders import Selection
+from ingest.pipeline.folders import Selection, strings
 from ingest.pipeline.pool import OnProgress, Runner, WorkerPool, usable_cores
 from ingest.pipeline.receipts import recall, settings_key
 from ingest.pipeline.sources import Entry, Source
@@ -86,6 +86,10 @@ class Pipeline:
     @property
     def jobs(self) -> int:
         return self._runner.jobs
+
+    @property
+    def options(self) -> Options:
+        return self._options
 
     async def __aenter__(self) -> Self:
         if self._open:
@@ -163,7 +167,7 @@ class Pipeline:
         self._check_open()
         call = await anyio.to_thread.run_sync(self._prepare, options, force, on_event)
         many = [sources] if isinstance(sources, str | os.PathLike | bytes) else sources
-        selection = Selection(_patterns(include), _patterns(exclude))
+        selection = Selection.of(include, exclude)
         entries = entries_of(many, selection, self.registry.path, name, prefix)
         found = ((entry, self._settled(entry, call)) for entry in entries)
         async with self._results(found, call) as results:
@@ -264,11 +268,13 @@ class Pipeline:
                 compress=self._compress,
                 operators=call.operators,
                 receipt=receipt,
+                progress=bool(call.listeners),
             )
 
         assert not isinstance(entry.content, IngestError)
         if isinstance(entry.content, Path):
-            return await self._runner.run(job(messages.Input(str(entry.content)), call.settings), on_progress)
+            where = messages.Input(str(entry.content), stamps=entry.stamps)
+            return await self._runner.run(job(where, call.settings), on_progress)
         # Outside the budget of `jobs`, so that a slow upload holds no worker.
         async with entered_in_thread(Staging(self.registry)) as staging:
             on_progress(messages.PhaseBegun("fetch"))
@@ -278,14 +284,10 @@ class Pipeline:
             return await self._runner.run(job(where, None), on_progress)
 
 
-def _patterns(given: Iterable[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
-
-
 def _checked(options: Options) -> Options:
     """`options` validated, and independent of the working directory, which a worker does not follow."""
     try:
-        roots = tuple(os.path.abspath(root) for root in _patterns(options.data_roots))
+        roots = tuple(os.path.abspath(root) for root in strings(options.data_roots))
         plain = msgspec.to_builtins(msgspec.structs.replace(options, data_roots=roots))
         options = msgspec.convert(plain, Options)
     except (msgspec.ValidationError, TypeError) as error:

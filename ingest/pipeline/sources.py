@@ -26,6 +26,16 @@ _URL = re.compile(r"([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
 _USUAL_DATA_SUFFIXES = (".data", "_data")
 
 
+class StampedPath(msgspec.Struct, frozen=True):
+    """A model that is to be ingested only if each of its files still has one of these stamps."""
+
+    path: str
+    stamps: frozenset[tuple[int, ...]]
+
+    def __fspath__(self) -> str:
+        return self.path
+
+
 class Entry(msgspec.Struct):
     """One model that a source stands for."""
 
@@ -37,6 +47,7 @@ class Entry(msgspec.Struct):
     """What `fetch` takes, or why there is nothing to take. A path is absolute."""
     size: int | None = None
     in_memory: bool = False
+    stamps: frozenset[tuple[int, ...]] | None = None
 
     @property
     def origin(self) -> str:
@@ -49,6 +60,8 @@ def expand(source: Source, selection: Selection, registry: Path) -> Iterator[Ent
     if isinstance(source, str) and (url := _URL.match(source)):
         problem = IngestError(Code.UNSUPPORTED, f"{url[1]} URLs are not supported")
         yield Entry(f"{url[0]}…", "", problem)
+    elif isinstance(source, StampedPath):
+        yield msgspec.structs.replace(_file(source.path), stamps=source.stamps)
     elif isinstance(source, str | os.PathLike):
         given = os.fsdecode(source)
         yield from _folder(given, selection, registry) if os.path.isdir(given) else [_file(given)]

@@ -19,6 +19,7 @@ _COMMANDS = {
     "gc": "workers.cli.upkeep:gc",
     "verify": "workers.cli.upkeep:verify",
     "rebuild": "workers.cli.upkeep:rebuild",
+    "watch": "workers.cli.watch:watch",
 }
 
 

@@ -1,0 +1,78 @@
+"""`onnx-ingest watch`."""
+
+import logging
+import signal
+
+import click
+
+from workers.cli.common import SIGNALLED, command, option_flags, source_flags
+from workers.config import Settings
+
+log = logging.getLogger("workers")
+
+
+@command()
+@click.argument("folder")
+@click.option(
+    "--settle",
+    "watch__settle",
+    type=float,
+    metavar="SECONDS",
+    help="How long a model's files must be still.  [default: 2]",
+)
+@click.option(
+    "--poll/--no-poll", "watch__poll", default=None, help="Use no change events, as on a network file system."
+)
+@click.option(
+    "--interval",
+    "watch__interval",
+    type=float,
+    metavar="SECONDS",
+    help="The time between two scans of the folder.  [default: 30, or 2 when polling]",
+)
+@source_flags
+@option_flags
+def watch(settings: Settings, as_json: bool, folder: str) -> int:
+    """Ingest a folder, then whatever arrives or changes."""
+    import anyio
+
+    return anyio.run(_watch_until_signal, settings, as_json, folder)
+
+
+async def _watch_until_signal(settings: Settings, as_json: bool, folder: str) -> int:
+    import anyio
+
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        from ingest.pipeline.tasks import background
+        from workers.bulk import make_pipeline
+        from workers.cli.run import Reporter
+        from workers.watch import watch as watching
+
+        reporter, status = Reporter(settings, as_json), 0
+
+        async def stop_on_signals() -> None:
+            nonlocal status
+            await anext(signals)
+            watcher.stop()
+            log.info("draining: a second signal stops at once")
+            status = SIGNALLED + await anext(signals)
+            tasks.cancel_scope.cancel()
+
+        async with (
+            make_pipeline(settings) as pipeline,
+            watching(
+                pipeline,
+                folder,
+                settings.watch,
+                prefix=settings.prefix,
+                include=settings.include,
+                exclude=settings.exclude,
+            ) as watcher,
+            background() as tasks,
+        ):
+            tasks.start_soon(stop_on_signals)
+            log.info("watching", extra={"folder": folder})
+            async for result in watcher:
+                reporter.report(result)
+        reporter.summarize()
+    return status
