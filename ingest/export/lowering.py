@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 from ingest import ops
-from ingest.ir import OMITTED, Attribute, DType, Node, Value
+from ingest.ir import OMITTED, Attribute, DType, Graph, Node, Value
 from ingest.phases.inference import Builder, stand_in
 
 
@@ -20,6 +21,22 @@ class Lowered(msgspec.Struct):
     """The nodes that come before the node, or replace it."""
     remains: tuple[list[Attribute], list[Value]] | None
     """The node's attributes and inputs, unless it is replaced."""
+
+
+def written_nodes(graph: Graph) -> list[Node]:
+    """The nodes of `graph`, but for those that all their users look through."""
+    bypasses = Counter(
+        value
+        for node in graph.nodes
+        if isinstance(node.op, ops.Op)
+        for value in node.op.looks_through(node.inputs)
+    )
+    needless = {
+        value.producer
+        for value, count in bypasses.items()
+        if count == sum(value.users.values()) and not value.is_output
+    }
+    return [node for node in graph.nodes if node not in needless]
 
 
 class Lowering:
@@ -39,6 +56,11 @@ class Lowering:
             return None
         inputs = [value if value is OMITTED else stand_in(value, value.name) for value in node.inputs]
         aliases = dict(zip(inputs, node.inputs, strict=True))
+        for value, inner in zip(node.inputs, inputs, strict=True):
+            if value.producer is not None and value in op.looks_through(node.inputs):
+                sources = {stand_in(source, source.name): source for source in value.producer.inputs}
+                Node(value.producer.op, [*sources], [inner])
+                aliases |= sources
         builder.hint, builder.nodes = next((value.name for value in node.outputs if value.name), ""), []
         if cannot_run:
             inputs = [self._without_shape(value) for value in inputs]

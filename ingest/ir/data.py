@@ -81,6 +81,14 @@ class TensorData(ABC):
         """The same bytes under another shape, with no copy."""
         return self.base if shape == self.base.shape else _View(self.base, shape)
 
+    def head(self, count: int) -> bytes:
+        """The first bytes."""
+        found = b""
+        for chunk in self.chunks():
+            if len(found := found + bytes(chunk[: count - len(found)])) == count:
+                break
+        return found
+
     def tobytes(self) -> bytes:
         return b"".join(bytes(chunk) for chunk in self.chunks())
 
@@ -115,6 +123,9 @@ class MemoryData(TensorData):
         whole = memoryview(self._bytes)
         return (whole[start : start + WINDOW_BYTES] for start in range(0, len(whole), WINDOW_BYTES))
 
+    def head(self, count: int) -> bytes:
+        return self._bytes[:count]
+
     def tobytes(self) -> bytes:
         return self._bytes
 
@@ -137,6 +148,9 @@ class _View(TensorData):
 
     def chunks(self) -> Iterator[Buffer]:
         return self._base.chunks()
+
+    def head(self, count: int) -> bytes:
+        return self._base.head(count)
 
     def numpy(self) -> Array:
         return self._base.numpy().reshape(self.shape)

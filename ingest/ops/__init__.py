@@ -15,6 +15,7 @@ from ingest.ops.activations import *
 from ingest.ops.arithmetic import *
 from ingest.ops.attention import *
 from ingest.ops.casting import *
+from ingest.ops.coalesced import *
 from ingest.ops.constants import *
 from ingest.ops.control import *
 from ingest.ops.convolution import *
@@ -23,6 +24,7 @@ from ingest.ops.estimators import *
 from ingest.ops.generators import *
 from ingest.ops.indexing import *
 from ingest.ops.linalg import *
+from ingest.ops.linear import *
 from ingest.ops.logic import *
 from ingest.ops.ml import *
 from ingest.ops.normalization import *

@@ -149,6 +149,8 @@ class Op(Operator):
 
     views_input: ClassVar[bool] = False
     """Whether the output is the first input's bytes under another shape."""
+    ir_only: ClassVar[bool] = False
+    """Whether only the passes make it. A source's node of this name is an unknown operator."""
 
     def infer(self, *inputs: Any, **_: Any) -> Any:
         """The facts of the outputs: one, a tuple of all that the operator can have, or an endless iterator.
@@ -186,6 +188,10 @@ class Op(Operator):
     def lower(self, node: Draft) -> Sequence[Value] | None:
         """The reverse, for an export at `node.opset`, which is 21 or later in the default domain."""
         return None
+
+    def looks_through(self, inputs: Sequence[Value]) -> list[Value]:
+        """The inputs that `lower` sees the producer of, and does not use. An export may leave those out."""
+        return []
 
 
 class SameDtype(Op):

@@ -14,6 +14,7 @@ from ingest.ops import catalog
 from ingest.ops.base import Draft, InvalidNode, Op, Opaque
 from ingest.ops.bodies import Body
 from ingest.ops.constants import Constant, Identity
+from ingest.ops.slicing import Split
 from ingest.phases.context import NEWEST_OPSETS, Context, Origin, plain_domain
 from ingest.phases.hints import Hints
 from ingest.phases.inference import Builder
@@ -98,7 +99,7 @@ class Conversion:
         builder.function = origin.function
         domain = proto.domain and plain_domain(proto.domain)
         inputs = [self.scope[name] for name in node.inputs]
-        if (cls := catalog.find(domain, proto.op_type)) is None:
+        if (cls := catalog.find(domain, proto.op_type)) is None or cls.ir_only:
             return self._place_opaque(node, domain, origin, inputs, names)
         if (
             cls is Identity
@@ -180,7 +181,7 @@ class Conversion:
         )
         known = self._configured.get(key) if key else None
         given = known[0] if known else self._settings(node, cls) if node.has_attributes else {}
-        if not all(names):
+        if not all(names) and cls is not Split:  # which counts its outputs, named or not
             names = names[: max((index + 1 for index, name in enumerate(names) if name), default=0)]
         if not names:
             return ()

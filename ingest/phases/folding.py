@@ -11,6 +11,8 @@ from ingest.ir import OMITTED, DType, MemoryData, TensorData, TensorType, Value
 from ingest.ir.data import INLINE_BYTES
 from ingest.ir.operator import formal_inputs
 from ingest.ops.base import Op
+from ingest.ops.movement import Movement
+from ingest.ops.slicing import Concat
 from ingest.phases.facts import Inferred
 
 MOST_INPUT_BYTES = 4 << 20
@@ -24,6 +26,8 @@ class Folder:
     def __init__(self, passes: frozenset[str]) -> None:
         self._passes = passes
         self._budget = GRAPH_BUDGET_BYTES
+        self._computed: set[TensorData] = set()
+        """The large results that come from no stored weight, such as masks and position tables."""
 
     def fold(
         self, op: Op, inputs: Sequence[Value], outputs: list[Inferred]
@@ -57,6 +61,9 @@ class Folder:
             map(_is_plain, [d.dtype for d in given] + [r[0] for r in results])
         ):
             return None
+        reads_weights = any(d.nbytes > INLINE_BYTES and d.base not in self._computed for d in given)
+        if reads_weights and not _only_moves(op):
+            return None  # stored weights stay bit for bit
         read = [data.nbytes for data in given]
         # An empty result can be as costly to work out as its other dims are long.
         written = [math.prod(filter(None, shape)) * dtype.bits // 8 for dtype, shape in results]
@@ -68,7 +75,13 @@ class Folder:
         if name not in self._passes or not affordable or (computed := _compute(op, inputs, results)) is None:
             return None
         self._budget -= cost
+        if cost and not reads_weights:
+            self._computed.update(computed)
         return name, computed
+
+
+def _only_moves(op: Op) -> bool:
+    return isinstance(op, Movement | Concat) and getattr(op, "reduction", "none") == "none"
 
 
 def _is_plain(dtype: DType) -> bool:

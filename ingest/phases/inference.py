@@ -52,7 +52,7 @@ class Builder:
         """The local function that new nodes come from."""
         self.on_fault: Callable[[InvalidNode], str] | None = None
         """If set, a node that cannot run is kept with unknown outputs, and this words the graph's fault."""
-        self._folder = Folder(passes)
+        self.folder = Folder(passes)
         self._memo: dict[tuple[Any, ...], list[Inferred]] = {}
         self._oversized: dict[Dim, Dim] = {}
         self._unknowns = (name for n in count() if (name := f"unk{path}{n}") not in self.taken_symbols)
@@ -79,8 +79,8 @@ class Builder:
         while inputs and inputs[-1] is OMITTED and not op.is_opaque:
             inputs.pop()
         subgraphs = op.subgraphs() if self.bound else ()
-        inferred = self._infer(op, inputs, len(names), remember=not subgraphs)
-        if not subgraphs and (folded := self._folder.fold(op, inputs, inferred)) is not None:
+        inferred = self.infer(op, inputs, len(names), remember=not subgraphs)
+        if not subgraphs and (folded := self.folder.fold(op, inputs, inferred)) is not None:
             self.counts[folded[0]] += 1
             return [
                 Value.constant(n, data) if n else OMITTED for n, data in zip(names, folded[1], strict=True)
@@ -95,7 +95,7 @@ class Builder:
         self.nodes.append(Node(op, inputs, outputs, captures, name, self.function))
         return list(outputs)
 
-    def _infer(self, op: Op, inputs: list[Value], outputs: int, remember: bool) -> list[Inferred]:
+    def infer(self, op: Op, inputs: Sequence[Value], outputs: int, remember: bool = True) -> list[Inferred]:
         key = (op, outputs, *[None if value is OMITTED else (value.type, value.elements) for value in inputs])
         if (inferred := self._memo.get(key)) is not None:
             return inferred

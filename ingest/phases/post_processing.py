@@ -1,14 +1,18 @@
-"""Post-processing: remap operators to their special kinds."""
+"""Post-processing: remap operators to their special kinds, then coalesce and simplify."""
 
 from ingest.ir import Graph
 from ingest.ops.base import Op
 from ingest.phases.facts import input_facts
 from ingest.phases.inference import Builder
+from ingest.phases.simplify import simplify
 
 
 def post_process(graph: Graph, builder: Builder) -> None:
-    if "remap" in builder.passes and not graph.fault:
+    if graph.fault:  # its types are incomplete, and it can never run
+        return
+    if "remap" in builder.passes:
         _remap(graph, builder)
+    simplify(graph, builder)
 
 
 def _remap(graph: Graph, builder: Builder) -> None:

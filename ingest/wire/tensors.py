@@ -144,6 +144,9 @@ class RangeData(SourceData):
     def chunks(self) -> Iterator[Buffer]:
         return self.source.windows(self.offset, self.nbytes)
 
+    def head(self, count: int) -> bytes:
+        return self.source.read(self.offset, min(count, self.nbytes))
+
 
 class EncodedData(SourceData):
     """Its elements are varints, strings, or floats in several fields, and are decoded a window at a time."""

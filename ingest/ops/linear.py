@@ -1,0 +1,38 @@
+"""The fully connected layer, which ONNX spells as Gemm or as MatMul and Add."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from ingest.ir import DType, Value
+from ingest.ops.arithmetic import Add
+from ingest.ops.base import Draft, Op, Tensor
+from ingest.ops.linalg import Gemm, MatMul, product_shape, swapped
+from ingest.ops.reshaping import Transpose
+from ingest.ops.rules import common_dtype, shaped
+
+__all__ = ["Linear"]
+
+_GEMM_DTYPES = (DType.FLOAT16, DType.FLOAT32, DType.FLOAT64)  # those with a kernel in onnxruntime
+_GEMM_OF_ANY_RANK = 29
+
+
+class Linear(Op):
+    """`x @ weight + bias` along the last axis of `x`, for a constant matrix and a constant vector."""
+
+    ir_only = True
+
+    layout: Literal["in_out", "out_in"]
+    """The dims of the weight as it is stored: `in_out` as in MatMul, or `out_in` as in PyTorch."""
+
+    def infer(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        matrix = swapped(shaped(weight, "the weight", 2), self.layout == "out_in")
+        return Tensor(common_dtype(x, weight, bias), product_shape(x.dims, matrix))
+
+    def lower(self, node: Draft) -> Sequence[Value]:
+        emit, (x, weight, *bias) = node.emit, node.inputs
+        is_turned = self.layout == "out_in"
+        fits_gemm = x.rank == 2 or (x.rank is not None and node.opset >= _GEMM_OF_ANY_RANK)
+        if fits_gemm and weight.dtype in _GEMM_DTYPES and (bias or is_turned):
+            return [emit.add(Gemm(transB=is_turned), *node.inputs)]
+        product = emit.add(MatMul(), x, emit.add(Transpose(perm=(1, 0)), weight) if is_turned else weight)
+        return [emit.add(Add(), product, *bias) if bias else product]

@@ -1,0 +1,173 @@
+"""Applies the rules to a fixed point, and checks types, outside uses and purity for all of them."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from ingest.ir import OMITTED, Graph, Node, TensorType, Type, Value, dims
+from ingest.ops import InvalidNode
+from ingest.phases.finalization import drop_dead_nodes
+from ingest.phases.inference import Builder
+from ingest.phases.simplify import (
+    attention,
+    chains,
+    convolutions,
+    duplicates,
+    evaluation,
+    linear,
+    no_ops,
+    operands,
+    views,
+)
+from ingest.phases.simplify.constants import ConstantPool
+from ingest.phases.simplify.editor import Editor
+from ingest.phases.simplify.rule import Instead, Outcome, Rule, Stage
+
+RULES = [
+    rule
+    for module in (no_ops, evaluation, operands, views, chains, duplicates, attention, linear, convolutions)
+    for rule in module.RULES
+]
+
+_STEPS_PER_EDGE = 64  # far above what the rules need: it makes linear time a guarantee
+
+
+def simplify(graph: Graph, builder: Builder) -> None:
+    """Rewrite `graph` itself. Its subgraphs are finished, and stay as they are."""
+    if "dead-code" in builder.passes and (dropped := drop_dead_nodes(graph)):
+        builder.counts["dead-code"] += dropped
+    editor = Editor(graph, builder)
+    for stage in Stage:
+        if stage is Stage.SIMPLIFY and "equal-constants" in builder.passes:
+            _merge_constants(graph, editor)
+        _run(stage, editor)
+    editor.finish()
+
+
+class _Index(dict[type, tuple[Rule, ...]]):
+    """The rules for each operator class."""
+
+    def __init__(self, rules: list[Rule]) -> None:
+        self._rules = rules
+
+    def __missing__(self, cls: type) -> tuple[Rule, ...]:
+        pure = getattr(cls, "pure", False)
+        found = (rule for rule in self._rules if issubclass(cls, rule.roots) and (pure or rule.sees_impure))
+        return self.setdefault(cls, tuple(found))
+
+
+@cache
+def _index(passes: frozenset[str], first: int, last: int) -> _Index:
+    return _Index([rule for rule in RULES if rule.name in passes and first <= rule.stage <= last])
+
+
+def _run(stage: Stage, editor: Editor) -> None:
+    passes, places, queue = editor.builder.passes, editor.places, editor.queue
+    joining, active = _index(passes, stage, stage), _index(passes, 0, stage)
+    starts = sorted((node for node in places if joining[type(node.op)]), key=places.__getitem__)
+    waiting = [*queue]
+    queue.clear()
+    editor.queued.clear()
+    editor.revisit(starts + waiting)
+    steps = _STEPS_PER_EDGE * sum(len(node.inputs) + len(node.outputs) for node in places) if queue else 0
+    while queue and steps > 0:
+        node = queue.popleft()
+        editor.queued.discard(node)
+        if node not in places:
+            continue
+        steps -= len(node.inputs) + len(node.outputs)
+        for value in node.outputs:
+            if value.users or value.is_output:
+                _visit(node, active[type(node.op)], editor)
+                break
+        else:
+            if "dead-code" in passes:
+                editor.remove(node)
+
+
+def _visit(node: Node, rules: tuple[Rule, ...], editor: Editor) -> None:
+    builder = editor.builder
+    builder.hint, builder.function = node.outputs[0].name or node.outputs[-1].name, node.function
+    for rule in rules:
+        try:
+            outcome = rule.apply(node.op, node, editor)
+            if outcome is not None and _commit(node, outcome, editor):
+                builder.counts[rule.name] += 1
+                return
+        except InvalidNode:
+            pass  # the new nodes show what the old ones hid: this graph can never run
+        if builder.nodes:
+            editor.discard()
+
+
+def _commit(node: Node, outcome: Outcome, editor: Editor) -> bool:
+    if isinstance(outcome, Instead):
+        if outcome.absorbs and not _is_enclosed(node, outcome, editor):
+            return False
+        inferred = editor.builder.infer(outcome.op, outcome.inputs, len(node.outputs))
+        if any(_conflict(old.type, new.type) for old, new in zip(node.outputs, inferred, strict=True)):
+            return False
+        editor.admit(node)
+        editor.rewire(node, outcome.op, outcome.inputs)
+        return True
+    values = outcome if isinstance(outcome, list) else [outcome or OMITTED]
+    values += [OMITTED] * (len(node.outputs) - len(values))
+    if not all(map(_can_stand_for, values, node.outputs)):
+        return False
+    if editor.builder.nodes:
+        editor.admit(node)
+    editor.replace(node, values)
+    return True
+
+
+def _is_enclosed(node: Node, outcome: Instead, editor: Editor) -> bool:
+    """Whether the absorbed nodes are pure, and serve only each other and the node."""
+    inside = {node, *outcome.absorbs, *editor.builder.nodes}
+    for absorbed in outcome.absorbs:
+        for value in absorbed.outputs:
+            if not absorbed.op.pure or value.is_output or not inside.issuperset(value.users):
+                return False
+    return True
+
+
+def _conflict(old: Type | None, new: Type | None) -> bool:
+    """Whether no value can have both types."""
+    if old == new or old is None or new is None:
+        return False
+    if not isinstance(old, TensorType) or not isinstance(new, TensorType):
+        return type(old) is not type(new)
+    if old.dtype and new.dtype and old.dtype != new.dtype:
+        return True
+    if old.shape is None or new.shape is None:
+        return False
+    return old.rank != new.rank or any(map(dims.differ, old.shape, new.shape))
+
+
+def _can_stand_for(new: Value, old: Value) -> bool:
+    """Whether the types match, and that of `new` tells no less."""
+    if not old.is_used:
+        return True
+    if new is OMITTED:
+        return False
+    if old.type == new.type or old.type is None:
+        return True
+    if new.type is None or _conflict(old.type, new.type) or (old.dtype and not new.dtype):
+        return False
+    before, after = [*old.type.dims()], [*new.type.dims()]
+    if len(before) != len(after) or (old.rank == 0) != (new.rank == 0):
+        return isinstance(old.type, TensorType) and old.shape is None
+    return all(
+        isinstance(b, int) or not (isinstance(a, int) or (dims.is_resolved(a) and not dims.is_resolved(b)))
+        for a, b in zip(before, after, strict=True)
+    )
+
+
+def _merge_constants(graph: Graph, editor: Editor) -> None:
+    pool, captured = ConstantPool(), set(graph.captures)
+    used = dict.fromkeys(value for node in editor.places for value in (*node.inputs, *node.captures))
+    for value in used:
+        if value.data is None or value in captured:
+            continue
+        if (first := pool.first_like(value, value.data)) is not value:
+            editor.redirect(value, first)
+            editor.builder.counts["equal-constants"] += 1
