@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
+import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import anyio
 
@@ -13,10 +14,9 @@ from ingest.errors import Code, IngestError
 from ingest.options import Limits
 from ingest.pipeline import messages
 from ingest.pipeline.events import Result
+from ingest.pipeline.leases import Leases
 from ingest.pipeline.process import WorkerGone, WorkerProcess
-from ingest.pipeline.tasks import background, entered_in_thread
-from ingest.registry.registry import Registry
-from ingest.registry.staging import Staging
+from ingest.pipeline.tasks import background
 
 log = logging.getLogger("ingest")
 
@@ -50,9 +50,9 @@ def usable_cores() -> int:
 class WorkerPool:
     def __init__(self, jobs: int) -> None:
         self.jobs = jobs
-        self._slots = anyio.Semaphore(jobs)
+        self._slots = anyio.Semaphore(jobs, fast_acquire=True)
         self._idle: list[WorkerProcess] = []
-        self._registry: Registry | None = None
+        self._leases = Leases()
 
     async def start(self) -> None:
         for _ in range(min(self.jobs, _STARTED_EARLY)):
@@ -65,10 +65,7 @@ class WorkerPool:
             await self._idle.pop().aclose()
 
     async def run(self, job: messages.Job, on_progress: OnProgress) -> Result:
-        if self._registry is None or str(self._registry.path) != job.registry:
-            self._registry = Registry(job.registry)  # kept, since a new one sweeps the staging area first
-        lease = Staging(self._registry)
-        async with self._slots, entered_in_thread(lease) as staging:
+        async with self._leases.behind(self._slots, job.registry) as staging:
             result = await self._ask(messages.Ingest(job, str(staging.path)), job, on_progress)
         assert isinstance(result, Result)
         return result
@@ -76,9 +73,10 @@ class WorkerPool:
     async def _ask(self, request: object, job: messages.Job, on_progress: OnProgress) -> Result | bytes:
         """Have a worker do `request`. The caller holds a slot."""
         worker = await self._engage(request, job.name)
-        reusable = False
+        guard, reusable = _Guard(worker, job.options.limits), False
         try:
-            done, reusable = await self._attend(worker, job, on_progress)
+            done = await self._attend(worker, guard, job, on_progress)
+            reusable = guard.resident < _BLOATED_BYTES
             if output := worker.take_output():
                 log.debug("worker output", extra={"model": job.name, "output": output})
         except WorkerGone:
@@ -102,7 +100,8 @@ class WorkerPool:
             engaged = False
             try:
                 with anyio.fail_after(_START_SECONDS):
-                    await worker.send(request)
+                    await worker.connect()
+                    worker.send(request)
                     engaged = isinstance(await worker.receive(), messages.Started)
                     return worker
             except WorkerGone:
@@ -115,43 +114,43 @@ class WorkerPool:
                     await worker.aclose()
 
     async def _attend(
-        self, worker: WorkerProcess, job: messages.Job, on_progress: OnProgress
-    ) -> tuple[messages.Done, bool]:
-        """Serve a busy worker until it is done. Returns its last word, and whether it is fit for more.
+        self, worker: WorkerProcess, guard: _Guard, job: messages.Job, on_progress: OnProgress
+    ) -> messages.Done:
+        """Serve a busy worker until it is done.
 
         A job borrows only a slot that is free, and never waits for one, so jobs cannot deadlock.
         """
         borrowed: set[int] = set()
-        unanswered: set[int] = set()
-        guard = _Guard(worker, job.options.limits)
 
         async def lend(errand: messages.Errand) -> None:
             answer = await self._ask(messages.Help(errand.task, job.operators), job, on_progress)
             assert isinstance(answer, bytes)
             borrowed.remove(errand.ticket)
             self._slots.release()
-            await worker.send(messages.Answer(errand.ticket, answer))
-            unanswered.remove(errand.ticket)
+            worker.send(messages.Answer(errand.ticket, answer))
+
+        async def next_request() -> messages.Done | messages.Errand:
+            while not isinstance(message := await guard.receive(), messages.Done | messages.Errand):
+                if isinstance(message, messages.Borrow):
+                    if free := self._slots.value > 0:
+                        self._slots.acquire_nowait()
+                        borrowed.add(message.ticket)
+                    worker.send(messages.Grant(free))
+                else:
+                    on_progress(message)
+            return message
 
         try:
+            if isinstance(message := await next_request(), messages.Done):
+                return message  # as most jobs do, which so save the cost of a task group
             async with background() as tasks:
-                tasks.start_soon(guard.watch)
-                while not isinstance(message := await worker.receive(), messages.Done):
-                    if isinstance(message, messages.Borrow):
-                        if free := self._slots.value > 0:
-                            self._slots.acquire_nowait()
-                            borrowed.add(message.ticket)
-                        tasks.start_soon(worker.send, messages.Grant(free))
-                    elif isinstance(message, messages.Errand):
-                        unanswered.add(message.ticket)
-                        tasks.start_soon(lend, message)
-                    else:
-                        on_progress(message)
+                while isinstance(message, messages.Errand):
+                    tasks.start_soon(lend, message)
+                    message = await next_request()
+            return message
         finally:
             for _ in borrowed:
                 self._slots.release()
-        # An answer that was cut off would garble the channel.
-        return message, not unanswered and guard.resident < _BLOATED_BYTES
 
 
 class _Guard:
@@ -160,13 +159,21 @@ class _Guard:
     def __init__(self, worker: WorkerProcess, limits: Limits) -> None:
         self._worker = worker
         self._limits = limits
+        self._start = self._checked = time.monotonic()
         self.resident = 0
 
-    async def watch(self) -> None:
-        with anyio.move_on_after(self._limits.seconds):
-            while True:
-                await anyio.sleep(_WATCH_SECONDS)
-                self.resident = self._worker.resident_bytes()
-                self._limits.check("memory_bytes", self.resident, "the worker's memory")
-        message = f"the model takes longer than the limit of {self._limits.seconds:g} s (limits.seconds)"
-        raise IngestError(Code.LIMIT_EXCEEDED, message)
+    async def receive(self) -> Any:
+        """The worker's next message, unless it passes a limit first."""
+        while True:
+            if (now := time.monotonic()) - self._checked >= _WATCH_SECONDS:
+                self._checked = now
+                self._check()
+            with anyio.move_on_after(_WATCH_SECONDS):
+                return await self._worker.receive()
+
+    def _check(self) -> None:
+        self.resident = self._worker.resident_bytes()
+        self._limits.check("memory_bytes", self.resident, "the worker's memory")
+        if self._checked - self._start > self._limits.seconds:
+            problem = f"the model takes longer than the limit of {self._limits.seconds:g} s (limits.seconds)"
+            raise IngestError(Code.LIMIT_EXCEEDED, problem)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import os
 import pickle
@@ -15,8 +16,6 @@ from typing import Any
 
 import anyio
 import psutil
-from anyio.abc import UNIXSocketStream
-from anyio.streams.buffered import BufferedByteReceiveStream
 
 from ingest.errors import Code, IngestError
 from ingest.pipeline import messages
@@ -41,8 +40,8 @@ class WorkerGone(Exception):
 
 class WorkerProcess:
     def __init__(self) -> None:
-        self._sending = anyio.Lock(fast_acquire=True)
-        self._streams: tuple[UNIXSocketStream, BufferedByteReceiveStream] | None = None
+        self._writer: asyncio.StreamWriter | None = None
+        self._announced = 0
         try:
             # A file and not a pipe, so that nothing has to drain it.
             self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
@@ -60,23 +59,27 @@ class WorkerProcess:
         except OSError as error:
             raise IngestError(Code.WORKER_CRASHED, f"cannot start a worker process: {error}") from error
 
-    async def send(self, message: object) -> None:
+    async def connect(self) -> None:
+        if self._writer is None:
+            self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
+
+    def send(self, message: object) -> None:
         """A worker that has died takes nothing, and `receive` reports it."""
-        async with self._sending:
-            if self._streams is None:
-                stream = await UNIXSocketStream.from_socket(self._socket)
-                self._streams = stream, BufferedByteReceiveStream(stream)
-            with suppress(anyio.BrokenResourceError):
-                await self._streams[0].send(messages.frame(message))
+        assert self._writer is not None, "connect first"
+        self._writer.write(messages.frame(message))
 
     async def receive(self) -> Any:
-        assert self._streams is not None, "a worker speaks only when spoken to"
-        reader = self._streams[1]
+        """The next message. Cancelling the call loses nothing."""
         try:
-            header = await reader.receive_exactly(messages.HEADER.size)
-            return pickle.loads(await reader.receive_exactly(*messages.HEADER.unpack(header)))
-        except (anyio.IncompleteRead, anyio.BrokenResourceError):
+            if not self._announced:
+                [self._announced] = messages.HEADER.unpack(
+                    await self._reader.readexactly(messages.HEADER.size)
+                )
+            body = await self._reader.readexactly(self._announced)
+        except (asyncio.IncompleteReadError, ConnectionError):
             raise WorkerGone from None
+        self._announced = 0
+        return pickle.loads(body)
 
     def resident_bytes(self) -> int:
         try:
@@ -112,14 +115,11 @@ class WorkerProcess:
     async def aclose(self) -> None:
         """Returns once the process can write nothing more."""
         self.kill()
-        with anyio.CancelScope(shield=True):
-            try:
-                await clean_up_in_thread(self._process.wait)
-            finally:
-                assert self._process.stdin is not None
-                self._process.stdin.close()
-                self._output.close()
-                if self._streams is None:
-                    self._socket.close()
-                else:
-                    await self._streams[0].aclose()
+        if self._writer is None:
+            self._socket.close()
+        else:
+            self._writer.transport.abort()
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+        self._output.close()
+        await clean_up_in_thread(self._process.wait)

@@ -47,16 +47,19 @@ class _Conversation:
 
     _tickets = itertools.count()
 
-    def __init__(self, channel: _Channel) -> None:
+    def __init__(self, channel: _Channel, progress: bool) -> None:
         self._channel = channel
+        self._progress = progress
         self._answers: dict[int, bytes] = {}
         self._next_report = 0.0
 
     def on_phase(self, phase: str) -> None:
-        self._channel.send(messages.PhaseBegun(phase))
+        if self._progress:
+            self._channel.send(messages.PhaseBegun(phase))
 
     def on_bytes(self, done: int, total: int) -> None:
-        if (now := time.monotonic()) >= self._next_report or done == total:
+        now = time.monotonic()
+        if self._progress and (now >= self._next_report or done == total):
             self._next_report = now + _PROGRESS_SECONDS
             self._channel.send(messages.BytesDone(done, total))
 
@@ -140,7 +143,7 @@ def serve(descriptor: int, parent: int) -> None:
                 done = messages.Done(_call(request.task))
             else:
                 install(request.job.operators)
-                talk = _Conversation(channel)
+                talk = _Conversation(channel, request.job.progress)
                 done = messages.Done(run_job(request, talk, talk.on_phase, talk.on_bytes))
         except Exception as error:
             done = _failure(error)
