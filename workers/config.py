@@ -101,16 +101,24 @@ def _merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any
 
 def _from_file(file: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(file.read_text("utf-8-sig"))
+        table = tomllib.loads(text := file.read_text("utf-8-sig"))
     except OSError as error:
         raise _invalid(file, f"cannot read the configuration: {error.strerror}") from None
     except UnicodeDecodeError:
         raise _invalid(file, "the configuration must be saved as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise _invalid(file, f"invalid TOML: {error}") from None
+        raise _invalid(file, f"invalid TOML: {error}{_culprit(text, error)}") from None
     _check_keys(table, Settings, file, "")
     _checked(table, file)
     return dict(_anchored(table, Settings, file.absolute().parent))
+
+
+def _culprit(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """The character at fault, which may look like another. The rest of its line may be a secret."""
+    if (place := re.search(r"line (\d+), column (\d+)", str(error))) is None:
+        return ""
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+    return "" if found.isascii() else f": it has {found!r} there"
 
 
 def _check_keys(table: dict[str, Any], kind: Any, file: Path, lead: str) -> None:

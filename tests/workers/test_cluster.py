@@ -1,0 +1,98 @@
+import json
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+
+import psutil
+import pytest
+
+import ingest
+from tests.support.running import (
+    CLI,
+    PATIENCE,
+    add_model,
+    custom_model,
+    environment,
+    has_ended,
+    pids_in,
+    rows_of,
+    run_cli,
+    wait_until,
+    workers_of,
+)
+
+pytest.importorskip("distributed")
+
+PLUGIN = ["--plugin", "tests.support.misbehaving_plugin"]
+LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+
+
+@contextmanager
+def started(command, folder, **settings):
+    with subprocess.Popen(command, cwd=folder, env=environment(), **settings) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def dask(folder, program, *arguments):
+    command = [
+        sys.executable,
+        "-m",
+        "dask",
+        program,
+        *LOOPBACK,
+        "--scheduler-file",
+        "cluster.json",
+        *arguments,
+    ]
+    return started(command, folder, stderr=subprocess.DEVNULL)
+
+
+def digests(registry):
+    return [(m.name, m.version, m.digest) for m in ingest.Registry(registry).list(all_versions=True)]
+
+
+def test_a_killed_worker_loses_and_doubles_nothing(tmp_path):
+    for seed in range(12):
+        add_model(tmp_path / f"zoo/m{seed}.onnx", seed % 4, external=seed % 2)
+    custom_model(tmp_path / "zoo/slow.onnx", "Misbehave", how="wait", mark=str(mark := tmp_path / "mark"))
+    with ExitStack() as stack:
+        stack.enter_context(dask(tmp_path, "scheduler", "--port", "0"))
+        for _ in range(2):
+            stack.enter_context(dask(tmp_path, "worker", "--no-nanny", "--nthreads", "1"))
+        file = tmp_path / "cluster.json"
+        address = json.loads(wait_until(lambda: file.exists() and file.read_text()))["address"]
+        command = [*CLI, "add", "zoo", "--json", "--scheduler", address, *PLUGIN]
+        run = stack.enter_context(started(command, tmp_path, stdout=subprocess.PIPE))
+        [pid] = wait_until(lambda: pids_in(mark))
+        (busy := psutil.Process(pid)).parent().kill()
+        wait_until(lambda: has_ended(busy))
+        (tmp_path / "mark.go").touch()
+        rows = rows_of(run.communicate(timeout=PATIENCE)[0])
+        assert (run.returncode, len(rows), len(pids_in(mark))) == (0, 13, 2)
+        assert [worker.pid for worker in workers_of()] == pids_in(mark)[1:], "the survivor stays warm"
+    assert run_cli(tmp_path, "add", "zoo", "--registry", "local", *PLUGIN).returncode == 0
+    assert digests(tmp_path / "registry") == digests(tmp_path / "local")
+
+
+def test_a_local_cluster_reports_as_a_local_run_does(tmp_path):
+    add_model(tmp_path / "zoo/good.onnx")
+    custom_model(tmp_path / "zoo/crash.onnx", "Misbehave", how="exit")
+    ran = run_cli(tmp_path, "add", "zoo", "--json", "--scheduler", "local", "--jobs", "1", *PLUGIN)
+    outcomes = {row["name"]: row["error"] and row["error"]["code"] for row in rows_of(ran.stdout)}
+    assert (ran.returncode, outcomes) == (1, {"good": None, "crash": "worker-crashed"})
+    assert "Traceback" not in ran.stderr
+
+
+def test_a_missing_scheduler_is_an_error(tmp_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{unused.getsockname()[1]}"
+        ran = run_cli(
+            tmp_path, "add", "zoo", "--scheduler", address, DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT="1s"
+        )
+    assert ran.returncode == 1
+    assert "cluster-unavailable" in ran.stderr and "Traceback" not in ran.stderr
