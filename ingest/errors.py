@@ -19,6 +19,10 @@ class Code(StrEnum):
     DATA_MISSING = "external-data-missing"
     DATA_TOO_SHORT = "external-data-too-short"
     DATA_OUTSIDE = "external-data-outside"
+    INVALID_URL = "invalid-url"
+    URL_REFUSED = "url-refused"
+    ACCESS_DENIED = "access-denied"
+    DOWNLOAD_FAILED = "download-failed"
     # The model
     INVALID_TENSOR = "invalid-tensor"
     INVALID_GRAPH = "invalid-graph"
@@ -51,6 +55,13 @@ class Code(StrEnum):
     UNWRITABLE = "unwritable"
     # The cluster
     CLUSTER_UNAVAILABLE = "cluster-unavailable"
+    # The service
+    INVALID_REQUEST = "invalid-request"
+    UNAUTHORIZED = "unauthorized"
+    FORBIDDEN = "forbidden"
+    UNKNOWN_JOB = "unknown-job"
+    QUEUE_FULL = "queue-full"
+    UNAVAILABLE = "unavailable"
     # Ours
     WORKER_CRASHED = "worker-crashed"
     INTERNAL = "internal"

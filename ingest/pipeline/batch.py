@@ -10,7 +10,7 @@ from typing import TypeVar
 from ingest.errors import Code, IngestError
 from ingest.pipeline.folders import Selection
 from ingest.pipeline.naming import prefixed
-from ingest.pipeline.sources import Entry, Source, expand
+from ingest.pipeline.sources import Entry, ExpandUrl, Source, expand
 from ingest.registry.names import check_name
 
 _T = TypeVar("_T")
@@ -20,11 +20,16 @@ _MOST_SECONDS = 0.5
 
 
 def entries_of(
-    sources: Iterable[Source], selection: Selection, registry: Path, name: str | None, prefix: str = ""
+    sources: Iterable[Source],
+    selection: Selection,
+    registry: Path,
+    expand_url: ExpandUrl,
+    name: str | None,
+    prefix: str = "",
 ) -> Iterator[Entry]:
     """Each model under its final name. The first to claim a name gets it, and a repeated file counts once."""
     claims: dict[str, str] = {}
-    for entry in chain.from_iterable(expand(source, selection, registry) for source in sources):
+    for entry in chain.from_iterable(expand(source, selection, registry, expand_url) for source in sources):
         own = entry.name if name is None else name
         entry.name = own and prefixed(prefix, own)
         if isinstance(entry.content, IngestError):

@@ -10,6 +10,7 @@ from ingest.errors import Code, IngestError
 from ingest.options import Limits
 from ingest.pipeline.messages import BytesDone, Input
 from ingest.pipeline.pool import OnProgress
+from ingest.pipeline.remote.files import RemoteFile
 from ingest.pipeline.sources import Content
 
 _FILE = "model.onnx"
@@ -21,7 +22,12 @@ async def fetch(content: Content, folder: Path, limits: Limits, on_progress: OnP
     if isinstance(content, bytes):
         await anyio.Path(folder, _FILE).write_bytes(content)
         return Input(str(folder / _FILE), "lone-file")
-    # Both modules below load NumPy, which would hold up the event loop.
+    # The modules below load NumPy, which would hold up the event loop.
+    if isinstance(content, RemoteFile):
+        await anyio.to_thread.run_sync(import_module, "ingest.pipeline.remote.download")
+        from ingest.pipeline.remote.download import download
+
+        return await download(content, folder, limits, on_progress)
     if isinstance(content, AsyncIterable):
         await anyio.to_thread.run_sync(import_module, "ingest.wire.stream")
         from ingest.wire.stream import spool

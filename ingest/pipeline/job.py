@@ -78,5 +78,5 @@ def run_job(
         source_bytes=outcome.source_bytes,
         new_bytes=outcome.new_bytes,
         saved_bytes=max(0, weight_bytes - outcome.new_bytes),
-        files=() if job.receipt is None else tuple(outcome.files),
+        files=() if job.receipt is None or job.input.versions else tuple(outcome.files),
     )

@@ -21,6 +21,8 @@ class Input(msgspec.Struct, frozen=True):
     """A model with its data files around it, one that can have none, or a folder from `save_graph`."""
     stamps: frozenset[tuple[int, ...]] | None = None
     """If given, a file whose stamp is none of these has changed since the caller saw it complete."""
+    versions: dict[str, str] | None = None
+    """For a download that a later run may skip, the version of each remote file by its location."""
 
 
 class Operators(msgspec.Struct, frozen=True):

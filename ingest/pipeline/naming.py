@@ -12,6 +12,11 @@ def name_of_file(path: PurePath) -> str:
     return _plain(path.stem)
 
 
+def name_of_key(relative: str) -> str:
+    """The name of the model at `relative` below a remote folder."""
+    return _plain(os.path.splitext(relative)[0])
+
+
 def name_in_folder(root: Path, relative: str) -> str:
     """The name of the model at `relative` below the absolute path `root`."""
     parts = relative.rpartition(".")[0].split("/")

@@ -6,7 +6,8 @@ import itertools
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -22,7 +23,9 @@ from ingest.pipeline.events import Event, Result
 from ingest.pipeline.fetch import fetch
 from ingest.pipeline.folders import Selection, strings
 from ingest.pipeline.pool import OnProgress, Runner, WorkerPool, usable_cores
-from ingest.pipeline.receipts import recall, settings_key
+from ingest.pipeline.receipts import recall, recall_with_versions, settings_key
+from ingest.pipeline.remote.clients import Clients
+from ingest.pipeline.remote.files import AllowUrl, RemoteFile, is_unchanged
 from ingest.pipeline.sources import Entry, Source
 from ingest.pipeline.tasks import background, entered_in_thread
 from ingest.registry.registry import Registry
@@ -35,6 +38,7 @@ log.addHandler(logging.NullHandler())  # or Python would print our errors for a 
 OnEvent = Callable[[Event], None]
 
 _RESULTS_AHEAD = 64
+_DOWNLOADS_PER_JOB = 4
 
 
 class _Call(msgspec.Struct, frozen=True):
@@ -80,6 +84,7 @@ class Pipeline:
         self._compress = compress
         self._on_event = on_event
         self._numbers = itertools.count(1)
+        self._clients = Clients()
         self._open = False
         self._under_way: dict[anyio.CancelScope, anyio.Event] = {}
 
@@ -101,6 +106,7 @@ class Pipeline:
         except BaseException:
             await self.__aexit__()
             raise
+        self._downloads = anyio.Semaphore(_DOWNLOADS_PER_JOB * self.jobs)
         self._open = True
         return self
 
@@ -112,6 +118,7 @@ class Pipeline:
                     scope.cancel()
                 for ended in list(self._under_way.values()):
                     await ended.wait()
+                await self._clients.aclose()
             finally:
                 await self._runner.aclose()
 
@@ -124,19 +131,24 @@ class Pipeline:
         origin: str | None = None,
         force: bool = False,
         on_event: OnEvent | None = None,
+        allow_url: AllowUrl | None = None,
     ) -> Result:
         """Ingest one model, or raise IngestError. Cancelling the call leaves nothing behind.
 
         `origin` is what to record as the source of bytes, a stream or a graph.
         `force` reads files that are known to be unchanged.
+        `allow_url` is asked about each URL, without its userinfo and query, before it is requested: redirects
+        and data files too. It is called on the event loop, and a no fails the model with `url-refused`.
         """
 
         def prepare() -> tuple[_Call, Entry, Result | None]:
             call = self._prepare(options, force, on_event)
-            entry, *others = itertools.islice(entries_of([source], Selection(), self.registry.path, name), 2)
+            urls = partial(self._clients.expand, allow=allow_url)
+            entries = entries_of([source], Selection(), self.registry.path, urls, name)
+            entry, *others = itertools.islice(entries, 2)
             if others:
                 raise IngestError(Code.INVALID_OPTION, "the source holds several models: use add_many")
-            if origin is not None and not isinstance(entry.content, Path):
+            if origin is not None and not isinstance(entry.content, Path | RemoteFile):
                 entry.source = origin
             return call, entry, self._settled(entry, call)
 
@@ -159,6 +171,7 @@ class Pipeline:
         options: Options | None = None,
         force: bool = False,
         on_event: OnEvent | None = None,
+        allow_url: AllowUrl | None = None,
     ) -> AsyncIterator[AsyncIterator[Result]]:
         """Ingest files and folders. The results, failures too, come in the order in which they are done.
 
@@ -168,7 +181,8 @@ class Pipeline:
         call = await anyio.to_thread.run_sync(self._prepare, options, force, on_event)
         many = [sources] if isinstance(sources, str | os.PathLike | bytes) else sources
         selection = Selection.of(include, exclude)
-        entries = entries_of(many, selection, self.registry.path, name, prefix)
+        urls = partial(self._clients.expand, allow=allow_url)
+        entries = entries_of(many, selection, self.registry.path, urls, name, prefix)
         found = ((entry, self._settled(entry, call)) for entry in entries)
         async with self._results(found, call) as results:
             yield results
@@ -276,12 +290,25 @@ class Pipeline:
             where = messages.Input(str(entry.content), stamps=entry.stamps)
             return await self._runner.run(job(where, call.settings), on_progress)
         # Outside the budget of `jobs`, so that a slow upload holds no worker.
-        async with entered_in_thread(Staging(self.registry)) as staging:
+        async with AsyncExitStack() as stack:
+            if isinstance(entry.content, RemoteFile):
+                if known := await self._recall_remote(entry, entry.content, call):
+                    return known
+                await stack.enter_async_context(self._downloads)
+            staging = await stack.enter_async_context(entered_in_thread(Staging(self.registry)))
             on_progress(messages.PhaseBegun("fetch"))
             with writing(self.registry.path):
                 await (folder := anyio.Path(staging.path, "source")).mkdir()
                 where = await fetch(entry.content, Path(folder), call.options.limits, on_progress)
-            return await self._runner.run(job(where, None), on_progress)
+            return await self._runner.run(job(where, call.settings if where.versions else None), on_progress)
+
+    async def _recall_remote(self, entry: Entry, file: RemoteFile, call: _Call) -> Result | None:
+        if call.force or not file.has_lasting_version:
+            return None
+        result, versions = await anyio.to_thread.run_sync(
+            recall_with_versions, self.registry, entry.source, entry.origin, entry.name, call.settings
+        )
+        return result if versions and await is_unchanged(file, versions) else None
 
 
 def _checked(options: Options) -> Options:

@@ -32,6 +32,7 @@ class _Receipt(msgspec.Struct):
     """Paths are bytes, since they need not be UTF-8."""
     files: list[tuple[bytes, _Stamp]]
     documents: list[_Stamp]
+    versions: dict[str, str] | None = None
 
 
 def settings_key(options: Options, operators: Operators) -> str:
@@ -50,25 +51,34 @@ def _documents(history: History, version: int) -> list[_Stamp]:
 
 def record(job: Job, outcome: Outcome, started_ns: int, scratch: Path) -> None:
     """`started_ns` is the time before the first file was read."""
-    for *_, changed_ns in outcome.files.values():
+    versions = job.input.versions
+    model, stamps = (job.origin, {}) if versions else (job.input.path, outcome.files)
+    for *_, changed_ns in stamps.values():
         # A second write within one tick of the file system's clock would leave the stamp as it is.
         if 0 <= started_ns - changed_ns < (_FINE_TICK_NS if changed_ns % _SECOND_NS else 2 * _SECOND_NS):
             return
     history, manifest = History.of(Path(job.registry), job.name), outcome.manifest
-    files = [(os.fsencode(path), stamp) for path, stamp in outcome.files.items()]
+    files = [(os.fsencode(path), stamp) for path, stamp in stamps.items()]
     with suppress(OSError):
         documents = _documents(history, manifest.version)
-        receipt = _Receipt(job.receipt or "", manifest.digest, os.fsencode(job.input.path), files, documents)
+        receipt = _Receipt(job.receipt or "", manifest.digest, os.fsencode(model), files, documents, versions)
         (draft := scratch / unique_name()).write_bytes(msgspec.json.encode(receipt))
         draft.replace(history.path / _FILE)
 
 
 def recall(registry: Registry, source: str, path: Path, name: str, settings: str) -> Result | None:
     """The result of adding `path` again, if its files, its version and its tensors are as they were."""
+    return recall_with_versions(registry, source, str(path), name, settings)[0]
+
+
+def recall_with_versions(
+    registry: Registry, source: str, path: str, name: str, settings: str
+) -> tuple[Result | None, dict[str, str]]:
+    """`path` may be a URL. The result then holds only if its files still have these versions."""
     history = History.of(registry.path, name)
     try:
         if (text := read_file(history.path / _FILE)) is None:
-            return None
+            return None, {}
         receipt = msgspec.json.decode(text, type=_Receipt)
         if not (
             (receipt.settings, receipt.model) == (settings, os.fsencode(path))
@@ -78,10 +88,10 @@ def recall(registry: Registry, source: str, path: Path, name: str, settings: str
             and _documents(history, manifest.version) == receipt.documents
             and all(map(registry.store.holds, manifest.arrays))
         ):
-            return None
+            return None, {}
     except (OSError, ValueError, IngestError):
-        return None
-    return Result(
+        return None, {}
+    result = Result(
         source=source,
         name=name,
         status="unchanged",
@@ -91,3 +101,4 @@ def recall(registry: Registry, source: str, path: Path, name: str, settings: str
         skipped=True,
         files=tuple(os.fsdecode(file) for file, _ in receipt.files),
     )
+    return result, receipt.versions or {}

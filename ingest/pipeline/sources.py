@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import AsyncIterable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -15,14 +15,16 @@ import msgspec
 from ingest.errors import Code, IngestError, printable
 from ingest.pipeline.folders import Selection, walk
 from ingest.pipeline.naming import name_in_folder, name_of_file
+from ingest.pipeline.remote.files import RemoteFile
 
 if TYPE_CHECKING:
     from ingest.ir import Graph
 
-Content: TypeAlias = "Path | bytes | AsyncIterable[bytes] | Graph"
+ExpandUrl: TypeAlias = "Callable[[str, Selection], Iterator[Entry]]"
+Content: TypeAlias = "Path | RemoteFile | bytes | AsyncIterable[bytes] | Graph"
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | AsyncIterable[bytes] | Graph"
 
-_URL = re.compile(r"([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
+_URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 _USUAL_DATA_SUFFIXES = (".data", "_data")
 
 
@@ -52,14 +54,15 @@ class Entry(msgspec.Struct):
     @property
     def origin(self) -> str:
         """What the manifest records."""
+        if isinstance(self.content, RemoteFile):
+            return printable(self.content.url)
         return printable(str(self.content) if isinstance(self.content, Path) else self.source)
 
 
-def expand(source: Source, selection: Selection, registry: Path) -> Iterator[Entry]:
+def expand(source: Source, selection: Selection, registry: Path, expand_url: ExpandUrl) -> Iterator[Entry]:
     """At least one entry, lazily. This blocks, so the pipeline runs it on a thread."""
-    if isinstance(source, str) and (url := _URL.match(source)):
-        problem = IngestError(Code.UNSUPPORTED, f"{url[1]} URLs are not supported")
-        yield Entry(f"{url[0]}…", "", problem)
+    if isinstance(source, str) and _URL.match(source.lstrip()):
+        yield from expand_url(source.strip(), selection)
     elif isinstance(source, StampedPath):
         yield msgspec.structs.replace(_file(source.path), stamps=source.stamps)
     elif isinstance(source, str | os.PathLike):

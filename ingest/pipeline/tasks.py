@@ -2,8 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
 from typing import TypeVar
 
 import anyio
@@ -15,10 +15,17 @@ _T = TypeVar("_T")
 @asynccontextmanager
 async def background() -> AsyncIterator[TaskGroup]:
     """Tasks that last as long as the block. The first error comes out as itself, not in a group."""
-    try:
+    with first_error():
         async with anyio.create_task_group() as tasks:
             yield tasks
             tasks.cancel_scope.cancel()
+
+
+@contextmanager
+def first_error() -> Iterator[None]:
+    """Raises the first error of a task group as itself."""
+    try:
+        yield
     except BaseExceptionGroup as group:
         error: BaseException = group
         while isinstance(error, BaseExceptionGroup):

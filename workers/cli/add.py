@@ -18,7 +18,9 @@ from workers.config import Settings
 @click.option("--force", is_flag=True, help="Read sources that are known to be unchanged.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on a Dask cluster: tcp://HOST:PORT, or local.")
 def add(settings: Settings, as_json: bool, sources: Sequence[str], name: str | None, force: bool) -> int:
-    """Ingest files, folders and URLs."""
+    """Ingest files, folders and URLs, or with - standard input."""
+    if "-" in sources and name is None:
+        raise click.UsageError("a model from standard input needs --name")
     if name is not None:
         if len(sources) > 1:
             raise click.UsageError("--name takes one SOURCE: use --prefix for several")

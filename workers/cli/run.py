@@ -14,6 +14,7 @@ from ingest.pipeline.tasks import background
 from workers.bulk import Tally, log_result, make_pipeline
 from workers.cli.common import FAILED, SIGNALLED
 from workers.cli.output import json_line, note, plural, size
+from workers.cli.stdin import standard_input
 from workers.config import Settings
 
 log = logging.getLogger("workers")
@@ -116,7 +117,7 @@ async def _ingest(
             await stack.enter_async_context(bars.shown())
             on_event, reporter.to_terminal = bars.on_event, bars.print_above
         async with pipeline.add_many(
-            sources,
+            [standard_input() if source == "-" else source for source in sources],
             name=name,
             prefix=settings.prefix,
             include=settings.include,
