@@ -48,7 +48,7 @@ def test_one_graph_file_with_other_data_is_another_version(registry, tmp_path):
 
 
 def test_the_manifest(registry):
-    text = "g (float[N, 32] x) => (y, z) { h = MatMul(x, w) y = Relu(h) z = my.Odd(y) }"
+    text = "g (int64[N] x) => (y, z) { h = Gather(w, x) y = Sin(h) z = my.Odd(y) }"
     proto = model(text, domains={"my": 1}, w=square(1))
     proto.producer_name = "maker"
     progress = []
@@ -56,8 +56,8 @@ def test_the_manifest(registry):
     manifest = registry.open("m").manifest
     assert manifest == published
     assert [(port.name, port.type) for port in manifest.outputs] == [("y", "float32[N, 32]"), ("z", "?")]
-    assert manifest.inputs[0].structure == {"kind": "tensor", "dtype": "float32", "shape": ["N", 32]}
-    assert (manifest.operators, manifest.opaque) == ({"MatMul": 1, "Relu": 1, "my.Odd": 1}, ["my.Odd"])
+    assert manifest.inputs[0].structure == {"kind": "tensor", "dtype": "int64", "shape": ["N"]}
+    assert (manifest.operators, manifest.opaque) == ({"Gather": 1, "Sin": 1, "my.Odd": 1}, ["my.Odd"])
     assert (manifest.values, manifest.ranked, manifest.resolved) == (3, 2, 2)
     assert [(w.name, w.shape, w.digest) for w in manifest.weights] == [("w", (32, 32), *manifest.arrays)]
     assert (manifest.provenance.source, manifest.provenance.producer) == ("test", "maker")

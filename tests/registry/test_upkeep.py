@@ -47,7 +47,7 @@ def test_tags_and_filters(filled):
     assert filled.tag("m", {"gone": None}) == filled.open("m").tags == {"stage": "new"}
     assert refs(filled) == ["m@2", "org/n@1", "org/relu@1"]
     assert refs(filled, "org/*") == refs(filled, after="m") == ["org/n@1", "org/relu@1"]
-    assert refs(filled, "org/*", operators=["MatMul"]) == ["org/n@1"]
+    assert refs(filled, "org/*", operators=["Relu"]) == ["org/relu@1"]
     assert refs(filled, tags={"stage": "old"}) == []
     assert refs(filled, tags={"stage": "old"}, all_versions=True) == ["m@1"]
     assert refs(filled, tags={"stage": None}, all_versions=True) == ["m@1", "m@2"]
