@@ -6,11 +6,19 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ingest.ir import Attribute
+from ingest.ir import Attribute, SparseData, TensorData, Type
 from ingest.ir.operator import attribute_fields, formal_inputs, per_class
 from ingest.ops.base import InvalidNode, Op, Opaque
 
 _OpClass = TypeVar("_OpClass", bound=type[Op])
+
+_VALUES: dict[str, Any] = {
+    "int": int,
+    "float": int | float,
+    "tensor": TensorData,
+    "type": Type,
+    "sparse_tensor": SparseData,
+}
 
 _built_in: dict[tuple[str, str], type[Op]] = {}
 _registered: dict[tuple[str, str], type[Op]] = {}
@@ -50,20 +58,25 @@ def _plain(cls: type[Op]) -> Op:
 
 
 @per_class
-def _structured_fields(cls: type[Op]) -> frozenset[str]:
-    return frozenset(name for name, kind, _ in attribute_fields(cls) if kind in ("type", "sparse_tensor"))
+def _kinds(cls: type[Op]) -> dict[str, str]:
+    return {name: kind for name, kind, _ in attribute_fields(cls)}
 
 
 def configure(cls: type[Op], attributes: Mapping[str, Any]) -> Op:
     """An instance with these attributes, which are checked against the fields' annotations."""
+    kinds = _kinds(cls)
+    for name, value in attributes.items():
+        kind = kinds.get(name, "")
+        first = value[0] if isinstance(value, tuple) and value and kind.endswith("s") else value
+        if first not in (None, ()) and not isinstance(first, _VALUES.get(kind.removesuffix("s"), object)):
+            raise InvalidNode(f"its attribute `{name}` must be of the kind {kind}")
+    # msgspec would rebuild a subclass of Type as the base class.
+    kept = {name: value for name, value in attributes.items() if isinstance(value, Type | SparseData)}
     try:
         if not attributes:
             return _plain(cls)
-        if not (structured := _structured_fields(cls) & attributes.keys()):
-            return msgspec.convert(attributes, cls, strict=False)
-        # msgspec would rebuild a subclass of Type as the base class.
-        op = configure(cls, {name: value for name, value in attributes.items() if name not in structured})
-        return op.replace(**{name: attributes[name] for name in structured})
+        rest = {name: None if name in kept else value for name, value in attributes.items()}
+        return msgspec.convert(rest, cls, strict=False).replace(**kept)  # not strict: ONNX's flags are ints
     except (msgspec.ValidationError, UnicodeError) as error:
         problem = str(error).replace("Object", "it").replace("field", "attribute").replace("`$.", "`")
         raise InvalidNode(problem[0].lower() + problem[1:]) from None

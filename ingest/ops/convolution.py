@@ -37,15 +37,15 @@ class Conv(Convolution):
 
 
 class Conv1d(Conv):
-    op_type = "Conv"
+    op_type, ir_only = "Conv", True
 
 
 class Conv2d(Conv):
-    op_type = "Conv"
+    op_type, ir_only = "Conv", True
 
 
 class Conv3d(Conv):
-    op_type = "Conv"
+    op_type, ir_only = "Conv", True
 
 
 class ConvTranspose(Convolution):
@@ -75,15 +75,15 @@ class ConvTranspose(Convolution):
 
 
 class ConvTranspose1d(ConvTranspose):
-    op_type = "ConvTranspose"
+    op_type, ir_only = "ConvTranspose", True
 
 
 class ConvTranspose2d(ConvTranspose):
-    op_type = "ConvTranspose"
+    op_type, ir_only = "ConvTranspose", True
 
 
 class ConvTranspose3d(ConvTranspose):
-    op_type = "ConvTranspose"
+    op_type, ir_only = "ConvTranspose", True
 
 
 class ConvInteger(Convolution):

@@ -45,15 +45,15 @@ class MaxPool(Pool):
 
 
 class MaxPool1d(MaxPool):
-    op_type = "MaxPool"
+    op_type, ir_only = "MaxPool", True
 
 
 class MaxPool2d(MaxPool):
-    op_type = "MaxPool"
+    op_type, ir_only = "MaxPool", True
 
 
 class MaxPool3d(MaxPool):
-    op_type = "MaxPool"
+    op_type, ir_only = "MaxPool", True
 
 
 class AveragePool(Pool):
@@ -68,15 +68,15 @@ class AveragePool(Pool):
 
 
 class AveragePool1d(AveragePool):
-    op_type = "AveragePool"
+    op_type, ir_only = "AveragePool", True
 
 
 class AveragePool2d(AveragePool):
-    op_type = "AveragePool"
+    op_type, ir_only = "AveragePool", True
 
 
 class AveragePool3d(AveragePool):
-    op_type = "AveragePool"
+    op_type, ir_only = "AveragePool", True
 
 
 def _upgrade_norm(node: Draft, total: Callable[[Value], Value]) -> list[Value] | None:
@@ -84,7 +84,7 @@ def _upgrade_norm(node: Draft, total: Callable[[Value], Value]) -> list[Value] |
     p = node.attributes.get("p")
     if not isinstance(p, float):
         return None
-    require(p > 0, "p must be positive")
+    require(0 < p < 2**63, "p must be positive and fit 64 bits")
     if p.is_integer():
         node.attributes["p"] = int(p)
         return None
@@ -110,15 +110,15 @@ class LpPool(Pool):
 
 
 class LpPool1d(LpPool):
-    op_type = "LpPool"
+    op_type, ir_only = "LpPool", True
 
 
 class LpPool2d(LpPool):
-    op_type = "LpPool"
+    op_type, ir_only = "LpPool", True
 
 
 class LpPool3d(LpPool):
-    op_type = "LpPool"
+    op_type, ir_only = "LpPool", True
 
 
 class _GlobalPool(SameDtype):

@@ -31,6 +31,11 @@ def test_the_default_domain_has_two_spellings_and_others_are_not_it():
     assert [type(node.op) for node in parse(proto).nodes] == [ops.Relu, ops.Opaque]
 
 
+@pytest.mark.parametrize("name", ["Conv2d", "Linear"])
+def test_the_irs_own_operators_do_not_come_from_files(name):
+    assert parse(model(f"g (float[3] x) => (float[3] y) {{ y = {name}(x, x) }}")).nodes[0].op.is_opaque
+
+
 def test_each_anonymous_input_dim_is_its_own():
     proto = model("g (float[a,b,c,d,x_dim0] x) => (float[] y) { y = Relu(x) }")
     first, second, third, fourth, _ = proto.graph.input[0].type.tensor_type.shape.dim
