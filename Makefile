@@ -29,3 +29,7 @@ lint: install
 
 docs: install
 	$(BIN)/python -m tests.support.operator_table > docs/operators.md
+
+bench: install
+	$(BIN)/python -m pip install --quiet --editable '.[bench]'
+	$(BIN)/python -m benchmarks.run --chart docs/benchmarks.png $(BENCH)

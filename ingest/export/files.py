@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import errno
 import os
-import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from ingest.errors import Code, IngestError
@@ -14,6 +12,7 @@ from ingest.export.writer import Locator, model_rope
 from ingest.ir import Graph, TensorData
 from ingest.ir.data import Buffer
 from ingest.ir.summary import summarize
+from ingest.store.drafts import Drafts
 
 EMBEDDED_BYTES = 100 << 20
 """Weights of more than this in all go to a data file."""
@@ -64,27 +63,7 @@ def write_onnx(graph: Graph, path: str | os.PathLike[str], *, single_file: bool 
     data_file = _DataFile(f"{path.name}.data")
     embeds = single_file or sum(data.nbytes for _, data in summarize(graph).weights) <= EMBEDDED_BYTES
     model = _checked(model_rope(graph, (lambda data: None) if embeds else data_file.locate))
-    files = {Path(f"{path}.data"): data_file.rope.chunks()} if data_file.rope.size else {}
-    _replace_all(files | {path: model.chunks()})
-
-
-def _replace_all(files: dict[Path, Iterator[Buffer]]) -> None:
-    drafts = {path: path.parent / f".{uuid.uuid4().hex}.tmp" for path in files}
-    try:
-        for path, chunks in files.items():
-            _write(drafts[path], chunks)
-        for path, draft in drafts.items():
-            draft.replace(path)
-    except OSError as error:
-        code = Code.DISK_FULL if error.errno in (errno.ENOSPC, errno.EDQUOT) else Code.UNWRITABLE
-        raise IngestError(code, f"cannot write {path}: {error.strerror}") from None
-    finally:
-        for draft in drafts.values():
-            if os.path.lexists(draft):
-                draft.unlink()
-
-
-def _write(path: Path, chunks: Iterable[Buffer]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("xb") as file:
-        file.writelines(chunks)
+    with Drafts.beside(path) as drafts:
+        drafts.write(path, model.chunks())
+        if data_file.rope.size:
+            drafts.write(Path(f"{path}.data"), data_file.rope.chunks())

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from ingest.errors import Code, IngestError
@@ -11,7 +11,7 @@ from ingest.ir.data import Buffer
 from ingest.registry.names import escaped
 from ingest.registry.recipe import FileRecipe, Segment
 from ingest.store.arrays import Store
-from ingest.store.files import sync, unique_name, writing
+from ingest.store.drafts import Drafts
 from ingest.store.reading import StoredData
 from ingest.wire.sources import Source
 
@@ -74,20 +74,11 @@ def write_original(files: list[OriginalFile], path: Path) -> list[Path]:
     """Write the model's file to `path` and its data files beside it. None appears until all are complete."""
     model, *data_files = files
     targets = {file: path.parent / relative_path(file.location, path.name) for file in data_files}
-    drafts: dict[Path, Path] = {}
-    with writing(path.parent):
-        try:
-            drafts[path] = _draft(path, model.chunks())
-            for file, target in targets.items():
-                if _is_needed(file, target, path.parent, drafts.get(target, target)):
-                    drafts[target] = _draft(target, file.chunks())
-            sync(drafts.values())
-            for target, draft in reversed(drafts.items()):
-                os.replace(draft, target)
-        finally:
-            for draft in drafts.values():
-                draft.unlink(missing_ok=True)
-        sync({target.parent for target in drafts})
+    with Drafts.beside(path) as drafts:
+        drafts.write(path, model.chunks())
+        for file, target in targets.items():
+            if _is_needed(file, target, path.parent, drafts.paths.get(target, target)):
+                drafts.write(target, file.chunks())
     return list(dict.fromkeys([path, *targets.values()]))
 
 
@@ -102,15 +93,3 @@ def _is_needed(file: OriginalFile, target: Path, folder: Path, present: Path) ->
     raise IngestError(
         Code.NAME_CONFLICT, f"the data file {file.location!r} would replace {target}: export somewhere else"
     )
-
-
-def _draft(target: Path, chunks: Iterable[Buffer]) -> Path:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{unique_name()}")
-    try:
-        with open(draft, "xb") as file:
-            file.writelines(chunks)
-    except BaseException:
-        draft.unlink(missing_ok=True)
-        raise
-    return draft

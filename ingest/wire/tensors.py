@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -120,16 +121,17 @@ def small_tensor(proto: TensorProto, limits: Limits) -> MemoryData:
 class SourceData(TensorData):
     """A tensor that stays in its file until somebody reads it."""
 
-    __slots__ = ("index", "source")
+    __slots__ = ("_key", "index", "source")
 
     def __init__(self, dtype: DType, shape: tuple[int, ...], source: Source, index: int) -> None:
         super().__init__(dtype, shape)
         self.source = source
         self.index = index
+        self._key = f"@{os.urandom(12).hex()}"  # one graph may hold tensors of several models
 
     @property
     def key(self) -> str:
-        return f"@{self.index}"
+        return self._key
 
 
 class RangeData(SourceData):

@@ -5,7 +5,7 @@ import pytest
 import ingest
 from ingest.export import files, write_onnx
 from tests.support.judge import assert_faithful, run
-from tests.support.models import model, parse, round_trip
+from tests.support.models import model, parse, round_trip, through_json
 
 WEIGHT = np.arange(4096, dtype=np.float32).reshape(64, 64)
 LINEAR = model("g (float[n,64] x) => (float[n,64] z) { y = MatMul(x, w) z = MatMul(y, w) }", w=WEIGHT)
@@ -66,6 +66,12 @@ def test_large_weights_go_to_a_data_file(tmp_path, monkeypatch, single_file, wri
     assert sorted(path.name for path in tmp_path.iterdir()) == written
     onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
     assert np.array_equal(run(onnx.load(tmp_path / "m.onnx"), FEED), run(LINEAR, FEED))
+
+
+def test_a_graph_may_hold_weights_of_several_models():
+    first, second = (parse(model("g () => (float[64,64] w) {}", w=WEIGHT + n)).outputs[0] for n in (0, 1))
+    graph = through_json(ingest.ir.Graph(outputs=[first, second]))
+    assert [value.numpy()[0, 0] for value in graph.outputs] == [0, 1]
 
 
 def test_an_export_may_replace_its_source(tmp_path):

@@ -48,7 +48,6 @@ def weights_everywhere(weight=WEIGHT):
 def test_weights_are_skipped_wherever_they_are():
     source = CountingSource(weights_everywhere(np.arange(1 << 20, dtype=np.float32)).SerializeToString())
     scanned = read_model(source, ingest.Options())
-    assert sorted(tensor.key for tensor in scanned.tensors) == ["@0", "@1", "@2", "@3"]
     assert scanned.skeleton.ByteSize() < 1000
     assert source.count < source.size / 20
     assert sorted(tensor.numpy()[0] for tensor in scanned.tensors) == [0, 1, 2, 3]

@@ -1,0 +1,185 @@
+"""The product beside its peers: `python -m benchmarks.run [WORK...] [--rounds N] [--chart OUT.png]`.
+
+It prints the table of docs/benchmarks.md, and needs about 15 GB in the temporary folder.
+"""
+
+import compileall
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import click
+
+from benchmarks import synth
+from benchmarks.timing import Contender, race, ratio
+from tests.support import zoo
+
+COMMAND = Path(sysconfig.get_path("scripts"), "onnx-ingest")
+PEERS = {"stock": "onnx's load, infer and save", "symbolic": "onnx-shape-inference"}
+CHARTED = ("the zoo, 560 MB", "100,000 nodes", "1,000 small models", "4 GiB of external weights")
+
+Race = tuple[str, list[Contender]]
+"""A title, and the product followed by what it is held against."""
+
+
+class Works:
+    """Each public method makes its inputs in `folder` and yields its races."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._registry = folder / "registry"
+
+    def _made(self, kind: str, size: int) -> Path:
+        path = self._folder / f"{kind}{size}" / ("" if kind == "many" else "model.onnx")
+        synth.KINDS[kind](path, size)
+        return path
+
+    def _add(self, source: Path, *flags: object, label: str = "onnx-ingest") -> Contender:
+        return Contender(
+            label, [COMMAND, "add", source, "--registry", self._registry, *flags], self._registry
+        )
+
+    def _peer(self, peer: str, source: Path) -> Contender:
+        output = self._folder / peer
+        return Contender(
+            PEERS.get(peer, peer), [sys.executable, "-m", "benchmarks.peers", peer, source, output], output
+        )
+
+    def _copy(self, source: Path) -> Contender:
+        output = self._folder / "copy"
+        return Contender("`cp` and `sync`", ["cp", "-r", "--reflink=never", source, output], output)
+
+    def _filled(self, source: Path, name: str = "filled") -> Path:
+        subprocess.run(
+            [COMMAND, "add", source, "--registry", self._folder / name], check=True, capture_output=True
+        )
+        return self._folder / name
+
+    def zoo(self) -> Iterator[Race]:
+        (folder,) = {zoo.path(name).parent for name in zoo.NAMES}
+        peers = [self._peer(peer, folder) for peer in ("stock", "onnxsim", "onnxslim")]
+        yield "the zoo, 560 MB", [self._add(folder), *peers, self._copy(folder)]
+
+    def chain(self) -> Iterator[Race]:
+        long, short = self._made("chain", 100_000), self._made("chain", 10_000)
+        yield (
+            "100,000 nodes",
+            [self._add(long), self._peer("symbolic", long), self._add(short, label="10,000 nodes")],
+        )
+
+    def branches(self) -> Iterator[Race]:
+        path = self._made("branches", 60_000)
+        yield (
+            "60,000 nodes in two branches, `--jobs 2`",
+            [self._add(path, "--jobs", 2), self._add(path, "--jobs", 1, label="`--jobs 1`")],
+        )
+
+    def many(self) -> Iterator[Race]:
+        folder = self._made("many", 1000)
+        yield (
+            "1,000 small models",
+            [self._add(folder), self._peer("onnxsim", folder), self._peer("stock", folder)],
+        )
+
+    def external(self) -> Iterator[Race]:
+        path = self._made("external", 4096)
+        yield "4 GiB of external weights", [self._add(path), self._copy(path.parent)]
+        again = [COMMAND, "add", path, "--registry", self._filled(path), "--name", "again{run}"]
+        yield "the same under a new name", [Contender("onnx-ingest", again), self._copy(path.parent)]
+
+    def single(self) -> Iterator[Race]:
+        path = self._made("single", 3072)
+        yield "one tensor of 3 GiB", [self._add(path), self._copy(path.parent)]
+
+    def inline(self) -> Iterator[Race]:
+        path = self._made("inline", 1024)
+        yield "1 GiB of inline weights", [self._add(path), self._peer("stock", path), self._copy(path.parent)]
+
+    def startup(self) -> Iterator[Race]:
+        registry = self._filled(zoo.path("kokoro"))
+        for title, arguments in (
+            ("`--help`", ["--help"]),
+            ("`show kokoro`", ["show", "kokoro", "--registry", registry]),
+        ):
+            yield (
+                title,
+                [
+                    Contender("onnx-ingest", [COMMAND, *arguments]),
+                    Contender("`import onnx`", [sys.executable, "-c", "import onnx"]),
+                ],
+            )
+
+    def listing(self) -> Iterator[Race]:
+        registries = {count: self._filled(self._made("many", count), str(count)) for count in (10_000, 1000)}
+        yield (
+            "`list` of 10,000 models",
+            [
+                Contender(f"{count:,} models", [COMMAND, "list", "--registry", path])
+                for count, path in registries.items()
+            ],
+        )
+
+
+WORKS: dict[str, Callable[[Works], Iterator[Race]]] = {
+    name: work for name, work in vars(Works).items() if name[0] != "_"
+}
+
+
+def _figures(contender: Contender) -> str:
+    memory = f", {contender.peak_bytes / 1e6:,.0f} MB" if contender.peak_bytes > 2e7 else ""
+    return f"{contender.median:.2f} s{memory}"
+
+
+def _chart(races: list[Race], path: Path) -> None:
+    """One panel for each race against another tool."""
+    from matplotlib.figure import Figure
+
+    panels = [
+        (title, [one for one in field if not one.label[0].isdigit()])
+        for title, field in races
+        if title in CHARTED
+    ]
+    figure = Figure(figsize=(7, 0.3 * sum(len(field) + 2 for _, field in panels)), layout="constrained")
+    grid = figure.subplots(len(panels), squeeze=False, height_ratios=[len(field) for _, field in panels])
+    for axes, (title, field) in zip(grid[:, 0], panels, strict=True):
+        colours = ["#2563eb"] + ["#9ca3af"] * (len(field) - 1)
+        bars = axes.barh(
+            [one.label.replace("`", "") for one in field], [one.median for one in field], color=colours
+        )
+        axes.bar_label(bars, fmt="%.1f s", padding=3)
+        axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+        axes.invert_yaxis()
+        axes.margins(x=0.12)
+        axes.xaxis.set_visible(False)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=110, metadata={"Software": None})
+
+
+@click.command()
+@click.argument("works", nargs=-1, type=click.Choice(list(WORKS)))
+@click.option("--rounds", default=3, show_default=True)
+@click.option("--chart", type=click.Path(path_type=Path))
+def main(works: tuple[str, ...], rounds: int, chart: Path | None) -> None:
+    for package in ("ingest", "workers", "benchmarks", sysconfig.get_path("purelib")):  # as an install would
+        compileall.compile_dir(package, quiet=2, workers=0)
+    print("| work | onnx-ingest | against | theirs | our time ÷ theirs |\n| --- | --- | --- | --- | --- |")
+    races = []
+    for name in works or WORKS:
+        with tempfile.TemporaryDirectory() as folder:
+            for title, (ours, *others) in WORKS[name](Works(Path(folder))):
+                race([ours, *others], rounds)
+                races.append((title, [ours, *others]))
+                for index, other in enumerate(others):
+                    head = "| |" if index else f"{title} | {_figures(ours)} |"
+                    print(
+                        f"| {head} {other.label} | {_figures(other)} | {ratio(ours, other):.2f} |", flush=True
+                    )
+    if chart:
+        _chart(races, chart)
+
+
+if __name__ == "__main__":
+    main()
