@@ -14,7 +14,7 @@ from ingest.errors import Code, IngestError
 from ingest.pipeline.events import Result
 from ingest.pipeline.folders import Selection, walk
 from ingest.pipeline.naming import name_in_folder, prefixed
-from ingest.pipeline.pipeline import Pipeline
+from ingest.pipeline.pipeline import OnEvent, Pipeline
 from ingest.pipeline.sources import StampedPath
 from ingest.pipeline.tasks import background
 from ingest.store.files import unreadable
@@ -52,17 +52,19 @@ async def watch(
     prefix: str = "",
     include: Iterable[str] = (),
     exclude: Iterable[str] = (),
+    on_event: OnEvent | None = None,
 ) -> AsyncIterator["Watcher"]:
     """Ingest what is in `folder`, and what arrives or changes, with an open pipeline.
 
     Iterate over the watcher for the results: it pauses when they are not taken.
     Leaving the block cancels what is under way, and `Watcher.stop` lets it finish.
+    `on_event` gets the events of every attempt, also of those that are discarded and give no result.
     """
     if not await anyio.Path(folder).is_dir():
         raise IngestError(Code.NOT_FOUND, f"there is no folder {folder}")
     send, results = anyio.create_memory_object_stream[Result](_RESULTS_AHEAD)
     selection = Selection.of(include, exclude)
-    run = _Run(pipeline, os.fspath(folder), settings or WatchSettings(), prefix, selection, send)
+    run = _Run(pipeline, os.fspath(folder), settings or WatchSettings(), prefix, selection, on_event, send)
     with send, results:
         async with background() as tasks:
             tasks.start_soon(run.until_stopped)
@@ -92,6 +94,7 @@ class _Run:
         settings: WatchSettings,
         prefix: str,
         selection: Selection,
+        on_event: OnEvent | None,
         results: MemoryObjectSendStream[Result],
     ) -> None:
         self.stopping = anyio.Event()
@@ -100,6 +103,7 @@ class _Run:
         self._settings = settings
         self._prefix = prefix
         self._selection = selection
+        self._on_event = on_event
         self._results = results
         self._models: dict[str, Watched] = {}
         """By path, in the order in which they were first seen."""
@@ -211,7 +215,7 @@ class _Run:
                 problem = f"{model.path} and {model.rival} both claim the name {model.name!r}: rename one"
                 raise IngestError(Code.NAME_CONFLICT, problem)
             settled = StampedPath(model.path, frozenset(filter(None, stamps.values())))
-            return await self._pipeline.add(settled, model.name)
+            return await self._pipeline.add(settled, model.name, on_event=self._on_event)
         except IngestError as error:
             now = await anyio.to_thread.run_sync(stamps_of, stamps)
             if model.stamps is not stamps:
