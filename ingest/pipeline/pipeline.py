@@ -135,7 +135,7 @@ class Pipeline:
     ) -> Result:
         """Ingest one model, or raise IngestError. Cancelling the call leaves nothing behind.
 
-        `origin` is what to record as the source of bytes, a stream or a graph.
+        `origin` is what to record as the source of bytes, a stream, a graph or a temporary file.
         `force` reads files that are known to be unchanged.
         `allow_url` is asked about each URL, without its userinfo and query, before it is requested: redirects
         and data files too. It is called on the event loop, and a no fails the model with `url-refused`.
@@ -148,8 +148,8 @@ class Pipeline:
             entry, *others = itertools.islice(entries, 2)
             if others:
                 raise IngestError(Code.INVALID_OPTION, "the source holds several models: use add_many")
-            if origin is not None and not isinstance(entry.content, Path | RemoteFile):
-                entry.source = origin
+            if origin is not None and not isinstance(entry.content, RemoteFile):
+                entry.source, entry.is_copy = origin, True
             return call, entry, self._settled(entry, call)
 
         with self._working():
@@ -288,7 +288,7 @@ class Pipeline:
         assert not isinstance(entry.content, IngestError)
         if isinstance(entry.content, Path):
             where = messages.Input(str(entry.content), stamps=entry.stamps)
-            return await self._runner.run(job(where, call.settings), on_progress)
+            return await self._runner.run(job(where, None if entry.is_copy else call.settings), on_progress)
         # Outside the budget of `jobs`, so that a slow upload holds no worker.
         async with AsyncExitStack() as stack:
             if isinstance(entry.content, RemoteFile):

@@ -50,13 +50,16 @@ class Entry(msgspec.Struct):
     size: int | None = None
     in_memory: bool = False
     stamps: frozenset[tuple[int, ...]] | None = None
+    is_copy: bool = False
+    """The content stands in for `source`, and will not be there for a later run."""
 
     @property
     def origin(self) -> str:
         """What the manifest records."""
         if isinstance(self.content, RemoteFile):
             return printable(self.content.url)
-        return printable(str(self.content) if isinstance(self.content, Path) else self.source)
+        is_in_place = isinstance(self.content, Path) and not self.is_copy
+        return printable(str(self.content) if is_in_place else self.source)
 
 
 def expand(source: Source, selection: Selection, registry: Path, expand_url: ExpandUrl) -> Iterator[Entry]:
