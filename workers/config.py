@@ -32,6 +32,21 @@ class WatchSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     """The seconds between two scans of the folder: by default 30, or 2 when polling."""
 
 
+class ServiceSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    host: str = "127.0.0.1"
+    port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = 8000
+    host_names: tuple[str, ...] = ()
+    """What a request's Host may be, beside loopback, when there is no token."""
+    roots: tuple[Location, ...] = ()
+    """The folders whose files a job may name."""
+    url_hosts: tuple[str, ...] = ()
+    """The hosts that a job's URL, and its redirects, may name."""
+    watch: Location | None = None
+    queue: Positive = 1000
+    upload_bytes: Positive = 64 << 30
+    stall_seconds: Annotated[float, msgspec.Meta(gt=0)] = 60.0
+
+
 class Settings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     registry: Location = "registry"
     plugins: tuple[str, ...] = ()
@@ -45,6 +60,8 @@ class Settings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     exclude: tuple[str, ...] = ()
     scheduler: str | None = None
     watch: WatchSettings = WatchSettings()
+    token: Annotated[str, msgspec.Meta(pattern=r"\A[!-~]+\Z")] | None = None
+    service: ServiceSettings = ServiceSettings()
 
     def options(self) -> Options:
         return Options(**{name: getattr(self, name) for name in Options.__struct_fields__})

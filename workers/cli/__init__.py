@@ -12,6 +12,7 @@ _COMMANDS = {
     "list": "workers.cli.read:list_models",
     "show": "workers.cli.show:show",
     "export": "workers.cli.read:export",
+    "check": "workers.cli.check:check",
     "diff": "workers.cli.upkeep:diff",
     "alias": "workers.cli.upkeep:alias",
     "tag": "workers.cli.upkeep:tag",
@@ -20,6 +21,7 @@ _COMMANDS = {
     "verify": "workers.cli.upkeep:verify",
     "rebuild": "workers.cli.upkeep:rebuild",
     "watch": "workers.cli.watch:watch",
+    "serve": "workers.cli.serve:serve",
 }
 
 

@@ -1,0 +1,110 @@
+import signal
+from contextlib import ExitStack
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.registries import layers
+from tests.support.running import PATIENCE, add_model, custom_model, pids_in, wait_until
+from tests.support.serving import events_of, model_url, refusal, serving
+
+PLUGIN = "--plugin", "tests.support.misbehaving_plugin"
+
+
+def block(served, folder):
+    """Keeps the only worker busy until the function that is returned is called."""
+    mark = folder / "mark"
+    mark.unlink(missing_ok=True)
+    model = custom_model(folder / "blocker.onnx", "Misbehave", how="wait", mark=str(mark))
+    accepted = served.upload("blocker", model.read_bytes())
+    wait_until(lambda: pids_in(mark))
+    return accepted, (folder / "mark.go").touch
+
+
+def samples(served):
+    families = text_string_to_metric_families(served.get("/metrics").text)
+    return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+
+
+def test_jobs_are_queued_followed_cancelled_and_counted(tmp_path):
+    body = layers(1).SerializeToString()
+    with serving(tmp_path, *PLUGIN, queue=3) as served:
+        running, _ = block(served, tmp_path)
+        waiting, unwanted = served.upload("waiting", body), served.upload("unwanted", body)
+        full = served.upload("late", body)
+        assert (*refusal(full), full.headers["Retry-After"]) == (429, "queue-full", "5")
+        queued = served.get("/v1/jobs", params={"status": "queued", "limit": 1}).json()
+        older = served.get("/v1/jobs", params={"after": queued["next"]}).json()
+        assert [job["name"] for job in queued["jobs"] + older["jobs"]] == ["unwanted", "waiting", "blocker"]
+        assert samples(served)["onnx_ingest_queue_depth",] == 2
+
+        with served.stream("GET", f"{waiting.headers['Location']}/events") as response:
+            events = events_of(response)
+            assert next(events)["status"] == "queued"
+            for accepted in (unwanted, running):
+                assert served.delete(accepted.headers["Location"]).json()["status"] == "cancelled"
+            assert list(events)[-1]["status"] == "published"
+
+        assert served.delete(waiting.headers["Location"]).json()["status"] == "published"
+        assert [row["name"] for row in served.get("/v1/models").json()["models"]] == ["waiting"]
+        assert served.spooled() == []
+        crash = custom_model(tmp_path / "crash.onnx", "Misbehave", how="exit").read_bytes()
+        assert served.outcome(served.upload("crash", crash))["error"]["code"] == "worker-crashed"
+        counted = samples(served)
+        outcomes = [
+            counted["onnx_ingest_models_total", kind] for kind in ("published", "failed", "cancelled")
+        ]
+        assert outcomes == [1, 1, 2]
+        assert counted["onnx_ingest_bytes_total", "read"] == len(body)
+        assert counted["onnx_ingest_phase_seconds_count", "finalization"] == 1
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 0)])
+def test_accepted_jobs_survive_a_restart_in_their_order(tmp_path, stop, status):
+    flags = *PLUGIN, "--root", tmp_path
+    with serving(tmp_path, *flags) as served:
+        done = served.upload("done", layers(9).SerializeToString())
+        before = served.outcome(done)
+        running, release = block(served, tmp_path)
+        cancelled = served.upload("cancelled", layers(1).SerializeToString())
+        served.delete(cancelled.headers["Location"])
+        queued = [served.upload("m", layers(seed).SerializeToString()) for seed in range(3)]
+        queued.append(served.post("/v1/jobs", json={"source": str(add_model(tmp_path / "m.onnx"))}))
+        with served.stream("GET", "/v1/jobs/events"):
+            served.process.send_signal(stop)
+            assert served.process.wait(PATIENCE) == status
+    release()
+    with serving(tmp_path, *flags, "--jobs", 2) as served:
+        assert [served.outcome(accepted)["version"] for accepted in [running, *queued]] == [1, 1, 2, 3, 4]
+        assert (served.job(done), served.job(cancelled)["status"]) == (before, "cancelled")
+        assert served.get(model_url("m@3", "original")).content == layers(2).SerializeToString()
+        assert served.spooled() == []
+        assert served.log.read_text() == ""
+
+
+def test_two_services_share_a_registry_and_not_their_jobs(tmp_path):
+    with ExitStack() as stack:
+        first = stack.enter_context(serving(tmp_path, *PLUGIN))
+        running, release = block(first, tmp_path)
+        second = stack.enter_context(serving(tmp_path, *PLUGIN))
+        assert second.get("/v1/jobs").json()["jobs"] == []
+        release()
+        assert first.outcome(running)["digest"] == second.get(model_url("blocker")).json()["digest"]
+
+
+def test_the_watched_folder_shows_as_jobs(tmp_path):
+    add_model(tmp_path / "inbox/there.onnx")
+    (tmp_path / "service.toml").write_text("[watch]\nsettle = 0.05\n")
+    with serving(tmp_path, "--watch", "inbox", "--prefix", "in", "--config", "service.toml") as served:
+        add_model(tmp_path / "new/later.onnx", external=True).parent.rename(tmp_path / "inbox/new")
+        (tmp_path / "page").write_text("<!DOCTYPE html><html></html>")
+        (tmp_path / "page").rename(tmp_path / "inbox/bad.onnx")
+
+        def outcomes():
+            jobs = served.get("/v1/jobs").json()["jobs"]
+            return {job["name"]: job["status"] for job in jobs if job["status"] in ("published", "failed")}
+
+        wait_until(lambda: len(outcomes()) == 3)
+        assert outcomes() == {"in/there": "published", "in/new/later": "published", "in/bad": "failed"}
+        served.process.terminate()
+        assert served.process.wait(PATIENCE) == 0

@@ -1,0 +1,1 @@
+"""The HTTP service. Worker processes load `reading` from here, so this imports nothing."""

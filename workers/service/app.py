@@ -1,0 +1,110 @@
+"""The service as an ASGI application."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from ingest.errors import Code, IngestError
+from ingest.pipeline.tasks import background, entered_in_thread
+from ingest.registry.manifest import release
+from workers.bulk import make_pipeline
+from workers.config import Settings
+from workers.service import download_routes, job_routes, model_routes
+from workers.service.board import Board
+from workers.service.context import Parts, Running, admit
+from workers.service.guard import Guard
+from workers.service.jobs import Jobs
+from workers.service.messages import answer_errors, components, gives, reply, streams
+from workers.service.page import add_page
+from workers.service.readers import Readers
+from workers.service.schema import Failure, Health
+from workers.service.spool import Spool
+from workers.service.watched import watching
+
+__all__ = ["Service"]
+
+_operation = APIRouter(tags=["operation"])
+
+
+async def get_health() -> Response:
+    """The process answers. This needs no token."""
+    return reply(Health("ok"))
+
+
+@_operation.get("/readyz", **gives(Health))
+def get_readiness(parts: Running) -> Response:
+    """The service takes jobs, and the registry is there. Otherwise 503."""
+    try:
+        parts.registry.check()
+    except IngestError as error:
+        raise IngestError(Code.UNAVAILABLE, error.message) from None
+    if parts.board.is_closing:
+        raise IngestError(Code.UNAVAILABLE, "the service is shutting down")
+    return reply(Health("ready"))
+
+
+@_operation.get("/metrics", **streams("text/plain"))
+async def get_metrics(parts: Running) -> Response:
+    """In Prometheus' text format."""
+    return Response(generate_latest(parts.board.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+@_operation.get("/openapi.json", include_in_schema=False)
+def get_description(request: Request) -> Response:
+    described = request.app.openapi()
+    servers = [{"url": request.scope.get("root_path") or "/"}]
+    parts = {**described["components"], "schemas": components.schemas}
+    return reply({**described, "servers": servers, "components": parts})
+
+
+class Service:
+    """`app` is the ASGI application, and works while `running` lasts.
+
+    A server enters that as the app's lifespan. An application that mounts `app` enters it in its own.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.app = app = FastAPI(
+            title="onnx-ingest",
+            version=release(),
+            lifespan=lambda _: self.running(),
+            openapi_url=None,  # its own route would be open, and its pages load scripts from elsewhere
+            generate_unique_id_function=lambda route: route.name,
+        )
+        app.state.guard, app.state.parts = Guard(settings), None
+        app.add_api_route("/healthz", get_health, tags=["operation"], **gives(Health))
+        failure: dict[str, Any] = {"description": "A failure", **components.content(Failure)}
+        # A name matches any path, and a tensor's any end of one, so the order matters.
+        for router in (_operation, download_routes.router, model_routes.router, job_routes.router):
+            app.include_router(router, dependencies=[Depends(admit)], responses={"default": failure})
+        add_page(app)
+        answer_errors(app)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Leaving the block interrupts the jobs under way, and the next start takes them up again."""
+        settings, board, readers = self._settings, Board(), Readers()
+        async with AsyncExitStack() as stack:
+            pipeline = await stack.enter_async_context(make_pipeline(settings))
+            spool = await stack.enter_async_context(entered_in_thread(Spool(pipeline.registry.path)))
+            stack.push_async_callback(readers.aclose)
+            tasks = await stack.enter_async_context(background())
+            jobs = Jobs(settings.service, pipeline, spool, board, tasks)
+            await jobs.resume()
+            if folder := settings.service.watch:
+                await stack.enter_async_context(watching(folder, settings, pipeline, board, jobs))
+            self.app.state.parts = Parts(settings, pipeline.registry, board, jobs, readers)
+            try:
+                yield
+            finally:
+                self.drain()
+                self.app.state.parts = None
+
+    def drain(self) -> None:
+        """Take no more jobs, and end the event streams, for which a server would wait when it stops."""
+        if parts := self.app.state.parts:
+            parts.board.close()

@@ -1,0 +1,123 @@
+"""The state of the service's jobs in memory, for those who read, follow or count them."""
+
+import time
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+
+import anyio
+import msgspec
+
+from ingest.errors import Code, IngestError
+from ingest.pipeline import events
+from ingest.store.files import unique_name
+from workers.service.metrics import Metrics
+from workers.service.schema import Job, Problem, Status
+
+_KEPT = 1000
+_QUIET_SECONDS = 15
+_PACE_SECONDS = 0.1
+
+
+def new_job(name: str, source: str) -> Job:
+    """Ids sort by age."""
+    identity = f"{time.time_ns():016x}{unique_name()[:8]}"
+    return Job(id=identity, name=name, source=source, created=datetime.now(UTC))
+
+
+def ended(job: Job, result: events.Result | None) -> Job:
+    """The job with its result, or without one as cancelled."""
+    job = msgspec.structs.replace(job, status="cancelled", phase=None, finished=datetime.now(UTC))
+    if result is not None:
+        job.status, job.version, job.digest = result.status, result.version, result.digest
+        job.warnings, job.error = result.warnings, Problem.of(result.error) if result.error else None
+    return job
+
+
+class Board:
+    def __init__(self) -> None:
+        self.jobs: dict[str, Job] = {}
+        self.metrics = Metrics()
+        self.metrics.queued.set_function(lambda: self._count("queued"))
+        self.metrics.running.set_function(lambda: self._count("running"))
+        self.is_closing = False
+        self._finished: list[str] = []
+        self._phases: dict[str, tuple[str, float]] = {}
+        self._changed = anyio.Event()
+        self._revision = 0
+        self._revisions: dict[str, int] = {}
+
+    def _count(self, status: Status) -> int:
+        return sum(job.status == status for job in self.jobs.values())
+
+    def get(self, identity: str) -> Job:
+        if identity not in self.jobs:
+            raise IngestError(Code.UNKNOWN_JOB, f"there is no job {identity!r}")
+        return self.jobs[identity]
+
+    def post(self, job: Job) -> None:
+        """Show a new job, or a change in one."""
+        self.jobs[job.id] = job
+        self._revision += 1
+        self._revisions[job.id] = self._revision
+        if job.finished:
+            self._finished.append(job.id)
+        self._wake()
+
+    def advance(self, job: Job, event: events.Event) -> None:
+        if isinstance(event, events.Queued):
+            job.total_bytes = job.total_bytes or event.size
+        elif isinstance(event, events.Phase):
+            self._end_phase(job)
+            self._phases[job.id] = event.phase, time.monotonic()
+            job.status, job.phase = "running", event.phase
+        elif isinstance(event, events.Bytes):
+            job.done_bytes, job.total_bytes = event.done, event.total
+        else:
+            self._end_phase(job)
+            result = event.result
+            amounts = {"read": result.source_bytes, "stored": result.new_bytes, "saved": result.saved_bytes}
+            for kind, amount in amounts.items():
+                self.metrics.bytes.labels(kind).inc(amount)
+        self.post(job)
+
+    def _end_phase(self, job: Job) -> None:
+        if begun := self._phases.pop(job.id, None):
+            self.metrics.phases.labels(begun[0]).observe(time.monotonic() - begun[1])
+
+    def finish(self, job: Job) -> list[str]:
+        """Show a job that has `ended`. Returns the old ones that are now forgotten."""
+        self._end_phase(job)
+        self.metrics.models.labels(job.status).inc()
+        self.post(job)
+        forgotten, self._finished = self._finished[:-_KEPT], self._finished[-_KEPT:]
+        for identity in forgotten:
+            del self.jobs[identity], self._revisions[identity]
+        return forgotten
+
+    def close(self) -> None:
+        """End all following."""
+        self.is_closing = True
+        self._wake()
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed = anyio.Event()
+
+    async def follow(self, only: str | None = None) -> AsyncIterator[list[Job]]:
+        """All jobs, and then those that change; or one until it ends. An empty list is a sign of life.
+
+        A slow reader skips states, so nothing piles up for it.
+        """
+        seen = 0
+        while not self.is_closing:
+            changed = self._changed
+            followed = self.jobs if only is None else self.jobs.keys() & {only}
+            news = [self.jobs[identity] for identity in followed if self._revisions[identity] > seen]
+            is_over = only is not None and all(self.jobs[identity].finished for identity in followed)
+            seen = self._revision
+            yield news
+            if is_over:
+                return
+            await anyio.sleep(_PACE_SECONDS)
+            with anyio.move_on_after(_QUIET_SECONDS):
+                await changed.wait()

@@ -1,0 +1,125 @@
+"""The routes that start, follow and cancel jobs."""
+
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+import anyio
+import msgspec
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
+
+from ingest.errors import Code, IngestError
+from ingest.registry.names import check_name
+from workers.service import uploads
+from workers.service.context import Running
+from workers.service.downloads import BYTES, CHUNK_BYTES, TAR
+from workers.service.messages import gives, invalid, json_body, reply, streams
+from workers.service.schema import Job, JobPage, JobRequest, Status
+
+router = APIRouter(tags=["jobs"])
+
+_EVENTS = "text/event-stream"
+_BINARY = {"type": "string", "format": "binary"}
+_FORM = {"type": "object", "properties": {"files": {"type": "array", "items": _BINARY}}}
+_BODIES = {BYTES: _BINARY, TAR: _BINARY, uploads.GZIPPED_TAR[0]: _BINARY, uploads.MULTIPART: _FORM}
+_UPLOAD = {"required": True, "content": {kind: {"schema": schema} for kind, schema in _BODIES.items()}}
+
+
+def _check_addressable(name: str) -> None:
+    check_name(name)
+    if "/-/" in f"{name}/":
+        raise IngestError(
+            Code.INVALID_NAME, f"the name {name!r} cannot hold `/-/`, which ends a name in a URL"
+        )
+
+
+def _accepted(job: Job, request: Request) -> Response:
+    return reply(job, 202, {"Location": f"{request.scope.get('root_path', '')}/v1/jobs/{job.id}"})
+
+
+@router.put("/v1/models/{ref:path}", **gives(Job, 202), openapi_extra={"requestBody": _UPLOAD})
+async def upload_model(
+    ref: str,
+    request: Request,
+    parts: Running,
+    file: Annotated[str | None, Query(description="The model's file, among several.")] = None,
+) -> Response:
+    """Upload a model under the name `ref`: one file, or with its data files a tar or a form."""
+    _check_addressable(ref)
+    settings = parts.settings.service
+    uploads.check_size(int(request.headers.get("content-length", 0)), settings.upload_bytes)
+    if request.headers.get("content-encoding", "identity") != "identity":
+        raise invalid("an upload cannot have a Content-Encoding: send a gzipped tar as application/gzip")
+    body = request.stream()
+
+    async def pull() -> bytes:
+        chunks: list[bytes] = []
+        size = 0
+        while size < CHUNK_BYTES:
+            with anyio.move_on_after(settings.stall_seconds) as wait:
+                chunk = await anext(body, b"")
+            if wait.cancelled_caught:
+                raise invalid(f"nothing came for {settings.stall_seconds:g} s (service.stall_seconds)")
+            if not chunk:
+                break
+            chunks.append(chunk)
+            uploads.check_size(size := size + len(chunk), settings.upload_bytes)
+        return b"".join(chunks)
+
+    return _accepted(
+        await parts.jobs.upload(ref, pull, request.headers.get("content-type", ""), file), request
+    )
+
+
+@router.post("/v1/jobs", **gives(Job, 202, takes=JobRequest))
+async def create_job(request: Request, parts: Running) -> Response:
+    """Ingest a file on the server, or a URL, where the configuration allows it."""
+    wish = await json_body(request, JobRequest)
+    if wish.name is not None:
+        _check_addressable(wish.name)
+    return _accepted(await parts.jobs.submit(wish.source, wish.name), request)
+
+
+@router.get("/v1/jobs", **gives(JobPage))
+async def list_jobs(
+    parts: Running,
+    status: Status | None = None,
+    after: Annotated[str, Query(description="The `next` of the page before.")] = "",
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+) -> Response:
+    """The jobs, newest first."""
+    newest = (job for _, job in sorted(parts.board.jobs.items(), reverse=True))
+    jobs = [job for job in newest if status in (None, job.status) and (not after or job.id < after)]
+    return reply(JobPage(jobs[:limit], jobs[limit - 1].id if len(jobs) > limit else None))
+
+
+def _event_stream(batches: AsyncIterator[list[Job]]) -> Response:
+    body = (
+        b"".join(b"data: %s\n\n" % msgspec.json.encode(job) for job in jobs) or b":\n\n"
+        async for jobs in batches
+    )
+    unbuffered = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+    return StreamingResponse(body, headers=unbuffered, media_type=_EVENTS)
+
+
+@router.get("/v1/jobs/events", **streams(_EVENTS))
+async def follow_jobs(parts: Running) -> Response:
+    """Every job, and again whenever it changes, as server-sent events without end."""
+    return _event_stream(parts.board.follow())
+
+
+@router.get("/v1/jobs/{job}", **gives(Job))
+async def get_job(job: str, parts: Running) -> Response:
+    return reply(parts.board.get(job))
+
+
+@router.get("/v1/jobs/{job}/events", **streams(_EVENTS))
+async def follow_job(job: str, parts: Running) -> Response:
+    """The job as server-sent events, whenever it changes and until it has ended."""
+    return _event_stream(parts.board.follow(parts.board.get(job).id))
+
+
+@router.delete("/v1/jobs/{job}", **gives(Job))
+async def cancel_job(job: str, parts: Running) -> Response:
+    """Cancel a job and give its last state. One that has ended stays as it is."""
+    return reply(await parts.jobs.cancel(job))

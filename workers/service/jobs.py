@@ -1,0 +1,163 @@
+"""Accepts jobs, and sees each one through the pipeline."""
+
+import logging
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import anyio
+import msgspec
+from anyio import from_thread, to_thread
+from anyio.abc import TaskGroup
+
+from ingest.errors import Code, IngestError
+from ingest.pipeline.events import Result
+from ingest.pipeline.pipeline import Pipeline
+from ingest.pipeline.tasks import clean_up_in_thread
+from workers.bulk import log_result
+from workers.config import ServiceSettings
+from workers.service import uploads
+from workers.service.allowance import Allowance
+from workers.service.board import Board, ended, new_job
+from workers.service.messages import invalid
+from workers.service.schema import Job
+from workers.service.spool import Record, Spool
+
+log = logging.getLogger("workers")
+
+_UPLOAD = "<upload>"
+
+
+class _Run:
+    def __init__(self) -> None:
+        self.scope = anyio.CancelScope()
+        self.outcome: Job
+        self.over = anyio.Event()
+
+
+class Jobs:
+    """Cancelling `tasks` leaves the unfinished jobs in the spool, for the next start."""
+
+    def __init__(
+        self, settings: ServiceSettings, pipeline: Pipeline, spool: Spool, board: Board, tasks: TaskGroup
+    ) -> None:
+        self._settings = settings
+        self._pipeline = pipeline
+        self._spool = spool
+        self._board = board
+        self._tasks = tasks
+        self._allowance = Allowance(settings)
+        self._runs: dict[str, _Run] = {}
+        self._arriving = 0
+        self._upload_threads = anyio.CapacityLimiter(settings.queue)  # so that slow ones block nothing else
+        self._places = anyio.Semaphore(2 * pipeline.jobs)
+        self._turns: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
+
+    async def resume(self) -> None:
+        for record in await to_thread.run_sync(self._spool.recover):
+            if record.job.finished:
+                self._board.post(record.job)
+            else:
+                self._start(record)
+
+    async def upload(
+        self, name: str, pull: Callable[[], Coroutine[Any, Any, bytes]], content_type: str, file: str | None
+    ) -> Job:
+        def receive() -> Record:
+            folder, limit = self._spool.folder(job.id), self._settings.upload_bytes
+            try:
+                model = uploads.receive(partial(from_thread.run, pull), content_type, folder, limit, file)
+                self._spool.save(record := Record(job, upload=model))
+            except BaseException:
+                self._spool.forget(job.id)
+                raise
+            return record
+
+        with self._place_in_queue():
+            job = new_job(name, _UPLOAD)
+            return self._start(await to_thread.run_sync(receive, limiter=self._upload_threads))
+
+    async def submit(self, source: str, name: str | None) -> Job:
+        with self._place_in_queue():
+            allowed = await to_thread.run_sync(self._allowance.check, source)
+            if not (name or allowed.name):
+                raise IngestError(Code.INVALID_NAME, f"{allowed.shown} needs a `name`")
+            record = Record(new_job(name or allowed.name, allowed.shown), source=source)
+            await to_thread.run_sync(self._spool.save, record)
+            return self._start(record)
+
+    async def cancel(self, identity: str) -> Job:
+        job = self._board.get(identity)
+        if job.finished:
+            return job
+        if (run := self._runs.get(identity)) is None:
+            raise invalid("the job belongs to the watched folder, and cannot be cancelled")
+        run.scope.cancel()
+        await run.over.wait()
+        return run.outcome
+
+    @contextmanager
+    def _place_in_queue(self) -> Iterator[None]:
+        if self._board.is_closing:
+            raise IngestError(Code.UNAVAILABLE, "the service is shutting down")
+        if len(self._runs) + self._arriving >= self._settings.queue:
+            raise IngestError(
+                Code.QUEUE_FULL, f"the queue is full with {self._settings.queue} jobs (service.queue)"
+            )
+        self._arriving += 1
+        try:
+            yield
+        finally:
+            self._arriving -= 1
+
+    def _start(self, record: Record) -> Job:
+        self._runs[record.job.id] = run = _Run()
+        self._board.post(record.job)
+        self._tasks.start_soon(self._see_through, record, run)
+        return msgspec.structs.replace(record.job)
+
+    async def _see_through(self, record: Record, run: _Run) -> None:
+        job, result = record.job, None
+        # Versions of one name are published in the order in which they were accepted.
+        turn = self._turns.setdefault(job.name, anyio.Lock())
+        with run.scope:
+            async with turn, self._places:
+                result = await self._ingest(record)
+                log_result(result)
+        run.outcome = ended(job, result)
+        await clean_up_in_thread(partial(self._keep, run.outcome))
+        del self._runs[job.id]
+        run.over.set()
+        await self.finish(run.outcome)
+
+    async def _ingest(self, record: Record) -> Result:
+        job, folder = record.job, self._spool.folder(record.job.id)
+        add = partial(self._pipeline.add, name=job.name, on_event=partial(self._board.advance, job))
+        try:
+            if record.upload is not None:
+                # What a stranger sent may name no data file but its own.
+                options = msgspec.structs.replace(self._pipeline.options, data_roots=())
+                return await add(folder / record.upload, options=options, origin=_UPLOAD, force=True)
+            # Again, since a link or the configuration may have changed while the job waited.
+            allowed = await to_thread.run_sync(self._allowance.check, record.source or "")
+            return await add(allowed.source, allow_url=self._allowance.allows_url)
+        except IngestError as error:
+            problem = IngestError(error.code, error.message.replace(f"{folder}/", ""))
+        except Exception as error:
+            log.exception("internal error", extra={"model": job.name})
+            problem = IngestError(Code.INTERNAL, f"unexpected {type(error).__name__}")
+        return Result(source=job.source, name=job.name, status="failed", error=problem)
+
+    def _keep(self, job: Job) -> None:
+        try:
+            self._spool.save(Record(job))
+        except IngestError as error:  # a full disk, which the upload's removal relieves
+            log.warning("the end of a job was not recorded", extra={"job": job.id, "cause": error.message})
+            self._spool.forget(job.id)
+        self._spool.drop_upload(job.id)
+
+    async def finish(self, job: Job) -> None:
+        for identity in self._board.finish(job):
+            await to_thread.run_sync(self._spool.forget, identity)

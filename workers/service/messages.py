@@ -1,0 +1,93 @@
+"""Requests and responses: JSON bodies, errors as statuses, and their descriptions."""
+
+import logging
+from typing import Any, TypeVar
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from ingest.errors import Code, IngestError
+from workers.service.schema import Components, Failure, Problem
+
+log = logging.getLogger("workers")
+
+_T = TypeVar("_T")
+
+components = Components()
+
+_JSON_BYTES = 1 << 16
+_RETRY = {"Retry-After": "5"}
+_STATUSES = {
+    Code.UNAUTHORIZED: 401,
+    Code.FORBIDDEN: 403,
+    Code.URL_REFUSED: 403,
+    Code.INVALID_URL: 400,
+    Code.NOT_FOUND: 404,
+    Code.UNKNOWN_MODEL: 404,
+    Code.UNKNOWN_JOB: 404,
+    Code.NO_ORIGINAL: 404,
+    Code.ALIASED: 409,
+    Code.LIMIT_EXCEEDED: 413,
+    Code.QUEUE_FULL: 429,
+    Code.UNAVAILABLE: 503,
+    Code.DISK_FULL: 507,
+    **dict.fromkeys([Code.INVALID_REQUEST, Code.INVALID_NAME, Code.INVALID_OPTION, Code.UNSUPPORTED], 400),
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+
+
+def reply(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """`value` may be bytes that are JSON already."""
+    body = value if isinstance(value, bytes) else msgspec.json.encode(value)
+    return Response(body, status, headers, "application/json")
+
+
+def invalid(problem: str) -> IngestError:
+    return IngestError(Code.INVALID_REQUEST, problem)
+
+
+async def json_body(request: Request, kind: type[_T]) -> _T:
+    body = b""
+    async for chunk in request.stream():
+        if len(body := body + chunk) > _JSON_BYTES:
+            raise IngestError(Code.LIMIT_EXCEEDED, f"a JSON body may have {_JSON_BYTES} bytes")
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (ValueError, RecursionError) as error:
+        raise invalid(f"invalid body: {error}") from None
+
+
+def gives(kind: Any, status: int = 200, *, takes: Any = None) -> dict[str, Any]:
+    """The arguments of a route that answers with `kind`, and perhaps has a JSON body."""
+    described = {"status_code": status, "responses": {status: components.content(kind)}}
+    if takes is not None:
+        described["openapi_extra"] = {"requestBody": {"required": True, **components.content(takes)}}
+    return described
+
+
+def streams(*media_types: str) -> dict[str, Any]:
+    """The arguments of a route whose answer is not JSON."""
+    return {"response_class": Response, "responses": {200: {"content": {kind: {} for kind in media_types}}}}
+
+
+def _failure(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        code = Code.NOT_FOUND if error.status_code == 404 else Code.INVALID_REQUEST
+        return reply(Failure(Problem(code, error.detail)), error.status_code, dict(error.headers or {}))
+    if isinstance(error, RequestValidationError):
+        error = invalid("; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in error.errors()))
+    elif isinstance(error, ClientDisconnect):
+        error = invalid("the request broke off")
+    elif not isinstance(error, IngestError):  # the server logs its traceback
+        error = IngestError(Code.INTERNAL, f"unexpected {type(error).__name__}")
+    if (status := _STATUSES.get(error.code, 500)) == 500:
+        log.error(error.message, extra={"code": str(error.code)})
+    return reply(Failure(Problem.of(error)), status, _HEADERS.get(status))
+
+
+def answer_errors(app: FastAPI) -> None:
+    for kind in (IngestError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _failure)

@@ -1,0 +1,159 @@
+"""The routes that read and label the registry. Those that are not `async` run on a thread."""
+
+import glob
+from functools import partial
+from itertools import islice
+from typing import Annotated
+
+import msgspec
+from anyio import to_thread
+from fastapi import APIRouter, Depends, Query, Request, Response
+
+from ingest.errors import IngestError
+from ingest.registry import Manifest, Model, Registry
+from ingest.registry.difference import Change
+from ingest.registry.history import History, Labels
+from workers.service import reading
+from workers.service.context import Running
+from workers.service.messages import gives, invalid, json_body, reply
+from workers.service.schema import ModelPage, Problem, Removal, Row, Sharing, Tensor, Ticket, Version
+
+VERSION = "/v1/models/{ref:path}"
+
+router = APIRouter(tags=["models"])
+
+_Search = Annotated[str | None, Query(max_length=256)]
+
+
+def _open(ref: str, parts: Running) -> Model:
+    return parts.registry.open(ref)
+
+
+Opened = Annotated[Model, Depends(_open)]
+
+
+async def _pin(model: Opened, parts: Running) -> reading.Pinned:
+    return reading.Pinned(parts.registry.path, model.manifest.ref, model.manifest.digest)
+
+
+Pinned = Annotated[reading.Pinned, Depends(_pin)]
+
+
+def _row(manifest: Manifest, labels: Labels) -> Row:
+    return Row(
+        name=manifest.name,
+        version=manifest.version,
+        digest=manifest.digest,
+        nodes=manifest.nodes,
+        logical_bytes=manifest.logical_bytes,
+        warnings=len(manifest.warnings),
+        time=manifest.provenance.time,
+        aliases=labels.aliases_of(manifest.version),
+        tags=labels.tags.get(manifest.version, {}),
+    )
+
+
+def _labels(registry: Registry, name: str) -> Labels:
+    return History.of(registry.path, name).labels()
+
+
+def _containing(text: str) -> str:
+    """The pattern for names that hold `text` in either case."""
+    either = (
+        f"[{c}{c.swapcase()}]" if c.isalpha() and len(c.swapcase()) == 1 else glob.escape(c) for c in text
+    )
+    return f"*{''.join(either)}*"
+
+
+@router.get("/v1/models", **gives(ModelPage))
+def list_models(
+    parts: Running,
+    search: _Search = None,
+    pattern: _Search = None,
+    tag: Annotated[tuple[str, ...], Query(description="KEY or KEY=VALUE")] = (),
+    operator: Annotated[tuple[str, ...], Query()] = (),
+    after: Annotated[str, Query(description="The `next` of the page before.")] = "",
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+) -> Response:
+    """The latest version of each model, by name. `search` is a part of the name, `pattern` shell-style."""
+    if search and pattern:
+        raise invalid("give `search` or `pattern`, not both")
+    errors: list[IngestError] = []
+    tags = {key: value if equals else None for key, equals, value in (each.partition("=") for each in tag)}
+    pattern = _containing(search) if search else pattern or None
+    found = parts.registry.list(pattern, tags=tags, operators=operator, after=after, on_error=errors.append)
+    rows = []
+    for manifest in islice(found, limit + 1):
+        try:
+            labels = _labels(parts.registry, manifest.name)
+        except IngestError as error:
+            labels = Labels()
+            errors.append(error)
+        rows.append(_row(manifest, labels))
+    following = rows[limit - 1].name if len(rows) > limit else None
+    return reply(ModelPage(rows[:limit], following, [*map(Problem.of, errors[:limit])]))
+
+
+@router.get(f"{VERSION}/-/versions", **gives(list[Row]))
+def list_versions(model: Opened, parts: Running) -> Response:
+    """Every version of the model, oldest first."""
+    labels = _labels(parts.registry, model.name)
+    return reply([_row(manifest, labels) for manifest in parts.registry.versions(model.name)])
+
+
+@router.get(f"{VERSION}/-/tensors", **gives(list[Tensor]))
+async def list_tensors(version: Pinned, parts: Running) -> Response:
+    """Every constant and input default."""
+    return reply(await parts.readers.ask(partial(reading.tensors, version)))
+
+
+@router.get(f"{VERSION}/-/sharing", **gives(Sharing))
+async def get_sharing(version: Pinned, parts: Running) -> Response:
+    """The versions that have the same weights. `users` counts them by a weight's digest."""
+    return reply(await parts.readers.ask(partial(reading.sharing, version)))
+
+
+@router.get(f"{VERSION}/-/diff", **gives(list[Change]))
+async def get_diff(version: Pinned, base: str, parts: Running) -> Response:
+    """What changed from the version `base` to this one."""
+    first = await _pin(await to_thread.run_sync(parts.registry.open, base), parts)
+    return reply(await parts.readers.ask(partial(reading.diff, first, version)))
+
+
+@router.post(f"{VERSION}/-/ticket", **gives(Ticket))
+async def make_ticket(ref: str, request: Request) -> Response:
+    """With `?ticket=`, a browser can GET this version's resources for five minutes, without the token."""
+    return reply(Ticket(request.app.state.guard.ticket(ref)))
+
+
+@router.put(f"{VERSION}/-/aliases/{{alias}}", **gives(dict[str, int]))
+def set_alias(model: Opened, alias: str, parts: Running) -> Response:
+    """Point an alias at this version. Gives all of the model's aliases."""
+    parts.registry.alias(model.manifest.ref, alias)
+    return reply(parts.registry.aliases(model.name))
+
+
+@router.delete(f"{VERSION}/-/aliases/{{alias}}", **gives(dict[str, int]))
+def delete_alias(model: Opened, alias: str, parts: Running) -> Response:
+    """Delete an alias of the model. Gives those that are left."""
+    parts.registry.unalias(model.name, alias)
+    return reply(parts.registry.aliases(model.name))
+
+
+@router.patch(f"{VERSION}/-/tags", **gives(dict[str, str], takes=dict[str, str | None]))
+async def change_tags(ref: str, request: Request, parts: Running) -> Response:
+    """Set tags, and delete those given as null. Gives all that the version now has."""
+    changes = await json_body(request, dict[str, str | None])
+    return reply(await to_thread.run_sync(parts.registry.tag, ref, changes))
+
+
+@router.get(VERSION, **gives(Version))
+def get_version(model: Opened) -> Response:
+    """A version's manifest. `ref` is `name`, `name@3` or `name@alias`."""
+    return reply(Version(**msgspec.structs.asdict(model.manifest), aliases=model.aliases, tags=model.tags))
+
+
+@router.delete(VERSION, **gives(Removal))
+def delete_version(ref: str, parts: Running, all_versions: bool = False, force: bool = False) -> Response:
+    """Remove a version for good. One with an alias takes `force`."""
+    return reply(Removal(parts.registry.remove(ref, all_versions=all_versions, force=force)))

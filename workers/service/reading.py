@@ -1,0 +1,106 @@
+"""What reader processes do. Answers are JSON already, since a long list takes time to encode."""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from ingest.errors import Code, IngestError
+from ingest.ir import TensorData
+from ingest.registry import Model, Registry
+from ingest.store.reading import StoredData
+from workers.service.downloads import MODEL_FILE, Download, Label, as_tar, evenly
+from workers.service.schema import Form, Sharer, Sharing, Tensor
+
+_SHARERS_LISTED = 20
+
+_chunks: Iterator[bytes] = iter(())
+
+
+class Pinned(NamedTuple):
+    """One version, whatever becomes of its aliases."""
+
+    registry: Path
+    ref: str
+    digest: str
+
+
+@lru_cache(1)  # a client tends to ask for one tensor after the other
+def _open(version: Pinned) -> Model:
+    return Registry(version.registry).open(version.ref)
+
+
+def begin_download(task: Callable[[], Download]) -> Label:
+    global _chunks
+    download = task()
+    _chunks = evenly(download.chunks)
+    return download.label
+
+
+def next_chunk() -> bytes:
+    return next(_chunks, b"")
+
+
+def ir(version: Pinned) -> Download:
+    text = _open(version).graph_json()
+    return Download(Label(len(text), ".json", "application/json"), [text])
+
+
+def export(version: Pinned, form: Form) -> Download:
+    from ingest.export import linked_onnx, stream_onnx  # the server loads this module, and needs no onnx
+
+    graph = _open(version).graph
+    if form in ("auto", "file"):
+        try:
+            size, chunks = stream_onnx(graph)
+            return Download(Label(size), chunks)
+        except IngestError as error:
+            if form == "file" or error.code is not Code.LIMIT_EXCEEDED:
+                raise
+    weights: dict[str, TensorData] = {}
+
+    def locate(data: TensorData) -> tuple[str, int]:
+        weights[location := f"weights/{data.base.key}"] = data
+        return location, 0
+
+    content = linked_onnx(graph, locate)
+    if form == "graph":
+        return Download(Label(len(content)), [content])
+    files = {location: (data.nbytes, data.chunks()) for location, data in weights.items()}
+    return as_tar({MODEL_FILE: (len(content), [content]), **files})
+
+
+def _described(name: str, data: TensorData) -> Tensor:
+    return Tensor(name, str(data.dtype), data.shape, data.nbytes)
+
+
+def tensors(version: Pinned) -> bytes:
+    return msgspec.json.encode([_described(*item) for item in _open(version).tensors.items()])
+
+
+def tensor(version: Pinned, name: str) -> tuple[Tensor, str | bytes]:
+    """With its address in the store, or the bytes of one that is not there."""
+    if (data := _open(version).tensors.get(name)) is None:
+        raise IngestError(Code.NOT_FOUND, f"{version.ref} has no tensor {name!r}")
+    return _described(name, data), data.address if isinstance(data, StoredData) else data.tobytes()
+
+
+def diff(first: Pinned, second: Pinned) -> bytes:
+    return msgspec.json.encode(Registry(first.registry).diff(first.ref, second.ref))
+
+
+def sharing(version: Pinned) -> bytes:
+    sizes = {weight.digest: weight.nbytes for weight in _open(version).manifest.weights}
+    users: Counter[str] = Counter()
+    sharers = []
+    if sizes:
+        for other in Registry(version.registry).list(all_versions=True, on_error=lambda error: None):
+            if other.ref != version.ref and (common := sizes.keys() & other.arrays):
+                users.update(common)
+                sharers.append(Sharer(other.ref, len(common), sum(sizes[digest] for digest in common)))
+    largest = heapq.nlargest(_SHARERS_LISTED, sharers, key=lambda sharer: sharer.nbytes)
+    return msgspec.json.encode(Sharing(sum(sizes[digest] for digest in users), len(sharers), largest, users))

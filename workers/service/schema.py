@@ -1,0 +1,129 @@
+"""The JSON that the API takes and gives, and its part of the OpenAPI description."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal, TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+from ingest.errors import IngestError, ModelWarning
+from ingest.registry import Manifest
+
+Status: TypeAlias = Literal["queued", "running", "published", "unchanged", "failed", "cancelled"]
+Form: TypeAlias = Literal["auto", "file", "tar", "graph"]
+
+
+class Problem(Struct):
+    code: str
+    message: str
+
+    @classmethod
+    def of(cls, error: IngestError) -> "Problem":
+        return cls(str(error.code), error.message.encode(errors="backslashreplace").decode())
+
+
+class Failure(Struct):
+    error: Problem
+
+
+class Health(Struct):
+    status: str
+
+
+class Ticket(Struct):
+    ticket: str
+
+
+class JobRequest(Struct, forbid_unknown_fields=True):
+    source: Annotated[str, msgspec.Meta(min_length=1, max_length=8192, description="A path or a URL.")]
+    name: str | None = None
+
+
+class Job(Struct, kw_only=True):
+    """One model on its way into the registry."""
+
+    id: str
+    name: str
+    source: str
+    status: Status = "queued"
+    phase: str | None = None
+    done_bytes: int = 0
+    total_bytes: int | None = None
+    version: int | None = None
+    digest: str | None = None
+    warnings: list[ModelWarning] = []
+    error: Problem | None = None
+    created: datetime
+    finished: datetime | None = None
+
+
+class JobPage(Struct):
+    jobs: list[Job]
+    next: str | None
+
+
+class Row(Struct):
+    """A version in a list."""
+
+    name: str
+    version: int
+    digest: str
+    nodes: int
+    logical_bytes: int
+    warnings: int
+    time: datetime
+    aliases: list[str]
+    tags: dict[str, str]
+
+
+class ModelPage(Struct):
+    models: list[Row]
+    next: str | None
+    errors: list[Problem]
+
+
+class Version(Manifest, frozen=True, kw_only=True):
+    """A version's manifest, with its aliases and tags."""
+
+    aliases: list[str]
+    tags: dict[str, str]
+
+
+class Removal(Struct):
+    removed: list[str]
+
+
+class Tensor(Struct):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+
+
+class Sharer(Struct):
+    ref: str
+    tensors: int
+    nbytes: int
+
+
+class Sharing(Struct):
+    """The weights that other versions have too."""
+
+    shared_bytes: int
+    versions: int
+    largest: list[Sharer]
+    users: dict[str, int]
+
+
+class Components:
+    """Collects the schemas that routes refer to."""
+
+    _TEMPLATE = "#/components/schemas/{name}"
+
+    def __init__(self) -> None:
+        self.schemas: dict[str, Any] = {}
+
+    def content(self, kind: Any) -> dict[str, Any]:
+        [schema], named = msgspec.json.schema_components([kind], ref_template=self._TEMPLATE)
+        self.schemas |= named
+        return {"content": {"application/json": {"schema": schema}}}

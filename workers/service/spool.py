@@ -1,0 +1,96 @@
+"""Keeps jobs and their uploads on disk, so that they outlast the process. All of it blocks.
+
+Each running service has a locked folder in REGISTRY/jobs, with `ID.json` for a job and `ID/` for its upload.
+One that starts takes over the folders that nobody holds.
+"""
+
+import fcntl
+import logging
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from ingest.store.files import replace_file, sync, unique_name, writing
+from workers.service.schema import Job
+
+log = logging.getLogger("workers")
+
+_LOCK = "lock"
+
+
+class Record(msgspec.Struct):
+    job: Job
+    upload: str | None = None
+    """The model's file within the job's folder."""
+    source: str | None = None
+    """Or else its path or URL, which may hold a secret."""
+
+
+class Spool:
+    def __init__(self, registry: Path) -> None:
+        self._area = registry / "jobs"
+        self._path = self._area / unique_name()
+
+    def __enter__(self) -> Self:
+        with writing(self._area):
+            self._area.mkdir(exist_ok=True)
+            with open(self._area / _LOCK, "ab") as turn:
+                fcntl.flock(turn, fcntl.LOCK_EX)  # or another would take this folder before it is locked
+                others = [folder for folder in self._area.iterdir() if folder.is_dir()]
+                self._path.mkdir(0o700)
+                self._lock = open(self._path / _LOCK, "ab")
+                fcntl.flock(self._lock, fcntl.LOCK_EX)
+                sync([self._area, self._area.parent])
+                for folder in others:
+                    self._take_over(folder)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.close()
+
+    def _take_over(self, folder: Path) -> None:
+        try:
+            with open(folder / _LOCK, "ab") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):  # a running service's, or another user's
+            return
+        for entry in folder.iterdir():
+            if entry.name != _LOCK:
+                entry.rename(self._path / entry.name)
+        sync([self._path])
+        shutil.rmtree(folder)
+
+    def recover(self) -> list[Record]:
+        """The jobs, oldest first. Uploads that no job waits for are deleted."""
+        records = []
+        for file in self._path.glob("*.json"):
+            try:
+                records.append(msgspec.json.decode(file.read_bytes(), type=Record))
+            except (OSError, ValueError) as error:
+                log.error("a job's record is damaged", extra={"file": str(file), "cause": str(error)})
+        needed = {record.job.id for record in records if record.upload}
+        for entry in self._path.iterdir():
+            if entry.suffix == ".draft":
+                entry.unlink()
+            elif entry.is_dir() and entry.name not in needed:
+                self.drop_upload(entry.name)
+        return sorted(records, key=lambda record: record.job.id)
+
+    def folder(self, job: str) -> Path:
+        return self._path / job
+
+    def save(self, record: Record) -> None:
+        file = self._path / f"{record.job.id}.json"
+        with writing(self._area):
+            replace_file(file, msgspec.json.encode(record), file.with_suffix(".draft"))
+
+    def drop_upload(self, job: str) -> None:
+        shutil.rmtree(self.folder(job), ignore_errors=True)
+
+    def forget(self, job: str) -> None:
+        with suppress(OSError):  # at worst, the job shows up again after a restart
+            (self._path / f"{job}.json").unlink()
+        self.drop_upload(job)

@@ -1,0 +1,185 @@
+"""Writes a request's body into a job's folder: one file, a tar stream or a multipart form."""
+
+import gzip
+import io
+import shutil
+import tarfile
+import zlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from errno import EEXIST, EISDIR, ENAMETOOLONG, ENOTDIR
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO
+
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, MultipartState, parse_options_header
+
+from ingest.errors import Code, IngestError
+from ingest.store.files import sync, writing
+from workers.service.messages import invalid
+
+TAR, MULTIPART = "application/x-tar", "multipart/form-data"
+GZIPPED_TAR = ("application/gzip", "application/x-gzip")
+
+_CHUNK_BYTES = 1 << 20
+_MOST_MEMBERS = 20_000
+_DEEPEST = 32
+
+
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        message = f"the upload is over the limit of {limit} bytes (service.upload_bytes)"
+        raise IngestError(Code.LIMIT_EXCEEDED, message)
+
+
+class _Stream(io.RawIOBase):
+    """A file over `pull`, which gives b"" at the end."""
+
+    def __init__(self, pull: Callable[[], bytes], limit: int) -> None:
+        self._pull = pull
+        self._limit = limit
+        self._chunk = io.BytesIO()
+        self.count = 0
+        self.headers_end: int | None = None
+        """Set while tarfile reads headers, since it holds them in memory whatever size they claim."""
+
+    def read(self, size: int = -1) -> bytes:
+        if not (data := self._chunk.read(size)):
+            self._chunk = io.BytesIO(self._pull())
+            data = self._chunk.read(size)
+        self.count += len(data)
+        check_size(self.count, self._limit)
+        if self.headers_end is not None and self.count > self.headers_end:
+            raise invalid("a header of the tar stream is too long")
+        return data
+
+
+class _Folder:
+    """Holds only plain files and folders that it made itself, so no name can lead out of it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._members = 0
+        self.files: list[PurePosixPath] = []
+
+    def admit(self, name: str) -> PurePosixPath:
+        self._members += 1
+        if self._members > _MOST_MEMBERS:
+            raise IngestError(Code.LIMIT_EXCEEDED, f"an upload may have {_MOST_MEMBERS} members")
+        member = PurePosixPath(name)
+        if member.is_absolute() or ".." in member.parts:
+            raise invalid(f"the member {name!r} lies outside the upload")
+        if not name.isprintable() or len(member.parts) > _DEEPEST:
+            raise invalid(f"the member {name!r} must have a printable name of at most {_DEEPEST} parts")
+        return member
+
+    def create(self, name: str) -> BinaryIO:
+        self.files.append(member := self.admit(name))
+        try:
+            (self._path / member).parent.mkdir(parents=True, exist_ok=True)
+            return open(self._path / member, "xb")
+        except OSError as error:
+            if error.errno in (EEXIST, EISDIR, ENOTDIR, ENAMETOOLONG):
+                raise invalid(f"the member {name!r} cannot be unpacked: {error.strerror}") from None
+            raise
+
+    def model(self, wanted: str | None) -> PurePosixPath:
+        if wanted is not None:
+            found = [file for file in self.files if file == PurePosixPath(wanted)]
+        elif len(found := self.files) > 1:
+            found = [file for file in found if file.suffix.lower() == ".onnx" and file.name[0] != "."]
+        if len(found) != 1:
+            what = f"{len(found)} .onnx files" if wanted is None else f"no file {wanted!r}"
+            raise invalid(f"the upload has {what}: name the model's file with ?file=")
+        return found[0]
+
+    def make_durable(self) -> None:
+        sync({self._path / path for file in self.files for path in (file, *file.parents)})
+
+
+def receive(pull: Callable[[], bytes], content_type: str, path: Path, limit: int, wanted: str | None) -> str:
+    """Returns the model's file within the new folder `path`, once all is on disk. This blocks."""
+    media_type, parameters = parse_options_header(content_type)
+    kind, body, folder = media_type.decode("latin-1").lower(), _Stream(pull, limit), _Folder(path)
+    with writing(path.parent):
+        path.mkdir()
+        try:
+            if kind == MULTIPART:
+                _unpack_form(body, parameters.get(b"boundary", b""), folder)
+            elif kind == TAR:
+                _unpack_tar(body, folder, limit)
+            elif kind in GZIPPED_TAR:
+                unzipped = gzip.GzipFile(fileobj=body, mode="rb")
+                _unpack_tar(_Stream(lambda: unzipped.read(_CHUNK_BYTES), limit), folder, limit)
+            else:
+                with folder.create(wanted or "model.onnx") as file:
+                    shutil.copyfileobj(body, file, _CHUNK_BYTES)
+        except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, FormParserError) as error:
+            raise invalid(f"the body is not valid {kind}: {error}") from None
+        model = folder.model(wanted)
+        folder.make_durable()
+    return str(model)
+
+
+def _unpack_tar(body: _Stream, folder: _Folder, limit: int) -> None:
+    body.headers_end = _CHUNK_BYTES
+    try:
+        with tarfile.open(fileobj=body, mode="r|", bufsize=1 << 16) as archive:
+            while member := archive.next():
+                body.headers_end = None
+                if member.isdir():
+                    folder.admit(member.name)
+                elif member.isreg() and not member.issparse() and (content := archive.extractfile(member)):
+                    check_size(member.size, limit)
+                    with folder.create(member.name) as file:
+                        shutil.copyfileobj(content, file, _CHUNK_BYTES)
+                else:
+                    raise invalid(f"the member {member.name!r} is a link, a device or a sparse file")
+                archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
+                body.headers_end = body.count + _CHUNK_BYTES
+    except (ValueError, RecursionError) as error:  # from numbers in extended headers, and chains of them
+        raise tarfile.ReadError(error) from None
+    body.headers_end = None
+    while body.read(_CHUNK_BYTES):  # an upload counts only when all of it has come, gzip's checksum too
+        pass
+
+
+def _unpack_form(body: _Stream, boundary: bytes, folder: _Folder) -> None:
+    if not boundary:
+        raise FormParserError("its type names no boundary")
+    field, value = bytearray(), bytearray()
+    headers: dict[bytes, bytes] = {}
+    file: BinaryIO
+
+    def end_header() -> None:
+        headers[bytes(field).lower()] = bytes(value)
+        field.clear()
+        value.clear()
+
+    def begin_file() -> None:
+        nonlocal file
+        _, parameters = parse_options_header(headers.pop(b"content-disposition", b""))
+        if not (name := parameters.get(b"filename")):
+            raise invalid("every part of the form must be a file with a filename")
+        file = part.enter_context(folder.create(name.decode(errors="surrogateescape")))
+
+    def write(data: bytes, start: int, end: int) -> None:
+        file.write(data[start:end])
+
+    with ExitStack() as part:
+        parser = MultipartParser(
+            boundary,
+            {
+                "on_part_begin": headers.clear,
+                "on_header_field": lambda data, start, end: field.extend(data[start:end]),
+                "on_header_value": lambda data, start, end: value.extend(data[start:end]),
+                "on_header_end": end_header,
+                "on_headers_finished": begin_file,
+                "on_part_data": write,
+                "on_part_end": part.close,
+            },
+        )
+        while chunk := body.read(_CHUNK_BYTES):
+            parser.write(chunk)
+    if parser.state != MultipartState.END:
+        raise FormParserError("it ends before its last boundary")

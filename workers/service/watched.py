@@ -1,0 +1,71 @@
+"""Runs the watcher, and shows its work as jobs."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio
+
+from ingest.errors import printable
+from ingest.pipeline import events
+from ingest.pipeline.pipeline import Pipeline
+from ingest.pipeline.tasks import background
+from workers.bulk import log_result
+from workers.config import Settings
+from workers.service.board import Board, ended, new_job
+from workers.service.jobs import Jobs
+from workers.service.schema import Job
+from workers.watch import watch
+
+_REPORT_SECONDS = 2
+
+
+@asynccontextmanager
+async def watching(
+    folder: str, settings: Settings, pipeline: Pipeline, board: Board, jobs: Jobs
+) -> AsyncIterator[None]:
+    """A file known to be unchanged makes no job. Work that the watcher discards shows as cancelled."""
+    sources: dict[int, str] = {}
+    under_way: dict[int, Job] = {}
+    unreported: dict[str, Job] = {}
+
+    def job_for(name: str, source: str) -> Job:
+        return new_job(printable(name), printable(source))
+
+    def on_event(event: events.Event) -> None:
+        if isinstance(event, events.Queued):
+            sources[event.job] = event.source
+            return
+        if isinstance(event, events.Phase) and event.job not in under_way:
+            under_way[event.job] = job_for(event.name, sources[event.job])
+        if job := under_way.get(event.job):
+            board.advance(job, event)
+        if isinstance(event, events.Finished):
+            source = sources.pop(event.job)
+            if job := under_way.pop(event.job, None):
+                unreported[source] = job
+                tasks.start_soon(cancel_unless_reported, source, job)
+
+    async def cancel_unless_reported(source: str, job: Job) -> None:
+        await anyio.sleep(_REPORT_SECONDS)
+        if unreported.get(source) is job:
+            del unreported[source]
+        if job.id in board.jobs and not board.jobs[job.id].finished:
+            await jobs.finish(ended(job, None))
+
+    async def report() -> None:
+        async for result in watcher:
+            log_result(result)
+            if not result.skipped:
+                job = unreported.pop(result.source, None) or job_for(result.name, result.source)
+                await jobs.finish(ended(job, result))
+
+    chosen = {"include": settings.include, "exclude": settings.exclude}
+    async with (
+        background() as tasks,
+        watch(
+            pipeline, folder, settings.watch, prefix=settings.prefix, on_event=on_event, **chosen
+        ) as watcher,
+        background() as reporting,
+    ):
+        reporting.start_soon(report)
+        yield
