@@ -1,0 +1,97 @@
+import configparser
+import json
+import shlex
+import signal
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support.running import (
+    CLI,
+    PATIENCE,
+    ROOT,
+    add_model,
+    custom_model,
+    debris,
+    environment,
+    pids_in,
+    rows_of,
+    run_cli,
+    wait_until,
+)
+from workers.cli.watch import watch
+from workers.config import WatchSettings, load_settings
+
+PLUGIN = "tests.support.misbehaving_plugin"
+
+
+@contextmanager
+def watching(folder):
+    """The registry lies inside the watched folder."""
+    command = [*CLI, "watch", ".", "--settle=0.05", "--json", "--log-level=info", "--plugin", PLUGIN]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=folder, env=environment(), **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def held_model(folder):
+    """A model whose ingestion waits for `mark.go`."""
+    custom_model(folder / "held.onnx", "Misbehave", how="wait", mark=str(mark := folder / "mark"))
+    return mark
+
+
+@pytest.mark.parametrize("twice", [False, True], ids=["once", "twice"])
+def test_a_signal_drains_and_a_second_stops(tmp_path, twice):
+    mark = held_model(tmp_path)
+    with watching(tmp_path) as process:
+        wait_until(lambda: pids_in(mark))
+        process.terminate()
+        assert any("draining" in line for line in process.stderr)
+        add_model(tmp_path / "late.onnx")
+        process.terminate() if twice else (tmp_path / "mark.go").touch()
+        rows = rows_of(process.communicate(timeout=PATIENCE)[0])
+    expected = (128 + signal.SIGTERM, []) if twice else (0, [("held", "published")])
+    assert (process.returncode, [(row["name"], row["status"]) for row in rows]) == expected
+    assert debris(tmp_path / "registry") == []
+
+
+def test_it_catches_up_after_a_crash(tmp_path):
+    add_model(tmp_path / "before.onnx")
+    with watching(tmp_path) as process:
+        assert json.loads(process.stdout.readline())["status"] == "published"
+        mark = held_model(tmp_path)
+        wait_until(lambda: pids_in(mark))
+        process.kill()
+    add_model(tmp_path / "meanwhile.onnx")
+    (tmp_path / "bad.onnx").write_text("<html>")
+    (tmp_path / "mark.go").touch()
+    with watching(tmp_path) as process:
+        rows = {row["name"]: row for row in (json.loads(process.stdout.readline()) for _ in range(4))}
+        process.terminate()
+        assert process.wait(PATIENCE) == 0
+    assert [rows[name]["version"] for name in ("before", "held", "meanwhile", "bad")] == [1, 1, 1, None]
+    assert (rows["before"]["status"], rows["meanwhile"]["status"]) == ("unchanged", "published")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [(["none"], 1, "there is no folder none"), ([".", "--settle=-1"], 2, "watch.settle")],
+)
+def test_a_wrong_call(tmp_path, arguments, status, words):
+    run = run_cli(tmp_path, "watch", *arguments)
+    assert run.returncode == status
+    assert words in run.stderr
+
+
+def test_the_unit_runs_the_example():
+    unit = configparser.ConfigParser()
+    unit.read(ROOT / "configs/onnx-ingest-watch.service")
+    _, name, *arguments = shlex.split(unit["Service"]["ExecStart"])
+    given = watch.make_context(name, arguments).params
+    settings = load_settings(ROOT / "configs" / given["config"].name, environ={})
+    assert (name, settings.watch) == (watch.name, WatchSettings(settle=5))
+    assert settings.registry.startswith(f"/var/lib/{unit['Service']['StateDirectory']}/")
