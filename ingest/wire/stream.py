@@ -4,6 +4,7 @@ from collections.abc import AsyncIterable, Callable
 from pathlib import Path
 
 import aiofiles
+import anyio
 
 from ingest.options import Limits
 from ingest.wire.scanner import UNKNOWN_SIZE, Outline, Payload, Scanner
@@ -27,21 +28,24 @@ async def spool(
     offset, length = next(walk)
     stream = aiter(chunks)
     written, ended = 0, False
-    async with aiofiles.open(path, "x+b") as file:
-        try:
-            while True:
-                while not ended and written < offset + length:
-                    batch = bytearray()
-                    while not ended and len(batch) < min(_WRITE_BYTES, offset + length - written):
-                        chunk = await anext(stream, None)
-                        ended = chunk is None
-                        batch += chunk or b""
-                    await file.seek(written)
-                    written += await file.write(batch)
-                    await file.flush()
-                    on_progress(written, scanner.payloads)
-                await file.seek(min(offset, written))
-                offset, length = walk.send(await file.read(length))
-        except StopIteration as done:
-            outline: Outline = done.value
-            return outline
+    file = await aiofiles.open(path, "x+b")
+    try:
+        while True:
+            while not ended and written < offset + length:
+                batch = bytearray()
+                while not ended and len(batch) < min(_WRITE_BYTES, offset + length - written):
+                    chunk = await anext(stream, None)
+                    ended = chunk is None
+                    batch += chunk or b""
+                await file.seek(written)
+                written += await file.write(batch)
+                await file.flush()
+                on_progress(written, scanner.payloads)
+            await file.seek(min(offset, written))
+            offset, length = walk.send(await file.read(length))
+    except StopIteration as done:
+        outline: Outline = done.value
+        return outline
+    finally:
+        with anyio.CancelScope(shield=True):  # else a cancelled upload would leave the file open
+            await file.close()
