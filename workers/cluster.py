@@ -3,6 +3,7 @@
 A Dask worker keeps a `WorkerPool` of its own, so a model that crashes or hangs does not take it down.
 """
 
+import asyncio
 import logging
 import pickle
 import uuid
@@ -21,6 +22,8 @@ from ingest.pipeline.pool import OnProgress, WorkerPool, usable_cores
 from ingest.registry.manifest import release
 
 _FIRST_WORKER_SECONDS = 60
+_CHECK_SECONDS = 1
+_CLOSE_SECONDS = 30
 
 # On a Dask worker, by the fingerprint of the registered operators, which a process cannot forget again.
 _pools: dict[str, WorkerPool] = {}
@@ -65,6 +68,7 @@ class ClusterRunner:
                     threads_per_worker=1,
                     memory_limit=0,
                     silence_logs=logging.CRITICAL,
+                    preload=["import os\nos.setpgrp()\n"],  # out of reach of the terminal's Ctrl-C
                     asynchronous=True,
                     # Dask's defaults listen on every interface.
                     processes=True,
@@ -88,13 +92,8 @@ class ClusterRunner:
     async def run(self, job: messages.Job, on_progress: OnProgress) -> Result:
         async with self._places:
             on_progress(messages.PhaseBegun("on the cluster"))
-            key = f"onnx-ingest-{uuid.uuid4().hex}"
             try:
-                future = self._client.submit(_run_remotely, release(), pickle.dumps(job), key=key, pure=False)
-                try:
-                    outcome: Result | IngestError = await future
-                finally:
-                    future.release()
+                outcome = await self._outcome(job)
             except distributed.KilledWorker as error:
                 raise IngestError(Code.WORKER_CRASHED, "each Dask worker that took the model died") from error
             except (CancelledError, OSError, RuntimeError, distributed.client.ClosedClientError) as error:
@@ -103,8 +102,26 @@ class ClusterRunner:
             raise outcome
         return outcome
 
+    async def _outcome(self, job: messages.Job) -> Result | IngestError:
+        self._check_connected()
+        key = f"onnx-ingest-{uuid.uuid4().hex}"
+        future = self._client.submit(_run_remotely, release(), pickle.dumps(job), key=key, pure=False)
+        waiting: asyncio.Future[Result | IngestError] = asyncio.ensure_future(future)
+        try:
+            while not (await asyncio.wait([waiting], timeout=_CHECK_SECONDS))[0]:
+                self._check_connected()
+            return waiting.result()
+        finally:
+            waiting.cancel()
+            future.release()
+
+    def _check_connected(self) -> None:
+        """A task that is submitted while the client tries to reconnect may never be answered."""
+        if self._client.status != "running":
+            raise ConnectionError("the connection to the scheduler is lost")
+
     async def aclose(self) -> None:
-        with suppress(OSError):  # the scheduler may be gone
+        with suppress(OSError), anyio.move_on_after(_CLOSE_SECONDS):  # the scheduler may be gone
             await self._stack.aclose()
 
     def _unavailable(self, error: BaseException) -> IngestError:

@@ -36,7 +36,7 @@ def packed() -> Operators:
     from ingest.ops.catalog import registered
 
     with _packing:
-        return _pack(tuple(registered()))
+        return _pack(tuple[Any, ...](registered()))
 
 
 @lru_cache(maxsize=1)

@@ -18,7 +18,7 @@ def make(root, paths):
 
 
 def found(root, *, prefix="", **patterns):
-    entries = entries_of([root], Selection(**patterns), root / "registry", None, prefix)
+    entries = entries_of([root], Selection(**patterns), root / "registry", pytest.fail, None, prefix)
     return [(e.name, e.content.code) if isinstance(e.content, Exception) else e.name for e in entries]
 
 

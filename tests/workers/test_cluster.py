@@ -51,6 +51,17 @@ def dask(folder, program, *arguments):
     return started(command, folder, stderr=subprocess.DEVNULL)
 
 
+def add_on_new_cluster(stack, folder, workers):
+    """The processes of the scheduler and of `add zoo`."""
+    scheduler = stack.enter_context(dask(folder, "scheduler", "--port", "0"))
+    for _ in range(workers):
+        stack.enter_context(dask(folder, "worker", "--no-nanny", "--nthreads", "1"))
+    file = folder / "cluster.json"
+    address = json.loads(wait_until(lambda: file.exists() and file.read_text()))["address"]
+    command = [*CLI, "add", "zoo", "--json", "--scheduler", address, *PLUGIN]
+    return scheduler, stack.enter_context(started(command, folder, stdout=subprocess.PIPE))
+
+
 def digests(registry):
     return [(m.name, m.version, m.digest) for m in ingest.Registry(registry).list(all_versions=True)]
 
@@ -60,13 +71,7 @@ def test_a_killed_worker_loses_and_doubles_nothing(tmp_path):
         add_model(tmp_path / f"zoo/m{seed}.onnx", seed % 4, external=seed % 2)
     custom_model(tmp_path / "zoo/slow.onnx", "Misbehave", how="wait", mark=str(mark := tmp_path / "mark"))
     with ExitStack() as stack:
-        stack.enter_context(dask(tmp_path, "scheduler", "--port", "0"))
-        for _ in range(2):
-            stack.enter_context(dask(tmp_path, "worker", "--no-nanny", "--nthreads", "1"))
-        file = tmp_path / "cluster.json"
-        address = json.loads(wait_until(lambda: file.exists() and file.read_text()))["address"]
-        command = [*CLI, "add", "zoo", "--json", "--scheduler", address, *PLUGIN]
-        run = stack.enter_context(started(command, tmp_path, stdout=subprocess.PIPE))
+        _, run = add_on_new_cluster(stack, tmp_path, workers=2)
         [pid] = wait_until(lambda: pids_in(mark))
         (busy := psutil.Process(pid)).parent().kill()
         wait_until(lambda: has_ended(busy))
@@ -85,6 +90,17 @@ def test_a_local_cluster_reports_as_a_local_run_does(tmp_path):
     outcomes = {row["name"]: row["error"] and row["error"]["code"] for row in rows_of(ran.stdout)}
     assert (ran.returncode, outcomes) == (1, {"good": None, "crash": "worker-crashed"})
     assert "Traceback" not in ran.stderr
+
+
+def test_a_lost_scheduler_fails_the_rest(tmp_path):
+    for index in range(8):
+        custom_model(tmp_path / f"zoo/{index}.onnx", "Misbehave", how="wait", mark=str(tmp_path / "mark"))
+    with ExitStack() as stack:
+        scheduler, run = add_on_new_cluster(stack, tmp_path, workers=1)
+        wait_until(lambda: pids_in(tmp_path / "mark"))
+        scheduler.kill()
+        rows = rows_of(run.communicate(timeout=PATIENCE)[0])
+    assert [row["error"]["code"] for row in rows] == ["cluster-unavailable"] * 8
 
 
 def test_a_missing_scheduler_is_an_error(tmp_path):
