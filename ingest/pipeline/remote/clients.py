@@ -43,6 +43,9 @@ class Clients:
         except ModuleNotFoundError as error:
             problem = f"{scheme} URLs need {error.name}: pip install 'onnx-ingest[remote]'"
             yield Entry(unparsed, "", IngestError(Code.UNSUPPORTED, problem))
+        except Exception as error:  # a client's own message could quote a proxy's password or a token
+            problem = f"cannot set up the {scheme} client ({type(error).__name__}): check its variables"
+            yield Entry(unparsed, "", IngestError(Code.DOWNLOAD_FAILED, problem))
 
     def _entries(
         self, scheme: str, url: str, selection: Selection, allow: AllowUrl | None

@@ -13,8 +13,8 @@ from urllib.parse import quote, unquote
 
 import anyio
 import httpx2
-import huggingface_hub
 import msgspec
+from huggingface_hub import constants, get_token, is_offline_mode
 
 from ingest.errors import Code, IngestError
 from ingest.pipeline.folders import Selection
@@ -78,11 +78,10 @@ def hub_entries(
     repo, path = parts["repo"], (parts["path"] or "").strip("/")
     base = f"hf://{repo}@{parts['revision']}" if parts["revision"] else f"hf://{repo}"
     try:
-        if huggingface_hub.is_offline_mode():
+        if is_offline_mode():
             raise IngestError(Code.URL_REFUSED, "HF_HUB_OFFLINE is set")
-        endpoint, token = huggingface_hub.constants.ENDPOINT, huggingface_hub.get_token()
-        is_wanted = not huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN
-        auth = _Bearer(token) if token and is_wanted else None
+        endpoint, token = constants.ENDPOINT, get_token()
+        auth = _Bearer(token) if token and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else None
         revision = quote(unquote(parts["revision"] or "main"), safe="")
         about = WebFile(client, httpx2.URL(f"{endpoint}/api/models/{repo}/revision/{revision}"), auth, allow)
         about.url = base

@@ -7,7 +7,6 @@ import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from datetime import timedelta
-from functools import partial
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, Self
 
@@ -46,18 +45,17 @@ def make_store(bucket: str) -> S3Store:
     settings = _profile_settings()
     if endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
         settings["endpoint"] = endpoint
-    with _own_words(f"s3://{bucket}"):
-        return S3Store(
-            bucket,
-            client_options={
-                "allow_http": settings.get("endpoint", "").startswith("http://"),
-                "connect_timeout": timedelta(seconds=CONNECT_SECONDS),
-                "read_timeout": timedelta(seconds=STALL_SECONDS),
-                "timeout": timedelta(days=7),  # it covers the whole body
-            },
-            retry_config={"max_retries": 0},
-            **settings,
-        )
+    return S3Store(
+        bucket,
+        client_options={
+            "allow_http": settings.get("endpoint", "").startswith("http://"),
+            "connect_timeout": timedelta(seconds=CONNECT_SECONDS),
+            "read_timeout": timedelta(seconds=STALL_SECONDS),
+            "timeout": timedelta(days=7),  # it covers the whole body
+        },
+        retry_config={"max_retries": 0},
+        **settings,
+    )
 
 
 def _profile_settings() -> dict[str, Any]:
@@ -134,6 +132,26 @@ class S3File(RemoteFile):
             return (await self._store.head_async(self._key))["e_tag"]
 
 
+class _Listing:
+    """The objects below a prefix. After a fault it lists anew, since obstore mangles a key as an offset."""
+
+    def __init__(self, store: S3Store, url: str, lead: str) -> None:
+        self._store, self._url, self._lead = store, url, lead
+        self._pages: Any = None
+        self.last = ""
+
+    async def next_page(self) -> list[ObjectMeta]:
+        pages, self._pages, passed = self._pages, None, ""
+        with _own_words(self._url):
+            if pages is None:
+                pages, passed = self._store.list(self._lead or None, chunk_size=_PAGE), self.last
+            async for page in pages:
+                if fresh := [found for found in page if found["path"] > passed]:
+                    self._pages, self.last = pages, fresh[-1]["path"]
+                    return fresh
+        return []
+
+
 def s3_entries(
     store_of: Callable[[str], S3Store], url: str, selection: Selection, allow: AllowUrl | None
 ) -> Iterator[Entry]:
@@ -143,28 +161,20 @@ def s3_entries(
     bucket, key = parts["bucket"], (parts["key"] or "").lstrip("/")
     lead = key and key.rstrip("/") + "/"
 
-    async def page(store: S3Store, after: str | None) -> list[ObjectMeta]:
-        vet(f"s3://{bucket}/{lead}", allow)
-        with _own_words(url):
-            return list(await anext(store.list(lead or None, offset=after, chunk_size=_PAGE), []))
-
     try:
         anyio.from_thread.run_sync(vet, f"s3://{bucket}/{key}", allow)  # before credentials are looked for
-        store, after, is_empty = store_of(bucket), None, True
+        listing, is_empty = _Listing(store := store_of(bucket), url, lead), True
         while not key.lower().endswith(".onnx"):
-            if not (objects := anyio.from_thread.run(with_retries, url, partial(page, store, after))):
+            if not (objects := anyio.from_thread.run(with_retries, url, listing.next_page)):
                 break
             for found in objects:
                 if selection.wants(relative := found["path"].removeprefix(lead)):
                     is_empty, file = False, S3File(store, bucket, found["path"], allow)
                     yield Entry(file.url, name_of_key(relative), file, found["size"])
-            after = objects[-1]["path"]
-        if after is None and key != lead:
+        if not listing.last and key != lead:
             file = S3File(store, bucket, key, allow)
             yield Entry(file.url, name_of_file(PurePosixPath(key)), file)
         elif is_empty:
             raise IngestError(Code.NOT_FOUND, f"there is no model to take at {url}")
     except IngestError as error:
         yield Entry(url, "", error)
-    except PassingFault:  # before any request
-        yield Entry(url, "", IngestError(Code.INVALID_OPTION, "the AWS_* variables make no sense together"))

@@ -1,0 +1,144 @@
+import itertools
+
+import boto3
+import pytest
+from moto.server import ThreadedMotoServer
+
+from ingest.pipeline.remote import s3
+from tests.support.running import add_model
+from tests.support.web import cut, status
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+BUCKETS = (f"bucket-{number}" for number in itertools.count())
+"""A pipeline keeps a bucket's client, so each test takes a new one."""
+
+
+@pytest.fixture(scope="module")
+def moto():
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield "http://{}:{}".format(*server.get_host_and_port())
+    server.stop()
+
+
+@pytest.fixture
+def bucket(moto, monkeypatch):
+    variables = {"ENDPOINT_URL": moto, "ACCESS_KEY_ID": "key", "SECRET_ACCESS_KEY": "SECRET"}
+    for name, value in {**variables, "REGION": "us-east-1", "EC2_METADATA_DISABLED": "true"}.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    return next(BUCKETS)
+
+
+@pytest.fixture
+def upload(bucket, moto):
+    client = boto3.Session().client("s3", endpoint_url=moto)
+    client.create_bucket(Bucket=bucket)
+    client.put_object(Bucket=bucket, Key="zoo/")
+
+    def put(folder):
+        for path in filter(lambda path: path.is_file(), folder.rglob("*")):
+            client.put_object(Bucket=bucket, Key=str(path.relative_to(folder)), Body=path.read_bytes())
+
+    return put
+
+
+@pytest.mark.parametrize(
+    ("key", "files"),
+    [
+        ("", {"zoo/a": "zoo/a.onnx", "zoo/deep/b é+%20#": "zoo/deep/b é+%20#.ONNX", "zoo2/c": "zoo2/c.onnx"}),
+        ("/zoo", {"a": "zoo/a.onnx", "deep/b é+%20#": "zoo/deep/b é+%20#.ONNX"}),
+        ("/zoo/a.onnx", {"a": "zoo/a.onnx"}),
+        ("/zoo/other.bin", {"other": "zoo/other.bin"}),
+    ],
+)
+async def test_a_url_names_a_bucket_a_prefix_or_an_object(
+    bucket, upload, tmp_path, monkeypatch, results_of, digest_of, key, files
+):
+    monkeypatch.setattr(s3, "_PAGE", 2)
+    for seed, file in enumerate(["zoo/a.onnx", "zoo/deep/b é+%20#.ONNX", "zoo/other.bin", "zoo2/c.onnx"]):
+        add_model(tmp_path / file, seed, external=True)
+    upload(tmp_path)
+    results = await results_of(f"s3://{bucket}{key}")
+    expected = [
+        (name, f"s3://{bucket}/{file}", await digest_of(tmp_path / file)) for name, file in files.items()
+    ]
+    assert [(result.name, result.source, result.digest) for result in results] == expected
+
+
+@pytest.mark.parametrize(
+    ("url", "code"),
+    [
+        ("s3://{}/none.onnx", "not-found"),
+        ("s3://{}/none", "not-found"),
+        ("s3://{}/zoo/", "not-found"),
+        ("s3://{}-none", "not-found"),
+        ("s3://{}/a/../m.onnx", "invalid-url"),
+        ("s3://{}/m.onnx", "external-data-missing"),
+    ],
+)
+async def test_what_is_not_there(bucket, upload, tmp_path, results_of, url, code):
+    add_model(tmp_path / "m.onnx", external=True)
+    (tmp_path / "m.onnx.data").unlink()
+    upload(tmp_path)
+    [result] = await results_of(url.format(bucket))
+    assert result.error.code == code
+
+
+async def test_only_what_changed_is_downloaded_again(pipeline, bucket, upload, tmp_path):
+    outcomes = []
+    for run, seed in enumerate([1, 1, 2]):
+        upload(add_model(tmp_path / str(run) / "m.onnx", seed, external=True).parent)
+        result = await pipeline.add(f"s3://{bucket}/m.onnx", "again")
+        outcomes.append((result.version, result.skipped))
+    assert outcomes == [(1, False), (1, True), (2, False)]
+
+
+async def test_objects_are_vetted(bucket, upload, tmp_path, results_of):
+    upload(add_model(tmp_path / "m.onnx", external=True).parent)
+    [result] = await results_of(f"s3://{bucket}", allow_url=lambda url: not url.endswith(".data"))
+    assert result.error.code == "url-refused"
+
+
+@pytest.mark.parametrize("rows", [1000, 1], ids=["resumed", "shrunk"])
+async def test_a_broken_download_is_retried(pipeline, bucket, site, tmp_path, monkeypatch, digest_of, rows):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", site.url)
+    site.put(add_model(tmp_path / "old/m.onnx", rows=1000).parent, f"/{bucket}/")
+    new = add_model(tmp_path / "new/m.onnx", rows=rows)
+    site.script[f"/{bucket}/m.onnx"] = [
+        status(503),
+        cut(1_500_000),
+        lambda handler: (site.put(new.parent, f"/{bucket}/"), handler.serve()),
+    ]
+    assert (await pipeline.add(f"s3://{bucket}/m.onnx")).digest == await digest_of(new)
+    assert "range" in site.requests[2].headers
+
+
+@pytest.mark.parametrize("key", ["m.onnx", ""])
+@pytest.mark.parametrize(
+    ("answer", "code", "words"),
+    [(403, "access-denied", "403"), (400, "download-failed", "400"), (301, "download-failed", "AWS_REGION")],
+)
+async def test_a_refusal_is_not_quoted(bucket, site, monkeypatch, results_of, key, answer, code, words):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", site.url)
+    for path in (f"/{bucket}/m.onnx", f"/{bucket}"):
+        site.script[path] = [lambda handler: handler.answer(answer, body=b"<Error>SECRET</Error>")]
+    [result] = await results_of(f"s3://{bucket}/{key}")
+    assert (result.error.code, len(site.requests)) == (code, 1)
+    assert words in result.error.message
+    assert "SECRET" not in result.error.message
+
+
+async def test_a_profile_gives_the_keys(pipeline, bucket, site, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", site.url)
+    monkeypatch.setenv(
+        "AWS_METADATA_ENDPOINT", site.url
+    )  # where obstore would look if it ignored the profile
+    monkeypatch.setenv("AWS_PROFILE", "team")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    profile = "[team]\naws_access_key_id = TEAMKEY\naws_secret_access_key = SECRET\n"
+    (tmp_path / "AWS_SHARED_CREDENTIALS_FILE").write_text(profile)
+    site.put(add_model(tmp_path / "zoo/m.onnx").parent, f"/{bucket}/")
+    await pipeline.add(f"s3://{bucket}/m.onnx")
+    assert "Credential=TEAMKEY/" in site.requests[0].headers["authorization"]
