@@ -44,6 +44,8 @@ class Code(StrEnum):
     INVALID_OPTION = "invalid-option"
     INVALID_NAME = "invalid-name"
     NAME_CONFLICT = "name-conflict"
+    RUN_TIME_VALUE = "run-time-value"
+    CANNOT_CHECK = "cannot-check"
     # The registry
     UNKNOWN_MODEL = "unknown-model"
     NOT_A_REGISTRY = "not-a-registry"

@@ -15,13 +15,18 @@ from ingest.store.reading import StoredData
 _MOST_EMBEDDED_BYTES = 1 << 30  # protobuf stops at 2 GiB
 
 
-def open_session(store: Store, graph: Graph, arrays: Iterable[str], options: Any, **arguments: Any) -> Any:
+def import_onnxruntime() -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         import onnxruntime
     except ImportError:
-        message = "a session needs onnxruntime: install it, or `onnx-ingest[check]`"
+        message = "running a model needs onnxruntime: install it, or `onnx-ingest[check]`"
         raise IngestError(Code.UNSUPPORTED, message) from None
+    return onnxruntime
+
+
+def open_session(store: Store, graph: Graph, arrays: Iterable[str], options: Any, **arguments: Any) -> Any:
+    onnxruntime = import_onnxruntime()
 
     def locate(data: TensorData) -> tuple[str, int] | None:
         if not isinstance(data, StoredData) or data.layout.compressed_bytes or data.dtype is DType.STRING:

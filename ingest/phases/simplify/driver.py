@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from ingest.ir import OMITTED, Graph, Node, TensorType, Type, Value, dims
-from ingest.ops import InvalidNode
+from ingest.ops import BatchNormalization, InvalidNode
 from ingest.phases.finalization import drop_dead_nodes
 from ingest.phases.inference import Builder
 from ingest.phases.simplify import (
@@ -19,7 +19,6 @@ from ingest.phases.simplify import (
     operands,
     views,
 )
-from ingest.phases.simplify.constants import ConstantPool
 from ingest.phases.simplify.editor import Editor
 from ingest.phases.simplify.rule import Instead, Outcome, Rule, Stage
 
@@ -125,7 +124,7 @@ def _is_enclosed(node: Node, outcome: Instead, editor: Editor) -> bool:
     inside = {node, *outcome.absorbs, *editor.builder.nodes}
     for absorbed in outcome.absorbs:
         for value in absorbed.outputs:
-            if not absorbed.op.pure or value.is_output or not inside.issuperset(value.users):
+            if not absorbed.op.pure or value.is_output or any(user not in inside for user in value.users):
                 return False
     return True
 
@@ -163,11 +162,14 @@ def _can_stand_for(new: Value, old: Value) -> bool:
 
 
 def _merge_constants(graph: Graph, editor: Editor) -> None:
-    pool, captured = ConstantPool(), set(graph.captures)
+    apart = set(graph.captures)
+    for node in editor.places:
+        if isinstance(node.op, BatchNormalization) and node.op.training_mode:
+            apart.update(node.inputs[3:])  # onnxruntime updates the statistics in place
     used = dict.fromkeys(value for node in editor.places for value in (*node.inputs, *node.captures))
     for value in used:
-        if value.data is None or value in captured:
+        if value.data is None or value in apart:
             continue
-        if (first := pool.first_like(value, value.data)) is not value:
+        if (first := editor.constants.first_like(value, value.data)) is not value:
             editor.redirect(value, first)
             editor.builder.counts["equal-constants"] += 1

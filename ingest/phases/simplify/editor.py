@@ -10,8 +10,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from ingest import ops
-from ingest.ir import OMITTED, DType, Graph, Node, Value
+from ingest.ir import OMITTED, DType, Graph, MemoryData, Node, Value
 from ingest.phases.inference import Builder
+from ingest.phases.simplify.constants import ConstantPool
 
 _WIDE = 16  # a node with more edges than this gets an index of them
 
@@ -23,6 +24,7 @@ class Editor:
         """The live nodes. Sorted by place, they are in an order in which they can run."""
         self.notes: defaultdict[Hashable, dict[Any, Any]] = defaultdict(dict)
         """A table for each rule that remembers what it has seen."""
+        self.constants = ConstantPool()
         self.queue: deque[Node] = deque()
         self.queued: set[Node] = set()
         self._graph = graph
@@ -34,8 +36,9 @@ class Editor:
     def vector(self, entries: Iterable[int]) -> Value:
         """An int64 constant, such as axes or a target shape."""
         key = tuple(entries)
-        if (value := self._vectors.get(key)) is None or not value.users:
-            value = self._vectors[key] = self.builder.constant(key, DType.INT64)
+        if (value := self._vectors.get(key)) is None:
+            data = MemoryData.of(key, DType.INT64)
+            value = self._vectors[key] = self.constants.first_like(self.builder.constant(data), data)
         return value
 
     def is_ready(self, value: Value, node: Node) -> bool:

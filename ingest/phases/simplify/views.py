@@ -30,8 +30,9 @@ def _target(source: Shape, shape: Shape, inferred: int | None = None) -> tuple[i
 
 
 def _inferred_axis(node: Node) -> int | None:
-    """Where the node has a -1 in its target."""
-    entries = node.inputs[1].elements if isinstance(node.op, ops.Reshape) else None
+    """Where the node has a -1 that fails beside a dim of 0. Under `allowzero`, onnxruntime lets it pass."""
+    is_plain = isinstance(node.op, ops.Reshape) and not node.op.allowzero
+    entries = node.inputs[1].elements if is_plain else None
     return entries.index(-1) if entries and -1 in entries else None
 
 

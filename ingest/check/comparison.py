@@ -1,0 +1,74 @@
+"""Holds results against each other, and against the shapes that the IR states."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ingest.check.report import Contradiction, Difference
+from ingest.ir import Dim, Expr, Shape, Value, dims
+
+_HALF_TOLERANCE = 1e-2  # float16 has three digits
+_NEGLIGIBLE = 1e-30
+
+
+def difference(name: str, old: Any, new: Any, tolerance: float) -> Difference:
+    """Floats agree within `tolerance` of the original's largest magnitude, and all else only if equal."""
+    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
+        old, new = (np.array([result[key] for key in old]) for result in (old, new))
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        parts = (difference(name, *pair, tolerance) for pair in zip(old, new, strict=True))
+        return max(parts, key=lambda part: part.severity, default=Difference(name))
+    if old is None and new is None:
+        return Difference(name)
+    if not isinstance(old, np.ndarray) or _form(old) != _form(new):
+        return Difference(name, False, mismatch=f"{_form(new)} instead of {_form(old)}")
+    if old.dtype.kind in "OUS":
+        same = np.array_equal(old, new)
+        return Difference(name, same, mismatch=None if same else "other strings")
+    finite = np.isfinite(old) & np.isfinite(new)
+    if not np.array_equal(old[~finite], new[~finite], equal_nan=True):
+        return Difference(name, False, mismatch="NaN or infinity in other places")
+    wide = np.result_type(old.dtype, np.float64)
+    a, b = old[finite].astype(wide), new[finite].astype(wide)
+    largest = float(np.abs(a - b).max(initial=0))
+    relative = largest / max(float(np.abs(a).max(initial=0)), _NEGLIGIBLE)
+    if old.dtype.kind not in "fc":
+        return Difference(name, np.array_equal(old, new), largest, relative)
+    allowed = max(tolerance, _HALF_TOLERANCE) if tolerance and old.dtype == np.float16 else tolerance
+    return Difference(name, relative <= allowed, largest, relative)
+
+
+def _form(result: Any) -> str:
+    if isinstance(result, np.ndarray):
+        return f"{result.dtype}{list(result.shape)}"
+    if isinstance(result, dict):
+        return f"a map of {sorted(result)}"
+    return f"a sequence of {len(result)}" if isinstance(result, list) else "nothing"
+
+
+def contradictions(values: Iterable[Value], found: Mapping[str, tuple[int, ...]]) -> list[Contradiction]:
+    """A symbol or an unknown takes its size from the first value that has it as a dim."""
+    sizes: dict[Expr, Dim] = {}
+    return [
+        Contradiction(value.name, str(value.type), found[value.name])
+        for value in values
+        if value.name in found
+        and value.shape is not None
+        and not _fits(value.shape, found[value.name], sizes)
+    ]
+
+
+def _fits(stated: Shape, found: tuple[int, ...], sizes: dict[Expr, Dim]) -> bool:
+    if len(stated) != len(found):
+        return False
+    for dim, size in zip(stated, found, strict=True):
+        if isinstance(dim, Expr) and dim.kind in ("symbol", "unknown"):
+            sizes.setdefault(dim, size)
+    try:
+        expected = [dims.substitute(dim, sizes) for dim in stated]
+    except (ZeroDivisionError, ValueError):
+        return False
+    return all(isinstance(dim, Expr) or dim == size for dim, size in zip(expected, found, strict=True))

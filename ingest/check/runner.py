@@ -1,0 +1,114 @@
+"""One ONNX file in onnxruntime, as it is or with its inner values laid open."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from ingest.check.inputs import Feed
+from ingest.ir.names import Names
+from ingest.registry.session import import_onnxruntime
+
+_SEEDS: dict[str, float] = {"Dropout": 1} | dict.fromkeys(
+    ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+    1.0,
+)
+_FATAL_ONLY = 4
+
+
+class RuntimeRefusal(Exception):
+    """onnxruntime cannot load a model, or cannot run it on some inputs."""
+
+
+class Session:
+    def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
+        runtime = import_onnxruntime()
+        options = runtime.SessionOptions()
+        # Its own rewrites change results too, and differently for two spellings of one model.
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = _FATAL_ONLY
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+        self._names = [output.name for output in model.graph.output]
+        try:
+            self._session = runtime.InferenceSession(
+                model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:  # its errors share no base class
+            raise RuntimeRefusal(str(error).strip()) from None
+
+    def run(self, feed: Feed) -> dict[str, Any]:
+        try:
+            return dict(zip(self._names, self._session.run(self._names, feed), strict=True))
+        except Exception as error:
+            raise RuntimeRefusal(str(error).strip()) from None
+
+
+class Runner:
+    """Random nodes get a seed, and each run a new session if there are any, so that runs can be compared."""
+
+    def __init__(self, path: Path) -> None:
+        self._folder = path.parent
+        self._model = onnx.load(path, "protobuf", load_external_data=False)
+        bodies: list[Any] = [self._model.graph, *self._model.functions]
+        random = [node for body in bodies for node in _walk(body.node) if node.op_type in _SEEDS]
+        for node in random:
+            if all(attribute.name != "seed" for attribute in node.attribute):
+                node.attribute.append(onnx.helper.make_attribute("seed", _SEEDS[node.op_type]))
+        self._is_random = bool(random)
+        self._sessions: dict[tuple[str, ...], Session] = {}
+
+    @cached_property
+    def names(self) -> set[str]:
+        """The constants and the nodes' outputs of the main graph."""
+        graph = self._model.graph
+        made = {name for node in graph.node for name in node.output if name}
+        return made | {tensor.name for tensor in graph.initializer}
+
+    def load(self) -> Session:
+        if () not in self._sessions:
+            self._sessions[()] = Session(self._model, self._folder)
+        return self._sessions[()]
+
+    def outputs(self, feed: Feed) -> dict[str, Any]:
+        return self._run((), self.load(), feed)
+
+    def values(self, names: Sequence[str], feed: Feed) -> dict[str, Any]:
+        return Session(self._exposing(names), self._folder).run(feed)
+
+    def shapes(self, names: tuple[str, ...], feed: Feed) -> dict[str, tuple[int, ...]]:
+        """The shapes of these tensors, for which none of them need stay in memory."""
+        if not names:
+            return {}
+        if names not in self._sessions:
+            free = Names([*self.names, *(value.name for value in self._model.graph.input)])
+            measures = [onnx.helper.make_node("Shape", [name], [free.claim("shape")]) for name in names]
+            probe = self._exposing(node.output[0] for node in measures)
+            probe.graph.node.extend(measures)
+            self._sessions[names] = Session(probe, self._folder)
+        found = self._run(names, self._sessions[names], feed).values()
+        return {name: tuple(shape.tolist()) for name, shape in zip(names, found, strict=True)}
+
+    def _run(self, key: tuple[str, ...], session: Session, feed: Feed) -> dict[str, Any]:
+        if self._is_random:  # a run moves the generators on
+            del self._sessions[key]
+        return session.run(feed)
+
+    def _exposing(self, names: Iterable[str]) -> onnx.ModelProto:
+        """The model with these outputs, and without the shapes that it declares."""
+        probe = onnx.ModelProto()
+        probe.CopyFrom(self._model)
+        del probe.graph.value_info[:], probe.graph.output[:]
+        probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        return probe
+
+
+def _walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            for graph in (attribute.g, *attribute.graphs):
+                yield from _walk(graph.node)

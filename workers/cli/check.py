@@ -1,0 +1,93 @@
+"""`onnx-ingest check`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from ingest.registry import Registry
+from workers.cli.common import FAILED, command
+from workers.cli.output import note, plural, say, say_json, say_table
+from workers.config import Settings, parse_dims
+
+if TYPE_CHECKING:
+    from ingest.check.report import Difference, Report, Run
+
+
+@command()
+@click.argument("ref")
+@click.option(
+    "--inputs",
+    "files",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    metavar="FILE.npz",
+    help="Inputs by name.",
+)
+@click.option(
+    "--size", "sizes", multiple=True, metavar="NAME=SIZE", help="Fix a dim of the generated inputs."
+)
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0),
+    default=1e-3,
+    show_default=True,
+    help="The difference allowed, as a share of an output's largest magnitude.",
+)
+@click.option("--seed", type=click.IntRange(0), default=0, help="For the generated inputs.")
+def check(
+    settings: Settings,
+    as_json: bool,
+    ref: str,
+    files: tuple[Path, ...],
+    sizes: tuple[str, ...],
+    tolerance: float,
+    seed: int,
+) -> int:
+    """Run a version's original and its IR in onnxruntime, and compare them."""
+    from ingest.check import check_model, read_feed
+
+    if files and sizes:
+        raise click.UsageError("--size applies only to generated inputs, not to --inputs")
+    model = Registry(settings.registry).open(ref)
+    feeds = [*map(read_feed, files)]
+    report = check_model(model, feeds, sizes=parse_dims(sizes, "--size"), tolerance=tolerance, seed=seed)
+    if as_json:
+        row = {"name": model.name, "version": model.version, "passed": report.passed}
+        say_json({**row, "outputs": report.outputs, "runs": report.runs})
+    else:
+        _print(report, model.manifest.ref)
+    return 0 if report.passed else FAILED
+
+
+def _print(report: Report, ref: str) -> None:
+    for run in report.runs:
+        _print_run(run)
+    if report.outputs:
+        rows = [[one.name, *_amounts(one), "ok" if one.agrees else "DIFFERS"] for one in report.outputs]
+        say_table([["OUTPUT", "DIFFERENCE", "RELATIVE", ""], *rows])
+    count = plural(sum(run.refusal is None for run in report.runs), "run")
+    say(f"{ref} {'agrees with' if report.passed else 'does not agree with'} its original in {count}")
+
+
+def _print_run(run: Run) -> None:
+    inputs = ", ".join(f"{name}{list(shape)}" for name, shape in run.inputs.items()) or "no inputs"
+    if run.refusal:
+        note(f"skipped {inputs}: the original does not run on it")
+        return
+    say(f"{'ok' if run.passed else 'FAILED'} on {inputs}")
+    if run.failure:
+        say(f"  the IR does not run: {run.failure}")
+    for wrong in run.contradictions:
+        say(f"  {wrong.name} is stated as {wrong.stated}, but has the shape {list(wrong.found)}")
+    if run.divergence:
+        first, maker = run.divergence.difference, run.divergence.operator or "a constant"
+        say(f"  the first value that differs is {first.name} ({maker}): {_amounts(first)[0]}")
+
+
+def _amounts(difference: Difference) -> tuple[str, str]:
+    if difference.mismatch:
+        return difference.mismatch, ""
+    return f"{difference.largest:.3g}", f"{difference.relative:.3g}"
