@@ -39,7 +39,7 @@ async def measure(path: Path, copies: int) -> tuple[float, float]:
         if isinstance(event, ingest.events.Bytes) and event.done == len(content):
             arrivals.setdefault(event.job, time.perf_counter())
 
-    content = path.read_bytes()
+    content = await anyio.Path(path).read_bytes()
     with tempfile.TemporaryDirectory() as folder, serving() as site:
         site.line_free, site.files["/warm.onnx"] = 0, add_model(Path(folder, "warm.onnx")).read_bytes()
         for copy in range(copies):
