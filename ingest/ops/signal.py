@@ -41,6 +41,8 @@ class HammingWindow(_Taper):
     def lower(self, node: Draft) -> Sequence[Value] | None:
         if node.opset < 29 and (self.alpha, self.beta) == (_OLD_ALPHA, _OLD_BETA):
             del node.attributes["alpha"], node.attributes["beta"]
+        elif node.opset < 29:  # left out, they would mean the old window; spelled out, they raise the opset
+            node.attributes.update(alpha=self.alpha, beta=self.beta)
         return None
 
 
