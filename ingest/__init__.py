@@ -4,8 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ingest import codegen as codegen
     from ingest import ir as ir
     from ingest import ops as ops
+    from ingest import testing as testing
     from ingest.errors import IngestError as IngestError
     from ingest.errors import ModelWarning as ModelWarning
     from ingest.options import Limits as Limits
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from ingest.pipeline.pipeline import Pipeline as Pipeline
     from ingest.registry import Model as Model
     from ingest.registry import Registry as Registry
+    from ingest.tracing import Traced as Traced
+    from ingest.tracing import trace as trace
 
 # Names load on first use, so that a program pays only for the parts it touches.
 _HOMES = {
@@ -31,6 +35,10 @@ _HOMES = {
     "Pipeline": "ingest.pipeline.pipeline",
     "Model": "ingest.registry",
     "Registry": "ingest.registry",
+    "trace": "ingest.tracing",
+    "Traced": "ingest.tracing",
+    "codegen": "ingest.codegen",
+    "testing": "ingest.testing",
 }
 __all__ = list(_HOMES)
 

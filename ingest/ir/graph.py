@@ -169,6 +169,12 @@ class Node:
         formals = enumerate(formal_inputs(type(self.op)))
         return {formal.name: _lifted(self.input(index)) for index, formal in formals if formal.parameter}
 
+    @property
+    def operands(self) -> list[Value]:
+        """The inputs that are not `parameters`, in order."""
+        lifted = {index for index, formal in enumerate(formal_inputs(type(self.op))) if formal.parameter}
+        return [value for index, value in enumerate(self.inputs) if index not in lifted]
+
     def __repr__(self) -> str:
         from ingest.ir.text import node_line
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Annotated, Any, ClassVar, Protocol, Self, TypeAlias, cast
 
 import msgspec
@@ -141,6 +142,10 @@ class Draft(msgspec.Struct):
                 raise InvalidNode(f"its attribute `{name}` must hold {dtype}") from None
 
 
+TRACER: ContextVar[Callable[..., Any]] = ContextVar("tracer")
+"""While `ingest.trace` runs, what a call of an operator goes to."""
+
+
 class Op(Operator):
     """An operator in its one canonical form: that of the newest opset, with ONNX's names and defaults.
 
@@ -151,6 +156,12 @@ class Op(Operator):
     """Whether the output is the first input's bytes under another shape."""
     ir_only: ClassVar[bool] = False
     """Whether only the passes make it. A source's node of this name is an unknown operator."""
+
+    def __call__(self, /, *inputs: Any, outputs: int | None = None, **named: Any) -> Any:
+        """Apply the operator, within `ingest.trace`. With `outputs`, give a tuple of so many results."""
+        if (tracer := TRACER.get(None)) is None:
+            raise TypeError(f"{self.op_type} can be called only while ingest.trace runs the function")
+        return tracer(self, inputs, named, outputs)
 
     def infer(self, *inputs: Any, **_: Any) -> Any:
         """The facts of the outputs: one, a tuple of all that the operator can have, or an endless iterator.

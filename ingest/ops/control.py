@@ -1,7 +1,8 @@
 """Operators with subgraphs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ingest.ir import OMITTED, Dim, DType, Graph, OptionalType, SequenceType, TensorType, Type, Value, dims
 from ingest.ops.arithmetic import Sub
@@ -14,6 +15,9 @@ from ingest.ops.rules import normal_axis, replaced, require, same_dim
 from ingest.ops.slicing import Concat, Pad, Slice
 
 __all__ = ["If", "Loop", "Scan", "SequenceMap"]
+
+Traceable: TypeAlias = Graph | Callable[..., Any]
+"""A body is a graph in the IR, and a Python function in a trace."""
 
 
 def _body(node: Draft, name: str) -> Body:
@@ -30,6 +34,10 @@ def _check_runs(body: Graph) -> None:
 class If(Op):
     then_branch: Graph
     else_branch: Graph
+
+    if TYPE_CHECKING:
+
+        def __init__(self, *, then_branch: Traceable, else_branch: Traceable) -> None: ...
 
     def live_branches(self, cond: Tensor) -> list[Graph]:
         """The branches that can be taken and can run."""
@@ -62,6 +70,10 @@ class If(Op):
 
 class Loop(Op):
     body: Graph
+
+    if TYPE_CHECKING:
+
+        def __init__(self, *, body: Traceable) -> None: ...
 
     def infer(
         self, M: Tensor | None = None, cond: Tensor | None = None, *v_initial: Tensor | Type
@@ -114,6 +126,12 @@ class Scan(Op):
     scan_input_directions: tuple[int, ...] | None = None
     scan_output_axes: tuple[int, ...] | None = None
     scan_output_directions: tuple[int, ...] | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self, *, body: Traceable, num_scan_inputs: int, **axes: tuple[int, ...] | None
+        ) -> None: ...
 
     def infer(self, *initial_state_and_scan_inputs: Tensor) -> tuple[Fact, ...]:
         _check_runs(self.body)
@@ -202,6 +220,10 @@ def _scan_batches(node: Draft, body: Body, scanned: int) -> Sequence[Value]:
 
 class SequenceMap(Op):
     body: Graph
+
+    if TYPE_CHECKING:
+
+        def __init__(self, *, body: Traceable) -> None: ...
 
     def infer(self, input_sequence: SequenceType, *additional_inputs: Tensor | Type) -> tuple[Type, ...]:
         _check_runs(self.body)

@@ -58,7 +58,7 @@ class Folder:
         if op.views_input and "fold" in self._passes and math.prod(results[0][1]) == given[0].size:
             return "fold", [given[0].reshaped(results[0][1])]
         if type(op).fold is Op.fold or not all(
-            map(_is_plain, [d.dtype for d in given] + [r[0] for r in results])
+            map(is_plain, [d.dtype for d in given] + [r[0] for r in results])
         ):
             return None
         reads_weights = any(d.nbytes > INLINE_BYTES and d.base not in self._computed for d in given)
@@ -72,7 +72,7 @@ class Folder:
         affordable = sum(read) <= MOST_INPUT_BYTES and cost <= min(
             max(MOST_GROWTH_BYTES, sum(read)), self._budget
         )
-        if name not in self._passes or not affordable or (computed := _compute(op, inputs, results)) is None:
+        if name not in self._passes or not affordable or (computed := compute(op, inputs, results)) is None:
             return None
         self._budget -= cost
         if cost and not reads_weights:
@@ -84,7 +84,7 @@ def _only_moves(op: Op) -> bool:
     return isinstance(op, Movement | Concat) and getattr(op, "reduction", "none") == "none"
 
 
-def _is_plain(dtype: DType) -> bool:
+def is_plain(dtype: DType) -> bool:
     return dtype.is_native and dtype is not DType.STRING
 
 
@@ -100,7 +100,7 @@ def _from_elements(outputs: list[Inferred]) -> list[TensorData] | None:
     return known
 
 
-def _compute(
+def compute(
     op: Op, inputs: Sequence[Value], results: list[tuple[DType, tuple[int, ...]]]
 ) -> list[TensorData] | None:
     omitted = sum(not formal.variadic for formal in formal_inputs(type(op))) - len(inputs)

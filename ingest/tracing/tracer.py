@@ -1,0 +1,245 @@
+"""Turns each call of an operator into a node, or into its result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ingest import ops
+from ingest.errors import Code
+from ingest.ir import OMITTED, DType, Graph, MemoryData, Node, SequenceType, TensorData, Type, Value
+from ingest.ir.dtypes import Array
+from ingest.ir.operator import attribute_fields, formal_inputs
+from ingest.ops.bodies import Body
+from ingest.ops.catalog import configure
+from ingest.ops.rules import require
+from ingest.options import Options
+from ingest.phases.context import NEWEST_OPSETS
+from ingest.phases.finalization import finalize
+from ingest.phases.inference import Builder
+from ingest.phases.passes import active_passes
+from ingest.phases.post_processing import post_process
+from ingest.tracing.blame import blame, misfit
+from ingest.tracing.evaluation import evaluate, is_determined, run_loop
+from ingest.tracing.operands import Operand, schema_of, settle_dtypes
+from ingest.tracing.traced import Traced, as_dtype, is_weak, weakened
+
+_WHILE_TRACING = frozenset({"fold", "fold-shapes"})
+_LATEST = 1 << 31  # of a domain whose versions we do not know
+
+
+class Tracer:
+    def __init__(self, options: Options, names: Sequence[str], symbols: frozenset[str]) -> None:
+        self.scopes = [Builder(_WHILE_TRACING, options.limits, taken_names=names, taken_symbols=symbols)]
+        """The main graph's builder, and then that of each body whose function is running."""
+        self._passes = active_passes(options)
+        self._weights: dict[int, tuple[Array, Value]] = {}
+        self._sequences: dict[Value, list[Array]] = {}
+        """The contents of those that depend on no input. The IR has no constants for them."""
+
+    def weight(self, name: str, given: Any) -> Array:
+        """The read-only array by which the function knows a weight."""
+        if not isinstance(given, TensorData):
+            operand = Operand.of(given)
+            given = MemoryData.of(np.asarray(operand.content), operand.dtype)
+        array: Array = given.numpy().view()
+        self._weights[id(array)] = array, Value.constant(name, given)
+        return array
+
+    def apply(self, op: ops.Op, inputs: Sequence[Any], named: Mapping[str, Any], outputs: int | None) -> Any:
+        try:
+            require(outputs is None or outputs > 0, "`outputs` must be positive")
+            operands = [*map(self._operand, _arranged(op, inputs, named))]
+            settle_dtypes(op, operands)
+            self.scopes[-1].hint = op.op_type.lower()
+            results = self._place(op, [*map(self._value, operands)], outputs)
+        except ops.InvalidNode as error:
+            raise blame(f"{op.op_type}: {error}") from None
+        is_single = len(results) == 1 and outputs is None and not isinstance(op, ops.Split)
+        return results[0] if is_single else tuple(results)
+
+    def values(self, results: Sequence[Any]) -> list[Value]:
+        """What a function returned, as values."""
+        require(results and all(result is not None for result in results), "the function must return values")
+        return [self._value(self._operand(result)) for result in results]
+
+    def finish(self, graph: Graph, builder: Builder) -> None:
+        """The last phases, with the passes that the caller chose."""
+        editing = Builder(
+            self._passes,
+            builder.limits,
+            path=builder.child_path(),
+            taken_names=builder.names.taken,
+            taken_symbols=builder.taken_symbols,
+        )
+        graph.passes = editing.counts = builder.counts
+        finalize(graph)
+        post_process(graph, editing)
+        finalize(graph)
+
+    def _operand(self, given: Any) -> Operand | None:
+        if given is None:
+            return None
+        if isinstance(given, list | tuple) and _holds_traced(given):
+            given = _stacked(given)
+        if isinstance(given, Traced) and given.scope not in self.scopes:
+            raise ops.InvalidNode(
+                f"{given!r} belongs to a body or a trace that has ended: return it from there"
+            )
+        operand = Operand.of(given.numpy() if isinstance(given, TensorData) else given)
+        operand.is_fixed |= id(given) in self._weights
+        return operand
+
+    def _value(self, operand: Operand | None) -> Value:
+        if operand is None:
+            return OMITTED
+        if isinstance(operand.content, Traced):
+            return operand.content.value
+        if id(operand.content) in self._weights:
+            return self._weights[id(operand.content)][1]
+        return self.scopes[-1].constant(operand.content, operand.dtype)
+
+    def _place(self, op: ops.Op, inputs: list[Value], outputs: int | None) -> list[Any]:
+        builder, count = self.scopes[-1], outputs or _required_outputs(op, inputs)
+        function: Any = getattr(op, "body", None)
+        if not op.is_opaque:
+            opset = NEWEST_OPSETS.get(op.domain, _LATEST)
+            draft = ops.Draft(opset, self._attributes(op), inputs, [True] * count, builder)
+            if (replacement := type(op).upgrade(draft)) is not None:
+                return [*map(self._result, replacement[:outputs])]
+            op, inputs = configure(type(op), draft.attributes), draft.inputs
+        if bodies := op.subgraphs():
+            is_loop = isinstance(op, ops.Loop)
+            starts_well = not is_loop or bodies[0].outputs[0].dtype is DType.BOOL
+            require(starts_well, "the first result of its body must be a boolean: whether to go on")
+            count = outputs or len(bodies[0].outputs) - is_loop
+        values = builder.place(op, inputs, [builder.names.claim(op.op_type.lower()) for _ in range(count)])
+        builder.unnamed.difference_update(inputs)  # or it would keep every intermediate array alive
+        node = values[0].producer if values else None
+        found = None
+        if node is not None and is_determined(node, self._sequences):
+            if isinstance(op, ops.Loop):
+                given = [None if v is OMITTED else self._result(v) for v in (*inputs, OMITTED, OMITTED)]
+                found = run_loop(node, function, given[: max(len(inputs), 2)])
+            else:
+                found = self._evaluated(node)
+        return found or [*map(self._result, values)]
+
+    def _evaluated(self, node: Node) -> list[Any] | None:
+        if (known := evaluate(node, self._sequences)) is None:
+            return None
+        values = node.outputs
+        sequences = {v: found for v, found in zip(values, known, strict=True) if isinstance(found, list)}
+        self._sequences |= sequences
+        if not sequences:
+            self.scopes[-1].nodes.pop().detach()
+        return [self._result(v) if v in sequences else _plain(a) for v, a in zip(values, known, strict=True)]
+
+    def _result(self, value: Value) -> Any:
+        return _plain(value.numpy()) if value.is_constant else Traced(value, self.scopes[-1])
+
+    def _attributes(self, op: ops.Op) -> dict[str, Any]:
+        attributes = {}
+        for name, kind, default in attribute_fields(type(op)):
+            if (given := getattr(op, name)) is default:
+                continue
+            if _holds_traced(given):
+                problem = f"{op.op_type}: the attribute `{name}` depends on a value known only at run time"
+                raise blame(problem, Code.RUN_TIME_VALUE)
+            if kind == "graph":
+                require(callable(given), f"`{name}` must be a Python function")
+                given = _FunctionBody(self, name, given)
+            elif kind == "tensor" and not isinstance(given, TensorData):
+                operand = Operand.of(given)
+                given = MemoryData.of(np.asarray(operand.content), operand.dtype)
+            elif kind == "int" and isinstance(given, np.dtype | type | str):
+                given = as_dtype(given)
+            attributes[name] = _builtin(given)
+        return attributes
+
+
+class _FunctionBody(Body):
+    def __init__(self, tracer: Tracer, name: str, function: Callable[..., Any]) -> None:
+        self.depth = len(tracer.scopes)
+        self._tracer = tracer
+        self._name = name
+        self._function = function
+        tracer.scopes[-1].limits.check("depth", self.depth, "the nesting of subgraphs")
+
+    def _run(self, inputs: Sequence[Traced]) -> list[Value]:
+        problem = misfit(self._function, *inputs)
+        require(problem is None, f"`{self._name}` must take {len(inputs)} arguments: {problem}")
+        results = self._function(*inputs)
+        return self._tracer.values(results if isinstance(results, tuple) else [results])
+
+    def inline(self) -> Sequence[Value]:
+        return self._run([])
+
+    def build(self, inputs: Sequence[Type | None]) -> Graph:
+        scopes, outer = self._tracer.scopes, self._tracer.scopes[-1]
+
+        def write(inner: Builder, *formals: Value) -> list[Value]:
+            scopes.append(inner)
+            return self._run([Traced(value, inner) for value in formals])
+
+        try:
+            graph = outer.subgraph(inputs, write)
+            graph.name = self._name
+            bound = dict(zip(graph.captures, outer.bound[graph], strict=True))
+            self._tracer.finish(graph, scopes[-1])
+        finally:
+            del scopes[self.depth :]
+        outer.bound[graph] = [bound[value] for value in graph.captures]
+        return graph
+
+
+def _arranged(op: ops.Op, inputs: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    """All inputs by position, with a sequence for each list that stands for one."""
+    formals, arranged = formal_inputs(type(op)), [*inputs]
+    places = {formal.name: index for index, formal in enumerate(formals) if not formal.variadic}
+    for name, given in named.items():
+        require(name in places, f"it has no input `{name}`; attributes go to the class")
+        require(places[name] >= len(inputs), f"its input `{name}` is given twice")
+        arranged += [None] * (places[name] + 1 - len(arranged))
+        arranged[places[name]] = given
+    for index, (formal, given) in enumerate(zip(formals, arranged, strict=False)):
+        if formal.accepts == (SequenceType,) and isinstance(given, list | tuple):
+            arranged[index] = ops.SequenceConstruct()(*given)
+    return arranged
+
+
+def _required_outputs(op: ops.Op, inputs: Sequence[Value]) -> int:
+    if isinstance(op, ops.Split):
+        parts = next(iter(inputs[1].shape or ()), None) if len(inputs) > 1 else None
+        count = op.num_outputs or parts
+        require(isinstance(count, int | np.integer), "say how many parts there are, with `outputs`")
+        return int(count or 0)
+    return max(1, schema.min_output) if (schema := schema_of(op)) else 1
+
+
+def _holds_traced(given: object) -> bool:
+    return any(map(_holds_traced, given)) if isinstance(given, list | tuple) else isinstance(given, Traced)
+
+
+def _stacked(items: Sequence[Any]) -> Any:
+    """A list with traced items, such as `[x.shape[0], -1]`, as one tensor."""
+    rows = []
+    for item in items:
+        item = _stacked(item) if isinstance(item, list | tuple) and _holds_traced(item) else item
+        row = ops.Unsqueeze()(item, [0]) if isinstance(item, Traced) else [item]
+        rows.append(weakened(row) if isinstance(item, Traced) and item.is_weak else row)
+    whole = ops.Concat(axis=0)(*rows)
+    return weakened(whole) if all(map(is_weak, rows)) else whole
+
+
+def _plain(array: Array) -> Any:
+    """As NumPy gives a result: a scalar, or an array of its own."""
+    return array.copy() if array.ndim else array[()]
+
+
+def _builtin(given: Any) -> Any:
+    if isinstance(given, np.ndarray | np.generic):
+        given = given.tolist()
+    return tuple(map(_builtin, given)) if isinstance(given, list | tuple | range) else given

@@ -1,0 +1,113 @@
+"""Names and missing operators, and the node cases for back ends."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+import ingest
+from ingest import codegen, ops
+from ingest.ir import DType
+from ingest.ir.decode import decode
+from ingest.ops.catalog import make_operator
+from tests.support.models import model, parse
+
+NESTED = """
+g (float[1, 1, 4] "in", bool "in.", float[1, 1, 1] fn) => (float[1, 1, 4] "0") {
+    a = Conv("in", fn)
+    "0" = If("in.") <
+        then_branch = t () => (float[1, 1, 4] r) { s = Erf(a)  r = Erf(s) },
+        else_branch = e () => (float[1, 1, 4] r) { r = example.Mystery(a) }
+    >
+}"""
+
+
+@pytest.fixture
+def graph():
+    return parse(model(NESTED, domains={"example": 1}))
+
+
+@pytest.fixture(scope="module")
+def cases():
+    return {case.name: case for case in ingest.testing.cases()}
+
+
+def test_identifiers_are_safe_and_unique_and_captures_share_them(graph):
+    names = codegen.identifiers(graph, reserved=["fn"])
+    branches = graph.nodes[1].op.subgraphs()
+    assert [names[value] for value in graph.values()] == ["v_in", "v_in_1", "fn_1", "a", "v_0"]
+    assert [[names[value] for value in branch.values()] for branch in branches] == [
+        ["a", "s", "r"],
+        ["a", "r_1"],
+    ]
+
+
+def test_all_missing_operators_are_reported_at_once(graph):
+    with pytest.raises(ingest.IngestError, match=re.escape("Erf (2), example.Mystery (1)")) as caught:
+        codegen.require_supported(graph, [ops.Conv, "If"])
+    assert caught.value.code == "unsupported"
+    assert codegen.unsupported(graph, ["Conv", ops.If, ops.Erf, "example.Mystery"]) == []
+    assert codegen.unsupported(graph, [ops.Conv2d, ops.If, ops.Erf, "example.Mystery"]) == graph.nodes[:1]
+
+
+def test_cases_are_filtered_and_may_have_static_parameters(cases):
+    chosen = ingest.testing.cases(["Reshape"], dtypes=[DType.FLOAT32, DType.INT64], static_parameters=True)
+    assert {node.op.op_type for case in chosen for node in case.graph.nodes} == {"Reshape"}
+    (case,) = (case for case in chosen if case.name == "test_reshape_negative_dim")
+    (static,), (dynamic,) = case.graph.nodes, cases[case.name].graph.nodes
+    assert static.parameters == {"shape": (2, -1, 2)} and dynamic.parameters == {"shape": dynamic.inputs[1]}
+    assert static.operands == case.graph.inputs and len(case.inputs) == 1
+
+
+def test_every_case_accepts_its_own_outputs(cases):
+    assert len(cases) > 2000
+    for case in cases.values():
+        case.check(case.outputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("test_add", lambda y: [y * 1.01]),
+        ("test_add", lambda y: [y.astype(np.float64)]),
+        ("test_add", lambda y: [y[None]]),
+        ("test_add", lambda y: [y, y]),
+        ("test_add", lambda y: [None]),
+        ("test_add_uint8", lambda y: [y + 1]),
+        ("test_string_concat", lambda y: [y[::-1]]),
+        ("test_sequence_insert_at_back", lambda y: [y[:-1]]),
+        ("test_bernoulli", lambda y: [y[1:]]),
+    ],
+)
+def test_a_case_refuses_other_outputs(cases, name, spoil):
+    with pytest.raises(AssertionError, match=name):
+        cases[name].check(spoil(*cases[name].outputs))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "test_if",
+        "test_transpose_default",
+        "test_string_concat",
+        "test_sequence_insert_at_back",
+        "test_cast_FLOAT_to_BFLOAT16",
+        "test_cast_FLOAT_to_INT4",
+        "test_optional_has_element_empty_optional_input",
+    ],
+)
+def test_a_written_case_can_be_read_back(cases, name, tmp_path):
+    case = cases[name]
+    folder = case.write(tmp_path)
+    index = json.loads((folder / "case.json").read_text())
+
+    def load(entry, like):
+        if isinstance(entry, list):
+            return [load(*pair) for pair in zip(entry, like, strict=True)]
+        array = entry and np.load(folder / entry)
+        return array.view(like.dtype) if entry and array.dtype.kind == "u" else array
+
+    case.check(load(index["outputs"], case.outputs))
+    np.testing.assert_equal(load(index["inputs"], case.inputs), case.inputs)
+    assert str(decode((folder / "graph.json").read_bytes(), make_operator, None)) == str(case.graph)

@@ -1,0 +1,105 @@
+"""Each mistake is reported at the line that makes it."""
+
+import linecache
+
+import numpy as np
+import pytest
+
+import ingest
+from ingest import ops
+
+INPUTS = {"x": ("float32", ["n", 3]), "k": ("int64", [])}
+
+
+def leak(x, k):
+    kept = []
+    ops.If(then_branch=lambda: kept.append(-x) or x, else_branch=lambda: x)(k > 0)
+    return kept[0] + 1  # here
+
+
+def in_a_body(x, k):
+    def step(i, going, y):
+        return going, y + i  # here
+
+    return ops.Loop(body=step)(k, None, x)
+
+
+AT_RUN_TIME = [
+    (lambda x, k: x if k > 0 else -x, "cannot branch"),
+    (lambda x, k: x if x.shape[0] == 1 else -x, "cannot branch"),
+    (lambda x, k: [x for _ in range(x.shape[0])], "cannot read <n>"),
+    (lambda x, k: float(k), "cannot read"),
+    (lambda x, k: np.asarray(x), "cannot read"),
+    (lambda x, k: np.ones(3)[k], "ops.Gather"),
+    (lambda x, k: [*x], "use ops.Loop"),
+    (lambda x, k: ops.Softmax(axis=k)(x), "attribute `axis`"),
+    (lambda x, k: ops.MaxPool(kernel_shape=(x.shape[0],))(x), "attribute `kernel_shape`"),
+]
+INVALID = [
+    (lambda x, k: x + k, "float32 and int64"),
+    (lambda x, k: k * 0.5, "int64 cannot hold 0.5"),
+    (lambda x, k: k.astype("uint8") + 256, "uint8 cannot hold 256"),
+    (lambda x, k: k * (x.shape[0] / 2), "int64 and float32"),
+    (lambda x, k: k / 2, "needs floats"),
+    (lambda x, k: x + "a", "float32 and string"),
+    (lambda x, k: x + {}, "no tensor for this dict"),
+    (lambda x, k: x + np.ones(4), "do not broadcast"),
+    (lambda x, k: ops.Sqrt()(k), "cannot take int64"),
+    (lambda x, k: ops.Relu()(x, x), "takes at most 1"),
+    (lambda x, k: ops.Relu()(x, outputs=2), "gives only 1"),
+    (lambda x, k: ops.Softmax()(x, axis=1), "attributes go to the class"),
+    (lambda x, k: ops.Gelu(approximate="fast")(x), "approximate"),
+    (lambda x, k: ops.Split()(x), "`outputs`"),
+    (lambda x, k: x[0, 0, 0], "too many indices"),
+    (lambda x, k: x[[True, False]], "ops.Compress"),
+    (lambda x, k: x[[0], [1]], "ops.GatherND"),
+    (lambda x, k: np.sum(x), "cannot be traced"),
+    (lambda x, k: ops.If(then_branch=lambda: x, else_branch=lambda: k)(k > 0), "both float32 and int64"),
+    (lambda x, k: ops.If(then_branch=x.ndim, else_branch=lambda: x)(k > 0), "a Python function"),
+    (lambda x, k: ops.Loop(body=lambda y: y)(k, None, x), "must take 3 arguments"),
+    (lambda x, k: ops.Loop(body=lambda i, going, y: (y, y))(k, None, x), "whether to go on"),
+    (leak, "has ended"),
+    (in_a_body, "float32 and int64"),
+]
+
+
+@pytest.mark.parametrize(
+    ("function", "words", "code"),
+    [(*row, "run-time-value") for row in AT_RUN_TIME] + [(*row, "invalid-node") for row in INVALID],
+)
+def test_an_error_points_at_the_line(function, words, code):
+    line = function.__code__.co_firstlineno
+    while function.__name__ != "<lambda>" and "# here" not in linecache.getline(__file__, line):
+        line += 1
+    with pytest.raises(ingest.IngestError) as caught:
+        ingest.trace(function, INPUTS)
+    problem, source = caught.value.message.splitlines()
+    assert caught.value.code == code
+    assert problem.startswith(f"{__file__}:{line}: ") and words in problem
+    assert source.strip() == linecache.getline(__file__, line).strip()
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs", "weights", "words"),
+    [
+        (lambda x, y: x, {"x": INPUTS["x"]}, {}, "missing a required argument: 'y'"),
+        (lambda x: x, INPUTS, {}, "unexpected keyword argument 'k'"),
+        (lambda x, k: x, INPUTS, {"k": 1}, "both an input and a weight"),
+        (lambda x: x, {"x": (1, 3)}, {}, "needs a dtype and a shape"),
+        (lambda x: x, {"x": ("real", [3])}, {}, "real"),
+        (lambda x: x, {"x": ("float32", [-1])}, {}, "give a size or a name"),
+        (lambda x, k: None, INPUTS, {}, "must return values"),
+        (lambda x, k: {"k": x}, INPUTS, {}, "has the name of an input"),
+        (lambda x, k, w: x * w, INPUTS, {"w": np.ones(3)}, "float32 and float64"),
+    ],
+)
+def test_a_wrong_call_is_refused(function, inputs, weights, words):
+    with pytest.raises(ingest.IngestError, match=words):
+        ingest.trace(function, inputs, weights)
+
+
+def test_an_operator_is_callable_only_in_a_trace():
+    with pytest.raises(ZeroDivisionError):
+        ingest.trace(lambda: 1 / 0)
+    with pytest.raises(TypeError, match=r"ingest\.trace"):
+        ops.Relu()(1.0)
