@@ -1,0 +1,1 @@
+"""A back end that writes a model as a NumPy module, with the public API alone."""

@@ -1,0 +1,30 @@
+"""Runs the code of a page in docs/."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+_BLOCK = re.compile(r"^```python\n(?P<code>.*?)^```\n(?:\n```text\n(?P<shown>.*?)^```$)?", re.M | re.S)
+
+
+def run_page(name, folder):
+    """Run the `python` blocks of docs/NAME as one script, in `folder` and in a process of its own.
+
+    A `text` block right after one is what it must print. Line numbers in a traceback are the page's.
+    """
+    text, script, expected = (ROOT / "docs" / name).read_text(), "", []
+    for block in _BLOCK.finditer(text):
+        script += "\n" * (text.count("\n", 0, block.start("code")) - script.count("\n"))
+        script += block["code"] + 'print(end="\\f")'
+        expected.append(block["shown"])
+    assert expected, f"{name} has no Python block"
+    (Path(folder) / "page.py").write_text(script)
+    done = subprocess.run(
+        [sys.executable, "page.py"], cwd=folder, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    for printed, shown in zip(done.stdout.split("\f"), expected, strict=False):
+        assert shown in (None, printed), f"{name} shows\n{shown}but its code prints\n{printed}"
