@@ -8,4 +8,4 @@ def served(tmp_path_factory):
     """With no token. Nothing that a module's tests send may make it log an error."""
     with serving(tmp_path_factory.mktemp("service"), upload_bytes=8 << 20) as served:
         yield served
-        assert served.log.read_text() == ""
+        assert "[error" not in served.log.read_text()

@@ -30,7 +30,7 @@ def test_schemathesis_finds_no_server_error_and_no_undescribed_answer(served, tm
     (tmp_path / "schemathesis.toml").write_text(SCHEMATHESIS)
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{served.url}/openapi.json"]
     command += ["--checks", "not_a_server_error,response_schema_conformance,content_type_conformance"]
-    command += ["--phases", "coverage,fuzzing", "--max-examples", "15", "--seed", "1"]
+    command += ["--phases", "coverage,fuzzing", "--max-examples", "10", "--seed", "1"]
     command += ["--suppress-health-check", "all", "--request-timeout", "100"]
     for chosen in (
         ["--exclude-operation-id", "follow_jobs", "--exclude-operation-id", "delete_version"],

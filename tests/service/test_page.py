@@ -61,17 +61,17 @@ def test_a_model_is_uploaded_and_explored(page, tmp_path, token):
         page.locator("main td a").click()
         expect(page.locator("h1")).to_have_text(f"{HOSTILE}@2")
         expect(page.locator(".signature var").first).to_have_text("N")
-        expect(page.locator(".chart span")).to_have_text(["MatMul", "3"])
+        expect(page.locator(".chart span")).to_have_text(["Linear", "3"])
         expect(page.locator("tr", has_text="w0")).to_contain_text("shared")
         page.get_by_text("Changes from version 1").click()
-        expect(page.locator(".history tr", has_text="MatMul").locator("del, ins")).to_have_text(["2", "3"])
+        expect(page.locator(".history tr", has_text="Linear").locator("del, ins")).to_have_text(["2", "3"])
         with page.expect_download() as download:
             page.get_by_role("button", name="IR", exact=True).click()
         assert download.value.path().read_bytes() == served.get("/v1/models/" + HOSTILE + "/-/ir").content
 
         page.get_by_role("tab", name="Graph").click()
         netron = page.frame_locator("iframe")
-        expect(netron.locator(".node", has_text="MatMul")).to_have_count(3)
+        expect(netron.locator(".node", has_text="32\N{MULTIPLICATION SIGN}32")).to_have_count(3)
         expect(netron.locator("#message-text")).to_be_hidden()
 
 
@@ -84,7 +84,7 @@ def test_the_list_is_searched_and_paged_and_a_dropped_file_shows_its_failure(pag
     expect(names).to_have_count(50)
     page.get_by_role("button", name="Next").click()
     expect(names).to_have_text(["zoo/m50", "zoo/m51"])
-    page.get_by_label("Search").fill("M07 op:MatMul")
+    page.get_by_label("Search").fill("M07 op:Linear")
     expect(names).to_have_text(["zoo/m07"])
 
     dropped = page.evaluate_handle("""() => {

@@ -34,7 +34,8 @@ class Allowance:
         """The pipeline asks before each request, with the URL as its client has read it."""
         parts = urlsplit(url)
         place = parts.netloc if parts.scheme in ("http", "https") else f"{parts.scheme}://{parts.netloc}"
-        return any(fnmatchcase(place.lower(), host) for host in self._hosts)
+        alike = (host for host in self._hosts if ("://" in host) == ("://" in place))  # `*` is no scheme
+        return any(fnmatchcase(place.lower(), host) for host in alike)
 
     def _url(self, url: str) -> Allowed:
         try:

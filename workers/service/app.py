@@ -41,8 +41,7 @@ def get_readiness(parts: Running) -> Response:
         parts.registry.check()
     except IngestError as error:
         raise IngestError(Code.UNAVAILABLE, error.message) from None
-    if parts.board.is_closing:
-        raise IngestError(Code.UNAVAILABLE, "the service is shutting down")
+    parts.board.check_open()
     return reply(Health("ready"))
 
 

@@ -39,7 +39,7 @@ class Board:
         self.metrics = Metrics()
         self.metrics.queued.set_function(lambda: self._count("queued"))
         self.metrics.running.set_function(lambda: self._count("running"))
-        self.is_closing = False
+        self._is_closing = False
         self._finished: list[str] = []
         self._phases: dict[str, tuple[str, float]] = {}
         self._changed = anyio.Event()
@@ -94,9 +94,13 @@ class Board:
             del self.jobs[identity], self._revisions[identity]
         return forgotten
 
+    def check_open(self) -> None:
+        if self._is_closing:
+            raise IngestError(Code.UNAVAILABLE, "the service is shutting down")
+
     def close(self) -> None:
         """End all following."""
-        self.is_closing = True
+        self._is_closing = True
         self._wake()
 
     def _wake(self) -> None:
@@ -109,7 +113,7 @@ class Board:
         A slow reader skips states, so nothing piles up for it.
         """
         seen = 0
-        while not self.is_closing:
+        while not self._is_closing:
             changed = self._changed
             followed = self.jobs if only is None else self.jobs.keys() & {only}
             news = [self.jobs[identity] for identity in followed if self._revisions[identity] > seen]

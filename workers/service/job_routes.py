@@ -53,6 +53,7 @@ async def upload_model(
     body = request.stream()
 
     async def pull() -> bytes:
+        parts.board.check_open()
         chunks: list[bytes] = []
         size = 0
         while size < CHUNK_BYTES:

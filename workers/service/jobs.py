@@ -100,8 +100,7 @@ class Jobs:
 
     @contextmanager
     def _place_in_queue(self) -> Iterator[None]:
-        if self._board.is_closing:
-            raise IngestError(Code.UNAVAILABLE, "the service is shutting down")
+        self._board.check_open()
         if len(self._runs) + self._arriving >= self._settings.queue:
             raise IngestError(
                 Code.QUEUE_FULL, f"the queue is full with {self._settings.queue} jobs (service.queue)"

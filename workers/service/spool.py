@@ -7,6 +7,7 @@ One that starts takes over the folders that nobody holds.
 import fcntl
 import logging
 import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -27,6 +28,7 @@ class Record(msgspec.Struct):
     """The model's file within the job's folder."""
     source: str | None = None
     """Or else its path or URL, which may hold a secret."""
+    saved_ns: int = msgspec.field(default_factory=time.time_ns)
 
 
 class Spool:
@@ -64,7 +66,7 @@ class Spool:
         shutil.rmtree(folder)
 
     def recover(self) -> list[Record]:
-        """The jobs, oldest first. Uploads that no job waits for are deleted."""
+        """The jobs as they were accepted, or ended. Uploads that no job waits for are deleted."""
         records = []
         for file in self._path.glob("*.json"):
             try:
@@ -77,7 +79,7 @@ class Spool:
                 entry.unlink()
             elif entry.is_dir() and entry.name not in needed:
                 self.drop_upload(entry.name)
-        return sorted(records, key=lambda record: record.job.id)
+        return sorted(records, key=lambda record: record.saved_ns)
 
     def folder(self, job: str) -> Path:
         return self._path / job

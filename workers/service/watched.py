@@ -43,7 +43,8 @@ async def watching(
             source = sources.pop(event.job)
             if job := under_way.pop(event.job, None):
                 unreported[source] = job
-                tasks.start_soon(cancel_unless_reported, source, job)
+                if event.result.error:
+                    tasks.start_soon(cancel_unless_reported, source, job)
 
     async def cancel_unless_reported(source: str, job: Job) -> None:
         await anyio.sleep(_REPORT_SECONDS)

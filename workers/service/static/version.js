@@ -4,7 +4,7 @@ import { call, modelUrl, ticketed } from "./api.js";
 import { card, count, el, labels, later, plural, quiet, size, table, versionLink, when } from "./dom.js";
 
 const BARS = 12;
-const TENSORS = 8;
+const TENSORS = 6;
 const ROWS = 100;
 
 function capped(headings, items, row) {
@@ -43,10 +43,10 @@ function operators({ operators, opaque }) {
 function tensors({ weights }, sharing) {
   if (!weights.length) return quiet("No tensor is larger than 1 KiB.");
   const rows = weights.toSorted((a, b) => b.nbytes - a.nbytes).slice(0, TENSORS).map((weight) => {
-    const name = el("div", {}, weight.name);
-    const mark = ({ users }) => users[weight.digest] && name.append(el("span.chip.alias", {}, "shared"));
+    const type = el("div", {}, el("code.quiet", {}, `${weight.dtype}[${weight.shape.join(", ")}]`));
+    const mark = ({ users }) => users[weight.digest] && type.append(el("span.chip.alias", {}, "shared"));
     sharing.then(mark, () => {}); // the card about sharing shows the error
-    return [[name, el("code.quiet", {}, `${weight.dtype}[${weight.shape.join(", ")}]`)], size(weight.nbytes)];
+    return [[weight.name, type], size(weight.nbytes)];
   });
   return table(["Tensor", "Size#"], rows);
 }
@@ -55,7 +55,7 @@ function sharers({ shared_bytes, versions, largest }) {
   if (!versions) return quiet("No other version has any of these weights.");
   const rows = largest.map((other) => [versionLink(other.ref), count(other.tensors), size(other.nbytes)]);
   const total = quiet(`${size(shared_bytes)} of the weights are stored once for this and ${plural(versions, "other version")}.`);
-  return el("div", {}, total, table(["Version", "Tensors#", "Size#"], rows));
+  return el("div.stack", {}, total, table(["Version", "Tensors#", "Size#"], rows));
 }
 
 async function changes(before, after) {
