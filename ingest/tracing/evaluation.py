@@ -38,7 +38,7 @@ def run_loop(node: Node, body: Callable[..., Any], given: Sequence[Any]) -> list
     trips: list[list[Any]] = []
     while not isinstance(going, Traced) and going and (most is None or len(trips) < most):
         results = body(np.int64(len(trips)), np.True_, *carried)
-        going, *results = results if isinstance(results, tuple) else [results]
+        going, *results = results if isinstance(results, tuple | list) else [results]
         pairs = zip(results, dtypes, strict=False)
         results = [r if isinstance(r, Traced) or not d else np.asarray(r, d.numpy)[()] for r, d in pairs]
         carried, scanned = results[:count], results[count:]

@@ -89,16 +89,18 @@ def settle_dtypes(op: ops.Op, operands: Sequence[Operand | None]) -> None:
         groups[_slot(op.op_type, op.identity[0], 0 if as_base else index)].append(operand)
     for slot, members in groups.items():
         leader = max(members, key=lambda one: (one.is_fixed, _kind(one.dtype), not one.is_weak))
-        dtype = leader.dtype if leader.is_fixed else _nearest(leader, slot.allowed, floats)
+        # float64 is only NumPy's default, unless the array is there to say the dtype or to be carried.
+        is_default = leader.dtype is DType.FLOAT64 and not isinstance(op, ops.CastLike | ops.Loop | ops.Scan)
+        wish = floats if leader.is_weak or is_default else None
+        dtype = leader.dtype if leader.is_fixed else _nearest(leader.dtype, slot.allowed, wish)
         if slot.allowed and dtype not in slot.allowed:
             raise ops.InvalidNode(f"it cannot take {dtype} there, only {', '.join(map(str, slot.allowed))}")
         for member in members:
             _convert(member, dtype)
 
 
-def _nearest(operand: Operand, allowed: tuple[DType, ...], floats: DType | None) -> DType:
-    own = operand.dtype
-    wishes = [floats] if floats and own.is_float and (operand.is_weak or not allowed) else []
+def _nearest(own: DType, allowed: tuple[DType, ...], floats: DType | None) -> DType:
+    wishes = [floats] if floats and own.is_float else []
     wishes += [own, _USUAL[_kind(own)], *(d for d in allowed if _kind(d) == _kind(own)), DType.FLOAT32]
     return next((dtype for dtype in wishes if not allowed or dtype in allowed), own)
 

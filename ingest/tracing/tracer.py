@@ -172,7 +172,7 @@ class _FunctionBody(Body):
         problem = misfit(self._function, *inputs)
         require(problem is None, f"`{self._name}` must take {len(inputs)} arguments: {problem}")
         results = self._function(*inputs)
-        return self._tracer.values(results if isinstance(results, tuple) else [results])
+        return self._tracer.values(results if isinstance(results, tuple | list) else [results])
 
     def inline(self) -> Sequence[Value]:
         return self._run([])
@@ -198,6 +198,9 @@ class _FunctionBody(Body):
 def _arranged(op: ops.Op, inputs: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
     """All inputs by position, with a sequence for each list that stands for one."""
     formals, arranged = formal_inputs(type(op)), [*inputs]
+    lone = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], list | tuple) else ()
+    if formals and formals[0].variadic and any(isinstance(item, Traced | np.ndarray) for item in lone):
+        arranged = [*lone]  # Concat([a, b]) is Concat(a, b)
     places = {formal.name: index for index, formal in enumerate(formals) if not formal.variadic}
     for name, given in named.items():
         require(name in places, f"it has no input `{name}`; attributes go to the class")

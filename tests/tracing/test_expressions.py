@@ -69,6 +69,12 @@ CALLS = {
     "a list attribute": (lambda x: ops.Transpose(perm=[2, np.int64(1), 0])(x), X.T),
     "a tensor attribute": (lambda x: ops.ConstantOfShape(value=[2.0])(x.shape), np.full_like(X, 2)),
     "a list as a sequence": (lambda x: ops.ConcatFromSequence(axis=0)([x, x]), np.concatenate([X, X])),
+    "a list of inputs": (lambda x: ops.Concat(axis=1)([x, X]), np.concatenate([X, X], 1)),
+    "float64 statistics": (
+        lambda x: ops.BatchNormalization(epsilon=0)(x, np.ones(4), np.zeros(4), np.ones(4), np.full(4, 4.0)),
+        (X - 1) / 2,
+    ),
+    "an array for its dtype": (lambda x: ops.CastLike()(x, np.ones(1)), X.astype(np.float64)),
     "a range of dims": (lambda x: ops.Range()(0, x.shape[1], 1), np.arange(4)),
     "required outputs": (lambda x: ops.TopK()(x, [1])[1], X.argmax(-1, keepdims=True)),
     "optional outputs": (
