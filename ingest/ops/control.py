@@ -78,7 +78,8 @@ class Loop(Op):
     def infer(
         self, M: Tensor | None = None, cond: Tensor | None = None, *v_initial: Tensor | Type
     ) -> tuple[Fact, ...]:
-        _check_runs(self.body)
+        if (0,) not in (M and M.ints(), cond and cond.ints()):  # else the body is never entered
+            _check_runs(self.body)
         outside = without_locals(self.body, (M, *v_initial))
         finals = []
         for inner, result in zip(self.body.inputs[2:], self.body.outputs[1:], strict=False):

@@ -38,7 +38,8 @@ class Hints:
         elif value.producer.op.is_opaque:
             value.type = self.adopted(declared)
         elif value.type is None:
-            value.type = self._builder.settle(unsized(declared))
+            # An export knows a node that cannot run by its untyped outputs.
+            value.type = None if self._builder.fault else self._builder.settle(unsized(declared))
         elif isinstance(declared, TensorType) and not (value.dtype and value.shape is not None):
             shape = value.shape
             if shape is None and declared.shape is not None and not _rank_varies(value):

@@ -18,7 +18,7 @@ from ingest.phases.simplify.constants import ConstantPool
 from ingest.phases.simplify.rule import Instead, Rule
 from ingest.wire.model import read_model
 from ingest.wire.sources import BytesSource
-from tests.support.models import op_types, output_types, parse, through_json
+from tests.support.models import op_types, output_types, parse, refusal, through_json
 from tests.support.rewrites import assert_becomes, floats, graph_of
 
 X = "float[n,m] x"
@@ -129,6 +129,14 @@ def test_a_branch_that_cannot_run_survives():
     graph = through_json(parse(graph_of("bool c, float[2,3] x", f"a = Cast<to=1>(x) y = If<{branches}>(c)")))
     assert op_types(graph) == ["If"]
     assert graph.nodes[0].op.else_branch.fault
+
+
+def test_a_body_that_cannot_run_survives_if_it_is_never_entered():
+    body = "b (int64 i, bool c, float[] v) => (bool d, float[] w) { d = Identity(c) w = MatMul(a, a) }"
+    text = f"s = Shape(x) t = Abs(s) a = Reshape(x, t) y = Loop<body = {body}>(trips, yes, a)"
+    graph = assert_becomes(graph_of("float[2,3] x", text, trips=0, yes=True), "Loop")
+    assert graph.nodes[0].op.body.fault
+    assert refusal(graph_of("float[2,3] x", text, trips=1, yes=True)).code == "invalid-node"
 
 
 def test_wide_nodes_and_busy_values():
