@@ -17,7 +17,7 @@ _Cuts: TypeAlias = dict[int, tuple[int, int, int]]
 """The start, end and step on each axis."""
 
 _TO_THE_END = (1 << 31) - 1  # runtimes read this end, and the largest int64, as "all the way"
-_MOST_PARTS = 64  # each merge copies the list of parts
+_MOST_PARTS = 32  # each merge copies the list of parts
 
 
 def transposes(op: ops.Transpose, node: Node, editor: Editor) -> Outcome:
@@ -121,7 +121,8 @@ def concats(op: ops.Concat, node: Node, editor: Editor) -> Outcome:
         inner = part.producer
         if inner is None or not isinstance(inner.op, ops.Concat) or part.users != {node: 1} or part.is_output:
             continue
-        if part.rank == rank and (inner.op.axis - op.axis) % (rank or 1) == 0:
+        is_few = len(node.inputs) + len(inner.inputs) <= _MOST_PARTS
+        if is_few and part.rank == rank and (inner.op.axis - op.axis) % (rank or 1) == 0:
             parts = [*node.inputs[:index], *inner.inputs, *node.inputs[index + 1 :]]
             return Instead(op, parts, absorbs=[inner])
     return None

@@ -52,6 +52,12 @@ def test_an_integer_linear_is_exported_without_gemm():
     ]
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("float16", np.float16), ("double", np.float64)])
+def test_linear_in_other_floats(name, dtype):
+    weights = {key: WEIGHTS[key].astype(dtype) for key in "wb"}
+    assert_becomes(graph_of(f"{name}[n,20] x", "p = MatMul(x, w) y = Add(p, b)", **weights), "Linear")
+
+
 def test_a_source_node_named_linear_is_not_ours():
     graph = through_json(parse(graph_of(FLAT, "y = Linear(x, w)", **WEIGHTS)))
     assert graph.nodes[0].op.is_opaque
@@ -114,6 +120,14 @@ def test_a_consumer_may_take_it_for_the_standard_operator(inputs, body):
     assert standard.graph.node[-1].op_type == "Attention"
     for feed in feeds(proto, SIZES[:3]):
         assert agree(run(proto, feed), run(standard, feed))
+
+
+def test_half_floats_are_scaled_before_they_can_overflow():
+    body = f"a = Mul(q, tiny) {TURN} s = MatMul(a, t) {REST}"
+    graph = assert_becomes(
+        graph_of(QKV.replace("float", "float16"), body, tiny=np.array(0.01, np.float16)), "Attention"
+    )
+    assert [node.op_type for node in exported(graph).graph.node][:3] == ["Mul", "Transpose", "MatMul"]
 
 
 def test_a_fully_masked_row_stays_what_it_was():
