@@ -1,10 +1,31 @@
 """The code in the docs runs, and prints what they show."""
 
+import numpy as np
+import onnx
 import pytest
 
-from tests.support.pages import run_page
+from tests.support.models import model
+from tests.support.pages import run_commands, run_page
 
 
-@pytest.mark.parametrize("page", ["ir.md", "tracing.md", "backends.md", "adding-operators.md"])
-def test_the_code_of_a_page_runs(page, tmp_path):
-    run_page(page, tmp_path)
+@pytest.fixture
+def folder(tmp_path):
+    """With the files that the pages take for granted."""
+    text = "g (float[batch,3,8,8] x) => (float[batch,16,6,6] y) { y = Conv(x, w) }"
+    (tmp_path / "zoo").mkdir()
+    for name in ("model.onnx", "zoo/other.onnx"):
+        onnx.save(model(text, w=np.ones((16, 3, 3, 3), np.float32)), tmp_path / name)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "page", ["../README.md", "python-api.md", "ir.md", "tracing.md", "backends.md", "adding-operators.md"]
+)
+def test_the_code_of_a_page_runs(page, folder):
+    run_page(page, folder)
+
+
+def test_the_commands_run_and_their_registry_can_be_read(folder):
+    run_commands("cli.md", folder)
+    run_commands("passes.md", folder)
+    run_page("registry.md", folder)

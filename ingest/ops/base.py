@@ -136,10 +136,7 @@ class Draft(msgspec.Struct):
     def move_to_input(self, name: str, index: int, dtype: DType = DType.INT64) -> None:
         """Turn an attribute, if the node has it, into a constant input."""
         if name in self.attributes:
-            try:
-                self.set_input(index, self.emit.constant(self.attributes.pop(name), dtype))
-            except (TypeError, ValueError, OverflowError):
-                raise InvalidNode(f"its attribute `{name}` must hold {dtype}") from None
+            self.set_input(index, self.emit.constant(self.attributes.pop(name), dtype))
 
 
 TRACER: ContextVar[Callable[..., Any]] = ContextVar("tracer")

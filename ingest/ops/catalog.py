@@ -71,7 +71,7 @@ def configure(cls: type[Op], attributes: Mapping[str, Any]) -> Op:
         if first not in (None, ()) and not isinstance(first, _VALUES.get(kind.removesuffix("s"), object)):
             raise InvalidNode(f"its attribute `{name}` must be of the kind {kind}")
     # msgspec would rebuild a subclass of Type as the base class.
-    kept = {name: value for name, value in attributes.items() if isinstance(value, Type | SparseData)}
+    kept = {name: value for name, value in attributes.items() if kinds.get(name) in ("type", "sparse_tensor")}
     try:
         if not attributes:
             return _plain(cls)

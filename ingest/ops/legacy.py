@@ -5,6 +5,7 @@ import numpy as np
 from ingest.ir import DType, MemoryData, Value
 from ingest.ops import catalog
 from ingest.ops.base import Draft
+from ingest.ops.rules import require
 
 
 def emit(node: Draft, name: str, *inputs: Value, **attributes: object) -> Value:
@@ -16,6 +17,7 @@ def emit(node: Draft, name: str, *inputs: Value, **attributes: object) -> Value:
 
 def scalar_like(node: Draft, number: float, like: Value) -> Value:
     """A float attribute as a scalar of another value's dtype."""
+    require(isinstance(number, int | float), "an attribute that must be a number is not")
     if not like.dtype.is_float:
         return emit(node, "CastLike", node.emit.constant(number, DType.FLOAT32), like)
     with np.errstate(over="ignore"):

@@ -68,7 +68,10 @@ class Builder:
         return values
 
     def constant(self, values: ArrayLike | TensorData, dtype: DType | None = None) -> Value:
-        data = values if isinstance(values, TensorData) else MemoryData.of(values, dtype)
+        try:
+            data = values if isinstance(values, TensorData) else MemoryData.of(values, dtype)
+        except (TypeError, ValueError, OverflowError):  # upgrades pass attributes on unchecked
+            raise InvalidNode(f"{values!r:.60} cannot be held as {dtype or 'a tensor'}") from None
         value = Value.constant(self.names.claim(f"{self.hint}/const"), data)
         self.unnamed.add(value)
         return value

@@ -1,13 +1,25 @@
 """Runs the code of a page in docs/."""
 
+import os
 import re
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 
 _BLOCK = re.compile(r"^```python\n(?P<code>.*?)^```\n(?:\n```text\n(?P<shown>.*?)^```$)?", re.M | re.S)
+
+
+def run_commands(name, folder):
+    """Run the first `sh` block of docs/NAME in `folder`."""
+    script = re.search(r"^```sh\n(.*?)^```", (ROOT / "docs" / name).read_text(), re.M | re.S)[1]
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    done = subprocess.run(
+        ["sh", "-ec", script], cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def run_page(name, folder):
