@@ -33,7 +33,7 @@ ROWS = [
     Row(13, "float[N] x", "y, mask = Dropout(x)"),
 ]
 INVALID = [
-    (Row(7, "float[2] x", 'y = Dropout<ratio="half">(x)'), "`ratio` must hold float32"),
+    (Row(7, "float[2] x", 'y = Dropout<ratio="half">(x)'), "cannot be held as float32"),
     (Row(13, "float[2] x", "y = Softmax<axis=1>(x)"), "out of range"),
     (Row(17, "float[2] x", "y = LayerNormalization<axis=-2>(x, x)"), "out of range"),
     (Row(15, "float[1,3] x, float[2] s", "y = BatchNormalization(x, s, s, s, s)"), "channels"),
