@@ -40,7 +40,7 @@ def identifiers(graph: Graph, reserved: Iterable[str] = ()) -> dict[Value, str]:
 
 def unsupported(graph: Graph, supported: Supported) -> list[Node]:
     """The nodes, those of subgraphs included, whose operator is none of `supported`."""
-    listed = set(supported)
+    listed = {supported} if isinstance(supported, str) else set(supported)
     classes = tuple(entry for entry in listed if isinstance(entry, type))
     return [
         node

@@ -101,7 +101,7 @@ def cases(
 
     With `static_parameters`, inputs that only configure an operator, such as axes or pads, are constants.
     """
-    operators = None if operators is None else list(operators)
+    operators = operators if operators is None or isinstance(operators, str) else list(operators)
     allowed = set(DType if dtypes is None else dtypes)
     found = []
     for source in _sources():

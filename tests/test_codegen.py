@@ -52,7 +52,7 @@ def test_all_missing_operators_are_reported_at_once(graph):
 
 
 def test_cases_are_filtered_and_may_have_static_parameters(cases):
-    chosen = ingest.testing.cases(["Reshape"], dtypes=[DType.FLOAT32, DType.INT64], static_parameters=True)
+    chosen = ingest.testing.cases("Reshape", dtypes=[DType.FLOAT32, DType.INT64], static_parameters=True)
     assert {node.op.op_type for case in chosen for node in case.graph.nodes} == {"Reshape"}
     (case,) = (case for case in chosen if case.name == "test_reshape_negative_dim")
     (static,), (dynamic,) = case.graph.nodes, cases[case.name].graph.nodes

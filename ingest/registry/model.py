@@ -114,14 +114,25 @@ class Model:
             raise IngestError(
                 Code.INVALID_OPTION, "the original keeps its own files, so it cannot be made one"
             )
+        target = _replaceable(path)
         if original:
             from ingest.registry.original import write_original
 
-            write_original(self.original_files(), Path(path))
+            write_original(self.original_files(), target)
         else:
             from ingest.export import write_onnx
 
-            write_onnx(self.graph, Path(path), single_file=single_file)
+            write_onnx(self.graph, target, single_file=single_file)
 
     def __repr__(self) -> str:
         return f"<model {self.manifest.ref!r}>"
+
+
+def _replaceable(path: str | os.PathLike[str]) -> Path:
+    """An export is renamed into place, which would destroy a device, a pipe or a link such as /dev/stdout."""
+    given = os.fspath(path)
+    is_special = os.path.islink(given) or (os.path.exists(given) and not os.path.isfile(given))
+    if is_special or not os.path.basename(given):
+        problem = f"cannot export to {given!r}: name a regular file, not a folder, a link or a device"
+        raise IngestError(Code.INVALID_OPTION, problem)
+    return Path(given)

@@ -29,11 +29,13 @@ def check_alias(alias: str) -> None:
         raise IngestError(Code.INVALID_NAME, f"the alias {alias!r} {rule}")
 
 
-def check_tag(key: str, value: str) -> None:
+def check_tag(key: str, value: object) -> None:
     if not key or "=" in key or not key.isprintable():
         raise IngestError(Code.INVALID_NAME, f"the tag {key!r} must be printable text without '='")
-    if re.search("[\ud800-\udfff]", value):
-        raise IngestError(Code.INVALID_NAME, f"the value of the tag {key!r} is not UTF-8")
+    if not isinstance(value, str) or re.search("[\ud800-\udfff]", value):
+        raise IngestError(
+            Code.INVALID_NAME, f"the value of the tag {key!r} must be UTF-8 text, not {value!r}"
+        )
 
 
 def parse_ref(ref: str) -> tuple[str, int | str | None]:

@@ -70,7 +70,7 @@ def relative_path(location: str, model_name: str) -> PurePosixPath:
     return path
 
 
-def write_original(files: list[OriginalFile], path: Path) -> list[Path]:
+def write_original(files: list[OriginalFile], path: Path) -> None:
     """Write the model's file to `path` and its data files beside it. None appears until all are complete."""
     model, *data_files = files
     targets = {file: path.parent / relative_path(file.location, path.name) for file in data_files}
@@ -79,7 +79,6 @@ def write_original(files: list[OriginalFile], path: Path) -> list[Path]:
         for file, target in targets.items():
             if _is_needed(file, target, path.parent, drafts.paths.get(target, target)):
                 drafts.write(target, file.chunks())
-    return list(dict.fromkeys([path, *targets.values()]))
 
 
 def _is_needed(file: OriginalFile, target: Path, folder: Path, present: Path) -> bool:

@@ -105,7 +105,12 @@ class Registry:
         return history, number
 
     def _unknown(self, ref: str) -> IngestError:
-        return IngestError(Code.UNKNOWN_MODEL, f"there is no model {ref} in {self.path}")
+        name, which = parse_ref(ref)
+        history, problem = History.of(self.path, name), f"there is no model {ref} in {self.path}"
+        if which is not None and (latest := max(filter(history.is_live, history.numbers()), default=0)):
+            kind = "alias" if isinstance(which, str) else "version"
+            problem = f"there is no {kind} {ref}: the latest version is {name}@{latest}"
+        return IngestError(Code.UNKNOWN_MODEL, problem)
 
     def versions(self, name: str) -> builtins.list[Manifest]:
         """Every version of a model, oldest first."""
@@ -129,7 +134,7 @@ class Registry:
         read is reported there and passed over.
         """
         self.check()
-        wanted = set(operators)
+        wanted = {operators} if isinstance(operators, str) else set(operators)
         for history in History.all(self.path):
             if history.name <= after or (pattern is not None and not fnmatchcase(history.name, pattern)):
                 continue
@@ -167,7 +172,7 @@ class Registry:
     def tag(self, ref: str, tags: Mapping[str, str | None]) -> dict[str, str]:
         """Set tags of a version, and delete those given as None. Returns all that it now has."""
         for key, value in tags.items():
-            check_tag(key, value or "")
+            check_tag(key, "" if value is None else value)
         with self._relabelling(ref) as (labels, number):
             merged = {**labels.tags.get(number, {}), **tags}
             labels.tags[number] = {key: value for key, value in merged.items() if value is not None}
@@ -186,6 +191,8 @@ class Registry:
 
         If any has an alias, none is removed, unless `force` has the aliases go too.
         """
+        if all_versions and "@" in ref:
+            raise IngestError(Code.INVALID_OPTION, f"{ref} is one version: to remove all, give only the name")
         history, _ = self._resolve(ref)
         with writing(self.path), history.locked():
             numbers = (

@@ -20,7 +20,7 @@ def import_onnxruntime() -> Any:
     try:
         import onnxruntime
     except ImportError:
-        message = "running a model needs onnxruntime: install it, or `onnx-ingest[check]`"
+        message = "running a model needs onnxruntime: pip install 'onnx-ingest[check]'"
         raise IngestError(Code.UNSUPPORTED, message) from None
     return onnxruntime
 

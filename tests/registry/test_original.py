@@ -1,6 +1,7 @@
 """The source's files come back byte for byte, and only inside the folder that they are sent to."""
 
 import filecmp
+import os
 
 import numpy as np
 import onnx
@@ -148,6 +149,20 @@ def test_a_data_file_harms_nothing(registry, tmp_path, prepare, code):
     with refused(code):
         registry.open("m").export(out / "m.onnx", original=True)
     assert tree(tmp_path) == before
+
+
+@pytest.mark.parametrize("as_original", [True, False])
+@pytest.mark.parametrize("target", ["pipe", "link", "folder", "missing/", ""])
+def test_an_export_replaces_only_a_regular_file(registry, tmp_path, monkeypatch, target, as_original):
+    add(registry, layers(1))
+    (out := tmp_path / "out").mkdir()
+    monkeypatch.chdir(out)
+    os.mkfifo("pipe")
+    os.symlink("elsewhere", "link")
+    os.mkdir("folder")
+    with refused("invalid-option"):
+        registry.open("m").export(target, original=as_original)
+    assert (out / "pipe").is_fifo() and (out / "link").is_symlink() and len(os.listdir()) == 3
 
 
 def test_damage_is_never_given_out(registry, tmp_path):

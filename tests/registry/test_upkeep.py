@@ -53,6 +53,24 @@ def test_tags_and_filters(filled):
     assert refs(filled, tags={"stage": None}, all_versions=True) == ["m@1", "m@2"]
 
 
+def test_a_lone_operator_is_not_taken_for_its_letters(filled):
+    add(filled, model("g (float[2] x) => (y) { y = Sin(x) }"), "sine")
+    assert refs(filled, operators="Sin") == ["sine@1"]
+
+
+@pytest.mark.parametrize("value", [0, False, 0.9, b"", "\udcff"])
+def test_a_tag_that_is_no_text_is_refused(filled, value):
+    with refused("invalid-name"):
+        filled.tag("m", {"score": value})
+    assert filled.open("m").tags == {}
+
+
+def test_naming_one_version_never_removes_all(filled):
+    with refused("invalid-option"):
+        filled.remove("m@1", all_versions=True)
+    assert len(filled.versions("m")) == 2
+
+
 def test_usage_counts_what_is_shared_once(filled):
     usage = filled.usage()
     on_disk = sum(len(content) for name, content in tree(filled.path).items() if name != "registry.json")
