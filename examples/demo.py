@@ -1,5 +1,6 @@
 """Ingests a folder of models into ./registry and shows the result. With no folder, it makes three samples."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -54,11 +55,13 @@ def command(*arguments: str) -> int:
 
 def main(folder: str | None = None) -> int:
     if folder is not None:
-        return max(command("add", folder), command("list"))
+        return max(command("add", os.path.expanduser(folder)), command("list"))
     write_samples()
     steps = [("add", str(SAMPLES)), ("list",), ("show", "classifier"), ("show", "switch", "--graph")]
     return max(command(*step) for step in steps)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:2]))
+    status = main(*sys.argv[1:2])
+    print(f"\nThe command is {os.path.relpath(Path(sys.executable).with_name('onnx-ingest'))}.")
+    sys.exit(status)

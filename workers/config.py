@@ -16,11 +16,15 @@ from msgspec.structs import fields
 
 from ingest.errors import Code, IngestError
 from ingest.options import Options, Positive
+from ingest.registry.names import check_name
 
 _PREFIX = "ONNX_INGEST_"
 
 Location = Annotated[str, msgspec.Meta(min_length=1, description="a path")]
-"""In a file, a field of this type is relative to the file's folder."""
+"""It may start with `~`. In a file, it is relative to the file's folder."""
+LogLevel = Literal["debug", "info", "warning", "error"]
+LogFormat = Literal["console", "json"]
+CHOICES = {"log_level": get_args(LogLevel), "log_format": get_args(LogFormat)}
 
 
 class WatchSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -50,8 +54,8 @@ class ServiceSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_
 class Settings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     registry: Location = "registry"
     plugins: tuple[str, ...] = ()
-    log_level: Literal["debug", "info", "warning", "error"] | None = None
-    log_format: Literal["console", "json"] = "console"
+    log_level: LogLevel | None = None
+    log_format: LogFormat = "console"
     jobs: Positive | None = None
     compress: bool = False
     data_roots: tuple[Location, ...] = ()
@@ -76,7 +80,10 @@ def load_settings(
     merged = _from_file(file) if file else {}
     for variable, layer in _from_environment(Settings, _PREFIX, environ):
         merged = _merged(merged, msgspec.to_builtins(_given(layer, _checked(layer, variable, strict=False))))
-    return _checked(_merged(merged, flags or {}), "the flags")
+    merged = _merged(merged, flags or {})
+    if prefix := _checked(merged, "the flags").prefix:
+        check_name(prefix)
+    return msgspec.convert(_anchored(merged, Settings, Path()), Settings)
 
 
 def parse_dims(pairs: list[str] | tuple[str, ...], where: str) -> dict[str, int]:
@@ -100,6 +107,8 @@ def _checked(layer: Mapping[str, Any], where: object, *, strict: bool = True) ->
         return msgspec.convert(layer, Settings, strict=strict)
     except msgspec.ValidationError as error:
         problem, _, key = str(error).partition(" - at `$.")
+        if choices := CHOICES.get(key.rstrip("`")):
+            problem = f"choose from {', '.join(choices)}"
         raise _invalid(where, f"bad value for `{key}: {problem}" if key else problem) from None
 
 
@@ -135,7 +144,11 @@ def _culprit(text: str, error: tomllib.TOMLDecodeError) -> str:
     if (place := re.search(r"line (\d+), column (\d+)", str(error))) is None:
         return ""
     found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
-    return "" if found.isascii() else f": it has {found!r} there"
+    if not found.isascii():
+        return f": it has {found!r} there"
+    return ": text needs quotes, and true and false are in lower case" * str(error).startswith(
+        "Invalid value"
+    )
 
 
 def _check_keys(table: dict[str, Any], kind: Any, file: Path, lead: str) -> None:
@@ -143,11 +156,27 @@ def _check_keys(table: dict[str, Any], kind: Any, file: Path, lead: str) -> None
     for key, value in table.items():
         if key not in known:
             hint = "".join(f": did you mean `{near}`?" for near in get_close_matches(key.lower(), known, 1))
-            if lead and key in Settings.__struct_fields__:
-                hint = ": it belongs above the first table"
-            raise _invalid(file, f"unknown key `{lead}{key}`{hint}")
+            raise _invalid(file, f"unknown key `{lead}{key}`{_home(key) or hint}")
         if _is_table(known[key]) and isinstance(value, dict):
             _check_keys(value, known[key], file, f"{lead}{key}.")
+        elif key == "dims" and isinstance(value, dict):
+            _check_dims(value, file)
+
+
+def _check_dims(dims: dict[str, Any], file: Path) -> None:
+    """msgspec would not name the key."""
+    for name, size in dims.items():
+        if type(size) is not int or size < 0:
+            hint = ": a name with dots needs quotes" if isinstance(size, dict) else _home(name)
+            raise _invalid(file, f"`dims.{name}` is no size{hint}")
+
+
+def _home(key: str) -> str:
+    """Where a key belongs that is in the wrong table, if anywhere."""
+    if key in Settings.__struct_fields__:
+        return ": it belongs above the first table"
+    tables = (field for field in fields(Settings) if _is_table(field.type))
+    return next((f": it belongs in [{t.name}]" for t in tables if key in t.type.__struct_fields__), "")
 
 
 def _anchored(value: Any, kind: Any, folder: Path) -> Any:

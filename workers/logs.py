@@ -15,7 +15,7 @@ _OURS = ("ingest", "workers")
 class _Handler(logging.Handler):
     def __init__(self, as_json: bool, tracebacks: bool) -> None:
         super().__init__()
-        self._as_json = as_json
+        self.as_json = as_json
         self._tracebacks = tracebacks
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -27,7 +27,7 @@ class _Handler(logging.Handler):
         import structlog  # slow to load, and most commands log nothing
 
         last: list[Any] = [structlog.processors.JSONRenderer()]
-        if not self._as_json:
+        if not self.as_json:
             colours = sys.stderr.isatty()
             plain = structlog.dev.plain_traceback
             last = [
@@ -63,3 +63,7 @@ def configure_logging(settings: Settings) -> None:
     logging.captureWarnings(True)
     for name in _OURS:
         logging.getLogger(name).setLevel(level)
+
+
+def logs_are_json() -> bool:
+    return any(isinstance(handler, _Handler) and handler.as_json for handler in logging.root.handlers)

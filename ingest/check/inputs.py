@@ -71,7 +71,10 @@ def generated_feeds(inputs: Sequence[Value], pinned: Mapping[str, int], seed: in
         counts = (dims.evaluate(dims.product(shape), sizes) for shape in shapes)
         is_small = all(dims.at_most(count, _MOST_ELEMENTS) for count in counts)
         if not index or symbols.keys() <= pinned.keys() or is_small:
-            yield {value.name: _random(value.name, value.type, sizes, rng) for value in needed}
+            try:
+                yield {value.name: _random(value.name, value.type, sizes, rng) for value in needed}
+            except (MemoryError, ValueError):  # the latter if the size is past what NumPy can count
+                raise IngestError(Code.CANNOT_CHECK, "the inputs are too large to generate") from None
 
 
 def _random(name: str, kind: Type | None, sizes: Mapping[str, int], rng: np.random.Generator) -> Any:

@@ -30,6 +30,8 @@ def check_model(
     seed: int = 0,
 ) -> Report:
     """Compare on `feeds`, or else on generated inputs whose dims have `sizes` where it names them."""
+    if not tolerance >= 0:
+        raise IngestError(Code.INVALID_OPTION, f"the tolerance must be 0 or more, not {tolerance}")
     import_onnxruntime()
     graph, ref = model.graph, model.manifest.ref
     given = [checked_feed(graph.inputs, feed) for feed in feeds]

@@ -2,19 +2,17 @@
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import ingest
 from ingest import ops
 from ingest.check import check_model
 from ingest.check.comparison import difference
 from ingest.ir import DType, MemoryData, TensorType
+from tests.support.commands import invoke_cli
 from tests.support.models import model
 from tests.support.registries import add, layers, refused, save
 from tests.support.rewrites import graph_of
 from tests.support.running import rows_of
-from workers import cli as commands
-from workers.cli import common
 
 STEPS = graph_of("float[n,m] x", "a = Relu(x) b = Mul(a, k) c = Sin(b) y = Transpose(c)", k=2.0)
 
@@ -34,12 +32,9 @@ def opened(registry):
 
 
 @pytest.fixture
-def cli(registry, monkeypatch):
-    monkeypatch.setattr(common, "configure_logging", lambda settings: None)  # it would outlast the test
-
+def cli(registry):
     def invoke(*arguments, status=0):
-        call = ["check", *map(str, arguments), "--registry", str(registry.path)]
-        result = CliRunner().invoke(commands.main, call)
+        result = invoke_cli("check", *arguments, "--registry", registry.path)
         assert result.exit_code == status, result.output
         return rows_of(result.stdout)[0] if "--json" in arguments else result.output
 
@@ -187,3 +182,10 @@ def test_unfit_inputs(opened, cli, tmp_path, arrays, status, message):
     np.savez(file, **arrays) if arrays else file.write_text("text")
     assert message in cli("m", "--inputs", file, status=status)
     assert "there is no dim 'q'" in cli("m", "--size", "q=1", status=2)
+
+
+def test_numbers_that_make_no_sense(opened, cli):
+    opened(STEPS)
+    assert "the tolerance must be 0 or more" in cli("m", "--tolerance", "nan", status=2)
+    for sizes in (["m=100000000000000000"], ["m=100000000000000000", "n=1000"]):
+        assert "too large to generate" in cli("m", *(f"--size={size}" for size in sizes), status=1)

@@ -43,6 +43,11 @@ def test_paths_in_a_file_start_from_its_folder(tmp_path):
     assert loaded(tmp_path, 'registry = "r"', REGISTRY="here").registry == "here"
 
 
+def test_a_tilde_that_no_shell_expanded_is_the_home_folder(tmp_path):
+    settings = loaded(tmp_path, "", {"data_roots": ("~/w",)}, REGISTRY="~/r")
+    assert (settings.registry, *settings.data_roots) == (str(Path.home() / "r"), str(Path.home() / "w"))
+
+
 def test_a_variable_can_name_the_file(tmp_path):
     (tmp_path / "c.toml").write_bytes(b"\xef\xbb\xbfjobs = 7\r\n")
     assert load_settings(environ={"ONNX_INGEST_CONFIG": str(tmp_path / "c.toml")}).jobs == 7
@@ -60,12 +65,17 @@ def test_a_variable_can_name_the_file(tmp_path):
         ("registry = ''", {}, "`registry`"),
         ("exclude = 'a'", {}, "`exclude`"),
         ("limits = 3", {}, "`limits`"),
-        ("log_format = 'xml'", {}, "`log_format`"),
+        ("log_format = 'xml'", {}, "`log_format`: choose from console, json"),
+        ("settle = 5", {}, "belongs in [watch]"),
+        ("registry = /data", {}, "text needs quotes"),
+        ("[dims]\np2o.dim.0 = 1", {}, "`dims.p2o` is no size: a name with dots needs quotes"),
+        ("[dims]\nstrict = true", {}, "`dims.strict` is no size: it belongs above the first table"),
         ("[limits]\nseconds = -1", {}, "`limits.seconds`"),
-        ("[dims]\nbatch = -1", {}, "`dims"),
+        ("[dims]\nbatch = -1", {}, "`dims.batch`"),
         ("\njobs = ", {}, "invalid TOML"),
         ("\njobs =\N{NO-BREAK SPACE}1", {}, r"line 2, column 7): it has '\xa0' there"),
         ("jobs = 1".encode("utf-16"), {}, "UTF-8"),
+        ("", {"LOG_LEVEL": "DEBUG"}, "choose from debug, info"),
         ("", {"JOBS": "many"}, "ONNX_INGEST_JOBS"),
         ("", {"LIMITS_SECONDS": "0"}, "ONNX_INGEST_LIMITS_SECONDS"),
         ("", {"DIMS": "batch"}, "ONNX_INGEST_DIMS: 'batch' is not NAME=SIZE"),

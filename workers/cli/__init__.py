@@ -9,9 +9,9 @@ import click
 # `--help` imports all these modules, so each imports what is slow inside its commands.
 _COMMANDS = {
     "add": "workers.cli.add:add",
-    "list": "workers.cli.read:list_models",
+    "list": "workers.cli.listing:list_models",
     "show": "workers.cli.show:show",
-    "export": "workers.cli.read:export",
+    "export": "workers.cli.export:export",
     "check": "workers.cli.check:check",
     "diff": "workers.cli.upkeep:diff",
     "alias": "workers.cli.upkeep:alias",
@@ -19,7 +19,7 @@ _COMMANDS = {
     "rm": "workers.cli.upkeep:rm",
     "gc": "workers.cli.upkeep:gc",
     "verify": "workers.cli.upkeep:verify",
-    "rebuild": "workers.cli.upkeep:rebuild",
+    "rebuild": "workers.cli.rebuild:rebuild",
     "watch": "workers.cli.watch:watch",
     "serve": "workers.cli.serve:serve",
 }

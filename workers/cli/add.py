@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import click
 
-from ingest.errors import IngestError
 from ingest.registry.names import check_name
 from workers.cli.common import command, option_flags, source_flags
 from workers.config import Settings
@@ -24,10 +23,7 @@ def add(settings: Settings, as_json: bool, sources: Sequence[str], name: str | N
     if name is not None:
         if len(sources) > 1:
             raise click.UsageError("--name takes one SOURCE: use --prefix for several")
-        try:
-            check_name(name)
-        except IngestError as error:
-            raise click.BadParameter(f"{error.message} [{error.code}]", param_hint="--name") from None
+        check_name(name)
     import anyio
 
     from workers.cli.run import add_sources

@@ -13,8 +13,8 @@ from typing import Any, NoReturn, TypeVar
 import click
 
 from ingest.errors import Code, IngestError
-from workers.cli.output import note
-from workers.config import Settings, load_settings, parse_dims
+from workers.cli.output import report_error
+from workers.config import CHOICES, Settings, load_settings, parse_dims
 from workers.logs import configure_logging
 
 log = logging.getLogger("workers")
@@ -38,8 +38,8 @@ _SHARED_FLAGS = (
     ),
     click.option("--json", "as_json", is_flag=True, help="Print JSON Lines."),
     click.option("--plugin", "plugins", multiple=True, metavar="MODULE", help="Import operator classes."),
-    click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"])),
-    click.option("--log-format", type=click.Choice(["console", "json"])),
+    click.option("--log-level", type=click.Choice(CHOICES["log_level"]), help="The least level to log."),
+    click.option("--log-format", type=click.Choice(CHOICES["log_format"]), help="The form of stderr."),
 )
 
 option_flags = _flags(
@@ -84,7 +84,6 @@ def command(name: str | None = None) -> Callable[[Callable[..., int | None]], cl
     def decorate(function: Callable[..., int | None]) -> click.Command:
         @functools.wraps(function)
         def run(config: Path | None, **given: Any) -> None:
-            settings = Settings()
             try:
                 settings = load_settings(config, _take_settings(given))
                 configure_logging(settings)
@@ -92,14 +91,14 @@ def command(name: str | None = None) -> Callable[[Callable[..., int | None]], cl
                 status = function(settings=settings, **given)
                 sys.stdout.flush()
             except IngestError as error:
-                _fail(error, settings)
+                _fail(error)
             except KeyboardInterrupt:
                 status = SIGNALLED + signal.SIGINT
             except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
                 raise
             except Exception as error:
                 log.exception("internal error")
-                _fail(IngestError(Code.INTERNAL, f"unexpected {type(error).__name__}: {error}"), settings)
+                _fail(IngestError(Code.INTERNAL, f"unexpected {type(error).__name__}: {error}"))
             sys.exit(status or 0)
 
         made = click.command(name or function.__name__)(run)
@@ -133,13 +132,6 @@ def _import_plugins(modules: tuple[str, ...]) -> None:
             raise IngestError(Code.INVALID_OPTION, f"cannot import the plugin {module!r}: {error}") from error
 
 
-def report_error(error: IngestError, settings: Settings) -> None:
-    if settings.log_format == "json":
-        log.error(error.message, extra={"code": str(error.code)})
-    else:
-        note(f"error: {error.message} [{error.code}]")
-
-
-def _fail(error: IngestError, settings: Settings) -> NoReturn:
-    report_error(error, settings)
-    sys.exit(WRONG_CALL if error.code is Code.INVALID_OPTION else FAILED)
+def _fail(error: IngestError) -> NoReturn:
+    report_error(error)
+    sys.exit(WRONG_CALL if error.code in (Code.INVALID_OPTION, Code.INVALID_NAME) else FAILED)

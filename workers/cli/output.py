@@ -1,6 +1,7 @@
 """All that the commands print goes through here, so that no text from a model can drive a terminal."""
 
 import json
+import logging
 import sys
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
@@ -9,7 +10,10 @@ import msgspec
 from rich.cells import cell_len
 from rich.filesize import decimal
 
-from ingest.errors import printable
+from ingest.errors import IngestError, printable
+from workers.logs import logs_are_json
+
+log = logging.getLogger("workers")
 
 
 def say(line: str = "") -> None:
@@ -19,7 +23,17 @@ def say(line: str = "") -> None:
 
 def note(line: str) -> None:
     """Print a line that is no part of the result."""
-    print(printable(line), file=sys.stderr, flush=True)
+    if logs_are_json():
+        log.info(line)
+    else:
+        print(printable(line), file=sys.stderr, flush=True)
+
+
+def report_error(error: IngestError) -> None:
+    if logs_are_json():
+        log.error(error.message, extra={"code": str(error.code)})
+    else:
+        note(f"error: {error.message} [{error.code}]")
 
 
 def json_line(row: Any) -> str:

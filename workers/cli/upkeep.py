@@ -1,13 +1,12 @@
 """The commands that look after a registry."""
 
 import click
-import msgspec
 
 from ingest.errors import IngestError
-from ingest.options import Options
 from ingest.registry import Registry
-from workers.cli.common import FAILED, command, option_flags, report_error
-from workers.cli.output import note, plural, say, say_json, say_table, size
+from ingest.registry.names import check_alias
+from workers.cli.common import FAILED, command
+from workers.cli.output import note, plural, report_error, say, say_json, say_table, size
 from workers.config import Settings
 
 
@@ -26,6 +25,8 @@ def alias(settings: Settings, as_json: bool, ref: str, aliases: tuple[str, ...],
     """Point aliases at a version, and print all of its model's."""
     if delete and not aliases:
         raise click.UsageError("--delete needs an ALIAS")
+    for label in aliases:  # before any is set
+        check_alias(label)
     registry = Registry(settings.registry)
     manifest = registry.open(ref).manifest
     for label in aliases:
@@ -75,7 +76,7 @@ def rm(settings: Settings, as_json: bool, refs: tuple[str, ...], all_versions: b
                 row = {"name": name, "version": int(version), "status": "removed"}
                 _print(as_json, row, f"removed {removed}")
         except IngestError as error:
-            report_error(error, settings)
+            report_error(error)
             status = FAILED
     return status
 
@@ -113,38 +114,3 @@ def diff(settings: Settings, as_json: bool, first: str, second: str) -> None:
         say_table([c.section, c.name, c.before or "(none)", "->", c.after or "(none)"] for c in changes)
     else:
         note("no differences")
-
-
-@command()
-@click.argument("refs", metavar="REF...", nargs=-1, required=True)
-@option_flags
-@click.option("--defaults", is_flag=True, help="Start from the default options, not from the version's.")
-def rebuild(settings: Settings, as_json: bool, refs: tuple[str, ...], defaults: bool) -> int:
-    """Ingest versions again from the registry alone."""
-    from ingest.phases import check_options
-
-    check_options(settings.options())
-    registry, status = Registry(settings.registry), 0
-    for ref in refs:
-        try:
-            base = Options() if defaults else registry.open(ref).options
-            outcome = registry.rebuild(ref, _overridden(base, settings), compress=settings.compress)
-        except IngestError as error:
-            report_error(error, settings)
-            status = FAILED
-            continue
-        manifest = outcome.manifest
-        row = {field: getattr(manifest, field) for field in ("name", "version", "digest", "warnings")}
-        _print(as_json, {**row, "status": outcome.status}, f"{outcome.status}  {manifest.ref}")
-    return status
-
-
-def _overridden(base: Options, settings: Settings) -> Options:
-    """`base`, with each option that a flag gives or that the settings move from its default."""
-    flags, default = click.get_current_context().params, Options()
-    chosen = {
-        name: getattr(settings, name)
-        for name in Options.__struct_fields__
-        if flags.get(name) not in (None, ()) or getattr(settings, name) != getattr(default, name)
-    }
-    return msgspec.structs.replace(base, **chosen)

@@ -64,7 +64,7 @@ class Clients:
 
             yield from s3_entries(self._store_of, url, selection, allow)
         else:
-            raise IngestError(Code.UNSUPPORTED, f"{scheme} URLs are not supported: use https, http, hf or s3")
+            raise IngestError(Code.INVALID_URL, f"{scheme} URLs are not supported: use https, http, hf or s3")
 
     def _web_client(self) -> httpx2.AsyncClient:
         from ingest.pipeline.remote.web import make_client

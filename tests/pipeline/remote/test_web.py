@@ -141,7 +141,7 @@ async def test_a_failure_is_named_without_secrets(
         ("s3://bucket/m.onnx?SECRET", "invalid-url"),
         ("hf://SECRET@org/repo", "invalid-url"),
         ("hf://org/repo/../SECRET", "invalid-url"),
-        ("ftp://me:SECRET@127.0.0.1/m.onnx", "unsupported"),
+        ("ftp://me:SECRET@127.0.0.1/m.onnx", "invalid-url"),
     ],
 )
 async def test_a_bad_url_is_not_repeated(results_of, url, code):

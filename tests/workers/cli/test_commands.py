@@ -8,10 +8,10 @@ from contextlib import suppress
 import numpy as np
 import onnx
 import pytest
-from click.testing import CliRunner
 from onnx.reference import ReferenceEvaluator
 
 import ingest
+from tests.support.commands import invoke_cli
 from tests.support.running import (
     CLI,
     PATIENCE,
@@ -28,7 +28,6 @@ from tests.support.running import (
     wait_until,
     workers_of,
 )
-from workers.cli import main
 
 NASTY = "\x1b[31m[bold]x[/red]\x07\u202e"
 PLUGIN = ["--plugin", "tests.support.misbehaving_plugin"]
@@ -51,10 +50,8 @@ def folder(first_run):
 
 @pytest.fixture
 def invoke(folder, monkeypatch):
-    """Runs a command in this process, which is quicker."""
     monkeypatch.chdir(folder)
-    monkeypatch.setattr("workers.cli.common.configure_logging", lambda settings: None)
-    return lambda *arguments: CliRunner().invoke(main, [str(part) for part in arguments], color=True)
+    return invoke_cli
 
 
 def test_add_prints_a_row_per_model_and_a_summary(first_run):
@@ -85,6 +82,15 @@ def test_json_logs_are_all_that_is_on_stderr(folder):
     assert "unchanged  a/b@1" in ran.stdout
 
 
+@pytest.mark.parametrize(
+    ("arguments", "event"),
+    [("verify", "checked 3 versions"), ("list", "all versions"), ("rm x", "there is no")],
+)
+def test_other_commands_keep_to_json_logs(folder, arguments, event):
+    (record,) = rows_of(run_cli(folder, *arguments.split(), "--log-format", "json").stderr)
+    assert record["event"].startswith(event)
+
+
 def test_flags_reach_the_pipeline(tmp_path):
     add_model(tmp_path / "zoo/m.onnx")
     add_model(tmp_path / "zoo/old.onnx")
@@ -105,6 +111,7 @@ def test_flags_reach_the_pipeline(tmp_path):
         ("add", 2, "Missing argument"),
         ("add a b --name n", 2, "--name takes one SOURCE"),
         ("add zoo --name a@b", 2, "invalid-name"),
+        ("add zoo --prefix a@b", 2, "invalid-name"),
         ("add zoo --jobs 0", 2, "--jobs"),
         ("add zoo --dim batch", 2, "NAME=SIZE"),
         ("add zoo --enable nothing", 2, "there is no pass 'nothing'"),
@@ -113,7 +120,11 @@ def test_flags_reach_the_pipeline(tmp_path):
         ("add zoo --registry zoo", 1, "not-a-registry"),
         ("add nothing.onnx", 1, "not-found"),
         ("list --registry nothing", 1, "not-a-registry"),
-        ("show a/b@2", 1, "unknown-model"),
+        ("list --operator Nothing", 0, "no model matches"),
+        ("show a/b@2", 1, "there is no version a/b@2: the latest version is a/b@1 [unknown-model]"),
+        ("show a/b@latest", 1, "there is no alias a/b@latest"),
+        ("show a@1", 1, "there is no model a@1 in"),
+        ("export a/b -", 2, "standard output"),
         ("export a/b zoo/empty.onnx/out.onnx", 1, "unwritable"),
         ("nothing", 2, "No such command"),
     ],

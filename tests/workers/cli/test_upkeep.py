@@ -1,13 +1,11 @@
 """The upkeep commands."""
 
 import pytest
-from click.testing import CliRunner
 
 import ingest
+from tests.support.commands import invoke_cli
 from tests.support.registries import add, chunk_file, flip, layers
 from tests.support.running import rows_of
-from workers import cli as commands
-from workers.cli import common
 
 
 @pytest.fixture
@@ -16,13 +14,12 @@ def registry(tmp_path):
 
 
 @pytest.fixture
-def run(registry, monkeypatch):
-    monkeypatch.setattr(common, "configure_logging", lambda settings: None)  # it would outlast the test
+def run(registry):
     for seeds in [(1, 2), (1, 3)]:
         add(registry, layers(*seeds))
 
     def invoke(line, status=0):
-        result = CliRunner().invoke(commands.main, [*line.split(" "), "--registry", str(registry.path)])
+        result = invoke_cli(*line.split(" "), "--registry", registry.path)
         assert result.exit_code == status, result.output
         return rows_of(result.stdout) if "--json" in line else result.output
 
@@ -65,6 +62,25 @@ def test_rebuild_keeps_the_options_that_it_is_not_given(run, registry):
     assert [run(line).split()[1] for line in lines] == ["m@2", "m@3", "m@3", "m@4"]
     assert registry.open("m@3").manifest.inputs[0].type == "float32[4, 32]"
     assert registry.open("m@4").manifest.digest == registry.open("m@2").manifest.digest
+
+
+def test_rebuild_overrides_passes_and_dims_one_by_one(run, registry):
+    run("rebuild m --enable fold-into-conv --enable freeze-inputs --disable chains --dim N=4")
+    assert "[unused-dim]" in run("rebuild m --disable fold-into-conv --dim other=1")
+    assert registry.open("m").options == ingest.Options(
+        enable=("freeze-inputs",), disable=("chains", "fold-into-conv"), dims={"N": 4, "other": 1}
+    )
+
+
+def test_rebuild_prints_the_rows_of_add(run):
+    failed, unchanged = run("rebuild other m --json", 1)
+    assert (failed["status"], failed["error"]["code"]) == ("failed", "unknown-model")
+    assert (unchanged["status"], unchanged["version"], unchanged["error"]) == ("unchanged", 2, None)
+
+
+def test_one_bad_alias_sets_none(run):
+    assert "[invalid-name]" in run("alias m good 3", 2)
+    assert run("alias m") == ""
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,11 @@
-"""`onnx-ingest list` and `export`."""
-
-from pathlib import Path
+"""`onnx-ingest list`."""
 
 import click
 
 from ingest.errors import IngestError
 from ingest.registry import Manifest, Registry
-from workers.cli.common import FAILED, command, report_error
-from workers.cli.output import note, say, say_json, say_table, size
+from workers.cli.common import FAILED, command
+from workers.cli.output import note, report_error, say_json, say_table, size
 from workers.config import Settings
 
 _SHORT_DIGEST = 12
@@ -63,22 +61,7 @@ def list_models(
         )
         note(f"all versions: {size(usage.logical_bytes)} of models in {size(usage.stored_bytes)}")
     else:
-        note("no models")
+        note("no model matches" if pattern or tags or operators else "no models")
     for error in errors:
-        report_error(error, settings)
+        report_error(error)
     return FAILED if errors else 0
-
-
-@command()
-@click.argument("ref")
-@click.argument("out", metavar="OUT.onnx", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--original", is_flag=True, help="The source's files, byte for byte.")
-@click.option("--single-file", is_flag=True, help="Keep large weights in OUT.onnx too.")
-def export(settings: Settings, as_json: bool, ref: str, out: Path, original: bool, single_file: bool) -> None:
-    """Write a version's IR as ONNX, or its source files."""
-    model = Registry(settings.registry).open(ref)
-    model.export(out, original=original, single_file=single_file)
-    if as_json:
-        say_json({"name": model.name, "version": model.version, "path": str(out)})
-    else:
-        say(f"exported {model.manifest.ref} to {out}")

@@ -1,0 +1,74 @@
+"""What `add`, `watch` and `rebuild` print about each model, and their summary."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+
+from ingest.errors import printable
+from ingest.pipeline.events import Result
+from workers.bulk import Tally, log_result
+from workers.cli.output import json_line, note, plural, size
+from workers.config import Settings
+
+log = logging.getLogger("workers")
+
+_WARNINGS_SHOWN = 5
+
+
+class Reporter:
+    """Prints results as they come: rows on stdout, and for people, failures and warnings on stderr."""
+
+    def __init__(self, settings: Settings, as_json: bool) -> None:
+        self.tally = Tally()
+        self.to_terminal: Callable[[str], None] | None = None
+        """Takes the lines that would otherwise run into progress bars."""
+        self._as_json = as_json
+        self._compress = settings.compress
+        self._json_log = settings.log_format == "json"
+
+    def report(self, result: Result) -> None:
+        self.tally.add(result)
+        log_result(result)
+        if self._as_json:
+            self._print(json_line(result.row()), error=False)
+        elif result.error:
+            line = f"failed     {result.error.message} [{result.error.code}]"
+            self._print(line, error=not self._json_log)
+        else:
+            self._print(f"{result.status}  {result.name}@{result.version}", error=False)
+            if result.status == "published" and not self._json_log:
+                for warning in result.warnings[:_WARNINGS_SHOWN]:
+                    self._print(f"  warning: {warning.message} [{warning.code}]", error=True)
+                if (more := len(result.warnings) - _WARNINGS_SHOWN) > 0:
+                    self._print(f"  and {more} more, which `show` lists", error=True)
+
+    def summarize(self) -> None:
+        if self._json_log:
+            log.info("summary", extra=self.tally.row())
+        else:
+            for line in _summary(self.tally, self._compress):
+                note(line)
+
+    def _print(self, line: str, *, error: bool) -> None:
+        stream = sys.stderr if error else sys.stdout
+        if self.to_terminal and (error or stream.isatty()):
+            self.to_terminal(printable(line))
+        else:
+            print(printable(line), file=stream, flush=True)
+
+
+def _summary(tally: Tally, compress: bool) -> Iterator[str]:
+    counts = {status: f"{count:,} {status}" for status, count in sorted(tally.statuses.items(), reverse=True)}
+    if tally.skipped:
+        counts["unchanged"] += f" ({tally.skipped:,} not read again)"
+    models, seconds = tally.statuses.total(), tally.seconds
+    yield f"{plural(models, 'model')} in {seconds:.1f} s: {', '.join(counts.values()) or 'none done'}"
+    if tally.read_bytes:
+        means = "sharing and compression" if compress else "sharing"
+        yield (
+            f"{size(tally.read_bytes)} read at {size(tally.read_bytes / seconds)}/s, "
+            f"{size(tally.new_bytes)} stored, {size(tally.saved_bytes)} saved by {means}"
+        )
+    for code, group in sorted(tally.failures.items(), key=lambda item: (-item[1].count, item[0])):
+        more = ", …" if group.count > len(group.examples) else ""
+        yield f"  {group.count:,} {code}: {', '.join(group.examples)}{more}"
