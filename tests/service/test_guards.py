@@ -1,15 +1,12 @@
 """Every server here is the test's own, on loopback. Foreign names occur only in headers."""
 
 import socket
-import threading
 import time
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from fastapi import Request
 
 from ingest.errors import IngestError
+from tests.support import web
 from tests.support.registries import layers
 from tests.support.running import add_model, run_cli
 from tests.support.serving import TOKEN, Served, model_url, refusal, serving
@@ -19,31 +16,6 @@ from workers.service.guard import Guard
 from workers.service.server import check_address, run_server
 
 BODY = layers(1).SerializeToString()
-
-
-@contextmanager
-def file_server():
-    """Serves BODY, or redirects to the query, and keeps the paths that it was asked for."""
-    asked = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path)
-            target = self.path.partition("?to=")[2]
-            self.send_response(302 if target else 200)
-            self.send_header(*(("Location", target) if target else ("Content-Length", len(BODY))))
-            self.end_headers()
-            self.wfile.write(b"" if target else BODY)
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.02]).start()
-        try:
-            yield f"127.0.0.1:{server.server_port}", asked
-        finally:
-            server.shutdown()
 
 
 def submit(served, source, **more):
@@ -85,6 +57,10 @@ def test_without_a_token_only_its_own_page_may_call(served, headers, status):
     )
 
 
+def test_a_refused_host_is_named_as_the_setting_takes_it(served):
+    assert "'models.example':" in served.get("/readyz", headers={"Host": "models.example:8000"}).text
+
+
 def test_with_a_token_every_route_but_health_needs_it(tmp_path):
     with (
         serving(tmp_path, "--log-level", "debug", token=TOKEN) as served,
@@ -99,6 +75,7 @@ def test_with_a_token_every_route_but_health_needs_it(tmp_path):
                 route for route in routes if stranger.request(*route, headers=headers).status_code != 401
             ]
             assert passed == [("get", "/healthz")]
+        assert stranger.head("/healthz").status_code == 200
         assert served.get("/readyz", headers={"Host": "models.example"}).status_code == 200
 
         served.publish("other", layers(2))
@@ -107,9 +84,11 @@ def test_with_a_token_every_route_but_health_needs_it(tmp_path):
         for method, path in [
             ("GET", model_url("other@1")),
             ("DELETE", model_url("m@1")),
+            ("GET", model_url("other@1", "original")),
+            ("GET", model_url("m@1", "diff")),
             ("GET", "/v1/jobs"),
         ]:
-            assert stranger.request(method, path, params=ticket).status_code == 401
+            assert stranger.request(method, path, params={**ticket, "base": "other"}).status_code == 401
     assert "published" in served.log.read_text()
     assert [
         path for path in tmp_path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()
@@ -118,20 +97,17 @@ def test_with_a_token_every_route_but_health_needs_it(tmp_path):
 
 def test_a_ticket_expires(monkeypatch):
     guard = Guard(Settings(token=TOKEN))
-    query = f"ticket={guard.ticket('m')}".encode()
-    request = Request({"type": "http", "method": "GET", "query_string": query, "path_params": {"ref": "m"}})
-    guard.check(request, None)
+    assert guard.honours(ticket := guard.ticket("m"), "m")
     later = time.time() + 301
     monkeypatch.setattr(time, "time", lambda: later)
-    with pytest.raises(IngestError, match="token"):
-        guard.check(request, None)
+    assert not guard.honours(ticket, "m")
 
 
 def test_no_path_and_no_url_is_allowed_by_default(served, tmp_path):
     assert refusal(submit(served, add_model(tmp_path / "m.onnx"))) == (403, "forbidden")
-    with file_server() as (host, asked):
-        assert refusal(submit(served, f"http://{host}/m.onnx")) == (403, "url-refused")
-    assert asked == []
+    with web.serving() as site:
+        assert refusal(submit(served, f"{site.url}/m.onnx")) == (403, "url-refused")
+    assert site.requests == []
 
 
 def test_paths_stay_under_the_roots(tmp_path):
@@ -150,18 +126,18 @@ def test_paths_stay_under_the_roots(tmp_path):
 
 
 def test_urls_and_their_redirects_stay_on_the_hosts(tmp_path):
-    with (
-        file_server() as (allowed, _),
-        file_server() as (foreign, asked),
-        serving(tmp_path, "--url-host", allowed) as served,
-    ):
-        job = served.outcome(submit(served, f"http://me:hush@{allowed}/m.onnx?to=/moved.onnx?key=hush"))
-        assert (job["status"], job["name"], job["source"]) == ("published", "m", f"http://{allowed}/m.onnx")
-        led_away = served.outcome(submit(served, f"http://{allowed}/n.onnx?to=http://{foreign}/n.onnx"))
+    with web.serving() as near, web.serving() as far, serving(tmp_path, "--url-host", near.url) as served:
+        allowed, foreign = (site.url.removeprefix("http://") for site in (near, far))
+        near.files["/moved.onnx"] = far.files["/n.onnx"] = BODY
+        near.script["/m.onnx"].append(web.status(302, Location="/moved.onnx?key=hush"))
+        near.script["/n.onnx"].append(web.status(302, Location=f"{far.url}/n.onnx"))
+        job = served.outcome(submit(served, f"http://me:hush@{allowed}/m.onnx?key=hush"))
+        assert (job["status"], job["name"], job["source"]) == ("published", "m", f"{near.url}/m.onnx")
+        led_away = served.outcome(submit(served, f"{near.url}/n.onnx"))
         assert led_away["error"]["code"] == "url-refused"
         for url in (f"http://{foreign}/m.onnx", f"http://{allowed}@{foreign}/m.onnx"):
             assert refusal(submit(served, url)) == (403, "url-refused")
-    assert asked == []
+    assert far.requests == []
     assert [path for path in tmp_path.rglob("*") if path.is_file() and b"hush" in path.read_bytes()] == []
 
 
@@ -174,6 +150,12 @@ def test_urls_and_their_redirects_stay_on_the_hosts(tmp_path):
         ("*.cdn.example", "https://eu.cdn.example/m", True),
         ("*.cdn.example", "https://other.example/.cdn.example", False),
         ("*.cdn.example", "s3://eu.cdn.example/m", False),
+        ("https://models.example/", "https://models.example/m", True),
+        ("https://models.example", "http://models.example/m", False),
+        ("models.example:443", "https://models.example/m", True),
+        ("models.example:443", "http://models.example/m", False),
+        ("*", "s3://bucket/m", False),
+        ("s3://bucket", "s3://other@bucket/m", False),
         ("s3://bucket", "s3://bucket/m", True),
         ("[::1]:9", "http://[::1]:9/m", True),
     ],

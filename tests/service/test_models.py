@@ -1,5 +1,7 @@
 import json
+from contextlib import ExitStack
 
+import httpx2
 import numpy as np
 import onnx
 import onnxruntime
@@ -7,7 +9,7 @@ import pytest
 
 import ingest
 from tests.support.models import model
-from tests.support.registries import layers, square
+from tests.support.registries import add, chunk_file, flip, layers, square
 from tests.support.serving import model_url, refusal, serving, untarred
 
 SIDE = 600
@@ -77,6 +79,30 @@ def test_abandoned_downloads_hold_nothing_up(served):
         with served.stream("GET", model_url("zoo/Big", "onnx")) as response:
             assert next(response.iter_bytes())
     assert len(served.get(model_url("zoo/Big", "onnx")).content) > 3 * len(WEIGHT)
+
+
+def test_stalled_downloads_give_up_their_processes(tmp_path):
+    with serving(tmp_path, stall_seconds=1) as served, ExitStack() as stack:
+        add(ingest.Registry(served.registry), layers(1, side=2500))  # more than a socket's buffers hold
+        for _ in range(4):
+            stalled = stack.enter_context(served.begin("GET /v1/models/m/-/onnx"))
+            assert stalled.recv(12) == b"HTTP/1.1 200"
+        assert served.get(model_url("m", "ir")).status_code == 200
+        assert "stall_seconds" in served.log.read_text()
+
+
+def test_a_download_has_a_name_for_curl_and_for_browsers(served):
+    assert served.get(model_url("zoo/kin", "original")).headers["Content-Disposition"] == (
+        "attachment; filename=\"zoo_kin@1.onnx\"; filename*=UTF-8''zoo_kin%401.onnx"
+    )
+
+
+def test_odd_names_from_elsewhere_can_be_reached(served):
+    proto = layers(5)
+    proto.graph.initializer[0].name = proto.graph.node[0].input[1] = "/a\nb"
+    add(ingest.Registry(served.registry), proto, "odd/-/ir")
+    assert served.get(model_url("odd/-/ir@1", "tensors/%2Fa%0Ab")).content == square(5).tobytes()
+    assert served.delete(model_url("odd/-/ir@1")).json() == {"removed": ["odd/-/ir@1"]}
 
 
 @pytest.mark.parametrize(
@@ -152,6 +178,8 @@ def test_aliases_tags_and_deletion(served):
         ("PATCH", "/v1/models/zoo/kin/-/tags", b'{"a": 1}', (400, "invalid-request")),
         ("POST", "/v1/jobs", b" " * 70_000, (413, "limit-exceeded")),
         ("GET", "/v1/jobs/absent/events", None, (404, "unknown-job")),
+        ("GET", "/v1/models/zoo/kin@1/-/absent", None, (404, "not-found")),
+        ("DELETE", "/v1/models/zoo/kin/-/tags", None, (404, "not-found")),
         ("GET", "/absent", None, (404, "not-found")),
     ],
     ids=lambda value: str(value)[:40],
@@ -168,3 +196,10 @@ def test_a_damaged_tensor_is_an_error_and_no_download(tmp_path):
         chunk.write_bytes(b"?" + chunk.read_bytes()[1:])
         for resource in ("tensors/w0", "onnx", "original"):
             assert refusal(served.get(model_url("m", resource))) == (500, "damaged")
+
+        served.publish("long", layers(2, 3, 4, side=SIDE))
+        flip(chunk_file(ingest.Registry(served.registry), "long", 2), 0)
+        served.log.write_text("")
+        with pytest.raises(httpx2.RemoteProtocolError):
+            served.get(model_url("long", "original"))
+        assert "code=damaged" in served.log.read_text()

@@ -94,3 +94,23 @@ def test_the_list_is_searched_and_paged_and_a_dropped_file_shows_its_failure(pag
     }""")
     page.dispatch_event("body", "drop", {"dataTransfer": dropped})
     expect(page.locator("#jobs li", has_text="failed")).to_contain_text("not-onnx")
+    page.get_by_label("Only the 1 failed").check()
+    expect(page.locator("#jobs li .name")).to_have_text(["page"])
+
+    page.goto(f"{served.url}/#100%")
+    expect(page.locator("main")).to_contain_text("there is no model 100%")
+
+
+def test_hidden_tabs_leave_the_browsers_connections_free(page, served):
+    """A headless browser hides no tab, so the test says so in its place."""
+    hide = """hidden => {
+        Object.defineProperty(document, "hidden", { value: hidden, configurable: true });
+        document.dispatchEvent(new Event("visibilitychange"));
+    }"""
+    for tab in [page, *(page.context.new_page() for _ in range(6))]:
+        with tab.expect_response("**/v1/jobs/events"):
+            tab.goto(served.url)
+        tab.evaluate(hide, True)
+    served.publish("meanwhile", layers(1))
+    page.evaluate(hide, False)
+    expect(page.locator("#jobs li").first).to_contain_text("meanwhile@1")

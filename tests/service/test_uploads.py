@@ -1,12 +1,11 @@
 import gzip
-import socket
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.registries import layers, make_external
-from tests.support.running import wait_until
+from tests.support.running import PATIENCE, wait_until
 from tests.support.serving import model_url, refusal, serving, tar_of, untarred
 
 TAR, FORM = "application/x-tar", "multipart/form-data; boundary=b"
@@ -38,19 +37,32 @@ def test_an_upload_is_published_under_its_name(served, name):
     assert served.spooled() == []
 
 
-@pytest.mark.parametrize("form", ["tar", "gzip", "multipart"])
+@pytest.mark.parametrize("form", ["tar", "gzip", "multipart", "untyped tar", "untyped gzip"])
 def test_data_files_come_along_and_go_back_out(served, form):
     files = with_data_file()
     members = [(f"./export/{name}", content) for name, content in files.items()]
     members += [("export", b"", {"type": tarfile.DIRTYPE}), ("export/._model.onnx", b"from a Mac")]
     if form == "multipart":
         accepted = served.upload(form, files=[("files", item) for item in files.items()])
-    elif form == "gzip":
-        accepted = served.upload(form, tar_of(*members, mode="w:gz"), "application/gzip")
     else:
-        accepted = served.upload(form, tar_of(*members), TAR)
+        body = tar_of(*members, mode="w:gz" if "gzip" in form else "w")
+        accepted = served.upload(form, body, {"tar": TAR, "gzip": "application/gzip"}.get(form))
     assert served.outcome(accepted)["status"] == "published"
     assert untarred(served.get(model_url(form, "original")).content) == files
+
+
+def test_a_lone_model_may_be_gzipped_and_may_mention_a_tars_mark(served):
+    proto = layers(1)
+    proto.producer_name = " " * 252 + "ustar\x0000"
+    body = proto.SerializeToString()
+    assert body[257:262] == b"ustar"
+    for name, content, headers in [
+        ("mark", body, {}),
+        ("gz", gzip.compress(body), {}),
+        ("encoded", gzip.compress(body), {"Content-Encoding": "gzip"}),
+    ]:
+        served.outcome(served.put(model_url(name), content=content, headers=headers))
+        assert served.get(model_url(name, "original")).content == body
 
 
 def test_the_model_is_chosen_among_several(served):
@@ -85,6 +97,7 @@ REFUSED = {
     "no gzip": (LONE, "application/gzip", INVALID),
     "cut gzip": (gzip.compress(tar_of(("m.onnx", LONE)))[:-4], "application/gzip", INVALID),
     "swelling gzip": (tar_of(("m.onnx", bytes(9 << 20)), mode="w:gz"), "application/gzip", TOO_LARGE),
+    "swelling file": (gzip.compress(bytes(9 << 20)), None, TOO_LARGE),
     "parent in form": (form_of(b"../../../../escaped.onnx"), FORM, INVALID),
     "nameless part": (form_of(b""), FORM, INVALID),
     "cut form": (form_of(b"m.onnx", end=b""), FORM, INVALID),
@@ -103,7 +116,7 @@ def test_a_refused_upload_leaves_nothing(served, case):
     assert served.spooled() + list(served.registry.parent.rglob("escaped.onnx")) == []
 
 
-@pytest.mark.parametrize("name", ["", "a@1", "a\0b", "a/-/b"])
+@pytest.mark.parametrize("name", ["", "a@1", "a\0b", "a/-/b", "a\n", b"\xff"])
 def test_a_bad_name_is_refused(served, name):
     assert refusal(served.upload(name, LONE)) == (400, "invalid-name")
 
@@ -124,10 +137,7 @@ def test_a_bad_model_fails_its_job_with_the_pipelines_code(served, body, code):
 
 
 def half_sent(served):
-    connection = socket.create_connection((served.base_url.host, served.base_url.port))
-    head = f"PUT /v1/models/dropped HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(LONE) + 1}\r\n\r\n"
-    connection.sendall(head.encode() + LONE)
-    return connection
+    return served.begin("PUT /v1/models/dropped", f"Content-Length: {len(LONE) + 1}", body=LONE)
 
 
 def test_a_dropped_upload_leaves_nothing(served):
@@ -135,6 +145,14 @@ def test_a_dropped_upload_leaves_nothing(served):
         wait_until(served.spooled)
     wait_until(lambda: not served.spooled())
     assert "dropped" not in served.get("/v1/jobs").text
+
+
+def test_a_stop_does_not_wait_for_a_paused_upload(tmp_path):
+    with serving(tmp_path) as served, half_sent(served) as paused:
+        wait_until(served.spooled)
+        served.process.terminate()
+        assert paused.recv(12) == b"HTTP/1.1 503"
+        assert (served.process.wait(PATIENCE), served.spooled(), served.log.read_text()) == (0, [], "")
 
 
 def test_an_upload_may_neither_stall_nor_name_the_servers_data(tmp_path):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import socket
 import subprocess
 import tarfile
 from contextlib import contextmanager
@@ -38,6 +39,14 @@ class Served(httpx2.Client):
         job = self.outcome(self.upload(name, proto.SerializeToString()))
         assert job["status"] == "published", job
         return job
+
+    def begin(self, line, *headers, body=b""):
+        """A socket with a request that the test can leave half sent, or half read."""
+        connection = socket.create_connection((self.base_url.host, self.base_url.port), PATIENCE)
+        connection.sendall(
+            "\r\n".join([f"{line} HTTP/1.1", "Host: localhost", *headers, "", ""]).encode() + body
+        )
+        return connection
 
     def spooled(self):
         """The folders of uploads."""

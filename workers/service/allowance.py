@@ -12,6 +12,8 @@ from ingest.pipeline.sources import Source
 from workers.config import ServiceSettings
 from workers.service.messages import invalid
 
+_USUAL_PORTS = {"http": ":80", "https": ":443"}
+
 
 class Allowed(NamedTuple):
     source: Source
@@ -21,10 +23,20 @@ class Allowed(NamedTuple):
     """Empty if it takes a request to learn it."""
 
 
+def _site(scheme: str, host: str) -> str:
+    return f"{scheme}://{host.removesuffix(_USUAL_PORTS.get(scheme, ''))}"
+
+
+def _patterns(entry: str) -> list[str]:
+    """The sites that an entry of `url_hosts` stands for."""
+    scheme, _, host = entry.lower().rstrip("/").replace("[", "[[]").rpartition("://")  # as in [::1]
+    return [_site(each, host) for each in ([scheme] if scheme else _USUAL_PORTS)]
+
+
 class Allowance:
     def __init__(self, settings: ServiceSettings) -> None:
         self._roots = settings.roots
-        self._hosts = [host.lower().replace("[", "[[]") for host in settings.url_hosts]  # as in [::1]
+        self._hosts = [pattern for host in settings.url_hosts for pattern in _patterns(host)]
 
     def check(self, source: str) -> Allowed:
         """This blocks."""
@@ -32,25 +44,22 @@ class Allowance:
 
     def allows_url(self, url: str) -> bool:
         """The pipeline asks before each request, with the URL as its client has read it."""
-        parts = urlsplit(url)
-        place = parts.netloc if parts.scheme in ("http", "https") else f"{parts.scheme}://{parts.netloc}"
-        alike = (host for host in self._hosts if ("://" in host) == ("://" in place))  # `*` is no scheme
-        return any(fnmatchcase(place.lower(), host) for host in alike)
+        parts = urlsplit(url.lower())
+        return any(fnmatchcase(_site(parts.scheme, parts.netloc), host) for host in self._hosts)
 
     def _url(self, url: str) -> Allowed:
         try:
             parts = urlsplit(url)
-            host = parts.netloc.rpartition("@")[2]
-            if parts.port == {"http": 80, "https": 443}.get(parts.scheme, -1):
-                host = host.rpartition(":")[0]
+            _ = parts.port  # parsed only when it is read
         except ValueError:
             raise IngestError(Code.INVALID_URL, "the URL's host or port is not valid") from None
-        shown = f"{parts.scheme}://{host}{parts.path}"
+        site = _site(parts.scheme, parts.netloc.rpartition("@")[2])
         # The hub's hosts are vetted when they are asked.
-        if not (self._hosts if parts.scheme == "hf" else self.allows_url(shown)):
-            raise IngestError(Code.URL_REFUSED, f"{parts.scheme}://{host} is not among service.url_hosts")
-        is_file = parts.scheme in ("http", "https")
-        return Allowed(url, shown, name_of_file(PurePosixPath(unquote(parts.path))) if is_file else "")
+        if not (self._hosts if parts.scheme == "hf" else self.allows_url(site)):
+            raise IngestError(Code.URL_REFUSED, f"{site} is not among service.url_hosts")
+        is_file = parts.scheme in _USUAL_PORTS
+        name = name_of_file(PurePosixPath(unquote(parts.path))) if is_file else ""
+        return Allowed(url, site + parts.path, name)
 
     def _file(self, path: Path) -> Allowed:
         # The folder too, since data files are looked for there. Nothing is told of what lies outside.

@@ -2,61 +2,27 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from fastapi import Depends, FastAPI
 
-from ingest.errors import Code, IngestError
 from ingest.pipeline.tasks import background, entered_in_thread
 from ingest.registry.manifest import release
 from workers.bulk import make_pipeline
 from workers.config import Settings
-from workers.service import download_routes, job_routes, model_routes
+from workers.service import download_routes, job_routes, model_routes, operation_routes
 from workers.service.board import Board
-from workers.service.context import Parts, Running, admit
-from workers.service.guard import Guard
+from workers.service.context import Parts
+from workers.service.description import json_content
+from workers.service.guard import Guard, admit, admit_download
 from workers.service.jobs import Jobs
-from workers.service.messages import answer_errors, components, gives, reply, streams
+from workers.service.messages import answer_errors
 from workers.service.page import add_page
 from workers.service.readers import Readers
-from workers.service.schema import Failure, Health
+from workers.service.schema import Failure
 from workers.service.spool import Spool
 from workers.service.watched import watching
 
 __all__ = ["Service"]
-
-_operation = APIRouter(tags=["operation"])
-
-
-async def get_health() -> Response:
-    """The process answers. This needs no token."""
-    return reply(Health("ok"))
-
-
-@_operation.get("/readyz", **gives(Health))
-def get_readiness(parts: Running) -> Response:
-    """The service takes jobs, and the registry is there. Otherwise 503."""
-    try:
-        parts.registry.check()
-    except IngestError as error:
-        raise IngestError(Code.UNAVAILABLE, error.message) from None
-    parts.board.check_open()
-    return reply(Health("ready"))
-
-
-@_operation.get("/metrics", **streams("text/plain"))
-async def get_metrics(parts: Running) -> Response:
-    """In Prometheus' text format."""
-    return Response(generate_latest(parts.board.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-
-@_operation.get("/openapi.json", include_in_schema=False)
-def get_description(request: Request) -> Response:
-    described = request.app.openapi()
-    servers = [{"url": request.scope.get("root_path") or "/"}]
-    parts = {**described["components"], "schemas": components.schemas}
-    return reply({**described, "servers": servers, "components": parts})
 
 
 class Service:
@@ -75,11 +41,16 @@ class Service:
             generate_unique_id_function=lambda route: route.name,
         )
         app.state.guard, app.state.parts = Guard(settings), None
-        app.add_api_route("/healthz", get_health, tags=["operation"], **gives(Health))
-        failure: dict[str, Any] = {"description": "A failure", **components.content(Failure)}
+        app.include_router(operation_routes.open_router)
+        failure = {"description": "A failure", **json_content(Failure)}
         # A name matches any path, and a tensor's any end of one, so the order matters.
-        for router in (_operation, download_routes.router, model_routes.router, job_routes.router):
-            app.include_router(router, dependencies=[Depends(admit)], responses={"default": failure})
+        for router, check in (
+            (operation_routes.router, admit),
+            (download_routes.router, admit_download),
+            (model_routes.router, admit),
+            (job_routes.router, admit),
+        ):
+            app.include_router(router, dependencies=[Depends(check)], responses={"default": failure})
         add_page(app)
         answer_errors(app)
 

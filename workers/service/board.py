@@ -1,7 +1,8 @@
 """The state of the service's jobs in memory, for those who read, follow or count them."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 
 import anyio
@@ -14,7 +15,6 @@ from workers.service.metrics import Metrics
 from workers.service.schema import Job, Problem, Status
 
 _KEPT = 1000
-_QUIET_SECONDS = 15
 _PACE_SECONDS = 0.1
 
 
@@ -40,6 +40,7 @@ class Board:
         self.metrics.queued.set_function(lambda: self._count("queued"))
         self.metrics.running.set_function(lambda: self._count("running"))
         self._is_closing = False
+        self._waits: set[anyio.CancelScope] = set()
         self._finished: list[str] = []
         self._phases: dict[str, tuple[str, float]] = {}
         self._changed = anyio.Event()
@@ -98,17 +99,31 @@ class Board:
         if self._is_closing:
             raise IngestError(Code.UNAVAILABLE, "the service is shutting down")
 
+    @contextmanager
+    def while_open(self) -> Iterator[None]:
+        """A wait that closing ends with the error of `check_open`."""
+        self.check_open()
+        with anyio.CancelScope() as scope:
+            self._waits.add(scope)
+            try:
+                yield
+            finally:
+                self._waits.remove(scope)
+        self.check_open()
+
     def close(self) -> None:
-        """End all following."""
+        """End all following and waiting."""
         self._is_closing = True
+        for scope in self._waits:
+            scope.cancel()
         self._wake()
 
     def _wake(self) -> None:
         self._changed.set()
         self._changed = anyio.Event()
 
-    async def follow(self, only: str | None = None) -> AsyncIterator[list[Job]]:
-        """All jobs, and then those that change; or one until it ends. An empty list is a sign of life.
+    async def follow(self, only: str | None = None) -> AsyncIterator[Job]:
+        """All jobs, and then those that change; or one until it ends.
 
         A slow reader skips states, so nothing piles up for it.
         """
@@ -119,9 +134,9 @@ class Board:
             news = [self.jobs[identity] for identity in followed if self._revisions[identity] > seen]
             is_over = only is not None and all(self.jobs[identity].finished for identity in followed)
             seen = self._revision
-            yield news
+            for job in news:
+                yield job
             if is_over:
                 return
             await anyio.sleep(_PACE_SECONDS)
-            with anyio.move_on_after(_QUIET_SECONDS):
-                await changed.wait()
+            await changed.wait()

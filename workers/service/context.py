@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import Depends, Request
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from ingest.errors import Code, IngestError
 from ingest.registry import Registry
@@ -12,8 +11,6 @@ from workers.config import Settings
 from workers.service.board import Board
 from workers.service.jobs import Jobs
 from workers.service.readers import Readers
-
-_bearer = HTTPBearer(auto_error=False, description="The service's token, if it has one.")
 
 
 @dataclass(frozen=True)
@@ -25,12 +22,6 @@ class Parts:
     board: Board
     jobs: Jobs
     readers: Readers
-
-
-async def admit(
-    request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
-) -> None:
-    request.app.state.guard.check(request, given.credentials if given else None)
 
 
 async def _parts(request: Request) -> Parts:

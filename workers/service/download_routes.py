@@ -1,26 +1,31 @@
 """The routes that stream a version's content."""
 
+import logging
 import re
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Annotated, Literal
 from urllib.parse import quote
 
-from anyio import to_thread
+from anyio import fail_after, to_thread
 from fastapi import APIRouter, Depends, Header, HTTPException, Response
 from fastapi.responses import StreamingResponse
 from starlette.concurrency import iterate_in_threadpool
+from starlette.types import Message, Send
 
+from ingest.errors import IngestError
 from ingest.ir.data import Buffer
 from ingest.store.arrays import Store
 from ingest.store.reading import StoredData
 from workers.service import downloads, reading
-from workers.service.context import Running
-from workers.service.downloads import BYTES, CHUNK_BYTES, TAR, Label, evenly
-from workers.service.messages import streams
+from workers.service.context import Parts, Running
+from workers.service.description import streams
+from workers.service.downloads import BYTES, CHUNK_BYTES, TAR, Download, Label, evenly
 from workers.service.model_routes import VERSION, Opened, Pinned
 from workers.service.schema import Form
+
+log = logging.getLogger("workers")
 
 router = APIRouter(tags=["downloads"])
 
@@ -35,7 +40,23 @@ async def _stack() -> AsyncIterator[AsyncExitStack]:
 _UntilSent = Annotated[AsyncExitStack, Depends(_stack)]
 
 
-async def _attachment(name: str, label: Label, chunks: AsyncIterator[bytes]) -> StreamingResponse:
+class _Attachment(StreamingResponse):
+    stall_seconds: float | None = None
+
+    async def stream_response(self, send: Send) -> None:
+        async def send_in_time(message: Message) -> None:
+            with fail_after(self.stall_seconds):
+                await send(message)
+
+        try:
+            await super().stream_response(send_in_time)
+        except TimeoutError:
+            log.warning("a download stalled (service.stall_seconds)")
+        except IngestError as error:
+            log.error(error.message, extra={"code": str(error.code)})
+
+
+async def _attachment(name: str, label: Label, chunks: AsyncIterator[bytes]) -> _Attachment:
     """Damage in the first chunk is answered as an error. Later, it cuts the body short of its length."""
     first = await anext(chunks, b"")
 
@@ -44,12 +65,20 @@ async def _attachment(name: str, label: Label, chunks: AsyncIterator[bytes]) -> 
         async for chunk in chunks:
             yield chunk
 
-    file = quote(name.replace("/", "_") + label.suffix, safe="")
-    headers = {
-        "Content-Length": str(label.size),
-        "Content-Disposition": f"attachment; filename*=UTF-8''{file}",
-    }
-    return StreamingResponse(body(), headers=headers, media_type=label.media_type)
+    file = name.replace("/", "_") + label.suffix
+    names = (
+        f"filename=\"{quote(file, safe='@')}\"; filename*=UTF-8''{quote(file)}"  # curl reads only the first
+    )
+    headers = {"Content-Length": str(label.size), "Content-Disposition": f"attachment; {names}"}
+    return _Attachment(body(), headers=headers, media_type=label.media_type)
+
+
+async def _from_reader(
+    name: str, task: Callable[[], Download], parts: Parts, stack: AsyncExitStack
+) -> Response:
+    response = await _attachment(name, *await stack.enter_async_context(parts.readers.download(task)))
+    response.stall_seconds = parts.settings.service.stall_seconds  # since others wait for its process
+    return response
 
 
 def _wanted_range(header: str | None, size: int) -> range | None:
@@ -78,7 +107,7 @@ def _tensor_bytes(store: Store, content: str | bytes, part: range | None) -> Ite
             yield data.read(start, min(step, part.stop - start))
 
 
-@router.get(f"{VERSION}/-/tensors/{{tensor:path}}", **streams(BYTES))
+@router.get(f"{VERSION}/-/tensors/{{tensor:any_text}}", **streams(BYTES))
 async def get_tensor(
     version: Pinned, tensor: str, parts: Running, wanted: Annotated[str | None, Header(alias="Range")] = None
 ) -> Response:
@@ -98,15 +127,13 @@ async def get_tensor(
 @router.get(f"{VERSION}/-/ir", **streams("application/json"))
 async def get_ir(version: Pinned, parts: Running, stack: _UntilSent) -> Response:
     """The IR in its JSON form."""
-    download = parts.readers.download(partial(reading.ir, version))
-    return await _attachment(version.ref, *await stack.enter_async_context(download))
+    return await _from_reader(version.ref, partial(reading.ir, version), parts, stack)
 
 
 @router.get(f"{VERSION}/-/onnx", **streams(BYTES, TAR))
 async def get_export(version: Pinned, parts: Running, stack: _UntilSent, form: Form = "auto") -> Response:
     """The IR as ONNX: one file if it fits, or else a tar. `graph` leaves the weights out."""
-    download = parts.readers.download(partial(reading.export, version, form))
-    return await _attachment(version.ref, *await stack.enter_async_context(download))
+    return await _from_reader(version.ref, partial(reading.export, version, form), parts, stack)
 
 
 @router.get(f"{VERSION}/-/original", **streams(BYTES, TAR))

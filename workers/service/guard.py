@@ -4,14 +4,19 @@ import hmac
 import ipaddress
 import secrets
 import time
+from typing import Annotated
 from urllib.parse import urlsplit
 
-from fastapi import Request
+from fastapi import Depends, Request
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from ingest.errors import Code, IngestError
 from workers.config import Settings
 
 _TICKET_SECONDS = 300
+
+_scheme = HTTPBearer(auto_error=False, description="The service's token, if it has one.")
+_Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(_scheme)]
 
 
 def is_loopback(host: str) -> bool:
@@ -32,11 +37,15 @@ class Guard:
         if self._token is None:
             self._check_site(request)
         elif not (bearer and self._same(bearer.encode("latin-1"), self._token.encode())):
-            self._check_ticket(request)
+            raise IngestError(Code.UNAUTHORIZED, "send the service's token as `Authorization: Bearer TOKEN`")
 
     def ticket(self, ref: str) -> str:
-        """Lets a link or a frame, which can send no header, read one version for a few minutes."""
+        """Lets a link or a frame, which can send no header, download one version for a few minutes."""
         return self._signed(ref, str(int(time.time()) + _TICKET_SECONDS))
+
+    def honours(self, ticket: str, ref: str) -> bool:
+        expiry = ticket.partition(".")[0]
+        return self._same(ticket.encode(), self._signed(ref, expiry).encode()) and int(expiry) > time.time()
 
     def _signed(self, ref: str, expiry: str) -> str:
         return f"{expiry}.{hmac.digest(self._key, f'{expiry} {ref}'.encode(), 'sha256').hex()}"
@@ -44,13 +53,6 @@ class Guard:
     def _same(self, given: bytes, secret: bytes) -> bool:
         """Compares hashes, so that the time does not even tell the length."""
         return hmac.compare_digest(*(hmac.digest(self._key, text, "sha256") for text in (given, secret)))
-
-    def _check_ticket(self, request: Request) -> None:
-        ticket, ref = request.query_params.get("ticket", ""), request.path_params.get("ref")
-        expiry = ticket.partition(".")[0]
-        is_ours = ref and self._same(ticket.encode(), self._signed(ref, expiry).encode())
-        if not (is_ours and request.method == "GET" and int(expiry) > time.time()):
-            raise IngestError(Code.UNAUTHORIZED, "send the service's token as `Authorization: Bearer TOKEN`")
 
     def _check_site(self, request: Request) -> None:
         """Keeps out a web page of another site, also one whose name has been pointed at this machine."""
@@ -61,8 +63,17 @@ class Guard:
             name = ""
         if not is_loopback(name) and name not in self._host_names:
             remedy = "set a token, or list it in service.host_names"
-            raise IngestError(Code.FORBIDDEN, f"the service does not answer to the host {host!r}: {remedy}")
+            raise IngestError(Code.FORBIDDEN, f"the service does not answer to the host {name!r}: {remedy}")
         origin = request.headers.get("origin")
         is_foreign = origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}")
         if is_foreign or request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
             raise IngestError(Code.FORBIDDEN, "a page of another origin may not call the service")
+
+
+async def admit(request: Request, bearer: _Bearer) -> None:
+    request.app.state.guard.check(request, bearer.credentials if bearer else None)
+
+
+async def admit_download(request: Request, bearer: _Bearer, ref: str, ticket: str = "") -> None:
+    if not request.app.state.guard.honours(ticket, ref):
+        await admit(request, bearer)

@@ -5,28 +5,31 @@ from typing import Annotated
 
 import anyio
 import msgspec
-from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import StreamingResponse
+from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from ingest.errors import Code, IngestError
 from ingest.registry.names import check_name
 from workers.service import uploads
 from workers.service.context import Running
+from workers.service.description import gives
 from workers.service.downloads import BYTES, CHUNK_BYTES, TAR
-from workers.service.messages import gives, invalid, json_body, reply, streams
+from workers.service.messages import invalid, json_body, reply
+from workers.service.model_routes import VERSION
 from workers.service.schema import Job, JobPage, JobRequest, Status
 
 router = APIRouter(tags=["jobs"])
 
-_EVENTS = "text/event-stream"
 _BINARY = {"type": "string", "format": "binary"}
 _FORM = {"type": "object", "properties": {"files": {"type": "array", "items": _BINARY}}}
-_BODIES = {BYTES: _BINARY, TAR: _BINARY, uploads.GZIPPED_TAR[0]: _BINARY, uploads.MULTIPART: _FORM}
+_BODIES = {BYTES: _BINARY, TAR: _BINARY, uploads.GZIP: _BINARY, uploads.MULTIPART: _FORM}
 _UPLOAD = {"required": True, "content": {kind: {"schema": schema} for kind, schema in _BODIES.items()}}
 
 
 def _check_addressable(name: str) -> None:
     check_name(name)
+    if "\N{REPLACEMENT CHARACTER}" in name:  # which the server puts for any such bytes in a URL
+        raise IngestError(Code.INVALID_NAME, f"the name {name!r} is not UTF-8")
     if "/-/" in f"{name}/":
         raise IngestError(
             Code.INVALID_NAME, f"the name {name!r} cannot hold `/-/`, which ends a name in a URL"
@@ -37,7 +40,7 @@ def _accepted(job: Job, request: Request) -> Response:
     return reply(job, 202, {"Location": f"{request.scope.get('root_path', '')}/v1/jobs/{job.id}"})
 
 
-@router.put("/v1/models/{ref:path}", **gives(Job, 202), openapi_extra={"requestBody": _UPLOAD})
+@router.put(VERSION, **gives(Job, 202), openapi_extra={"requestBody": _UPLOAD})
 async def upload_model(
     ref: str,
     request: Request,
@@ -48,16 +51,15 @@ async def upload_model(
     _check_addressable(ref)
     settings = parts.settings.service
     uploads.check_size(int(request.headers.get("content-length", 0)), settings.upload_bytes)
-    if request.headers.get("content-encoding", "identity") != "identity":
-        raise invalid("an upload cannot have a Content-Encoding: send a gzipped tar as application/gzip")
+    if request.headers.get("content-encoding", "identity") not in ("identity", "gzip"):
+        raise invalid("an upload can have no Content-Encoding but gzip")
     body = request.stream()
 
     async def pull() -> bytes:
-        parts.board.check_open()
         chunks: list[bytes] = []
         size = 0
         while size < CHUNK_BYTES:
-            with anyio.move_on_after(settings.stall_seconds) as wait:
+            with parts.board.while_open(), anyio.move_on_after(settings.stall_seconds) as wait:
                 chunk = await anext(body, b"")
             if wait.cancelled_caught:
                 raise invalid(f"nothing came for {settings.stall_seconds:g} s (service.stall_seconds)")
@@ -94,30 +96,34 @@ async def list_jobs(
     return reply(JobPage(jobs[:limit], jobs[limit - 1].id if len(jobs) > limit else None))
 
 
-def _event_stream(batches: AsyncIterator[list[Job]]) -> Response:
-    body = (
-        b"".join(b"data: %s\n\n" % msgspec.json.encode(job) for job in jobs) or b":\n\n"
-        async for jobs in batches
-    )
-    unbuffered = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-    return StreamingResponse(body, headers=unbuffered, media_type=_EVENTS)
+def _event(job: Job) -> ServerSentEvent:
+    return ServerSentEvent(raw_data=msgspec.json.encode(job).decode())
 
 
-@router.get("/v1/jobs/events", **streams(_EVENTS))
-async def follow_jobs(parts: Running) -> Response:
+async def _find(job: str, parts: Running) -> Job:
+    return parts.board.get(job)
+
+
+_Found = Annotated[Job, Depends(_find)]
+
+
+@router.get("/v1/jobs/events", response_class=EventSourceResponse)
+async def follow_jobs(parts: Running) -> AsyncIterator[ServerSentEvent]:
     """Every job, and again whenever it changes, as server-sent events without end."""
-    return _event_stream(parts.board.follow())
+    async for job in parts.board.follow():
+        yield _event(job)
 
 
 @router.get("/v1/jobs/{job}", **gives(Job))
-async def get_job(job: str, parts: Running) -> Response:
-    return reply(parts.board.get(job))
+async def get_job(found: _Found) -> Response:
+    return reply(found)
 
 
-@router.get("/v1/jobs/{job}/events", **streams(_EVENTS))
-async def follow_job(job: str, parts: Running) -> Response:
+@router.get("/v1/jobs/{job}/events", response_class=EventSourceResponse)
+async def follow_job(found: _Found, parts: Running) -> AsyncIterator[ServerSentEvent]:
     """The job as server-sent events, whenever it changes and until it has ended."""
-    return _event_stream(parts.board.follow(parts.board.get(job).id))
+    async for job in parts.board.follow(found.id):
+        yield _event(job)
 
 
 @router.delete("/v1/jobs/{job}", **gives(Job))

@@ -1,7 +1,7 @@
-"""Requests and responses: JSON bodies, errors as statuses, and their descriptions."""
+"""Requests and responses: JSON bodies, and errors as statuses."""
 
 import logging
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -10,13 +10,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ingest.errors import Code, IngestError
-from workers.service.schema import Components, Failure, Problem
+from workers.service.schema import Failure, Problem
 
 log = logging.getLogger("workers")
 
 _T = TypeVar("_T")
-
-components = Components()
 
 _JSON_BYTES = 1 << 16
 _RETRY = {"Retry-After": "5"}
@@ -58,19 +56,6 @@ async def json_body(request: Request, kind: type[_T]) -> _T:
         return msgspec.json.decode(body, type=kind)
     except (ValueError, RecursionError) as error:
         raise invalid(f"invalid body: {error}") from None
-
-
-def gives(kind: Any, status: int = 200, *, takes: Any = None) -> dict[str, Any]:
-    """The arguments of a route that answers with `kind`, and perhaps has a JSON body."""
-    described = {"status_code": status, "responses": {status: components.content(kind)}}
-    if takes is not None:
-        described["openapi_extra"] = {"requestBody": {"required": True, **components.content(takes)}}
-    return described
-
-
-def streams(*media_types: str) -> dict[str, Any]:
-    """The arguments of a route whose answer is not JSON."""
-    return {"response_class": Response, "responses": {200: {"content": {kind: {} for kind in media_types}}}}
 
 
 def _failure(_: Request, error: Exception) -> Response:

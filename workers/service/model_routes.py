@@ -8,17 +8,26 @@ from typing import Annotated
 import msgspec
 from anyio import to_thread
 from fastapi import APIRouter, Depends, Query, Request, Response
+from starlette.convertors import PathConvertor, register_url_convertor
 
-from ingest.errors import IngestError
+from ingest.errors import Code, IngestError
 from ingest.registry import Manifest, Model, Registry
 from ingest.registry.difference import Change
 from ingest.registry.history import History, Labels
 from workers.service import reading
 from workers.service.context import Running
-from workers.service.messages import gives, invalid, json_body, reply
+from workers.service.description import gives
+from workers.service.messages import invalid, json_body, reply
 from workers.service.schema import ModelPage, Problem, Removal, Row, Sharing, Tensor, Ticket, Version
 
-VERSION = "/v1/models/{ref:path}"
+
+class _AnyText(PathConvertor):
+    regex = "(?s:.*)"  # `path` stops at a line break
+
+
+register_url_convertor("any_text", _AnyText())
+
+VERSION = "/v1/models/{ref:any_text}"
 
 router = APIRouter(tags=["models"])
 
@@ -122,7 +131,7 @@ async def get_diff(version: Pinned, base: str, parts: Running) -> Response:
 
 @router.post(f"{VERSION}/-/ticket", **gives(Ticket))
 async def make_ticket(ref: str, request: Request) -> Response:
-    """With `?ticket=`, a browser can GET this version's resources for five minutes, without the token."""
+    """With `?ticket=`, a browser can download this version for five minutes, without the token."""
     return reply(Ticket(request.app.state.guard.ticket(ref)))
 
 
@@ -147,13 +156,22 @@ async def change_tags(ref: str, request: Request, parts: Running) -> Response:
     return reply(await to_thread.run_sync(parts.registry.tag, ref, changes))
 
 
-@router.get(VERSION, **gives(Version))
+async def _refuse_resource(ref: str, request: Request) -> None:
+    """A resource that no route has taken would pass for a part of the name."""
+    _, mark, resource = ref.rpartition("/-/")
+    if mark and "@" not in resource:
+        raise IngestError(
+            Code.NOT_FOUND, f"there is no route {request.method} /-/{resource}: see /openapi.json"
+        )
+
+
+@router.get(VERSION, **gives(Version), dependencies=[Depends(_refuse_resource)])
 def get_version(model: Opened) -> Response:
     """A version's manifest. `ref` is `name`, `name@3` or `name@alias`."""
     return reply(Version(**msgspec.structs.asdict(model.manifest), aliases=model.aliases, tags=model.tags))
 
 
-@router.delete(VERSION, **gives(Removal))
+@router.delete(VERSION, **gives(Removal), dependencies=[Depends(_refuse_resource)])
 def delete_version(ref: str, parts: Running, all_versions: bool = False, force: bool = False) -> Response:
     """Remove a version for good. One with an alias takes `force`."""
     return reply(Removal(parts.registry.remove(ref, all_versions=all_versions, force=force)))

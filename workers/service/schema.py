@@ -1,7 +1,7 @@
-"""The JSON that the API takes and gives, and its part of the OpenAPI description."""
+"""The JSON that the API takes and gives."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 from msgspec import Struct
@@ -113,17 +113,3 @@ class Sharing(Struct):
     versions: int
     largest: list[Sharer]
     users: dict[str, int]
-
-
-class Components:
-    """Collects the schemas that routes refer to."""
-
-    _TEMPLATE = "#/components/schemas/{name}"
-
-    def __init__(self) -> None:
-        self.schemas: dict[str, Any] = {}
-
-    def content(self, kind: Any) -> dict[str, Any]:
-        [schema], named = msgspec.json.schema_components([kind], ref_template=self._TEMPLATE)
-        self.schemas |= named
-        return {"content": {"application/json": {"schema": schema}}}

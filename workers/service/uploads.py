@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from errno import EEXIST, EISDIR, ENAMETOOLONG, ENOTDIR
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
@@ -16,12 +17,12 @@ from python_multipart.multipart import MultipartParser, MultipartState, parse_op
 
 from ingest.errors import Code, IngestError
 from ingest.store.files import sync, writing
+from workers.service.downloads import CHUNK_BYTES, MODEL_FILE, TAR
 from workers.service.messages import invalid
 
-TAR, MULTIPART = "application/x-tar", "multipart/form-data"
-GZIPPED_TAR = ("application/gzip", "application/x-gzip")
+GZIP, MULTIPART = "application/gzip", "multipart/form-data"
 
-_CHUNK_BYTES = 1 << 20
+_GZIP_MAGIC = b"\x1f\x8b"  # no protobuf starts so
 _MOST_MEMBERS = 20_000
 _DEEPEST = 32
 
@@ -33,12 +34,13 @@ def check_size(size: int, limit: int) -> None:
 
 
 class _Stream(io.RawIOBase):
-    """A file over `pull`, which gives b"" at the end."""
+    """A file over `pull`, which gives whole chunks, and b"" at the end."""
 
     def __init__(self, pull: Callable[[], bytes], limit: int) -> None:
         self._pull = pull
         self._limit = limit
-        self._chunk = io.BytesIO()
+        self._chunk = io.BytesIO(first := pull())
+        self.start = first[: tarfile.BLOCKSIZE]
         self.count = 0
         self.headers_end: int | None = None
         """Set while tarfile reads headers, since it holds them in memory whatever size they claim."""
@@ -100,29 +102,41 @@ class _Folder:
 def receive(pull: Callable[[], bytes], content_type: str, path: Path, limit: int, wanted: str | None) -> str:
     """Returns the model's file within the new folder `path`, once all is on disk. This blocks."""
     media_type, parameters = parse_options_header(content_type)
-    kind, body, folder = media_type.decode("latin-1").lower(), _Stream(pull, limit), _Folder(path)
+    kind, folder = media_type.decode("latin-1").lower(), _Folder(path)
     with writing(path.parent):
         path.mkdir()
         try:
+            body = _Stream(pull, limit)
+            if kind == GZIP or body.start.startswith(_GZIP_MAGIC):
+                body = _Stream(partial(gzip.GzipFile(fileobj=body, mode="rb").read, CHUNK_BYTES), limit)
             if kind == MULTIPART:
                 _unpack_form(body, parameters.get(b"boundary", b""), folder)
-            elif kind == TAR:
+            elif kind == TAR or _is_tar_header(body.start):
                 _unpack_tar(body, folder, limit)
-            elif kind in GZIPPED_TAR:
-                unzipped = gzip.GzipFile(fileobj=body, mode="rb")
-                _unpack_tar(_Stream(lambda: unzipped.read(_CHUNK_BYTES), limit), folder, limit)
             else:
-                with folder.create(wanted or "model.onnx") as file:
-                    shutil.copyfileobj(body, file, _CHUNK_BYTES)
-        except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, FormParserError) as error:
-            raise invalid(f"the body is not valid {kind}: {error}") from None
+                with folder.create(wanted or MODEL_FILE) as file:
+                    shutil.copyfileobj(body, file, CHUNK_BYTES)
+        except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+            raise invalid(f"the body is no valid gzip: {error}") from None
+        except tarfile.TarError as error:
+            raise invalid(f"the body is no valid tar: {error}") from None
+        except FormParserError as error:
+            raise invalid(f"the body is no valid form: {error}") from None
         model = folder.model(wanted)
         folder.make_durable()
     return str(model)
 
 
+def _is_tar_header(block: bytes) -> bool:
+    try:
+        tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
+    except tarfile.HeaderError:
+        return False
+    return True
+
+
 def _unpack_tar(body: _Stream, folder: _Folder, limit: int) -> None:
-    body.headers_end = _CHUNK_BYTES
+    body.headers_end = CHUNK_BYTES
     try:
         with tarfile.open(fileobj=body, mode="r|", bufsize=1 << 16) as archive:
             while member := archive.next():
@@ -132,15 +146,15 @@ def _unpack_tar(body: _Stream, folder: _Folder, limit: int) -> None:
                 elif member.isreg() and not member.issparse() and (content := archive.extractfile(member)):
                     check_size(member.size, limit)
                     with folder.create(member.name) as file:
-                        shutil.copyfileobj(content, file, _CHUNK_BYTES)
+                        shutil.copyfileobj(content, file, CHUNK_BYTES)
                 else:
                     raise invalid(f"the member {member.name!r} is a link, a device or a sparse file")
                 archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
-                body.headers_end = body.count + _CHUNK_BYTES
+                body.headers_end = body.count + CHUNK_BYTES
     except (ValueError, RecursionError) as error:  # from numbers in extended headers, and chains of them
         raise tarfile.ReadError(error) from None
     body.headers_end = None
-    while body.read(_CHUNK_BYTES):  # an upload counts only when all of it has come, gzip's checksum too
+    while body.read(CHUNK_BYTES):  # an upload counts only when all of it has come, gzip's checksum too
         pass
 
 
@@ -179,7 +193,7 @@ def _unpack_form(body: _Stream, boundary: bytes, folder: _Folder) -> None:
                 "on_part_end": part.close,
             },
         )
-        while chunk := body.read(_CHUNK_BYTES):
+        while chunk := body.read(CHUNK_BYTES):
             parser.write(chunk)
     if parser.state != MultipartState.END:
         raise FormParserError("it ends before its last boundary")

@@ -43,8 +43,10 @@ export async function ticketed(ref, resource, query = {}) {
 }
 
 // Gives batches of changed jobs. EventSource can send no token either.
-export async function* jobEvents() {
-  const reader = (await request("v1/jobs/events")).body.pipeThrough(new TextDecoderStream()).getReader();
+export async function* jobEvents(signal) {
+  const response = await request("v1/jobs/events", { signal });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  yield []; // connected
   let rest = "";
   for (let part = await reader.read(); !part.done; part = await reader.read()) {
     const events = (rest + part.value).split("\n\n");
@@ -54,13 +56,12 @@ export async function* jobEvents() {
 }
 
 // fetch reports no progress of a request's body.
-export function upload(name, body, type, onProgress) {
+export function upload(name, body, onProgress) {
   return new Promise((resolve, reject) => {
     const sending = Object.assign(new XMLHttpRequest(), { responseType: "json" });
     const fail = () => reject(sending.response?.error ?? { message: "The upload broke off." });
     sending.open("PUT", modelUrl(name));
-    const headers = { ...credentials(), ...(type && { "Content-Type": type }) };
-    for (const header of Object.entries(headers)) sending.setRequestHeader(...header);
+    for (const header of Object.entries(credentials())) sending.setRequestHeader(...header);
     sending.upload.onprogress = (event) => onProgress(event.loaded / event.total);
     sending.onload = () => (sending.status === 202 ? resolve() : fail());
     sending.onerror = fail;

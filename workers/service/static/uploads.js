@@ -4,24 +4,22 @@ import { upload } from "./api.js";
 import { byId, el, problem } from "./dom.js";
 import { jobItem } from "./jobs.js";
 
-const MODEL = /\.(onnx|tar|tar\.gz|tgz)$/i;
+const MODEL = /\.(onnx|onnx\.gz|tar|tar\.gz|tgz)$/i;
 let queue = Promise.resolve();
 
 function bodyOf(model, dataFiles) {
-  if (/\.tar$/i.test(model.name)) return [model, "application/x-tar"];
-  if (/gz$/i.test(model.name)) return [model, "application/gzip"];
-  if (!dataFiles.length) return [model, "application/octet-stream"];
+  if (!dataFiles.length || !/\.onnx$/i.test(model.name)) return model;
   const form = new FormData();
   for (const file of [model, ...dataFiles]) form.append("files", file);
-  return [form, null];
+  return form;
 }
 
 // One after the other, since a browser has only a few connections.
-function send(name, body, type) {
+function send(name, body) {
   const progress = el("progress", { value: 0 });
   const item = byId("uploads").appendChild(jobItem(name, "uploading", progress));
   queue = queue
-    .then(() => upload(name, body, type, (share) => (progress.value = share)))
+    .then(() => upload(name, body, (share) => (progress.value = share)))
     .then(
       () => item.remove(),
       (error) => {
@@ -43,7 +41,7 @@ function take(files) {
       (file) => !models.includes(file) && (belongs(file, model) || !models.some((m) => belongs(file, m))),
     );
     const own = model.name.replace(MODEL, "").replaceAll("@", "_");
-    send(given ? (models.length > 1 ? `${given}/${own}` : given) : own, ...bodyOf(model, data));
+    send(given ? (models.length > 1 ? `${given}/${own}` : given) : own, bodyOf(model, data));
   }
   byId("name").value = byId("files").value = "";
 }

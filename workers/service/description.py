@@ -1,0 +1,33 @@
+"""The OpenAPI description. FastAPI knows no msgspec types, so their schemas are collected here."""
+
+from typing import Any
+
+import msgspec
+from fastapi import Request, Response
+
+_schemas: dict[str, Any] = {}
+
+
+def json_content(kind: Any) -> dict[str, Any]:
+    [schema], named = msgspec.json.schema_components([kind], ref_template="#/components/schemas/{name}")
+    _schemas.update(named)
+    return {"content": {"application/json": {"schema": schema}}}
+
+
+def gives(kind: Any, status: int = 200, *, takes: Any = None) -> dict[str, Any]:
+    """The arguments of a route that answers with `kind`, and perhaps has a JSON body."""
+    described = {"status_code": status, "responses": {status: json_content(kind)}}
+    if takes is not None:
+        described["openapi_extra"] = {"requestBody": {"required": True, **json_content(takes)}}
+    return described
+
+
+def streams(*media_types: str) -> dict[str, Any]:
+    """The arguments of a route whose answer is not JSON."""
+    return {"response_class": Response, "responses": {200: {"content": {kind: {} for kind in media_types}}}}
+
+
+def describe(request: Request) -> dict[str, Any]:
+    described = request.app.openapi()
+    servers = [{"url": request.scope.get("root_path") or "/"}]
+    return {**described, "servers": servers, "components": {**described["components"], "schemas": _schemas}}
