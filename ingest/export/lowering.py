@@ -23,20 +23,34 @@ class Lowered(msgspec.Struct):
     """The node's attributes and inputs, unless it is replaced."""
 
 
-def written_nodes(graph: Graph) -> list[Node]:
-    """The nodes of `graph`, but for those that all their users look through."""
-    bypasses = Counter(
-        value
-        for node in graph.nodes
-        if isinstance(node.op, ops.Op)
-        for value in node.op.looks_through(node.inputs)
-    )
-    needless = {
-        value.producer
-        for value, count in bypasses.items()
-        if count == sum(value.users.values()) and not value.is_output
-    }
-    return [node for node in graph.nodes if node not in needless]
+def unwritten(graph: Graph) -> set[Value]:
+    """The values that are needed only for what their users look through."""
+    bypasses: Counter[Value] = Counter()
+    needless: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if needless and needless.issuperset(node.outputs):
+            skipped = node.inputs
+        elif isinstance(node.op, ops.Op) and (skipped := node.op.looks_through(node.inputs)):
+            bypasses.subtract(value.producer.inputs[0] for value in skipped if value.producer)
+        else:
+            continue
+        bypasses.update(skipped)
+        for value in skipped:
+            if bypasses[value] == sum(value.users.values()) and not value.is_output:
+                needless.add(value)
+    return needless
+
+
+def _stand_in(value: Value, through: list[Value], aliases: dict[Value, Value]) -> Value:
+    inner = value if value is OMITTED else stand_in(value, value.name)
+    aliases[inner] = value
+    if value.producer is not None and value in through:
+        Node(
+            value.producer.op,
+            [_stand_in(source, through, aliases) for source in value.producer.inputs],
+            [inner],
+        )
+    return inner
 
 
 class Lowering:
@@ -54,13 +68,9 @@ class Lowering:
         )
         if type(op).lower is ops.Op.lower and not cannot_run:
             return None
-        inputs = [value if value is OMITTED else stand_in(value, value.name) for value in node.inputs]
-        aliases = dict(zip(inputs, node.inputs, strict=True))
-        for value, inner in zip(node.inputs, inputs, strict=True):
-            if value.producer is not None and value in op.looks_through(node.inputs):
-                sources = {stand_in(source, source.name): source for source in value.producer.inputs}
-                Node(value.producer.op, [*sources], [inner])
-                aliases |= sources
+        aliases: dict[Value, Value] = {}
+        through = op.looks_through(node.inputs)
+        inputs = [_stand_in(value, through, aliases) for value in node.inputs]
         builder.hint, builder.nodes = next((value.name for value in node.outputs if value.name), ""), []
         if cannot_run:
             inputs = [self._without_shape(value) for value in inputs]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from ingest.export.lowering import Lowering, written_nodes
+from ingest.export.lowering import Lowering, unwritten
 from ingest.export.rope import Rope
 from ingest.export.types import TypeWriter
 from ingest.export.versions import LOWEST_OPSET, NodeForm, lowest_ir_version, lowest_opsets
@@ -77,9 +77,11 @@ class _Writer:
         for value in (*graph.inputs, *graph.outputs, *graph.values()):  # outer and public names come first
             self._name(value)
         rope = Rope(GraphProto(name=graph.name or "graph", doc_string=graph.doc or None).SerializeToString())
-        for node in written_nodes(graph):
-            self._node(rope, node, bool(graph.fault))
-        for value in (*graph.inputs, *graph.constants):
+        needless = unwritten(graph)
+        for node in graph.nodes:
+            if not needless or not needless.issuperset(node.outputs):
+                self._node(rope, node, bool(graph.fault))
+        for value in (*graph.inputs, *(value for value in graph.constants if value not in needless)):
             self._initializer(rope, value)
         for number, values in (
             (GraphProto.INPUT_FIELD_NUMBER, graph.inputs),

@@ -18,7 +18,6 @@ from ingest.ops.rules import broadcast_shapes, common_dtype, require_kind
 __all__ = ["Add", "Div", "Max", "Mean", "Min", "Mod", "Mul", "Pow", "Sub", "Sum"]
 
 _FLOAT64_INTEGERS = 1 << 53
-_NEAR_OVERFLOW = 1 << 48
 _LARGEST_POWER = 4
 
 
@@ -59,36 +58,41 @@ class Binary(Pointwise):
                 node.set_input(1, legacy.aligned_at(node, axis))
 
 
-def _unless_wrapped(result: Dim) -> Dim | None:
-    """Sizes are taken to fit, but not once they are combined with a number near the limit of int64."""
-    return None if dims.largest_coefficient(result) >= _NEAR_OVERFLOW else result
+class _Wrapping(Binary):
+    def entry(self, dtype: DType, a: Element, b: Element) -> Element:
+        result = super().entry(dtype, a, b)
+        return (
+            None
+            if dtype.is_integer and isinstance(result, Expr) and entries.may_wrap(result, dtype)
+            else result
+        )
 
 
-class Add(Binary):
+class Add(_Wrapping):
     function = np.add
 
     def on_integers(self, a: Dim, b: Dim) -> Dim | None:
-        return _unless_wrapped(a + b)
+        return a + b
 
     def on_floats(self, a: Element, b: Element) -> Element:
         return entries.aligned(operator.add, a, b)
 
 
-class Sub(Binary):
+class Sub(_Wrapping):
     function = np.subtract
 
     def on_integers(self, a: Dim, b: Dim) -> Dim | None:
-        return _unless_wrapped(a - b)
+        return a - b
 
     def on_floats(self, a: Element, b: Element) -> Element:
         return entries.aligned(operator.sub, a, b)
 
 
-class Mul(Binary):
+class Mul(_Wrapping):
     function = np.multiply
 
     def on_integers(self, a: Dim, b: Dim) -> Dim | None:
-        return _unless_wrapped(a * b)
+        return a * b
 
     def on_floats(self, a: Element, b: Element) -> Element:
         return entries.float_product(a, b)

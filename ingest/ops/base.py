@@ -198,7 +198,10 @@ class Op(Operator):
         return None
 
     def looks_through(self, inputs: Sequence[Value]) -> list[Value]:
-        """The inputs that `lower` sees the producer of, and does not use. An export may leave those out."""
+        """The values that `lower` sees the producer of, and in whose place it uses that node's first input.
+
+        Each is an input, or such a first input. An export leaves out what only they need.
+        """
         return []
 
 

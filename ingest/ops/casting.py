@@ -49,6 +49,8 @@ class Cast(_Conversion, Pointwise):
         digits = _EXACT_DIGITS.get(self.to, self.to.bits - 1)
         if max(numerator.low, -numerator.high) >= 1 << digits:
             return None
+        if entries.may_wrap(numerator, self.to):
+            return None
         return entries.rounded(x, dims.truncate_divide) if self.to.is_integer else x
 
     @classmethod

@@ -13,7 +13,7 @@ from ingest.ops.elementwise import IsNaN, Not
 from ingest.ops.linalg import MatMul
 from ingest.ops.logic import Where
 from ingest.ops.normalization import Softmax
-from ingest.ops.reshaping import Transpose
+from ingest.ops.reshaping import Expand, Squeeze, Transpose, Unsqueeze
 
 __all__ = ["CoalescedAttention"]
 
@@ -44,8 +44,9 @@ class CoalescedAttention(Attention):
     """Whether a row that is masked with -inf throughout gives zeros, as in Attention, and not NaN."""
 
     def looks_through(self, inputs: Sequence[Value]) -> list[Value]:
-        pairs = zip(inputs[1::2], (Transpose, Not), strict=False)
-        return [value for value, kind in pairs if value.producer and isinstance(value.producer.op, kind)]
+        q, k, _, *mask = inputs
+        turned = [k] if k.producer and isinstance(k.producer.op, Transpose) else []
+        return turned + (_mask_trail(mask[0], q.rank)[0][:-1] if mask else [])
 
     def lower(self, node: Draft) -> Sequence[Value]:
         emit, (q, k, v, *mask) = node.emit, node.inputs
@@ -76,10 +77,26 @@ def _turned(emit: Emitter, k: Value) -> Value:
     return k if perm == tuple(sorted(perm)) else emit.add(Transpose(perm=perm), k)
 
 
-def _masked(emit: Emitter, scores: Value, mask: Value) -> Value:
+def _mask_trail(mask: Value, rank: int | None) -> tuple[list[Value], bool]:
+    """The mask's forms, back to the first that broadcasts to the scores, and whether that one is negated."""
+    trail = [mask]
+    for kind in (Unsqueeze, Expand, Not):
+        node, shape = trail[-1].producer, trail[-1].shape or ()
+        if node is None or not isinstance(node.op, kind) or (before := node.inputs[0].shape) is None:
+            continue
+        if kind is Not:
+            return [*trail, node.inputs[0]], True
+        adds_heads = rank == 3 and len(shape) == 4 and before == shape[:1] + shape[2:]
+        if adds_heads if kind is Unsqueeze else before[:-1] == shape[:-1]:
+            trail.append(node.inputs[0])
+    return trail, False
+
+
+def _masked(emit: Emitter, scores: Value, given: Value) -> Value:
+    (*_, mask), is_negated = _mask_trail(given, scores.rank)
+    if (scores.rank, mask.rank) == (3, 4):
+        mask = emit.add(Squeeze(), mask, emit.constant([1], DType.INT64))
     if mask.dtype is not DType.BOOL:
         return emit.add(Add(), scores, mask)
     never = emit.constant(-math.inf, scores.dtype)
-    if mask.producer is not None:
-        return emit.add(Where(), mask.producer.inputs[0], never, scores)
-    return emit.add(Where(), mask, scores, never)
+    return emit.add(Where(), mask, never, scores) if is_negated else emit.add(Where(), mask, scores, never)

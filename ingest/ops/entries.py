@@ -7,13 +7,19 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
-from ingest.ir import Dim, Expr, dims
+from ingest.ir import Dim, DType, Expr, dims
 from ingest.ir.types import Element, Ratio
 
 Fraction: TypeAlias = tuple[Dim, int]
 
 _FLOAT32_INTEGERS = 1 << 24
 _SHORT = 1 << 8  # bounds the odd part of a factor, and the denominator of a sum
+_NEAR_OVERFLOW = {32: 1 << 24, 64: 1 << 48}
+
+
+def may_wrap(dim: Dim, dtype: DType) -> bool:
+    """Sizes are taken to fit an integer type, but not once they meet a number near its limit."""
+    return dims.largest_coefficient(dim) >= _NEAR_OVERFLOW[max(dtype.bits, 32)]
 
 
 def exact(entry: Element) -> Fraction | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from ingest.ir import DType, Value
+from ingest.ir import Value
 from ingest.ops.arithmetic import Add
 from ingest.ops.base import Draft, Op, Tensor
 from ingest.ops.linalg import Gemm, MatMul, product_shape, swapped
@@ -12,7 +12,6 @@ from ingest.ops.rules import common_dtype, shaped
 
 __all__ = ["Linear"]
 
-_GEMM_DTYPES = (DType.FLOAT16, DType.FLOAT32, DType.FLOAT64)  # those with a kernel in onnxruntime
 _GEMM_OF_ANY_RANK = 29
 
 
@@ -32,7 +31,7 @@ class Linear(Op):
         emit, (x, weight, *bias) = node.emit, node.inputs
         is_turned = self.layout == "out_in"
         fits_gemm = x.rank == 2 or (x.rank is not None and node.opset >= _GEMM_OF_ANY_RANK)
-        if fits_gemm and weight.dtype in _GEMM_DTYPES and (bias or is_turned):
+        if fits_gemm and weight.dtype.is_float and (bias or is_turned):  # onnxruntime has no integer Gemm
             return [emit.add(Gemm(transB=is_turned), *node.inputs)]
         product = emit.add(MatMul(), x, emit.add(Transpose(perm=(1, 0)), weight) if is_turned else weight)
         return [emit.add(Add(), product, *bias) if bias else product]

@@ -74,9 +74,17 @@ def _maskings(logits: Value) -> Iterator[tuple[Value, Value, bool]]:
         yield logits, OMITTED, False
 
 
-def _fits_mask(mask: Shape | None, scores: Shape) -> bool:
-    """Attention pads a short last dim, and aligns the others with batch, heads and queries."""
-    return bool(mask and mask[-1] == scores[-1] and (len(scores) == 4 or mask[:-2] in ((), (1,))))
+def _aligned(mask: Value, scores: Shape, v: Value, editor: Editor) -> Value | None:
+    """`mask` as Attention reads it, which pads a short last dim and puts the heads after the batch."""
+    builder, keys = editor.builder, scores[-1:]
+    if (mask.shape or ())[-1:] != keys:
+        # The product with V leaves the mask no other lengths than the keys' and 1.
+        if (v.shape or ())[-2:-1] != keys:
+            return None
+        mask = builder.add(ops.Expand(), mask, builder.add(ops.Shape(start=-2, end=-1), v))
+    if len(scores) == 3 and (mask.shape or ())[:-2] not in ((), (1,)):
+        mask = builder.add(ops.Unsqueeze(), mask, editor.vector([1]))
+    return mask
 
 
 def _fits_heads(q: Shape | None, turned_k: Shape | None, v: Shape | None) -> bool:
@@ -116,7 +124,7 @@ def attention(op: ops.MatMul, node: Node, editor: Editor) -> Outcome:
     for scores, mask, is_inverse in _maskings(logits):
         match = _Match([*outer.nodes, *([] if mask is OMITTED else filter(None, [logits.producer]))])
         product = match.through(match.unscaled(scores, "s*", "s/"), ops.MatMul)
-        if product is None or scores.shape != logits.shape:
+        if product is None or not scores.shape or scores.shape[:-1] != logits.shape[:-1]:
             continue
         turned, q = (
             match.unscaled(product.inputs[1], "k*", "k/"),
@@ -124,15 +132,16 @@ def attention(op: ops.MatMul, node: Node, editor: Editor) -> Outcome:
         )
         if not _fits_heads(q.shape, turned.shape, v.shape):
             continue
-        if mask is not OMITTED and not _fits_mask(mask.shape, logits.shape):
-            continue
         k = _key(turned, match, editor)
         coalesced = _operator(match, len(logits.shape), precision, probabilities is not weights)
-        if k is None or coalesced is None:
+        if k is None or coalesced is None or any(value.producer in match.nodes for value in (q, v, mask)):
             return None
-        inputs = [q, k, v, editor.builder.add(ops.Not(), mask) if is_inverse else mask]
-        is_apart = not any(value.producer in match.nodes for value in (q, v, mask))
-        return Instead(coalesced, inputs[: 3 + (mask is not OMITTED)], match.nodes) if is_apart else None
+        if mask is OMITTED:
+            return Instead(coalesced, [q, k, v], match.nodes)
+        aligned = _aligned(
+            editor.builder.add(ops.Not(), mask) if is_inverse else mask, scores.shape, v, editor
+        )
+        return aligned and Instead(coalesced, [q, k, v, aligned], match.nodes)
     return None
 
 

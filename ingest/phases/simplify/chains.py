@@ -17,6 +17,7 @@ _Cuts: TypeAlias = dict[int, tuple[int, int, int]]
 """The start, end and step on each axis."""
 
 _TO_THE_END = (1 << 31) - 1  # runtimes read this end, and the largest int64, as "all the way"
+_DIGITS = {DType.BFLOAT16: 8, DType.FLOAT16: 11, DType.FLOAT32: 24, DType.FLOAT64: 53}
 _MOST_PARTS = 32  # each merge copies the list of parts
 
 
@@ -33,7 +34,7 @@ def transposes(op: ops.Transpose, node: Node, editor: Editor) -> Outcome:
 def _holds(wide: DType, narrow: DType) -> bool:
     """Whether every value of `narrow` is one of `wide`."""
     if narrow.is_integer and wide.is_float:
-        return bool(narrow.bits <= np.finfo(wide.numpy).nmant + 1)
+        return narrow.bits <= _DIGITS[wide]
     return np.can_cast(narrow.numpy, wide.numpy)
 
 

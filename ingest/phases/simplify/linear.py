@@ -5,7 +5,7 @@ from __future__ import annotations
 from ingest import ops
 from ingest.ir import OMITTED, Node, Value
 from ingest.phases.simplify.editor import Editor
-from ingest.phases.simplify.matching import FLOATS, either_way, has_one_use, made_by
+from ingest.phases.simplify.matching import either_way, has_one_use, made_by
 from ingest.phases.simplify.rule import Instead, Outcome, Rule, Stage
 
 _IN_OUT, _OUT_IN = ops.Linear(layout="in_out"), ops.Linear(layout="out_in")
@@ -15,20 +15,28 @@ def _is_weight(value: Value) -> bool:
     return value.data is not None and len(value.data.shape) == 2 and 0 not in value.data.shape
 
 
-def _is_bias(value: Value, op: ops.Op, weight: Value) -> bool:
+def _is_bias(value: Value, op: ops.Op, weight: Value, leading: tuple[int, ...] = ()) -> bool:
     features = weight.shape and weight.shape[0 if op is _OUT_IN else 1]
-    return value.is_constant and value.shape == (features,)
+    return value.is_constant and value.shape == (*leading, features)
+
+
+def _plain_gemm(op: ops.Gemm, node: Node, editor: Editor) -> Instead | None:
+    x, weight, bias = node.inputs[0], node.inputs[1], node.input(2)
+    if op.alpha != 1 or op.transA or x.rank is None or not weight.dtype.is_float or not _is_weight(weight):
+        return None
+    linear = _OUT_IN if op.transB else _IN_OUT
+    if bias is OMITTED or (op.beta == 1 and _is_bias(bias, linear, weight)):
+        return Instead(linear, node.inputs)
+    if op.beta == 1 and bias.data is not None and _is_bias(bias, linear, weight, leading=(1,)):
+        return Instead(linear, [x, weight, editor.builder.constant(bias.data.reshaped(bias.data.shape[1:]))])
+    return None
 
 
 def as_linear(op: object, node: Node, editor: Editor) -> Instead | None:
     """MatMul(x, W), MatMul(x, Transpose(W)) and a Gemm that does no more, for a constant W."""
-    x, weight, bias = node.inputs[0], node.inputs[1], node.input(2)
     if isinstance(op, ops.Gemm):
-        linear = _OUT_IN if op.transB else _IN_OUT
-        is_plain = op.alpha == 1 and not op.transA and x.rank is not None and weight.dtype in FLOATS
-        has_bias = op.beta == 1 and _is_weight(weight) and _is_bias(bias, linear, weight)
-        fits = is_plain and _is_weight(weight) and (bias is OMITTED or has_bias)
-        return Instead(linear, node.inputs) if fits else None
+        return _plain_gemm(op, node, editor)
+    x, weight = node.inputs
     if _is_weight(weight):
         return Instead(_IN_OUT, node.inputs)
     turn = weight.producer

@@ -9,8 +9,8 @@ from ingest.ir import DType, Node, Value
 
 _MOST_COMPARED_BYTES = 64 << 10
 
-FLOATS = frozenset({DType.FLOAT16, DType.FLOAT32, DType.FLOAT64})
-"""The float types that runtimes and NumPy both compute in."""
+FLOATS = frozenset({DType.BFLOAT16, DType.FLOAT16, DType.FLOAT32, DType.FLOAT64})
+"""The float types that runtimes compute in. The narrower ones only store."""
 
 
 def made_by(value: Value, kinds: type | tuple[type, ...]) -> Node | None:
@@ -44,7 +44,7 @@ def ints(value: Value) -> tuple[int, ...] | None:
 
 
 def is_number(dtype: DType) -> bool:
-    """Whether this is a boolean, integer or float type of plain NumPy."""
+    """Whether this is a boolean, integer or float type that runtimes compute in."""
     return dtype in FLOATS or dtype is DType.BOOL or (dtype.is_integer and dtype.is_native)
 
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from ingest import ops
 from ingest.ir import Node, Value
+from ingest.ops.movement import Movement
 from ingest.ops.rules import broadcast_shapes
 from ingest.phases.simplify.editor import Editor
 from ingest.phases.simplify.matching import either_way, filling, keeps_shape, made_by
+from ingest.phases.simplify.no_ops import VIEWS
 from ingest.phases.simplify.rule import Instead, Outcome, Rule
 
 _NEUTRAL_ON_EITHER_SIDE: dict[type, int] = {
@@ -19,7 +21,12 @@ _NEUTRAL_ON_EITHER_SIDE: dict[type, int] = {
     ops.BitwiseXor: 0,
 }
 _NEUTRAL: dict[type, int] = {**_NEUTRAL_ON_EITHER_SIDE, ops.Sub: 0, ops.Div: 1, ops.Pow: 1, ops.BitShift: 0}
-_SEES_SIGN_OF_ZERO = (ops.Div, ops.Reciprocal, ops.BitCast)
+_SEES_SIGN_OF_ZERO = (ops.Div, ops.Reciprocal, ops.Pow, ops.BitCast)
+_KEEPS_SIGN_OF_ZERO = (
+    *(Movement, *VIEWS, ops.Concat, ops.Identity, ops.Where, ops.Cast, ops.CastLike),
+    *(ops.Mul, ops.Neg, ops.Sqrt),
+)
+_MOST_FOLLOWED_USERS = 32
 _ROUNDING = (ops.Floor, ops.Ceil, ops.Round)
 _BROADCASTING = (
     *(ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Min, ops.Max, ops.Where),
@@ -46,11 +53,28 @@ def neutral_operand(op: ops.Op, node: Node, editor: Editor) -> Value | None:
     return None if _may_unsign_zero(op, node) else _beside_neutral(op, node)
 
 
+def _sign_of_zero_may_show(value: Value) -> bool:
+    """Whether a user nearby, or a subgraph, could turn the sign of a zero into more than that."""
+    values, followed = [value], 0
+    while values:
+        for user in values.pop().users:
+            followed += 1
+            if (
+                followed > _MOST_FOLLOWED_USERS
+                or user.op.subgraphs()
+                or isinstance(user.op, _SEES_SIGN_OF_ZERO)
+            ):
+                return True
+            if isinstance(user.op, _KEEPS_SIGN_OF_ZERO):
+                values += user.outputs
+    return False
+
+
 def float_zero(op: ops.Op, node: Node, editor: Editor) -> Value | None:
     """x + 0.0 = x - 0.0 = x, but for the sign of a zero. It stays for a user that could tell."""
     if not _may_unsign_zero(op, node) or (x := _beside_neutral(op, node)) is None:
         return None
-    return None if any(isinstance(user.op, _SEES_SIGN_OF_ZERO) for user in node.outputs[0].users) else x
+    return None if _sign_of_zero_may_show(node.outputs[0]) else x
 
 
 def settled_choice(op: ops.Where, node: Node, editor: Editor) -> Outcome:

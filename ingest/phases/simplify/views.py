@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 
 from ingest import ops
-from ingest.ir import Expr, Node, Shape, Value, dims
+from ingest.ir import DType, Expr, Node, Shape, Value, dims
 from ingest.phases.simplify.editor import Editor
 from ingest.phases.simplify.matching import ints, keeps_shape, made_by
 from ingest.phases.simplify.no_ops import VIEWS
@@ -81,17 +81,25 @@ def _is_view(node: Node) -> bool:
     return order == sorted(order)
 
 
+def _has_every_view(dtype: DType) -> bool:
+    """For floats of 8 bits and packed types, onnxruntime has some of these operators and not others."""
+    return dtype.is_native or dtype is DType.BFLOAT16
+
+
 def _from(x: Value, node: Node, editor: Editor) -> Outcome:
     """One view of `x` with the shape of the node's result."""
     source, shape = x.shape, node.outputs[0].shape
-    if source is not None and shape is not None:
-        if source == shape:
-            return x
+    if source is not None and source == shape:
+        return x
+    if not _has_every_view(x.dtype):
+        if not isinstance(node.op, ops.Reshape):
+            return None
+    elif source is not None and shape is not None:
         if axes := _added_ones(source, shape):
             return Instead(ops.Unsqueeze(), [x, editor.vector(axes)])
         if axes := _added_ones(shape, source):
             return Instead(ops.Squeeze(), [x, editor.vector(axes)])
-        if x.dtype.is_native and (perm := _moved_ones(source, shape)):
+        if perm := _moved_ones(source, shape):
             return Instead(ops.Transpose(perm=perm), [x])
     if (reshape := _as_reshape(x, node, editor)) is not None:
         return reshape
@@ -111,9 +119,34 @@ def _has_no_zero(target: Value) -> bool:
 def view_of_view(op: ops.Op, node: Node, editor: Editor) -> Outcome:
     """Only the last of two views matters. A Transpose that moves nothing but dims of 1 is a view."""
     inner = made_by(node.inputs[0], (*VIEWS, ops.Transpose))
-    if inner is None or not _is_view(inner) or not _is_view(node):
+    if inner is None or not _is_view(node):
         return None
-    return _from(inner.inputs[0], node, editor)
+    return _from(inner.inputs[0], node, editor) if _is_view(inner) else _regrouped_transpose(inner, node)
+
+
+def _runs(source: Shape, merged: Shape) -> list[range] | None:
+    """The run of axes of `source` that each dim of `merged` is the product of."""
+    runs, end = [], 0
+    for size in merged:
+        start = end
+        while dims.product(source[start:end]) != size:
+            if (end := end + 1) > len(source):
+                return None
+        runs.append(range(start, end))
+    return runs if end == len(source) else None
+
+
+def _regrouped_transpose(turn: Node, node: Node) -> Instead | None:
+    """A view that merges dims or adds dims of 1, a Transpose, and a view that undoes it are one Transpose."""
+    view, merged = made_by(turn.inputs[0], VIEWS), turn.inputs[0].shape
+    if view is None or merged is None or not isinstance(turn.op, ops.Transpose):
+        return None
+    x, shape = view.inputs[0], node.outputs[0].shape
+    if x.shape is None or shape is None or len(shape) != x.rank or (runs := _runs(x.shape, merged)) is None:
+        return None
+    perm = tuple(axis for index in turn.op.perm or reversed(range(len(runs))) for axis in runs[index])
+    is_undone = tuple(x.shape[axis] for axis in perm) == shape
+    return Instead(ops.Transpose(perm=perm), [x], absorbs=[turn]) if is_undone else None
 
 
 def transpose_of_ones(op: ops.Transpose, node: Node, editor: Editor) -> Value | None:
@@ -124,7 +157,7 @@ def transpose_of_ones(op: ops.Transpose, node: Node, editor: Editor) -> Value | 
 def reshape_as_transpose(op: ops.Reshape, node: Node, editor: Editor) -> Outcome:
     """A Reshape that only moves dims of 1 is a Transpose, which needs no target and merges with others."""
     x, shape = node.inputs[0], node.outputs[0].shape
-    if x.shape is None or shape is None or x.shape == shape or not x.dtype.is_native:
+    if x.shape is None or shape is None or x.shape == shape or not _has_every_view(x.dtype):
         return None
     perm = _moved_ones(x.shape, shape)
     return None if perm is None else Instead(ops.Transpose(perm=perm), [x])

@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
+from ingest.ir import DType
 from tests.support.judge import run
 from tests.support.models import op_types, parse, round_trip
 from tests.support.rewrites import SIZES, assert_becomes, graph_of
 
 END = (1 << 63) - 1
 X, IMAGE = "float[n,m] x", "float[2,n,4,4] x"
+TURN = "b = Transpose<perm=[0,2,1]>(a)"
 SPLIT = "s = Shape<end=2>(x) t = Concat<axis=0>(s, k) y = Reshape(x, t)"
 
 # Inputs, nodes, constants, and the operators that are left. Exp stands before or behind what should go.
@@ -56,6 +58,14 @@ OPERANDS = [
     ("float[n] x", "y = Mul(x, k)", {"k": [1.0, 1.0]}, "Mul"),
     ("float[3] x", "y = Mul(x, k)", {"k": [1.0, 1.0, 2.0]}, "Mul"),
     (X, "a = Neg(x) b = Add(a, k) y = Reciprocal(b)", {"k": 0.0}, "Neg Add Reciprocal"),
+    (X, "a = Add(x, k) y = Pow(a, j)", {"k": 0.0, "j": -1.0}, "Add Pow"),
+    (
+        X,
+        "a = Add(x, k) b = Transpose(a) c = Neg(b) y = Reciprocal(c)",
+        {"k": 0.0},
+        "Add Transpose Neg Reciprocal",
+    ),
+    (X, "a = Add(x, k) b = Exp(a) y = Reciprocal(b)", {"k": 0.0}, "Exp Reciprocal"),
     (X, "s = Shape(x) z = ConstantOfShape(s) a = Add(x, z) y = Exp(a)", {}, "Exp"),
     ("bool[n] x", "a = And(x, i) b = Or(a, j) y = Not(b)", {"i": True, "j": False}, "Not"),
     ("float[n] x, float[n] z", "a = Where(k, x, z) y = Exp(a)", {"k": True}, "Exp"),
@@ -75,11 +85,33 @@ CHAINS = [
     ("float[1,n,1,m] x", "a = Squeeze(x, i) y = Squeeze(a, j)", {"i": [0], "j": [1]}, "Squeeze"),
     (IMAGE, "a = Reshape(x, i) y = Reshape(a, j)", {"i": [2, -1], "j": [-1, 8]}, "Reshape"),
     ("float[n,m,4] x", "a = Flatten<axis=2>(x) y = Reshape(a, k)", {"k": [0, 2, 2]}, "Reshape"),
+    (X, f"a = Unsqueeze(x, i) {TURN} y = Squeeze(b, i)", {"i": [0]}, "Transpose"),
+    (
+        IMAGE,
+        f"a = Reshape(x, i) {TURN} y = Reshape(b, j)",
+        {"i": [-1, 4, 4], "j": [2, -1, 4, 4]},
+        "Transpose",
+    ),
+    (
+        IMAGE,
+        f"a = Reshape(x, i) {TURN} y = Reshape(b, j)",
+        {"i": [-1, 4, 4], "j": [-1, 2, 4, 4]},
+        "Reshape Transpose Reshape",
+    ),
+    (
+        IMAGE,
+        f"a = Reshape(x, i) {TURN} y = Reshape(b, j)",
+        {"i": [-1, 2, 8], "j": [2, -1, 4, 4]},
+        "Reshape Transpose Reshape",
+    ),
     ("float[2,3] x", "y = Reshape(x, k)", {"k": [3, 2]}, "Reshape"),
     ("float[2,1,3] x", "y = Reshape(x, k)", {"k": [1, 2, 3]}, "Transpose"),
     (X, "a = Cast<to=11>(x) b = Cast<to=1>(a) y = Exp(b)", {}, "Exp"),
     (X, "a = Cast<to=7>(x) y = Cast<to=1>(a)", {}, "Cast Cast"),
     (X, "a = Cast<to=10>(x) y = Cast<to=1>(a)", {}, "Cast Cast"),
+    (X, "a = Cast<to=16>(x) b = Cast<to=1>(a) c = Cast<to=16>(b) y = Cast<to=1>(c)", {}, "Cast Cast"),
+    ("float16[n] x", "a = Cast<to=16>(x) y = Cast<to=10>(a)", {}, "Cast Cast"),
+    ("int16[n] x", "a = Cast<to=16>(x) y = Cast<to=1>(a)", {}, "Cast Cast"),
     ("int64[n] x", "a = Cast<to=11>(x) y = Cast<to=7>(a)", {}, "Cast Cast"),
     ("int8[n] x", "a = Cast<to=7>(x) y = Cast<to=2>(a)", {}, "Cast"),
     ("int8[n] x", "a = Cast<to=2>(x) y = Cast<to=7>(a)", {}, "Cast Cast"),
@@ -125,6 +157,18 @@ DUPLICATES = [
 def test_what_is_left(inputs, body, constants, expected):
     # A seeded Dropout moves on with each run, and the judge runs a model more than once per input.
     assert_becomes(graph_of(inputs, body, **constants), expected, SIZES[:1] if "seed" in body else SIZES)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "views", "expected"),
+    [
+        (DType.INT4, "b = Transpose<perm=[1,0,2]>(a) c = Transpose<perm=[1,2,0]>(b)", "Transpose"),
+        (DType.FLOAT8_E4M3FN, "b = Reshape(a, i) c = Reshape(b, j)", "Reshape"),
+    ],
+)
+def test_narrow_dtypes_keep_the_views_that_onnxruntime_has(dtype, views, expected):
+    body = f"a = Cast<to={dtype.value}>(x) {views} y = Cast<to=1>(c)"
+    assert_becomes(graph_of("float[1,4,1] x", body, i=[2, 2], j=[1, 4]), f"Cast {expected} Cast")
 
 
 def test_random_nodes_of_constants_are_not_folded():
