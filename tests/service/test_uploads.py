@@ -147,6 +147,16 @@ def test_a_dropped_upload_leaves_nothing(served):
     assert "dropped" not in served.get("/v1/jobs").text
 
 
+def test_the_next_start_clears_an_upload_that_a_crash_cut_off(tmp_path):
+    with serving(tmp_path) as served, half_sent(served):
+        wait_until(served.spooled)
+        served.process.kill()
+        served.process.wait(PATIENCE)
+    assert served.spooled()
+    with serving(tmp_path) as served:
+        assert (served.spooled(), served.get("/v1/jobs").json()["jobs"]) == ([], [])
+
+
 def test_a_stop_does_not_wait_for_a_paused_upload(tmp_path):
     with serving(tmp_path) as served, half_sent(served) as paused:
         wait_until(served.spooled)
