@@ -136,7 +136,7 @@ class Clip(SameDtype):
         x = node.input(0)
         for index, name, default in ((1, "min", -_FLOAT32_MAX), (2, "max", _FLOAT32_MAX)):
             # The old defaults were float32's limits, and the new ones are those of the dtype.
-            if node.opset >= 6 and x.dtype is DType.FLOAT64:
+            if node.opset >= 6 and x.dtype is not DType.FLOAT32:
                 node.attributes.setdefault(name, default)
             if name in node.attributes:
                 node.set_input(index, legacy.scalar_like(node, node.attributes.pop(name), x))

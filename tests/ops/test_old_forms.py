@@ -80,6 +80,11 @@ def test_the_value_of_a_pad_takes_the_dtype_of_the_data():
     np.testing.assert_array_equal(node.inputs[2].numpy(), np.float64(1.5), strict=True)
 
 
+def test_an_old_clip_lets_the_infinity_of_half_floats_pass():
+    model, feed = build("float16[2] x", "Clip(x, min=0.0)", 10), {"x": np.float16([-1, np.inf])}
+    assert run(round_trip(model), feed)[0].tolist() == run(model, feed)[0].tolist() == [0, np.inf]
+
+
 def test_an_old_clip_holds_doubles_to_the_range_of_float32():
     (found,) = run(round_trip(build("double[2] x", "Clip(x, min=0.0)", 10)), {"x": np.array([-1, 1e300])})
     assert found.tolist() == [0, np.finfo(np.float32).max]
