@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 
 from ingest.ir.data import WINDOW_BYTES, Buffer
+from ingest.store.direct import write_direct
 from ingest.store.layout import CHUNK_BYTES, METADATA, Layout
 
 _WORTH_COMPRESSING = 0.95
@@ -37,10 +39,11 @@ def _start_writeback(file: BinaryIO) -> None:
 
 
 def _write_raw(file: BinaryIO, layout: Layout, chunks: Iterable[Buffer]) -> None:
-    for chunk in chunks:
-        file.write(chunk)
-        _start_writeback(file)
-    file.write(bytes(layout.chunk_count * layout.chunk_bytes - layout.nbytes) + layout.index())
+    end = bytes(layout.chunk_count * layout.chunk_bytes - layout.nbytes) + layout.index()
+    if layout.nbytes > CHUNK_BYTES:
+        write_direct(file.fileno(), chain(chunks, [end]))
+    else:
+        file.writelines(chain(chunks, [end]))
 
 
 def _write_compressed(file: BinaryIO, layout: Layout, chunks: Iterable[Buffer]) -> bool:
