@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 
 from ingest.errors import ModelWarning
 from ingest.ir.data import TensorData
@@ -51,10 +52,8 @@ class Value:
         value = cls(name, TensorType(data.dtype, data.shape))
         value.data = data
         if tracks_elements(data.dtype, data.size):
-            array = data.numpy()
-            value.elements = tuple(
-                (array.astype(int) if data.dtype is DType.BOOL else array).ravel().tolist()
-            )
+            flat = np.frombuffer(data.tobytes(), data.dtype.numpy)
+            value.elements = tuple((flat.astype(int) if data.dtype is DType.BOOL else flat).tolist())
         return value
 
     @property
@@ -98,17 +97,6 @@ class Value:
         if self.data is None:
             raise ValueError(f"{self.name!r} is not a constant")
         return self.data.numpy()
-
-    def replace_uses(self, other: Value) -> None:
-        """Make every node that reads or captures this value take `other`. Graph outputs stay."""
-        if other is self:
-            return
-        for node, count in self.users.items():
-            node.inputs = [other if value is self else value for value in node.inputs]
-            if node.captures:
-                node.captures = [other if value is self else value for value in node.captures]
-            other.users[node] = other.users.get(node, 0) + count
-        self.users = {}
 
     def __repr__(self) -> str:
         return "<omitted>" if self is OMITTED else f"<{self.name!r}: {self.type or '?'}>"

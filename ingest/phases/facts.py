@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -147,6 +148,11 @@ def _add_elements(op: Op, facts: list[Fact], outputs: list[Inferred]) -> None:
                 output.elements = elements if any(entry is not None for entry in elements) else None
 
 
+@cache
+def _range_of(dtype: DType) -> tuple[int, int]:
+    return (0, 1) if dtype is DType.BOOL else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
+
+
 def _held(entry: Any, dtype: DType) -> Element:
     """`entry`, if an element of this dtype is sure to hold it. Sizes are taken to fit 32 bits."""
     if isinstance(entry, np.generic):
@@ -156,7 +162,7 @@ def _held(entry: Any, dtype: DType) -> Element:
     if dtype.is_float:
         held: Element = float(entry) if isinstance(entry, int) else entry
         return held
-    low, high = (0, 1) if dtype is DType.BOOL else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
+    low, high = _range_of(dtype)
     if isinstance(entry, Expr):
         fits = low <= entry.low and entry.high <= high
         return entry if fits or (dtype.bits >= 32 and (low < 0 or entry.low >= 0)) else None

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import count
-from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -19,6 +18,7 @@ from ingest.options import Limits
 from ingest.phases.facts import Inferred, WrongArity, infer_outputs, needs_name
 from ingest.phases.finalization import finalize
 from ingest.phases.folding import Folder
+from ingest.phases.memo import Memo
 
 
 class Builder:
@@ -53,7 +53,7 @@ class Builder:
         self.on_fault: Callable[[InvalidNode], str] | None = None
         """If set, a node that cannot run is kept with unknown outputs, and this words the graph's fault."""
         self.folder = Folder(passes)
-        self._memo: dict[tuple[Any, ...], list[Inferred]] = {}
+        self._memo = Memo()
         self._oversized: dict[Dim, Dim] = {}
         self._unknowns = (name for n in count() if (name := f"unk{path}{n}") not in self.taken_symbols)
         self._children = count()
@@ -99,8 +99,8 @@ class Builder:
         return list(outputs)
 
     def infer(self, op: Op, inputs: Sequence[Value], outputs: int, remember: bool = True) -> list[Inferred]:
-        key = (op, outputs, *[None if value is OMITTED else (value.type, value.elements) for value in inputs])
-        if (inferred := self._memo.get(key)) is not None:
+        facts = [None if value is OMITTED else (value.type, value.elements) for value in inputs]
+        if (inferred := self._memo.recall(key := (op, outputs, self.limits.rank, *facts))) is not None:
             return inferred
         try:
             inferred = infer_outputs(op, inputs, outputs, self.limits)
@@ -110,7 +110,7 @@ class Builder:
             self.fault = self.fault or self.on_fault(error)
             return [Inferred(None)] * outputs
         if remember:
-            self._memo[key] = inferred
+            self._memo.note(key, op, inferred)
         return inferred
 
     def _adopt(self, graph: Graph) -> list[Value]:
