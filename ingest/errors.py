@@ -81,6 +81,10 @@ class IngestError(Exception):
         return type(self), (self.code, self.message)
 
 
+def unreadable(path: object, error: OSError) -> IngestError:
+    return IngestError(Code.UNREADABLE, f"cannot read {path}: {error.strerror}")
+
+
 class ModelWarning(msgspec.Struct, frozen=True):
     """Something in a model that was repaired or set aside."""
 

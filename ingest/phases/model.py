@@ -35,8 +35,10 @@ def parse(
         opened = FileSource(Path(source))
     elif isinstance(source, bytes | bytearray | memoryview):
         opened = BytesSource(bytes(source))
-    else:
+    elif hasattr(source, "read"):
         opened = OpenFileSource(source)
+    else:
+        raise TypeError(f"a source is a path, bytes or a binary file, not {type(source).__name__}")
     try:
         return run(read_model(opened, options), options)
     except IngestError as error:

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,9 +29,10 @@ def entries_of(
 ) -> Iterator[Entry]:
     """Each model under its final name. The first to claim a name gets it, and a repeated file counts once."""
     claims: dict[str, str] = {}
-    for entry in chain.from_iterable(expand(source, selection, registry, expand_url) for source in sources):
-        own = entry.name if name is None else name
-        entry.name = own and prefixed(prefix, own)
+    for entry in chain.from_iterable(
+        _named(expand(source, selection, registry, expand_url), name) for source in sources
+    ):
+        entry.name = entry.name and prefixed(prefix, entry.name)
         if isinstance(entry.content, IngestError):
             pass
         elif (rival := claims.get(entry.name)) is None:
@@ -48,6 +49,18 @@ def entries_of(
                 Code.NAME_CONFLICT, f"{problem}: add them in separate runs, named apart"
             )
         yield entry
+
+
+def _named(entries: Iterator[Entry], name: str | None) -> Iterable[Entry]:
+    """A given name fits only a source that holds one model."""
+    if name is None:
+        return entries
+    first, *others = islice(entries, 2)
+    first.name = name
+    if others:
+        problem = f"the source holds several models, such as {first.source} and {others[0].source}"
+        first.content = IngestError(Code.INVALID_OPTION, f"{problem}: give a prefix instead of a name")
+    return [first]
 
 
 def _check_name(entry: Entry) -> None:

@@ -1,5 +1,6 @@
 """What a worker does for one model. Importing this loads all that the work needs."""
 
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,8 +11,10 @@ from ingest.phases.subgraphs import Helpers
 from ingest.pipeline import receipts
 from ingest.pipeline.events import Result
 from ingest.pipeline.handover import load_graph
-from ingest.pipeline.messages import Ingest, Input, Job
-from ingest.registry.ingestion import ingest_model
+from ingest.pipeline.messages import Ingest, Input, Job, Written
+from ingest.registry.history import History
+from ingest.registry.ingestion import prepare_model
+from ingest.registry.manifest import Outcome
 from ingest.registry.registry import Registry
 from ingest.wire.external import DataFiles
 from ingest.wire.sources import FileSource, Source
@@ -45,27 +48,35 @@ def _opened(where: Input) -> FileSource | Graph:
 
 def run_job(
     request: Ingest, helpers: Helpers, on_phase: Callable[[str], None], on_bytes: Callable[[int, int], None]
-) -> Result:
-    job, staging, started_ns = request.job, Path(request.staging), time.time_ns()
+) -> Result | Written:
+    job, registry, started_ns = request.job, Registry(request.job.registry), time.time_ns()
     on_phase("scan")
     source, files = _opened(job.input), None
     if isinstance(source, FileSource) and job.input.stamps is not None:
         files = _StampedFiles(source, job)
-    outcome = ingest_model(
-        Registry(job.registry),
+    outcome, pending = prepare_model(
+        registry,
         source,
         job.name,
         job.options,
         origin=job.origin,
-        job=staging.name,
+        job=os.path.basename(request.staging),
         compress=job.compress,
         helpers=helpers,
         on_phase=on_phase,
         on_bytes=on_bytes,
         files=files,
     )
-    if job.receipt is not None:
-        receipts.record(job, outcome, started_ns, staging)
+    if pending is not None:
+        receipt = receipts.write(job, outcome, pending.folder, started_ns, request.staging)
+        return Written(pending, _result(job, outcome), receipt)
+    history = History.of(registry.path, job.name)
+    folder = history.folder(outcome.manifest.version)
+    receipts.keep(receipts.write(job, outcome, folder, started_ns, request.staging), history)
+    return _result(job, outcome)
+
+
+def _result(job: Job, outcome: Outcome) -> Result:
     manifest = outcome.manifest
     weight_bytes = sum(weight.nbytes for weight in manifest.weights) if outcome.status == "published" else 0
     return Result(

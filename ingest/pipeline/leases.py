@@ -1,8 +1,8 @@
 """The staging folders of a pool's jobs."""
 
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 
 import anyio
 
@@ -12,34 +12,37 @@ from ingest.registry.staging import Staging
 
 
 class Leases:
-    """Making and removing a folder is dear beside a small model, so a job hands its own to one that waits."""
+    """Making and removing a folder is dear beside a small model, so jobs leave theirs to those that wait."""
 
     def __init__(self) -> None:
+        self.waiting: Counter[str] = Counter()
+        """The jobs that wait for a slot, by registry."""
         self._registries: dict[str, Registry] = {}  # kept, since a new one sweeps the staging area first
-        self._waiting: Counter[str] = Counter()
         self._spare: dict[str, list[tuple[Staging, AsyncExitStack]]] = defaultdict(list)
 
     @asynccontextmanager
-    async def behind(self, slots: anyio.Semaphore, registry: str) -> AsyncIterator[Staging]:
-        """Wait for one of `slots`, and hold it together with a folder in `registry`."""
+    async def behind(
+        self, slots: anyio.Semaphore, registry: str
+    ) -> AsyncIterator[tuple[Staging, Callable[[], None]]]:
+        """Wait for one of `slots`. Gives a folder in `registry`, and a way to free the slot early."""
         spare = self._spare[registry]
         try:
-            self._waiting[registry] += 1
+            self.waiting[registry] += 1
             try:
                 await slots.acquire()
             finally:
-                self._waiting[registry] -= 1
-            try:
+                self.waiting[registry] -= 1
+            with ExitStack() as slot:
+                slot.callback(slots.release)
                 staging, stack = spare.pop() if spare else await self._new(registry)
                 async with stack:
-                    yield staging
+                    yield staging, slot.close
                     spare.append((staging, stack.pop_all()))  # a job that failed may have left files
-            finally:
-                slots.release()
         finally:
-            async with AsyncExitStack() as unwanted:
-                while len(spare) > self._waiting[registry]:
-                    unwanted.push_async_exit(spare.pop()[1])
+            if not self.waiting[registry]:
+                async with AsyncExitStack() as unwanted:
+                    while spare:
+                        unwanted.push_async_exit(spare.pop()[1])
 
     async def _new(self, registry: str) -> tuple[Staging, AsyncExitStack]:
         known, stack = self._registries.setdefault(registry, Registry(registry)), AsyncExitStack()

@@ -9,6 +9,7 @@ import msgspec
 from ingest.errors import IngestError
 from ingest.options import Options
 from ingest.pipeline.events import Result
+from ingest.registry.publishing import Pending
 
 HEADER = struct.Struct("<Q")
 
@@ -105,8 +106,18 @@ class Errand(msgspec.Struct, frozen=True):
     task: bytes
 
 
+class Written(msgspec.Struct, frozen=True):
+    """A new version that the pipeline has yet to publish."""
+
+    version: Pending
+    result: Result
+    """What to report, unless another publisher takes the number first."""
+    receipt: str | None
+    """Its path in the job's folder."""
+
+
 class Done(msgspec.Struct, frozen=True):
-    value: Result | bytes | IngestError
+    value: Result | Written | bytes | IngestError
     traceback: str = ""
 
 

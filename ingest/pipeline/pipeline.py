@@ -23,6 +23,7 @@ from ingest.pipeline.events import Event, Result
 from ingest.pipeline.fetch import fetch
 from ingest.pipeline.folders import Selection, strings
 from ingest.pipeline.pool import OnProgress, Runner, WorkerPool, usable_cores
+from ingest.pipeline.publisher import GROUP_SIZE
 from ingest.pipeline.receipts import recall, recall_with_versions, settings_key
 from ingest.pipeline.remote.clients import Clients
 from ingest.pipeline.remote.files import AllowUrl, RemoteFile, is_unchanged
@@ -193,9 +194,11 @@ class Pipeline:
     ) -> AsyncIterator[MemoryObjectReceiveStream[Result]]:
         send, results = anyio.create_memory_object_stream[Result](_RESULTS_AHEAD)
         # More than `jobs`, so that downloads and the search for models go on while all workers are busy.
-        places = anyio.Semaphore(2 * self.jobs)
+        other_places = anyio.Semaphore(2 * self.jobs)
+        # A file costs nothing while it waits, so one group can gather while another is being published.
+        file_places = anyio.Semaphore(2 * (self.jobs + GROUP_SIZE), fast_acquire=True)
 
-        async def run(number: int, entry: Entry) -> None:
+        async def run(number: int, entry: Entry, places: anyio.Semaphore) -> None:
             await send.send(await self._finish(number, entry, None, call))
             places.release()
 
@@ -206,8 +209,9 @@ class Pipeline:
                         numbers = [self._queue(entry, call) for entry, _ in batch]
                         for number, (entry, settled) in zip(numbers, batch, strict=True):
                             if settled is None:
+                                places = file_places if isinstance(entry.content, Path) else other_places
                                 await places.acquire()
-                                running.start_soon(run, number, entry)
+                                running.start_soon(run, number, entry, places)
                             else:
                                 await send.send(await self._finish(number, entry, settled, call))
 

@@ -16,6 +16,7 @@ from ingest.pipeline import messages
 from ingest.pipeline.events import Result
 from ingest.pipeline.leases import Leases
 from ingest.pipeline.process import WorkerGone, WorkerProcess
+from ingest.pipeline.publisher import Publisher
 from ingest.pipeline.tasks import background
 
 log = logging.getLogger("ingest")
@@ -53,6 +54,7 @@ class WorkerPool:
         self._slots = anyio.Semaphore(jobs, fast_acquire=True)
         self._idle: list[WorkerProcess] = []
         self._leases = Leases()
+        self._publisher = Publisher()
 
     async def start(self) -> None:
         for _ in range(min(self.jobs, _STARTED_EARLY)):
@@ -65,12 +67,16 @@ class WorkerPool:
             await self._idle.pop().aclose()
 
     async def run(self, job: messages.Job, on_progress: OnProgress) -> Result:
-        async with self._leases.behind(self._slots, job.registry) as staging:
+        async with self._leases.behind(self._slots, job.registry) as (staging, free_slot):
             result = await self._ask(messages.Ingest(job, str(staging.path)), job, on_progress)
+            if isinstance(result, messages.Written):
+                more_to_come = self._leases.waiting[job.registry] > 0
+                free_slot()
+                result = await self._publisher.publish(job.registry, result, more_to_come=more_to_come)
         assert isinstance(result, Result)
         return result
 
-    async def _ask(self, request: object, job: messages.Job, on_progress: OnProgress) -> Result | bytes:
+    async def _ask(self, request: object, job: messages.Job, on_progress: OnProgress) -> object:
         """Have a worker do `request`. The caller holds a slot."""
         worker = await self._engage(request, job.name)
         guard, reusable = _Guard(worker, job.options.limits), False

@@ -45,25 +45,36 @@ def _stamp(path: bytes | str) -> _Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _documents(history: History, version: int) -> list[_Stamp]:
-    return [_stamp(f"{history.path}/{version}/{name}") for name in (GRAPH, RECIPE)]
+def _documents(folder: Path) -> list[_Stamp]:
+    return [_stamp(f"{folder}/{name}") for name in (GRAPH, RECIPE)]
 
 
-def record(job: Job, outcome: Outcome, started_ns: int, scratch: Path) -> None:
-    """`started_ns` is the time before the first file was read."""
+def write(job: Job, outcome: Outcome, folder: Path, started_ns: int, scratch: str) -> str | None:
+    """The path of a receipt for the version in `folder`. No file was read before `started_ns`."""
+    if job.receipt is None:
+        return None
     versions = job.input.versions
     model, stamps = (job.origin, {}) if versions else (job.input.path, outcome.files)
     for *_, changed_ns in stamps.values():
         # A second write within one tick of the file system's clock would leave the stamp as it is.
         if 0 <= started_ns - changed_ns < (_FINE_TICK_NS if changed_ns % _SECOND_NS else 2 * _SECOND_NS):
-            return
-    history, manifest = History.of(Path(job.registry), job.name), outcome.manifest
+            return None
     files = [(os.fsencode(path), stamp) for path, stamp in stamps.items()]
-    with suppress(OSError):
-        documents = _documents(history, manifest.version)
-        receipt = _Receipt(job.receipt or "", manifest.digest, os.fsencode(model), files, documents, versions)
-        (draft := scratch / unique_name()).write_bytes(msgspec.json.encode(receipt))
-        draft.replace(history.path / _FILE)
+    try:
+        digest, documents = outcome.manifest.digest, _documents(folder)
+        receipt = _Receipt(job.receipt, digest, os.fsencode(model), files, documents, versions)
+        with open(draft := f"{scratch}/{unique_name()}", "wb") as file:
+            file.write(msgspec.json.encode(receipt))
+    except OSError:
+        return None
+    return draft
+
+
+def keep(receipt: str | None, history: History) -> None:
+    """Move a written receipt into place, once its version is published."""
+    if receipt:
+        with suppress(OSError):
+            os.replace(receipt, f"{history.path}/{_FILE}")
 
 
 def recall(registry: Registry, source: str, path: Path, name: str, settings: str) -> Result | None:
@@ -85,7 +96,7 @@ def recall_with_versions(
             and all(_stamp(file) == stamp for file, stamp in receipt.files)
             and (manifest := history.latest()) is not None
             and manifest.digest == receipt.digest
-            and _documents(history, manifest.version) == receipt.documents
+            and _documents(history.folder(manifest.version)) == receipt.documents
             and all(map(registry.store.holds, manifest.arrays))
         ):
             return None, {}

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import msgspec
 
-from ingest.errors import Code, IngestError, printable
+from ingest.errors import Code, IngestError, printable, unreadable
 from ingest.pipeline.folders import Selection, walk
 from ingest.pipeline.naming import name_in_folder, name_of_file
 from ingest.pipeline.remote.files import RemoteFile
@@ -90,7 +90,7 @@ def _file(given: str, name: str | None = None) -> Entry:
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return Entry(given, name, IngestError(Code.NOT_FOUND, f"there is no file or folder {given}"))
     except OSError as error:
-        return Entry(given, name, _unreadable(given, error))
+        return Entry(given, name, unreadable(given, error))
     for suffix in _USUAL_DATA_SUFFIXES:  # only to start the large models first
         with suppress(OSError):
             size += os.stat(given + suffix).st_size
@@ -104,11 +104,7 @@ def _folder(given: str, selection: Selection, registry: Path) -> Iterator[Entry]
         if error is None:
             yield _file(source, name_in_folder(root, relative))
         else:
-            yield Entry(source, relative, _unreadable(source, error))
+            yield Entry(source, relative, unreadable(source, error))
     if empty:
         which = " that the patterns select" if selection != Selection() else ""
         yield Entry(given, "", IngestError(Code.NOT_FOUND, f"the folder {given} has no .onnx file{which}"))
-
-
-def _unreadable(source: str, error: OSError) -> IngestError:
-    return IngestError(Code.UNREADABLE, f"cannot read {source}: {error.strerror}")

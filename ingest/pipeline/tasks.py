@@ -37,7 +37,12 @@ def first_error() -> Iterator[None]:
 
 async def clean_up_in_thread(function: Callable[[], object]) -> None:
     """Wait for `function` even if the task is cancelled."""
-    done, cancellation = asyncio.get_running_loop().run_in_executor(None, function), None
+    await outlasting(asyncio.get_running_loop().run_in_executor(None, function))
+
+
+async def outlasting(done: asyncio.Future[_T]) -> None:
+    """Wait for `done` even if the task is cancelled."""
+    cancellation = None
     with anyio.CancelScope(shield=True):
         while not done.done():
             try:

@@ -13,6 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from ingest.errors import Code, IngestError
@@ -112,6 +113,13 @@ def _die_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def _yield_to_parent() -> None:
+    """A worker that took the parent's core on waking would keep it from serving the other workers."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _failure(error: Exception) -> messages.Done:
     if isinstance(error, IngestError):
         return messages.Done(error)
@@ -124,6 +132,7 @@ def _failure(error: Exception) -> messages.Done:
 def serve(descriptor: int, parent: int) -> None:
     _die_with(parent)
     faulthandler.enable()
+    _yield_to_parent()
     gc.disable()  # imports make no garbage, and the collector would walk their objects again and again
     from ingest.pipeline.job import run_job
     from ingest.pipeline.operators import install
@@ -137,6 +146,7 @@ def serve(descriptor: int, parent: int) -> None:
         if isinstance(request, messages.Answer):
             continue  # to a job that failed before it asked
         channel.send(messages.Started())
+        gc.disable()  # a graph is garbage only once its job is done
         try:
             if isinstance(request, messages.Help):
                 install(request.operators)
@@ -149,3 +159,4 @@ def serve(descriptor: int, parent: int) -> None:
             done = _failure(error)
         channel.send(done)
         del request, done
+        gc.enable()

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from ingest import phases
+from ingest.errors import IngestError
 from ingest.ir import Graph, TensorData
 from ingest.ir.encode import Document, encode
 from ingest.options import Options
@@ -19,7 +20,7 @@ from ingest.registry.describe import describe, provenance_of
 from ingest.registry.history import GRAPH, RECIPE, History
 from ingest.registry.manifest import Outcome
 from ingest.registry.names import check_name
-from ingest.registry.publishing import publish
+from ingest.registry.publishing import Pending, publish, write_version
 from ingest.registry.registry import Registry
 from ingest.registry.staging import claim, job_folder
 from ingest.store.batch import Batch
@@ -30,7 +31,7 @@ from ingest.wire.sources import FileSource, Source
 from ingest.wire.tensors import SourceData
 
 
-def ingest_model(
+def prepare_model(
     registry: Registry,
     source: Source | Graph,
     name: str,
@@ -44,8 +45,8 @@ def ingest_model(
     on_bytes: Callable[[int, int], None] | None = None,
     files: DataFiles | None = None,
     rebuilt_from: int | None = None,
-) -> Outcome:
-    """Publish `source` as the next version of `name`, unless the latest one has its digest.
+) -> tuple[Outcome, Pending | None]:
+    """Store the weights and write the next version of `name`, unless the latest one has its digest.
 
     The caller holds the `Staging` of `job`. `origin` is recorded as the source, so it must hold no secret.
     A graph is published as it is, with no recipe. `files` finds the data files, if they are not beside it.
@@ -88,10 +89,23 @@ def ingest_model(
                 address_of=address_of,
             )
             new_bytes = _commit(registry, folder, batch, sources)
-        manifest, is_new = publish(History.of(registry.path, name), draft, documents, folder)
+        manifest, pending = write_version(History.of(registry.path, name), draft, documents, folder)
     progress.advance(2 * progress.total)
     stamps = {str(file.path): (*file.stamp,) for file in sources if isinstance(file, FileSource)}
-    return Outcome("published" if is_new else "unchanged", manifest, progress.total, new_bytes, stamps)
+    outcome = Outcome("published" if pending else "unchanged", manifest, progress.total, new_bytes, stamps)
+    return outcome, pending
+
+
+def publish_prepared(registry: Registry, outcome: Outcome, pending: Pending | None) -> Outcome:
+    """Publish what `prepare_model` gave, on its own."""
+    if pending is None:
+        return outcome
+    [placed] = publish(registry.path, [pending])
+    if isinstance(placed, IngestError):
+        raise placed
+    manifest = pending.history.manifest(placed.version) or outcome.manifest
+    status = "published" if placed.is_new else "unchanged"
+    return msgspec.structs.replace(outcome, status=status, manifest=manifest)
 
 
 def _own_tensors(document: Document, scanned: list[SourceData]) -> dict[str, TensorData]:

@@ -2,7 +2,7 @@
 
 from ingest.errors import Code, IngestError
 from ingest.options import Options
-from ingest.registry.ingestion import ingest_model
+from ingest.registry.ingestion import prepare_model, publish_prepared
 from ingest.registry.manifest import Outcome
 from ingest.registry.model import Model
 from ingest.registry.original import OriginalFile
@@ -29,7 +29,7 @@ def rebuild(registry: Registry, model: Model, options: Options, *, compress: boo
         for _ in file.chunks():
             pass
     with Staging(registry) as staging:
-        return ingest_model(
+        prepared = prepare_model(
             registry,
             main,
             model.name,
@@ -40,3 +40,4 @@ def rebuild(registry: Registry, model: Model, options: Options, *, compress: boo
             files=_OriginalDataFiles(main, data_files),
             rebuilt_from=model.version,
         )
+        return publish_prepared(registry, *prepared)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, IngestError, unreadable
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SYNC_THREADS = 16
@@ -22,10 +22,6 @@ def writing(folder: Path) -> Iterator[None]:
     except OSError as error:
         code = Code.DISK_FULL if error.errno in _NO_ROOM else Code.UNWRITABLE
         raise IngestError(code, f"cannot write to {folder}: {error.strerror}") from error
-
-
-def unreadable(path: Path, error: OSError) -> IngestError:
-    return IngestError(Code.UNREADABLE, f"cannot read {path}: {error.strerror}")
 
 
 def read_file(path: Path) -> bytes | None:
@@ -53,7 +49,7 @@ def unique_name() -> str:
     return os.urandom(12).hex()
 
 
-def _sync(path: Path) -> None:
+def _sync(path: str | Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -67,7 +63,7 @@ def _sync_threads(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_SYNC_THREADS, "sync")
 
 
-def sync(paths: Iterable[Path]) -> None:
+def sync(paths: Iterable[str | Path]) -> None:
     """Make files and folders durable, all at once: a disk serves many such requests in the time of one."""
     paths = list(paths)
     first, *others = [paths[start::_SYNC_THREADS] for start in range(min(len(paths), _SYNC_THREADS) or 1)]
@@ -76,7 +72,7 @@ def sync(paths: Iterable[Path]) -> None:
     list(waiting)
 
 
-def _sync_each(paths: list[Path]) -> None:
+def _sync_each(paths: list[str | Path]) -> None:
     for path in paths:
         _sync(path)
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ingest.errors import unreadable
 from ingest.ir.data import WINDOW_BYTES, Buffer, TensorData, decode_array
 from ingest.ir.dtypes import Array, DType
 from ingest.store.arrays import Store, damaged
-from ingest.store.files import unreadable
 from ingest.store.layout import CHUNK_BYTES, INDEX_ENTRY, Layout
 
 # Each mapping holds a file descriptor, so past this many, small tensors are copied instead.

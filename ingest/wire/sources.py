@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, IngestError, unreadable
 from ingest.ir.data import WINDOW_BYTES, Buffer
 
 _WORTH_MAPPING = 1 << 18
@@ -77,7 +77,7 @@ class FileSource(Source):
         except (FileNotFoundError, NotADirectoryError, ValueError):
             raise IngestError(Code.NOT_FOUND, f"there is no file {path}") from None
         except OSError as error:
-            raise IngestError(Code.UNREADABLE, f"cannot read {path}: {error.strerror}") from None
+            raise unreadable(path, error) from None
         if not stat.S_ISREG(status.st_mode):
             raise IngestError(Code.UNREADABLE, f"{path} is not a regular file")
         self.stamp = Stamp.of(status)
@@ -104,7 +104,7 @@ class FileSource(Source):
         except FileNotFoundError:
             raise self._changed() from None
         except OSError as error:
-            raise IngestError(Code.UNREADABLE, f"cannot read {self.path}: {error.strerror}") from None
+            raise unreadable(self.path, error) from None
         try:
             if self._differs(os.fstat(descriptor)):
                 raise self._changed()
@@ -122,7 +122,7 @@ class FileSource(Source):
             try:
                 content = os.pread(descriptor, length, offset) if length else b""
             except OSError as error:
-                raise IngestError(Code.UNREADABLE, f"cannot read {self.path}: {error.strerror}") from None
+                raise unreadable(self.path, error) from None
         if len(content) < length:
             raise self._changed()
         return content

@@ -99,6 +99,14 @@ async def test_a_refusal_raises_its_code_and_leaves_nothing(pipeline, tmp_path, 
     assert debris(pipeline.registry.path) == []
 
 
+async def test_one_name_for_a_folder_of_several_models_publishes_none(pipeline, tmp_path):
+    add_model(tmp_path / "a.onnx")
+    add_model(tmp_path / "b.onnx", 1)
+    [result] = await gathered(pipeline, tmp_path, name="which")
+    assert result.error.code == "invalid-option"
+    assert not list(pipeline.registry.list("which"))
+
+
 async def test_options_hold_for_one_call(pipeline, tmp_path):
     path = add_model(tmp_path / "dims.onnx")
     await pipeline.add(path, options=ingest.Options(dims={"batch": 3}))

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import ingest
-from ingest.registry.ingestion import ingest_model
+from ingest.registry.ingestion import prepare_model, publish_prepared
 from ingest.registry.staging import Staging
 from ingest.store.reading import StoredData
 from ingest.wire.sources import BytesSource, FileSource
@@ -54,7 +54,8 @@ def add(registry, source, name="m", options=None, **arguments):
         source = FileSource(source)
     with Staging(registry) as staging:
         options = options or ingest.Options()
-        return ingest_model(registry, source, name, options, origin="test", job=staging.job, **arguments)
+        prepared = prepare_model(registry, source, name, options, origin="test", job=staging.job, **arguments)
+        return publish_prepared(registry, *prepared)
 
 
 def original(registry, ref):

@@ -149,6 +149,11 @@ def test_parse_takes_paths_bytes_and_files(tmp_path, kind):
     assert np.array_equal(graph.nodes[-1].inputs[0].numpy(), WEIGHT)
 
 
+def test_parse_says_what_it_takes():
+    with pytest.raises(TypeError, match="not ModelProto"):
+        ingest.parse(onnx.ModelProto())
+
+
 def test_a_lazy_weight_is_not_read_from_a_changed_file(tmp_path):
     path = tmp_path / "m.onnx"
     onnx.save(weights_everywhere(), path)

@@ -1,0 +1,68 @@
+"""Publishes the versions that workers have written, in groups, while the workers go on to other models."""
+
+import asyncio
+from collections import defaultdict
+from pathlib import Path
+
+import anyio
+import msgspec
+
+from ingest.errors import IngestError
+from ingest.pipeline import receipts
+from ingest.pipeline.events import Result
+from ingest.pipeline.messages import Written
+from ingest.pipeline.tasks import outlasting
+from ingest.registry.publishing import publish
+
+GROUP_SIZE = 32
+_GATHER_SECONDS = 0.1
+
+
+class _Group:
+    def __init__(self) -> None:
+        self.members: dict[Path, Written] = {}
+        self.closed = anyio.Event()
+        self.results: asyncio.Future[dict[Path, Result | IngestError]]
+
+
+class Publisher:
+    def __init__(self) -> None:
+        self._gathering: dict[str, _Group] = defaultdict(_Group)
+
+    async def publish(self, registry: str, written: Written, *, more_to_come: bool) -> Result:
+        """If the call is cancelled before its group closes, the version is not published."""
+        group, key = self._gathering[registry], written.version.folder
+        group.members[key] = written
+        try:
+            if more_to_come and len(group.members) < GROUP_SIZE:
+                with anyio.move_on_after(_GATHER_SECONDS):
+                    await group.closed.wait()
+            if not group.closed.is_set():
+                del self._gathering[registry]
+                loop = asyncio.get_running_loop()
+                group.results = loop.run_in_executor(None, _publish, Path(registry), group.members)
+                group.closed.set()
+        finally:
+            if group.closed.is_set():
+                await outlasting(group.results)  # the job's folder must last until then
+            else:
+                del group.members[key]
+        if isinstance(result := group.results.result()[key], IngestError):
+            raise result
+        return result
+
+
+def _publish(root: Path, members: dict[Path, Written]) -> dict[Path, Result | IngestError]:
+    results: dict[Path, Result | IngestError] = {}
+    places = publish(root, [written.version for written in members.values()])
+    for (key, written), placed in zip(members.items(), places, strict=True):
+        if isinstance(placed, IngestError):
+            results[key] = placed
+        elif placed.is_new:
+            receipts.keep(written.receipt, written.version.history)
+            results[key] = msgspec.structs.replace(written.result, version=placed.version)
+        else:
+            results[key] = msgspec.structs.replace(
+                written.result, version=placed.version, status="unchanged", saved_bytes=0
+            )
+    return results
