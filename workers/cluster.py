@@ -19,7 +19,7 @@ from ingest.errors import Code, IngestError
 from ingest.pipeline import messages
 from ingest.pipeline.events import Result
 from ingest.pipeline.pool import OnProgress, WorkerPool, usable_cores
-from ingest.registry.manifest import release
+from ingest.version import VERSION
 
 _FIRST_WORKER_SECONDS = 60
 _CHECK_SECONDS = 1
@@ -31,8 +31,8 @@ _running: Counter[str] = Counter()
 
 
 async def _run_remotely(client_release: str, pickled: bytes) -> Result | IngestError:
-    if client_release != release():
-        problem = f"a Dask worker has onnx-ingest {release()}, and this machine has {client_release}"
+    if client_release != VERSION:
+        problem = f"a Dask worker has onnx-ingest {VERSION}, and this machine has {client_release}"
         return IngestError(Code.CLUSTER_UNAVAILABLE, problem)
     job: messages.Job = pickle.loads(pickled)
     key = job.operators.fingerprint
@@ -105,7 +105,7 @@ class ClusterRunner:
     async def _outcome(self, job: messages.Job) -> Result | IngestError:
         self._check_connected()
         key = f"onnx-ingest-{uuid.uuid4().hex}"
-        future = self._client.submit(_run_remotely, release(), pickle.dumps(job), key=key, pure=False)
+        future = self._client.submit(_run_remotely, VERSION, pickle.dumps(job), key=key, pure=False)
         waiting: asyncio.Future[Result | IngestError] = asyncio.ensure_future(future)
         try:
             while not (await asyncio.wait([waiting], timeout=_CHECK_SECONDS))[0]:

@@ -44,7 +44,7 @@ class DType(IntEnum):
     FLOAT6_E3M2FN = 28
 
     def __str__(self) -> str:
-        return self.name.lower()
+        return _NAMES[self]
 
     def __repr__(self) -> str:
         return f"DType.{self.name}"
@@ -82,6 +82,7 @@ def _width(dtype: DType) -> int:
     return 8 if dtype is DType.BOOL else int(digits or 0)
 
 
+_NAMES = {dtype: dtype.name.lower() for dtype in DType}
 _BITS = {dtype: _width(dtype) for dtype in DType}
 _INTEGERS = frozenset(dtype for dtype in DType if "INT" in dtype.name)
 _FLOATS = frozenset(dtype for dtype in DType if "FLOAT" in dtype.name)

@@ -62,8 +62,8 @@ class Conversion:
         for node in nodes:
             names = [name and builder.names.claim(name) for name in node.outputs] if inlined else node.outputs
             values = self._guarded(node, names)
-            for name, value in zip(node.outputs, values, strict=False):
-                if name:
+            for index, value in enumerate(values):
+                if name := node.outputs[index]:
                     scope[name] = value
                     if name in self.hints.declared:
                         self.hints.apply(name, value)
@@ -224,4 +224,4 @@ class Conversion:
                 value.name = name
                 if value.producer is not None:
                     value.producer.name = text(node.proto.name)
-        return values
+        return values[: len(names)]

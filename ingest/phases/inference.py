@@ -90,7 +90,8 @@ class Builder:
             ]
         outputs = []
         renamed: dict[Dim, Dim] = {}
-        for output, found in zip(names, inferred, strict=True):
+        for index, output in enumerate(names):
+            found = inferred[index]
             value = Value(output, found.type if found.settled else self.settle(found.type, renamed))
             value.elements = found.elements
             outputs.append(value if output else OMITTED)

@@ -8,7 +8,10 @@ from collections.abc import Container, Iterator
 import msgspec
 
 from ingest.errors import Code, IngestError
-from ingest.wire.proto import GraphProto, NodeProto, text
+from ingest.wire.proto import AttributeProto, GraphProto, NodeProto, text
+
+_MAY_BE_GRAPH = (AttributeProto.GRAPH, AttributeProto.UNDEFINED)
+_MAY_BE_GRAPHS = (AttributeProto.GRAPHS, AttributeProto.UNDEFINED)
 
 
 class SourceNode(msgspec.Struct, gc=False):
@@ -45,9 +48,9 @@ class SubgraphNames(msgspec.Struct):
 
 def subgraphs_of(node: NodeProto) -> Iterator[GraphProto]:
     for attribute in node.attribute:
-        if attribute.type in (attribute.GRAPH, attribute.UNDEFINED) and attribute.HasField("g"):
+        if (kind := attribute.type) in _MAY_BE_GRAPH and attribute.HasField("g"):
             yield attribute.g
-        elif attribute.type in (attribute.GRAPHS, attribute.UNDEFINED):
+        elif kind in _MAY_BE_GRAPHS:
             yield from attribute.graphs
 
 
@@ -72,13 +75,22 @@ def source_nodes(graph: GraphProto) -> list[SourceNode]:
 
 
 def _subgraph_names(graph: GraphProto) -> SubgraphNames:
-    nodes = source_nodes(graph)
-    defined = {name for node in nodes for name in node.outputs}.union(given_names(graph), [""])
-    read = [name for node in nodes for name in node.reads()] + [text(output.name) for output in graph.output]
-    names = SubgraphNames(
-        list(dict.fromkeys([name for name in read if name not in defined])), defined, len(nodes)
-    )
-    for inner in (inner for node in nodes for inner in node.subgraph_names or ()):
+    """Keeps no node: a large subgraph waits for this before it can go to another process."""
+    read: list[str] = []
+    made: list[str] = []
+    within = []
+    for proto in graph.node:
+        read += proto.input[:]
+        made += proto.output[:]
+        if proto.attribute:
+            for subgraph in subgraphs_of(proto):
+                within.append(_subgraph_names(subgraph))
+                read += within[-1].free
+    read += [output.name for output in graph.output]
+    defined = {*map(text, made), *given_names(graph), ""}
+    free = dict.fromkeys(map(text, [name for name in read if name not in defined]))
+    names = SubgraphNames([name for name in free if name not in defined], defined, len(graph.node))
+    for inner in within:
         names.defined |= inner.defined
         names.nodes += inner.nodes
     names.defined.discard("")

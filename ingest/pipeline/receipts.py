@@ -14,9 +14,10 @@ from ingest.options import Options
 from ingest.pipeline.events import Result
 from ingest.pipeline.messages import Job, Operators
 from ingest.registry.history import GRAPH, RECIPE, History
-from ingest.registry.manifest import Outcome, digest_of, release
+from ingest.registry.manifest import Outcome, digest_of
 from ingest.registry.registry import Registry
 from ingest.store.files import read_file, unique_name
+from ingest.version import VERSION
 
 _FILE = "receipt.json"
 _SECOND_NS = 10**9
@@ -37,7 +38,7 @@ class _Receipt(msgspec.Struct):
 
 def settings_key(options: Options, operators: Operators) -> str:
     """Covers all, other than its files, that decides what becomes of a model."""
-    return digest_of(ascii((release(), options, operators.fingerprint)).encode())
+    return digest_of(ascii((VERSION, options, operators.fingerprint)).encode())
 
 
 def _stamp(path: bytes | str) -> _Stamp:

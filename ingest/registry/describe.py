@@ -10,7 +10,8 @@ from ingest.ir.encode import encode_type
 from ingest.ir.summary import summarize
 from ingest.options import Options
 from ingest.registry.history import GRAPH, RECIPE
-from ingest.registry.manifest import Manifest, Port, Provenance, Weight, digest_of, release, version_digest
+from ingest.registry.manifest import Manifest, Port, Provenance, Weight, digest_of, version_digest
+from ingest.version import VERSION
 
 
 def provenance_of(graph: Graph, options: Options, origin: str, rebuilt_from: int | None) -> Provenance:
@@ -22,7 +23,7 @@ def provenance_of(graph: Graph, options: Options, origin: str, rebuilt_from: int
         producer=f"{info.producer_name} {info.producer_version}".strip(),
         ir_version=info.ir_version,
         opsets=info.opsets,
-        release=release(),
+        release=VERSION,
         options=msgspec.json.decode(msgspec.json.encode(chosen)),
         rebuilt_from=rebuilt_from,
     )

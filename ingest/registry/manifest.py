@@ -1,7 +1,6 @@
 """What a version says of itself. docs/formats.md specifies it."""
 
 from datetime import datetime
-from functools import cache
 from typing import Any, Literal
 
 import msgspec
@@ -97,13 +96,6 @@ class Outcome(msgspec.Struct, frozen=True):
     """What it added to the store."""
     files: dict[str, tuple[int, int, int, int]]
     """The `Stamp` of every file that was read, by absolute path."""
-
-
-@cache
-def release() -> str:
-    from importlib import metadata  # slow to load, and readers do not need it
-
-    return metadata.version("onnx-ingest")
 
 
 def digest_of(content: bytes) -> str:

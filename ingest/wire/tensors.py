@@ -48,7 +48,7 @@ def invalid(name: str | bytes, problem: str) -> IngestError:
 
 
 def checked_shape(name: str | bytes, dims: Sequence[int], limits: Limits) -> tuple[int, ...]:
-    shape = tuple(dims)
+    shape = tuple(dims[:])  # protobuf slices far faster than it iterates
     if len(shape) > limits.rank:
         limits.check("rank", len(shape), f"the rank of tensor {text(name)!r}")
     if shape and (min(shape) < 0 or math.prod(filter(None, shape)) > _MOST_ELEMENTS):

@@ -68,5 +68,5 @@ async def test_a_newer_version_has_the_source_read(pipeline, tmp_path):
 
 async def test_another_release_reads_the_source(pipeline, tmp_path, monkeypatch):
     await added_until_skipped(pipeline, path := add_model(tmp_path / "release.onnx"))
-    monkeypatch.setattr("ingest.pipeline.receipts.release", lambda: "99")
+    monkeypatch.setattr("ingest.pipeline.receipts.VERSION", "99")
     assert not (await pipeline.add(path)).skipped

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from fastapi import Depends, FastAPI
 
 from ingest.pipeline.tasks import background, entered_in_thread
-from ingest.registry.manifest import release
+from ingest.version import VERSION
 from workers.bulk import make_pipeline
 from workers.config import Settings
 from workers.service import download_routes, job_routes, model_routes, operation_routes
@@ -35,7 +35,7 @@ class Service:
         self._settings = settings
         self.app = app = FastAPI(
             title="onnx-ingest",
-            version=release(),
+            version=VERSION,
             lifespan=lambda _: self.running(),
             openapi_url=None,  # its own route would be open, and its pages load scripts from elsewhere
             generate_unique_id_function=lambda route: route.name,

@@ -36,10 +36,11 @@ def simplify(graph: Graph, builder: Builder) -> None:
     if "dead-code" in builder.passes and (dropped := drop_dead_nodes(graph)):
         builder.counts["dead-code"] += dropped
     editor = Editor(graph, builder)
+    steps = _STEPS_PER_EDGE * sum([len(node.inputs) + len(node.outputs) for node in graph.nodes])
     for stage in Stage:
         if stage is Stage.SIMPLIFY and "equal-constants" in builder.passes:
             _merge_constants(graph, editor)
-        _run(stage, editor)
+        _run(stage, editor, steps)
     editor.finish()
 
 
@@ -60,15 +61,14 @@ def _index(passes: frozenset[str], first: int, last: int) -> _Index:
     return _Index([rule for rule in RULES if rule.name in passes and first <= rule.stage <= last])
 
 
-def _run(stage: Stage, editor: Editor) -> None:
+def _run(stage: Stage, editor: Editor, steps: int) -> None:
     passes, places, queue = editor.builder.passes, editor.places, editor.queue
     joining, active = _index(passes, stage, stage), _index(passes, 0, stage)
-    starts = sorted((node for node in places if joining[type(node.op)]), key=places.__getitem__)
+    starts = sorted([node for node in places if joining[type(node.op)]], key=places.__getitem__)
     waiting = [*queue]
     queue.clear()
     editor.queued.clear()
     editor.revisit(starts + waiting)
-    steps = _STEPS_PER_EDGE * sum(len(node.inputs) + len(node.outputs) for node in places) if queue else 0
     while queue and steps > 0:
         node = queue.popleft()
         editor.queued.discard(node)
@@ -86,8 +86,11 @@ def _run(stage: Stage, editor: Editor) -> None:
 
 def _visit(node: Node, rules: tuple[Rule, ...], editor: Editor) -> None:
     builder = editor.builder
-    builder.hint, builder.function = node.outputs[0].name or node.outputs[-1].name, node.function
+    first = node.outputs[0]
+    builder.hint, builder.function = first.name or node.outputs[-1].name, node.function
     for rule in rules:
+        if rule.needs_elements and first.elements is None:
+            continue
         try:
             outcome = rule.apply(node.op, node, editor)
             if outcome is not None and _commit(node, outcome, editor):
@@ -104,8 +107,9 @@ def _commit(node: Node, outcome: Outcome, editor: Editor) -> bool:
         if outcome.absorbs and not _is_enclosed(node, outcome, editor):
             return False
         inferred = editor.builder.infer(outcome.op, outcome.inputs, len(node.outputs))
-        if any(_conflict(old.type, new.type) for old, new in zip(node.outputs, inferred, strict=True)):
-            return False
+        for old, new in zip(node.outputs, inferred, strict=True):
+            if _conflict(old.type, new.type):
+                return False
         editor.admit(node)
         editor.rewire(node, outcome.op, outcome.inputs)
         return True

@@ -88,6 +88,6 @@ def measured_dims(op: ops.Op, node: Node, editor: Editor) -> Outcome:
 
 RULES = [
     Rule("common-nodes", same_node, ops.Op),
-    Rule("shape-arithmetic", same_elements, ops.Op),
-    Rule("shape-arithmetic", measured_dims, ops.Op),
+    Rule("shape-arithmetic", same_elements, ops.Op, needs_elements=True),
+    Rule("shape-arithmetic", measured_dims, ops.Op, needs_elements=True),
 ]

@@ -46,3 +46,5 @@ class Rule(msgspec.Struct, frozen=True):
     roots: type | tuple[type, ...]
     stage: Stage = Stage.SIMPLIFY
     sees_impure: bool = False
+    needs_elements: bool = False
+    """Whether it holds only where elements of the first output are known, which spares most nodes a call."""
