@@ -14,7 +14,7 @@ from ingest.ir import records
 from ingest.ir.data import INLINE_BYTES, SparseData, TensorData, to_bytes
 from ingest.ir.expr import Expr
 from ingest.ir.graph import OMITTED, Graph, Value
-from ingest.ir.operator import Operator
+from ingest.ir.operator import Operator, compares_exactly
 from ingest.ir.summary import SealedGraph
 from ingest.ir.types import (
     MapType,
@@ -106,7 +106,7 @@ class _Encoder:
         self._types: dict[Type, int] = {}
         self._operators: list[records.OperatorRecord] = []
         self._by_text: dict[bytes, int] = {}
-        self._by_id: dict[int, int] = {}
+        self._seen: dict[Operator | int, int] = {}
 
     def graph(self, graph: Graph) -> records.GraphRecord:
         values = graph.values()
@@ -160,7 +160,8 @@ class _Encoder:
         return records.TensorRecord(stored=data.base.key, dtype=str(data.dtype), shape=data.shape)
 
     def _operator(self, op: Operator) -> int:
-        if (number := self._by_id.get(id(op))) is None:
+        key = op if compares_exactly(type(op)) else id(op)
+        if (number := self._seen.get(key)) is None:
             domain, name = op.identity
             attributes = [
                 records.AttributeRecord(
@@ -173,7 +174,7 @@ class _Encoder:
             number = self._by_text.setdefault(msgspec.json.encode(record), len(self._operators))
             if number == len(self._operators):
                 self._operators.append(record)
-            self._by_id[id(op)] = number
+            self._seen[key] = number
         return number
 
     def _attribute(self, kind: str, value: Any) -> Any:

@@ -158,6 +158,13 @@ def attribute_fields(cls: type[Operator]) -> tuple[tuple[str, str, Any], ...]:
 
 
 @per_class
+def compares_exactly(cls: type[Operator]) -> bool:
+    """Whether == tells just what the attributes do. It takes -0.0 for 0.0, and does not look into tensors."""
+    is_typed = cls.attributes is Operator.attributes
+    return is_typed and all(kind in ("int", "ints", "string") for _, kind, _ in attribute_fields(cls))
+
+
+@per_class
 def _graph_fields(cls: type[Operator]) -> tuple[str, ...]:
     return tuple(name for name, kind, _ in attribute_fields(cls) if kind == "graph")
 

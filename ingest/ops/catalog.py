@@ -64,6 +64,14 @@ def _kinds(cls: type[Op]) -> dict[str, str]:
 
 def configure(cls: type[Op], attributes: Mapping[str, Any]) -> Op:
     """An instance with these attributes, which are checked against the fields' annotations."""
+    try:
+        return _converted(cls, attributes) if attributes else _plain(cls)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        problem = str(error).replace("Object", "it").replace("field", "attribute").replace("`$.", "`")
+        raise InvalidNode(problem[0].lower() + problem[1:]) from None
+
+
+def _converted(cls: type[Op], attributes: Mapping[str, Any]) -> Op:
     kinds = _kinds(cls)
     for name, value in attributes.items():
         kind = kinds.get(name, "")
@@ -72,14 +80,8 @@ def configure(cls: type[Op], attributes: Mapping[str, Any]) -> Op:
             raise InvalidNode(f"its attribute `{name}` must be of the kind {kind}")
     # msgspec would rebuild a subclass of Type as the base class.
     kept = {name: value for name, value in attributes.items() if kinds.get(name) in ("type", "sparse_tensor")}
-    try:
-        if not attributes:
-            return _plain(cls)
-        rest = {name: None if name in kept else value for name, value in attributes.items()}
-        return msgspec.convert(rest, cls, strict=False).replace(**kept)  # not strict: ONNX's flags are ints
-    except (msgspec.ValidationError, UnicodeError) as error:
-        problem = str(error).replace("Object", "it").replace("field", "attribute").replace("`$.", "`")
-        raise InvalidNode(problem[0].lower() + problem[1:]) from None
+    rest = {name: None if name in kept else value for name, value in attributes.items()}
+    return msgspec.convert(rest, cls, strict=False).replace(**kept)  # not strict: ONNX's flags are ints
 
 
 def make_operator(domain: str, name: str, attributes: list[Attribute], opaque: bool) -> Op:

@@ -191,7 +191,20 @@ class Scanner:
         yield from self._load(start, end - start)
         return self._next_marker(start) < end
 
+    def _is_small(self, position: int, end: int) -> bool:
+        """Whether a buffered tensor is small for certain. Those of exactly 1 KiB, 256 floats, are common."""
+        while end - position > INLINE_BYTES:
+            number, _, body, stop = self._field(position, end)
+            if number == RAW_DATA and stop == end:
+                return end - body <= INLINE_BYTES
+            if number in (RAW_DATA, STRING_DATA) or number in TYPED_DATA:
+                return False
+            position = stop
+        return False
+
     def _tensor(self, start: int, end: int) -> Reading[bytes]:
+        if end - start <= 2 * INLINE_BYTES and self._next_marker(start) >= end and self._is_small(start, end):
+            return (yield from self._take(start, end))
         header, pieces, name, external = [], [], b"", False
         position = start
         while position < end:

@@ -8,6 +8,7 @@ from itertools import combinations
 from ingest import ops
 from ingest.ir import OMITTED, DType, Expr, Node, TensorData, Value
 from ingest.ir.data import INLINE_BYTES
+from ingest.ir.operator import Operator, compares_exactly
 from ingest.phases.simplify.editor import Editor
 from ingest.phases.simplify.rule import Instead, Outcome, Rule
 
@@ -24,15 +25,23 @@ def _exact(value: object) -> Hashable:
     return value.hex() if isinstance(value, float) else value
 
 
-def _signature(node: Node, editor: Editor) -> Hashable:
-    op, numbers = node.op, editor.notes[_signature]
+def _number(op: Operator, editor: Editor) -> Hashable:
+    """Is equal for equal operators, and is quick to hash."""
+    numbers = editor.notes[_number]
     if (known := numbers.get(id(op))) is None:
         settings = (type(op), *[(attribute.name, _exact(attribute.value)) for attribute in op.attributes()])
         # The entry holds on to the operator, so that no other gets its id.
         known = numbers[id(op)] = numbers.setdefault(settings, len(numbers)), op
+    number: int = known[0]
+    return number
+
+
+def _signature(node: Node, editor: Editor) -> Hashable:
+    kind = type(node.op)
+    op = node.op if compares_exactly(kind) else _number(node.op, editor)
     if len(node.outputs) > 1:
-        return known[0], tuple([value is OMITTED for value in node.outputs]), *node.inputs
-    return (known[0], frozenset(node.inputs)) if type(op) in _COMMUTATIVE else (known[0], *node.inputs)
+        return op, tuple([value is OMITTED for value in node.outputs]), *node.inputs
+    return (op, frozenset(node.inputs)) if kind in _COMMUTATIVE else (op, *node.inputs)
 
 
 def same_node(op: ops.Op, node: Node, editor: Editor) -> Outcome:
