@@ -7,12 +7,16 @@ export ORT_DISABLE_TELEMETRY := 1
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.product: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.product
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-demo: install
+demo: $(VENV)/.product
 	$(BIN)/python examples/demo.py $(if $(MODELS),"$(MODELS)")
 
 test: install
