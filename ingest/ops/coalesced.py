@@ -94,7 +94,9 @@ def _mask_trail(mask: Value, rank: int | None) -> tuple[list[Value], bool]:
 
 def _masked(emit: Emitter, scores: Value, given: Value) -> Value:
     (*_, mask), is_negated = _mask_trail(given, scores.rank)
-    if (scores.rank, mask.rank) == (3, 4):
+    if (scores.rank, mask.rank) == (3, 4) and (data := mask.data) is not None:
+        mask = emit.constant(data.reshaped(data.shape[:1] + data.shape[2:]))
+    elif (scores.rank, mask.rank) == (3, 4):
         mask = emit.add(Squeeze(), mask, emit.constant([1], DType.INT64))
     if mask.dtype is not DType.BOOL:
         return emit.add(Add(), scores, mask)

@@ -166,6 +166,14 @@ def test_an_export_keeps_the_steps_of_a_mask_that_it_needs(given, before, output
     assert_faithful(proto, *feeds(proto))
 
 
+def test_a_constant_mask_for_each_batch_entry_costs_an_export_no_node():
+    inputs = "float[2,3,4] q, float[2,4,5] t, float[2,5,6] v"
+    body = f"s = MatMul(q, t) z = Add(s, mask) {MASKED}"
+    proto = graph_of(inputs, body, mask=np.arange(10, dtype=np.float32).reshape(2, 1, 5))
+    graph = assert_becomes(proto, "Transpose Attention")
+    assert len(exported(graph).graph.node) == len(proto.graph.node)
+
+
 def test_bfloat16_is_coalesced():
     """onnxruntime has no product of these, so the export is held against the source's own nodes."""
     half = np.array(0.5, ml_dtypes.bfloat16)
