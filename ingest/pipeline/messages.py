@@ -10,6 +10,7 @@ from ingest.errors import IngestError
 from ingest.options import Options
 from ingest.pipeline.events import Result
 from ingest.registry.publishing import Pending
+from ingest.wire.stamp import Stamp
 
 HEADER = struct.Struct("<Q")
 
@@ -20,7 +21,7 @@ class Input(msgspec.Struct, frozen=True):
     path: str
     form: Literal["files", "lone-file", "graph"] = "files"
     """A model with its data files around it, one that can have none, or a folder from `save_graph`."""
-    stamps: frozenset[tuple[int, ...]] | None = None
+    stamps: frozenset[Stamp] | None = None
     """If given, a file whose stamp is none of these has changed since the caller saw it complete."""
     versions: dict[str, str] | None = None
     """For a download that a later run may skip, the version of each remote file by its location."""

@@ -18,12 +18,11 @@ from ingest.registry.manifest import Outcome, digest_of
 from ingest.registry.registry import Registry
 from ingest.store.files import read_file, unique_name
 from ingest.version import VERSION
+from ingest.wire.stamp import Stamp
 
 _FILE = "receipt.json"
 _SECOND_NS = 10**9
 _FINE_TICK_NS = 10**7
-
-_Stamp = tuple[int, int, int, int]
 
 
 class _Receipt(msgspec.Struct):
@@ -31,8 +30,8 @@ class _Receipt(msgspec.Struct):
     digest: str
     model: bytes
     """Paths are bytes, since they need not be UTF-8."""
-    files: list[tuple[bytes, _Stamp]]
-    documents: list[_Stamp]
+    files: list[tuple[bytes, Stamp]]
+    documents: list[Stamp]
     versions: dict[str, str] | None = None
 
 
@@ -41,13 +40,8 @@ def settings_key(options: Options, operators: Operators) -> str:
     return digest_of(ascii((VERSION, options, operators.fingerprint)).encode())
 
 
-def _stamp(path: bytes | str) -> _Stamp:
-    status = os.stat(path)
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _documents(folder: Path) -> list[_Stamp]:
-    return [_stamp(f"{folder}/{name}") for name in (GRAPH, RECIPE)]
+def _documents(folder: Path) -> list[Stamp]:
+    return [Stamp.of(os.stat(f"{folder}/{name}")) for name in (GRAPH, RECIPE)]
 
 
 def write(job: Job, outcome: Outcome, folder: Path, started_ns: int, scratch: str) -> str | None:
@@ -94,7 +88,7 @@ def recall_with_versions(
         receipt = msgspec.json.decode(text, type=_Receipt)
         if not (
             (receipt.settings, receipt.model) == (settings, os.fsencode(path))
-            and all(_stamp(file) == stamp for file, stamp in receipt.files)
+            and all(Stamp.of(os.stat(file)) == stamp for file, stamp in receipt.files)
             and (manifest := history.latest()) is not None
             and manifest.digest == receipt.digest
             and _documents(history.folder(manifest.version)) == receipt.documents

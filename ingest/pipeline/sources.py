@@ -16,6 +16,7 @@ from ingest.errors import Code, IngestError, printable, unreadable
 from ingest.pipeline.folders import Selection, walk
 from ingest.pipeline.naming import name_in_folder, name_of_file
 from ingest.pipeline.remote.files import RemoteFile
+from ingest.wire.stamp import Stamp
 
 if TYPE_CHECKING:
     from ingest.ir import Graph
@@ -32,7 +33,7 @@ class StampedPath(msgspec.Struct, frozen=True):
     """A model that is to be ingested only if each of its files still has one of these stamps."""
 
     path: str
-    stamps: frozenset[tuple[int, ...]]
+    stamps: frozenset[Stamp]
 
     def __fspath__(self) -> str:
         return self.path
@@ -49,7 +50,7 @@ class Entry(msgspec.Struct):
     """What `fetch` takes, or why there is nothing to take. A path is absolute."""
     size: int | None = None
     in_memory: bool = False
-    stamps: frozenset[tuple[int, ...]] | None = None
+    stamps: frozenset[Stamp] | None = None
     is_copy: bool = False
     """The content stands in for `source`, and will not be there for a later run."""
 

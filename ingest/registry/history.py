@@ -78,7 +78,10 @@ class History:
         return manifest
 
     def latest(self) -> Manifest | None:
-        return next(filter(None, map(self.manifest, reversed(self.numbers()))), None)
+        return self.latest_of(self.numbers())
+
+    def latest_of(self, numbers: list[int]) -> Manifest | None:
+        return next(filter(None, map(self.manifest, reversed(numbers))), None)
 
     def read(self, number: int, file: str, digest: str) -> bytes:
         """The graph or the recipe of a version, checked."""

@@ -91,7 +91,7 @@ def prepare_model(
             new_bytes = _commit(registry, folder, batch, sources)
         manifest, pending = write_version(History.of(registry.path, name), draft, documents, folder)
     progress.advance(2 * progress.total)
-    stamps = {str(file.path): (*file.stamp,) for file in sources if isinstance(file, FileSource)}
+    stamps = {str(file.path): file.stamp for file in sources if isinstance(file, FileSource)}
     outcome = Outcome("published" if pending else "unchanged", manifest, progress.total, new_bytes, stamps)
     return outcome, pending
 

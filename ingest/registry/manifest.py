@@ -7,6 +7,7 @@ import msgspec
 from blake3 import blake3
 
 from ingest.errors import ModelWarning
+from ingest.wire.stamp import Stamp
 
 _OPENING = b'{"checksum":"%s",'
 _OPENING_BYTES = len(_OPENING % bytes(64))
@@ -94,8 +95,8 @@ class Outcome(msgspec.Struct, frozen=True):
     source_bytes: int
     new_bytes: int
     """What it added to the store."""
-    files: dict[str, tuple[int, int, int, int]]
-    """The `Stamp` of every file that was read, by absolute path."""
+    files: dict[str, Stamp]
+    """Every file that was read, by absolute path."""
 
 
 def digest_of(content: bytes) -> str:

@@ -35,7 +35,7 @@ def write_version(
     """The next version, to be published; or the latest one, if that has the draft's digest."""
     # One listing serves both questions: if it is out of date, the rename fails and they are asked again.
     numbers = history.numbers()
-    if (latest := _latest(history, numbers)) and latest.digest == draft.digest:
+    if (latest := _latest_if_sound(history, numbers)) and latest.digest == draft.digest:
         _heal(history.folder(latest.version), documents, scratch)
         sync([history.path, history.path.parent])  # its publisher may not have got this far
         return latest, None
@@ -78,10 +78,10 @@ def _place(pending: Pending) -> Placed:
     return Placed(pending.version, is_new=True)
 
 
-def _latest(history: History, numbers: list[int]) -> Manifest | None:
-    """None also if its manifest is damaged, so that a sound version follows it."""
+def _latest_if_sound(history: History, numbers: list[int]) -> Manifest | None:
+    """A damaged version counts as none, so that a sound one follows it."""
     try:
-        return next(filter(None, map(history.manifest, reversed(numbers))), None)
+        return history.latest_of(numbers)
     except IngestError as error:
         if error.code is not Code.DAMAGED:
             raise

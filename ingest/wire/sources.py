@@ -13,10 +13,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 from ingest.errors import Code, IngestError, unreadable
 from ingest.ir.data import WINDOW_BYTES, Buffer
+from ingest.wire.stamp import Stamp
 
 _WORTH_MAPPING = 1 << 18
 
@@ -47,19 +48,6 @@ class BytesSource(Source):
 
     def read(self, offset: int, length: int) -> bytes:
         return self._content[offset : offset + length]
-
-
-class Stamp(NamedTuple):
-    """Changes whenever a file's content may have."""
-
-    inode: int
-    size: int
-    mtime_ns: int
-    ctime_ns: int
-
-    @classmethod
-    def of(cls, status: os.stat_result) -> Stamp:
-        return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 class FileSource(Source):

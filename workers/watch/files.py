@@ -10,7 +10,8 @@ from ingest.errors import IngestError
 from ingest.options import Limits
 from ingest.wire.locations import data_locations
 from ingest.wire.model import scan
-from ingest.wire.sources import FileSource, Stamp
+from ingest.wire.sources import FileSource
+from ingest.wire.stamp import Stamp
 
 Stamps: TypeAlias = dict[str, Stamp | None]
 """By path. None stands for a file that is not there."""
