@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from ingest.errors import Code, IngestError
+from ingest.wire.sniff import SIGNATURE_BYTES, refuse_stand_ins
 from ingest.wire.sources import FileSource, Source
 
 
@@ -20,7 +21,8 @@ class DataFiles:
     def open(self, location: str) -> Source:
         plain = str(PurePosixPath(location))
         if plain not in self.found:
-            self.found[plain] = self.find(plain)
+            file = self.found[plain] = self.find(plain)
+            refuse_stand_ins(plain, file.read(0, SIGNATURE_BYTES))
         return self.found[plain]
 
     def find(self, location: str) -> Source:

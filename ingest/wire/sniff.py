@@ -4,17 +4,24 @@ import re
 
 from ingest.errors import Code, IngestError
 
-LFS_POINTER = b"version https://git-lfs"
-LFS_REMEDY = "a Git LFS pointer, not the file that it stands for: run `git lfs pull`"
+SIGNATURE_BYTES = 64
+
+_LFS_POINTER = b"version https://git-lfs"
+_LFS_REMEDY = "a Git LFS pointer, not the file that it stands for: run `git lfs pull`"
+_PAGE_REMEDY = "download the file itself, not the page about it"
+_HTML = re.compile(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html[ >])")
 
 _OTHER_FORMATS = {
-    rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]": "an HTML or XML page: download the file itself, not the page about it",
+    rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]": f"an HTML or XML page: {_PAGE_REMEDY}",
     rb"(\xef\xbb\xbf)?\s*\{\s*\"": "JSON",
     rb"PK\x03\x04": "a zip archive, as PyTorch checkpoints are",
+    rb"\x80(\x02\x8a\x0a|[\x04\x05]\x95)": "a Python pickle, as old PyTorch checkpoints are",
+    rb"\x89HDF": "an HDF5 file, as Keras models are",
     rb"\x1f\x8b": "a gzip archive: unpack it first",
     rb"GGUF": "a GGUF file",
     rb"(?s).{4}ORTM": "in onnxruntime's own format",
     rb"(?s).{4}\x00{4}\{\"": "a safetensors file",
+    rb"[\t\n\r -~]+\Z": "plain text",
 }
 
 
@@ -22,10 +29,18 @@ def refuse_other_formats(start: bytes) -> None:
     """Raise if a file that starts with these bytes is known not to be a model."""
     if not start:
         raise IngestError(Code.EMPTY_FILE, "the file is empty")
-    if start.startswith(LFS_POINTER):
-        raise IngestError(Code.LFS_POINTER, f"the file is {LFS_REMEDY}")
+    if start.startswith(_LFS_POINTER):
+        raise IngestError(Code.LFS_POINTER, f"the file is {_LFS_REMEDY}")
     for pattern, what in _OTHER_FORMATS.items():
         if re.match(pattern, start):
             raise IngestError(Code.NOT_ONNX, f"the file is no ONNX model: it is {what}")
     if start[0] < 8 or start[0] & 7 not in (0, 1, 2, 5):
         raise IngestError(Code.NOT_ONNX, "the file is no ONNX model: it does not start as protobuf does")
+
+
+def refuse_stand_ins(location: str, start: bytes) -> None:
+    """Raise if a data file is what a failed download leaves. Weights can be any bytes, so few signs count."""
+    if start.startswith(_LFS_POINTER):
+        raise IngestError(Code.LFS_POINTER, f"the data file {location!r} is {_LFS_REMEDY}")
+    if _HTML.match(start):
+        raise IngestError(Code.NOT_ONNX, f"the data file {location!r} is an HTML page: {_PAGE_REMEDY}")

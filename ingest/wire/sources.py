@@ -97,6 +97,8 @@ class FileSource(Source):
             if self._differs(os.fstat(descriptor)):
                 raise self._changed()
             yield descriptor
+        except OSError as error:
+            raise unreadable(self.path, error) from None
         finally:
             os.close(descriptor)
 
@@ -107,10 +109,7 @@ class FileSource(Source):
     def read(self, offset: int, length: int) -> bytes:
         length = max(0, min(length, self.size - offset))
         with self.descriptor() as descriptor:
-            try:
-                content = os.pread(descriptor, length, offset) if length else b""
-            except OSError as error:
-                raise unreadable(self.path, error) from None
+            content = os.pread(descriptor, length, offset) if length else b""
         if len(content) < length:
             raise self._changed()
         return content

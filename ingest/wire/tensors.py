@@ -17,7 +17,6 @@ from ingest.wire.external import DataFiles
 from ingest.wire.framing import VARINT, field_header
 from ingest.wire.proto import TensorProto, text
 from ingest.wire.scanner import RAW_DATA, STRING_DATA, TYPED_DATA, Payload, Piece
-from ingest.wire.sniff import LFS_POINTER, LFS_REMEDY
 from ingest.wire.sources import Source
 
 _FLOAT_DATA, _INT32_DATA, _INT64_DATA, _DOUBLE_DATA, _UINT64_DATA = 4, 5, 7, 10, 11
@@ -238,8 +237,6 @@ def _external_tensor(
     file = files.open(location)
     data = RangeData(dtype, shape, file, index, offset)
     if offset + data.nbytes > file.size:
-        if file.read(0, len(LFS_POINTER)) == LFS_POINTER:
-            raise IngestError(Code.LFS_POINTER, f"the data file {location!r} is {LFS_REMEDY}")
         ends = f"tensor {text(header.name)!r} ends at byte {offset + data.nbytes}"
         raise IngestError(
             Code.DATA_TOO_SHORT, f"the data file {location!r} has {file.size} bytes, but {ends}"

@@ -79,6 +79,9 @@ def test_data_outside_the_folder_needs_a_root(tmp_path, location):
         (bytes(3999), {}, "external-data-too-short"),
         (bytes(4000), {"offset": 1}, "external-data-too-short"),
         (b"version https://git-lfs.github.com/spec/v1\n", {}, "lfs-pointer"),
+        (b"version https://git-lfs.github.com/spec/v1\n".ljust(4000), {}, "lfs-pointer"),
+        (b"\n<!DOCTYPE html>".ljust(9000), {}, "not-onnx"),
+        (b"<html lang=en>", {}, "not-onnx"),
         (bytes(5000), {"length": 4004}, "invalid-tensor"),
         (bytes(5000), {"offset": -1}, "invalid-tensor"),
         (bytes(5000), {"offset": "ten"}, "invalid-tensor"),
@@ -89,6 +92,11 @@ def test_bad_data_files_are_refused(tmp_path, content, place, code):
     if content is not None:
         write(tmp_path / "w.bin", content)
     assert code_of(model_at(tmp_path / "m.onnx", "w.bin", **place)) == code
+
+
+def test_weights_may_start_like_a_tag(tmp_path):
+    content = write(tmp_path / "w.bin", b"<a>?" * 1000).read_bytes()
+    assert weight_of(model_at(tmp_path / "m.onnx", "w.bin")).tobytes() == content
 
 
 def test_a_pipe_is_not_waited_for(tmp_path):

@@ -1,5 +1,9 @@
+import errno
 import gzip
 import io
+import mmap
+import os
+import pickle
 
 import numpy as np
 import onnx
@@ -8,11 +12,12 @@ from onnx import helper, numpy_helper
 
 import ingest
 from ingest.wire.model import read_model, scan
-from ingest.wire.sources import BytesSource
+from ingest.wire.sources import BytesSource, FileSource
 from ingest.wire.stream import spool
 from tests.support.encodings import field
 from tests.support.judge import assert_faithful
 from tests.support.models import model, refusal
+from tests.support.registries import add, refused
 
 WEIGHT = np.arange(100_000, dtype=np.float32)
 
@@ -77,6 +82,11 @@ def test_fields_come_in_any_order_and_a_graph_in_parts():
         (b"\n<!DOCTYPE html><html></html>", "not-onnx", "HTML"),
         (b'{"error": "Entry not found"}', "not-onnx", "JSON"),
         (b"PK\x03\x04 and so on", "not-onnx", "zip"),
+        (b"Entry not found\n", "not-onnx", "text"),
+        (b'ir_version: 8\ngraph { name: "g" }', "not-onnx", "text"),
+        (b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19.", "not-onnx", "pickle"),
+        (pickle.dumps({"weight": [1.0]}), "not-onnx", "pickle"),
+        (b"\x89HDF\r\n\x1a\n" + bytes(100), "not-onnx", "HDF5"),
         (bytes(5000), "not-onnx", "protobuf"),
         (b"\x08\x08", "truncated", "no graph"),
         (b"\x08\x08\x3a\x03\x0a\x05\x00\x42\x00", "malformed", "protobuf"),
@@ -162,3 +172,13 @@ def test_a_lazy_weight_is_not_read_from_a_changed_file(tmp_path):
     with pytest.raises(ingest.IngestError) as caught:
         graph.nodes[-1].inputs[0].numpy()
     assert caught.value.code == "source-changed"
+
+
+def test_a_file_that_cannot_be_mapped_is_blamed_and_not_the_registry(tmp_path, monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise OSError(errno.ENODEV, os.strerror(errno.ENODEV))
+
+    monkeypatch.setattr(mmap, "mmap", refuse)
+    onnx.save(weights_everywhere(), path := tmp_path / "m.onnx")
+    with refused("unreadable", "m.onnx"):
+        add(ingest.Registry(tmp_path / "registry"), FileSource(path, mapped=True))
