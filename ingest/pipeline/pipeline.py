@@ -22,8 +22,7 @@ from ingest.pipeline.batch import entries_of, next_batch
 from ingest.pipeline.events import Event, Result
 from ingest.pipeline.fetch import fetch
 from ingest.pipeline.folders import Selection, strings
-from ingest.pipeline.pool import OnProgress, Runner, WorkerPool, usable_cores
-from ingest.pipeline.publisher import GROUP_SIZE
+from ingest.pipeline.pool import OnProgress, Runner, WorkerPool, most_under_way, usable_cores
 from ingest.pipeline.receipts import recall, recall_with_versions, settings_key
 from ingest.pipeline.remote.clients import Clients
 from ingest.pipeline.remote.files import AllowUrl, RemoteFile, is_unchanged
@@ -39,7 +38,7 @@ log.addHandler(logging.NullHandler())  # or Python would print our errors for a 
 OnEvent = Callable[[Event], None]
 
 _RESULTS_AHEAD = 64
-_DOWNLOADS_PER_JOB = 4
+_FETCHES_PER_JOB = 4
 
 
 class _Call(msgspec.Struct, frozen=True):
@@ -107,7 +106,8 @@ class Pipeline:
         except BaseException:
             await self.__aexit__()
             raise
-        self._downloads = anyio.Semaphore(_DOWNLOADS_PER_JOB * self.jobs)
+        self._downloads = anyio.Semaphore(_FETCHES_PER_JOB * self.jobs)
+        self._copies = anyio.Semaphore(_FETCHES_PER_JOB * self.jobs)
         self._open = True
         return self
 
@@ -195,8 +195,8 @@ class Pipeline:
         send, results = anyio.create_memory_object_stream[Result](_RESULTS_AHEAD)
         # More than `jobs`, so that downloads and the search for models go on while all workers are busy.
         other_places = anyio.Semaphore(2 * self.jobs)
-        # A file costs nothing while it waits, so one group can gather while another is being published.
-        file_places = anyio.Semaphore(2 * (self.jobs + GROUP_SIZE), fast_acquire=True)
+        # A file costs nothing while it waits.
+        file_places = anyio.Semaphore(most_under_way(self.jobs), fast_acquire=True)
 
         async def run(number: int, entry: Entry, places: anyio.Semaphore) -> None:
             await send.send(await self._finish(number, entry, None, call))
@@ -299,6 +299,8 @@ class Pipeline:
                 if known := await self._recall_remote(entry, entry.content, call):
                     return known
                 await stack.enter_async_context(self._downloads)
+            elif entry.in_memory:
+                await stack.enter_async_context(self._copies)
             staging = await stack.enter_async_context(entered_in_thread(Staging(self.registry)))
             on_progress(messages.PhaseBegun("fetch"))
             with writing(self.registry.path):

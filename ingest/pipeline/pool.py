@@ -16,7 +16,7 @@ from ingest.pipeline import messages
 from ingest.pipeline.events import Result
 from ingest.pipeline.leases import Leases
 from ingest.pipeline.process import WorkerGone, WorkerProcess
-from ingest.pipeline.publisher import Publisher
+from ingest.pipeline.publisher import GROUP_SIZE, Publisher
 from ingest.pipeline.tasks import background
 
 log = logging.getLogger("ingest")
@@ -48,6 +48,11 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def most_under_way(jobs: int) -> int:
+    """Enough models that one group can gather while another is being published."""
+    return 2 * (jobs + GROUP_SIZE)
+
+
 class WorkerPool:
     def __init__(self, jobs: int) -> None:
         self.jobs = jobs
@@ -55,6 +60,7 @@ class WorkerPool:
         self._idle: list[WorkerProcess] = []
         self._leases = Leases()
         self._publisher = Publisher()
+        self._unpublished = 0
 
     async def start(self) -> None:
         for _ in range(min(self.jobs, _STARTED_EARLY)):
@@ -70,11 +76,23 @@ class WorkerPool:
         async with self._leases.behind(self._slots, job.registry) as (staging, free_slot):
             result = await self._ask(messages.Ingest(job, str(staging.path)), job, on_progress)
             if isinstance(result, messages.Written):
-                more_to_come = self._leases.waiting[job.registry] > 0
-                free_slot()
-                result = await self._publisher.publish(job.registry, result, more_to_come=more_to_come)
+                result = await self._publish(job.registry, result, free_slot)
         assert isinstance(result, Result)
         return result
+
+    async def _publish(
+        self, registry: str, written: messages.Written, free_slot: Callable[[], None]
+    ) -> Result:
+        """Each unpublished version holds a descriptor, so workers stop when the disk falls far behind."""
+        self._unpublished += 1
+        try:
+            more_to_come = False
+            if self._unpublished <= most_under_way(self.jobs):
+                more_to_come = self._leases.waiting[registry] > 0
+                free_slot()
+            return await self._publisher.publish(registry, written, more_to_come=more_to_come)
+        finally:
+            self._unpublished -= 1
 
     async def _ask(self, request: object, job: messages.Job, on_progress: OnProgress) -> object:
         """Have a worker do `request`. The caller holds a slot."""

@@ -54,7 +54,10 @@ class Publisher:
 
 def _publish(root: Path, members: dict[Path, Written]) -> dict[Path, Result | IngestError]:
     results: dict[Path, Result | IngestError] = {}
-    places = publish(root, [written.version for written in members.values()])
+    try:
+        places = publish(root, [written.version for written in members.values()])
+    except IngestError as error:
+        return dict.fromkeys(members, error)
     for (key, written), placed in zip(members.items(), places, strict=True):
         if isinstance(placed, IngestError):
             results[key] = placed

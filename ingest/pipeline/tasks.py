@@ -43,14 +43,16 @@ async def clean_up_in_thread(function: Callable[[], object]) -> None:
 async def outlasting(done: asyncio.Future[_T]) -> None:
     """Wait for `done` even if the task is cancelled."""
     cancellation = None
-    with anyio.CancelScope(shield=True):
-        while not done.done():
-            try:
-                await asyncio.shield(done)
-            except asyncio.CancelledError as error:  # `Task.cancel` passes anyio's shield
-                cancellation = error
-    if cancellation is not None:
-        raise cancellation
+    try:
+        with anyio.CancelScope(shield=True):
+            while not done.done():
+                try:
+                    await asyncio.shield(done)
+                except asyncio.CancelledError as error:  # `Task.cancel` passes anyio's shield
+                    cancellation = error
+    finally:
+        if cancellation is not None:  # it comes only once, so an error of `done` must not replace it
+            raise cancellation
 
 
 @asynccontextmanager

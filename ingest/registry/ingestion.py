@@ -22,7 +22,7 @@ from ingest.registry.manifest import Outcome
 from ingest.registry.names import check_name
 from ingest.registry.publishing import Pending, publish, write_version
 from ingest.registry.registry import Registry
-from ingest.registry.staging import claim, job_folder
+from ingest.registry.staging import claim, clear, job_folder
 from ingest.store.batch import Batch
 from ingest.store.files import writing
 from ingest.wire.external import DataFiles
@@ -55,6 +55,7 @@ def prepare_model(
     registry.check()
     sources: list[Source] = []
     folder, progress = job_folder(registry.path, job), _Progress(on_bytes)
+    clear(folder)
     with _blaming(sources), writing(registry.path):
         with Batch(registry.store, folder, compress=compress, on_read=progress.advance) as batch:
             if isinstance(source, Graph):

@@ -95,8 +95,17 @@ def sweep(root: Path, *, dry_run: bool = False) -> Iterator[Path]:
 
 
 def job_folder(root: Path, job: str) -> Path:
-    """All that goes in it needs a unique name, since a scheduler may run one job twice."""
     return root.joinpath(_STAGING, job)
+
+
+def clear(folder: Path) -> None:
+    """Delete what an earlier job left in a folder that is used again. Its claims would hold `gc` back."""
+    for name in entries(folder):
+        if name.startswith(_CLAIMS):
+            with suppress(OSError):
+                os.unlink(f"{folder}/{name}")
+        elif name != _LEASE:
+            shutil.rmtree(folder / name, ignore_errors=True)
 
 
 def claim(root: Path, folder: Path, digests: list[str]) -> None:

@@ -1,5 +1,6 @@
 """The tensors of one ingestion, on their way into the store."""
 
+import shutil
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from pathlib import Path
@@ -75,6 +76,8 @@ class Batch:
         for digest, (folder, layout) in self._staged.items():
             if self._store.enter(digest, folder):
                 added += layout.file_bytes
+            else:  # the job's folder may last long after the job
+                shutil.rmtree(folder, ignore_errors=True)
         self._store.sync(digests)
         return added
 

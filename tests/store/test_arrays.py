@@ -104,6 +104,16 @@ def test_nothing_enters_before_the_commit(tmp_path):
     assert not list(store.digests())
 
 
+def test_the_loser_of_a_race_keeps_no_copy(tmp_path):
+    data, folder = tensor(DType.FLOAT32, (999,)), tmp_path / "loser"
+    folder.mkdir()
+    with Batch(Store(tmp_path), folder) as batch:
+        batch.add("w", data)
+        assert batch.digest("w") and put(tmp_path, data)[1] == data.nbytes
+        assert batch.commit() == 0
+    assert list(folder.iterdir()) == []
+
+
 def test_a_view_knows_its_base(tmp_path):
     data = tensor(DType.FLOAT32, (30, 40))
     store, _ = put(tmp_path, data)
