@@ -1,8 +1,11 @@
 """onnxruntime's own operators."""
 
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from ingest import ops
+from ingest.ir.operator import attribute_fields
+from ingest.ops import catalog
 from tests.support.rows import NOT_EMPTY, Row, assert_agrees, assert_refused
 
 HIDDEN = "float[B,S,8] x, float[8] g"
@@ -16,6 +19,7 @@ def row(inputs, body, constants="", **options):
 
 
 GROUPED = "GroupQueryAttention<num_heads=2, kv_num_heads=1>"
+GATED = 'k=2, activation_type="swiglu", swiglu_fusion=1'
 LENGTHS = """
     shape = Shape<start=1>(mask)
     total = Cast<to=6>(shape)
@@ -38,6 +42,33 @@ ROWS = [
         )
         for bits in (4, 8)
     ),
+    row(
+        "float[B,S,32] x, uint8[128] w, float[8] s",
+        "y = MatMulBnb4<K=32, N=8, block_size=32, quant_type=1>(x, w, s)",
+    ),
+    row(
+        "int32[B,S] i, uint8[9,4] w, uint8[4] g",
+        "y, index = QEmbedLayerNormalization(i, , w, w, , g, g, i, s, s, , s, s, z, z, , z, z)",
+        SCALE,
+    ),
+    row(
+        "uint8[B,S,8] x, uint8[8,24] w, float[24] b, float[2,B,2,P,4] p",
+        "y, present = QAttention<num_heads=2, unidirectional=1>(x, w, b, s, s, , z, z, p)",
+        SCALE,
+        sizes=NOT_EMPTY,
+    ),
+    row("float[N,3] a, float[M,3] b", "y = CDist(a, b)"),
+    row(
+        "float[N,8] x, float[N,2] r, float[2,16,8] up, float[2,8,8] down",
+        f"y = MoE<{GATED}>(x, r, up, , down)",
+        sizes=NOT_EMPTY,
+    ),
+    row(
+        "float[N,8] x, float[N,2] r, uint8[2,16,4] up, float[2,16] s, uint8[2,8,4] down, float[2,8] t",
+        f"y = QMoE<{GATED}>(x, r, up, s, , down, t)",
+        sizes=NOT_EMPTY,
+    ),
+    row("uint8[N,H,W,2] x", "y = NhwcMaxPool<kernel_shape=[2,1], strides=[2,3]>(x)", sizes=NOT_EMPTY),
     row("float[B,3,N] a, float[B,M,3] b", "y = FusedMatMul<transA=1, transB=1>(a, b)"),
     row("float[N,2,5,3] a, float[2,5,3,M] b", "y = FusedMatMul<transBatchA=1, transBatchB=0>(a, b)"),
     row("float[3] a, float[M,3] b", "y = FusedMatMul<transA=1, transB=1>(a, b)"),
@@ -122,6 +153,26 @@ def test_types_and_exports_agree_with_onnxruntime(row):
 @pytest.mark.parametrize(("row", "problem"), INVALID, ids=str)
 def test_a_node_that_cannot_run_is_refused(row, problem):
     assert_refused(row, problem)
+
+
+@pytest.mark.parametrize(
+    ("call", "kind"),
+    [
+        ("NhwcConv<strides=[2,1]>(x, w)", "float32[N, H // 2, W - 2, 6]"),
+        ("GroupNorm<groups=2, activation=1>(x, g, g)", "float32[N, H, W, 4]"),
+        ("SkipGroupNorm<groups=2, activation=0>(x, g, g, x)", "float32[N, H, W, 4]"),
+        ("BiasAdd(t, g, t)", "float32[N, H, 4]"),
+    ],
+)
+def test_types_of_operators_that_only_a_gpu_runs(call, kind):
+    graph = row("float[N,H,W,4] x, float[N,H,4] t, float[6,2,3,4] w, float[4] g", f"y = {call}").graph()
+    assert str(graph.outputs[0].type) == kind
+
+
+@pytest.mark.parametrize("cls", [c for c in catalog.built_in() if c.domain == "com.microsoft"])
+def test_fields_are_onnxruntimes_attributes(cls):
+    schema = next(s for s in get_all_operator_schema() if (s.domain, s.name) == (cls.domain, cls.__name__))
+    assert {name for name, _, _ in attribute_fields(cls)} >= schema.attributes.keys()
 
 
 def test_a_shared_name_finds_the_class_of_its_domain():

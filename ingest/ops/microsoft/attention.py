@@ -7,7 +7,7 @@ from ingest.ops.microsoft.base import Contrib
 from ingest.ops.operands import given_size
 from ingest.ops.rules import require, require_rank, shaped, unknown_shape
 
-__all__ = ["Attention", "GroupQueryAttention", "MultiHeadAttention", "RotaryEmbedding"]
+__all__ = ["Attention", "GroupQueryAttention", "MultiHeadAttention", "QAttention", "RotaryEmbedding"]
 
 
 class _Heads(Contrib):
@@ -47,6 +47,28 @@ class Attention(_Heads):
             total += sequence
         present = (2, batch, self.heads, total, keys // self.heads)
         return x.with_shape((batch, sequence, values)), x.with_shape(present)
+
+
+class QAttention(_Heads):
+    unidirectional: bool = False
+    mask_filter_value: float | None = None
+    do_rotary: bool | None = None
+    past_present_share_buffer: bool | None = None
+
+    def infer(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        input_scale: Tensor,
+        weight_scale: Tensor,
+        mask_index: Tensor | None = None,
+        input_zero_point: Tensor | None = None,
+        weight_zero_point: Tensor | None = None,
+        past: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        plain = Attention(num_heads=self.num_heads, past_present_share_buffer=self.past_present_share_buffer)
+        return plain.infer(x.with_dtype(bias.dtype), weight, past=past)
 
 
 class MultiHeadAttention(_Heads):

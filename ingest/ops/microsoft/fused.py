@@ -11,6 +11,7 @@ from ingest.ops.windows import Convolution
 __all__ = [
     "BiasGelu",
     "BiasSplitGelu",
+    "CDist",
     "EmbedLayerNormalization",
     "FastGelu",
     "FusedConv",
@@ -51,6 +52,13 @@ class BiasSplitGelu(Contrib):
     def infer(self, x: Tensor, bias: Tensor) -> Tensor:
         batch, sequence, hidden = shaped(x, "X", 3)
         return x.with_shape((batch, sequence, hidden // 2))
+
+
+class CDist(Contrib):
+    metric: str = "sqeuclidean"
+
+    def infer(self, a: Tensor, b: Tensor) -> Tensor:
+        return a.with_shape((shaped(a, "A", 2)[0], shaped(b, "B", 2)[0]))
 
 
 class GemmFastGelu(Contrib):

@@ -1,12 +1,10 @@
 """Operators that take and give quantised tensors, each with a scale and a zero point."""
 
-from collections.abc import Callable
-
 from ingest.ir import DType, Shape
 from ingest.ops.arithmetic import broadcast_dims
 from ingest.ops.base import SameDtype, Tensor
 from ingest.ops.convolution import QuantizedConvolution
-from ingest.ops.microsoft.base import Contrib
+from ingest.ops.microsoft.base import Contrib, in_layout
 from ingest.ops.microsoft.fused import Product
 from ingest.ops.pooling import GlobalAveragePool
 from ingest.ops.rules import normal_axes, require
@@ -27,15 +25,6 @@ __all__ = [
     "QLinearSoftmax",
     "QLinearWhere",
 ]
-
-
-def _in_layout(x: Tensor, channels_last: bool, rule: Callable[[Tensor], Shape]) -> Shape:
-    """Apply a rule that has the channels second."""
-    if not channels_last:
-        return rule(x)
-    require(x.rank >= 3, f"the input needs rank 3 or more, not {x.rank}")
-    batch, channels, *sizes = rule(x.with_shape((x.shape[0], x.shape[-1], *x.shape[1:-1])))
-    return (batch, *sizes, channels)
 
 
 class _Unary(Contrib, SameDtype):
@@ -82,7 +71,7 @@ class QLinearGlobalAveragePool(_Unary):
     channels_last: bool = False
 
     def result(self, x: Tensor) -> Shape:
-        return _in_layout(x, self.channels_last, lambda x: GlobalAveragePool().infer(x).shape)
+        return in_layout(x, self.channels_last, lambda x: GlobalAveragePool().infer(x).shape)
 
 
 class QLinearAveragePool(_Unary, Pool):
@@ -90,7 +79,7 @@ class QLinearAveragePool(_Unary, Pool):
     count_include_pad: bool = False
 
     def result(self, x: Tensor) -> Shape:
-        return _in_layout(x, self.channels_last, lambda x: self.pooled(x, None))
+        return in_layout(x, self.channels_last, lambda x: self.pooled(x, None))
 
 
 class _Binary(Contrib):
@@ -146,7 +135,7 @@ class QLinearConv(Contrib, QuantizedConvolution):
 
     def convolved(self, x: Tensor, w: Tensor) -> Shape:
         plain = super().convolved
-        return _in_layout(x, self.channels_last, lambda x: plain(x, w))
+        return in_layout(x, self.channels_last, lambda x: plain(x, w))
 
 
 class QGemm(Product):

@@ -2,7 +2,7 @@
 
 from ingest.ir import DType
 from ingest.ops.base import Tensor
-from ingest.ops.linalg import product_shape
+from ingest.ops.linalg import product_shape, swapped
 from ingest.ops.microsoft.base import Contrib
 from ingest.ops.recurrent import Recurrent
 from ingest.ops.rules import replaced, require, shaped
@@ -12,8 +12,10 @@ __all__ = [
     "DynamicQuantizeLSTM",
     "DynamicQuantizeMatMul",
     "GatherBlockQuantized",
+    "MatMulBnb4",
     "MatMulIntegerToFloat",
     "MatMulNBits",
+    "QEmbedLayerNormalization",
     "QuantizeLinear",
 ]
 
@@ -51,6 +53,39 @@ class MatMulNBits(Contrib):
     ) -> Tensor:
         require(min(self.K, self.N) >= 0, "K and N must not be negative")
         return a.with_shape(product_shape(a.dims, (self.K, self.N)))
+
+
+class MatMulBnb4(Contrib):
+    K: int
+    N: int
+    block_size: int
+    quant_type: int
+    transB: bool = True
+    training_mode: bool = False
+
+    def infer(self, a: Tensor, b: Tensor, absmax: Tensor) -> Tensor:
+        require(min(self.K, self.N) >= 0, "K and N must not be negative")
+        return a.with_shape(product_shape(a.dims, swapped((self.N, self.K), self.transB)))
+
+
+class QEmbedLayerNormalization(Contrib):
+    epsilon: float = 1e-12
+
+    def infer(
+        self,
+        input_ids: Tensor,
+        segment_ids: Tensor | None,
+        word_embedding: Tensor,
+        position_embedding: Tensor,
+        segment_embedding: Tensor | None,
+        gamma: Tensor,
+        beta: Tensor,
+        mask: Tensor | None,
+        *scales_and_zero_points: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        batch, sequence = shaped(input_ids, "input_ids", 2)
+        hidden = shaped(word_embedding, "word_embedding", 2)[1]
+        return Tensor(DType.FLOAT32, (batch, sequence, hidden)), Tensor(DType.INT32, (batch,))
 
 
 class GatherBlockQuantized(Contrib):
