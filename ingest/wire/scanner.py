@@ -42,6 +42,7 @@ _HEADER = 2 * MOST_VARINT_BYTES
 _PIECE_COST = 64  # what a piece counts toward the limit on the graph's size
 _EXTERNAL_KEY = b"location"  # any section that holds an external tensor has this in it
 _NAME, _EXTERNAL_DATA = 8, 13
+_ATTRIBUTE_LISTS = {(7, FIXED32), (8, VARINT)}  # a field for each entry, and tree ensembles have millions
 
 # The fields that can lead to a tensor.
 _CHILDREN = {
@@ -166,7 +167,7 @@ class Scanner:
             self._limits.check("depth", depth, "the nesting of subgraphs")
             depth += 1
         children = _CHILDREN[kind]
-        parts = []
+        kept = bytearray()  # a list of tiny fields would take sixty times their size
         while position < end:
             yield from self._load(position, _HEADER)
             if end == UNKNOWN_SIZE and position == self._base + len(self._buffer):
@@ -178,12 +179,15 @@ class Scanner:
                         inner = yield from self._tensor(body, stop)
                     else:
                         inner = yield from self._message(child, body, stop, depth)
-                    parts += [field_header(number, len(inner)), inner]
+                    kept += field_header(number, len(inner))
+                    kept += inner
                     position = stop
                     continue
-            parts.append((yield from self._take(position, stop)))
+                if kind == "attribute" and (number, wire) in _ATTRIBUTE_LISTS:
+                    stop = max(stop, self._run_end(number, wire, position, end))
+            kept += yield from self._take(position, stop)
             position = stop
-        return b"".join(parts)
+        return bytes(kept)
 
     def _is_heavy(self, start: int, end: int) -> Reading[bool]:
         if end - start > INLINE_BYTES:
@@ -205,7 +209,7 @@ class Scanner:
     def _tensor(self, start: int, end: int) -> Reading[bytes]:
         if end - start <= 2 * INLINE_BYTES and self._next_marker(start) >= end and self._is_small(start, end):
             return (yield from self._take(start, end))
-        header, pieces, name, external = [], [], b"", False
+        header, pieces, name, external = bytearray(), [], b"", False
         position = start
         while position < end:
             yield from self._load(position, _HEADER)
@@ -218,13 +222,13 @@ class Scanner:
                 pieces.append(Piece(number, position, stop - position, packed=False))
                 self._keep(_PIECE_COST)
             else:
-                header.append((yield from self._take(position, stop)))
-                name = header[-1] if (number, wire) == (_NAME, DELIMITED) else name
+                header += (field := (yield from self._take(position, stop)))
+                name = field if (number, wire) == (_NAME, DELIMITED) else name
                 external |= number == _EXTERNAL_DATA
             position = stop
         if not external and sum(piece.length for piece in pieces) <= INLINE_BYTES:
             return (yield from self._take(start, end))
-        self.payloads.append(Payload(b"".join(header), pieces))
+        self.payloads.append(Payload(bytes(header), pieces))
         return name + _reference(len(self.payloads) - 1)
 
     def _run_end(self, number: int, wire: int, position: int, end: int) -> int:

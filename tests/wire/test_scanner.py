@@ -4,6 +4,7 @@ import io
 import mmap
 import os
 import pickle
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -117,6 +118,31 @@ def nested(depth):
 def test_limits_are_named(content, limits, limit):
     error = refusal(content, limits=ingest.Limits(**limits))
     assert (error.code, f"limits.{limit}" in error.message) == ("limit-exceeded", True)
+
+
+def in_attribute(fields):
+    return b"\x08\x08" + field(7, field(1, field(5, fields)))
+
+
+TINY_FIELDS = {
+    "floats": in_attribute(helper.make_attribute("a", [0.5] * 50_000).SerializeToString()),
+    "ints": in_attribute(helper.make_attribute("a", [1, 300, -1] * 20_000).SerializeToString()),
+    "dims": b"\x08\x08" + field(7, field(5, b"\x08\x01" * 40_000)),
+    "versions": b"\x08\x08" * 40_000,
+}
+
+
+@pytest.mark.parametrize("content", TINY_FIELDS.values(), ids=TINY_FIELDS)
+def test_tiny_fields_take_memory_in_proportion(content):
+    """An upload is scanned in the caller's process, where no limit on memory applies."""
+    tracemalloc.start()
+    try:
+        outline = scan(BytesSource(content), ingest.Limits())
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert outline.skeleton == content
+    assert peak < 10 * len(content)
 
 
 async def in_chunks(content, size, sent):
