@@ -1,17 +1,18 @@
 """Operators with subgraphs."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ingest.ir import OMITTED, Dim, DType, Graph, OptionalType, SequenceType, TensorType, Type, Value, dims
 from ingest.ops.arithmetic import Sub
-from ingest.ops.base import Draft, Emitter, Fact, InvalidNode, Op, Tensor, fact_of
+from ingest.ops.base import Draft, Emitter, Fact, InvalidNode, Op, Tensor, fact_of, type_of
 from ingest.ops.bodies import Body, as_tensor, fixed_point, join, without_locals
 from ingest.ops.catalog import configure
 from ingest.ops.constants import Identity
 from ingest.ops.reshaping import Reshape, Shape
 from ingest.ops.rules import normal_axis, replaced, require, same_dim
+from ingest.ops.sequences import SequenceInsert
 from ingest.ops.slicing import Concat, Pad, Slice
 
 __all__ = ["If", "Loop", "Scan", "SequenceMap"]
@@ -81,12 +82,12 @@ class Loop(Op):
         if (0,) not in (M and M.ints(), cond and cond.ints()):  # else the body is never entered
             _check_runs(self.body)
         outside = without_locals(self.body, (M, *v_initial))
+        trips = self._trips(M, cond)
         finals = []
-        for inner, result in zip(self.body.inputs[2:], self.body.outputs[1:], strict=False):
-            kind = outside(inner.type)
+        for start, inner, result in zip(v_initial, self.body.inputs[2:], self.body.outputs[1:], strict=False):
+            kind = outside(_grown(type_of(start), inner, result, trips))
             unwrapped = isinstance(kind, OptionalType) and not isinstance(result.type, OptionalType)
             finals.append(fact_of(kind.element if isinstance(kind, OptionalType) and unwrapped else kind))
-        trips = self._trips(M, cond)
         for result in self.body.outputs[1 + len(v_initial) :]:
             step = as_tensor(outside(result.type), "a scan output")
             if not dims.at_most(
@@ -118,6 +119,25 @@ class Loop(Op):
         graph = fixed_point(body, counters, [value.type for value in node.inputs[2:]], [], skip=1)
         require(graph.outputs, "its body gives no condition")
         node.attributes["body"] = graph
+
+
+def _grown(start: Type | None, inner: Value, result: Value, trips: Dim) -> Type | None:
+    """The type of a carried value after the last trip. Each trip may lengthen it by a fixed amount."""
+    kind = inner.type
+    if isinstance(start, SequenceType) and isinstance(kind, SequenceType) and start.length is not None:
+        added = 0
+        while result.producer is not None and isinstance(result.producer.op, SequenceInsert):
+            result, added = result.producer.inputs[0], added + 1
+        return SequenceType(kind.element, start.length + added * trips) if result is inner else kind
+    shapes = [getattr(each, "shape", None) or () for each in (start, kind, result.type)]
+    if isinstance(kind, TensorType) and all(len(shape) == kind.rank for shape in shapes):
+        return TensorType(kind.dtype, tuple(map(partial(_grown_size, trips), *shapes)))
+    return kind
+
+
+def _grown_size(trips: Dim, start: Dim, before: Dim, after: Dim) -> Dim:
+    step = after - before
+    return start + trips * step if step != 0 and dims.is_resolved(step) else before
 
 
 class Scan(Op):

@@ -5,11 +5,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ingest.ir import Dim, DType, Expr, Value, dims
+from ingest.ir import Dim, DType, Expr, TensorType, Value, dims
 from ingest.ir.dtypes import Array
 from ingest.ops import catalog
 from ingest.ops.base import Draft, NotKnown, Op, Param, SameDtype, Tensor
 from ingest.ops.casting import Cast
+from ingest.ops.generators import ConstantOfShape
 from ingest.ops.movement import Movement
 from ingest.ops.rules import (
     common_dtype,
@@ -37,6 +38,7 @@ __all__ = [
     "Unique",
 ]
 
+_MOST_COUNTED_BYTES = 64 << 10
 _REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
@@ -242,6 +244,26 @@ class NonZero(Op):
 
     def fold(self, x: Array) -> Array:
         return np.array(np.nonzero(x))
+
+    @classmethod
+    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
+        """`infer` sees few elements. PyTorch spells a range as the NonZero of any number of ones."""
+        if node.attributes or len(node.inputs) != 1 or (count := _evident_count(node.inputs[0])) is None:
+            return None
+        indices = node.emit.add(cls(), node.inputs[0])
+        indices.type = TensorType(DType.INT64, (len(node.inputs[0].shape or ()), count))
+        return [indices]
+
+
+def _evident_count(x: Value) -> Dim | None:
+    """How many elements of a constant or a filled tensor are not zero."""
+    if not x.shape or x.elements is not None or not x.dtype.is_native or x.dtype is DType.STRING:
+        return None
+    if x.data is not None:
+        return int(np.count_nonzero(x.numpy())) if x.data.nbytes <= _MOST_COUNTED_BYTES else None
+    if x.producer is not None and isinstance(fill := x.producer.op, ConstantOfShape):
+        return dims.product(x.shape) if fill.value is not None and fill.value.numpy().any() else 0
+    return None
 
 
 class Unique(Op):

@@ -3,7 +3,7 @@
 from functools import reduce
 
 from ingest.ir import Dim, DType, SequenceType, TensorType, dims
-from ingest.ops.base import Op, Param, Tensor
+from ingest.ops.base import Draft, Op, Param, Tensor
 from ingest.ops.operands import given_size
 from ingest.ops.rules import common_dtype, normal_axis, replaced, require, require_rank
 
@@ -120,3 +120,10 @@ class SplitToSequence(Op):
 
     def unranked(self, x: Tensor, split: Tensor | None = None) -> SequenceType:
         return SequenceType(TensorType(x.dtype))
+
+    @classmethod
+    def upgrade(cls, node: Draft) -> None:
+        # PyTorch's `unbind` counts on onnxruntime's reading, which leaving the split out says plainly.
+        split = node.input(1)
+        if node.attributes.get("keepdims") == 0 and split.shape == () and split.elements == (1,):
+            del node.inputs[1]

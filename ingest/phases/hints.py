@@ -6,6 +6,7 @@ from ingest.errors import Code
 from ingest.ir import Dim, Expr, MapType, OptionalType, SequenceType, TensorType, Type, Value, dims
 from ingest.ops.bodies import unsized
 from ingest.ops.control import If
+from ingest.ops.reshaping import Squeeze
 from ingest.phases.context import Context
 from ingest.phases.inference import Builder
 from ingest.wire.proto import GraphProto, text
@@ -15,6 +16,7 @@ class Hints:
     def __init__(self, section: GraphProto, context: Context, builder: Builder) -> None:
         self._context = context
         self._builder = builder
+        self._varies: dict[Value, bool] = {}
         self.declared: dict[str, Type] = {}
         types: dict[bytes, Type | None] = {}
         for entry in (*section.value_info, *section.output):
@@ -42,9 +44,22 @@ class Hints:
             value.type = None if self._builder.fault else self._builder.settle(unsized(declared))
         elif isinstance(declared, TensorType) and not (value.dtype and value.shape is not None):
             shape = value.shape
-            if shape is None and declared.shape is not None and not _rank_varies(value):
+            if shape is None and declared.shape is not None and not self._rank_varies(value):
                 shape = tuple(dims.unknown() for _ in declared.shape)
             value.type = self._builder.settle(TensorType(value.dtype or declared.dtype, shape))
+
+    def _rank_varies(self, value: Value) -> bool:
+        """Whether `value` has no rank because a node before it gives several. An exporter saw only one."""
+        known, pending = self._varies, [value]
+        while pending:
+            last = pending[-1]
+            edges = (*node.inputs, *node.captures) if (node := last.producer) and last not in known else ()
+            sources = [source for source in edges if source.shape is None]
+            if unseen := [source for source in sources if source not in known]:
+                pending += unseen
+            else:
+                known.setdefault(pending.pop(), _picks_rank(last) or any(map(known.get, sources)))
+        return known[value]
 
     def adopted(self, declared: Type | None) -> Type | None:
         """A declared type as a fact. Only the names of the inputs' dims mean anything."""
@@ -60,8 +75,10 @@ class Hints:
         return self._builder.settle(declared and declared.map_dims(bind))
 
 
-def _rank_varies(value: Value) -> bool:
+def _picks_rank(value: Value) -> bool:
     node = value.producer
+    if node is not None and isinstance(node.op, Squeeze):
+        return node.inputs[0].shape is not None and node.input(1).is_omitted
     if node is None or not isinstance(node.op, If):
         return False
     index = node.outputs.index(value)

@@ -20,6 +20,7 @@ ROWS = [
         13, PAIR, "s = SplitToSequence<axis=1, keepdims=0>(a)\n y = ConcatFromSequence<axis=0, new_axis=1>(s)"
     ),
     Row(13, PAIR, "s = SplitToSequence(a, two)\n y = ConcatFromSequence<axis=0>(s)", ZERO, resolved=False),
+    Row(13, PAIR, "s = SplitToSequence<keepdims=0>(a, one)\n y = SequenceAt(s, zero)", ZERO),
     Row(13, "float[6,N] a", "s = SplitToSequence(a, two)\n y = SequenceAt(s, one)", ZERO),
     Row(13, PAIR, "s = SplitToSequence(a, two)\n n = SequenceLength(s)\n y = Range(zero, n, one)", ZERO),
     Row(18, PAIR, "o = Optional(a)\n y = OptionalGetElement(o)"),

@@ -51,6 +51,13 @@ def test_a_declared_rank_does_not_override_branches_that_differ():
     assert output_types(parse(proto)) == ["float32[...]"]
 
 
+@pytest.mark.parametrize("nodes", ["y = Squeeze(x)", "s = Squeeze(x) r = Relu(s) y = Add(r, s)"])
+def test_a_declared_rank_does_not_override_a_squeeze_that_may_drop_the_batch(nodes):
+    proto = model(f"g (float[n,3,1] x) => (float[n,3] y) {{ {nodes} }}")
+    assert output_types(parse(proto)) == ["float32[...]"]
+    assert_faithful(proto, {"x": floats(1, 3, 1)}, {"x": floats(2, 3, 1)})
+
+
 def test_a_branch_that_cannot_run_is_no_error_while_the_other_can():
     graph = parse(branching("a = Relu(x)", "m = MatMul(x, x) b = Neg(m)"))
     assert output_types(graph) == ["float32[2, 3]"]
@@ -103,6 +110,7 @@ def looping(body, outputs="float[] y", results="y", scanned="", start="x", opset
     )
 
 
+STACK = "ConcatFromSequence<axis=0, new_axis=1>(last)"
 TRIPS = [{"x": floats(3, 2), "trips": np.array(trips)} for trips in (0, 1, 3)]
 
 
@@ -119,6 +127,43 @@ def test_carried_types_hold_in_every_trip(body, kind):
     proto = looping(body, zero=[0])
     assert output_types(parse(proto)) == [kind]
     assert_faithful(proto, *TRIPS)
+
+
+@pytest.mark.parametrize(
+    ("start", "step", "finish", "kind"),
+    [
+        ("Identity(x)", "next = Concat<axis=0>(v, x)", "Neg(last)", "float32[n + n * n, 2]"),
+        ("Identity(x)", "next = Concat<axis=0>(v, v)", "Neg(last)", "float32[unk0, 2]"),
+        ("SequenceEmpty()", "next = SequenceInsert(v, x)", STACK, "float32[n, n, 2]"),
+        (
+            "SequenceConstruct(x)",
+            "more = SequenceInsert(v, x) next = SequenceInsert(more, x)",
+            STACK,
+            "float32[2 * n + 1, n, 2]",
+        ),
+        (
+            "SequenceEmpty()",
+            "fresh = SequenceConstruct(x) next = SequenceInsert(fresh, x)",
+            STACK,
+            "float32[unk0, n, 2]",
+        ),
+    ],
+)
+def test_a_carried_value_may_grow_by_a_fixed_step(start, step, finish, kind):
+    carried = "seq(float[])" if "Sequence" in start else "float[]"
+    proto = model(
+        f"""g (float[n,2] x) => (float[] y) {{
+            shape = Shape(x) trips = Gather(shape, zero) first = {start}
+            last = Loop(trips, "", first)
+            <body = b (int64 i, bool go, {carried} v) => (bool on, {carried} next) {{
+                on = Identity(go) {step}
+            }}>
+            y = {finish}
+        }}""",
+        zero=0,
+    )
+    assert output_types(parse(proto)) == [kind]
+    assert_faithful(proto, *({"x": floats(rows, 2)} for rows in (1, 2, 3)))
 
 
 def test_scan_outputs_have_one_row_per_trip():
