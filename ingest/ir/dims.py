@@ -21,7 +21,7 @@ _MOST_QUOTIENT_TERMS = 32
 _PROOF_DEPTH = 4
 _MOST_CASES = 8  # the arguments of a wider minimum, maximum or broadcast are not compared
 _placeholders = itertools.count()
-_remembered = lru_cache(maxsize=1 << 14)
+_remembered = lru_cache(maxsize=1 << 14, typed=True)  # or a NumPy integer would come back for an int
 
 
 def symbol(name: str) -> Expr:

@@ -123,8 +123,13 @@ def _checked(kind: Type | None, limits: Limits) -> Inferred:
         return Inferred(None)
     if isinstance(kind, TensorType):
         limits.check("rank", kind.rank or 0, "the rank of its output")
-    if any(isinstance(dim, int) and not 0 <= dim <= _LARGEST_SIZE for dim in kind.dims()):
-        raise InvalidNode(f"its output would be {kind}")
+    for dim in kind.dims():
+        if type(dim) is int:
+            if not 0 <= dim <= _LARGEST_SIZE:
+                raise InvalidNode(f"its output would be {kind}")
+        elif type(dim) is not Expr:
+            # A NumPy integer from a user's rule equals an int, so the memo would hand it to other models.
+            return _checked(kind.map_dims(lambda d: d if isinstance(d, Expr) else int(d)), limits)
     return Inferred(kind, settled=not any(map(needs_name, kind.dims())))
 
 
