@@ -160,7 +160,7 @@ def _chart(races: list[Race], path: Path) -> None:
 
 @click.command()
 @click.argument("works", nargs=-1, type=click.Choice(list(WORKS)))
-@click.option("--rounds", default=3, show_default=True)
+@click.option("--rounds", default=5, show_default=True)
 @click.option("--chart", type=click.Path(path_type=Path))
 def main(works: tuple[str, ...], rounds: int, chart: Path | None) -> None:
     for package in ("ingest", "workers", "benchmarks", sysconfig.get_path("purelib")):  # as an install would

@@ -21,7 +21,7 @@ class Contender:
     label: str
     command: Sequence[object]
     output: Path | None = None
-    """Deleted before each run."""
+    """Deleted after each run."""
     seconds: list[float] = field(default_factory=list)
     peak_bytes: int = 0
 
@@ -30,8 +30,6 @@ class Contender:
         return statistics.median(self.seconds)
 
     def run(self) -> None:
-        if self.output:
-            shutil.rmtree(self.output, ignore_errors=True)
         os.sync()
         arguments = [str(part).replace("{run}", str(len(self.seconds))) for part in self.command]
         done = threading.Event()
@@ -48,6 +46,8 @@ class Contender:
         watcher.join()
         if process.returncode:
             raise RuntimeError(f"{self.label} failed: {errors}")
+        if self.output:
+            shutil.rmtree(self.output)
 
     def _watch(self, root: psutil.Process, done: threading.Event) -> None:
         """The summed proportional set size of the process tree."""
@@ -62,9 +62,6 @@ def race(contenders: Sequence[Contender], rounds: int) -> None:
     for number in range(rounds):
         for contender in contenders[:: -1 if number % 2 else 1]:
             contender.run()
-    for contender in contenders:
-        if contender.output:
-            shutil.rmtree(contender.output, ignore_errors=True)
 
 
 def ratio(ours: Contender, other: Contender) -> float:
