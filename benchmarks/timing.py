@@ -4,16 +4,16 @@ import os
 import shutil
 import statistics
 import subprocess
-import threading
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
-_SAMPLE_SECONDS = 0.1
+_SAMPLE_SECONDS = 0.02
 
 
 @dataclass
@@ -29,39 +29,46 @@ class Contender:
     def median(self) -> float:
         return statistics.median(self.seconds)
 
-    def run(self) -> None:
+    def time(self) -> None:
+        self.seconds.append(self._run(str(len(self.seconds)), lambda process: None))
+
+    def weigh(self) -> None:
+        """A run of its own, since watching takes processor time from whoever uses every core."""
+        self._run("weighed", self._watch)
+
+    def _run(self, run: str, meanwhile: Callable[[subprocess.Popen[bytes]], None]) -> float:
+        arguments = [str(part).replace("{run}", run) for part in self.command]
         os.sync()
-        arguments = [str(part).replace("{run}", str(len(self.seconds))) for part in self.command]
-        done = threading.Event()
-        start = time.perf_counter()
-        with subprocess.Popen(
-            arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-        ) as process:
-            watcher = threading.Thread(target=self._watch, args=(psutil.Process(process.pid), done))
-            watcher.start()
-            errors = process.communicate()[1]
-        os.sync()
-        self.seconds.append(time.perf_counter() - start)
-        done.set()
-        watcher.join()
-        if process.returncode:
-            raise RuntimeError(f"{self.label} failed: {errors}")
+        with tempfile.TemporaryFile("w+") as errors:
+            start = time.perf_counter()
+            with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=errors) as process:
+                meanwhile(process)
+            os.sync()
+            seconds = time.perf_counter() - start
+            if process.returncode:
+                errors.seek(0)
+                raise RuntimeError(f"{self.label} failed: {errors.read()}")
         if self.output:
             shutil.rmtree(self.output)
+        return seconds
 
-    def _watch(self, root: psutil.Process, done: threading.Event) -> None:
+    def _watch(self, process: subprocess.Popen[bytes]) -> None:
         """The summed proportional set size of the process tree."""
-        while not done.wait(_SAMPLE_SECONDS):
+        root = psutil.Process(process.pid)
+        while process.poll() is None:
             with suppress(psutil.Error):
                 tree = [root, *root.children(recursive=True)]
                 self.peak_bytes = max(self.peak_bytes, sum(one.memory_full_info().pss for one in tree))
+            time.sleep(_SAMPLE_SECONDS)
 
 
 def race(contenders: Sequence[Contender], rounds: int) -> None:
     """Alternates the order too, since a disk is slower just after it has been written to."""
+    for contender in contenders:
+        contender.weigh()
     for number in range(rounds):
         for contender in contenders[:: -1 if number % 2 else 1]:
-            contender.run()
+            contender.time()
 
 
 def ratio(ours: Contender, other: Contender) -> float:

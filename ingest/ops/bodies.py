@@ -37,9 +37,9 @@ class Body(ABC):
     def build(self, inputs: Sequence[Type | None]) -> Graph:
         """The finished graph for inputs of these types. It may be built again for others."""
 
-    def start(self, inputs: Sequence[Type | None]) -> Callable[[], Graph]:
-        """`build` in another process, if that is worth it. The result waits for the graph."""
-        return lambda: self.build(inputs)
+    def build_beside(self, sibling: Body) -> tuple[Graph, Graph]:
+        """This branch and another, in two processes if that is worth it."""
+        return self.build([]), sibling.build([])
 
     def inline(self) -> Sequence[Value] | None:
         """Add the nodes of a branch to the outer graph instead, if the options allow it."""

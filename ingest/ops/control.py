@@ -64,8 +64,7 @@ class If(Op):
         known = node.input(0).elements
         if known in ((0,), (1,)) and (values := (then if known == (1,) else otherwise).inline()) is not None:
             return values
-        wait = otherwise.start([])
-        node.attributes |= {"then_branch": then.build([]), "else_branch": wait()}
+        node.attributes["then_branch"], node.attributes["else_branch"] = then.build_beside(otherwise)
         return None
 
 

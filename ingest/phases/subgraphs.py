@@ -151,19 +151,24 @@ class _SectionBody(Body):
             build_graph(self._section, self._outer.context, self._nesting(inputs), self._helpers)
         )
 
-    def start(self, inputs: Sequence[Type | None]) -> Callable[[], Graph]:
-        def make_task() -> Callable[[], _Sealed]:
-            return partial(
-                _build_sealed, self._section.SerializeToString(), self._outer.context, self._nesting(inputs)
-            )
+    def build_beside(self, sibling: Body) -> tuple[Graph, Graph]:
+        if not isinstance(sibling, _SectionBody) or (wait := sibling._send_away()) is None:
+            return super().build_beside(sibling)
+        graph = build_graph(self._section, self._outer.context, self._nesting([]), self._helpers)
+        own = _sealed(graph)  # encoded now, while the other process is busy anyway
+        return (
+            self._bind(SealedGraph(own.outline, own.encoded, own.tensors, own.summary, lambda: graph)),
+            sibling._bind(_unsealed(wait())),
+        )
 
-        if (
-            self._helpers
-            and self._names.nodes >= WORTH_A_PROCESS
-            and (wait := self._helpers.submit(make_task))
-        ):
-            return lambda: self._bind(_unsealed(wait()))
-        return super().start(inputs)
+    def _send_away(self) -> Callable[[], _Sealed] | None:
+        def make_task() -> Callable[[], _Sealed]:
+            section = self._section.SerializeToString()
+            return partial(_build_sealed, section, self._outer.context, self._nesting([]))
+
+        if self._helpers is None or self._names.nodes < WORTH_A_PROCESS:
+            return None
+        return self._helpers.submit(make_task)
 
     def inline(self) -> Sequence[Value] | None:
         outer, builder = self._outer, self._outer.builder
@@ -189,20 +194,23 @@ class _Sealed(msgspec.Struct):
 
 def _build_sealed(section: bytes, context: Context, nesting: Nesting) -> _Sealed:
     with paused_collector():
-        graph = build_graph(GraphProto.FromString(section), context, nesting)
-        document = encode_graph(graph)
-        inputs, outputs, captures = (
-            [stand_in(value, value.name) for value in values]
-            for values in (graph.inputs, graph.outputs, graph.captures)
-        )
-        outline = Graph(graph.name, inputs, [], outputs, captures)
-        outline.doc, outline.fault, outline.warnings, outline.passes = (
-            graph.doc,
-            graph.fault,
-            graph.warnings,
-            graph.passes,
-        )
-        return _Sealed(outline, document.text, document.tensors, summarize(graph))
+        return _sealed(build_graph(GraphProto.FromString(section), context, nesting))
+
+
+def _sealed(graph: Graph) -> _Sealed:
+    document = encode_graph(graph)
+    inputs, outputs, captures = (
+        [stand_in(value, value.name) for value in values]
+        for values in (graph.inputs, graph.outputs, graph.captures)
+    )
+    outline = Graph(graph.name, inputs, [], outputs, captures)
+    outline.doc, outline.fault, outline.warnings, outline.passes = (
+        graph.doc,
+        graph.fault,
+        graph.warnings,
+        graph.passes,
+    )
+    return _Sealed(outline, document.text, document.tensors, summarize(graph))
 
 
 def _unsealed(sealed: _Sealed) -> Graph:

@@ -42,6 +42,7 @@ _HEADER = 2 * MOST_VARINT_BYTES
 _PIECE_COST = 64  # what a piece counts toward the limit on the graph's size
 _EXTERNAL_KEY = b"location"  # any section that holds an external tensor has this in it
 _NAME, _EXTERNAL_DATA = 8, 13
+_INITIALIZER_TAG = 5 << 3 | DELIMITED
 _ATTRIBUTE_LISTS = {(7, FIXED32), (8, VARINT)}  # a field for each entry, and tree ensembles have millions
 
 # The fields that can lead to a tensor.
@@ -145,7 +146,7 @@ class Scanner:
             raise self._overrun(position, end)
         return tag >> 3, wire, self._base + body, stop
 
-    def _skip_small(self, position: int, end: int) -> int:
+    def _skip_small(self, position: int, end: int, in_graph: bool) -> int:
         """Pass the buffered small sections from `position` on, which is where nearly all nodes go by."""
         buffer, here = self._buffer, position - self._base
         limit = min(self._next_marker(position), end) - self._base
@@ -153,11 +154,13 @@ class Scanner:
             length = buffer[here + 1]
             if length < 0x80:
                 stop = here + 2 + length
-            elif (length := length - 0x80 + (buffer[here + 2] << 7)) <= INLINE_BYTES:
-                stop = here + 3 + length
             else:
-                break
-            if stop > limit:
+                length += (buffer[here + 2] << 7) - 0x80
+                stop = here + 3 + length
+            if stop > limit or (
+                length > INLINE_BYTES
+                and not (in_graph and tag == _INITIALIZER_TAG and self._is_small(here + 3, stop))
+            ):
                 break
             here = stop
         return self._base + here
@@ -172,7 +175,7 @@ class Scanner:
             yield from self._load(position, _HEADER)
             if end == UNKNOWN_SIZE and position == self._base + len(self._buffer):
                 break
-            if (stop := self._skip_small(position, end)) == position:
+            if (stop := self._skip_small(position, end, kind == "graph")) == position:
                 number, wire, body, stop = self._field(position, end)
                 if wire == DELIMITED and number in children and (yield from self._is_heavy(body, stop)):
                     if (child := children[number]) == "tensor":
@@ -195,9 +198,10 @@ class Scanner:
         yield from self._load(start, end - start)
         return self._next_marker(start) < end
 
-    def _is_small(self, position: int, end: int) -> bool:
-        """Whether a buffered tensor is small for certain. Those of exactly 1 KiB, 256 floats, are common."""
-        while end - position > INLINE_BYTES:
+    def _is_small(self, start: int, stop: int) -> bool:
+        """Whether the tensor in this part of the buffer is surely small, as the common 256 floats are."""
+        position, end = self._base + start, self._base + stop
+        while INLINE_BYTES < end - position <= 2 * INLINE_BYTES:
             number, _, body, stop = self._field(position, end)
             if number == RAW_DATA and stop == end:
                 return end - body <= INLINE_BYTES
@@ -207,8 +211,6 @@ class Scanner:
         return False
 
     def _tensor(self, start: int, end: int) -> Reading[bytes]:
-        if end - start <= 2 * INLINE_BYTES and self._next_marker(start) >= end and self._is_small(start, end):
-            return (yield from self._take(start, end))
         header, pieces, name, external = bytearray(), [], b"", False
         position = start
         while position < end:

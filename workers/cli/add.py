@@ -1,5 +1,6 @@
 """`onnx-ingest add`."""
 
+import gc
 from collections.abc import Sequence
 
 import click
@@ -24,8 +25,11 @@ def add(settings: Settings, as_json: bool, sources: Sequence[str], name: str | N
         if len(sources) > 1:
             raise click.UsageError("--name takes one SOURCE: use --prefix for several")
         check_name(name)
+    gc.disable()  # imports make no garbage, and the workers start only after them
     import anyio
 
     from workers.cli.run import add_sources
 
+    gc.freeze()
+    gc.enable()
     return anyio.run(add_sources, settings, as_json, sources, name, force)
