@@ -10,7 +10,7 @@ import msgspec
 
 from ingest import ops
 from ingest.ir import OMITTED, Attribute, DType, Graph, Node, Value
-from ingest.phases.inference import Builder, stand_in
+from ingest.phases.builder import Builder, stand_in
 
 
 class Lowered(msgspec.Struct):

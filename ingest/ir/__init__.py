@@ -1,8 +1,5 @@
 """The intermediate representation: graphs of typed values. It knows no protobuf and does no I/O."""
 
-from ingest.ir import expr as _expr  # noqa: F401  (before `dims`, which it loads in turn)
-
-# isort: split
 from ingest.ir import dims
 from ingest.ir.data import MemoryData, SparseData, TensorData
 from ingest.ir.dtypes import DType

@@ -1,27 +1,54 @@
-"""Arithmetic on dims. Every result equals what plain integers give, whenever they give one.
-
-Symbols are sizes, so they are at least 0. Sums and products are kept as polynomials over "atoms":
-symbols, quotients, remainders, minima, maxima and broadcasts.
-"""
+"""Making, comparing and evaluating dims. Every result equals what plain integers give, if they give one."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache, partial
-from typing import Literal, TypeAlias
+from functools import partial
+from typing import Literal
 
-from ingest.ir.expr import Dim, Expr, bounds, intern, sort_key
+from ingest.ir.expr import (
+    Dim,
+    Expr,
+    bounds,
+    content,
+    exact_quotient,
+    intern,
+    largest_coefficient,
+    product,
+    remembered,
+    sort_key,
+    terms_of,
+    total,
+)
 
-Terms: TypeAlias = dict[tuple[Expr, ...], int]
+__all__ = [
+    "at_most",
+    "broadcast",
+    "ceil_divide",
+    "content",
+    "differ",
+    "equal",
+    "evaluate",
+    "is_provisional",
+    "is_resolved",
+    "largest_coefficient",
+    "less",
+    "maximum",
+    "minimum",
+    "product",
+    "substitute",
+    "symbol",
+    "total",
+    "truncate_divide",
+    "unknown",
+]
 
-_LARGEST_EXPANSION = 128  # a larger product stays in factors
-_MOST_QUOTIENT_TERMS = 32
+
 _PROOF_DEPTH = 4
 _MOST_CASES = 8  # the arguments of a wider minimum, maximum or broadcast are not compared
 _placeholders = itertools.count()
-_remembered = lru_cache(maxsize=1 << 14, typed=True)  # or a NumPy integer would come back for an int
 
 
 def symbol(name: str) -> Expr:
@@ -44,148 +71,6 @@ def is_resolved(dim: Dim) -> bool:
     return isinstance(dim, int) or all(kind == "symbol" for kind, _ in dim.leaves)
 
 
-def _terms(dim: Dim) -> Terms:
-    terms: Terms = {}
-    for term in dim.args if isinstance(dim, Expr) and dim.kind == "+" else (dim,):
-        if isinstance(term, int):
-            terms[()] = term
-        elif term.kind != "*":
-            terms[(term,)] = 1
-        elif isinstance(term.args[0], int):
-            terms[term.args[1:]] = term.args[0]
-        else:
-            terms[term.args] = 1
-    return terms
-
-
-def _monomial(factors: tuple[Expr, ...], scale: int) -> Dim:
-    if not factors:
-        return scale
-    if scale != 1:
-        return intern("*", (scale, *factors))
-    if len(factors) > 1:
-        return intern("*", factors)
-    return factors[0]
-
-
-def _polynomial(terms: Terms) -> Dim:
-    parts = [_monomial(factors, scale) for factors, scale in terms.items() if scale]
-    if len(parts) < 2:
-        return parts[0] if parts else 0
-    return intern("+", tuple(sorted(parts, key=sort_key)))
-
-
-def content(dim: Dim) -> int:
-    """The greatest integer that divides every term of `dim`."""
-    return math.gcd(*_terms(dim).values())
-
-
-def largest_coefficient(dim: Dim) -> int:
-    return max(map(abs, _terms(dim).values()))
-
-
-def total(parts: Iterable[Dim]) -> Dim:
-    terms: Terms = {}
-    for part in parts:
-        for factors, scale in _terms(part).items():
-            terms[factors] = terms.get(factors, 0) + scale
-    return _polynomial(terms)
-
-
-def product(parts: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for part in parts:
-        result = result * part
-    return result
-
-
-@_remembered
-def add(a: Dim, b: Dim) -> Dim:
-    return total((int(a) if not isinstance(a, Expr) else a, int(b) if not isinstance(b, Expr) else b))
-
-
-@_remembered
-def multiply(a: Dim, b: Dim) -> Dim:
-    left, right = _terms(a), _terms(int(b) if not isinstance(b, Expr) else b)
-    if (
-        isinstance(a, Expr)
-        and isinstance(b, Expr)
-        and len(left) * b.size + len(right) * a.size > _LARGEST_EXPANSION
-    ):
-        left, right = (left if len(left) == 1 else {(a,): 1}), (right if len(right) == 1 else {(b,): 1})
-    terms: Terms = {}
-    for (these, this), (those, that) in itertools.product(left.items(), right.items()):
-        factors = tuple(sorted(these + those, key=sort_key))
-        terms[factors] = terms.get(factors, 0) + this * that
-    return _polynomial(terms)
-
-
-def _exact_quotient(a: Dim, b: Dim) -> Dim | None:
-    """`a / b` if long division of the polynomials leaves nothing over."""
-
-    def leading(dim: Dim) -> tuple[tuple[Expr, ...], int]:
-        return max(_terms(dim).items(), key=lambda term: (len(term[0]), [f.key for f in term[0]]))
-
-    by_factors, by_scale = leading(b)
-    quotient: Dim = 0
-    for _ in range(_MOST_QUOTIENT_TERMS):
-        if a == 0:
-            return quotient
-        factors, scale = leading(a)
-        rest = list(factors)
-        for factor in by_factors:
-            if factor not in rest:
-                return None
-            rest.remove(factor)
-        if scale % by_scale:
-            return None
-        step = _monomial(tuple(rest), scale // by_scale)
-        quotient, a = quotient + step, a - step * b
-    return None
-
-
-@_remembered
-def floor_divide(a: Dim, b: Dim) -> Dim:
-    if not isinstance(b, Expr):
-        return _divide_by_int(a, int(b))
-    if (exact := _exact_quotient(a, b)) is not None:
-        return exact
-    shared = content(b)
-    if shared > 1 and (exact := _exact_quotient(a, b // shared)) is not None:
-        return exact // shared
-    for factor in next(iter(_terms(b))):
-        # The divisor is not 0, so neither is a factor of it.
-        dividend, divisor = _exact_quotient(a, factor), _exact_quotient(b, factor)
-        if dividend is not None and divisor is not None:
-            return dividend // divisor
-    return intern("//", (a, b))
-
-
-def _divide_by_int(a: Dim, divisor: int) -> Dim:
-    if isinstance(a, int):
-        return a // divisor
-    if divisor == 0:
-        raise ZeroDivisionError("a dim is divided by zero")
-    if divisor < 0:
-        return -a // -divisor
-    terms = _terms(a)
-    carry, offset = divmod(terms.pop((), 0), divisor)
-    whole = _polynomial({f: s // divisor for f, s in terms.items() if s % divisor == 0}) + carry
-    rest = {f: s for f, s in terms.items() if s % divisor}
-    if not rest:
-        return whole
-    if (shared := math.gcd(divisor, *rest.values())) > 1:
-        reduced = _polynomial({f: s // shared for f, s in rest.items()}) + offset // shared
-        return whole + reduced // (divisor // shared)
-    dividend = _polynomial(rest) + offset
-    for (first, *others), scale in rest.items():
-        if scale == 1 and not others and first.kind == "//" and isinstance(inner := first.args[1], int):
-            merged: Dim = (first.args[0] + (dividend - first) * inner) // (inner * divisor)
-            return whole + merged
-    quotient = intern("//", (dividend, divisor))
-    return whole + (int(quotient.low) if quotient.low == quotient.high else quotient)
-
-
 def ceil_divide(a: Dim, b: Dim) -> Dim:
     """`a / b` rounded up, for a positive `b`."""
     return (a + b - 1) // b
@@ -195,23 +80,9 @@ def truncate_divide(a: Dim, b: Dim) -> Dim | None:
     """`a / b` rounded toward zero, as ONNX divides integers; None if the sign of `b` is not known."""
     if not at_most(0, b):
         return truncate_divide(-a, -b) if at_most(b, 0) else None
-    if (exact := _exact_quotient(a, b) if b != 0 else None) is not None:
+    if (exact := exact_quotient(a, b) if b != 0 else None) is not None:
         return exact
     return maximum(a, 0) // b - maximum(-a, 0) // b
-
-
-@_remembered
-def modulo(a: Dim, b: Dim) -> Dim:
-    if isinstance(b, Expr):
-        return 0 if _exact_quotient(a, b) is not None else intern("%", (a, b))
-    terms = _terms(a)
-    for factors, scale in terms.items():
-        if len(factors) == 1 and (inner := factors[0]).kind == "%" and inner.args[1] % int(b) == 0:
-            return modulo(a + scale * (inner.args[0] - inner), b)
-    rest = _polynomial({factors: scale % int(b) for factors, scale in terms.items()})
-    if isinstance(rest, int) or (rest.low >= 0 and rest.high < b):
-        return rest
-    return intern("%", (rest, int(b)))
 
 
 def at_most(a: Dim, b: Dim) -> bool:
@@ -238,12 +109,12 @@ def equal(a: Dim, b: Dim) -> Dim:
     return 1 - maximum(less(a, b), less(b, a))
 
 
-@_remembered
+@remembered
 def _never_negative(dim: Dim, depth: int) -> bool:
     low, high = bounds(dim)
     if low >= 0 or high < 0 or not depth:
         return low >= 0
-    atoms = [(f[0], s) for f, s in _terms(dim).items() if len(f) == 1 and f[0].size > 1]
+    atoms = [(f[0], s) for f, s in terms_of(dim).items() if len(f) == 1 and f[0].size > 1]
     if not atoms:
         return False
     # The largest atom goes first, since it may hold the others.
@@ -276,7 +147,7 @@ def _pruned(parts: list[Dim], covers: Callable[[Dim, Dim], bool]) -> list[Dim]:
     return kept
 
 
-@_remembered
+@remembered
 def _extreme(kind: Literal["min", "max"], a: Dim, b: Dim) -> Dim:
     def covers(one: Dim, other: Dim) -> bool:
         return at_most(one, other) if kind == "min" else at_most(other, one)
@@ -292,7 +163,7 @@ def _extreme(kind: Literal["min", "max"], a: Dim, b: Dim) -> Dim:
 
 def _cases(kind: Literal["min", "max"], dim: Dim) -> list[Dim]:
     """Dims of which `dim` is the minimum or maximum: `max(a, b) - 1` is that of `a - 1` and `b - 1`."""
-    for factors, scale in _terms(dim).items():
+    for factors, scale in terms_of(dim).items():
         if len(factors) != 1:
             continue
         atom = factors[0]
@@ -339,7 +210,7 @@ def _broadcast_pair(a: Dim, b: Dim) -> Dim:
     return a if isinstance(a, int) else b
 
 
-@_remembered
+@remembered
 def _broadcast_symbolic(a: Expr, b: Expr) -> Dim:
     kept = _pruned(_flattened("broadcast", (a, b)), _decides_broadcast)
     return kept[0] if len(kept) == 1 else intern("broadcast", tuple(kept))
@@ -347,7 +218,7 @@ def _broadcast_symbolic(a: Expr, b: Expr) -> Dim:
 
 def _decides_broadcast(one: Dim, other: Dim) -> bool:
     """Whether `one` is 1 only where `other` is 1 too."""
-    terms = _terms(one - 1)
+    terms = terms_of(one - 1)
     offset = terms.pop((), 0)
     if differ(one, 1) or (terms and offset % math.gcd(*terms.values())):
         return True

@@ -1,20 +1,30 @@
-"""The representation of symbolic integers: interned nodes with bounds and a canonical text."""
+"""Symbolic integers and Python's operators on them. Every result equals what plain integers give.
+
+Symbols are sizes, so they are at least 0. Sums and products are kept as polynomials over "atoms":
+symbols, quotients, remainders, minima, maxima and broadcasts.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 from weakref import WeakValueDictionary
 
+from ingest.ir.intervals import BOUNDS, Bounds
+
 Kind: TypeAlias = Literal["symbol", "unknown", "+", "*", "//", "%", "min", "max", "broadcast"]
-Bounds: TypeAlias = tuple[float, float]
 
 _PLAIN_NAME = re.compile(r"[^\W\d][\w.]*")
 _interned: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
 _interning = threading.Lock()
+_LARGEST_EXPANSION = 128  # a larger product stays in factors
+_MOST_QUOTIENT_TERMS = 32
+remembered = lru_cache(maxsize=1 << 14, typed=True)  # or a NumPy integer would come back for an int
 
 
 class Expr:
@@ -46,37 +56,38 @@ class Expr:
     __repr__ = __str__
 
     def __add__(self, other: Dim) -> Dim:
-        return dims.add(self, other)
+        return add(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        return dims.multiply(self, other)
+        return multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
 
     def __neg__(self) -> Dim:
-        return dims.multiply(self, -1)
+        return multiply(self, -1)
 
     def __sub__(self, other: Dim) -> Dim:
-        return dims.add(self, -other)
+        return add(self, -other)
 
     def __rsub__(self, other: Dim) -> Dim:
-        return dims.add(-self, other)
+        return add(-self, other)
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return dims.floor_divide(self, other)
+        return floor_divide(self, other)
 
     def __rfloordiv__(self, other: Dim) -> Dim:
-        return dims.floor_divide(other, self)
+        return floor_divide(other, self)
 
     def __mod__(self, other: Dim) -> Dim:
-        return dims.modulo(self, other)
+        return modulo(self, other)
 
     def __rmod__(self, other: Dim) -> Dim:
-        return dims.modulo(other, self)
+        return modulo(other, self)
 
 
 Dim: TypeAlias = int | Expr
+Terms: TypeAlias = dict[tuple[Expr, ...], int]
 
 
 def intern(kind: Kind, args: tuple[Any, ...]) -> Expr:
@@ -91,7 +102,7 @@ def intern(kind: Kind, args: tuple[Any, ...]) -> Expr:
         expr.key = f"{args[0]!r}{kind[0]}"
     else:
         inner = [arg for arg in args if isinstance(arg, Expr)]
-        expr.low, expr.high = _BOUNDS[kind]([bounds(arg) for arg in args])
+        expr.low, expr.high = BOUNDS[kind]([bounds(arg) for arg in args])
         # A long integer counts as several parts, so that a limit on the size also limits coefficients.
         expr.size = sum(
             arg.size if isinstance(arg, Expr) else 1 + int(arg).bit_length() // 64 for arg in args
@@ -111,58 +122,160 @@ def bounds(dim: Dim) -> Bounds:
     return (dim.low, dim.high) if isinstance(dim, Expr) else (dim, dim)
 
 
-def _loosened(low: float, high: float) -> Bounds:
-    """Bounds that stay small enough to mix with float infinities."""
-    far = 1 << 256
-    return (-math.inf if low < -far else min(low, far)), (math.inf if high > far else max(high, -far))
+def terms_of(dim: Dim) -> Terms:
+    terms: Terms = {}
+    for term in dim.args if isinstance(dim, Expr) and dim.kind == "+" else (dim,):
+        if isinstance(term, int):
+            terms[()] = term
+        elif term.kind != "*":
+            terms[(term,)] = 1
+        elif isinstance(term.args[0], int):
+            terms[term.args[1:]] = term.args[0]
+        else:
+            terms[term.args] = 1
+    return terms
 
 
-def _sum_bounds(parts: list[Bounds]) -> Bounds:
-    lows, highs = zip(*(_loosened(*part) for part in parts), strict=True)
-    return _loosened(sum(lows), sum(highs))
+def _monomial(factors: tuple[Expr, ...], scale: int) -> Dim:
+    if not factors:
+        return scale
+    if scale != 1:
+        return intern("*", (scale, *factors))
+    if len(factors) > 1:
+        return intern("*", factors)
+    return factors[0]
 
 
-def _product_bounds(parts: list[Bounds]) -> Bounds:
-    result: Bounds = (1, 1)
+def _polynomial(terms: Terms) -> Dim:
+    parts = [_monomial(factors, scale) for factors, scale in terms.items() if scale]
+    if len(parts) < 2:
+        return parts[0] if parts else 0
+    return intern("+", tuple(sorted(parts, key=sort_key)))
+
+
+def content(dim: Dim) -> int:
+    """The greatest integer that divides every term of `dim`."""
+    return math.gcd(*terms_of(dim).values())
+
+
+def largest_coefficient(dim: Dim) -> int:
+    return max(map(abs, terms_of(dim).values()))
+
+
+def total(parts: Iterable[Dim]) -> Dim:
+    terms: Terms = {}
     for part in parts:
-        corners = [a * b if a and b else 0 for a in result for b in _loosened(*part)]
-        result = _loosened(min(corners), max(corners))
+        for factors, scale in terms_of(part).items():
+            terms[factors] = terms.get(factors, 0) + scale
+    return _polynomial(terms)
+
+
+def product(parts: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for part in parts:
+        result = result * part
     return result
 
 
-def _quotient_bounds(parts: list[Bounds]) -> Bounds:
-    (low, high), (least, most) = parts
-    if least < 0:
-        return -math.inf, math.inf
-    if least == most != 0:
-        return (low if low == -math.inf else low // least), (high if high == math.inf else high // least)
-    return min(low, 0), max(high, 0)
+@remembered
+def add(a: Dim, b: Dim) -> Dim:
+    return total((int(a) if not isinstance(a, Expr) else a, int(b) if not isinstance(b, Expr) else b))
 
 
-def _remainder_bounds(parts: list[Bounds]) -> Bounds:
-    least, most = parts[1]
-    return min(least + 1, 0), max(most - 1, 0)
+@remembered
+def multiply(a: Dim, b: Dim) -> Dim:
+    left, right = terms_of(a), terms_of(int(b) if not isinstance(b, Expr) else b)
+    if (
+        isinstance(a, Expr)
+        and isinstance(b, Expr)
+        and len(left) * b.size + len(right) * a.size > _LARGEST_EXPANSION
+    ):
+        left, right = (left if len(left) == 1 else {(a,): 1}), (right if len(right) == 1 else {(b,): 1})
+    terms: Terms = {}
+    for (these, this), (those, that) in itertools.product(left.items(), right.items()):
+        factors = tuple(sorted(these + those, key=sort_key))
+        terms[factors] = terms.get(factors, 0) + this * that
+    return _polynomial(terms)
 
 
-def _extreme_bounds(
-    low: Callable[[Iterable[float]], float], high: Callable[[Iterable[float]], float]
-) -> Callable[[list[Bounds]], Bounds]:
-    return lambda parts: (low(part[0] for part in parts), high(part[1] for part in parts))
+def exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    """`a / b` if long division of the polynomials leaves nothing over."""
+
+    def leading(dim: Dim) -> tuple[tuple[Expr, ...], int]:
+        return max(terms_of(dim).items(), key=lambda term: (len(term[0]), [f.key for f in term[0]]))
+
+    by_factors, by_scale = leading(b)
+    quotient: Dim = 0
+    for _ in range(_MOST_QUOTIENT_TERMS):
+        if a == 0:
+            return quotient
+        factors, scale = leading(a)
+        rest = list(factors)
+        for factor in by_factors:
+            if factor not in rest:
+                return None
+            rest.remove(factor)
+        if scale % by_scale:
+            return None
+        step = _monomial(tuple(rest), scale // by_scale)
+        quotient, a = quotient + step, a - step * b
+    return None
 
 
-def _broadcast_bounds(parts: list[Bounds]) -> Bounds:
-    return max(0, min(part[0] for part in parts)), max(part[1] for part in parts)
+@remembered
+def floor_divide(a: Dim, b: Dim) -> Dim:
+    if not isinstance(b, Expr):
+        return _divide_by_int(a, int(b))
+    if (exact := exact_quotient(a, b)) is not None:
+        return exact
+    shared = content(b)
+    if shared > 1 and (exact := exact_quotient(a, b // shared)) is not None:
+        return exact // shared
+    for factor in next(iter(terms_of(b))):
+        # The divisor is not 0, so neither is a factor of it.
+        dividend, divisor = exact_quotient(a, factor), exact_quotient(b, factor)
+        if dividend is not None and divisor is not None:
+            return dividend // divisor
+    return intern("//", (a, b))
 
 
-_BOUNDS: dict[Kind, Callable[[list[Bounds]], Bounds]] = {
-    "+": _sum_bounds,
-    "*": _product_bounds,
-    "//": _quotient_bounds,
-    "%": _remainder_bounds,
-    "min": _extreme_bounds(min, min),
-    "max": _extreme_bounds(max, max),
-    "broadcast": _broadcast_bounds,
-}
+def _divide_by_int(a: Dim, divisor: int) -> Dim:
+    if isinstance(a, int):
+        return a // divisor
+    if divisor == 0:
+        raise ZeroDivisionError("a dim is divided by zero")
+    if divisor < 0:
+        return -a // -divisor
+    terms = terms_of(a)
+    carry, offset = divmod(terms.pop((), 0), divisor)
+    whole = _polynomial({f: s // divisor for f, s in terms.items() if s % divisor == 0}) + carry
+    rest = {f: s for f, s in terms.items() if s % divisor}
+    if not rest:
+        return whole
+    if (shared := math.gcd(divisor, *rest.values())) > 1:
+        reduced = _polynomial({f: s // shared for f, s in rest.items()}) + offset // shared
+        return whole + reduced // (divisor // shared)
+    dividend = _polynomial(rest) + offset
+    for (first, *others), scale in rest.items():
+        if scale == 1 and not others and first.kind == "//" and isinstance(inner := first.args[1], int):
+            merged: Dim = (first.args[0] + (dividend - first) * inner) // (inner * divisor)
+            return whole + merged
+    quotient = intern("//", (dividend, divisor))
+    return whole + (int(quotient.low) if quotient.low == quotient.high else quotient)
+
+
+@remembered
+def modulo(a: Dim, b: Dim) -> Dim:
+    if isinstance(b, Expr):
+        return 0 if exact_quotient(a, b) is not None else intern("%", (a, b))
+    terms = terms_of(a)
+    for factors, scale in terms.items():
+        if len(factors) == 1 and (inner := factors[0]).kind == "%" and inner.args[1] % int(b) == 0:
+            return modulo(a + scale * (inner.args[0] - inner), b)
+    rest = _polynomial({factors: scale % int(b) for factors, scale in terms.items()})
+    if isinstance(rest, int) or (rest.low >= 0 and rest.high < b):
+        return rest
+    return intern("%", (rest, int(b)))
 
 
 def is_plain_name(name: str) -> bool:
@@ -201,6 +314,3 @@ def render(dim: Dim, *, bracket_names: bool = False) -> str:
         return f"{part.kind}({', '.join(map(text, part.args))})"
 
     return text(dim)
-
-
-from ingest.ir import dims  # noqa: E402  (the operators above are that module's functions)

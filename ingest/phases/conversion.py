@@ -15,9 +15,9 @@ from ingest.ops.base import Draft, InvalidNode, Op, Opaque
 from ingest.ops.bodies import Body
 from ingest.ops.constants import Constant, Identity
 from ingest.ops.slicing import Split
+from ingest.phases.builder import Builder
 from ingest.phases.context import NEWEST_OPSETS, Context, Origin, plain_domain
-from ingest.phases.hints import Hints
-from ingest.phases.inference import Builder
+from ingest.phases.declared_types import Hints
 from ingest.phases.ordering import SourceNode, SubgraphNames, is_sorted, sort, source_nodes
 from ingest.wire.proto import GraphProto, text
 

@@ -13,7 +13,7 @@ from ingest.ir.operator import formal_inputs
 from ingest.ops.base import Op
 from ingest.ops.movement import Movement
 from ingest.ops.slicing import Concat
-from ingest.phases.facts import Inferred
+from ingest.phases.inference import Inferred
 
 MOST_INPUT_BYTES = 4 << 20
 MOST_GROWTH_BYTES = 64 << 10

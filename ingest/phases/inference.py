@@ -1,221 +1,174 @@
-"""Inference: every node gets its types, symbolic shapes and constant results as it is added to a graph."""
+"""Inference: applies an operator's rules to the facts of its inputs, and checks what they give."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Container, Iterable, Sequence
-from itertools import count
+import math
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import islice
+from typing import Any
 
-from numpy.typing import ArrayLike
+import msgspec
+import numpy as np
 
-from ingest.errors import Code, ModelWarning
-from ingest.ir import OMITTED, Dim, DType, Graph, MemoryData, Node, TensorData, Type, Value, dims
-from ingest.ir.expr import intern
-from ingest.ir.names import Names
-from ingest.ops.base import InvalidNode, Op
-from ingest.ops.constants import Identity
+from ingest.ir import (
+    OMITTED,
+    Dim,
+    DType,
+    Expr,
+    MapType,
+    OptionalType,
+    SequenceType,
+    TensorType,
+    Type,
+    Value,
+    dims,
+)
+from ingest.ir.graph import tracks_elements
+from ingest.ir.operator import Formal, formal_inputs
+from ingest.ir.types import Element
+from ingest.ops.base import Fact, InvalidNode, NotKnown, Op, Tensor, type_of
 from ingest.options import Limits
-from ingest.phases.facts import Inferred, WrongArity, infer_outputs, needs_name
-from ingest.phases.finalization import finalize
-from ingest.phases.folding import Folder
-from ingest.phases.memo import Memo
+
+LARGEST_EXPRESSION = 200
+"""A dim with more parts than this becomes an unknown, which keeps inference linear."""
+
+_LARGEST_SIZE = (1 << 63) - 1
+_NOTHING_KNOWN: dict[type, Fact] = {
+    SequenceType: SequenceType(None),
+    OptionalType: OptionalType(None),
+    MapType: MapType(None, DType.UNDEFINED),
+    Tensor: Tensor(DType.UNDEFINED),
+}
+_KIND_NAMES: dict[type, str] = {
+    Tensor: "a tensor",
+    SequenceType: "a sequence",
+    OptionalType: "an optional",
+    MapType: "a map",
+}
 
 
-class Builder:
-    """Builds one graph. Its new names and unknowns derive from `path` alone, never from what ran before."""
+class WrongArity(InvalidNode):
+    """The node is invalid whatever the types of its inputs."""
 
-    def __init__(
-        self,
-        passes: frozenset[str] = frozenset(),
-        limits: Limits | None = None,
-        *,
-        path: str = "",
-        taken_names: Iterable[str] = (),
-        taken_symbols: frozenset[str] = frozenset(),
-    ) -> None:
-        self.passes = passes
-        self.limits = limits or Limits()
-        self.path = path
-        self.names = Names(taken_names)
-        self.taken_symbols = taken_symbols
-        self.nodes: list[Node] = []
-        self.counts: Counter[str] = Counter()
-        self.warnings: list[ModelWarning] = []
-        self.fault = ""
-        self.bound: dict[Graph, list[Value]] = {}
-        """The outer values of each subgraph that waits for its node."""
-        self.hint = "value"
-        """What new values are named after."""
-        self.unnamed: set[Value] = set()
-        """The values whose names are made up."""
-        self.function = ""
-        """The local function that new nodes come from."""
-        self.on_fault: Callable[[InvalidNode], str] | None = None
-        """If set, a node that cannot run is kept with unknown outputs, and this words the graph's fault."""
-        self.folder = Folder(passes)
-        self._memo = Memo()
-        self._oversized: dict[Dim, Dim] = {}
-        self._unknowns = (name for n in count() if (name := f"unk{path}{n}") not in self.taken_symbols)
-        self._children = count()
 
-    def add(self, op: Op, *inputs: Value) -> Value:
-        return self.add_many(op, inputs, 1)[0]
+class Inferred(msgspec.Struct, gc=False):
+    """What is known of one output."""
 
-    def add_many(self, op: Op, inputs: Sequence[Value], outputs: int) -> list[Value]:
-        hint = f"{self.hint}/{op.op_type}"
-        values = self.place(op, inputs, [self.names.claim(hint) for _ in range(outputs)])
-        self.unnamed.update(values)
-        return values
+    type: Type | None
+    elements: tuple[Element, ...] | None = None
+    settled: bool = True
+    """Whether every dim can stand as it is."""
 
-    def constant(self, values: ArrayLike | TensorData, dtype: DType | None = None) -> Value:
+
+def needs_name(dim: Dim) -> bool:
+    return isinstance(dim, Expr) and (dim.size > LARGEST_EXPRESSION or dims.is_provisional(dim))
+
+
+def input_facts(op: Op, inputs: Sequence[Value]) -> list[Fact]:
+    """The arguments for the operator's rules."""
+    formals = formal_inputs(type(op))
+    fixed = [formal for formal in formals if not formal.variadic]
+    if len(inputs) > len(formals) == len(fixed):
+        raise WrongArity(f"it has {len(inputs)} inputs, but takes at most {len(formals)}")
+    if len(formals) == 1 and not fixed and not inputs and not formals[0].optional:
+        raise WrongArity("it has no input")
+    padded = [*inputs, *[OMITTED] * (len(fixed) - len(inputs))]
+    return [_fact(value, formals[min(index, len(formals) - 1)]) for index, value in enumerate(padded)]
+
+
+def _fact(value: Value, formal: Formal) -> Fact:
+    kind = value.type
+    if value is OMITTED:
+        if not formal.optional:
+            raise WrongArity(f"its input `{formal.name}` is missing")
+        return None
+    if kind is None:
+        if Type in formal.accepts:  # the rule takes any `Fact`, and so None
+            return None
+        return _NOTHING_KNOWN.get(formal.accepts[0], _NOTHING_KNOWN[Tensor])
+    fact = Tensor(kind.dtype, kind.shape, value.elements) if isinstance(kind, TensorType) else kind
+    if not isinstance(fact, formal.accepts):
+        wanted = " or ".join(_KIND_NAMES.get(accepted, accepted.__name__) for accepted in formal.accepts)
+        raise InvalidNode(f"its input `{formal.name}` must be {wanted}, not {kind}")
+    return fact
+
+
+def infer_outputs(op: Op, inputs: Sequence[Value], count: int, limits: Limits) -> list[Inferred]:
+    facts = input_facts(op, inputs)
+    try:
+        results = _taken(op.infer(*facts), count)
+    except NotKnown:
         try:
-            data = values if isinstance(values, TensorData) else MemoryData.of(values, dtype)
-        except (TypeError, ValueError, OverflowError):  # upgrades pass attributes on unchecked
-            raise InvalidNode(f"{values!r:.60} cannot be held as {dtype or 'a tensor'}") from None
-        value = Value.constant(self.names.claim(f"{self.hint}/const"), data)
-        self.unnamed.add(value)
-        return value
-
-    def place(self, op: Op, inputs: Sequence[Value], names: Sequence[str], name: str = "") -> list[Value]:
-        """Add a node whose outputs have these names, empty for omitted ones. It may fold into constants."""
-        inputs = list(inputs)
-        while inputs and inputs[-1] is OMITTED and not op.is_opaque:
-            inputs.pop()
-        subgraphs = op.subgraphs() if self.bound else ()
-        inferred = self.infer(op, inputs, len(names), remember=not subgraphs)
-        if not subgraphs and (folded := self.folder.fold(op, inputs, inferred)) is not None:
-            self.counts[folded[0]] += 1
-            return [
-                Value.constant(n, data) if n else OMITTED for n, data in zip(names, folded[1], strict=True)
-            ]
-        outputs = []
-        renamed: dict[Dim, Dim] = {}
-        for index, output in enumerate(names):
-            found = inferred[index]
-            value = Value(output, found.type if found.settled else self.settle(found.type, renamed))
-            value.elements = found.elements
-            outputs.append(value if output else OMITTED)
-        captures = [value for graph in subgraphs for value in self._adopt(graph)] if subgraphs else ()
-        self.nodes.append(Node(op, inputs, outputs, captures, name, self.function))
-        return list(outputs)
-
-    def infer(self, op: Op, inputs: Sequence[Value], outputs: int, remember: bool = True) -> list[Inferred]:
-        facts = [None if value is OMITTED else (value.type, value.elements) for value in inputs]
-        if (inferred := self._memo.recall(key := (op, outputs, self.limits.rank, *facts))) is not None:
-            return inferred
-        try:
-            inferred = infer_outputs(op, inputs, outputs, self.limits)
-        except InvalidNode as error:
-            if self.on_fault is None or isinstance(error, WrongArity):
-                raise
-            self.fault = self.fault or self.on_fault(error)
-            return [Inferred(None)] * outputs
-        if remember:
-            self._memo.note(key, op, inferred)
-        return inferred
-
-    def _adopt(self, graph: Graph) -> list[Value]:
-        """Take over a subgraph's reports, and give the values that it captures."""
-        self.counts.update(graph.passes)
-        self.warnings += graph.warnings
-        return self.bound.pop(graph)
-
-    def settle(self, kind: Type | None, renamed: dict[Dim, Dim] | None = None) -> Type | None:
-        """`kind` with a lasting name for each new unknown and each oversized expression."""
-        provisional = {} if renamed is None else renamed
-
-        def name(dim: Dim) -> Dim:
-            if isinstance(dim, int) or not needs_name(dim):
-                return dim
-            known = provisional if dims.is_provisional(dim) else self._oversized
-            if dim not in known:
-                known[dim] = intern("unknown", (next(self._unknowns),))
-            return known[dim]
-
-        return kind and kind.map_dims(name)
-
-    def child_path(self) -> str:
-        return f"{self.path}{next(self._children)}_"
-
-    def warn(self, code: Code, message: str) -> None:
-        self.warnings.append(ModelWarning(code.value, message))
-
-    def as_output(self, value: Value, name: str, keep_names: Container[str] = ()) -> Value:
-        """`value` under the name of a graph output: renamed if nothing else needs its name, else copied."""
-        if value.name != name:
-            if (
-                (value.producer is None and value not in self.unnamed)
-                or value.is_output
-                or value.name in keep_names
-            ):
-                value = self.copy(value, name)
-            value.name = name
-        value.is_output = True
-        return value
-
-    def copy(self, value: Value, name: str) -> Value:
-        """An Identity of `value` that is never folded."""
-        output = Value(name, value.type)
-        output.elements = value.elements
-        self.nodes.append(Node(Identity(), [value], [output]))
-        return output
-
-    def graph(
-        self, name: str, inputs: Iterable[Value], outputs: Iterable[Value], captures: Iterable[Value] = ()
-    ) -> Graph:
-        graph = Graph(name, inputs, self.nodes, outputs, captures)
-        graph.fault, graph.warnings, graph.passes = self.fault, self.warnings, self.counts
-        return graph
-
-    def subgraph(self, inputs: Sequence[Type | None], write: Callable[..., Sequence[Value]]) -> Graph:
-        inner = _NestedBuilder(self)
-        formals = [inner.own(Value(inner.names.claim("input"), inner.settle(kind))) for kind in inputs]
-        outputs = []
-        for result in map(inner.local, write(inner, *formals)):
-            is_fresh = result.producer is not None and not result.is_output
-            outputs.append(inner.as_output(result, result.name if is_fresh else inner.names.claim("output")))
-        graph = inner.graph(self.hint, formals, outputs, inner.captured.values())
-        finalize(graph)
-        outer = {stand_in: value for value, stand_in in inner.captured.items()}
-        self.bound[graph] = [outer[stand_in] for stand_in in graph.captures]
-        return graph
+            results = _taken(op.unranked(*facts), count)
+        except NotKnown:
+            results = [None] * count
+    outputs = [_checked(type_of(result), limits) for result in results]
+    if outputs and type(op).elements is not Op.elements and _tracked_size(outputs[0].type) is not None:
+        _add_elements(op, facts, outputs)
+    return outputs
 
 
-def stand_in(value: Value, name: str) -> Value:
-    """The value through which a subgraph sees an outer one."""
-    inner = Value(name, value.type)
-    inner.data, inner.elements = value.data, value.elements
-    return inner
+def _taken(result: Any, count: int) -> list[Fact]:
+    if result is None:
+        return [None] * count
+    results = list(islice(result, count)) if isinstance(result, tuple | list | Iterator) else [result][:count]
+    if len(results) < count:
+        raise WrongArity(f"it has {count} outputs, but gives only {len(results)}")
+    return results
 
 
-class _NestedBuilder(Builder):
-    """Builds a subgraph from code, and captures whatever outer values the code uses."""
+def _checked(kind: Type | None, limits: Limits) -> Inferred:
+    if kind is None:
+        return Inferred(None)
+    if isinstance(kind, TensorType):
+        limits.check("rank", kind.rank or 0, "the rank of its output")
+    for dim in kind.dims():
+        if type(dim) is int:
+            if not 0 <= dim <= _LARGEST_SIZE:
+                raise InvalidNode(f"its output would be {kind}")
+        elif type(dim) is not Expr:
+            # A NumPy integer from a user's rule equals an int, so the memo would hand it to other models.
+            return _checked(kind.map_dims(lambda d: d if isinstance(d, Expr) else int(d)), limits)
+    return Inferred(kind, settled=not any(map(needs_name, kind.dims())))
 
-    def __init__(self, parent: Builder) -> None:
-        super().__init__(
-            parent.passes, parent.limits, path=parent.child_path(), taken_symbols=parent.taken_symbols
-        )
-        self.on_fault, self.hint, self.function = parent.on_fault, parent.hint, parent.function
-        self.captured: dict[Value, Value] = {}
-        self._parent = parent
-        self._own = {OMITTED}
 
-    def own(self, value: Value) -> Value:
-        self._own.add(value)
-        return value
+def _tracked_size(kind: Type | None) -> int | None:
+    if not isinstance(kind, TensorType) or (shape := kind.static_shape) is None:
+        return None
+    size = math.prod(shape)
+    return size if size and tracks_elements(kind.dtype, size) else None
 
-    def local(self, value: Value) -> Value:
-        if value in self._own:
-            return value
-        if value not in self.captured:
-            self.captured[value] = self.own(stand_in(value, self.names.claim(value.name)))
-        return self.captured[value]
 
-    def constant(self, values: ArrayLike | TensorData, dtype: DType | None = None) -> Value:
-        return self.own(super().constant(values, dtype))
+def _add_elements(op: Op, facts: list[Fact], outputs: list[Inferred]) -> None:
+    try:
+        found = op.elements(*facts)
+    except NotKnown:
+        return
+    for output, entries in zip(outputs, found if isinstance(found, tuple) else (found,), strict=False):
+        if entries is not None and isinstance(output.type, TensorType) and _tracked_size(output.type):
+            flat = np.asarray(entries, object).ravel().tolist()
+            if len(flat) == _tracked_size(output.type):
+                elements = tuple([_held(entry, output.type.dtype) for entry in flat])
+                output.elements = elements if any(entry is not None for entry in elements) else None
 
-    def place(self, op: Op, inputs: Sequence[Value], names: Sequence[str], name: str = "") -> list[Value]:
-        for graph in op.subgraphs():
-            outer = self.bound[graph] if graph in self.bound else self._parent.bound.pop(graph)
-            self.bound[graph] = [self.local(value) for value in outer]
-        return [self.own(value) for value in super().place(op, [*map(self.local, inputs)], names, name)]
+
+@cache
+def _range_of(dtype: DType) -> tuple[int, int]:
+    return (0, 1) if dtype is DType.BOOL else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
+
+
+def _held(entry: Any, dtype: DType) -> Element:
+    """`entry`, if an element of this dtype is sure to hold it. Sizes are taken to fit 32 bits."""
+    if isinstance(entry, np.generic):
+        entry = entry.item()
+    if entry is None or needs_name(getattr(entry, "numerator", entry) if not isinstance(entry, float) else 0):
+        return None
+    if dtype.is_float:
+        held: Element = float(entry) if isinstance(entry, int) else entry
+        return held
+    low, high = _range_of(dtype)
+    if isinstance(entry, Expr):
+        fits = low <= entry.low and entry.high <= high
+        return entry if fits or (dtype.bits >= 32 and (low < 0 or entry.low >= 0)) else None
+    return int(entry) if isinstance(entry, int) and low <= entry <= high else None

@@ -8,8 +8,8 @@ from ingest.errors import Code, IngestError
 from ingest.ir import Dim, TensorData, TensorType, Type, Value, dims
 from ingest.ir.expr import Expr
 from ingest.ir.names import Names, identifier
+from ingest.phases.builder import Builder
 from ingest.phases.context import Context
-from ingest.phases.inference import Builder
 from ingest.wire.proto import GraphProto, ValueInfoProto, text
 
 _FIRST_IR_WITH_DEFAULTS = 4

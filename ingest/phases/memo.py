@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from ingest.ops.base import Op
-from ingest.phases.facts import Inferred
+from ingest.phases.inference import Inferred
 
 _MOST_SHARED = 4096
 _LONGEST_SHARED = 64

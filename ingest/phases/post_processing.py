@@ -2,8 +2,8 @@
 
 from ingest.ir import Graph
 from ingest.ops.base import Op
-from ingest.phases.facts import input_facts
-from ingest.phases.inference import Builder
+from ingest.phases.builder import Builder
+from ingest.phases.inference import input_facts
 from ingest.phases.simplify import simplify
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeAlias, TypeVar
 
 import msgspec
 
@@ -14,20 +14,15 @@ from ingest.ir.encode import encode_graph
 from ingest.ir.summary import SealedGraph, Summary, summarize
 from ingest.ops import catalog
 from ingest.ops.bodies import Body
-from ingest.phases.collector import paused_collector
+from ingest.phases.builder import stand_in
 from ingest.phases.context import Context
 from ingest.phases.conversion import Conversion
-from ingest.phases.finalization import finalize
-from ingest.phases.inference import Builder, stand_in
+from ingest.phases.gc_pause import paused_collector
 from ingest.phases.initialization import (
-    body_inputs,
-    initial_scope,
-    model_inputs,
     passed_names,
     read_constants,
 )
 from ingest.phases.ordering import SubgraphNames
-from ingest.phases.post_processing import post_process
 from ingest.wire.proto import GraphProto, text
 
 _T = TypeVar("_T")
@@ -52,74 +47,16 @@ class Nesting(msgspec.Struct):
     captures: list[Value]
 
 
-def build_graph(
-    section: GraphProto,
-    context: Context,
-    nesting: Nesting | None = None,
-    helpers: Helpers | None = None,
-    on_phase: Callable[[str], None] = lambda phase: None,
-) -> Graph:
-    """Run the phases on the main graph, or on a subgraph."""
-    on_phase("initialization")
-    builder = Builder(
-        context.passes,
-        context.options.limits,
-        path=nesting.path if nesting else "",
-        taken_symbols=context.symbols,
-    )
-    constants = read_constants(section, context, builder)
-    if nesting is None:
-        inputs, captures = model_inputs(section, constants, context, builder), []
-        context = msgspec.structs.replace(context, symbols=_symbols(inputs))
-        builder.taken_symbols = context.symbols
-    else:
-        inputs, captures = body_inputs(section, constants, nesting.inputs, builder), nesting.captures
-    scope = initial_scope(captures, constants, inputs)
-
-    on_phase("conversion")
-    conversion = Conversion(
-        section, scope, context, builder, partial(_SectionBody, helpers, nesting.depth + 1 if nesting else 1)
-    )
-    if nesting is not None:
-        builder.on_fault = conversion.describe
-    outputs = _named_outputs(section, conversion.run(), builder, {*inputs, *captures} if nesting else None)
-    graph = builder.graph(text(section.name), inputs, outputs, captures)
-    graph.doc = text(section.doc_string)
-
-    on_phase("post-processing")
-    post_process(graph, builder)
-
-    on_phase("finalization")
-    finalize(graph, drop_dead="dead-code" in context.passes)
-    return graph
+BuildGraph: TypeAlias = Callable[[GraphProto, Context, Nesting, Helpers | None], Graph]
+"""Runs the phases on a section."""
 
 
-def _symbols(inputs: list[Value]) -> frozenset[str]:
-    sizes = (dim for value in inputs if value.type for dim in value.type.dims())
-    return frozenset(dim.args[0] for dim in sizes if not isinstance(dim, int))
+class SectionBody(Body):
+    """A graph attribute as the source has it, which its operator builds once it knows the inputs' types."""
 
-
-def _named_outputs(
-    section: GraphProto, values: list[Value], builder: Builder, passed: set[Value] | None
-) -> list[Value]:
-    """`passed` is what a subgraph gets from outside, and None for the main graph."""
-    names = [text(entry.name) for entry in section.output]
-    wanted = set(names)
-    outputs: dict[str, Value] = {}
-    found = []
-    for name, value in zip(names, values, strict=True):
-        if passed is not None and (name in outputs or (value in passed and value.name == name)):
-            # Runtimes want each output of a subgraph to be made within it, and once.
-            name = builder.names.claim(name)
-        if name not in outputs:
-            outputs[name] = builder.as_output(value, name, wanted)
-        found.append(outputs[name])
-    return found
-
-
-class _SectionBody(Body):
     def __init__(
         self,
+        build_graph: BuildGraph,
         helpers: Helpers | None,
         depth: int,
         outer: Conversion,
@@ -131,6 +68,7 @@ class _SectionBody(Body):
         self.declared_inputs = [
             outer.context.values.type(entry.type) for entry in section.input if text(entry.name) in passed
         ]
+        self._build_graph = build_graph
         self._helpers = helpers
         self._outer = outer
         self._section = section
@@ -148,13 +86,13 @@ class _SectionBody(Body):
 
     def build(self, inputs: Sequence[Type | None]) -> Graph:
         return self._bind(
-            build_graph(self._section, self._outer.context, self._nesting(inputs), self._helpers)
+            self._build_graph(self._section, self._outer.context, self._nesting(inputs), self._helpers)
         )
 
     def build_beside(self, sibling: Body) -> tuple[Graph, Graph]:
-        if not isinstance(sibling, _SectionBody) or (wait := sibling._send_away()) is None:
+        if not isinstance(sibling, SectionBody) or (wait := sibling._send_away()) is None:
             return super().build_beside(sibling)
-        graph = build_graph(self._section, self._outer.context, self._nesting([]), self._helpers)
+        graph = self._build_graph(self._section, self._outer.context, self._nesting([]), self._helpers)
         own = _sealed(graph)  # encoded now, while the other process is busy anyway
         return (
             self._bind(SealedGraph(own.outline, own.encoded, own.tensors, own.summary, lambda: graph)),
@@ -164,7 +102,7 @@ class _SectionBody(Body):
     def _send_away(self) -> Callable[[], _Sealed] | None:
         def make_task() -> Callable[[], _Sealed]:
             section = self._section.SerializeToString()
-            return partial(_build_sealed, section, self._outer.context, self._nesting([]))
+            return partial(_build_sealed, self._build_graph, section, self._outer.context, self._nesting([]))
 
         if self._helpers is None or self._names.nodes < WORTH_A_PROCESS:
             return None
@@ -178,7 +116,7 @@ class _SectionBody(Body):
         constants = read_constants(self._section, outer.context, builder)
         scope = {name: Value.constant(builder.names.claim(name), data) for name, data in constants.items()}
         scope |= {name: outer.scope[name] for name in self._names.free}
-        make_body = partial(_SectionBody, self._helpers, self.depth + 1)
+        make_body = partial(SectionBody, self._build_graph, self._helpers, self.depth + 1)
         return Conversion(self._section, scope, outer.context, builder, make_body).run(inlined=True)
 
 
@@ -192,9 +130,9 @@ class _Sealed(msgspec.Struct):
     summary: Summary
 
 
-def _build_sealed(section: bytes, context: Context, nesting: Nesting) -> _Sealed:
+def _build_sealed(build_graph: BuildGraph, section: bytes, context: Context, nesting: Nesting) -> _Sealed:
     with paused_collector():
-        return _sealed(build_graph(GraphProto.FromString(section), context, nesting))
+        return _sealed(build_graph(GraphProto.FromString(section), context, nesting, None))
 
 
 def _sealed(graph: Graph) -> _Sealed:

@@ -16,9 +16,9 @@ from ingest.ops.bodies import Body
 from ingest.ops.catalog import configure
 from ingest.ops.rules import require
 from ingest.options import Options
+from ingest.phases.builder import Builder
 from ingest.phases.context import NEWEST_OPSETS
 from ingest.phases.finalization import finalize
-from ingest.phases.inference import Builder
 from ingest.phases.passes import active_passes
 from ingest.phases.post_processing import post_process
 from ingest.tracing.blame import blame, misfit

@@ -6,8 +6,8 @@ from functools import cache
 
 from ingest.ir import OMITTED, Graph, Node, TensorType, Type, Value, dims
 from ingest.ops import BatchNormalization, InvalidNode
+from ingest.phases.builder import Builder
 from ingest.phases.finalization import drop_dead_nodes
-from ingest.phases.inference import Builder
 from ingest.phases.simplify import (
     attention,
     chains,

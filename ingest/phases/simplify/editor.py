@@ -11,7 +11,7 @@ from typing import Any
 
 from ingest import ops
 from ingest.ir import OMITTED, DType, Graph, MemoryData, Node, Value
-from ingest.phases.inference import Builder
+from ingest.phases.builder import Builder
 from ingest.phases.simplify.constants import ConstantPool
 
 _WIDE = 16  # a node with more edges than this gets an index of them

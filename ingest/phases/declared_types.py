@@ -7,8 +7,8 @@ from ingest.ir import Dim, Expr, MapType, OptionalType, SequenceType, TensorType
 from ingest.ops.bodies import unsized
 from ingest.ops.control import If
 from ingest.ops.reshaping import Squeeze
+from ingest.phases.builder import Builder
 from ingest.phases.context import Context
-from ingest.phases.inference import Builder
 from ingest.wire.proto import GraphProto, text
 
 

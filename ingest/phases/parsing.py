@@ -11,11 +11,12 @@ from typing import IO
 from ingest.errors import Code, IngestError, ModelWarning
 from ingest.ir import Graph, ModelInfo
 from ingest.options import Options
-from ingest.phases.collector import paused_collector
 from ingest.phases.context import NEWEST_OPSETS, Context, Origin, plain_domain
-from ingest.phases.functions import inline_functions
+from ingest.phases.gc_pause import paused_collector
+from ingest.phases.inlining import inline_functions
 from ingest.phases.passes import active_passes, check_options
-from ingest.phases.subgraphs import Helpers, build_graph
+from ingest.phases.steps import build_graph
+from ingest.phases.subgraphs import Helpers
 from ingest.wire.model import ScannedModel, read_model
 from ingest.wire.proto import ModelProto, text
 from ingest.wire.sources import BytesSource, FileSource, OpenFileSource, Source

@@ -1,0 +1,221 @@
+"""Builds a graph node by node. Each gets its types, symbolic shapes and constant results as it is added."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Sequence
+from itertools import count
+
+from numpy.typing import ArrayLike
+
+from ingest.errors import Code, ModelWarning
+from ingest.ir import OMITTED, Dim, DType, Graph, MemoryData, Node, TensorData, Type, Value, dims
+from ingest.ir.expr import intern
+from ingest.ir.names import Names
+from ingest.ops.base import InvalidNode, Op
+from ingest.ops.constants import Identity
+from ingest.options import Limits
+from ingest.phases.finalization import finalize
+from ingest.phases.folding import Folder
+from ingest.phases.inference import Inferred, WrongArity, infer_outputs, needs_name
+from ingest.phases.memo import Memo
+
+
+class Builder:
+    """Builds one graph. Its new names and unknowns derive from `path` alone, never from what ran before."""
+
+    def __init__(
+        self,
+        passes: frozenset[str] = frozenset(),
+        limits: Limits | None = None,
+        *,
+        path: str = "",
+        taken_names: Iterable[str] = (),
+        taken_symbols: frozenset[str] = frozenset(),
+    ) -> None:
+        self.passes = passes
+        self.limits = limits or Limits()
+        self.path = path
+        self.names = Names(taken_names)
+        self.taken_symbols = taken_symbols
+        self.nodes: list[Node] = []
+        self.counts: Counter[str] = Counter()
+        self.warnings: list[ModelWarning] = []
+        self.fault = ""
+        self.bound: dict[Graph, list[Value]] = {}
+        """The outer values of each subgraph that waits for its node."""
+        self.hint = "value"
+        """What new values are named after."""
+        self.unnamed: set[Value] = set()
+        """The values whose names are made up."""
+        self.function = ""
+        """The local function that new nodes come from."""
+        self.on_fault: Callable[[InvalidNode], str] | None = None
+        """If set, a node that cannot run is kept with unknown outputs, and this words the graph's fault."""
+        self.folder = Folder(passes)
+        self._memo = Memo()
+        self._oversized: dict[Dim, Dim] = {}
+        self._unknowns = (name for n in count() if (name := f"unk{path}{n}") not in self.taken_symbols)
+        self._children = count()
+
+    def add(self, op: Op, *inputs: Value) -> Value:
+        return self.add_many(op, inputs, 1)[0]
+
+    def add_many(self, op: Op, inputs: Sequence[Value], outputs: int) -> list[Value]:
+        hint = f"{self.hint}/{op.op_type}"
+        values = self.place(op, inputs, [self.names.claim(hint) for _ in range(outputs)])
+        self.unnamed.update(values)
+        return values
+
+    def constant(self, values: ArrayLike | TensorData, dtype: DType | None = None) -> Value:
+        try:
+            data = values if isinstance(values, TensorData) else MemoryData.of(values, dtype)
+        except (TypeError, ValueError, OverflowError):  # upgrades pass attributes on unchecked
+            raise InvalidNode(f"{values!r:.60} cannot be held as {dtype or 'a tensor'}") from None
+        value = Value.constant(self.names.claim(f"{self.hint}/const"), data)
+        self.unnamed.add(value)
+        return value
+
+    def place(self, op: Op, inputs: Sequence[Value], names: Sequence[str], name: str = "") -> list[Value]:
+        """Add a node whose outputs have these names, empty for omitted ones. It may fold into constants."""
+        inputs = list(inputs)
+        while inputs and inputs[-1] is OMITTED and not op.is_opaque:
+            inputs.pop()
+        subgraphs = op.subgraphs() if self.bound else ()
+        inferred = self.infer(op, inputs, len(names), remember=not subgraphs)
+        if not subgraphs and (folded := self.folder.fold(op, inputs, inferred)) is not None:
+            self.counts[folded[0]] += 1
+            return [
+                Value.constant(n, data) if n else OMITTED for n, data in zip(names, folded[1], strict=True)
+            ]
+        outputs = []
+        renamed: dict[Dim, Dim] = {}
+        for index, output in enumerate(names):
+            found = inferred[index]
+            value = Value(output, found.type if found.settled else self.settle(found.type, renamed))
+            value.elements = found.elements
+            outputs.append(value if output else OMITTED)
+        captures = [value for graph in subgraphs for value in self._adopt(graph)] if subgraphs else ()
+        self.nodes.append(Node(op, inputs, outputs, captures, name, self.function))
+        return list(outputs)
+
+    def infer(self, op: Op, inputs: Sequence[Value], outputs: int, remember: bool = True) -> list[Inferred]:
+        facts = [None if value is OMITTED else (value.type, value.elements) for value in inputs]
+        if (inferred := self._memo.recall(key := (op, outputs, self.limits.rank, *facts))) is not None:
+            return inferred
+        try:
+            inferred = infer_outputs(op, inputs, outputs, self.limits)
+        except InvalidNode as error:
+            if self.on_fault is None or isinstance(error, WrongArity):
+                raise
+            self.fault = self.fault or self.on_fault(error)
+            return [Inferred(None)] * outputs
+        if remember:
+            self._memo.note(key, op, inferred)
+        return inferred
+
+    def _adopt(self, graph: Graph) -> list[Value]:
+        """Take over a subgraph's reports, and give the values that it captures."""
+        self.counts.update(graph.passes)
+        self.warnings += graph.warnings
+        return self.bound.pop(graph)
+
+    def settle(self, kind: Type | None, renamed: dict[Dim, Dim] | None = None) -> Type | None:
+        """`kind` with a lasting name for each new unknown and each oversized expression."""
+        provisional = {} if renamed is None else renamed
+
+        def name(dim: Dim) -> Dim:
+            if isinstance(dim, int) or not needs_name(dim):
+                return dim
+            known = provisional if dims.is_provisional(dim) else self._oversized
+            if dim not in known:
+                known[dim] = intern("unknown", (next(self._unknowns),))
+            return known[dim]
+
+        return kind and kind.map_dims(name)
+
+    def child_path(self) -> str:
+        return f"{self.path}{next(self._children)}_"
+
+    def warn(self, code: Code, message: str) -> None:
+        self.warnings.append(ModelWarning(code.value, message))
+
+    def as_output(self, value: Value, name: str, keep_names: Container[str] = ()) -> Value:
+        """`value` under the name of a graph output: renamed if nothing else needs its name, else copied."""
+        if value.name != name:
+            if (
+                (value.producer is None and value not in self.unnamed)
+                or value.is_output
+                or value.name in keep_names
+            ):
+                value = self.copy(value, name)
+            value.name = name
+        value.is_output = True
+        return value
+
+    def copy(self, value: Value, name: str) -> Value:
+        """An Identity of `value` that is never folded."""
+        output = Value(name, value.type)
+        output.elements = value.elements
+        self.nodes.append(Node(Identity(), [value], [output]))
+        return output
+
+    def graph(
+        self, name: str, inputs: Iterable[Value], outputs: Iterable[Value], captures: Iterable[Value] = ()
+    ) -> Graph:
+        graph = Graph(name, inputs, self.nodes, outputs, captures)
+        graph.fault, graph.warnings, graph.passes = self.fault, self.warnings, self.counts
+        return graph
+
+    def subgraph(self, inputs: Sequence[Type | None], write: Callable[..., Sequence[Value]]) -> Graph:
+        inner = _NestedBuilder(self)
+        formals = [inner.own(Value(inner.names.claim("input"), inner.settle(kind))) for kind in inputs]
+        outputs = []
+        for result in map(inner.local, write(inner, *formals)):
+            is_fresh = result.producer is not None and not result.is_output
+            outputs.append(inner.as_output(result, result.name if is_fresh else inner.names.claim("output")))
+        graph = inner.graph(self.hint, formals, outputs, inner.captured.values())
+        finalize(graph)
+        outer = {stand_in: value for value, stand_in in inner.captured.items()}
+        self.bound[graph] = [outer[stand_in] for stand_in in graph.captures]
+        return graph
+
+
+def stand_in(value: Value, name: str) -> Value:
+    """The value through which a subgraph sees an outer one."""
+    inner = Value(name, value.type)
+    inner.data, inner.elements = value.data, value.elements
+    return inner
+
+
+class _NestedBuilder(Builder):
+    """Builds a subgraph from code, and captures whatever outer values the code uses."""
+
+    def __init__(self, parent: Builder) -> None:
+        super().__init__(
+            parent.passes, parent.limits, path=parent.child_path(), taken_symbols=parent.taken_symbols
+        )
+        self.on_fault, self.hint, self.function = parent.on_fault, parent.hint, parent.function
+        self.captured: dict[Value, Value] = {}
+        self._parent = parent
+        self._own = {OMITTED}
+
+    def own(self, value: Value) -> Value:
+        self._own.add(value)
+        return value
+
+    def local(self, value: Value) -> Value:
+        if value in self._own:
+            return value
+        if value not in self.captured:
+            self.captured[value] = self.own(stand_in(value, self.names.claim(value.name)))
+        return self.captured[value]
+
+    def constant(self, values: ArrayLike | TensorData, dtype: DType | None = None) -> Value:
+        return self.own(super().constant(values, dtype))
+
+    def place(self, op: Op, inputs: Sequence[Value], names: Sequence[str], name: str = "") -> list[Value]:
+        for graph in op.subgraphs():
+            outer = self.bound[graph] if graph in self.bound else self._parent.bound.pop(graph)
+            self.bound[graph] = [self.local(value) for value in outer]
+        return [self.own(value) for value in super().place(op, [*map(self.local, inputs)], names, name)]
