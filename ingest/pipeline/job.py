@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ingest.errors import Code, IngestError
+from ingest.ingestion.job import prepare_model
 from ingest.ir import Graph
 from ingest.phases.subgraphs import Helpers
 from ingest.pipeline import receipts
@@ -13,7 +14,6 @@ from ingest.pipeline.events import Result
 from ingest.pipeline.handover import load_graph
 from ingest.pipeline.messages import Ingest, Input, Job, Written
 from ingest.registry.history import History
-from ingest.registry.ingestion import prepare_model
 from ingest.registry.manifest import Outcome
 from ingest.registry.registry import Registry
 from ingest.wire.external import DataFiles

@@ -219,7 +219,7 @@ class Registry:
 
     def rebuild(self, ref: str, options: Options | None = None, *, compress: bool = False) -> Outcome:
         """Ingest a version's source again from the registry alone, by default with the same options."""
-        from ingest.registry.rebuilding import rebuild
+        from ingest.ingestion.rebuilding import rebuild
 
         model = self.open(ref)
         return rebuild(self, model, options or model.options, compress=compress)

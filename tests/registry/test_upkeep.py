@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import ingest
-from ingest.registry import collection, ingestion
+from ingest.ingestion import job as ingestion
+from ingest.registry import collection
 from ingest.registry.staging import Staging
 from tests.support.models import model
 from tests.support.registries import add, chunk_file, flip, layers, original, refused, square, tree

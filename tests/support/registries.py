@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import ingest
-from ingest.registry.ingestion import prepare_model, publish_prepared
+from ingest.ingestion.job import prepare_model, publish_prepared
 from ingest.registry.staging import Staging
 from ingest.store.reading import StoredData
 from ingest.wire.sources import BytesSource, FileSource

@@ -1,8 +1,8 @@
 """Runs the phases again on a version's source, which is read out of the registry itself."""
 
 from ingest.errors import Code, IngestError
+from ingest.ingestion.job import prepare_model, publish_prepared
 from ingest.options import Options
-from ingest.registry.ingestion import prepare_model, publish_prepared
 from ingest.registry.manifest import Outcome
 from ingest.registry.model import Model
 from ingest.registry.original import OriginalFile

@@ -11,12 +11,12 @@ import msgspec
 
 from ingest import phases
 from ingest.errors import IngestError
+from ingest.ingestion.cutting import Cutter, batch_key
+from ingest.ingestion.describe import describe, provenance_of
 from ingest.ir import Graph, TensorData
 from ingest.ir.encode import Document, encode
 from ingest.options import Options
 from ingest.phases.subgraphs import Helpers
-from ingest.registry.cutting import Cutter, batch_key
-from ingest.registry.describe import describe, provenance_of
 from ingest.registry.history import GRAPH, RECIPE, History
 from ingest.registry.manifest import Outcome
 from ingest.registry.names import check_name

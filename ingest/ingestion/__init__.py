@@ -1,0 +1,1 @@
+"""One version's job, from scanned files to a commit."""
