@@ -1,6 +1,6 @@
 """Runs a pipeline's jobs on a Dask cluster. Sources and registry must have the same paths on every machine.
 
-A Dask worker keeps a `WorkerPool` of its own, so a model that crashes or hangs does not take it down.
+A Dask worker keeps a `LocalRunner` of its own, so a model that crashes or hangs does not take it down.
 """
 
 import asyncio
@@ -16,9 +16,11 @@ import anyio
 import distributed
 
 from ingest.errors import Code, IngestError
-from ingest.pipeline import messages
 from ingest.pipeline.events import Result
-from ingest.pipeline.pool import OnProgress, WorkerPool, usable_cores
+from ingest.pipeline.job import Job
+from ingest.pipeline.runner import LocalRunner
+from ingest.processes.pool import usable_cores
+from ingest.progress import OnProgress, PhaseBegun
 from ingest.version import VERSION
 
 _FIRST_WORKER_SECONDS = 60
@@ -26,7 +28,7 @@ _CHECK_SECONDS = 1
 _CLOSE_SECONDS = 30
 
 # On a Dask worker, by the fingerprint of the registered operators, which a process cannot forget again.
-_pools: dict[str, WorkerPool] = {}
+_pools: dict[str, LocalRunner] = {}
 _running: Counter[str] = Counter()
 
 
@@ -34,10 +36,10 @@ async def _run_remotely(client_release: str, pickled: bytes) -> Result | IngestE
     if client_release != VERSION:
         problem = f"a Dask worker has onnx-ingest {VERSION}, and this machine has {client_release}"
         return IngestError(Code.CLUSTER_UNAVAILABLE, problem)
-    job: messages.Job = pickle.loads(pickled)
+    job: Job = pickle.loads(pickled)
     key = job.operators.fingerprint
     if key not in _pools:
-        _pools[key] = WorkerPool(distributed.get_worker().state.nthreads)
+        _pools[key] = LocalRunner(distributed.get_worker().state.nthreads)
     _running[key] += 1
     try:
         while unused := [other for other in _pools if not _running[other]]:
@@ -89,9 +91,9 @@ class ClusterRunner:
         # One more task for each thread waits on the scheduler, unless the user has set a number.
         self._places = anyio.Semaphore(self._wanted or 2 * self.jobs)
 
-    async def run(self, job: messages.Job, on_progress: OnProgress) -> Result:
+    async def run(self, job: Job, on_progress: OnProgress) -> Result:
         async with self._places:
-            on_progress(messages.PhaseBegun("on the cluster"))
+            on_progress(PhaseBegun("on the cluster"))
             try:
                 outcome = await self._outcome(job)
             except distributed.KilledWorker as error:
@@ -102,7 +104,7 @@ class ClusterRunner:
             raise outcome
         return outcome
 
-    async def _outcome(self, job: messages.Job) -> Result | IngestError:
+    async def _outcome(self, job: Job) -> Result | IngestError:
         self._check_connected()
         key = f"onnx-ingest-{uuid.uuid4().hex}"
         future = self._client.submit(_run_remotely, VERSION, pickle.dumps(job), key=key, pure=False)

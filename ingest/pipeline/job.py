@@ -1,93 +1,38 @@
-"""What a worker does for one model. Importing this loads all that the work needs."""
+"""What the pipeline asks of a worker for one model, and what it gets back."""
 
-import os
-import time
-from collections.abc import Callable
-from pathlib import Path
+import msgspec
 
-from ingest.errors import Code, IngestError
-from ingest.ingestion.job import prepare_model
-from ingest.ir import Graph
-from ingest.phases.subgraphs import Helpers
-from ingest.pipeline import receipts
+from ingest.options import Options
 from ingest.pipeline.events import Result
-from ingest.pipeline.handover import load_graph
-from ingest.pipeline.messages import Ingest, Input, Job, Written
-from ingest.registry.history import History
-from ingest.registry.manifest import Outcome
-from ingest.registry.registry import Registry
-from ingest.wire.external import DataFiles
-from ingest.wire.sources import FileSource, Source
+from ingest.processes.messages import Operators
+from ingest.registry.publishing import Pending
+from ingest.sources.inputs import Input
 
 
-class _StampedFiles(DataFiles):
-    """Refuses files that changed while the job was waiting for a worker."""
+class Job(msgspec.Struct, frozen=True, kw_only=True):
+    """One model to ingest. It names everything by absolute path and holds no tensor."""
 
-    def __init__(self, model: FileSource, job: Job) -> None:
-        super().__init__(model, job.options.data_roots)
-        self._stamps = job.input.stamps or frozenset()
-        self._check(model)
-
-    def find(self, location: str) -> Source:
-        self._check(found := super().find(location))
-        return found
-
-    def _check(self, file: Source) -> None:
-        if isinstance(file, FileSource) and file.stamp not in self._stamps:
-            raise IngestError(Code.SOURCE_CHANGED, f"{file.path} changed before it was read")
-
-
-def _opened(where: Input) -> FileSource | Graph:
-    if where.form == "graph":
-        return load_graph(Path(where.path))
-    source = FileSource(Path(where.path), mapped=True)
-    if where.form == "lone-file":
-        source.folders = ()
-    return source
+    registry: str
+    input: Input
+    source: str
+    """As the caller wrote it."""
+    origin: str
+    """As the manifest records it."""
+    name: str
+    options: Options
+    compress: bool
+    operators: Operators
+    receipt: str | None
+    """The settings under which a later run may skip the model, if its files outlast the job."""
+    progress: bool
+    """Whether anybody listens. Reports cost the pipeline more than all else about a small model."""
 
 
-def run_job(
-    request: Ingest, helpers: Helpers, on_phase: Callable[[str], None], on_bytes: Callable[[int, int], None]
-) -> Result | Written:
-    job, registry, started_ns = request.job, Registry(request.job.registry), time.time_ns()
-    on_phase("scan")
-    source, files = _opened(job.input), None
-    if isinstance(source, FileSource) and job.input.stamps is not None:
-        files = _StampedFiles(source, job)
-    outcome, pending = prepare_model(
-        registry,
-        source,
-        job.name,
-        job.options,
-        origin=job.origin,
-        job=os.path.basename(request.staging),
-        compress=job.compress,
-        helpers=helpers,
-        on_phase=on_phase,
-        on_bytes=on_bytes,
-        files=files,
-    )
-    if pending is not None:
-        receipt = receipts.write(job, outcome, pending.folder, started_ns, request.staging)
-        return Written(pending, _result(job, outcome), receipt)
-    history = History.of(registry.path, job.name)
-    folder = history.folder(outcome.manifest.version)
-    receipts.keep(receipts.write(job, outcome, folder, started_ns, request.staging), history)
-    return _result(job, outcome)
+class Written(msgspec.Struct, frozen=True):
+    """A new version that the pipeline has yet to publish."""
 
-
-def _result(job: Job, outcome: Outcome) -> Result:
-    manifest = outcome.manifest
-    weight_bytes = sum(weight.nbytes for weight in manifest.weights) if outcome.status == "published" else 0
-    return Result(
-        source=job.source,
-        name=job.name,
-        status=outcome.status,
-        version=manifest.version,
-        digest=manifest.digest,
-        warnings=manifest.warnings,
-        source_bytes=outcome.source_bytes,
-        new_bytes=outcome.new_bytes,
-        saved_bytes=max(0, weight_bytes - outcome.new_bytes),
-        files=() if job.receipt is None or job.input.versions else tuple(outcome.files),
-    )
+    version: Pending
+    result: Result
+    """What to report, unless another publisher takes the number first."""
+    receipt: str | None
+    """Its path in the job's folder."""

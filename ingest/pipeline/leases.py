@@ -6,9 +6,9 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 
 import anyio
 
-from ingest.pipeline.tasks import entered_in_thread
 from ingest.registry.registry import Registry
 from ingest.registry.staging import Staging
+from ingest.tasks import entered_in_thread
 
 
 class Leases:

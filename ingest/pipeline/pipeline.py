@@ -17,20 +17,26 @@ from anyio.streams.memory import MemoryObjectReceiveStream
 
 from ingest.errors import Code, IngestError
 from ingest.options import Options
-from ingest.pipeline import events, messages, operators
-from ingest.pipeline.batch import entries_of, next_batch
+from ingest.pipeline import events
 from ingest.pipeline.events import Event, Result
-from ingest.pipeline.fetch import fetch
-from ingest.pipeline.folders import Selection, strings
-from ingest.pipeline.pool import OnProgress, Runner, WorkerPool, most_under_way, usable_cores
+from ingest.pipeline.job import Job
 from ingest.pipeline.receipts import recall, recall_with_versions, settings_key
-from ingest.pipeline.remote.clients import Clients
-from ingest.pipeline.remote.files import AllowUrl, RemoteFile, is_unchanged
-from ingest.pipeline.sources import Entry, Source
-from ingest.pipeline.tasks import background, entered_in_thread
+from ingest.pipeline.runner import LocalRunner, Runner, most_under_way
+from ingest.processes import operators
+from ingest.processes.messages import Operators
+from ingest.processes.pool import usable_cores
+from ingest.progress import OnProgress, PhaseBegun, Progress
 from ingest.registry.registry import Registry
 from ingest.registry.staging import Staging
+from ingest.sources.batch import entries_of, next_batch
+from ingest.sources.entries import Entry, Source
+from ingest.sources.fetch import fetch
+from ingest.sources.folders import Selection, strings
+from ingest.sources.inputs import Input
+from ingest.sources.remote.clients import Clients
+from ingest.sources.remote.files import AllowUrl, RemoteFile, is_unchanged
 from ingest.store.files import writing
+from ingest.tasks import background, entered_in_thread
 
 log = logging.getLogger("ingest")
 log.addHandler(logging.NullHandler())  # or Python would print our errors for a host that set up no logging
@@ -45,7 +51,7 @@ class _Call(msgspec.Struct, frozen=True):
     """What the models of one `add` or `add_many` share."""
 
     options: Options
-    operators: messages.Operators
+    operators: Operators
     settings: str
     force: bool
     listeners: list[OnEvent]
@@ -79,7 +85,7 @@ class Pipeline:
             raise IngestError(Code.INVALID_OPTION, f"jobs must be at least 1, not {jobs}")
         path = registry.path if isinstance(registry, Registry) else Path(registry)
         self.registry = Registry(path.absolute())
-        self._runner = runner or WorkerPool(jobs or usable_cores())
+        self._runner = runner or LocalRunner(jobs or usable_cores())
         self._options = options or Options()
         self._compress = compress
         self._on_event = on_event
@@ -256,8 +262,8 @@ class Pipeline:
         return number
 
     async def _finish(self, number: int, entry: Entry, result: Result | None, call: _Call) -> Result:
-        def on_progress(progress: messages.Progress) -> None:
-            if isinstance(progress, messages.PhaseBegun):
+        def on_progress(progress: Progress) -> None:
+            if isinstance(progress, PhaseBegun):
                 call.tell(events.Phase(number, entry.name, progress.phase))
             else:
                 call.tell(events.Bytes(number, entry.name, progress.done, progress.total))
@@ -275,8 +281,8 @@ class Pipeline:
         return result
 
     async def _ingest(self, entry: Entry, call: _Call, on_progress: OnProgress) -> Result:
-        def job(where: messages.Input, receipt: str | None) -> messages.Job:
-            return messages.Job(
+        def job(where: Input, receipt: str | None) -> Job:
+            return Job(
                 registry=str(self.registry.path),
                 input=where,
                 source=entry.source,
@@ -291,7 +297,7 @@ class Pipeline:
 
         assert not isinstance(entry.content, IngestError)
         if isinstance(entry.content, Path):
-            where = messages.Input(str(entry.content), stamps=entry.stamps)
+            where = Input(str(entry.content), stamps=entry.stamps)
             return await self._runner.run(job(where, None if entry.is_copy else call.settings), on_progress)
         # Outside the budget of `jobs`, so that a slow upload holds no worker.
         async with AsyncExitStack() as stack:
@@ -302,7 +308,7 @@ class Pipeline:
             elif entry.in_memory:
                 await stack.enter_async_context(self._copies)
             staging = await stack.enter_async_context(entered_in_thread(Staging(self.registry)))
-            on_progress(messages.PhaseBegun("fetch"))
+            on_progress(PhaseBegun("fetch"))
             with writing(self.registry.path):
                 await (folder := anyio.Path(staging.path, "source")).mkdir()
                 where = await fetch(entry.content, Path(folder), call.options.limits, on_progress)

@@ -10,9 +10,9 @@ import msgspec
 from ingest.errors import IngestError
 from ingest.pipeline import receipts
 from ingest.pipeline.events import Result
-from ingest.pipeline.messages import Written
-from ingest.pipeline.tasks import outlasting
+from ingest.pipeline.job import Written
 from ingest.registry.publishing import publish
+from ingest.tasks import outlasting
 
 GROUP_SIZE = 32
 _GATHER_SECONDS = 0.1

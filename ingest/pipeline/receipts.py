@@ -12,7 +12,8 @@ import msgspec
 from ingest.errors import IngestError
 from ingest.options import Options
 from ingest.pipeline.events import Result
-from ingest.pipeline.messages import Job, Operators
+from ingest.pipeline.job import Job
+from ingest.processes.messages import Operators
 from ingest.registry.history import GRAPH, RECIPE, History
 from ingest.registry.manifest import Outcome, digest_of
 from ingest.registry.registry import Registry

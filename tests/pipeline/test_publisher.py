@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 import ingest
-from ingest.pipeline import pool, publisher
+from ingest.pipeline import publisher, runner
 from ingest.registry import publishing
 from tests.support.running import PATIENCE, add_model, custom_model, debris, pids_in, until
 
@@ -107,7 +107,7 @@ def written(pipeline):
 @pytest.mark.parametrize("as_bytes", [False, True], ids=["files", "bytes"])
 async def test_a_crowd_before_a_slow_disk_holds_few_folders(tmp_path, monkeypatch, as_bytes):
     """Each folder costs a descriptor."""
-    monkeypatch.setattr(pool, "GROUP_SIZE", 1)
+    monkeypatch.setattr(runner, "GROUP_SIZE", 1)
     disk, path = StalledDisk(monkeypatch), add_model(tmp_path / "m.onnx")
     sources = [(path.read_bytes() if as_bytes else path, f"m{n}") for n in range(30)]
     async with ingest.Pipeline(tmp_path / "registry", jobs=1) as pipeline:

@@ -66,7 +66,7 @@ def workers_of(pid=None):
     found = []
     for child in psutil.Process(pid).children(recursive=True):
         try:
-            if "ingest.pipeline.worker" in " ".join(child.cmdline()):
+            if "ingest.processes.worker" in " ".join(child.cmdline()):
                 found.append(child)
         except psutil.NoSuchProcess:
             pass

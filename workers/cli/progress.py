@@ -12,7 +12,7 @@ from rich.table import Column
 
 from ingest.errors import printable
 from ingest.pipeline import events
-from ingest.pipeline.tasks import background
+from ingest.tasks import background
 
 _REFRESH_SECONDS = 0.1
 _MOST_BARS = 8

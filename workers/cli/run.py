@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 
 import anyio
 
-from ingest.pipeline.tasks import background
+from ingest.tasks import background
 from workers.bulk import make_pipeline
 from workers.cli.common import FAILED, SIGNALLED
 from workers.cli.reporter import Reporter

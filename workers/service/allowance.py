@@ -7,8 +7,8 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from ingest.errors import Code, IngestError
-from ingest.pipeline.naming import name_of_file
-from ingest.pipeline.sources import Source
+from ingest.sources.entries import Source
+from ingest.sources.naming import name_of_file
 from workers.config import ServiceSettings
 from workers.service.messages import invalid
 

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from fastapi import Depends, FastAPI
 
-from ingest.pipeline.tasks import background, entered_in_thread
+from ingest.tasks import background, entered_in_thread
 from ingest.version import VERSION
 from workers.bulk import make_pipeline
 from workers.config import Settings

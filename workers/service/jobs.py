@@ -15,7 +15,7 @@ from anyio.abc import TaskGroup
 from ingest.errors import Code, IngestError
 from ingest.pipeline.events import Result
 from ingest.pipeline.pipeline import Pipeline
-from ingest.pipeline.tasks import clean_up_in_thread
+from ingest.tasks import clean_up_in_thread
 from workers.bulk import log_result
 from workers.config import ServiceSettings
 from workers.service import uploads

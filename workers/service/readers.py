@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 import anyio
 
 from ingest.errors import IngestError
-from ingest.pipeline import messages, operators
-from ingest.pipeline.process import WorkerGone, WorkerProcess
+from ingest.processes import messages, operators
+from ingest.processes.conversation import help_with
+from ingest.processes.process import WorkerGone, WorkerProcess
 from workers.service import reading
 from workers.service.downloads import Download, Label
 
@@ -56,7 +57,7 @@ class Readers:
         classes = await anyio.to_thread.run_sync(operators.packed)
         while self._idle and not self._idle[-1].resident_bytes():  # it died while it was idle
             await self._idle.pop().aclose()
-        worker = self._idle.pop() if self._idle else WorkerProcess()
+        worker = self._idle.pop() if self._idle else WorkerProcess("ingest.pipeline.work")
         is_busy = False
 
         async def call(task: Callable[[], Any]) -> Any:
@@ -64,7 +65,9 @@ class Readers:
             is_busy = True
             try:
                 await worker.connect()
-                worker.send(messages.Help(pickle.dumps(task), classes))
+                worker.send(
+                    messages.Request(pickle.dumps(partial(help_with, pickle.dumps(task))), classes, False)
+                )
                 while not isinstance(done := await worker.receive(), messages.Done):
                     pass
             except WorkerGone:

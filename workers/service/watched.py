@@ -8,7 +8,7 @@ import anyio
 from ingest.errors import printable
 from ingest.pipeline import events
 from ingest.pipeline.pipeline import Pipeline
-from ingest.pipeline.tasks import background
+from ingest.tasks import background
 from workers.bulk import log_result
 from workers.config import Settings
 from workers.service.board import Board, ended, new_job

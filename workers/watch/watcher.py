@@ -12,11 +12,11 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 
 from ingest.errors import Code, IngestError, unreadable
 from ingest.pipeline.events import Result
-from ingest.pipeline.folders import Selection, walk
-from ingest.pipeline.naming import name_in_folder, prefixed
 from ingest.pipeline.pipeline import OnEvent, Pipeline
-from ingest.pipeline.sources import StampedPath
-from ingest.pipeline.tasks import background
+from ingest.sources.entries import StampedPath
+from ingest.sources.folders import Selection, walk
+from ingest.sources.naming import name_in_folder, prefixed
+from ingest.tasks import background
 from workers.config import WatchSettings
 from workers.watch.changes import follow_changes
 from workers.watch.files import Stamps, any_hole, files_of, stamps_of

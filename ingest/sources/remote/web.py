@@ -14,7 +14,7 @@ from urllib.parse import quote
 import httpx2
 
 from ingest.errors import Code, IngestError
-from ingest.pipeline.remote.files import (
+from ingest.sources.remote.files import (
     CONNECT_SECONDS,
     STALL_SECONDS,
     AllowUrl,

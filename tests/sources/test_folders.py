@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from ingest.pipeline.batch import entries_of
-from ingest.pipeline.folders import Selection
+from ingest.sources.batch import entries_of
+from ingest.sources.folders import Selection
 
 MAIN, OTHER = "a1" * 20, "b2" * 20
 HUB = "models--org--repo"

@@ -15,9 +15,10 @@ from obstore import exceptions
 from obstore.store import S3Store
 
 from ingest.errors import Code, IngestError
-from ingest.pipeline.folders import Selection
-from ingest.pipeline.naming import name_of_file, name_of_key
-from ingest.pipeline.remote.files import (
+from ingest.sources.entries import Entry
+from ingest.sources.folders import Selection
+from ingest.sources.naming import name_of_file, name_of_key
+from ingest.sources.remote.files import (
     CONNECT_SECONDS,
     STALL_SECONDS,
     AllowUrl,
@@ -29,7 +30,6 @@ from ingest.pipeline.remote.files import (
     vet,
     with_retries,
 )
-from ingest.pipeline.sources import Entry
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta

@@ -18,7 +18,7 @@ import msgspec
 from blake3 import blake3
 
 from ingest.errors import Code, IngestError
-from ingest.pipeline.messages import Operators
+from ingest.processes.messages import Operators
 
 _CONFIG = ("frozen", "eq", "order", "forbid_unknown_fields")
 _packing = threading.Lock()  # cloudpickle's list of modules to send by value is global

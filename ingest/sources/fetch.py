@@ -8,10 +8,10 @@ import anyio
 
 from ingest.errors import Code, IngestError
 from ingest.options import Limits
-from ingest.pipeline.messages import BytesDone, Input
-from ingest.pipeline.pool import OnProgress
-from ingest.pipeline.remote.files import RemoteFile
-from ingest.pipeline.sources import Content
+from ingest.progress import BytesDone, OnProgress
+from ingest.sources.entries import Content
+from ingest.sources.inputs import Input
+from ingest.sources.remote.files import RemoteFile
 
 _FILE = "model.onnx"
 
@@ -24,8 +24,8 @@ async def fetch(content: Content, folder: Path, limits: Limits, on_progress: OnP
         return Input(str(folder / _FILE), "lone-file")
     # The modules below load NumPy, which would hold up the event loop.
     if isinstance(content, RemoteFile):
-        await anyio.to_thread.run_sync(import_module, "ingest.pipeline.remote.download")
-        from ingest.pipeline.remote.download import download
+        await anyio.to_thread.run_sync(import_module, "ingest.sources.remote.download")
+        from ingest.sources.remote.download import download
 
         return await download(content, folder, limits, on_progress)
     if isinstance(content, AsyncIterable):
@@ -34,8 +34,8 @@ async def fetch(content: Content, folder: Path, limits: Limits, on_progress: OnP
 
         await spool(_chunks(content), folder / _FILE, limits, lambda n, _: on_progress(BytesDone(n, None)))
         return Input(str(folder / _FILE), "lone-file")
-    await anyio.to_thread.run_sync(import_module, "ingest.pipeline.handover")
-    from ingest.pipeline.handover import save_graph
+    await anyio.to_thread.run_sync(import_module, "ingest.sources.handover")
+    from ingest.sources.handover import save_graph
 
     await anyio.to_thread.run_sync(save_graph, content, folder, anyio.from_thread.check_cancelled)
     return Input(str(folder), "graph")

@@ -4,7 +4,7 @@ import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
-from ingest.pipeline.remote import s3
+from ingest.sources.remote import s3
 from tests.support.running import add_model
 from tests.support.web import cut, status
 

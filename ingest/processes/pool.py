@@ -1,27 +1,27 @@
-"""Runs jobs in warm worker processes, at most `jobs` at a time."""
+"""Runs tasks in warm worker processes, at most `jobs` at a time."""
 
 from __future__ import annotations
 
 import logging
 import os
+import pickle
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 import anyio
+import msgspec
 
 from ingest.errors import Code, IngestError
 from ingest.options import Limits
-from ingest.pipeline import messages
-from ingest.pipeline.events import Result
-from ingest.pipeline.leases import Leases
-from ingest.pipeline.process import WorkerGone, WorkerProcess
-from ingest.pipeline.publisher import GROUP_SIZE, Publisher
-from ingest.pipeline.tasks import background
+from ingest.processes import messages
+from ingest.processes.conversation import Conversation, help_with
+from ingest.processes.process import WorkerGone, WorkerProcess
+from ingest.progress import OnProgress
+from ingest.tasks import background
 
 log = logging.getLogger("ingest")
-
-OnProgress = Callable[[messages.Progress], None]
 
 _STARTED_EARLY = 2
 _START_SECONDS = 300
@@ -29,42 +29,33 @@ _WATCH_SECONDS = 0.05
 _BLOATED_BYTES = 512 << 20  # a process seldom gives memory back, so one that has grown this far is replaced
 
 
-class Runner(Protocol):
-    """Where a pipeline's jobs run."""
-
-    jobs: int
-    """How many run at once. It is read after `start`."""
-
-    async def start(self) -> None: ...
-
-    async def run(self, job: messages.Job, on_progress: OnProgress) -> Result:
-        """Wait for a free place and ingest the model, or raise IngestError."""
-
-    async def aclose(self) -> None:
-        """Called when no `run` is under way, also if `start` failed."""
-
-
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def most_under_way(jobs: int) -> int:
-    """Enough models that one group can gather while another is being published."""
-    return 2 * (jobs + GROUP_SIZE)
+class Task(msgspec.Struct, frozen=True):
+    """Something for a worker to do, and the limits that it is held to."""
+
+    call: Callable[[Conversation], object]
+    name: str
+    """The model, for the log."""
+    limits: Limits
+    operators: messages.Operators
+    on_progress: OnProgress | None = None
 
 
 class WorkerPool:
-    def __init__(self, jobs: int) -> None:
-        self.jobs = jobs
-        self._slots = anyio.Semaphore(jobs, fast_acquire=True)
-        self._idle: list[WorkerProcess] = []
-        self._leases = Leases()
-        self._publisher = Publisher()
-        self._unpublished = 0
+    """`preload` names the module that each worker imports before it takes a task."""
 
-    async def start(self) -> None:
+    def __init__(self, jobs: int, preload: str) -> None:
+        self.jobs = jobs
+        self.slots = anyio.Semaphore(jobs, fast_acquire=True)
+        self._preload = preload
+        self._idle: list[WorkerProcess] = []
+
+    def start(self) -> None:
         for _ in range(min(self.jobs, _STARTED_EARLY)):
-            self._idle.append(WorkerProcess())
+            self._idle.append(WorkerProcess(self._preload))
 
     async def aclose(self) -> None:
         for worker in self._idle:
@@ -72,46 +63,26 @@ class WorkerPool:
         while self._idle:
             await self._idle.pop().aclose()
 
-    async def run(self, job: messages.Job, on_progress: OnProgress) -> Result:
-        async with self._leases.behind(self._slots, job.registry) as (staging, free_slot):
-            result = await self._ask(messages.Ingest(job, str(staging.path)), job, on_progress)
-            if isinstance(result, messages.Written):
-                result = await self._publish(job.registry, result, free_slot)
-        assert isinstance(result, Result)
-        return result
-
-    async def _publish(
-        self, registry: str, written: messages.Written, free_slot: Callable[[], None]
-    ) -> Result:
-        """Each unpublished version holds a descriptor, so workers stop when the disk falls far behind."""
-        self._unpublished += 1
+    async def run_in_slot(self, task: Task) -> object:
+        """What `task` returns in a worker. The caller holds one of `slots`."""
+        call = pickle.dumps(task.call, pickle.HIGHEST_PROTOCOL)
+        request = messages.Request(call, task.operators, task.on_progress is not None)
+        worker = await self._engage(request, task.name)
+        guard, reusable = _Guard(worker, task.limits), False
         try:
-            more_to_come = False
-            if self._unpublished <= most_under_way(self.jobs):
-                more_to_come = self._leases.waiting[registry] > 0
-                free_slot()
-            return await self._publisher.publish(registry, written, more_to_come=more_to_come)
-        finally:
-            self._unpublished -= 1
-
-    async def _ask(self, request: object, job: messages.Job, on_progress: OnProgress) -> object:
-        """Have a worker do `request`. The caller holds a slot."""
-        worker = await self._engage(request, job.name)
-        guard, reusable = _Guard(worker, job.options.limits), False
-        try:
-            done = await self._attend(worker, guard, job, on_progress)
+            done = await self._attend(worker, guard, task)
             reusable = guard.resident < _BLOATED_BYTES
             if output := worker.take_output():
-                log.debug("worker output", extra={"model": job.name, "output": output})
+                log.debug("worker output", extra={"model": task.name, "output": output})
         except WorkerGone:
-            raise await worker.crash(job.name) from None
+            raise await worker.crash(task.name) from None
         finally:
             if reusable:
                 self._idle.append(worker)
             else:
                 await worker.aclose()
         if done.traceback:
-            log.error("internal error", extra={"model": job.name, "traceback": done.traceback})
+            log.error("internal error", extra={"model": task.name, "traceback": done.traceback})
         if isinstance(done.value, IngestError):
             raise done.value
         return done.value
@@ -120,7 +91,7 @@ class WorkerPool:
         """A worker that has taken `request`. One that died while it was idle is not the model's fault."""
         while True:
             spare = bool(self._idle)
-            worker = self._idle.pop() if spare else WorkerProcess()
+            worker = self._idle.pop() if spare else WorkerProcess(self._preload)
             engaged = False
             try:
                 with anyio.fail_after(_START_SECONDS):
@@ -137,9 +108,7 @@ class WorkerPool:
                 if not engaged:
                     await worker.aclose()
 
-    async def _attend(
-        self, worker: WorkerProcess, guard: _Guard, job: messages.Job, on_progress: OnProgress
-    ) -> messages.Done:
+    async def _attend(self, worker: WorkerProcess, guard: _Guard, task: Task) -> messages.Done:
         """Serve a busy worker until it is done.
 
         A job borrows only a slot that is free, and never waits for one, so jobs cannot deadlock.
@@ -147,21 +116,23 @@ class WorkerPool:
         borrowed: set[int] = set()
 
         async def lend(errand: messages.Errand) -> None:
-            answer = await self._ask(messages.Help(errand.task, job.operators), job, on_progress)
+            answer = await self.run_in_slot(
+                msgspec.structs.replace(task, call=partial(help_with, errand.task))
+            )
             assert isinstance(answer, bytes)
             borrowed.remove(errand.ticket)
-            self._slots.release()
+            self.slots.release()
             worker.send(messages.Answer(errand.ticket, answer))
 
         async def next_request() -> messages.Done | messages.Errand:
             while not isinstance(message := await guard.receive(), messages.Done | messages.Errand):
                 if isinstance(message, messages.Borrow):
-                    if free := self._slots.value > 0:
-                        self._slots.acquire_nowait()
+                    if free := self.slots.value > 0:
+                        self.slots.acquire_nowait()
                         borrowed.add(message.ticket)
                     worker.send(messages.Grant(free))
-                else:
-                    on_progress(message)
+                elif task.on_progress:
+                    task.on_progress(message)
             return message
 
         try:
@@ -174,7 +145,7 @@ class WorkerPool:
             return message
         finally:
             for _ in borrowed:
-                self._slots.release()
+                self.slots.release()
 
 
 class _Guard:

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, TypeAlias
 import msgspec
 
 from ingest.errors import Code, IngestError, printable, unreadable
-from ingest.pipeline.folders import Selection, walk
-from ingest.pipeline.naming import name_in_folder, name_of_file
-from ingest.pipeline.remote.files import RemoteFile
+from ingest.sources.folders import Selection, walk
+from ingest.sources.naming import name_in_folder, name_of_file
+from ingest.sources.remote.files import RemoteFile
 from ingest.wire.stamp import Stamp
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from ingest.errors import Code, IngestError
-from ingest.pipeline.folders import Selection
-from ingest.pipeline.naming import name_of_file
-from ingest.pipeline.remote.files import AllowUrl
-from ingest.pipeline.sources import Entry
+from ingest.sources.entries import Entry
+from ingest.sources.folders import Selection
+from ingest.sources.naming import name_of_file
+from ingest.sources.remote.files import AllowUrl
 
 if TYPE_CHECKING:
     import httpx2
@@ -51,23 +51,23 @@ class Clients:
         self, scheme: str, url: str, selection: Selection, allow: AllowUrl | None
     ) -> Iterator[Entry]:
         if scheme in ("http", "https"):
-            from ingest.pipeline.remote.web import web_file
+            from ingest.sources.remote.web import web_file
 
             file = web_file(self._web_client(), url, allow)
             yield Entry(file.url, name_of_file(PurePosixPath(file.address.path)), file)
         elif scheme == "hf":
-            from ingest.pipeline.remote.hub import hub_entries
+            from ingest.sources.remote.hub import hub_entries
 
             yield from hub_entries(self._web_client(), url, selection, allow)
         elif scheme == "s3":
-            from ingest.pipeline.remote.s3 import s3_entries
+            from ingest.sources.remote.s3 import s3_entries
 
             yield from s3_entries(self._store_of, url, selection, allow)
         else:
             raise IngestError(Code.INVALID_URL, f"{scheme} URLs are not supported: use https, http, hf or s3")
 
     def _web_client(self) -> httpx2.AsyncClient:
-        from ingest.pipeline.remote.web import make_client
+        from ingest.sources.remote.web import make_client
 
         with self._lock:
             self._web = self._web or make_client()
@@ -75,6 +75,6 @@ class Clients:
 
 
 def _make_store(bucket: str) -> S3Store:
-    from ingest.pipeline.remote.s3 import make_store
+    from ingest.sources.remote.s3 import make_store
 
     return make_store(bucket)

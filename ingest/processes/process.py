@@ -1,4 +1,4 @@
-"""The pipeline's end of one worker process."""
+"""The pool's end of one worker process."""
 
 from __future__ import annotations
 
@@ -18,15 +18,15 @@ import anyio
 import psutil
 
 from ingest.errors import Code, IngestError
-from ingest.pipeline import messages
-from ingest.pipeline.operators import import_path
-from ingest.pipeline.tasks import clean_up_in_thread
+from ingest.processes import messages
+from ingest.processes.operators import import_path
+from ingest.tasks import clean_up_in_thread
 
 log = logging.getLogger("ingest")
 
 _BOOT = (
-    "import sys; sys.path[:] = sys.argv[3:]; "
-    "from ingest.pipeline.worker import serve; serve(*map(int, sys.argv[1:3]))"
+    "import sys; sys.path[:] = sys.argv[4:]; "
+    "from ingest.processes.worker import serve; serve(*map(int, sys.argv[1:3]), sys.argv[3])"
 )
 _ONE_THREAD = dict.fromkeys(
     ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"], "1"
@@ -39,7 +39,7 @@ class WorkerGone(Exception):
 
 
 class WorkerProcess:
-    def __init__(self) -> None:
+    def __init__(self, preload: str) -> None:
         self._writer: asyncio.StreamWriter | None = None
         self._announced = 0
         try:
@@ -47,8 +47,9 @@ class WorkerProcess:
             self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
             self._socket, theirs = socket.socketpair()
             with theirs:
+                arguments = [str(theirs.fileno()), str(os.getpid()), preload, *import_path()]
                 self._process = subprocess.Popen(
-                    [sys.executable, "-c", _BOOT, str(theirs.fileno()), str(os.getpid()), *import_path()],
+                    [sys.executable, "-c", _BOOT, *arguments],
                     stdin=subprocess.PIPE,
                     stdout=self._output,
                     stderr=self._output,

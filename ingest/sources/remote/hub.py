@@ -17,11 +17,11 @@ import msgspec
 from huggingface_hub import constants, get_token, is_offline_mode
 
 from ingest.errors import Code, IngestError
-from ingest.pipeline.folders import Selection
-from ingest.pipeline.naming import name_of_key
-from ingest.pipeline.remote.files import AllowUrl, Body, RemoteFile, with_retries
-from ingest.pipeline.remote.web import WebFile
-from ingest.pipeline.sources import Entry
+from ingest.sources.entries import Entry
+from ingest.sources.folders import Selection
+from ingest.sources.naming import name_of_key
+from ingest.sources.remote.files import AllowUrl, Body, RemoteFile, with_retries
+from ingest.sources.remote.web import WebFile
 
 _URL = re.compile(
     r"(?i:hf)://(?P<repo>\w[\w.-]*/\w[\w.-]*)"

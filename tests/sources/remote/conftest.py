@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from ingest.pipeline.remote import files
+from ingest.sources.remote import files
 from tests.support.web import serving
 
 

@@ -12,11 +12,11 @@ from anyio.abc import TaskGroup
 
 from ingest.errors import Code, IngestError
 from ingest.options import Limits
-from ingest.pipeline.messages import BytesDone, Input
-from ingest.pipeline.pool import OnProgress
-from ingest.pipeline.remote.files import Backoff, RemoteFile, StartOver, Transfer, with_retries
-from ingest.pipeline.tasks import first_error
+from ingest.progress import BytesDone, OnProgress
+from ingest.sources.inputs import Input
+from ingest.sources.remote.files import Backoff, RemoteFile, StartOver, Transfer, with_retries
 from ingest.store.files import unique_name
+from ingest.tasks import first_error
 from ingest.wire.locations import data_locations
 from ingest.wire.scanner import Payload
 from ingest.wire.stream import spool

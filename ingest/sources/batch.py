@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from ingest.errors import Code, IngestError
-from ingest.pipeline.folders import Selection
-from ingest.pipeline.naming import prefixed
-from ingest.pipeline.sources import Entry, ExpandUrl, Source, expand
 from ingest.registry.names import check_name
+from ingest.sources.entries import Entry, ExpandUrl, Source, expand
+from ingest.sources.folders import Selection
+from ingest.sources.naming import prefixed
 
 _T = TypeVar("_T")
 

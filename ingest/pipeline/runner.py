@@ -1,0 +1,76 @@
+"""Where a pipeline's jobs run: by default in its own pool, with their versions published in groups."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from ingest.pipeline.events import Result
+from ingest.pipeline.job import Job, Written
+from ingest.pipeline.leases import Leases
+from ingest.pipeline.publisher import GROUP_SIZE, Publisher
+from ingest.processes.messages import Named
+from ingest.processes.pool import Task, WorkerPool
+from ingest.progress import OnProgress
+
+_WORK = "ingest.pipeline.work"
+
+
+class Runner(Protocol):
+    """Where a pipeline's jobs run."""
+
+    jobs: int
+    """How many run at once. It is read after `start`."""
+
+    async def start(self) -> None: ...
+
+    async def run(self, job: Job, on_progress: OnProgress) -> Result:
+        """Wait for a free place and ingest the model, or raise IngestError."""
+
+    async def aclose(self) -> None:
+        """Called when no `run` is under way, also if `start` failed."""
+
+
+def most_under_way(jobs: int) -> int:
+    """Enough models that one group can gather while another is being published."""
+    return 2 * (jobs + GROUP_SIZE)
+
+
+class LocalRunner:
+    def __init__(self, jobs: int) -> None:
+        self.jobs = jobs
+        self.pool = WorkerPool(jobs, preload=_WORK)
+        self._leases = Leases()
+        self._publisher = Publisher()
+        self._unpublished = 0
+
+    async def start(self) -> None:
+        self.pool.start()
+
+    async def aclose(self) -> None:
+        await self.pool.aclose()
+
+    async def run(self, job: Job, on_progress: OnProgress) -> Result:
+        async with self._leases.behind(self.pool.slots, job.registry) as (staging, free_slot):
+            task = Task(
+                Named(_WORK, "run_job", (job, str(staging.path))),
+                job.name,
+                job.options.limits,
+                job.operators,
+                on_progress if job.progress else None,
+            )
+            result = await self.pool.run_in_slot(task)
+            if isinstance(result, Written):
+                result = await self._publish(job.registry, result, free_slot)
+        assert isinstance(result, Result)
+        return result
+
+    async def _publish(self, registry: str, written: Written, free_slot: Callable[[], None]) -> Result:
+        """Each unpublished version holds a descriptor, so workers stop when the disk falls far behind."""
+        self._unpublished += 1
+        try:
+            more_to_come = False
+            if self._unpublished <= most_under_way(self.jobs):
+                more_to_come = self._leases.waiting[registry] > 0
+                free_slot()
+            return await self._publisher.publish(registry, written, more_to_come=more_to_come)
+        finally:
+            self._unpublished -= 1

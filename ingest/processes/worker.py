@@ -1,0 +1,81 @@
+"""A worker process: it takes one request at a time from its channel until it is ended."""
+
+import faulthandler
+import fcntl
+import gc
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from importlib import import_module
+
+from ingest.errors import Code, IngestError
+from ingest.processes import messages
+from ingest.processes.conversation import Channel, Conversation
+
+# A weight thread needs the GIL between two windows, and would wait 5 ms each time for the phases to yield it.
+_SWITCH_SECONDS = 0.0005
+
+
+def _die_with(parent: int) -> None:
+    """End this process when `parent` ends, however that happens."""
+    # Standard input is a pipe that the parent never writes to. On Linux its closing sends a fatal SIGIO,
+    # which works even while native code holds the GIL.
+    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+
+    def watch() -> None:  # for other systems, and for a parent whose forks keep the pipe open
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _yield_to_parent() -> None:
+    """A worker that took the parent's core on waking would keep it from serving the other workers."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _failure(error: Exception) -> messages.Done:
+    if isinstance(error, IngestError):
+        return messages.Done(error)
+    if isinstance(error, MemoryError):
+        return messages.Done(IngestError(Code.LIMIT_EXCEEDED, "the model needs more memory than there is"))
+    message = f"unexpected {type(error).__name__}: {error}"
+    return messages.Done(IngestError(Code.INTERNAL, message), "".join(traceback.format_exception(error)))
+
+
+def serve(descriptor: int, parent: int, preload: str) -> None:
+    _die_with(parent)
+    faulthandler.enable()
+    _yield_to_parent()
+    gc.disable()  # imports make no garbage, and the collector would walk their objects again and again
+    from ingest.processes.operators import install
+
+    import_module(preload)
+    gc.freeze()
+    gc.enable()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    channel = Channel(descriptor)
+    while True:
+        request = channel.receive()
+        if isinstance(request, messages.Answer):
+            continue  # to a job that failed before it asked
+        channel.send(messages.Started())
+        gc.disable()  # a graph is garbage only once its job is done
+        try:
+            install(request.operators)
+            done = messages.Done(pickle.loads(request.task)(Conversation(channel, request.progress)))
+        except Exception as error:
+            done = _failure(error)
+        channel.send(done)
+        del request, done
+        gc.enable()

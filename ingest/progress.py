@@ -1,0 +1,19 @@
+"""How far the work on a model has come, as a download or a worker reports it."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import msgspec
+
+
+class PhaseBegun(msgspec.Struct, frozen=True):
+    phase: str
+
+
+class BytesDone(msgspec.Struct, frozen=True):
+    done: int
+    total: int | None
+
+
+Progress: TypeAlias = PhaseBegun | BytesDone
+OnProgress: TypeAlias = Callable[[Progress], None]

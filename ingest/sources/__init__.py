@@ -1,0 +1,1 @@
+"""What to ingest: files, folders, URLs and streams, and the names that their models get."""
