@@ -11,6 +11,7 @@ from workers.bulk import make_pipeline
 from workers.config import Settings
 from workers.service import download_routes, job_routes, model_routes, operation_routes
 from workers.service.board import Board
+from workers.service.conditions import AnswerHead
 from workers.service.context import Parts
 from workers.service.description import json_content
 from workers.service.guard import Guard, admit, admit_download
@@ -41,6 +42,7 @@ class Service:
             generate_unique_id_function=lambda route: route.name,
         )
         app.state.guard, app.state.parts = Guard(settings), None
+        app.add_middleware(AnswerHead)
         app.include_router(operation_routes.open_router)
         failure = {"description": "A failure", **json_content(Failure)}
         # A name matches any path, and a tensor's any end of one, so the order matters.
@@ -57,9 +59,10 @@ class Service:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Leaving the block interrupts the jobs under way, and the next start takes them up again."""
-        settings, board, readers = self._settings, Board(), Readers()
+        settings, readers = self._settings, Readers()
         async with AsyncExitStack() as stack:
             pipeline = await stack.enter_async_context(make_pipeline(settings))
+            board = Board(str(pipeline.registry.path))
             spool = await stack.enter_async_context(entered_in_thread(Spool(pipeline.registry.path)))
             stack.push_async_callback(readers.aclose)
             tasks = await stack.enter_async_context(background())

@@ -34,7 +34,8 @@ def ended(job: Job, result: events.Result | None) -> Job:
 
 
 class Board:
-    def __init__(self) -> None:
+    def __init__(self, registry: str) -> None:
+        self._registry = registry
         self.jobs: dict[str, Job] = {}
         self.metrics = Metrics()
         self.metrics.queued.set_function(lambda: self._count("queued"))
@@ -57,6 +58,7 @@ class Board:
 
     def post(self, job: Job) -> None:
         """Show a new job, or a change in one."""
+        job.error = job.error and job.error.hiding(self._registry)
         self.jobs[job.id] = job
         self._revision += 1
         self._revisions[job.id] = self._revision

@@ -1,24 +1,24 @@
 """The routes that stream a version's content."""
 
 import logging
-import re
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Annotated, Literal
 from urllib.parse import quote
 
 from anyio import fail_after, to_thread
-from fastapi import APIRouter, Depends, Header, HTTPException, Response
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.concurrency import iterate_in_threadpool
 from starlette.types import Message, Send
 
 from ingest.errors import IngestError
-from ingest.ir.data import Buffer
 from ingest.store.arrays import Store
 from ingest.store.reading import StoredData
+from ingest.version import VERSION as RELEASE
 from workers.service import downloads, reading
+from workers.service.conditions import Conditions
 from workers.service.context import Parts, Running
 from workers.service.description import streams
 from workers.service.downloads import BYTES, CHUNK_BYTES, TAR, Download, Label, evenly
@@ -28,8 +28,6 @@ from workers.service.schema import Form
 log = logging.getLogger("workers")
 
 router = APIRouter(tags=["downloads"])
-
-_ONE_RANGE = re.compile(r"bytes=(?=.*[0-9])([0-9]{0,30})-([0-9]{0,30})")
 
 
 async def _stack() -> AsyncIterator[AsyncExitStack]:
@@ -56,8 +54,13 @@ class _Attachment(StreamingResponse):
             log.error(error.message, extra={"code": str(error.code)})
 
 
-async def _attachment(name: str, label: Label, chunks: AsyncIterator[bytes]) -> _Attachment:
+async def _attachment(
+    name: str, label: Label, chunks: AsyncIterator[bytes], asked: Conditions
+) -> _Attachment:
     """Damage in the first chunk is answered as an error. Later, it cuts the body short of its length."""
+    if (part := label.part) is not None and not part:
+        headers = {**asked.headers, "Content-Range": f"bytes */{label.size}"}
+        raise HTTPException(416, f"the content has {label.size} bytes", headers)
     first = await anext(chunks, b"")
 
     async def body() -> AsyncIterator[bytes]:
@@ -69,75 +72,77 @@ async def _attachment(name: str, label: Label, chunks: AsyncIterator[bytes]) -> 
     names = (
         f"filename=\"{quote(file, safe='@')}\"; filename*=UTF-8''{quote(file)}"  # curl reads only the first
     )
-    headers = {"Content-Length": str(label.size), "Content-Disposition": f"attachment; {names}"}
-    return _Attachment(body(), headers=headers, media_type=label.media_type)
+    headers = {
+        **asked.headers,
+        "Content-Length": str(len(part) if part else label.size),
+        "Content-Disposition": f"attachment; {names}",
+    }
+    if part:
+        headers["Content-Range"] = f"bytes {part.start}-{part.stop - 1}/{label.size}"
+    return _Attachment(body(), 206 if part else 200, headers, label.media_type)
 
 
 async def _from_reader(
-    name: str, task: Callable[[], Download], parts: Parts, stack: AsyncExitStack
+    name: str, task: Callable[[], Download], asked: Conditions, parts: Parts, stack: AsyncExitStack
 ) -> Response:
-    response = await _attachment(name, *await stack.enter_async_context(parts.readers.download(task)))
+    download = parts.readers.download(partial(downloads.narrowed, task, asked.wanted))
+    response = await _attachment(name, *await stack.enter_async_context(download), asked)
     response.stall_seconds = parts.settings.service.stall_seconds  # since others wait for its process
     return response
 
 
-def _wanted_range(header: str | None, size: int) -> range | None:
-    """None for the whole, which is also a valid answer to several ranges or a malformed one."""
-    if not (found := _ONE_RANGE.fullmatch(header or "")):
-        return None
-    first, last = found.groups()
-    if not first:
-        wanted = range(max(size - int(last), 0), size)
-    else:
-        wanted = range(int(first), min(int(last) + 1, size) if last else size)
-    if not wanted:
-        raise HTTPException(416, f"the tensor has {size} bytes", {"Content-Range": f"bytes */{size}"})
-    return wanted
+async def _from_thread(name: str, task: Callable[[], Download], asked: Conditions) -> Response:
+    download = await to_thread.run_sync(downloads.narrowed, task, asked.wanted)
+    return await _attachment(name, download.label, iterate_in_threadpool(evenly(download.chunks)), asked)
 
 
-def _tensor_bytes(store: Store, content: str | bytes, part: range | None) -> Iterable[Buffer]:
+def _conditions(request: Request, digest: str, *more: str) -> Conditions:
+    """A route's bytes follow from the version's digest and the request's parameters."""
+    given = [*request.path_params.items(), *request.query_params.multi_items()]
+    chosen = sorted((key, value) for key, value in given if key not in ("ref", "ticket"))
+    return Conditions(request, digest, chosen, *more)
+
+
+def _tensor_download(store: Store, content: str | bytes) -> Download:
     if isinstance(content, bytes):
-        yield content if part is None else content[part.start : part.stop]
-    elif part is None:
-        yield from StoredData.open(store, content).chunks()
+        download = downloads.of_bytes(content)
     else:
         data = StoredData.open(store, content)
         step = data.layout.chunk_bytes if data.layout.compressed_bytes else CHUNK_BYTES
-        for start in part[::step]:
-            yield data.read(start, min(step, part.stop - start))
+        download = downloads.of_stored(data.nbytes, data.chunks(), data.read, step)
+    return download._replace(label=Label(download.label.size, ".bin"))
 
 
 @router.get(f"{VERSION}/-/tensors/{{tensor:any_text}}", **streams(BYTES))
-async def get_tensor(
-    version: Pinned, tensor: str, parts: Running, wanted: Annotated[str | None, Header(alias="Range")] = None
-) -> Response:
-    """A tensor's bytes as in ONNX's `raw_data`, or with status 206 one range of them."""
+async def get_tensor(version: Pinned, tensor: str, request: Request, parts: Running) -> Response:
+    """A tensor's bytes as in ONNX's `raw_data`."""
     found, content = await parts.readers.ask(partial(reading.tensor, version, tensor))
-    part = _wanted_range(wanted, found.nbytes)
-    chunks = iterate_in_threadpool(evenly(_tensor_bytes(parts.registry.store, content, part)))
-    response = await _attachment(tensor, Label(len(part) if part else found.nbytes, ".bin"), chunks)
-    shape = ",".join(map(str, found.shape))
-    response.headers.update({"Accept-Ranges": "bytes", "Tensor-Dtype": found.dtype, "Tensor-Shape": shape})
-    if part:
-        response.status_code = 206
-        response.headers["Content-Range"] = f"bytes {part.start}-{part.stop - 1}/{found.nbytes}"
+    task = partial(_tensor_download, parts.registry.store, content)
+    response = await _from_thread(tensor, task, _conditions(request, version.digest, "tensor"))
+    response.headers.update({"Tensor-Dtype": found.dtype, "Tensor-Shape": ",".join(map(str, found.shape))})
     return response
 
 
 @router.get(f"{VERSION}/-/ir", **streams("application/json"))
-async def get_ir(version: Pinned, parts: Running, stack: _UntilSent) -> Response:
+async def get_ir(version: Pinned, request: Request, parts: Running, stack: _UntilSent) -> Response:
     """The IR in its JSON form."""
-    return await _from_reader(version.ref, partial(reading.ir, version), parts, stack)
+    asked = _conditions(request, version.digest, "ir")
+    return await _from_reader(version.ref, partial(reading.ir, version), asked, parts, stack)
 
 
 @router.get(f"{VERSION}/-/onnx", **streams(BYTES, TAR))
-async def get_export(version: Pinned, parts: Running, stack: _UntilSent, form: Form = "auto") -> Response:
+async def get_export(
+    version: Pinned, request: Request, parts: Running, stack: _UntilSent, form: Form = "auto"
+) -> Response:
     """The IR as ONNX: one file if it fits, or else a tar. `graph` leaves the weights out."""
-    return await _from_reader(version.ref, partial(reading.export, version, form), parts, stack)
+    asked = _conditions(request, version.digest, "onnx", RELEASE)
+    return await _from_reader(version.ref, partial(reading.export, version, form), asked, parts, stack)
 
 
 @router.get(f"{VERSION}/-/original", **streams(BYTES, TAR))
-async def get_original(model: Opened, form: Literal["auto", "file", "tar"] = "auto") -> Response:
+async def get_original(
+    model: Opened, request: Request, form: Literal["auto", "file", "tar"] = "auto"
+) -> Response:
     """The source, byte for byte: one file, or a tar if it has data files."""
-    label, chunks = await to_thread.run_sync(downloads.original, model, form)
-    return await _attachment(model.manifest.ref, label, iterate_in_threadpool(evenly(chunks)))
+    asked = _conditions(request, model.manifest.digest, "original")
+    return await _from_thread(model.manifest.ref, partial(downloads.original, model, form), asked)

@@ -1,7 +1,8 @@
-"""Files as streams of even chunks: alone, or several in a tar."""
+"""Files as streams of even chunks: alone, or several in a tar; whole, or a range."""
 
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from ingest.errors import Code, IngestError
@@ -19,11 +20,58 @@ class Label(NamedTuple):
     size: int
     suffix: str = ".onnx"
     media_type: str = BYTES
+    part: range | None = None
+    """Which of the `size` bytes follow, if a range was asked for."""
 
 
 class Download(NamedTuple):
     label: Label
     chunks: Iterable[Buffer]
+    seek: Callable[[range], Iterable[Buffer]] | None = None
+    """Gives a range faster than passing over `chunks` does."""
+
+    def only(self, wanted: slice | None) -> "Download":
+        if wanted is None or not self.label.size:
+            return self
+        part = range(self.label.size)[wanted]
+        return Download(self.label._replace(part=part), self.within(part))
+
+    def within(self, part: range) -> Iterator[Buffer]:
+        if part:
+            yield from self.seek(part) if self.seek else _passing_over(self.chunks, part)
+
+
+def narrowed(make: Callable[[], Download], wanted: slice | None) -> Download:
+    return make().only(wanted)
+
+
+def of_bytes(content: bytes) -> Download:
+    return Download(Label(len(content)), [content])
+
+
+def of_stored(
+    size: int, chunks: Iterable[Buffer], read: Callable[[int, int], bytes], step: int = CHUNK_BYTES
+) -> Download:
+    """`chunks` are checked against a digest, and `read` is not.
+
+    A range that reaches the end is checked, or resuming would complete a download that damage has cut short.
+    """
+
+    def seek(part: range) -> Iterable[Buffer]:
+        if part.stop == size:
+            return _passing_over(chunks, part)
+        return (read(start, min(step, part.stop - start)) for start in part[::step])
+
+    return Download(Label(size), chunks, seek)
+
+
+def _passing_over(chunks: Iterable[Buffer], part: range) -> Iterator[Buffer]:
+    start, stop = part.start, part.stop
+    for chunk in chunks:
+        yield memoryview(chunk)[max(start, 0) : stop]
+        start, stop = start - len(chunk), stop - len(chunk)
+        if stop <= 0:
+            return
 
 
 def evenly(parts: Iterable[Buffer]) -> Iterator[bytes]:
@@ -39,27 +87,33 @@ def evenly(parts: Iterable[Buffer]) -> Iterator[bytes]:
         yield bytes(chunk)
 
 
-def as_tar(files: dict[str, tuple[int, Iterable[Buffer]]]) -> Download:
-    """`files` has the size and the content for each name."""
-    parts: list[Iterable[Buffer]] = []
-    total = len(end := bytes(2 * tarfile.BLOCKSIZE))
-    for name, (size, content) in files.items():
+def as_tar(files: dict[str, Download]) -> Download:
+    pieces = []
+    for name, file in files.items():
         member = tarfile.TarInfo(name)
-        member.size = size
-        header, padding = member.tobuf(), bytes(-size % tarfile.BLOCKSIZE)
-        parts += [header], content, [padding]
-        total += len(header) + size + len(padding)
-    return Download(Label(total, ".tar", TAR), (chunk for part in (*parts, [end]) for chunk in part))
+        member.size = file.label.size
+        pieces += of_bytes(member.tobuf()), file, of_bytes(bytes(-member.size % tarfile.BLOCKSIZE))
+    pieces.append(of_bytes(bytes(2 * tarfile.BLOCKSIZE)))
+    label = Label(sum(piece.label.size for piece in pieces), ".tar", TAR)
+    return Download(label, (chunk for piece in pieces for chunk in piece.chunks), partial(_across, pieces))
+
+
+def _across(pieces: list[Download], part: range) -> Iterator[Buffer]:
+    start, stop = part.start, part.stop
+    for piece in pieces:
+        yield from piece.within(range(max(start, 0), min(stop, piece.label.size)))
+        start, stop = start - piece.label.size, stop - piece.label.size
 
 
 def original(model: Model, form: Form) -> Download:
     first, *data_files = model.original_files()
     if form != "tar" and not data_files:
-        return Download(Label(first.size), first.chunks())
+        return of_stored(first.size, first.chunks(), first.read)
     if form == "file":
         raise IngestError(Code.INVALID_OPTION, f"{model.manifest.ref} has data files: ask for form=tar")
     members = {str(relative_path(file.location, MODEL_FILE)): file for file in data_files}
     name = MODEL_FILE
     while name in members:
         name = f"_{name}"
-    return as_tar({path: (file.size, file.chunks()) for path, file in {name: first, **members}.items()})
+    files = {name: first, **members}
+    return as_tar({path: of_stored(file.size, file.chunks(), file.read) for path, file in files.items()})

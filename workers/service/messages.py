@@ -58,8 +58,10 @@ async def json_body(request: Request, kind: type[_T]) -> _T:
         raise invalid(f"invalid body: {error}") from None
 
 
-def _failure(_: Request, error: Exception) -> Response:
+def _failure(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
+        if error.status_code == 304:
+            return Response(None, 304, error.headers)
         code = Code.NOT_FOUND if error.status_code == 404 else Code.INVALID_REQUEST
         return reply(Failure(Problem(code, error.detail)), error.status_code, dict(error.headers or {}))
     if isinstance(error, RequestValidationError):
@@ -70,7 +72,10 @@ def _failure(_: Request, error: Exception) -> Response:
         error = IngestError(Code.INTERNAL, f"unexpected {type(error).__name__}")
     if (status := _STATUSES.get(error.code, 500)) == 500:
         log.error(error.message, extra={"code": str(error.code)})
-    return reply(Failure(Problem.of(error)), status, _HEADERS.get(status))
+    problem, parts = Problem.of(error), request.app.state.parts
+    return reply(
+        Failure(problem.hiding(str(parts.registry.path)) if parts else problem), status, _HEADERS.get(status)
+    )
 
 
 def answer_errors(app: FastAPI) -> None:

@@ -100,7 +100,8 @@ def list_models(
             errors.append(error)
         rows.append(_row(manifest, labels))
     following = rows[limit - 1].name if len(rows) > limit else None
-    return reply(ModelPage(rows[:limit], following, [*map(Problem.of, errors[:limit])]))
+    problems = [Problem.of(error).hiding(str(parts.registry.path)) for error in errors[:limit]]
+    return reply(ModelPage(rows[:limit], following, problems))
 
 
 @router.get(f"{VERSION}/-/versions", **gives(list[Row]))

@@ -13,7 +13,6 @@ open_router = APIRouter(tags=["operation"])
 router = APIRouter(tags=["operation"])
 
 
-@open_router.head("/healthz", include_in_schema=False)
 @open_router.get("/healthz", **gives(Health))
 async def get_health() -> Response:
     """The process answers. This needs no token."""

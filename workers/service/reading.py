@@ -13,7 +13,7 @@ from ingest.errors import Code, IngestError
 from ingest.ir import TensorData
 from ingest.registry import Model, Registry
 from ingest.store.reading import StoredData
-from workers.service.downloads import MODEL_FILE, Download, Label, as_tar, evenly
+from workers.service.downloads import MODEL_FILE, Download, Label, as_tar, evenly, of_bytes
 from workers.service.schema import Form, Sharer, Sharing, Tensor
 
 _SHARERS_LISTED = 20
@@ -69,9 +69,9 @@ def export(version: Pinned, form: Form) -> Download:
 
     content = linked_onnx(graph, locate)
     if form == "graph":
-        return Download(Label(len(content)), [content])
-    files = {location: (data.nbytes, data.chunks()) for location, data in weights.items()}
-    return as_tar({MODEL_FILE: (len(content), [content]), **files})
+        return of_bytes(content)
+    files = {location: Download(Label(data.nbytes), data.chunks()) for location, data in weights.items()}
+    return as_tar({MODEL_FILE: of_bytes(content), **files})
 
 
 def _described(name: str, data: TensorData) -> Tensor:

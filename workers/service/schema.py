@@ -1,5 +1,6 @@
 """The JSON that the API takes and gives."""
 
+import re
 from datetime import datetime
 from typing import Annotated, Literal, TypeAlias
 
@@ -20,6 +21,10 @@ class Problem(Struct):
     @classmethod
     def of(cls, error: IngestError) -> "Problem":
         return cls(str(error.code), error.message.encode(errors="backslashreplace").decode())
+
+    def hiding(self, registry: str) -> "Problem":
+        """Where the server keeps its registry is for its log, not for its clients."""
+        return Problem(self.code, re.sub(rf"{re.escape(registry)}(?![\w-])", "<registry>", self.message))
 
 
 class Failure(Struct):
