@@ -131,6 +131,8 @@ class _Decoder:
             value = Value(record.name, None if record.type is None else types[record.type])
         if record.declared is not None:
             value.declared = types[record.declared]
+        if record.proven is not None:
+            value.proven = types[record.proven]
         if record.default is not None:
             value.default = self._tensor(record.default)
         if record.elements is not None:

@@ -145,6 +145,8 @@ class _Encoder:
             record.type = types.setdefault(value.type, len(types))
         if value.declared is not None:
             record.declared = types.setdefault(value.declared, len(types))
+        if value.proven is not None:
+            record.proven = types.setdefault(value.proven, len(types))
         if value.default is not None:
             record.default = self._tensor(value.default)
         if value.data is not None and not captured:

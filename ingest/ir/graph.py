@@ -29,13 +29,26 @@ def tracks_elements(dtype: DType, size: int) -> bool:
 class Value:
     """An edge of a graph: dynamic, constant, or the stand-in for an omitted optional input or output."""
 
-    __slots__ = ("data", "declared", "default", "elements", "is_output", "name", "producer", "type", "users")
+    __slots__ = (
+        "data",
+        "declared",
+        "default",
+        "elements",
+        "is_output",
+        "name",
+        "producer",
+        "proven",
+        "type",
+        "users",
+    )
 
     def __init__(self, name: str, type: Type | None = None) -> None:
         self.name = name
         self.type = type
         self.declared: Type | None = None
         """The type that the source file claims, which may be stale."""
+        self.proven: Type | None = None
+        """Set if `type` or `elements` rest on what the source declared: the type that holds without it."""
         self.data: TensorData | None = None
         """The contents of a constant."""
         self.default: TensorData | None = None

@@ -49,6 +49,7 @@ class ValueRecord(_Record):
     name: str
     type: int | None = None
     declared: int | None = None
+    proven: int | None = None
     data: TensorRecord | None = None
     default: TensorRecord | None = None
     elements: list[Any] | None = None

@@ -182,9 +182,9 @@ class Builder:
 
 
 def stand_in(value: Value, name: str) -> Value:
-    """The value through which a subgraph sees an outer one."""
-    inner = Value(name, value.type)
-    inner.data, inner.elements = value.data, value.elements
+    """The value through which a subgraph or a lowering sees another. It has only what is proven."""
+    inner = Value(name, value.proven or value.type)
+    inner.data, inner.elements = value.data, None if value.proven else value.elements
     return inner
 
 
