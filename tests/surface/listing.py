@@ -50,7 +50,7 @@ def surface(folder, is_promised=lambda name: True):
 def _python(registry, is_promised):
     for path in _MODULES:
         module = ingest.events if path == "ingest.events" else import_module(path)
-        for name in getattr(module, "__all__", None) or _own_names(module, is_promised):
+        for name in _names(module, is_promised):
             yield from _described(f"{path}.{name}", getattr(module, name), is_promised)
     for name in ("Settings", "ServiceSettings", "WatchSettings", "load_settings"):
         thing = getattr(import_module("workers.config"), name)
@@ -60,12 +60,18 @@ def _python(registry, is_promised):
         yield from _members(label, result, names, is_promised)
 
 
-def _own_names(module, is_promised):
-    for name, thing in vars(module).items():
-        is_ours = getattr(thing, "__module__", getattr(thing, "__name__", "")).startswith("ingest")
-        is_operator = isinstance(thing, type) and issubclass(thing, ingest.ops.Op)
-        if name[0] != "_" and is_ours and (is_operator or (callable(thing) and is_promised(name))):
-            yield name
+def _names(module, is_promised):
+    """Those of `__all__`, and for a module of operators or dims, also what it defines or gathers."""
+    yield from getattr(module, "__all__", ())
+    if module.__name__.startswith(("ingest.ops", "ingest.ir.dims")):
+        for name, thing in inspect.getmembers(module, lambda x: inspect.isclass(x) or inspect.isfunction(x)):
+            is_operator = isinstance(thing, type) and issubclass(thing, ingest.ops.Op)
+            if (
+                name[0] != "_"
+                and thing.__module__.startswith("ingest")
+                and (is_operator or is_promised(name))
+            ):
+                yield name
 
 
 def _results(registry):
