@@ -11,7 +11,7 @@ import zarr
 
 import ingest
 from tests.support import zoo
-from tests.support.judge import all_nodes, judge
+from tests.support.judge import all_nodes
 
 pytestmark = pytest.mark.zoo
 
@@ -41,11 +41,9 @@ def registry(tmp_path_factory):
 @pytest.mark.parametrize("name", zoo.NAMES)
 def test_the_export_runs_alike_and_has_no_wrong_type(registry, name, tmp_path):
     ingest.Registry(registry).open(name).export(tmp_path / "m.onnx")
-    verdict = judge(
-        onnx.load(zoo.path(name)), onnx.load(tmp_path / "m.onnx"), zoo.feeds(name), zoo.tolerance(name)
-    )
-    assert verdict.same
-    assert verdict.graded("wrong", "unknown") == []
+    verdict = zoo.judged(name, onnx.load(tmp_path / "m.onnx"))
+    assert verdict.faults == []
+    assert verdict.graded("unknown") == []
     assert len(verdict.graded("ranked")) <= MOST_UNRESOLVED.get(name, len(verdict.grades) // 100)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.support.judge import GRADES, agree, grade, input_sizes, run
+from tests.support.judge import GRADES, REFUSALS, agree, grade, input_sizes, run
 from tests.support.models import exported, parse, through_json
 from tests.support.node_cases import FORMS, array, cases, in_form
 
@@ -43,7 +43,7 @@ def gives(model, feed, expected):
 
 @cache
 def outcome(name, form):
-    """The worst grade of the case's outputs, and what went wrong with its export."""
+    """The worst grade of the case's outputs, what went wrong with its export, and whether that was run."""
     model, feed = in_form(cases()[name], form)
     expected = cases()[name].data_sets[0][1]
     graph = through_json(parse(model))
@@ -57,11 +57,11 @@ def outcome(name, form):
             problems.append(f"{value.name} was folded to {value.numpy()}")
     try:
         runs = not any(word in name for word in RANDOM) and gives(model, feed, expected)
-    except Exception:  # onnxruntime's errors share no base class
+    except REFUSALS:
         runs = False
     if runs and not gives(export, feed, expected):
         problems.append("the export gives other outputs")
-    return worst, problems
+    return worst, problems, runs
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -70,7 +70,7 @@ def test_types_and_outputs_are_right(operator, form):
     faults = {}
     for name in groups()[operator]:
         try:
-            worst, problems = outcome(name, form)
+            worst, problems, _ = outcome(name, form)
         except Exception as error:
             worst, problems = "unknown", [repr(error)]
         if worst == "wrong" or problems:
@@ -83,3 +83,11 @@ def test_most_cases_resolve_fully(form, share):
     resolved = sum(outcome(name, form)[0] == "resolved" for name in cases())
     print(f"{form}: {resolved} of {len(cases())} resolved")
     assert resolved >= share * len(cases())
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_most_exports_are_run(form):
+    """A case is left out only if onnxruntime does not give its outputs from the original either."""
+    ran = sum(outcome(name, form)[2] for name in cases())
+    print(f"{form}: {ran} of {len(cases())} ran")
+    assert ran >= 1500

@@ -93,12 +93,21 @@ def feeds(name):
 
 
 def tolerance(name):
-    """How far outputs may move, as a share of their largest magnitude.
+    """How far outputs may move. Dynamic quantisation amplifies one rounding step to about 2%."""
+    return 0.05 if name.endswith("-q8") else 1e-3
 
-    onnxruntime's own optimiser moves Kokoro's waveform by about its full amplitude, so in effect only its
-    length is compared. Dynamic quantisation amplifies one rounding step to about 2%.
+
+def judged(name, candidate, rounded=False):
+    """The verdict on a ModelProto that was made from this model.
+
+    Any change of rounding, even by onnxruntime's own optimiser, moves Kokoro's waveform by its amplitude.
     """
-    return 10.0 if name == "kokoro" else 0.05 if name.endswith("-q8") else 1e-3
+    import onnx
+
+    from tests.support.judge import judge
+
+    original = onnx.load(path(name))
+    return judge(original, candidate, feeds(name), tolerance(name), chaotic=name == "kokoro", rounded=rounded)
 
 
 if __name__ == "__main__":

@@ -45,8 +45,7 @@ def check(seed):
     graph = through_json(parse(made.proto, **options(seed)))
     export = exported(graph)
     verdict = judge(made.proto, export, feeds, 1e-4)
-    assert verdict.same, "the outputs differ"
-    assert verdict.graded("wrong") == []
+    assert verdict.faults == []
     assert export.opset_import[0].version == max(made.opset, 21)
     if graph.passes.keys() & {"linear", "attention"}:
         plain = exported(parse(made.proto, **options(seed), disable=("linear", "attention")))

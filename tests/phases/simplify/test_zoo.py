@@ -1,11 +1,9 @@
 """With `fold-into-conv`, published models keep their results and shrink as far as under any peer."""
 
-import onnx
 import pytest
 
 import ingest
 from tests.support import zoo
-from tests.support.judge import judge
 from tests.support.models import exported
 
 pytestmark = pytest.mark.zoo
@@ -26,7 +24,6 @@ FEWEST_NODES_OF_A_PEER = {
 @pytest.mark.parametrize("name", zoo.NAMES)
 def test_the_export_is_faithful_and_no_larger_than_any_peers(name):
     graph = ingest.parse(zoo.path(name), ingest.Options(enable=("fold-into-conv",)))
-    verdict = judge(onnx.load(zoo.path(name)), exported(graph), zoo.feeds(name), zoo.tolerance(name))
-    assert verdict.same
-    assert verdict.graded("wrong") == []
+    verdict = zoo.judged(name, exported(graph), rounded=True)
+    assert verdict.faults == []
     assert verdict.nodes <= FEWEST_NODES_OF_A_PEER[name]
