@@ -12,7 +12,7 @@ from ingest.export.writer import Locator, model_rope
 from ingest.ir import Graph, TensorData
 from ingest.ir.data import Buffer
 from ingest.ir.summary import summarize
-from ingest.store.drafts import Drafts
+from ingest.storage.drafts import Drafts
 
 EMBEDDED_BYTES = 100 << 20
 """Weights of more than this in all go to a data file."""

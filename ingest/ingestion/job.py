@@ -23,8 +23,8 @@ from ingest.registry.names import check_name
 from ingest.registry.publishing import Pending, publish, write_version
 from ingest.registry.registry import Registry
 from ingest.registry.staging import claim, clear, job_folder
+from ingest.storage.files import writing
 from ingest.store.batch import Batch
-from ingest.store.files import writing
 from ingest.wire.external import DataFiles
 from ingest.wire.model import read_model
 from ingest.wire.sources import FileSource, Source

@@ -35,7 +35,7 @@ from ingest.sources.folders import Selection, strings
 from ingest.sources.inputs import Input
 from ingest.sources.remote.clients import Clients
 from ingest.sources.remote.files import AllowUrl, RemoteFile, is_unchanged
-from ingest.store.files import writing
+from ingest.storage.files import writing
 from ingest.tasks import background, entered_in_thread
 
 log = logging.getLogger("ingest")

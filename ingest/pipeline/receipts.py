@@ -17,7 +17,7 @@ from ingest.processes.messages import Operators
 from ingest.registry.history import GRAPH, RECIPE, History
 from ingest.registry.manifest import Outcome, digest_of
 from ingest.registry.registry import Registry
-from ingest.store.files import read_file, unique_name
+from ingest.storage.files import read_file, unique_name
 from ingest.version import VERSION
 from ingest.wire.stamp import Stamp
 

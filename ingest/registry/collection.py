@@ -12,7 +12,7 @@ import msgspec
 from ingest.errors import Code, IngestError
 from ingest.registry.history import History
 from ingest.registry.staging import Staging, claimed, sweep
-from ingest.store.files import entries, rename_if_absent, size_of, writing
+from ingest.storage.files import entries, rename_if_absent, size_of, writing
 
 if TYPE_CHECKING:
     from ingest.registry.registry import Registry

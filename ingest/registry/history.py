@@ -10,7 +10,7 @@ import msgspec
 from ingest.errors import Code, IngestError
 from ingest.registry.manifest import Manifest, decode_manifest, digest_of
 from ingest.registry.names import escaped, unescaped
-from ingest.store.files import entries, read_file, replace_file, sync
+from ingest.storage.files import entries, read_file, replace_file, sync
 
 MANIFEST, GRAPH, RECIPE = "manifest.json", "graph.json", "recipe.json"
 _TOMBSTONE, _LABELS, _LOCK = "removed", "labels.json", "lock"

@@ -10,8 +10,8 @@ from ingest.errors import Code, IngestError
 from ingest.ir.data import Buffer
 from ingest.registry.names import escaped
 from ingest.registry.recipe import FileRecipe, Segment
+from ingest.storage.drafts import Drafts
 from ingest.store.arrays import Store
-from ingest.store.drafts import Drafts
 from ingest.store.reading import StoredData
 from ingest.wire.sources import Source
 

@@ -8,7 +8,7 @@ import msgspec
 from ingest.errors import Code, IngestError
 from ingest.registry.history import MANIFEST, History
 from ingest.registry.manifest import Manifest, decode_manifest, encode_manifest
-from ingest.store.files import read_file, rename_if_absent, replace_file, sync, unique_name, writing
+from ingest.storage.files import read_file, rename_if_absent, replace_file, sync, unique_name, writing
 
 
 class Pending(msgspec.Struct, frozen=True):

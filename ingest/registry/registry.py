@@ -22,8 +22,8 @@ from ingest.registry.names import check_alias, check_tag, parse_ref
 from ingest.registry.staging import sweep
 from ingest.registry.usage import Usage
 from ingest.registry.verification import Verification, verify
+from ingest.storage.files import entries, read_file, replace_file, sync, unique_name, writing
 from ingest.store.arrays import Store
-from ingest.store.files import entries, read_file, replace_file, sync, unique_name, writing
 
 if TYPE_CHECKING:
     from ingest.registry.difference import Change

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from ingest.store.files import entries, read_file, unique_name, writing
+from ingest.storage.files import entries, read_file, unique_name, writing
 
 if TYPE_CHECKING:
     from ingest.registry.registry import Registry

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ingest.registry.history import History
 from ingest.registry.manifest import Manifest
+from ingest.storage.files import size_of
 from ingest.store.arrays import Store
-from ingest.store.files import size_of
 
 
 class Usage:

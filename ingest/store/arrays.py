@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ingest.errors import Code, IngestError, unreadable
-from ingest.store.files import entries, read_file, rename_if_absent, sync, unique_name
+from ingest.storage.files import entries, read_file, rename_if_absent, sync, unique_name
 from ingest.store.layout import METADATA, Layout
 
 _DIGEST = re.compile("[0-9a-f]{64}")

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Self
 
 from ingest.ir.data import Buffer, TensorData
+from ingest.storage.files import sync, unique_name
 from ingest.store.arrays import Store
-from ingest.store.files import sync, unique_name
 from ingest.store.layout import METADATA, Layout
 from ingest.store.writing import write_array
 

@@ -9,7 +9,7 @@ from typing import BinaryIO
 import msgspec
 
 from ingest.ir.data import WINDOW_BYTES, Buffer
-from ingest.store.direct import write_direct
+from ingest.storage.direct import write_direct
 from ingest.store.layout import CHUNK_BYTES, METADATA, Layout
 
 _WORTH_COMPRESSING = 0.95

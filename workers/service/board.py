@@ -10,7 +10,7 @@ import msgspec
 
 from ingest.errors import Code, IngestError
 from ingest.pipeline import events
-from ingest.store.files import unique_name
+from ingest.storage.files import unique_name
 from workers.service.metrics import Metrics
 from workers.service.schema import Job, Problem, Status
 

@@ -16,7 +16,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, MultipartState, parse_options_header
 
 from ingest.errors import Code, IngestError
-from ingest.store.files import sync, writing
+from ingest.storage.files import sync, writing
 from workers.service.downloads import CHUNK_BYTES, MODEL_FILE, TAR
 from workers.service.messages import invalid
 

@@ -15,7 +15,7 @@ from ingest.options import Limits
 from ingest.progress import BytesDone, OnProgress
 from ingest.sources.inputs import Input
 from ingest.sources.remote.files import Backoff, RemoteFile, StartOver, Transfer, with_retries
-from ingest.store.files import unique_name
+from ingest.storage.files import unique_name
 from ingest.tasks import first_error
 from ingest.wire.locations import data_locations
 from ingest.wire.scanner import Payload

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from ingest.store.direct import write_direct
+from ingest.storage.direct import write_direct
 
 MIB = 1 << 20
 CUTS = {

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ingest.store.files import sync, unique_name, writing
+from ingest.storage.files import sync, unique_name, writing
 
 
 class Drafts:
