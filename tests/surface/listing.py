@@ -63,8 +63,8 @@ def _python(registry, is_promised):
 def _names(module, is_promised):
     """Those of `__all__`, and for a module of operators or dims, also what it defines or gathers."""
     yield from getattr(module, "__all__", ())
-    if module.__name__.startswith(("ingest.ops", "ingest.ir.dims")):
-        for name, thing in inspect.getmembers(module, lambda x: inspect.isclass(x) or inspect.isfunction(x)):
+    if (is_dims := module is ingest.ir.dims) or module.__name__.startswith("ingest.ops"):
+        for name, thing in inspect.getmembers(module, inspect.isfunction if is_dims else callable):
             is_operator = isinstance(thing, type) and issubclass(thing, ingest.ops.Op)
             if (
                 name[0] != "_"
