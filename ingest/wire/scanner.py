@@ -43,7 +43,7 @@ _PIECE_COST = 64  # what a piece counts toward the limit on the graph's size
 _EXTERNAL_KEY = b"location"  # any section that holds an external tensor has this in it
 _NAME, _EXTERNAL_DATA = 8, 13
 _INITIALIZER_TAG = 5 << 3 | DELIMITED
-_ATTRIBUTE_LISTS = {(7, FIXED32), (8, VARINT)}  # a field for each entry, and tree ensembles have millions
+_NUMBERS = {VARINT: rb"[\x80-\xff]{0,9}[\x00-\x7f]", FIXED32: b".{4}", FIXED64: b".{8}"}
 
 # The fields that can lead to a tensor.
 _CHILDREN = {
@@ -186,8 +186,8 @@ class Scanner:
                     kept += inner
                     position = stop
                     continue
-                if kind == "attribute" and (number, wire) in _ATTRIBUTE_LISTS:
-                    stop = max(stop, self._run_end(number, wire, position, end))
+                if wire != DELIMITED:  # a list has a field for each entry, and tree ensembles have millions
+                    stop = max(stop, self._numbers_end(position, end))
             kept += yield from self._take(position, stop)
             position = stop
         return bytes(kept)
@@ -238,16 +238,27 @@ class Scanner:
         run = _run_pattern(number, wire).match(self._buffer, position - self._base, end - self._base)
         return self._base + run.end() if run else position
 
+    def _numbers_end(self, position: int, end: int) -> int:
+        """Where the buffered run of numeric fields that starts at `position` ends."""
+        run = _numbers_pattern().match(self._buffer, position - self._base, end - self._base)
+        return self._base + run.end() if run else position
+
+
+@cache
+def _numbers_pattern() -> re.Pattern[bytes]:
+    """Fields of any number below 2048 that hold no section."""
+    fields = [
+        b"(?:[%s]|[%s][\\x01-\\x7f])%s"
+        % (re.escape(bytes(range(8 + wire, 0x80, 8))), bytes(range(0x80 + wire, 0x100, 8)), body)
+        for wire, body in _NUMBERS.items()
+    ]
+    return re.compile(b"(?:%s)+" % b"|".join(fields), re.DOTALL)
+
 
 @cache
 def _run_pattern(number: int, wire: int) -> re.Pattern[bytes]:
     short_strings = b"|".join(re.escape(bytes([size])) + b".{%d}" % size for size in range(0x80))
-    entry = {
-        FIXED32: b".{4}",
-        FIXED64: b".{8}",
-        VARINT: rb"[\x80-\xff]{0,9}[\x00-\x7f]",
-        DELIMITED: short_strings,
-    }
+    entry = {**_NUMBERS, DELIMITED: short_strings}
     return re.compile(b"(?:%s(?:%s))+" % (re.escape(varint(number << 3 | wire)), entry[wire]), re.DOTALL)
 
 

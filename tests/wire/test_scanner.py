@@ -12,7 +12,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ingest
+from ingest.options import Limits
 from ingest.wire.model import read_model, scan
+from ingest.wire.scanner import Scanner
 from ingest.wire.sources import BytesSource, FileSource
 from ingest.wire.stream import spool
 from tests.support.encodings import field
@@ -208,3 +210,11 @@ def test_a_file_that_cannot_be_mapped_is_blamed_and_not_the_registry(tmp_path, m
     onnx.save(weights_everywhere(), path := tmp_path / "m.onnx")
     with refused("unreadable", "m.onnx"):
         add(ingest.Registry(tmp_path / "registry"), FileSource(path, mapped=True))
+
+
+def test_a_run_of_numeric_fields_is_passed_at_once(monkeypatch):
+    steps, field = [], Scanner._field
+    monkeypatch.setattr(Scanner, "_field", lambda *arguments: steps.append(1) or field(*arguments))
+    content = b"\x08\x0a\x28\x81\x01\xa5\x06abcd\xa1\x06abcdefgh" * 50_000
+    assert scan(BytesSource(content), Limits()).skeleton == content
+    assert len(steps) < 100
