@@ -17,6 +17,7 @@ from msgspec.structs import fields
 from ingest.errors import Code, IngestError
 from ingest.options import Options, Positive
 from ingest.registry.names import check_name
+from ingest.storage.places import check_local, registry_scheme
 
 _PREFIX = "ONNX_INGEST_"
 
@@ -126,6 +127,7 @@ def _merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any
 
 
 def _from_file(file: Path) -> dict[str, Any]:
+    check_local(file, "the configuration")
     try:
         table = tomllib.loads(text := file.read_text("utf-8-sig"))
     except OSError as error:
@@ -179,13 +181,19 @@ def _home(key: str) -> str:
     return next((f": it belongs in [{t.name}]" for t in tables if key in t.type.__struct_fields__), "")
 
 
-def _anchored(value: Any, kind: Any, folder: Path) -> Any:
+def _anchored(value: Any, kind: Any, folder: Path, key: str = "") -> Any:
     if _is_table(kind):
-        return {f.name: _anchored(value[f.name], f.type, folder) for f in fields(kind) if f.name in value}
-    if kind == Location or Location in get_args(kind):
-        paths = [str(folder / os.path.expanduser(p)) for p in ([value] if isinstance(value, str) else value)]
-        return paths[0] if isinstance(value, str) else paths
-    return value
+        return {
+            f.name: _anchored(value[f.name], f.type, folder, f.name) for f in fields(kind) if f.name in value
+        }
+    if kind != Location and Location not in get_args(kind):
+        return value
+    if not isinstance(value, str):
+        return [_anchored(each, Location, folder, key) for each in value]
+    if key == "registry" and registry_scheme(value):
+        return value.strip()
+    check_local(value, f"`{key}`")
+    return str(folder / os.path.expanduser(value))
 
 
 def _from_environment(

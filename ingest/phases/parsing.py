@@ -17,6 +17,7 @@ from ingest.phases.inlining import inline_functions
 from ingest.phases.passes import active_passes, check_options
 from ingest.phases.steps import build_graph
 from ingest.phases.subgraphs import Helpers
+from ingest.storage.places import check_local
 from ingest.wire.model import ScannedModel, read_model
 from ingest.wire.proto import ModelProto, text
 from ingest.wire.sources import BytesSource, FileSource, OpenFileSource, Source
@@ -33,6 +34,7 @@ def parse(
     options = options or Options()
     opened: Source
     if isinstance(source, str | os.PathLike):
+        check_local(source, "what `parse` reads")
         opened = FileSource(Path(source))
     elif isinstance(source, bytes | bytearray | memoryview):
         opened = BytesSource(bytes(source))

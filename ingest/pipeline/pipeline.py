@@ -83,8 +83,7 @@ class Pipeline:
     ) -> None:
         if jobs is not None and jobs < 1:
             raise IngestError(Code.INVALID_OPTION, f"jobs must be at least 1, not {jobs}")
-        path = registry.path if isinstance(registry, Registry) else Path(registry)
-        self.registry = Registry(path.absolute())
+        self.registry = Registry(registry.path if isinstance(registry, Registry) else registry)
         self._runner = runner or LocalRunner(jobs or usable_cores())
         self._options = options or Options()
         self._compress = compress

@@ -15,6 +15,7 @@ from ingest.options import Options
 from ingest.registry.history import GRAPH, RECIPE, History
 from ingest.registry.manifest import Manifest
 from ingest.registry.recipe import Recipe
+from ingest.storage.places import check_local
 from ingest.store.arrays import Store
 
 if TYPE_CHECKING:
@@ -130,7 +131,7 @@ class Model:
 
 def _replaceable(path: str | os.PathLike[str]) -> Path:
     """An export is renamed into place, which would destroy a device, a pipe or a link such as /dev/stdout."""
-    given = os.fspath(path)
+    check_local(given := os.fspath(path), "an export")
     is_special = os.path.islink(given) or (os.path.exists(given) and not os.path.isfile(given))
     if is_special or not os.path.basename(given):
         problem = f"cannot export to {given!r}: name a regular file, not a folder, a link or a device"

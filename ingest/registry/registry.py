@@ -23,6 +23,7 @@ from ingest.registry.staging import sweep
 from ingest.registry.usage import Usage
 from ingest.registry.verification import Verification, verify
 from ingest.storage.files import entries, read_file, replace_file, sync, unique_name, writing
+from ingest.storage.places import check_local
 from ingest.store.arrays import Store
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class Registry:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        check_local(path, "the registry")
         self.path = Path(path).absolute()
         self.store = Store(self.path)
         self._is_swept = False

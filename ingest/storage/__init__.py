@@ -1,1 +1,1 @@
-"""Where bytes live: a folder or a bucket."""
+"""Where bytes live: a folder, a bucket or a service."""

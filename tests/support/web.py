@@ -28,6 +28,8 @@ class Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             site.script[self.file].pop(0)(self) if site.script[self.file] else self.serve()
 
+    do_CONNECT = do_GET
+
     def answer(self, status, headers=(), body=b""):
         self.send_response(status)
         for key, value in {"Content-Length": len(body), **dict(headers)}.items():
@@ -85,8 +87,11 @@ def cut(size):
 
 
 @contextmanager
-def serving():
+def serving(tls=None):
     with Site() as site:
+        if tls:
+            site.socket = tls.wrap_socket(site.socket, server_side=True)
+            site.url = site.url.replace("http", "https")
         threading.Thread(target=site.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield site

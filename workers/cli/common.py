@@ -25,6 +25,7 @@ FAILED = 1
 WRONG_CALL = 2
 SIGNALLED = 128
 """The signal's number is added."""
+_WRONG_CALLS = (Code.INVALID_OPTION, Code.INVALID_NAME, Code.INVALID_URL)
 
 
 def _flags(*options: Any) -> Callable[[_Function], _Function]:
@@ -134,4 +135,4 @@ def _import_plugins(modules: tuple[str, ...]) -> None:
 
 def _fail(error: IngestError) -> NoReturn:
     report_error(error)
-    sys.exit(WRONG_CALL if error.code in (Code.INVALID_OPTION, Code.INVALID_NAME) else FAILED)
+    sys.exit(WRONG_CALL if error.code in _WRONG_CALLS else FAILED)

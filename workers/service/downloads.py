@@ -88,7 +88,7 @@ def evenly(parts: Iterable[Buffer]) -> Iterator[bytes]:
 
 
 def as_tar(files: dict[str, Download]) -> Download:
-    pieces = []
+    pieces: list[Download] = []
     for name, file in files.items():
         member = tarfile.TarInfo(name)
         member.size = file.label.size

@@ -16,6 +16,7 @@ from ingest.pipeline.pipeline import OnEvent, Pipeline
 from ingest.sources.entries import StampedPath
 from ingest.sources.folders import Selection, walk
 from ingest.sources.naming import name_in_folder, prefixed
+from ingest.storage.places import check_local
 from ingest.tasks import background
 from workers.config import WatchSettings
 from workers.watch.changes import follow_changes
@@ -59,6 +60,7 @@ async def watch(
     Leaving the block cancels what is under way, and `Watcher.stop` lets it finish.
     `on_event` gets the events of every attempt, also of those that are discarded and give no result.
     """
+    check_local(folder, "a watched folder")
     if not await anyio.Path(folder).is_dir():
         raise IngestError(Code.NOT_FOUND, f"there is no folder {folder}")
     send, results = anyio.create_memory_object_stream[Result](_RESULTS_AHEAD)

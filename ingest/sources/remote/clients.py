@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
@@ -12,11 +13,13 @@ from ingest.errors import Code, IngestError
 from ingest.sources.entries import Entry
 from ingest.sources.folders import Selection
 from ingest.sources.naming import name_of_file
-from ingest.sources.remote.files import AllowUrl
+from ingest.sources.remote.files import AllowUrl, RemoteFolder
+from ingest.storage.places import BUCKET_SCHEMES, BucketUrl, needs_extra, scheme_of
 
 if TYPE_CHECKING:
     import httpx2
-    from obstore.store import S3Store
+
+    from ingest.storage.clouds import BucketClient
 
 _BUCKETS_KEPT = 32
 
@@ -25,7 +28,7 @@ class Clients:
     def __init__(self) -> None:
         self._web: httpx2.AsyncClient | None = None
         self._lock = threading.Lock()
-        self._store_of = lru_cache(_BUCKETS_KEPT)(_make_store)
+        self._connect = lru_cache(_BUCKETS_KEPT)(_connect)
 
     async def aclose(self) -> None:
         client, self._web = self._web, None
@@ -34,18 +37,26 @@ class Clients:
 
     def expand(self, url: str, selection: Selection, allow: AllowUrl | None) -> Iterator[Entry]:
         """At least one entry, lazily. This blocks, on a worker thread of the pipeline's event loop."""
-        scheme = url.partition(":")[0].lower()
-        unparsed = f"{scheme}://…"  # there is no telling which part of it is secret
+        scheme = scheme_of(url)
         try:
-            yield from self._entries(scheme, url, selection, allow)
+            with _set_up(scheme):
+                yield from self._entries(scheme, url, selection, allow)
         except IngestError as error:
-            yield Entry(unparsed, "", error)
-        except ModuleNotFoundError as error:
-            problem = f"{scheme} URLs need {error.name}: pip install 'onnx-ingest[remote]'"
-            yield Entry(unparsed, "", IngestError(Code.UNSUPPORTED, problem))
-        except Exception as error:  # a client's own message could quote a proxy's password or a token
-            problem = f"cannot set up the {scheme} client ({type(error).__name__}): check its variables"
-            yield Entry(unparsed, "", IngestError(Code.DOWNLOAD_FAILED, problem))
+            yield Entry(f"{scheme}://…", "", error)  # there is no telling which part of it is secret
+
+    def listing(self, url: str, allow: AllowUrl | None) -> RemoteFolder:
+        """All files at a hub's or a bucket's URL: none if it names a file. This blocks, as `expand` does."""
+        with _set_up(scheme := scheme_of(url)):
+            if scheme == "hf":
+                from ingest.sources.remote.hub import hub_folder
+
+                return hub_folder(self._web_client(), url, allow)
+            if scheme in BUCKET_SCHEMES:
+                from ingest.sources.remote.buckets import bucket_folder
+
+                folder = bucket_folder(self._connect, BucketUrl.parse(url), allow)
+                return folder._replace(files=list(folder.files))
+        raise IngestError(Code.INVALID_URL, f"{scheme} URLs cannot be listed: use hf, s3, gs or az")
 
     def _entries(
         self, scheme: str, url: str, selection: Selection, allow: AllowUrl | None
@@ -59,12 +70,13 @@ class Clients:
             from ingest.sources.remote.hub import hub_entries
 
             yield from hub_entries(self._web_client(), url, selection, allow)
-        elif scheme == "s3":
-            from ingest.sources.remote.s3 import s3_entries
+        elif scheme in BUCKET_SCHEMES:
+            from ingest.sources.remote.buckets import bucket_entries
 
-            yield from s3_entries(self._store_of, url, selection, allow)
+            yield from bucket_entries(self._connect, url, selection, allow)
         else:
-            raise IngestError(Code.INVALID_URL, f"{scheme} URLs are not supported: use https, http, hf or s3")
+            known = "https, http, hf, s3, gs or az"
+            raise IngestError(Code.INVALID_URL, f"{scheme} URLs are not supported: use {known}")
 
     def _web_client(self) -> httpx2.AsyncClient:
         from ingest.sources.remote.web import make_client
@@ -74,7 +86,20 @@ class Clients:
             return self._web
 
 
-def _make_store(bucket: str) -> S3Store:
-    from ingest.sources.remote.s3 import make_store
+@contextmanager
+def _set_up(scheme: str) -> Iterator[None]:
+    try:
+        yield
+    except IngestError:
+        raise
+    except ModuleNotFoundError as error:
+        raise needs_extra(scheme, error) from None
+    except Exception as error:  # a client's own message could quote a proxy's password or a token
+        problem = f"cannot set up the {scheme} client ({type(error).__name__}): check its variables"
+        raise IngestError(Code.DOWNLOAD_FAILED, problem) from None
 
-    return make_store(bucket)
+
+def _connect(bucket: BucketUrl) -> BucketClient:
+    from ingest.storage.clouds import obstore_for
+
+    return obstore_for(bucket)

@@ -14,7 +14,8 @@ from ingest.errors import Code, IngestError
 from ingest.options import Limits
 from ingest.progress import BytesDone, OnProgress
 from ingest.sources.inputs import Input
-from ingest.sources.remote.files import Backoff, RemoteFile, StartOver, Transfer, with_retries
+from ingest.sources.remote.files import RemoteFile, Transfer, with_retries
+from ingest.storage.faults import Backoff, StartOver
 from ingest.storage.files import unique_name
 from ingest.tasks import first_error
 from ingest.wire.locations import data_locations
@@ -37,7 +38,7 @@ async def download(model: RemoteFile, folder: Path, limits: Limits, on_progress:
             return await _Download(model, own, on_progress).run(limits)
         except StartOver as fault:
             await anyio.to_thread.run_sync(shutil.rmtree, own, True)
-            await backoff.after(fault)
+            await anyio.sleep(backoff.pause_after(fault))
 
 
 class _Download:

@@ -1,39 +1,19 @@
 """A remote file of any kind, and how to read one through a connection that may fail."""
 
-import logging
-import random
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, suppress
-from typing import Self, TypeAlias, TypeVar
+from typing import NamedTuple, Self, TypeAlias, TypeVar
 
 import anyio
 import msgspec
 
 from ingest.errors import Code, IngestError
-
-log = logging.getLogger("ingest")
+from ingest.storage.faults import Backoff, PassingFault, StartOver
 
 _T = TypeVar("_T")
 
 AllowUrl: TypeAlias = Callable[[str], bool]
-
-CONNECT_SECONDS, STALL_SECONDS = 10, 60
-_TRIES = 5
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
-_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
-
-
-class PassingFault(Exception):
-    """A failure that another try may not meet. Its text holds no secret."""
-
-    def __init__(self, reason: str, retry_after: float = 0) -> None:
-        super().__init__(reason)
-        self.retry_after = retry_after
-
-
-class StartOver(Exception):
-    """What has arrived may not fit what would follow."""
 
 
 class Body(msgspec.Struct, frozen=True):
@@ -65,39 +45,34 @@ class RemoteFile(ABC):
             return body.version
 
 
+class Member(NamedTuple):
+    """A file of a remote folder, with what the listing says of it."""
+
+    path: str
+    file: RemoteFile
+    size: int | None
+    version: str | None
+
+
+class RemoteFolder(NamedTuple):
+    """A hub's repository, a folder in one, or a bucket's prefix."""
+
+    source: str
+    """What results call it."""
+    name: str
+    origin: str
+    """With the commit, if there is one."""
+    files: Iterable[Member]
+    """All of them, at any depth."""
+
+
+def no_model(url: str) -> IngestError:
+    return IngestError(Code.NOT_FOUND, f"there is no model to take at {url}")
+
+
 def vet(url: str, allow_url: AllowUrl | None) -> None:
     if allow_url is not None and not allow_url(url):
         raise IngestError(Code.URL_REFUSED, f"requests to {url} are not allowed")
-
-
-def refusal(url: str, status: int, retry_after: float = 0) -> Exception:
-    """What an HTTP status that brings no content means."""
-    if status in _PASSING_STATUSES:
-        return PassingFault(f"the server answers {status}", retry_after)
-    if status in (404, 410):
-        return IngestError(Code.NOT_FOUND, f"there is nothing at {url} (status {status})")
-    if status in (401, 403):
-        problem = f"access to {url} is denied (status {status}): check the address and the credentials"
-        return IngestError(Code.ACCESS_DENIED, problem)
-    return IngestError(Code.DOWNLOAD_FAILED, f"cannot download {url}: the server answers {status}")
-
-
-class Backoff:
-    def __init__(self, url: str) -> None:
-        self._url = url
-        self.failures = 0
-
-    async def after(self, fault: PassingFault | StartOver) -> None:
-        """Wait for the next try, or raise if that was the last."""
-        self.failures += 1
-        if self.failures >= _TRIES:
-            problem = f"cannot download {self._url} in {_TRIES} tries: {fault}"
-            raise IngestError(Code.DOWNLOAD_FAILED, problem) from None
-        seconds = _FIRST_PAUSE * 2 ** (self.failures - 1) * random.uniform(0.5, 1)
-        if isinstance(fault, PassingFault):
-            seconds = min(max(seconds, fault.retry_after), _LONGEST_PAUSE)
-        log.info("retrying", extra={"url": self._url, "reason": str(fault), "seconds": round(seconds, 1)})
-        await anyio.sleep(seconds)
 
 
 async def with_retries(url: str, request: Callable[[], Awaitable[_T]]) -> _T:
@@ -106,7 +81,7 @@ async def with_retries(url: str, request: Callable[[], Awaitable[_T]]) -> _T:
         try:
             return await request()
         except PassingFault as fault:
-            await backoff.after(fault)
+            await anyio.sleep(backoff.pause_after(fault))
 
 
 class Transfer:
@@ -138,7 +113,8 @@ class Transfer:
                 reason = f"{fault}, after {self.done} of {self.size or 'an unknown number of'} bytes"
                 if self.done and (self.version is None or self.done >= (self.size or self.done + 1)):
                     raise StartOver(reason) from None
-                await backoff.after(PassingFault(reason, fault.retry_after) if self.done else fault)
+                told = PassingFault(reason, fault.retry_after) if self.done else fault
+                await anyio.sleep(backoff.pause_after(told))
 
 
 async def is_unchanged(model: RemoteFile, versions: dict[str, str]) -> bool:

@@ -1,12 +1,9 @@
 """Files over HTTP."""
 
-import logging
 import netrc
 import re
-from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
-from contextvars import ContextVar
-from http.cookiejar import CookieJar, DefaultCookiePolicy
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 from os import environ, fsencode
 from typing import Self
 from urllib.parse import quote
@@ -14,35 +11,17 @@ from urllib.parse import quote
 import httpx2
 
 from ingest.errors import Code, IngestError
-from ingest.sources.remote.files import (
-    CONNECT_SECONDS,
-    STALL_SECONDS,
-    AllowUrl,
-    Body,
-    PassingFault,
-    RemoteFile,
-    StartOver,
-    refusal,
-    vet,
-)
+from ingest.sources.remote.files import AllowUrl, Body, RemoteFile, vet
+from ingest.storage.faults import StartOver, refusal
+from ingest.storage.http import client_settings, explained, number, seconds_to_wait, unlogged
 
 _MOST_REDIRECTS = 10
 _RANGE = re.compile(r"bytes ([0-9]{1,18})-[0-9]+/([0-9]{1,18})")
 
-# The client logs whole URLs and headers, signatures and all. A host's own requests are logged as ever.
-_is_ours = ContextVar("is_ours", default=False)
-for _name in ("httpx2", "httpcore2.http11", "httpcore2.http2", "httpcore2.proxy", "httpcore2.socks"):
-    logging.getLogger(_name).addFilter(lambda _: not _is_ours.get())
-
 
 def make_client() -> httpx2.AsyncClient:
-    """This blocks. The client keeps no cookies, since one pipeline may serve several people."""
-    return httpx2.AsyncClient(
-        headers={"User-Agent": "onnx-ingest", "Accept-Encoding": "identity"},
-        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
-        timeout=httpx2.Timeout(STALL_SECONDS, connect=CONNECT_SECONDS),
-        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=16),
-    )
+    """This blocks."""
+    return httpx2.AsyncClient(**client_settings())
 
 
 def _shown(url: httpx2.URL) -> str:
@@ -51,23 +30,6 @@ def _shown(url: httpx2.URL) -> str:
 
 def _origin(url: httpx2.URL) -> tuple[str, str, int | None]:
     return url.scheme, url.host, url.port
-
-
-@contextmanager
-def _own_words(url: str) -> Iterator[None]:
-    """The client's messages can quote a URL or a header, so only those about connecting are passed on."""
-    try:
-        yield
-    except httpx2.ConnectError as error:
-        if "CERTIFICATE" in str(error).upper():
-            raise IngestError(Code.DOWNLOAD_FAILED, f"cannot download {url}: {error}") from None
-        raise PassingFault(f"cannot connect: {error}") from None
-    except httpx2.TimeoutException:
-        raise PassingFault("the server does not answer in time") from None
-    except (httpx2.NetworkError, httpx2.RemoteProtocolError, httpx2.ProxyError):
-        raise PassingFault("the connection broke off") from None
-    except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
-        raise IngestError(Code.DOWNLOAD_FAILED, f"cannot download {url}: {type(error).__name__}") from None
 
 
 class WebFile(RemoteFile):
@@ -85,38 +47,51 @@ class WebFile(RemoteFile):
         self._auth = auth
         self._allow = allow
 
+    def at(self, address: httpx2.URL) -> Self:
+        auth = self._auth if _origin(address) == _origin(self.address) else None
+        return type(self)(self._client, address.copy_with(userinfo=b""), auth, self._allow)
+
     def beside(self, location: str) -> Self:
         """With the same query, since a token in it may cover the whole folder."""
         path, mark, query = self.address.raw_path.partition(b"?")
         sibling = path.rpartition(b"/")[0] + b"/" + quote(fsencode(location)).encode() + mark + query
-        with _own_words(self.url):
-            return type(self)(self._client, self.address.copy_with(raw_path=sibling), self._auth, self._allow)
+        with explained(self.url):
+            return self.at(self.address.copy_with(raw_path=sibling))
 
     @asynccontextmanager
     async def open(self, offset: int) -> AsyncIterator[Body]:
-        with _own_words(self.url):
+        with explained(self.url):
             async with aclosing(await self._get({"Range": f"bytes={offset}-"} if offset else {})) as response:
                 yield self._body(response, offset)
 
+    async def page(self) -> tuple[bytes, Self | None]:
+        """The whole content, and the page that its `Link` header says is next."""
+        with explained(self.url):
+            async with aclosing(await self._get({})) as response:
+                content = b"".join([chunk async for chunk in self._body(response, 0).chunks])
+            following = response.links.get("next", {}).get("url")
+            return content, self.at(self.address.join(following)) if following else None
+
     async def _get(self, headers: dict[str, str]) -> httpx2.Response:
-        address, mark = self.address, _is_ours.set(True)
-        try:
-            for _ in range(_MOST_REDIRECTS + 1):
-                vet(_shown(address), self._allow)
-                request = self._client.build_request("GET", address, headers=headers)
-                auth = self._auth if _origin(address) == _origin(self.address) else None
+        address = self.address
+        for _ in range(_MOST_REDIRECTS + 1):
+            vet(_shown(address), self._allow)
+            request = self._client.build_request("GET", address, headers=headers)
+            auth = self._auth if _origin(address) == _origin(self.address) else None
+            with unlogged():
                 response = await self._client.send(request, auth=auth, stream=True)
                 if response.next_request is None:
                     return response
                 await response.aclose()
-                target = response.next_request.url
-                if target.scheme not in ("https", address.scheme):
-                    problem = f"{self.url} redirects from {address.scheme} to {target.scheme}"
-                    raise IngestError(Code.URL_REFUSED, problem)
-                address = target.copy_with(userinfo=b"")
-        finally:
-            _is_ours.reset(mark)
+            target = response.next_request.url
+            if target.scheme not in ("https", address.scheme):
+                problem = f"{self.url} redirects from {address.scheme} to {target.scheme}"
+                raise IngestError(Code.URL_REFUSED, problem)
+            address = target.copy_with(userinfo=b"")
         raise IngestError(Code.DOWNLOAD_FAILED, f"{self.url} redirects more than {_MOST_REDIRECTS} times")
+
+    def _refusal(self, response: httpx2.Response) -> Exception:
+        return refusal(self.url, response.status_code, seconds_to_wait(response.headers))
 
     def _body(self, response: httpx2.Response, offset: int) -> Body:
         status, headers = response.status_code, response.headers
@@ -127,14 +102,10 @@ class WebFile(RemoteFile):
                 raise StartOver(f"the server does not resume {self.url}")
             return Body(response.aiter_bytes(), int(part[1]), int(part[2]), _version(headers))
         if status != 200:
-            raise refusal(self.url, status, _number(headers.get("Retry-After")) or 0)
+            raise self._refusal(response)
         if is_encoded:  # its length and its ranges count other bytes than ours
             return Body(response.aiter_bytes(), 0, None, None)
-        return Body(response.aiter_bytes(), 0, _number(headers.get("Content-Length")), _version(headers))
-
-
-def _number(text: str | None) -> int | None:
-    return int(text) if text and re.fullmatch("[0-9]{1,18}", text) else None
+        return Body(response.aiter_bytes(), 0, number(headers.get("Content-Length")), _version(headers))
 
 
 def _version(headers: httpx2.Headers) -> str | None:

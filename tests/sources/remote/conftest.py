@@ -1,20 +1,7 @@
-import os
-
 import pytest
 
-from ingest.sources.remote import files
+from tests.support.clouds import no_cloud_settings  # noqa: F401
 from tests.support.web import serving
-
-
-@pytest.fixture(autouse=True)
-def no_settings_of_the_user(monkeypatch, tmp_path, request):
-    if "zoo" not in request.keywords:
-        for name in list(os.environ):
-            if name.startswith(("AWS_", "HF_")) or name.lower().endswith("_proxy"):
-                monkeypatch.delenv(name)
-        for name in ("NETRC", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
-            monkeypatch.setenv(name, str(tmp_path / name))
-        monkeypatch.setattr(files, "_FIRST_PAUSE", 0.001)
 
 
 @pytest.fixture

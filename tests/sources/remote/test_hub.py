@@ -4,6 +4,8 @@ import anyio
 import pytest
 from huggingface_hub import constants
 
+from ingest.sources.remote.clients import Clients
+from ingest.storage.faults import Backoff
 from tests.support import zoo
 from tests.support.running import PATIENCE, add_model, rows_of, run_cli, until
 from tests.support.web import cut, status
@@ -27,6 +29,13 @@ def commit(hub, folder, sha, revision="main"):
     hub.files[f"/api/models/org/repo/revision/{revision}"] = json.dumps(
         {"sha": sha, "siblings": siblings}
     ).encode()
+
+
+def tree_page(paths, following=None):
+    body = json.dumps([{"type": "file", "path": path, "size": 1} for path in paths]).encode()
+    return lambda handler: handler.answer(
+        200, {"Link": f'<{following}>; rel="next"'} if following else {}, body
+    )
 
 
 @pytest.mark.parametrize(
@@ -73,6 +82,60 @@ async def test_one_commit_serves_a_model_and_is_not_downloaded_twice(pipeline, h
     assert (await pipeline.add("hf://org/repo/m.onnx", "pinned")).skipped
     assert len(hub.requests) == 1
     assert not (await pipeline.add("hf://org/repo/m.onnx", "pinned", force=True)).skipped
+
+
+@pytest.mark.parametrize("url", ["hf://org/repo", "hf://models/org/repo"])
+async def test_a_large_repository_is_paged_through(hub, tmp_path, results_of, url):
+    commit(hub, add_model(tmp_path / "a.onnx").parent, FIRST)
+    hub.put(add_model(tmp_path / "z.onnx").parent, f"/org/repo/resolve/{FIRST}/")
+    tree = f"/api/models/org/repo/tree/{FIRST}"
+    hub.script[tree] = [
+        tree_page(["a.onnx"], f"{hub.url}{tree}?cursor=1"),
+        status(503),
+        tree_page(["z.onnx"]),
+    ]
+    results = await results_of(url)
+    assert [(result.name, result.error) for result in results] == [("org/repo/a", None), ("org/repo/z", None)]
+    assert [request.query for request in hub.asked(tree)] == ["recursive=true", "cursor=1", "cursor=1"]
+
+
+async def test_a_repository_is_listed_whole(hub, tmp_path):
+    (add_model(tmp_path / "onnx/m.onnx").parent.parent / "config.json").write_text("{}")
+    commit(hub, tmp_path, FIRST)
+    folder = await anyio.to_thread.run_sync((clients := Clients()).listing, "hf://org/repo", None)
+    await clients.aclose()
+    assert folder[:3] == ("hf://org/repo", "org/repo", f"hf://org/repo@{FIRST}")
+    assert [member.path for member in folder.files] == ["config.json", "onnx/m.onnx"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "code", "words"),
+    [
+        (status(403, X_Error_Code="GatedRepo"), "access-denied", "gated"),
+        (status(401, X_Error_Code="GatedRepo"), "access-denied", "gated"),
+        (status(401), "not-found", "private"),
+        (
+            status(401, X_Error_Message="Invalid credentials in Authorization header"),
+            "access-denied",
+            "token",
+        ),
+        (status(407), "access-denied", "proxy"),
+    ],
+)
+async def test_a_refusal_has_its_cause(hub, tmp_path, results_of, answer, code, words):
+    commit(hub, add_model(tmp_path / "m.onnx").parent, FIRST)
+    hub.script[f"/org/repo/resolve/{FIRST}/m.onnx"] = [answer]
+    [result] = await results_of("hf://org/repo/m.onnx", force=True)
+    assert (result.error.code, words in result.error.message) == (code, True)
+
+
+async def test_a_spent_rate_limit_is_waited_out(hub, tmp_path, results_of, monkeypatch):
+    pauses, pause_after = [], Backoff.pause_after
+    monkeypatch.setattr(Backoff, "pause_after", lambda *given: pauses.append(pause_after(*given)) or 0)
+    commit(hub, add_model(tmp_path / "m.onnx").parent, FIRST)
+    hub.script["/api/models/org/repo/revision/main"] = [status(429, RateLimit='"api";r=0;t=280')]
+    [result] = await results_of("hf://org/repo/m.onnx")
+    assert (result.error, pauses) == (None, [281])
 
 
 async def test_the_listing_is_vetted_too(hub, results_of):

@@ -1,10 +1,12 @@
 import itertools
 
+import anyio
 import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
-from ingest.sources.remote import s3
+from ingest.sources.remote.clients import Clients
+from ingest.storage import clouds
 from tests.support.running import add_model
 from tests.support.web import cut, status
 
@@ -55,7 +57,7 @@ def upload(bucket, moto):
 async def test_a_url_names_a_bucket_a_prefix_or_an_object(
     bucket, upload, tmp_path, monkeypatch, results_of, digest_of, key, files
 ):
-    monkeypatch.setattr(s3, "_PAGE", 2)
+    monkeypatch.setattr(clouds, "_PAGE", 2)
     for seed, file in enumerate(["zoo/a.onnx", "zoo/deep/b é+%20#.ONNX", "zoo/other.bin", "zoo2/c.onnx"]):
         add_model(tmp_path / file, seed, external=True)
     upload(tmp_path)
@@ -129,16 +131,43 @@ async def test_a_refusal_is_not_quoted(bucket, site, monkeypatch, results_of, ke
     assert "SECRET" not in result.error.message
 
 
-async def test_a_profile_gives_the_keys(pipeline, bucket, site, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("answer", "cause", "code", "words"),
+    [
+        (403, "InvalidObjectState", "download-failed", "Glacier"),
+        (400, "ExpiredToken", "access-denied", "expired"),
+        (403, "RequestTimeTooSkewed", "access-denied", "clock"),
+        (404, "NoSuchBucket", "not-found", "bucket that does not exist"),
+        (407, "", "access-denied", "proxy"),
+    ],
+)
+@pytest.mark.parametrize("key", ["m.onnx", ""])
+async def test_a_refusal_has_its_cause(
+    bucket, site, monkeypatch, results_of, key, answer, cause, code, words
+):
     monkeypatch.setenv("AWS_ENDPOINT_URL", site.url)
-    monkeypatch.setenv(
-        "AWS_METADATA_ENDPOINT", site.url
-    )  # where obstore would look if it ignored the profile
-    monkeypatch.setenv("AWS_PROFILE", "team")
-    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
-    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    profile = "[team]\naws_access_key_id = TEAMKEY\naws_secret_access_key = SECRET\n"
-    (tmp_path / "AWS_SHARED_CREDENTIALS_FILE").write_text(profile)
-    site.put(add_model(tmp_path / "zoo/m.onnx").parent, f"/{bucket}/")
-    await pipeline.add(f"s3://{bucket}/m.onnx")
-    assert "Credential=TEAMKEY/" in site.requests[0].headers["authorization"]
+    body = f"<Error><Code>{cause}</Code></Error>".encode()
+    for path in (f"/{bucket}/m.onnx", f"/{bucket}"):
+        site.script[path] = [lambda handler: handler.answer(answer, body=body)] * 5
+    [result] = await results_of(f"s3://{bucket}/{key}")
+    assert (result.error.code, words in result.error.message) == (code, True)
+
+
+async def test_an_odd_key_fails_only_itself(bucket, upload, moto, tmp_path, results_of):
+    upload(add_model(tmp_path / "zoo/m.onnx").parent.parent)
+    for key in ("zoo/logs//run.txt", "zoo/a/./b", "zoo/odd//n.onnx"):
+        boto3.client("s3", endpoint_url=moto).put_object(Bucket=bucket, Key=key, Body=b"?")
+    results = await results_of(f"s3://{bucket}/zoo")
+    assert [(result.name, result.error and result.error.code) for result in results] == [
+        ("m", None),
+        ("odd//n", "invalid-url"),
+    ]
+
+
+async def test_a_prefix_is_listed_whole(bucket, upload, tmp_path):
+    (add_model(tmp_path / "zoo/onnx/m.onnx").parent.parent / "config.json").write_text("{}")
+    upload(tmp_path)
+    folder = await anyio.to_thread.run_sync(Clients().listing, f"s3://{bucket}/zoo/", None)
+    assert (folder.source, folder.name) == (f"s3://{bucket}/zoo", "zoo")
+    assert [member.path for member in folder.files] == ["config.json", "onnx/m.onnx"]
+    assert (folder.files[0].size, folder.files[0].version) == (2, await folder.files[0].file.version())

@@ -1,0 +1,94 @@
+"""Objects in S3, Google Cloud Storage and Azure."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+import anyio
+
+from ingest.errors import IngestError
+from ingest.sources.entries import Entry
+from ingest.sources.folders import Selection
+from ingest.sources.naming import name_of_file, name_of_key
+from ingest.sources.remote.files import AllowUrl, Body, Member, RemoteFile, RemoteFolder, no_model, vet
+from ingest.storage.clouds import BucketClient, explained, list_objects
+from ingest.storage.places import BucketUrl
+
+if TYPE_CHECKING:
+    from obstore import GetOptions
+
+Connect: TypeAlias = Callable[[BucketUrl], BucketClient]
+
+_CHUNK_BYTES = 1 << 20
+
+
+class BucketFile(RemoteFile):
+    has_lasting_version = True
+
+    def __init__(self, client: BucketClient, place: BucketUrl, allow: AllowUrl | None) -> None:
+        self.url = str(place)
+        self._client, self._place, self._allow = client, place, allow
+
+    def beside(self, location: str) -> Self:
+        key = PurePosixPath(self._place.key).parent / location
+        return type(self)(self._client, self._place._replace(key=str(key)), self._allow)
+
+    @asynccontextmanager
+    async def open(self, offset: int) -> AsyncIterator[Body]:
+        vet(self.url, self._allow)
+        options: GetOptions = {"range": {"offset": offset}} if offset else {}
+        with explained(self.url):
+            result = await self._client.get_async(self._place.key, options=options)
+            size, version = result.meta["size"], result.meta["e_tag"]
+        yield Body(self._chunks(result.stream(_CHUNK_BYTES)), offset, size, version)
+
+    async def _chunks(self, stream: Any) -> AsyncIterator[bytes]:
+        with explained(self.url):
+            async for chunk in stream:
+                yield bytes(chunk)
+
+    async def version(self) -> str | None:
+        vet(self.url, self._allow)
+        with explained(self.url):
+            return (await self._client.head_async(self._place.key))["e_tag"]
+
+
+def _client_for(connect: Connect, place: BucketUrl, allow: AllowUrl | None) -> BucketClient:
+    anyio.from_thread.run_sync(vet, str(place), allow)  # before credentials are looked for
+    return connect(place._replace(key=""))
+
+
+def bucket_folder(connect: Connect, place: BucketUrl, allow: AllowUrl | None) -> RemoteFolder:
+    """This blocks, on a worker thread of an event loop, and so does reading `files`."""
+    client, folder = _client_for(connect, place, allow), place.key.rstrip("/")
+    prefix = place._replace(key=folder and f"{folder}/")
+    files = (
+        Member(key.removeprefix(prefix.key), BucketFile(client, place._replace(key=key), allow), size, e_tag)
+        for key, size, e_tag in list_objects(prefix)
+    )
+    source = str(prefix).rstrip("/")
+    return RemoteFolder(source, source.rpartition("/")[2], source, files)
+
+
+def bucket_entries(
+    connect: Connect, url: str, selection: Selection, allow: AllowUrl | None
+) -> Iterator[Entry]:
+    """This blocks, on a worker thread of an event loop."""
+    place, is_folder, has_model = BucketUrl.parse(url), False, False
+    try:
+        if not place.key.lower().endswith(".onnx"):
+            for path, file, size, _ in bucket_folder(connect, place, allow).files:
+                is_folder = True
+                if selection.wants(path):
+                    has_model = True
+                    yield Entry(file.url, name_of_key(path), file, size)
+        if not is_folder and place.key.rpartition("/")[2]:
+            file = BucketFile(_client_for(connect, place, allow), place, allow)
+            yield Entry(file.url, name_of_file(PurePosixPath(place.key)), file)
+        elif not has_model:
+            raise no_model(url)
+    except IngestError as error:
+        yield Entry(url, "", error)

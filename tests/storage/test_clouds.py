@@ -1,0 +1,161 @@
+"""Where requests go, and with what credentials. Clients for AWS itself are made, and never used."""
+
+import json
+import ssl
+import subprocess
+from pathlib import Path
+
+import httpx2
+import pytest
+
+from ingest import IngestError
+from ingest.storage.clouds import explained, obstore_for
+from ingest.storage.http import seconds_to_wait
+from ingest.storage.places import BucketUrl, registry_scheme
+from tests.support.clouds import no_cloud_settings  # noqa: F401
+from tests.support.web import serving
+
+KEYS = {"AWS_ACCESS_KEY_ID": "ENVKEY", "AWS_SECRET_ACCESS_KEY": "SECRET"}
+PROFILE_KEYS = "aws_access_key_id = TEAMKEY\naws_secret_access_key = SECRET\n"
+
+
+@pytest.fixture
+def site():
+    with serving() as running:
+        running.files["/b/k"] = b"content"
+        yield running
+
+
+@pytest.fixture
+def configure(monkeypatch, tmp_path, site):
+    def write(profile=None, **variables):
+        if profile is not None:
+            (tmp_path / "AWS_CONFIG_FILE").write_text(f"[profile team]\n{profile}".format(site.url))
+            monkeypatch.setenv("AWS_PROFILE", "team")
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value.format(site.url))
+
+    return write
+
+
+def fetch(scheme="s3"):
+    with explained("it"):
+        return bytes(obstore_for(BucketUrl(scheme, "b")).get("k").bytes())
+
+
+@pytest.mark.parametrize(
+    ("profile", "variables", "key", "region"),
+    [
+        (None, {**KEYS, "AWS_ENDPOINT_URL": "{}/", "AWS_DEFAULT_REGION": "r-1"}, "ENVKEY", "r-1"),
+        (f"{PROFILE_KEYS}endpoint_url = {{}}", {}, "TEAMKEY", "us-east-1"),
+        (f"{PROFILE_KEYS}endpoint_url = {{}}\nregion = r-2", KEYS, "ENVKEY", "r-2"),
+        ("region = r-2", {**KEYS, "AWS_REGION": "r-3", "AWS_ENDPOINT_URL": "{}"}, "ENVKEY", "r-3"),
+        ("endpoint_url = http://127.0.0.1:1", {**KEYS, "AWS_ENDPOINT_URL_S3": "{}"}, "ENVKEY", "us-east-1"),
+        ("services = own\n[services own]\ns3 =\n  endpoint_url = {}", KEYS, "ENVKEY", "us-east-1"),
+    ],
+)
+def test_variables_win_over_the_profile(configure, site, profile, variables, key, region):
+    configure(profile, **variables)
+    connected = obstore_for(BucketUrl("s3", "b"))
+    assert connected.config["endpoint"] == site.url
+    assert bytes(connected.get("k").bytes()) == b"content"
+    scope = site.requests[0].headers["authorization"].partition("Credential=")[2].split("/")
+    assert (scope[0], scope[2]) == (key, region)
+
+
+@pytest.mark.parametrize(
+    ("profile", "endpoint"),
+    [
+        ("region = eu-west-1", "https://s3.eu-west-1.amazonaws.com"),
+        ("region = cn-north-1", "https://s3.cn-north-1.amazonaws.com.cn"),
+        ("region = us-east-2\nuse_fips_endpoint = true", "https://s3-fips.us-east-2.amazonaws.com"),
+        (
+            "endpoint_url = https://store.example\ns3 =\n  addressing_style = virtual",
+            "https://b.store.example",
+        ),
+    ],
+)
+def test_the_endpoint_is_that_of_the_aws_tools(configure, profile, endpoint):
+    configure(profile, **KEYS)
+    assert obstore_for(BucketUrl("s3", "b")).config["endpoint"] == endpoint
+
+
+@pytest.mark.parametrize("spelling", ["true", "True", "1"])
+def test_a_public_bucket_needs_no_credentials(configure, site, spelling):
+    configure("endpoint_url = {}", AWS_SKIP_SIGNATURE=spelling)
+    assert (fetch(), "authorization" in site.requests[0].headers) == (b"content", False)
+
+
+@pytest.mark.parametrize(
+    ("profile", "variables", "words"),
+    [
+        (None, {}, "no credentials"),
+        (None, {"AWS_PROFILE": "absent"}, "absent"),
+        (
+            "sso_session = s\nsso_account_id = 1\nsso_role_name = r\n"
+            "[sso-session s]\nsso_region = us-east-1\nsso_start_url = {}",
+            {},
+            "aws sso login",
+        ),
+    ],
+)
+def test_missing_credentials_are_named(configure, site, profile, variables, words):
+    configure(profile, AWS_ENDPOINT_URL="{}", **variables)
+    with pytest.raises(IngestError, match=words) as caught:
+        fetch()
+    assert (caught.value.code, site.requests) == ("access-denied", [])
+
+
+def test_a_private_authority_is_trusted_by_its_bundle(configure, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=store"
+    names = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    subprocess.run(
+        [*f"{request} {names}".split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
+    )
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    with serving(context) as site:
+        site.files["/b/k"] = b"content"
+        configure(**KEYS, AWS_ENDPOINT_URL=site.url)
+        with pytest.raises(IngestError, match="AWS_CA_BUNDLE"):
+            fetch()
+        configure(AWS_CA_BUNDLE=str(certificate))
+        assert fetch() == b"content"
+
+
+def test_a_proxy_that_wants_a_login_is_named(configure, site):
+    site.script["127.0.0.1:1"] = [lambda handler: handler.wfile.write(b"HTTP/1.1 407 Log in\r\n\r\n")]
+    configure(**KEYS, AWS_ENDPOINT_URL="https://127.0.0.1:1", HTTPS_PROXY="{}")
+    with pytest.raises(IngestError, match="proxy wants a login"):
+        fetch()
+
+
+def test_google_and_azure_take_their_tools_variables(configure, site):
+    azure = "AccountName=team;AccountKey=a2V5;BlobEndpoint={}"
+    configure(STORAGE_EMULATOR_HOST="{}", AZURE_STORAGE_CONNECTION_STRING=azure)
+    headers = {"ETag": '"1"', "Last-Modified": "Sun, 06 Nov 1994 08:49:37 GMT"}
+    site.script["/b/k"] = [lambda handler: handler.answer(200, headers, b"content")] * 2
+    assert [fetch("gs"), fetch("az")] == [b"content"] * 2
+    assert site.requests[1].headers["authorization"].startswith("SharedKey team:")
+
+
+@pytest.mark.parametrize("place", ["ftp://host/r", "file:///r", "hf://org/repo", Path("s3://bucket/r")])
+def test_no_registry_is_at_another_scheme(place):
+    with pytest.raises(IngestError) as caught:
+        registry_scheme(place)
+    assert caught.value.code == "invalid-url"
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"Retry-After": "7"}, 7),
+        ({"Retry-After": "Sun, 06 Nov 1994 08:50:07 GMT", "Date": "Sun, 06 Nov 1994 08:49:37 GMT"}, 30),
+        ({"Retry-After": "Sun, 06 Nov 1994 08:50:07 GMT"}, 0),
+        ({"Retry-After": "soon", "RateLimit": '"api";r=0;t=55'}, 56),
+        ({"RateLimit": '"api";r=10;t=55'}, 0),
+    ],
+    ids=json.dumps,
+)
+def test_a_server_says_how_long_to_wait(headers, seconds):
+    assert seconds_to_wait(httpx2.Headers(headers)) == seconds
