@@ -18,9 +18,11 @@ from ingest.ir.data import INLINE_BYTES
 from ingest.options import Limits
 from ingest.wire.framing import (
     DELIMITED,
+    END_GROUP,
     FIXED32,
     FIXED64,
     MOST_VARINT_BYTES,
+    START_GROUP,
     VARINT,
     field_header,
     read_varint,
@@ -32,6 +34,9 @@ _T = TypeVar("_T")
 Reading: TypeAlias = Generator[tuple[int, int], bytes, _T]
 """Yields an offset and a length, and is sent those bytes: fewer only at the end of the file."""
 
+Span: TypeAlias = tuple[int, int]
+"""Where the body of a field starts and ends."""
+
 UNKNOWN_SIZE = 1 << 62
 RAW_DATA, STRING_DATA = 9, 6
 TYPED_DATA = {4: FIXED32, 5: VARINT, 7: VARINT, 10: FIXED64, 11: VARINT}
@@ -41,6 +46,7 @@ _BLOCK = 1 << 16
 _HEADER = 2 * MOST_VARINT_BYTES
 _PIECE_COST = 64  # what a piece counts toward the limit on the graph's size
 _EXTERNAL_KEY = b"location"  # any section that holds an external tensor has this in it
+_GRAPH_SIZE = "the size of the graph without its weights"
 _NAME, _EXTERNAL_DATA = 8, 13
 _INITIALIZER_TAG = 5 << 3 | DELIMITED
 _NUMBERS = {VARINT: rb"[\x80-\xff]{0,9}[\x00-\x7f]", FIXED32: b".{4}", FIXED64: b".{8}"}
@@ -55,6 +61,14 @@ _CHILDREN = {
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
     "sparse": {1: "tensor", 2: "tensor"},
 }
+# Those that hold one tensor. If such a field occurs several times, protobuf merges the occurrences.
+_MERGED = {"attribute": (5, 22), "sparse": (1, 2)}
+# For each kind of message, the one-byte tags of the sections that may be passed unseen if they are small.
+_PASSABLE = {
+    kind: {number << 3 | DELIMITED for number in range(1, 16) if number not in _MERGED.get(kind, ())}
+    for kind in _CHILDREN
+}
+_FIXED_LENGTHS = {FIXED32: 4, FIXED64: 8, START_GROUP: 0, END_GROUP: 0}
 
 
 class Piece(msgspec.Struct, frozen=True, gc=False):
@@ -94,7 +108,7 @@ class Scanner:
     def scan(self) -> Reading[Outline]:
         yield from self._load(0, _HEADER)
         refuse_other_formats(self._buffer)
-        return Outline((yield from self._message("model", 0, self._size, 0)), self.payloads)
+        return Outline((yield from self._message("model", [(0, self._size)], 0)), self.payloads)
 
     def _load(self, offset: int, length: int) -> Reading[None]:
         """Have the buffer hold these bytes, as far as the file does."""
@@ -118,11 +132,14 @@ class Scanner:
 
     def _keep(self, count: int) -> None:
         self._kept += count
-        self._limits.check("graph_bytes", self._kept, "the size of the graph without its weights")
+        self._limits.check("graph_bytes", self._kept, _GRAPH_SIZE)
 
     def _overrun(self, position: int, end: int) -> IngestError:
         if end == self._size:
-            return IngestError(Code.TRUNCATED, f"the file is cut off inside the field at byte {position}")
+            where = f"inside the field that starts at byte {position}"
+            if end != UNKNOWN_SIZE:
+                where = f"after {end:,} bytes"
+            return IngestError(Code.TRUNCATED, f"the file is cut off {where}: copy or download it again")
         return IngestError(Code.MALFORMED, f"the field at byte {position} is longer than its section")
 
     def _field(self, position: int, end: int) -> tuple[int, int, int, int]:
@@ -134,9 +151,9 @@ class Scanner:
                 length, body = read_varint(self._buffer, body)
             elif wire == VARINT:
                 length = read_varint(self._buffer, body)[1] - body
-            elif wire in (FIXED32, FIXED64):
-                length = 4 if wire == FIXED32 else 8
-            if wire not in (DELIMITED, VARINT, FIXED32, FIXED64) or not 8 <= tag < 1 << 32:
+            else:
+                length = _FIXED_LENGTHS.get(wire, -1)
+            if length < 0 or not 8 <= tag < 1 << 32:
                 raise ValueError("no field starts there")
         except IndexError:
             raise self._overrun(position, self._size) from None
@@ -146,11 +163,24 @@ class Scanner:
             raise self._overrun(position, end)
         return tag >> 3, wire, self._base + body, stop
 
-    def _skip_small(self, position: int, end: int, in_graph: bool) -> int:
+    def _group_end(self, position: int, end: int) -> Reading[int]:
+        """Where the group that starts at `position` ends. ONNX has none, but a writer may add its own."""
+        start, depth = position, 0
+        while depth > 0 or position == start:
+            self._limits.check("graph_bytes", self._kept + position - start, _GRAPH_SIZE)
+            yield from self._load(position, _HEADER)
+            _, wire, _, position = self._field(position, end)
+            depth += (wire == START_GROUP) - (wire == END_GROUP)
+        if depth:
+            raise IngestError(Code.MALFORMED, f"invalid protobuf at byte {start}: no field starts there")
+        return position
+
+    def _skip_small(self, position: int, end: int, kind: str) -> int:
         """Pass the buffered small sections from `position` on, which is where nearly all nodes go by."""
         buffer, here = self._buffer, position - self._base
         limit = min(self._next_marker(position), end) - self._base
-        while here + 3 < limit and (tag := buffer[here]) & 0x87 == DELIMITED and tag > 7:
+        passable, in_graph = _PASSABLE[kind], kind == "graph"
+        while here + 3 < limit and (tag := buffer[here]) in passable:
             length = buffer[here + 1]
             if length < 0x80:
                 stop = here + 2 + length
@@ -165,32 +195,48 @@ class Scanner:
             here = stop
         return self._base + here
 
-    def _message(self, kind: str, position: int, end: int, depth: int) -> Reading[bytes]:
+    def _message(self, kind: str, spans: list[Span], depth: int) -> Reading[bytes]:
+        if kind == "tensor":
+            return (yield from self._tensor(spans))
         if kind == "graph":
             self._limits.check("depth", depth, "the nesting of subgraphs")
             depth += 1
-        children = _CHILDREN[kind]
         kept = bytearray()  # a list of tiny fields would take sixty times their size
+        merged: dict[int, list[Span]] = {number: [] for number in _MERGED.get(kind, ())}
+        for start, end in spans:
+            yield from self._fields(kind, start, end, depth, kept, merged)
+        for number, occurrences in merged.items():
+            if occurrences:
+                inner = yield from self._message(_CHILDREN[kind][number], occurrences, depth)
+                kept += field_header(number, len(inner)) + inner
+        return bytes(kept)
+
+    def _fields(
+        self, kind: str, position: int, end: int, depth: int, kept: bytearray, merged: dict[int, list[Span]]
+    ) -> Reading[None]:
+        """Add each field of a message to `kept` without its payloads, or to `merged` to be read later."""
+        children = _CHILDREN[kind]
         while position < end:
             yield from self._load(position, _HEADER)
             if end == UNKNOWN_SIZE and position == self._base + len(self._buffer):
                 break
-            if (stop := self._skip_small(position, end, kind == "graph")) == position:
+            if (stop := self._skip_small(position, end, kind)) == position:
                 number, wire, body, stop = self._field(position, end)
+                if wire == DELIMITED and number in merged:
+                    merged[number].append((body, position := stop))
+                    self._keep(_PIECE_COST)
+                    continue
                 if wire == DELIMITED and number in children and (yield from self._is_heavy(body, stop)):
-                    if (child := children[number]) == "tensor":
-                        inner = yield from self._tensor(body, stop)
-                    else:
-                        inner = yield from self._message(child, body, stop, depth)
+                    inner = yield from self._message(children[number], [(body, position := stop)], depth)
                     kept += field_header(number, len(inner))
                     kept += inner
-                    position = stop
                     continue
-                if wire != DELIMITED:  # a list has a field for each entry, and tree ensembles have millions
+                if wire in (START_GROUP, END_GROUP):
+                    stop = yield from self._group_end(position, end)
+                elif wire != DELIMITED:  # a list has a field for each entry, and tree ensembles have millions
                     stop = max(stop, self._numbers_end(position, end))
             kept += yield from self._take(position, stop)
             position = stop
-        return bytes(kept)
 
     def _is_heavy(self, start: int, end: int) -> Reading[bool]:
         if end - start > INLINE_BYTES:
@@ -202,34 +248,39 @@ class Scanner:
         """Whether the tensor in this part of the buffer is surely small, as the common 256 floats are."""
         position, end = self._base + start, self._base + stop
         while INLINE_BYTES < end - position <= 2 * INLINE_BYTES:
-            number, _, body, stop = self._field(position, end)
+            number, wire, body, stop = self._field(position, end)
             if number == RAW_DATA and stop == end:
                 return end - body <= INLINE_BYTES
-            if number in (RAW_DATA, STRING_DATA) or number in TYPED_DATA:
+            if number in (RAW_DATA, STRING_DATA) or number in TYPED_DATA or wire == START_GROUP:
                 return False
             position = stop
         return False
 
-    def _tensor(self, start: int, end: int) -> Reading[bytes]:
+    def _tensor(self, spans: list[Span]) -> Reading[bytes]:
         header, pieces, name, external = bytearray(), [], b"", False
-        position = start
-        while position < end:
-            yield from self._load(position, _HEADER)
-            number, wire, body, stop = self._field(position, end)
-            if wire == DELIMITED and (number == RAW_DATA or number in TYPED_DATA):
-                pieces.append(Piece(number, body, stop - body, packed=True))
-                self._keep(_PIECE_COST)
-            elif wire == (DELIMITED if number == STRING_DATA else TYPED_DATA.get(number)):
-                stop = max(stop, self._run_end(number, wire, position, end))
-                pieces.append(Piece(number, position, stop - position, packed=False))
-                self._keep(_PIECE_COST)
-            else:
-                header += (field := (yield from self._take(position, stop)))
-                name = field if (number, wire) == (_NAME, DELIMITED) else name
-                external |= number == _EXTERNAL_DATA
-            position = stop
+        for position, end in spans:
+            while position < end:
+                yield from self._load(position, _HEADER)
+                number, wire, body, stop = self._field(position, end)
+                if wire == DELIMITED and (number == RAW_DATA or number in TYPED_DATA):
+                    pieces.append(Piece(number, body, stop - body, packed=True))
+                    self._keep(_PIECE_COST)
+                elif wire == (DELIMITED if number == STRING_DATA else TYPED_DATA.get(number)):
+                    stop = max(stop, self._run_end(number, wire, position, end))
+                    pieces.append(Piece(number, position, stop - position, packed=False))
+                    self._keep(_PIECE_COST)
+                else:
+                    if wire in (START_GROUP, END_GROUP):
+                        stop = yield from self._group_end(position, end)
+                    header += (field := (yield from self._take(position, stop)))
+                    name = field if (number, wire) == (_NAME, DELIMITED) else name
+                    external |= number == _EXTERNAL_DATA
+                position = stop
         if not external and sum(piece.length for piece in pieces) <= INLINE_BYTES:
-            return (yield from self._take(start, end))
+            whole = bytearray()
+            for span in spans:
+                whole += yield from self._take(*span)
+            return bytes(whole)
         self.payloads.append(Payload(bytes(header), pieces))
         return name + _reference(len(self.payloads) - 1)
 

@@ -19,8 +19,8 @@ _OTHER_FORMATS = {
     rb"\x89HDF": "an HDF5 file, as Keras models are",
     rb"\x1f\x8b": "a gzip archive: unpack it first",
     rb"GGUF": "a GGUF file",
-    rb"(?s).{4}ORTM": "in onnxruntime's own format",
-    rb"(?s).{4}\x00{4}\{\"": "a safetensors file",
+    rb"(?s)..\x00\x00ORTM": "in onnxruntime's own format",
+    rb"(?s)(?!\x08.\x12).{4}\x00{4}\{\"": "a safetensors file",
     rb"[\t\n\r -~]+\Z": "plain text",
 }
 
@@ -34,7 +34,7 @@ def refuse_other_formats(start: bytes) -> None:
     for pattern, what in _OTHER_FORMATS.items():
         if re.match(pattern, start):
             raise IngestError(Code.NOT_ONNX, f"the file is no ONNX model: it is {what}")
-    if start[0] < 8 or start[0] & 7 not in (0, 1, 2, 5):
+    if start[0] < 8 or start[0] & 7 not in (0, 1, 2, 3, 5):
         raise IngestError(Code.NOT_ONNX, "the file is no ONNX model: it does not start as protobuf does")
 
 

@@ -67,8 +67,6 @@ class ValueReader:
     def tensor(self, proto: TensorProto) -> TensorData:
         if not proto.external_data or proto.external_data[0].key != "location":
             return small_tensor(proto, self._limits)
-        if len(proto.external_data) > 1 or proto.dims or proto.data_type or proto.raw_data:
-            raise IngestError(Code.UNSUPPORTED, f"tensor {text(proto.name)!r} is given in several parts")
         return self._payloads[int(proto.external_data[0].value)]
 
     def sparse(self, proto: SparseTensorProto) -> SparseData:

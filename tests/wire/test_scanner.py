@@ -4,6 +4,7 @@ import io
 import mmap
 import os
 import pickle
+import random
 import tracemalloc
 
 import numpy as np
@@ -17,9 +18,9 @@ from ingest.wire.model import read_model, scan
 from ingest.wire.scanner import Scanner
 from ingest.wire.sources import BytesSource, FileSource
 from ingest.wire.stream import spool
-from tests.support.encodings import field
+from tests.support.encodings import field, group, model_around, respelled
 from tests.support.judge import assert_faithful
-from tests.support.models import model, refusal
+from tests.support.models import exported, model, parse, refusal
 from tests.support.registries import add, refused
 
 WEIGHT = np.arange(100_000, dtype=np.float32)
@@ -73,6 +74,59 @@ def test_fields_come_in_any_order_and_a_graph_in_parts():
     assert np.array_equal(graph.nodes[0].inputs[1].numpy(), WEIGHT)
 
 
+def with_a_sparse_constant():
+    proto = weights_everywhere(WEIGHT[:600])
+    parts = (numpy_helper.from_array(part) for part in (WEIGHT[:400], np.arange(400)))
+    sparse = helper.make_sparse_tensor(*parts, [600])
+    proto.graph.node.insert(0, helper.make_node("Constant", [], ["thin"], sparse_value=sparse))
+    proto.graph.node[-1].input.append("thin")
+    return proto
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_spelling_that_protobuf_takes_gives_the_same_model(seed):
+    proto = with_a_sparse_constant()
+    content = b"".join(respelled(proto, random.Random(seed)))
+    by_protobuf = onnx.load_from_string(content)
+    by_protobuf.DiscardUnknownFields()
+    assert by_protobuf == proto
+    assert exported(ingest.parse(content)) == exported(parse(proto))
+
+
+@pytest.mark.parametrize("encoding", ["raw_data", "float_data"])
+def test_a_tensor_whose_data_comes_twice(tmp_path, encoding):
+    """Of raw data the last counts, and typed data adds up."""
+    halves = [half.tobytes() if encoding == "raw_data" else half for half in WEIGHT.reshape(2, -1)]
+    expected = WEIGHT[50_000:] if encoding == "raw_data" else WEIGHT
+    parts = [onnx.TensorProto(**{encoding: half}) for half in halves]
+    parts[0].MergeFrom(onnx.TensorProto(dims=expected.shape, data_type=1))
+    value = onnx.AttributeProto(name="value", type=4).SerializeToString()
+    value += b"".join(field(5, part.SerializeToString()) for part in parts)
+    node = helper.make_node("Constant", [], ["y"]).SerializeToString() + field(5, value)
+    content = model("g () => (y) {}").SerializeToString() + field(7, field(1, node))
+    (path := tmp_path / "m.onnx").write_bytes(content)
+    add(registry := ingest.Registry(tmp_path / "registry"), path)
+    assert np.array_equal(registry.open("m").graph.outputs[0].numpy(), expected)
+    registry.open("m").export(tmp_path / "back.onnx", original=True)
+    assert (tmp_path / "back.onnx").read_bytes() == content
+
+
+@pytest.mark.parametrize("producer", ["ORTModule", '\0\0\0\0{"'])
+def test_a_producer_that_looks_like_another_format(producer):
+    proto = model("g (float[2] x) => (y) { y = Neg(x) }")
+    proto.producer_name = producer
+    assert parse(proto).info.producer_name == producer
+
+
+@pytest.mark.parametrize(
+    ("tail", "code"),
+    [(group(30, b"")[:2], "truncated"), (group(30, b"")[2:], "malformed"), (b"\x7b\x74", "malformed")],
+    ids=["open", "stray end", "another's end"],
+)
+def test_a_broken_group_is_refused(tail, code):
+    assert refusal(model_around(numpy_helper.from_array(WEIGHT, "w").SerializeToString()) + tail).code == code
+
+
 @pytest.mark.parametrize(
     ("content", "code", "word"),
     [
@@ -90,6 +144,8 @@ def test_fields_come_in_any_order_and_a_graph_in_parts():
         (b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19.", "not-onnx", "pickle"),
         (pickle.dumps({"weight": [1.0]}), "not-onnx", "pickle"),
         (b"\x89HDF\r\n\x1a\n" + bytes(100), "not-onnx", "HDF5"),
+        (b"\x14\x00\x00\x00ORTM" + bytes(100), "not-onnx", "onnxruntime"),
+        (b'\x08\x01\x00\x00\x00\x00\x00\x00{"a":', "not-onnx", "safetensors"),
         (bytes(5000), "not-onnx", "protobuf"),
         (b"\x08\x08", "truncated", "no graph"),
         (b"\x08\x08\x3a\x03\x0a\x05\x00\x42\x00", "malformed", "protobuf"),
