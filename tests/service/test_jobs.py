@@ -108,3 +108,12 @@ def test_the_watched_folder_shows_as_jobs(tmp_path):
         assert outcomes() == {"in/there": "published", "in/new/later": "published", "in/bad": "failed"}
         served.process.terminate()
         assert served.process.wait(PATIENCE) == 0
+
+
+def test_the_answer_to_an_upload_can_follow_its_job(served):
+    with served.stream(
+        "PUT", "/v1/models/awaited?wait=true", content=layers(9).SerializeToString()
+    ) as answer:
+        *_, last = events_of(answer)
+    assert (answer.status_code, last["status"], last["new_bytes"] > 0) == (202, "published", True)
+    assert served.get(answer.headers["Location"]).json() == last

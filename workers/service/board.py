@@ -29,6 +29,7 @@ def ended(job: Job, result: events.Result | None) -> Job:
     job = msgspec.structs.replace(job, status="cancelled", phase=None, finished=datetime.now(UTC))
     if result is not None:
         job.status, job.version, job.digest = result.status, result.version, result.digest
+        job.new_bytes, job.saved_bytes = result.new_bytes, result.saved_bytes
         job.warnings, job.error = result.warnings, Problem.of(result.error) if result.error else None
     return job
 
@@ -124,10 +125,13 @@ class Board:
         self._changed.set()
         self._changed = anyio.Event()
 
-    async def follow(self, only: str | None = None) -> AsyncIterator[Job]:
+    async def follow(
+        self, only: str | None = None, repeat_seconds: float | None = None
+    ) -> AsyncIterator[Job]:
         """All jobs, and then those that change; or one until it ends.
 
-        A slow reader skips states, so nothing piles up for it.
+        A slow reader skips states, so nothing piles up for it. After `repeat_seconds` with no news,
+        the last state is given again.
         """
         seen = 0
         while not self._is_closing:
@@ -141,4 +145,7 @@ class Board:
             if is_over:
                 return
             await anyio.sleep(_PACE_SECONDS)
-            await changed.wait()
+            with anyio.move_on_after(repeat_seconds) as silence:
+                await changed.wait()
+            if silence.cancelled_caught:
+                seen = 0

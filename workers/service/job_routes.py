@@ -1,11 +1,12 @@
 """The routes that start, follow and cancel jobs."""
 
 from collections.abc import AsyncIterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import anyio
 import msgspec
 from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi.responses import StreamingResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from ingest.errors import Code, IngestError
@@ -24,6 +25,9 @@ _BINARY = {"type": "string", "format": "binary"}
 _FORM = {"type": "object", "properties": {"files": {"type": "array", "items": _BINARY}}}
 _BODIES = {BYTES: _BINARY, TAR: _BINARY, uploads.GZIP: _BINARY, uploads.MULTIPART: _FORM}
 _UPLOAD = {"required": True, "content": {kind: {"schema": schema} for kind, schema in _BODIES.items()}}
+_EVENTS = "text/event-stream"
+_REPEAT_SECONDS = 15  # a proxy ends a silent connection
+_Wait = Annotated[bool, Query(description="Answer with the job's events, until it has ended.")]
 
 
 def _check_addressable(name: str) -> None:
@@ -36,16 +40,28 @@ def _check_addressable(name: str) -> None:
         )
 
 
-def _accepted(job: Job, request: Request) -> Response:
-    return reply(job, 202, {"Location": f"{request.scope.get('root_path', '')}/v1/jobs/{job.id}"})
+def _accepted(job: Job, request: Request, parts: Running, wait: bool) -> Response:
+    headers = {"Location": f"{request.scope.get('root_path', '')}/v1/jobs/{job.id}"}
+    if not wait:
+        return reply(job, 202, headers)
+    states = parts.board.follow(job.id, repeat_seconds=_REPEAT_SECONDS)
+    events = (b"data: %s\n\n" % msgspec.json.encode(state) async for state in states)
+    return StreamingResponse(events, 202, {**headers, "X-Accel-Buffering": "no"}, _EVENTS)
 
 
-@router.put(VERSION, **gives(Job, 202), openapi_extra={"requestBody": _UPLOAD})
+def _gives_job(**more: Any) -> dict[str, Any]:
+    described = gives(Job, 202, **more)
+    described["responses"][202]["content"][_EVENTS] = {}
+    return described
+
+
+@router.put(VERSION, **_gives_job(), openapi_extra={"requestBody": _UPLOAD})
 async def upload_model(
     ref: str,
     request: Request,
     parts: Running,
     file: Annotated[str | None, Query(description="The model's file, among several.")] = None,
+    wait: _Wait = False,
 ) -> Response:
     """Upload a model under the name `ref`: one file, or with its data files a tar or a form."""
     _check_addressable(ref)
@@ -69,18 +85,17 @@ async def upload_model(
             uploads.check_size(size := size + len(chunk), settings.upload_bytes)
         return b"".join(chunks)
 
-    return _accepted(
-        await parts.jobs.upload(ref, pull, request.headers.get("content-type", ""), file), request
-    )
+    job = await parts.jobs.upload(ref, pull, request.headers.get("content-type", ""), file)
+    return _accepted(job, request, parts, wait)
 
 
-@router.post("/v1/jobs", **gives(Job, 202, takes=JobRequest))
-async def create_job(request: Request, parts: Running) -> Response:
+@router.post("/v1/jobs", **_gives_job(takes=JobRequest))
+async def create_job(request: Request, parts: Running, wait: _Wait = False) -> Response:
     """Ingest a file on the server, or a URL, where the configuration allows it."""
     wish = await json_body(request, JobRequest)
     if wish.name is not None:
         _check_addressable(wish.name)
-    return _accepted(await parts.jobs.submit(wish.source, wish.name), request)
+    return _accepted(await parts.jobs.submit(wish.source, wish.name), request, parts, wait)
 
 
 @router.get("/v1/jobs", **gives(JobPage))

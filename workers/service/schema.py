@@ -56,6 +56,8 @@ class Job(Struct, kw_only=True):
     total_bytes: int | None = None
     version: int | None = None
     digest: str | None = None
+    new_bytes: int = 0
+    saved_bytes: int = 0
     warnings: list[ModelWarning] = []
     error: Problem | None = None
     created: datetime
