@@ -83,6 +83,7 @@ class Lowering:
             if output is not OMITTED:
                 final = builder.copy(result, "") if result.producer is None or result in aliases else result
                 final.type, final.is_output, aliases[final] = output.type, output.is_output, output
+                final.proven = output.proven
         used = [value for step in builder.nodes for value in step.inputs] + ([] if results else draft.inputs)
         constants = [value for value in dict.fromkeys(used) if value.is_constant and value not in aliases]
         if results and builder.nodes:

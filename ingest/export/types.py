@@ -1,7 +1,12 @@
 """Types as ONNX declares them."""
 
+from itertools import repeat
+
 from ingest.ir import (
+    Dim,
     DType,
+    Expr,
+    Graph,
     MapType,
     OpaqueType,
     OptionalType,
@@ -9,18 +14,48 @@ from ingest.ir import (
     SparseTensorType,
     TensorType,
     Type,
+    Value,
     dims,
 )
-from ingest.ir.expr import render
+from ingest.ir.expr import is_plain_name, render
+from ingest.phases.input_dims import read_expression
 from ingest.wire.proto import TypeProto
+
+_MEASURING = ("Shape", "Size")
+_CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
 
 
 class TypeWriter:
-    def __init__(self, bracket_names: bool) -> None:
-        self._bracket_names = bracket_names
+    def __init__(self, main: Graph) -> None:
+        self._spellings = _input_spellings(main)
+        self._bracket_names = not all(map(is_plain_name, self._spellings.values()))
+        self._measures_unproven = False
+        self._interfaces: set[Value] = set()
+        for node in main.walk():
+            self._measures_unproven |= node.op.op_type in _MEASURING and node.input(0).proven is not None
+            for body in node.op.subgraphs() if node.op.op_type not in _CONTROL_FLOW else ():
+                self._interfaces.update(body.inputs, body.outputs)  # BeamSearch reads its sizes there
         self._written: dict[Type | None, TypeProto | None] = {}
         self.dtypes: set[DType] = set()
         """The element types seen so far."""
+
+    def declaration(self, value: Value) -> TypeProto | None:
+        """The type to declare for `value`.
+
+        A runtime's optimiser makes a constant of a Shape whose input is declared with static sizes. Where
+        that could happen, no static size is declared that rests on the source's word alone.
+        """
+        kind, proven = value.type, value.proven
+        if kind is None or proven is None or not self._measures_unproven or value in self._interfaces:
+            return self.proto(kind)
+        known = [*proven.dims()]
+        sizes = iter(known) if len(known) == len([*kind.dims()]) else repeat(dims.symbol("?"))
+
+        def safe(dim: Dim) -> Dim:
+            size = next(sizes)
+            return size if isinstance(dim, int) else dim
+
+        return self.proto(kind.map_dims(safe))
 
     def proto(self, kind: Type | None) -> TypeProto | None:
         """None if too little is known: ONNX has no way to say a shape without a dtype."""
@@ -58,4 +93,16 @@ class TypeWriter:
             if isinstance(dim, int):
                 entry.dim_value = dim
             elif dim is not dims.symbol("?") and (dims.is_resolved(dim) or not varies):
-                entry.dim_param = render(dim, bracket_names=self._bracket_names)
+                entry.dim_param = self._spellings.get(dim) or render(dim, bracket_names=self._bracket_names)
+
+
+def _input_spellings(main: Graph) -> dict[Expr, str]:
+    """The name of each dim of the inputs. An expression keeps the source's spelling."""
+    written = {dim for value in main.inputs if value.proven for dim in value.proven.dims()}
+    stated = [dim for value in main.inputs if value.type for dim in value.type.dims()]
+    spellings = {dim: render(dim) for dim in stated if isinstance(dim, Expr)}
+    names = set(spellings.values())
+    for name in sorted(dim.args[0] for dim in written if isinstance(dim, Expr)):
+        if (meaning := read_expression(name, names)) in spellings and meaning.size > 1:
+            spellings[meaning] = name
+    return spellings

@@ -11,7 +11,6 @@ from ingest.export.types import TypeWriter
 from ingest.export.versions import LOWEST_OPSET, NodeForm, lowest_ir_version, lowest_opsets
 from ingest.ir import OMITTED, Attribute, DType, Expr, Graph, Node, SparseData, TensorData, Value
 from ingest.ir.data import INLINE_BYTES, decode_strings, to_bytes
-from ingest.ir.expr import is_plain_name
 from ingest.ir.names import Names
 from ingest.wire.proto import (
     AttributeProto,
@@ -65,7 +64,7 @@ class _Writer:
     def __init__(self, main: Graph, opsets: Mapping[str, int], locate: Locator) -> None:
         sizes = (dim for value in main.inputs if value.type for dim in value.type.dims())
         symbols = frozenset(name for dim in sizes if isinstance(dim, Expr) for _, name in dim.leaves)
-        self.types = TypeWriter(bracket_names=not all(map(is_plain_name, symbols)))
+        self.types = TypeWriter(main)
         self.forms: set[NodeForm] = set()
         self._locate = locate
         self._lowering = Lowering(opsets, symbols)
@@ -97,7 +96,7 @@ class _Writer:
         return self._names[value]
 
     def _value_info(self, value: Value) -> bytes:
-        return ValueInfoProto(name=self._name(value), type=self.types.proto(value.type)).SerializeToString()
+        return ValueInfoProto(name=self._name(value), type=self.types.declaration(value)).SerializeToString()
 
     def _initializer(self, rope: Rope, value: Value) -> None:
         if (data := value.data or value.default) is not None:

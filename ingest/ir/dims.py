@@ -33,6 +33,7 @@ __all__ = [
     "evaluate",
     "is_provisional",
     "is_resolved",
+    "is_zero_with",
     "largest_coefficient",
     "less",
     "maximum",
@@ -95,6 +96,11 @@ def at_most(a: Dim, b: Dim) -> bool:
 def differ(a: Dim, b: Dim) -> bool:
     """Whether `a != b` is proven."""
     return at_most(a + 1, b) or at_most(b + 1, a)
+
+
+def is_zero_with(dim: Dim, other: Dim) -> bool:
+    """Whether the size `dim` is proven to be 0 wherever `other` is."""
+    return (other != 0 and exact_quotient(dim, other) is not None) or at_most(dim, other)
 
 
 def less(a: Dim, b: Dim) -> Dim:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ingest.ir import Dim, DType, Value, dims
+from ingest.ir import Dim, DType, Expr, Value, dims
 from ingest.ir.dtypes import Array
 from ingest.ops import legacy
 from ingest.ops.base import Draft, NotKnown, Op, Param, SameDtype, Tensor
@@ -78,7 +78,17 @@ class Reshape(_View):
         if entry is None or isinstance(entry, int):
             require(entry is None or entry >= -1, f"the target shape has a dim of {entry}")
             return entry
-        return None if entry.high < 0 else entry
+        return None if entry.high < 0 or not self._is_literal(entry, axis, x) else entry
+
+    def _is_literal(self, entry: Expr, axis: int, x: Tensor) -> bool:
+        """Whether a computed entry is the size that results. Data may make it a -1, or a 0 that copies."""
+        if dims.is_resolved(entry) or dims.at_most(1, entry):
+            return True
+        if not dims.at_most(0, entry) and entry not in (x.dims or ()):
+            return False
+        if self.allowzero or x.dims is None:
+            return self.allowzero
+        return axis >= x.rank or dims.is_zero_with(x.dims[axis], entry)
 
     @staticmethod
     def _check_count(x: Tensor, target: list[Dim | None], known: list[Dim]) -> None:

@@ -9,7 +9,7 @@ from itertools import count
 from numpy.typing import ArrayLike
 
 from ingest.errors import Code, ModelWarning
-from ingest.ir import OMITTED, Dim, DType, Graph, MemoryData, Node, TensorData, Type, Value, dims
+from ingest.ir import OMITTED, Dim, DType, Expr, Graph, MemoryData, Node, TensorData, Type, Value, dims
 from ingest.ir.expr import intern
 from ingest.ir.names import Names
 from ingest.ops.base import InvalidNode, Op
@@ -123,16 +123,16 @@ class Builder:
     def settle(self, kind: Type | None, renamed: dict[Dim, Dim] | None = None) -> Type | None:
         """`kind` with a lasting name for each new unknown and each oversized expression."""
         provisional = {} if renamed is None else renamed
+        return kind and kind.map_dims(lambda dim: self.named(dim, provisional))
 
-        def name(dim: Dim) -> Dim:
-            if isinstance(dim, int) or not needs_name(dim):
-                return dim
-            known = provisional if dims.is_provisional(dim) else self._oversized
-            if dim not in known:
-                known[dim] = intern("unknown", (next(self._unknowns),))
-            return known[dim]
-
-        return kind and kind.map_dims(name)
+    def named(self, dim: Dim, provisional: dict[Dim, Dim]) -> Dim:
+        """`dim`, or a lasting name for it. `provisional` has the names that new unknowns have got."""
+        if not needs_name(dim):
+            return dim
+        known = provisional if isinstance(dim, Expr) and dims.is_provisional(dim) else self._oversized
+        if dim not in known:
+            known[dim] = intern("unknown", (next(self._unknowns),))
+        return known[dim]
 
     def child_path(self) -> str:
         return f"{self.path}{next(self._children)}_"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -21,6 +22,9 @@ MOST_GROWTH_BYTES = 64 << 10
 GRAPH_BUDGET_BYTES = 64 << 20
 """For all the results in one graph that are too large to stay inline."""
 
+IsFreed: TypeAlias = Callable[[Value], bool]
+"""Whether folding leaves a weight with no user. That is known only once the whole graph is built."""
+
 
 class Folder:
     def __init__(self, passes: frozenset[str]) -> None:
@@ -30,7 +34,7 @@ class Folder:
         """The large results that come from no stored weight, such as masks and position tables."""
 
     def fold(
-        self, op: Op, inputs: Sequence[Value], outputs: list[Inferred]
+        self, op: Op, inputs: Sequence[Value], outputs: list[Inferred], is_freed: IsFreed = lambda _: False
     ) -> tuple[str, list[TensorData]] | None:
         """The pass that can compute the outputs now, and their contents."""
         if not op.pure or not outputs:
@@ -44,10 +48,10 @@ class Folder:
             name = "fold" if is_constant else "fold-shapes"
             if name in self._passes and (known := _from_elements(outputs)) is not None:
                 return name, known
-        return self._evaluate(op, inputs, outputs) if is_constant else None
+        return self._evaluate(op, inputs, outputs, is_freed) if is_constant else None
 
     def _evaluate(
-        self, op: Op, inputs: Sequence[Value], outputs: list[Inferred]
+        self, op: Op, inputs: Sequence[Value], outputs: list[Inferred], is_freed: IsFreed
     ) -> tuple[str, list[TensorData]] | None:
         results = []
         for output in outputs:
@@ -55,18 +59,22 @@ class Folder:
                 return None
             results.append((output.type.dtype, shape))
         given = [value.data for value in inputs if value.data is not None]
+        weights = [
+            v for v in inputs if v.data and v.data.nbytes > INLINE_BYTES and v.data.base not in self._computed
+        ]
+        # An empty result can be as costly to work out as its other dims are long.
+        written = [math.prod(filter(None, shape)) * dtype.bits // 8 for dtype, shape in results]
+        if sum(written) > MOST_GROWTH_BYTES and not all(map(is_freed, weights)):
+            return None  # the model would hold the weight twice
         if op.views_input and "fold" in self._passes and math.prod(results[0][1]) == given[0].size:
             return "fold", [given[0].reshaped(results[0][1])]
         if type(op).fold is Op.fold or not all(
             map(is_plain, [d.dtype for d in given] + [r[0] for r in results])
         ):
             return None
-        reads_weights = any(d.nbytes > INLINE_BYTES and d.base not in self._computed for d in given)
-        if reads_weights and not _only_moves(op):
+        if weights and not only_moves(op):
             return None  # stored weights stay bit for bit
         read = [data.nbytes for data in given]
-        # An empty result can be as costly to work out as its other dims are long.
-        written = [math.prod(filter(None, shape)) * dtype.bits // 8 for dtype, shape in results]
         name = "fold" if max(read + written) <= INLINE_BYTES else "fold-large"
         cost = sum(size for size in written if size > INLINE_BYTES)
         affordable = sum(read) <= MOST_INPUT_BYTES and cost <= min(
@@ -75,12 +83,12 @@ class Folder:
         if name not in self._passes or not affordable or (computed := compute(op, inputs, results)) is None:
             return None
         self._budget -= cost
-        if cost and not reads_weights:
+        if cost and not weights:
             self._computed.update(computed)
         return name, computed
 
 
-def _only_moves(op: Op) -> bool:
+def only_moves(op: Op) -> bool:
     return isinstance(op, Movement | Concat) and getattr(op, "reduction", "none") == "none"
 
 

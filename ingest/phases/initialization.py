@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ingest.errors import Code, IngestError
-from ingest.ir import Dim, TensorData, TensorType, Type, Value, dims
+from ingest.ir import Dim, MapType, OptionalType, SequenceType, TensorData, TensorType, Type, Value, dims
 from ingest.ir.expr import Expr
-from ingest.ir.names import Names, identifier
 from ingest.phases.builder import Builder
 from ingest.phases.context import Context
+from ingest.phases.input_dims import InputDims
 from ingest.wire.proto import GraphProto, ValueInfoProto, text
 
 _FIRST_IR_WITH_DEFAULTS = 4
@@ -32,17 +32,18 @@ def read_constants(section: GraphProto, context: Context, builder: Builder) -> d
 
 def model_inputs(
     section: GraphProto, constants: dict[str, TensorData], context: Context, builder: Builder
-) -> list[Value]:
+) -> tuple[list[Value], InputDims]:
     """The inputs of the main graph, whose types are the contract. Their defaults leave `constants`."""
     frozen = context.ir_version < _FIRST_IR_WITH_DEFAULTS or "freeze-inputs" in context.passes
     entries = [entry for entry in section.input if not (frozen and text(entry.name) in constants)]
     if context.ir_version >= _FIRST_IR_WITH_DEFAULTS and len(entries) < len(section.input):
         builder.counts["freeze-inputs"] += len(section.input) - len(entries)
-    written = (context.values.type(entry.type) for entry in entries)
-    names = Names(dim.args[0] for kind in written if kind for dim in kind.dims() if isinstance(dim, Expr))
+    named = InputDims((context.values.type(entry.type) for entry in entries), context.options.dims)
+    names = named.names
+    builder.taken_symbols = named.written
     inputs = []
     for entry in entries:
-        value = Value(text(entry.name), _input_type(entry, names, context, builder))
+        value = Value(text(entry.name), _input_type(entry, named, context, builder))
         value.default = constants.pop(value.name, None)
         if value.type is None and value.default is not None:
             value.type = TensorType(value.default.dtype)
@@ -52,26 +53,40 @@ def model_inputs(
         builder.warn(
             Code.UNUSED_DIM, f"no input has a dim named {', '.join(unused)}; the inputs' dims are: {known}"
         )
-    return inputs
+    return inputs, named
 
 
-def _input_type(entry: ValueInfoProto, names: Names, context: Context, builder: Builder) -> Type | None:
+def _input_type(entry: ValueInfoProto, named: InputDims, context: Context, builder: Builder) -> Type | None:
+    name = text(entry.name)
+
     def read_dim(axis: int, given: int | str) -> Dim:
-        if isinstance(given, int):
-            if given >= 0:
-                return given
-            builder.warn(
-                Code.NEGATIVE_DIM, f"input {text(entry.name)!r} has a dim of {given}, taken as unknown"
-            )
-        if isinstance(given, int) or given in ("", "?"):
-            given = names.claim(f"{identifier(text(entry.name))}_dim{axis}")
-        return context.options.dims.get(given, dims.symbol(given))
+        if isinstance(given, str):
+            return named.read(name, axis, given)
+        if given >= 0:
+            return given
+        builder.warn(Code.NEGATIVE_DIM, f"input {name!r} has a dim of {given}, taken as unknown")
+        return named.read(name, axis, "")
 
-    return context.values.type(entry.type, read_dim)
+    def per_member(dim: Dim) -> Dim:
+        """Members may differ in size. Only a name from the source says that they do not."""
+        if not isinstance(dim, Expr):
+            return dim
+        size = builder.named(dims.unknown(), {})
+        if isinstance(size, Expr) and dim.args[0] in named.written:
+            named.meanings[size] = named.meanings.get(dim, dim)
+        return size
+
+    kind = context.values.type(entry.type, read_dim)
+    held = kind.element if isinstance(kind, OptionalType) else kind
+    return kind.map_dims(per_member) if kind and isinstance(held, SequenceType | MapType) else kind
 
 
 def body_inputs(
-    section: GraphProto, constants: dict[str, TensorData], types: Sequence[Type | None], builder: Builder
+    section: GraphProto,
+    constants: dict[str, TensorData],
+    types: Sequence[Type | None],
+    context: Context,
+    builder: Builder,
 ) -> list[Value]:
     """The inputs of a subgraph, with the types that its node passes."""
     names = passed_names(section)
@@ -82,7 +97,12 @@ def body_inputs(
         raise IngestError(Code.INVALID_NODE, problem)
     for name in names:
         constants.pop(name, None)
-    return [Value(name, builder.settle(kind)) for name, kind in zip(names, types, strict=True)]
+    inputs = [Value(name, builder.settle(kind)) for name, kind in zip(names, types, strict=True)]
+    entries = {text(entry.name): entry for entry in section.input}
+    for value in inputs:
+        if value.shape is None:
+            value.declared = context.values.type(entries[value.name].type)
+    return inputs
 
 
 def passed_names(section: GraphProto) -> list[str]:

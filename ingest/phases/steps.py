@@ -22,6 +22,7 @@ from ingest.phases.initialization import (
     read_constants,
 )
 from ingest.phases.post_processing import post_process
+from ingest.phases.stating import state_types
 from ingest.phases.subgraphs import Helpers, Nesting, SectionBody
 from ingest.wire.proto import GraphProto, text
 
@@ -43,11 +44,10 @@ def build_graph(
     )
     constants = read_constants(section, context, builder)
     if nesting is None:
-        inputs, captures = model_inputs(section, constants, context, builder), []
-        context = msgspec.structs.replace(context, symbols=_symbols(inputs))
-        builder.taken_symbols = context.symbols
+        (inputs, input_dims), captures = model_inputs(section, constants, context, builder), []
+        context = msgspec.structs.replace(context, symbols=input_dims.written)
     else:
-        inputs, captures = body_inputs(section, constants, nesting.inputs, builder), nesting.captures
+        inputs, captures = body_inputs(section, constants, nesting.inputs, context, builder), nesting.captures
     scope = initial_scope(captures, constants, inputs)
 
     on_phase("conversion")
@@ -64,12 +64,9 @@ def build_graph(
 
     on_phase("finalization")
     finalize(graph, drop_dead="dead-code" in context.passes)
+    if nesting is None:
+        state_types(graph, input_dims, builder)
     return graph
-
-
-def _symbols(inputs: list[Value]) -> frozenset[str]:
-    sizes = (dim for value in inputs if value.type for dim in value.type.dims())
-    return frozenset(dim.args[0] for dim in sizes if not isinstance(dim, int))
 
 
 def _named_outputs(

@@ -25,6 +25,7 @@ class Editor:
         self.notes: defaultdict[Hashable, dict[Any, Any]] = defaultdict(dict)
         """A table for each rule that remembers what it has seen."""
         self.constants = ConstantPool()
+        self.captures = set(graph.captures)
         self.queue: deque[Node] = deque()
         self.queued: set[Node] = set()
         self._graph = graph

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import math
+from functools import partial
+
 from ingest import ops
-from ingest.ir import OMITTED, Graph, Node, Value
+from ingest.ir import OMITTED, Graph, Node, TensorType, Value
+from ingest.phases.folding import only_moves
 from ingest.phases.simplify.editor import Editor
 from ingest.phases.simplify.matching import scalar
 from ingest.phases.simplify.rule import Outcome, Rule
+
+_MOST_PARTS = 64  # each of a weight's users looks at all the others
 
 
 def constant_inputs(op: ops.Op, node: Node, editor: Editor) -> Outcome:
@@ -17,10 +23,29 @@ def constant_inputs(op: ops.Op, node: Node, editor: Editor) -> Outcome:
     if op.subgraphs() or isinstance(op, ops.Identity):
         return None
     builder = editor.builder
-    folded = builder.folder.fold(op, node.inputs, builder.infer(op, node.inputs, len(node.outputs)))
+    inferred = builder.infer(op, node.inputs, len(node.outputs))
+    folded = builder.folder.fold(op, node.inputs, inferred, partial(_is_freed, editor))
     if folded is None:
         return None
     return [Value.constant(old.name, data) for old, data in zip(node.outputs, folded[1], strict=True)]
+
+
+def _is_freed(editor: Editor, weight: Value) -> bool:
+    """Whether the weight's users can all be folded, and together hold no more of it than there is."""
+    if weight.is_output or weight in editor.captures or len(weight.users) > _MOST_PARTS:
+        return False
+    whole, held = _elements(weight), 0.0
+    for user in weight.users:
+        moves = isinstance(user.op, ops.Op) and (user.op.views_input or only_moves(user.op))
+        if not moves or not all(value.is_constant or value is OMITTED for value in user.inputs):
+            return False
+        held += min(whole, sum(map(_elements, user.outputs)))
+    return held <= whole
+
+
+def _elements(value: Value) -> float:
+    shape = value.type.static_shape if isinstance(value.type, TensorType) else None
+    return math.inf if shape is None else math.prod(shape)
 
 
 def known_branch(op: ops.If, node: Node, editor: Editor) -> Outcome:
