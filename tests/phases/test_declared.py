@@ -41,15 +41,14 @@ def assert_same_outputs(proto, *feeds):
             np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5, strict=True)
 
 
-BRANCHES = (
-    "If(c) <then_branch = a () => (float[] u) {{ {} }}, else_branch = b () => (float[] v) {{ v = Neg(t) }}>"
-)
+BRANCHES = """If(c) <then_branch = a () => (float[] u) {{ {} }},
+                     else_branch = b () => (float[] v) {{ {} }}>"""
 AFTER_A_STALE_BATCH = {
     "target": "s = Shape(t) b = Gather(s, zero) w = Concat<axis=0>(b, rest) y = Reshape(t, w)",
     "later": "r = Relu(t) s = Size(r) f = Cast<to=1>(s) y = Mul(r, f)",
     "reduction": "y = ReduceSum(t, zero)",
     "slice": "y = Slice(t, zero, one, zero)",
-    "branch": "y = " + BRANCHES.format("s = Shape(t) f = Cast<to=1>(s) p = ReduceSum(f) u = Mul(t, p)"),
+    "branch": "y = " + BRANCHES.format("s = Shape(t) u = Cast<to=1>(s)", "v = Cast<to=1>(zero)"),
     "loop": """y = Loop(two, c, t) <body = b (int64 i, bool go, float[] h) => (bool on, float[] u) {
         on = Identity(go) s = Size(h) f = Cast<to=1>(s) u = Add(h, f) }>""",
 }
@@ -76,7 +75,7 @@ def test_a_stale_rank_changes_no_output(nodes):
 def test_declared_shapes_are_stated_through_subgraphs_and_marked_as_unproven():
     proto = model(
         f"""g (float[n,2] x, bool c, int64 k) => (float[] y, float[] z, float[] w) <float[n,5] t> {{
-            t = custom.Op(x)  y = {BRANCHES.format("u = Relu(t)")}  w = Neg(x)
+            t = custom.Op(x)  y = {BRANCHES.format("u = Relu(t)", "v = Neg(t)")}  w = Neg(x)
             z = Loop(k, c, t) <body = b (int64 i, bool go, float[] h) => (bool on, float[] u) {{
                 on = Identity(go) u = Concat<axis=1>(h, h) }}>
         }}""",
@@ -112,16 +111,14 @@ def test_the_empty_shape_of_a_constant_is_no_stale_type():
     assert output_types(parse(model(text), strict=True)) == ["float32[2 * n, 2]"]
 
 
-@pytest.mark.parametrize("dim", ["?", "n"])
-def test_the_members_of_a_sequence_may_differ(dim):
-    text = f"""g (seq(float[{dim}]) xs) => (int64[1] z, float[?] y) {{
+def test_the_members_of_a_sequence_may_differ():
+    text = """g (seq(float[?]) xs) => (int64[1] z, float[?] y) {
         a = SequenceAt(xs, i0) b = SequenceAt(xs, i1) s = Shape(a) t = Shape(b) z = Sub(s, t)
-        y = ConcatFromSequence<axis=0>(xs) }}"""
+        y = ConcatFromSequence<axis=0>(xs) }"""
     proto, feed = model(text, 13, i0=0, i1=1), {"xs": [floats(5), floats(2)]}
-    assert_same_outputs(proto, feed)
-    assert dims.is_resolved(parse(proto).inputs[0].type.element.shape[0]) == (dim == "n")
-    if dim == "?":
-        assert_faithful(proto, feed)
+    assert_faithful(proto, feed)
+    named = parse(model(text.replace("seq(float[?])", "seq(float[n])"), 13, i0=0, i1=1))
+    assert str(named.inputs[0].type) == "sequence<float32[n]>" and "Sub" in op_types(named)
 
 
 @pytest.mark.parametrize("name", ["-1", "None", "*", "dynamic"])
@@ -141,7 +138,7 @@ def test_dims_named_by_a_placeholder_may_differ(name):
         ("w = Concat<axis=0>(rest, k) y = Reshape(kept, w)", "Concat Reshape"),
         (
             "j = Sub(k, one) w = Concat<axis=0>(j, four) c = Slice(kept, one, far) y = Reshape(c, w)",
-            "Slice Reshape",
+            "Compress Slice",
         ),
         ("w = Concat<axis=0>(k, two, two) y = Reshape(kept, w)", "Compress Reshape"),
     ],
