@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from ingest import ir as ir
     from ingest import ops as ops
     from ingest import testing as testing
+    from ingest.errors import Code as Code
     from ingest.errors import IngestError as IngestError
     from ingest.errors import ModelWarning as ModelWarning
     from ingest.options import Limits as Limits
@@ -16,8 +17,14 @@ if TYPE_CHECKING:
     from ingest.pipeline import events as events
     from ingest.pipeline.events import Result as Result
     from ingest.pipeline.pipeline import Pipeline as Pipeline
+    from ingest.registry import Manifest as Manifest
     from ingest.registry import Model as Model
     from ingest.registry import Registry as Registry
+    from ingest.registry.collection import Collection as Collection
+    from ingest.registry.difference import Change as Change
+    from ingest.registry.usage import Usage as Usage
+    from ingest.registry.verification import Problem as Problem
+    from ingest.registry.verification import Verification as Verification
     from ingest.tracing import Traced as Traced
     from ingest.tracing import trace as trace
 
@@ -35,6 +42,13 @@ _HOMES = {
     "Pipeline": "ingest.pipeline.pipeline",
     "Model": "ingest.registry",
     "Registry": "ingest.registry",
+    "Code": "ingest.errors",
+    "Manifest": "ingest.registry",
+    "Collection": "ingest.registry.collection",
+    "Verification": "ingest.registry.verification",
+    "Problem": "ingest.registry.verification",
+    "Change": "ingest.registry.difference",
+    "Usage": "ingest.registry.usage",
     "trace": "ingest.tracing",
     "Traced": "ingest.tracing",
     "codegen": "ingest.codegen",

@@ -19,7 +19,7 @@ from ingest.errors import Code, IngestError
 from ingest.pipeline.events import Result
 from ingest.pipeline.job import Job
 from ingest.pipeline.runner import LocalRunner
-from ingest.processes.pool import usable_cores
+from ingest.processes.cores import usable_cores
 from ingest.progress import OnProgress, PhaseBegun
 from ingest.version import VERSION
 

@@ -23,8 +23,9 @@ from ingest.pipeline.job import Job
 from ingest.pipeline.receipts import recall, recall_with_versions, settings_key
 from ingest.pipeline.runner import LocalRunner, Runner, most_under_way
 from ingest.processes import operators
+from ingest.processes.cores import usable_cores
 from ingest.processes.messages import Operators
-from ingest.processes.pool import usable_cores
+from ingest.processes.pool import WorkerPool
 from ingest.progress import OnProgress, PhaseBegun, Progress
 from ingest.registry.registry import Registry
 from ingest.registry.staging import Staging
@@ -84,7 +85,8 @@ class Pipeline:
         if jobs is not None and jobs < 1:
             raise IngestError(Code.INVALID_OPTION, f"jobs must be at least 1, not {jobs}")
         self.registry = Registry(registry.path if isinstance(registry, Registry) else registry)
-        self._runner = runner or LocalRunner(jobs or usable_cores())
+        self._local = LocalRunner(jobs or usable_cores())
+        self._runner = runner or self._local
         self._options = options or Options()
         self._compress = compress
         self._on_event = on_event
@@ -100,6 +102,11 @@ class Pipeline:
     @property
     def options(self) -> Options:
         return self._options
+
+    @property
+    def pool(self) -> WorkerPool:
+        """This machine's workers, which a program may use for its own work on models too."""
+        return self._local.pool
 
     async def __aenter__(self) -> Self:
         if self._open:
@@ -127,6 +134,7 @@ class Pipeline:
                 await self._clients.aclose()
             finally:
                 await self._runner.aclose()
+                await self.pool.aclose()
 
     async def add(
         self,

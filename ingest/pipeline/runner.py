@@ -35,6 +35,8 @@ def most_under_way(jobs: int) -> int:
 
 
 class LocalRunner:
+    """The `Runner` that has a pool of this machine's processes."""
+
     def __init__(self, jobs: int) -> None:
         self.jobs = jobs
         self.pool = WorkerPool(jobs, preload=_WORK)
@@ -57,7 +59,7 @@ class LocalRunner:
                 job.operators,
                 on_progress if job.progress else None,
             )
-            result = await self.pool.run_in_slot(task)
+            result = await self.pool.run(task)
             if isinstance(result, Written):
                 result = await self._publish(job.registry, result, free_slot)
         assert isinstance(result, Result)

@@ -80,6 +80,10 @@ class Conversation:
         return value
 
 
+def call_alone(function: Callable[[], object], _: Conversation) -> object:
+    return function()
+
+
 def help_with(task: bytes, _: Conversation) -> bytes:
     """The task's value or its error, for the worker that asked to return or raise."""
     try:

@@ -1,36 +1,36 @@
-"""Runs tasks in warm worker processes, at most `jobs` at a time."""
+"""Runs tasks in warm worker processes, under limits on their number, time and memory."""
 
 from __future__ import annotations
 
 import logging
-import os
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeVar, cast
 
 import anyio
 import msgspec
 
 from ingest.errors import Code, IngestError
 from ingest.options import Limits
-from ingest.processes import messages
-from ingest.processes.conversation import Conversation, help_with
+from ingest.processes import messages, operators
+from ingest.processes.conversation import Conversation, call_alone, help_with
 from ingest.processes.process import WorkerGone, WorkerProcess
 from ingest.progress import OnProgress
 from ingest.tasks import background
 
 log = logging.getLogger("ingest")
 
+_T = TypeVar("_T")
+
 _STARTED_EARLY = 2
+_SPARE = 2  # idle workers beyond `jobs`, for work that holds no slot
 _START_SECONDS = 300
 _WATCH_SECONDS = 0.05
+_LONGEST_STEP = 0.5  # a longer gap between two looks means that this process was stopped, as by Ctrl-Z
 _BLOATED_BYTES = 512 << 20  # a process seldom gives memory back, so one that has grown this far is replaced
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Task(msgspec.Struct, frozen=True):
@@ -44,48 +44,91 @@ class Task(msgspec.Struct, frozen=True):
     on_progress: OnProgress | None = None
 
 
-class WorkerPool:
-    """`preload` names the module that each worker imports before it takes a task."""
+class Call(Protocol):
+    """Calls a function that pickles, in a worker."""
 
-    def __init__(self, jobs: int, preload: str) -> None:
+    async def __call__(self, function: Callable[[], _T], /) -> _T: ...
+
+
+class WorkerPool:
+    """Warm worker processes. `preload` names the module that each imports before it takes a task.
+
+    Work that would keep a core busy holds one of `slots`.
+    """
+
+    def __init__(self, jobs: int, preload: str = "ingest") -> None:
         self.jobs = jobs
         self.slots = anyio.Semaphore(jobs, fast_acquire=True)
         self._preload = preload
         self._idle: list[WorkerProcess] = []
+        self._is_closed = False
 
     def start(self) -> None:
+        """Have the first workers load before there is work for them."""
+        self._is_closed = False
         for _ in range(min(self.jobs, _STARTED_EARLY)):
             self._idle.append(WorkerProcess(self._preload))
 
     async def aclose(self) -> None:
+        self._is_closed = True
         for worker in self._idle:
             worker.kill()
         while self._idle:
             await self._idle.pop().aclose()
 
-    async def run_in_slot(self, task: Task) -> object:
-        """What `task` returns in a worker. The caller holds one of `slots`."""
-        call = pickle.dumps(task.call, pickle.HIGHEST_PROTOCOL)
-        request = messages.Request(call, task.operators, task.on_progress is not None)
-        worker = await self._engage(request, task.name)
-        guard, reusable = _Guard(worker, task.limits), False
-        try:
-            done = await self._attend(worker, guard, task)
-            reusable = guard.resident < _BLOATED_BYTES
-            if output := worker.take_output():
-                log.debug("worker output", extra={"model": task.name, "output": output})
-        except WorkerGone:
-            raise await worker.crash(task.name) from None
-        finally:
-            if reusable:
-                self._idle.append(worker)
+    async def run(self, task: Task) -> object:
+        """What `task` returns in a worker."""
+        async with self._kept_worker() as run:
+            return await run(task)
+
+    @asynccontextmanager
+    async def worker(self, name: str, limits: Limits) -> AsyncIterator[Call]:
+        """One worker for a run of calls about the model `name`. Each call is held to `limits`."""
+        classes = await anyio.to_thread.run_sync(operators.packed)
+        async with self._kept_worker() as run:
+
+            async def call(function: Callable[[], _T], /) -> _T:
+                return cast(_T, await run(Task(partial(call_alone, function), name, limits, classes)))
+
+            yield call
+
+    @asynccontextmanager
+    async def _kept_worker(self) -> AsyncIterator[Callable[[Task], Awaitable[object]]]:
+        guard: _Guard | None = None
+        is_sound = False
+
+        async def run(task: Task) -> object:
+            nonlocal guard, is_sound
+            call = pickle.dumps(task.call, pickle.HIGHEST_PROTOCOL)
+            request = messages.Request(call, task.operators, task.on_progress is not None)
+            is_sound = False
+            if guard is None:
+                guard = _Guard(await self._engage(request, task.name), task.limits)
             else:
-                await worker.aclose()
-        if done.traceback:
-            log.error("internal error", extra={"model": task.name, "traceback": done.traceback})
-        if isinstance(done.value, IngestError):
-            raise done.value
-        return done.value
+                guard.seconds = 0
+                guard.worker.send(request)
+            try:
+                done = await self._attend(guard, task)
+            except WorkerGone:
+                raise await guard.worker.crash(task.name) from None
+            is_sound = True
+            if output := guard.worker.take_output():
+                log.debug("worker output", extra={"model": task.name, "output": output})
+            if done.traceback:
+                log.error("internal error", extra={"model": task.name, "traceback": done.traceback})
+            if isinstance(done.value, IngestError):
+                raise done.value
+            return done.value
+
+        try:
+            yield run
+        finally:
+            if guard is not None:
+                is_wanted = not self._is_closed and len(self._idle) < self.jobs + _SPARE
+                if is_wanted and is_sound and guard.resident < _BLOATED_BYTES:
+                    self._idle.append(guard.worker)
+                else:
+                    await guard.worker.aclose()
 
     async def _engage(self, request: object, name: str) -> WorkerProcess:
         """A worker that has taken `request`. One that died while it was idle is not the model's fault."""
@@ -108,17 +151,16 @@ class WorkerPool:
                 if not engaged:
                     await worker.aclose()
 
-    async def _attend(self, worker: WorkerProcess, guard: _Guard, task: Task) -> messages.Done:
+    async def _attend(self, guard: _Guard, task: Task) -> messages.Done:
         """Serve a busy worker until it is done.
 
         A job borrows only a slot that is free, and never waits for one, so jobs cannot deadlock.
         """
+        worker = guard.worker
         borrowed: set[int] = set()
 
         async def lend(errand: messages.Errand) -> None:
-            answer = await self.run_in_slot(
-                msgspec.structs.replace(task, call=partial(help_with, errand.task))
-            )
+            answer = await self.run(msgspec.structs.replace(task, call=partial(help_with, errand.task)))
             assert isinstance(answer, bytes)
             borrowed.remove(errand.ticket)
             self.slots.release()
@@ -131,7 +173,7 @@ class WorkerPool:
                         self.slots.acquire_nowait()
                         borrowed.add(message.ticket)
                     worker.send(messages.Grant(free))
-                elif task.on_progress:
+                elif task.on_progress and not isinstance(message, messages.Started):
                     task.on_progress(message)
             return message
 
@@ -152,23 +194,25 @@ class _Guard:
     """Holds a worker to the limits on time and memory from outside, which native code cannot prevent."""
 
     def __init__(self, worker: WorkerProcess, limits: Limits) -> None:
-        self._worker = worker
-        self._limits = limits
-        self._start = self._checked = time.monotonic()
+        self.worker = worker
         self.resident = 0
+        self.seconds = 0.0
+        self._limits = limits
+        self._checked = time.monotonic()
 
     async def receive(self) -> Any:
         """The worker's next message, unless it passes a limit first."""
         while True:
             if (now := time.monotonic()) - self._checked >= _WATCH_SECONDS:
+                self.seconds += min(now - self._checked, _LONGEST_STEP)
                 self._checked = now
                 self._check()
             with anyio.move_on_after(_WATCH_SECONDS):
-                return await self._worker.receive()
+                return await self.worker.receive()
 
     def _check(self) -> None:
-        self.resident = self._worker.resident_bytes()
+        self.resident = self.worker.resident_bytes()
         self._limits.check("memory_bytes", self.resident, "the worker's memory")
-        if self._checked - self._start > self._limits.seconds:
+        if self.seconds > self._limits.seconds:
             problem = f"the model takes longer than the limit of {self._limits.seconds:g} s (limits.seconds)"
             raise IngestError(Code.LIMIT_EXCEEDED, problem)

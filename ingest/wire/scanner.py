@@ -303,7 +303,7 @@ def _numbers_pattern() -> re.Pattern[bytes]:
         % (re.escape(bytes(range(8 + wire, 0x80, 8))), bytes(range(0x80 + wire, 0x100, 8)), body)
         for wire, body in _NUMBERS.items()
     ]
-    return re.compile(b"(?:%s)+" % b"|".join(fields), re.DOTALL)
+    return re.compile(b"(?:%s)++" % b"|".join(fields), re.DOTALL)
 
 
 @cache

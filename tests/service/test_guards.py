@@ -162,3 +162,10 @@ def test_urls_and_their_redirects_stay_on_the_hosts(tmp_path):
 )
 def test_how_hosts_match(host, url, expected):
     assert Allowance(ServiceSettings(url_hosts=(host,))).allows_url(url) is expected
+
+
+def test_readers_are_held_to_the_limits(tmp_path):
+    assert run_cli(tmp_path, "add", add_model(tmp_path / "m.onnx")).returncode == 0
+    (tmp_path / "limits.toml").write_text("[limits]\nmemory_bytes = 1000000")
+    with serving(tmp_path, "--config", "limits.toml") as served:
+        assert "limits.memory_bytes" in served.get(model_url("m", "onnx")).json()["error"]["message"]

@@ -1,5 +1,12 @@
 """`onnx-ingest rebuild`."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import aclosing
+from functools import partial
+from typing import TYPE_CHECKING
+
 import click
 import msgspec
 
@@ -10,6 +17,9 @@ from ingest.registry import Registry
 from workers.cli.common import FAILED, command, option_flags
 from workers.config import Settings
 
+if TYPE_CHECKING:
+    from ingest.processes.pool import WorkerPool
+
 
 @command()
 @click.argument("refs", metavar="REF...", nargs=-1, required=True)
@@ -17,21 +27,33 @@ from workers.config import Settings
 @click.option("--defaults", is_flag=True, help="Start from the default options, not from the version's.")
 def rebuild(settings: Settings, as_json: bool, refs: tuple[str, ...], defaults: bool) -> int:
     """Ingest versions again from the registry alone."""
+    import anyio
+
     from ingest.phases import check_options
     from workers.cli.reporter import Reporter
 
     check_options(settings.options())
     reporter = Reporter(settings, as_json)
-    for ref in refs:
-        reporter.report(_rebuilt(ref, settings, defaults))
+    anyio.run(_rebuild_all, refs, settings, defaults, reporter.report)
     return FAILED if reporter.tally.failures else 0
 
 
-def _rebuilt(ref: str, settings: Settings, defaults: bool) -> Result:
+async def _rebuild_all(
+    refs: tuple[str, ...], settings: Settings, defaults: bool, report: Callable[[Result], None]
+) -> None:
+    from ingest.processes.pool import WorkerPool
+
+    async with aclosing(WorkerPool(1)) as pool:
+        for ref in refs:
+            report(await _rebuilt(pool, ref, settings, defaults))
+
+
+async def _rebuilt(pool: WorkerPool, ref: str, settings: Settings, defaults: bool) -> Result:
     registry, name = Registry(settings.registry), ref.partition("@")[0]
     try:
-        base = Options() if defaults else registry.open(ref).options
-        outcome = registry.rebuild(ref, _overridden(base, settings), compress=settings.compress)
+        options = _overridden(Options() if defaults else registry.open(ref).options, settings)
+        async with pool.worker(name, options.limits) as call:
+            outcome = await call(partial(registry.rebuild, ref, options, compress=settings.compress))
     except IngestError as error:
         return Result(source=ref, name=name, status="failed", error=error)
     manifest = outcome.manifest

@@ -59,18 +59,17 @@ class Service:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Leaving the block interrupts the jobs under way, and the next start takes them up again."""
-        settings, readers = self._settings, Readers()
+        settings = self._settings
         async with AsyncExitStack() as stack:
             pipeline = await stack.enter_async_context(make_pipeline(settings))
             board = Board(str(pipeline.registry.path))
             spool = await stack.enter_async_context(entered_in_thread(Spool(pipeline.registry.path)))
-            stack.push_async_callback(readers.aclose)
             tasks = await stack.enter_async_context(background())
             jobs = Jobs(settings.service, pipeline, spool, board, tasks)
             await jobs.resume()
             if folder := settings.service.watch:
                 await stack.enter_async_context(watching(folder, settings, pipeline, board, jobs))
-            self.app.state.parts = Parts(settings, pipeline.registry, board, jobs, readers)
+            self.app.state.parts = Parts(settings, pipeline.registry, board, jobs, Readers(pipeline))
             try:
                 yield
             finally:

@@ -51,7 +51,7 @@ def _follow(given: Path, avoid: Path, on_change: Callable[[], None]) -> None:
         yield_on_timeout=True,
         stop_event=_Cancellation(),
         force_polling=False,
-        ignore_permission_denied=True,
+        ignore_permission_denied=False,  # True hides every failure to watch, the used-up limit too
     ):
         if changes or is_first:  # the first look makes up for the time before the events began
             anyio.from_thread.run_sync(on_change)

@@ -3,14 +3,8 @@
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeAlias
 
-from ingest.errors import IngestError
-from ingest.options import Limits
-from ingest.wire.locations import data_locations
-from ingest.wire.model import scan
-from ingest.wire.sources import FileSource
 from ingest.wire.stamp import Stamp
 
 Stamps: TypeAlias = dict[str, Stamp | None]
@@ -23,16 +17,6 @@ def stamps_of(paths: Iterable[str]) -> Stamps:
         with suppress(OSError, ValueError):
             stamps[path] = Stamp.of(os.stat(path))
     return stamps
-
-
-def files_of(model: str, limits: Limits) -> list[str]:
-    """The model's file, and each place where a data file that it names may lie."""
-    try:
-        source = FileSource(Path(model))
-        locations = data_locations(scan(source, limits).payloads)
-    except IngestError:  # ingesting it reports why
-        return [model]
-    return [model, *(str(folder / location) for location in locations for folder in source.folders)]
 
 
 def any_hole(stamps: Stamps) -> bool:

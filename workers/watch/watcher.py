@@ -4,7 +4,8 @@ import logging
 import os
 import time
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -16,11 +17,12 @@ from ingest.pipeline.pipeline import OnEvent, Pipeline
 from ingest.sources.entries import StampedPath
 from ingest.sources.folders import Selection, walk
 from ingest.sources.naming import name_in_folder, prefixed
+from ingest.sources.scans import files_of
 from ingest.storage.places import check_local
 from ingest.tasks import background
 from workers.config import WatchSettings
 from workers.watch.changes import follow_changes
-from workers.watch.files import Stamps, any_hole, files_of, stamps_of
+from workers.watch.files import Stamps, any_hole, stamps_of
 from workers.watch.schedule import Alarm, Schedule, Watched
 
 log = logging.getLogger("workers")
@@ -202,7 +204,7 @@ class _Run:
         stamps = model.stamps
         patience_ends = model.still_since + _PATIENCE * self._settings.settle
         is_patient = anyio.current_time() < patience_ends
-        now, is_scanned, has_hole = await anyio.to_thread.run_sync(self._look, model)
+        now, is_scanned, has_hole = await self._look(model)
         if model.stamps is not stamps:
             return None
         if now != stamps:
@@ -229,14 +231,22 @@ class _Run:
                 return self._failed(model, error) if model.stamps is stamps else None
             return None
 
-    def _look(self, model: Watched) -> tuple[Stamps, bool, bool]:
+    async def _look(self, model: Watched) -> tuple[Stamps, bool, bool]:
         """The stamps now, whether they cover all the model's files, and whether one has a hole."""
         before = model.stamps
-        if (stamps := stamps_of(before)) != before:
+        if (stamps := await anyio.to_thread.run_sync(stamps_of, before)) != before:
             return stamps, False, False
         if not model.is_scanned or model.faults:  # a fault may have kept the scan from the file
-            stamps = stamps_of(files_of(model.path, self._pipeline.options.limits))
-        return stamps, stamps[model.path] == before[model.path], any_hole(stamps)
+            stamps = await anyio.to_thread.run_sync(stamps_of, await self._files_of(model))
+        has_hole = await anyio.to_thread.run_sync(any_hole, stamps)
+        return stamps, stamps[model.path] == before[model.path], has_hole
+
+    async def _files_of(self, model: Watched) -> list[str]:
+        pool, limits = self._pipeline.pool, self._pipeline.options.limits
+        with suppress(IngestError):  # ingesting it reports why
+            async with pool.slots, pool.worker(model.name, limits) as call:
+                return await call(partial(files_of, model.path, limits))
+        return [model.path]
 
     def _failed(self, model: Watched, error: IngestError) -> Result | None:
         model.faults += 1

@@ -78,6 +78,12 @@ def test_rebuild_prints_the_rows_of_add(run):
     assert (unchanged["status"], unchanged["version"], unchanged["error"]) == ("unchanged", 2, None)
 
 
+def test_rebuild_is_held_to_the_limits(run, monkeypatch):
+    monkeypatch.setenv("ONNX_INGEST_LIMITS_MEMORY_BYTES", "1000000")
+    [row] = run("rebuild m --json", 1)
+    assert "limits.memory_bytes" in row["error"]["message"]
+
+
 def test_one_bad_alias_sets_none(run):
     assert "[invalid-name]" in run("alias m good 3", 2)
     assert run("alias m") == ""

@@ -200,7 +200,9 @@ async def test_a_folder_that_is_replaced_is_still_watched(scene):
 
 
 async def test_without_change_events_it_polls(scene, monkeypatch, caplog):
-    def exhausted(*_, **__):
+    def exhausted(*_, ignore_permission_denied, **__):
+        if ignore_permission_denied:  # watchfiles then keeps quiet about any failure to watch
+            return []
         raise OSError(errno.ENOSPC, "OS file watch limit reached")
 
     monkeypatch.setattr(watchfiles, "watch", exhausted)
@@ -209,6 +211,16 @@ async def test_without_change_events_it_polls(scene, monkeypatch, caplog):
         scene.drop(scene.model(1), "m.onnx")
         with anyio.fail_after(PATIENCE):
             assert (await anext(aiter(running))).status == "published"
+
+
+async def test_a_scan_is_held_to_the_limits_and_delays_no_other_model(tmp_path):
+    options = ingest.Options(limits=ingest.Limits(seconds=3))
+    async with ingest.Pipeline(tmp_path / "registry", jobs=2, options=options) as limited:
+        scene = Scene(limited, tmp_path)
+        (scene.folder / "endless.onnx").write_bytes(b"\x08\x0a\x12\x00" * 10_000_000)
+        scene.drop(scene.model(1), "good.onnx")
+        async with scene.watched():
+            assert await scene.reports(2) == [("good", 1), ("endless", "limit-exceeded")]
 
 
 async def test_a_burst_is_published_once_each_and_leaves_no_descriptors(scene):
