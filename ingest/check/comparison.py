@@ -9,13 +9,16 @@ import numpy as np
 
 from ingest.check.report import Contradiction, Difference
 from ingest.ir import Dim, Expr, Shape, Value, dims
+from ingest.ir.dtypes import Array
 
 _HALF_TOLERANCE = 1e-2  # float16 has three digits
 _NEGLIGIBLE = 1e-30
+_ORDINARY = (-900, 9000)  # masks lie outside: -1000, -10000, -1e9, or the largest float of either sign
+_MASK_GAP = 10
 
 
 def difference(name: str, old: Any, new: Any, tolerance: float) -> Difference:
-    """Floats agree within `tolerance` of the original's largest magnitude, and all else only if equal."""
+    """Floats agree within `tolerance` of the original's magnitude, and all else only if equal."""
     if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
         old, new = (np.array([result[key] for key in old]) for result in (old, new))
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
@@ -33,12 +36,25 @@ def difference(name: str, old: Any, new: Any, tolerance: float) -> Difference:
         return Difference(name, False, mismatch="NaN or infinity in other places")
     wide = np.result_type(old.dtype, np.float64)
     a, b = old[finite].astype(wide), new[finite].astype(wide)
-    largest = float(np.abs(a - b).max(initial=0))
-    relative = largest / max(float(np.abs(a).max(initial=0)), _NEGLIGIBLE)
+    with np.errstate(over="ignore"):
+        errors = np.abs(a - b)
+        largest = float(errors.max(initial=0))
+        relative = float((errors / np.maximum(np.abs(a), _scale(a))).max()) if largest else 0.0
     if old.dtype.kind not in "fc":
         return Difference(name, np.array_equal(old, new), largest, relative)
     allowed = max(tolerance, _HALF_TOLERANCE) if tolerance and old.dtype == np.float16 else tolerance
     return Difference(name, relative <= allowed, largest, relative)
+
+
+def _scale(elements: Array) -> float:
+    """The largest magnitude, leaving out each group of huge elements that stands far above all the rest."""
+    while True:
+        sizes = np.abs(elements)
+        top = sizes >= sizes.max() / _MASK_GAP
+        is_huge = (elements[top].real < _ORDINARY[0]) | (sizes[top] > _ORDINARY[1])
+        if top.all() or not is_huge.all() or sizes[~top].max() > sizes[top].min() / _MASK_GAP:
+            return max(float(sizes.max()), _NEGLIGIBLE)
+        elements = elements[~top]
 
 
 def _form(result: Any) -> str:

@@ -6,31 +6,35 @@ import math
 import os
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import cycle
+from itertools import count, cycle
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from ingest.check.decoders import CacheRules
 from ingest.errors import Code, IngestError
-from ingest.ir import DType, Expr, OptionalType, SequenceType, TensorType, Type, Value, dims
+from ingest.ir import Dim, DType, Expr, Graph, OptionalType, SequenceType, TensorType, Type, Value, dims
+from ingest.ir.names import identifier
 
 Feed: TypeAlias = dict[str, Any]
 
-# The size of the dims that lead an input, and the sizes that its middle and its last dims take in turn.
-# Unequal sizes tell dims apart. Many models need equal ones, a multiple of a stride, or a length of audio.
+# The sizes that the first, the middle and the last dims of the inputs take in turn. Unequal sizes tell dims
+# apart. Many models need equal ones, one new token at a time, a multiple of a stride, or a length of audio.
 _SETTINGS = (
-    (1, (1,), (1,)),
-    (2, (5, 7), (3, 6)),
-    (3, (64,), (96,)),
-    (4, (4,), (4,)),
-    (1, (32,), (32,)),
-    (2, (48,), (160,)),
-    (1, (224,), (224,)),
-    (1, (1,), (256,)),
-    (2, (2,), (256,)),
-    (1, (1,), (512,)),
-    (1, (1,), (16000,)),
+    ((1,), (1,), (1,)),
+    ((2, 4, 9), (5, 7, 11), (3, 6, 8)),
+    ((3,), (64,), (96,)),
+    ((4,), (4,), (4,)),
+    ((2,), (5,), (1,)),
+    ((1,), (32,), (32,)),
+    ((2,), (48,), (160,)),
+    ((1,), (224,), (224,)),
+    ((1,), (1,), (256,)),
+    ((2,), (2,), (256,)),
+    ((1,), (1,), (512,)),
+    ((1,), (1,), (16000,)),
 )
+_MEMBERS = 2  # of a sequence
 _MOST_ELEMENTS = 1 << 24  # in one input, unless the model or the caller asks for more
 
 
@@ -52,46 +56,92 @@ def checked_feed(inputs: Sequence[Value], feed: Mapping[str, Any]) -> Feed:
     return dict(feed)
 
 
-def generated_feeds(inputs: Sequence[Value], pinned: Mapping[str, int], seed: int) -> Iterator[Feed]:
-    """Random inputs at one setting of the sizes after another. Inputs with a default keep it."""
-    needed = [value for value in inputs if value.default is None]
-    shapes = [[*value.type.dims()] for value in needed if value.type]
-    symbols = dict.fromkeys(dim.args[0] for shape in shapes for dim in shape if isinstance(dim, Expr))
-    leading, last = ({str(shape[axis]) for shape in shapes if shape} for axis in (0, -1))
-    if strangers := sorted(pinned.keys() - symbols):
-        known = ", ".join(symbols) or "none"
-        raise IngestError(
-            Code.INVALID_OPTION, f"there is no dim {strangers[0]!r}; the inputs' dims are: {known}"
-        )
-    rng = np.random.default_rng(seed)
-    for index, (lead, middles, lasts) in enumerate(_SETTINGS):
-        turns = {False: cycle(middles), True: cycle(lasts)}
-        sizes = {name: lead if name in leading else next(turns[name in last]) for name in symbols}
-        sizes.update(pinned)
-        counts = (dims.evaluate(dims.product(shape), sizes) for shape in shapes)
-        is_small = all(dims.at_most(count, _MOST_ELEMENTS) for count in counts)
-        if not index or symbols.keys() <= pinned.keys() or is_small:
-            try:
-                yield {value.name: _random(value.name, value.type, sizes, rng) for value in needed}
-            except (MemoryError, ValueError):  # the latter if the size is past what NumPy can count
-                raise IngestError(Code.CANNOT_CHECK, "the inputs are too large to generate") from None
+class FeedMaker:
+    """Makes random inputs at one setting of the sizes after another. Inputs with a default keep it.
+
+    `dim_names` has what the original calls each input's dims, and "" for those that it gives no name. The IR
+    is on trial, so it is not believed where it says that two of the latter are equal.
+    """
+
+    def __init__(self, graph: Graph, dim_names: Mapping[str, Sequence[str]], seed: int) -> None:
+        self._rules = CacheRules(graph)
+        self._rng = np.random.default_rng(seed)
+        self._seen: set[Dim] = set()
+        self._per_member: set[str] = set()
+        self._types = {
+            value.name: self._told_apart(value, dim_names.get(value.name, ()))
+            for value in graph.inputs
+            if value.default is None
+        }
+        self._shapes = [[*kind.dims()] for kind in self._types.values() if kind]
+
+    def _told_apart(self, value: Value, names: Sequence[str]) -> Type | None:
+        axes = count()
+
+        def own(dim: Dim) -> Dim:
+            name = names[axis] if (axis := next(axes)) < len(names) else ""
+            if isinstance(dim, int):
+                return dim
+            is_shared, is_member = dim in self._seen, not isinstance(value.type, TensorType)
+            self._seen.add(dim)
+            if name:
+                return dim if dims.is_resolved(dim) else dims.symbol(name)
+            if is_member:
+                self._per_member.add(f"{identifier(value.name)}_dim{axis}")
+            return dims.symbol(f"{identifier(value.name)}_dim{axis}") if is_shared or is_member else dim
+
+        return value.type and value.type.map_dims(own)
+
+    def feeds(self, pinned: Mapping[str, int]) -> Iterator[Feed]:
+        symbolic = [dim for shape in self._shapes for dim in shape if isinstance(dim, Expr)]
+        symbols = dict.fromkeys(name for dim in symbolic for _, name in sorted(dim.leaves))
+        if strangers := sorted(pinned.keys() - symbols):
+            known = ", ".join(symbols) or "none"
+            raise IngestError(
+                Code.INVALID_OPTION, f"there is no dim {strangers[0]!r}; the inputs' dims are: {known}"
+            )
+        self._per_member -= pinned.keys()
+        first, last = ({str(shape[axis]) for shape in self._shapes if shape} for axis in (0, -1))
+        for index, setting in enumerate(_SETTINGS):
+            turns = [*map(cycle, setting)]
+            sizes = {name: next(turns[0 if name in first else 2 if name in last else 1]) for name in symbols}
+            sizes.update(pinned)
+            decided = {name: dims.evaluate(dim, sizes) for name, dim in self._rules.sizes.items()}
+            sizes |= {name: size for name, size in decided.items() if isinstance(size, int)} | dict(pinned)
+            counts = (dims.evaluate(dims.product(shape), sizes) for shape in self._shapes)
+            is_small = all(dims.at_most(elements, _MOST_ELEMENTS) for elements in counts)
+            if not index or symbols.keys() <= pinned.keys() or is_small:
+                try:
+                    yield {name: self._random(name, kind, sizes, index) for name, kind in self._types.items()}
+                except (MemoryError, ValueError):  # the latter if the size is past what NumPy can count
+                    raise IngestError(Code.CANNOT_CHECK, "the inputs are too large to generate") from None
+
+    def _random(self, name: str, kind: Type | None, sizes: dict[str, int], turn: int) -> Any:
+        if isinstance(kind, OptionalType):
+            return self._random(name, kind.element, sizes, turn)
+        if isinstance(kind, SequenceType):
+            steps = range(_MEMBERS) if turn % 2 else [0] * _MEMBERS
+            members = (sizes | {dim: sizes[dim] + step for dim in self._per_member} for step in steps)
+            return [self._random(name, kind.element, member, turn) for member in members]
+        sized = kind and kind.map_dims(lambda dim: dims.maximum(dims.evaluate(dim, sizes), 0))
+        if (
+            not isinstance(sized, TensorType)
+            or not sized.dtype.is_native
+            or (shape := sized.static_shape) is None
+        ):
+            problem = f"cannot make up the input {name!r} of type {kind}: give inputs"
+            raise IngestError(Code.CANNOT_CHECK, problem)
+        if name in self._rules.fills:
+            return np.full(shape, dims.evaluate(self._rules.fills[name], sizes), sized.dtype.numpy)
+        # A lone number is often a rate, a length or a scale, and 0 and 1 are valid as any index or mask.
+        is_lone = math.prod(shape) == 1
+        if sized.dtype.is_float:
+            return np.asarray(self._rng.uniform(0.5 if is_lone else -1, 1, shape), sized.dtype.numpy)
+        if is_lone and sized.dtype is DType.BOOL and sum(map(_is_switch, self._types.values())) == 1:
+            return np.full(shape, bool(turn % 2))  # so that both branches are taken
+        bits = np.asarray(self._rng.integers(is_lone and sized.dtype is not DType.BOOL, 2, shape))
+        return (bits.astype(str) if sized.dtype is DType.STRING else bits).astype(sized.dtype.numpy)
 
 
-def _random(name: str, kind: Type | None, sizes: Mapping[str, int], rng: np.random.Generator) -> Any:
-    if isinstance(kind, OptionalType):
-        return _random(name, kind.element, sizes, rng)
-    if isinstance(kind, SequenceType):
-        return [_random(name, kind.element, sizes, rng) for _ in range(2)]
-    sized = kind and kind.map_dims(lambda dim: dims.evaluate(dim, sizes))
-    if (
-        not isinstance(sized, TensorType)
-        or not sized.dtype.is_native
-        or (shape := sized.static_shape) is None
-    ):
-        raise IngestError(Code.CANNOT_CHECK, f"cannot make up the input {name!r} of type {kind}: give inputs")
-    # A lone number is often a rate, a length or a scale, and 0 and 1 are valid as any index or mask.
-    is_lone = math.prod(shape) == 1
-    if sized.dtype.is_float:
-        return np.asarray(rng.uniform(0.5 if is_lone else -1, 1, shape), sized.dtype.numpy)
-    bits = np.asarray(rng.integers(is_lone and sized.dtype is not DType.BOOL, 2, shape))
-    return (bits.astype(str) if sized.dtype is DType.STRING else bits).astype(sized.dtype.numpy)
+def _is_switch(kind: Type | None) -> bool:
+    return kind in (TensorType(DType.BOOL, ()), TensorType(DType.BOOL, (1,)))

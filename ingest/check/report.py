@@ -10,7 +10,7 @@ class Difference(msgspec.Struct):
     agrees: bool = True
     largest: float = 0.0
     relative: float = 0.0
-    """`largest` as a share of the original's largest magnitude."""
+    """The worst error of an element, as a share of its magnitude or the largest that is not a mask's."""
     mismatch: str | None = None
     """What differs, where no number can say it."""
 
@@ -45,14 +45,23 @@ class Run(msgspec.Struct):
     outputs: list[Difference] = []
     contradictions: list[Contradiction] = []
     divergence: Divergence | None = None
+    default_failure: str | None = None
+    """Why the IR does not run in a default session, whose optimiser is on, though the original does."""
+    default_outputs: list[Difference] = []
 
     @property
     def passed(self) -> bool:
-        return not self.failure and not self.contradictions and all(one.agrees for one in self.outputs)
+        agrees = all(one.agrees for one in (*self.outputs, *self.default_outputs))
+        return agrees and not (self.failure or self.default_failure or self.contradictions)
 
 
 class Report(msgspec.Struct):
+    """The runs of one check. It is true if it passed."""
+
     runs: list[Run]
+
+    def __bool__(self) -> bool:
+        return self.passed
 
     @property
     def passed(self) -> bool:
@@ -60,6 +69,8 @@ class Report(msgspec.Struct):
 
     @property
     def outputs(self) -> list[Difference]:
-        """Each output at its worst."""
-        columns = zip(*(run.outputs for run in self.runs if run.outputs), strict=True)
+        """Each output at its worst. A default session counts only where it disagrees."""
+        rows = [run.outputs for run in self.runs if run.outputs]
+        rows += [run.default_outputs for run in self.runs if not all(o.agrees for o in run.default_outputs)]
+        columns = zip(*rows, strict=True)
         return [max(column, key=lambda one: one.severity) for column in columns]

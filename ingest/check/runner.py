@@ -11,13 +11,13 @@ import onnx
 
 from ingest.check.inputs import Feed
 from ingest.ir.names import Names
-from ingest.registry.session import import_onnxruntime
+from ingest.runtime import DATA_FOLDER, FATAL_ONLY, import_onnxruntime
+from ingest.wire.proto import text
 
 _SEEDS: dict[str, float] = {"Dropout": 1} | dict.fromkeys(
     ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
     1.0,
 )
-_FATAL_ONLY = 4
 
 
 class RuntimeRefusal(Exception):
@@ -25,13 +25,13 @@ class RuntimeRefusal(Exception):
 
 
 class Session:
-    def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
+    def __init__(self, model: onnx.ModelProto, folder: Path, optimised: bool = False) -> None:
         runtime = import_onnxruntime()
         options = runtime.SessionOptions()
-        # Its own rewrites change results too, and differently for two spellings of one model.
-        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = _FATAL_ONLY
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+        if not optimised:
+            options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = FATAL_ONLY
+        options.add_session_config_entry(DATA_FOLDER, str(folder))
         self._names = [output.name for output in model.graph.output]
         try:
             self._session = runtime.InferenceSession(
@@ -59,6 +59,7 @@ class Runner:
             if all(attribute.name != "seed" for attribute in node.attribute):
                 node.attribute.append(onnx.helper.make_attribute("seed", _SEEDS[node.op_type]))
         self._is_random = bool(random)
+        self._optimised = False
         self._sessions: dict[tuple[str, ...], Session] = {}
 
     @cached_property
@@ -68,9 +69,19 @@ class Runner:
         made = {name for node in graph.node for name in node.output if name}
         return made | {tensor.name for tensor in graph.initializer}
 
+    @property
+    def dim_names(self) -> dict[str, list[str]]:
+        """What each input's dims are called; "" where the name is only a way to say "any size"."""
+        return {text(info.name): _dim_names(info.type) for info in self._model.graph.input}
+
+    def start(self, optimised: bool) -> None:
+        """Free the sessions so far, and have the next ones with or without onnxruntime's optimiser."""
+        self._sessions.clear()
+        self._optimised = optimised
+
     def load(self) -> Session:
         if () not in self._sessions:
-            self._sessions[()] = Session(self._model, self._folder)
+            self._sessions[()] = Session(self._model, self._folder, self._optimised)
         return self._sessions[()]
 
     def outputs(self, feed: Feed) -> dict[str, Any]:
@@ -104,6 +115,13 @@ class Runner:
         del probe.graph.value_info[:], probe.graph.output[:]
         probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
         return probe
+
+
+def _dim_names(kind: onnx.TypeProto) -> list[str]:
+    while (field := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        kind = getattr(kind, field).elem_type
+    names = (text(dim.dim_param) for dim in kind.tensor_type.shape.dim)
+    return [name if any(map(str.isalpha, name)) and name != "None" else "" for name in names]
 
 
 def _walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

@@ -5,25 +5,37 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from ingest.check.comparison import contradictions, difference
-from ingest.check.inputs import Feed, checked_feed, generated_feeds
-from ingest.check.report import Divergence, Report, Run
+from ingest.check.inputs import Feed, FeedMaker, checked_feed
+from ingest.check.report import Difference, Divergence, Report, Run
 from ingest.check.runner import Runner, RuntimeRefusal
 from ingest.errors import Code, IngestError
 from ingest.ir import Graph
-from ingest.registry import Model
-from ingest.registry.session import import_onnxruntime
+from ingest.runtime import import_onnxruntime
+
+Results: TypeAlias = dict[str, Any]
 
 _GENERATED_RUNS = 3
+_OPTIMISER_TOLERANCE = 1e-3  # its rewrites round differently for two spellings of one model
+_NOISE_FACTOR = 4
+
+
+class Checkable(Protocol):
+    """An IR with its original, such as a registry's `Model`."""
+
+    @property
+    def graph(self) -> Graph: ...
+
+    def export(self, path: Path, *, original: bool = False) -> None: ...
 
 
 def check_model(
-    model: Model,
-    feeds: Sequence[Mapping[str, Any]] = (),
+    model: Checkable,
+    feeds: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     *,
     sizes: Mapping[str, int] | None = None,
     tolerance: float = 1e-3,
@@ -33,8 +45,15 @@ def check_model(
     if not tolerance >= 0:
         raise IngestError(Code.INVALID_OPTION, f"the tolerance must be 0 or more, not {tolerance}")
     import_onnxruntime()
-    graph, ref = model.graph, model.manifest.ref
-    given = [checked_feed(graph.inputs, feed) for feed in feeds]
+    graph = model.graph
+    given = [
+        checked_feed(graph.inputs, feed) for feed in ([feeds] if isinstance(feeds, Mapping) else feeds or ())
+    ]
+    if given and sizes:
+        raise IngestError(Code.INVALID_OPTION, "sizes apply only to generated inputs, not to given ones")
+    for name, size in (sizes or {}).items():
+        if size < 0:
+            raise IngestError(Code.INVALID_OPTION, f"the size of {name!r} must be 0 or more, not {size}")
     with tempfile.TemporaryDirectory() as folder:
         original, export = Path(folder, "original", "model.onnx"), Path(folder, "export", "model.onnx")
         model.export(original, original=True)
@@ -43,17 +62,14 @@ def check_model(
         try:
             trial.original.load()
         except RuntimeRefusal as error:
-            raise IngestError(
-                Code.CANNOT_CHECK, f"onnxruntime cannot load {ref}'s original: {error}"
-            ) from None
-        runs = trial.runs(
-            given or generated_feeds(graph.inputs, sizes or {}, seed), len(given) or _GENERATED_RUNS
-        )
+            raise IngestError(Code.CANNOT_CHECK, f"onnxruntime cannot load the original: {error}") from None
+        tried = given or FeedMaker(graph, trial.original.dim_names, seed).feeds(sizes or {})
+        runs = trial.runs(tried, len(given) or _GENERATED_RUNS)
     refusals = [run.refusal for run in runs if run.refusal]
     if given and refusals:
-        raise IngestError(Code.CANNOT_CHECK, f"{ref}'s original does not run on these inputs: {refusals[0]}")
+        raise IngestError(Code.CANNOT_CHECK, f"the original does not run on these inputs: {refusals[0]}")
     if len(refusals) == len(runs):
-        message = f"{ref}'s original runs on no generated input, so give inputs or sizes: {refusals[0]}"
+        message = f"the original runs on no generated input, so give inputs or sizes: {refusals[0]}"
         raise IngestError(Code.CANNOT_CHECK, message)
     return Report(runs)
 
@@ -71,19 +87,25 @@ class _Trial:
 
     def runs(self, feeds: Iterable[Feed], wanted: int) -> list[Run]:
         runs: list[Run] = []
+        accepted: list[tuple[Run, Feed, Results]] = []
         for feed in feeds:
-            runs.append(self._run(feed, traces=not any(run.divergence for run in runs)))
-            if sum(run.refusal is None for run in runs) == wanted:
+            runs.append(run := Run({k: v.shape for k, v in feed.items() if isinstance(v, np.ndarray)}))
+            try:
+                accepted.append((run, feed, self.original.outputs(feed)))
+            except RuntimeRefusal as error:
+                run.refusal = str(error)
+            if len(accepted) == wanted:
                 break
+        for run, feed, old in accepted:
+            self._compare(run, feed, old, traces=not any(other.divergence for other in runs))
+        for runner in (self.original, self._export):
+            runner.start(optimised=True)
+        for run, feed, old in accepted:
+            if not run.failure:
+                self._compare_optimised(run, feed, old)
         return runs
 
-    def _run(self, feed: Feed, traces: bool) -> Run:
-        run = Run({name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)})
-        try:
-            old = self.original.outputs(feed)
-        except RuntimeRefusal as error:
-            run.refusal = str(error)
-            return run
+    def _compare(self, run: Run, feed: Feed, old: Results, traces: bool) -> None:
         try:
             new = self._export.outputs(feed)
             run.outputs = [difference(name, old[name], new.get(name), self._tolerance) for name in old]
@@ -93,7 +115,29 @@ class _Trial:
                 run.divergence = self._divergence(feed)
         except RuntimeRefusal as error:
             run.failure = str(error)
-        return run
+
+    def _compare_optimised(self, run: Run, feed: Feed, plain: Results) -> None:
+        try:
+            old = self.original.outputs(feed)
+        except RuntimeRefusal:
+            return
+        try:
+            new = self._export.outputs(feed)
+        except RuntimeRefusal as error:
+            run.default_failure = str(error)
+        else:
+            run.default_outputs = [self._nearer(name, plain[name], old[name], new.get(name)) for name in old]
+
+    def _nearer(self, name: str, plain: Any, optimised: Any, new: Any) -> Difference:
+        """Either of the original's results will do, and their gap shows what rounding can cause."""
+        tolerance = max(self._tolerance, _OPTIMISER_TOLERANCE)
+        noise = difference(name, plain, optimised, tolerance)
+        found = min(
+            (difference(name, old, new, tolerance) for old in (optimised, plain)), key=lambda d: d.severity
+        )
+        is_noise = not found.mismatch and 0 < found.relative <= _NOISE_FACTOR * noise.relative
+        found.agrees |= is_noise or noise.mismatch is not None
+        return found
 
     def _divergence(self, feed: Feed) -> Divergence | None:
         shared = [value for value in self._values if value.name in self.original.names]

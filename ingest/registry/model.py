@@ -19,10 +19,15 @@ from ingest.storage.places import check_local
 from ingest.store.arrays import Store
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    from onnxruntime import SessionOptions
     from zarr import Group
 
+    from ingest.check import Report
     from ingest.ir import Graph, TensorData
     from ingest.registry.original import OriginalFile
+    from ingest.registry.session import Session
 
 
 class Model:
@@ -92,11 +97,24 @@ class Model:
 
         return open_group(self.tensors)
 
-    def session(self, sess_options: Any = None, **arguments: Any) -> Any:
+    def session(self, sess_options: SessionOptions | None = None, **arguments: Any) -> Session:
         """An `onnxruntime.InferenceSession` with these arguments, which takes its weights from the store."""
         from ingest.registry.session import open_session
 
         return open_session(self._store, self.graph, self.manifest.arrays, sess_options, **arguments)
+
+    def check(
+        self,
+        inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        *,
+        sizes: Mapping[str, int] | None = None,
+        tolerance: float = 1e-3,
+        seed: int = 0,
+    ) -> Report:
+        """Compare the original with the IR's export in onnxruntime, on `inputs` or on generated ones."""
+        from ingest.check import check_model
+
+        return check_model(self, inputs, sizes=sizes, tolerance=tolerance, seed=seed)
 
     def original_files(self) -> list[OriginalFile]:
         """The source's model file and then its data files, to be read without writing them out."""

@@ -1,43 +1,85 @@
 """Runs a stored graph in onnxruntime, which maps the weights from the store's own files."""
 
-import os
-import tempfile
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from __future__ import annotations
 
-from ingest.errors import Code, IngestError
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
 from ingest.export import linked_onnx, write_onnx
-from ingest.ir import DType, Graph, TensorData
+from ingest.ir import DType, Graph, TensorData, TensorType, Value
+from ingest.runtime import DATA_FOLDER, import_onnxruntime
 from ingest.store.arrays import Store
 from ingest.store.reading import StoredData
 
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession, NodeArg, RunOptions, SessionOptions
+
+    class Session(InferenceSession):  # type: ignore[misc]
+        """An InferenceSession as type checkers see it. onnxruntime itself ships no types."""
+
+        def run(
+            self,
+            output_names: Sequence[str] | None,
+            input_feed: Mapping[str, Any],
+            run_options: RunOptions | None = None,
+        ) -> list[Any]: ...
+
+        def get_inputs(self) -> list[NodeArg]: ...
+
+        def get_outputs(self) -> list[NodeArg]: ...
+
+
 _MOST_EMBEDDED_BYTES = 1 << 30  # protobuf stops at 2 GiB
+_BUILT_IN_DOMAINS = {"", "ai.onnx.ml", "com.microsoft"}
 
 
-def import_onnxruntime() -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    try:
-        import onnxruntime
-    except ImportError:
-        message = "running a model needs onnxruntime: pip install 'onnx-ingest[check]'"
-        raise IngestError(Code.UNSUPPORTED, message) from None
-    return onnxruntime
-
-
-def open_session(store: Store, graph: Graph, arrays: Iterable[str], options: Any, **arguments: Any) -> Any:
-    onnxruntime = import_onnxruntime()
+def open_session(
+    store: Store, graph: Graph, arrays: Iterable[str], options: SessionOptions | None, **arguments: Any
+) -> Session:
+    runtime = import_onnxruntime()
 
     def locate(data: TensorData) -> tuple[str, int] | None:
         if not isinstance(data, StoredData) or data.layout.compressed_bytes or data.dtype is DType.STRING:
             return None
         return str(data.path.relative_to(store.path)), 0
 
-    layouts = map(store.layout, arrays)
-    if sum(layout.nbytes for layout in layouts if layout.compressed_bytes) > _MOST_EMBEDDED_BYTES:
-        with tempfile.TemporaryDirectory() as folder:
-            write_onnx(graph, path := Path(folder, "model.onnx"))
-            return onnxruntime.InferenceSession(path, options, **arguments)
-    options = options or onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(store.path))
-    return onnxruntime.InferenceSession(linked_onnx(graph, locate), options, **arguments)
+    embedded = sum(layout.nbytes for layout in map(store.layout, arrays) if layout.compressed_bytes)
+    own = runtime.SessionOptions() if options is None else _copied(options, graph)
+    if own is None or embedded > _MOST_EMBEDDED_BYTES:
+        return _from_export(graph, options, arguments)
+    own.add_session_config_entry(DATA_FOLDER, str(store.path))
+    return cast("Session", runtime.InferenceSession(linked_onnx(graph, locate), own, **arguments))
+
+
+def _copied(options: SessionOptions, graph: Graph) -> SessionOptions | None:
+    """Options cannot be copied or have an entry removed, but a session hands out a copy of its own.
+
+    None where making that session would write a file, or where the copy would lack providers or operators.
+    """
+    writes = options.enable_profiling or options.optimized_model_filepath
+    has_providers = hasattr(options, "has_providers") and options.has_providers()
+    if writes or has_providers or graph.info.opsets.keys() - _BUILT_IN_DOMAINS:
+        return None
+    passed = Value("x", TensorType(DType.FLOAT32, ()))
+    trivial = linked_onnx(Graph(inputs=[passed], outputs=[passed]), lambda data: None)
+    with suppress(Exception):  # as when they replace initializers. onnxruntime's errors share no base class
+        session = import_onnxruntime().InferenceSession(trivial, options, enable_fallback=False)
+        return session.get_session_options()
+    return None
+
+
+def _from_export(graph: Graph, options: SessionOptions | None, arguments: Mapping[str, Any]) -> Session:
+    folder = tempfile.mkdtemp(prefix="onnx-ingest-")
+    try:
+        write_onnx(graph, path := Path(folder, "model.onnx"))
+        session: Session = import_onnxruntime().InferenceSession(path, options, **arguments)
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    weakref.finalize(session, shutil.rmtree, folder, ignore_errors=True)  # `set_providers` loads it again
+    return session

@@ -1,10 +1,13 @@
 """A version's weights through zarr and onnxruntime."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
 
 from ingest.registry import session
+from ingest.runtime import DATA_FOLDER
 from tests.support import judge
 from tests.support.models import model
 from tests.support.registries import add, layers, square, tree
@@ -74,3 +77,29 @@ def test_a_session_with_more_compressed_weights_than_protobuf_holds(registry, mo
     monkeypatch.setattr(session, "_MOST_EMBEDDED_BYTES", 100)
     add(registry, layers(1), compress=True)
     assert judge.agree(registry.open("m").session().run(None, {"x0": square(3)}), [square(3) @ square(1)])
+
+
+@pytest.mark.parametrize("profiles", [False, True])
+def test_a_session_obeys_its_options_and_leaves_them_alone(registry, tmp_path, profiles):
+    add(registry, layers(1))
+    options = judge.ort.SessionOptions()
+    options.intra_op_num_threads, options.enable_profiling = 1, profiles
+    options.profile_file_prefix = str(tmp_path / "profile")
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_free_dimension_override_by_name("N", 32)
+    runner = registry.open("m").session(options, providers=["CPUExecutionProvider"])
+    assert runner.get_session_options().get_session_config_entry("session.disable_prepacking") == "1"
+    assert runner.get_inputs()[0].shape == [32, 32]
+    assert len([*tmp_path.glob("profile*")]) == profiles
+    with pytest.raises(RuntimeError, match="does not have"):
+        options.get_session_config_entry(DATA_FOLDER)
+    runner.set_providers(["CPUExecutionProvider"])
+    assert judge.agree(runner.run(None, {"x0": square(3)}), [square(3) @ square(1)])
+
+
+def test_a_session_leaves_the_environment_alone(registry, monkeypatch):
+    add(registry, layers(1))
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")  # onnxruntime has read it already
+    before = dict(os.environ)
+    registry.open("m").session()
+    assert os.environ == before

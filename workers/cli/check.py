@@ -15,6 +15,8 @@ from workers.config import Settings, parse_dims
 if TYPE_CHECKING:
     from ingest.check.report import Difference, Report, Run
 
+_SHOWN_INPUTS = 4
+
 
 @command()
 @click.argument("ref")
@@ -34,7 +36,7 @@ if TYPE_CHECKING:
     type=click.FloatRange(0),
     default=1e-3,
     show_default=True,
-    help="The difference allowed, as a share of an output's largest magnitude.",
+    help="The difference allowed, as a share of an output's magnitude.",
 )
 @click.option("--seed", type=click.IntRange(0), default=0, help="For the generated inputs.")
 def check(
@@ -47,13 +49,13 @@ def check(
     seed: int,
 ) -> int:
     """Run a version's original and its IR in onnxruntime, and compare them."""
-    from ingest.check import check_model, read_feed
+    from ingest.check import read_feed
 
     if files and sizes:
         raise click.UsageError("--size applies only to generated inputs, not to --inputs")
     model = Registry(settings.registry).open(ref)
     feeds = [*map(read_feed, files)]
-    report = check_model(model, feeds, sizes=parse_dims(sizes, "--size"), tolerance=tolerance, seed=seed)
+    report = model.check(feeds, sizes=parse_dims(sizes, "--size"), tolerance=tolerance, seed=seed)
     if as_json:
         row = {"name": model.name, "version": model.version, "passed": report.passed}
         say_json({**row, "outputs": report.outputs, "runs": report.runs})
@@ -73,13 +75,20 @@ def _print(report: Report, ref: str) -> None:
 
 
 def _print_run(run: Run) -> None:
-    inputs = ", ".join(f"{name}{list(shape)}" for name, shape in run.inputs.items()) or "no inputs"
+    shapes = [f"{name}{list(shape)}" for name, shape in run.inputs.items()]
+    if len(shapes) > _SHOWN_INPUTS + 1:
+        shapes[_SHOWN_INPUTS:] = [f"and {len(shapes) - _SHOWN_INPUTS} more"]
+    inputs = ", ".join(shapes) or "no inputs"
     if run.refusal:
         note(f"skipped {inputs}: the original does not run on it")
         return
     say(f"{'ok' if run.passed else 'FAILED'} on {inputs}")
     if run.failure:
         say(f"  the IR does not run: {run.failure}")
+    if run.default_failure:
+        say(f"  the IR does not run in a default session: {run.default_failure}")
+    if differing := [one.name for one in run.default_outputs if not one.agrees]:
+        say(f"  in a default session, these differ: {', '.join(differing)}")
     for wrong in run.contradictions:
         say(f"  {wrong.name} is stated as {wrong.stated}, but has the shape {list(wrong.found)}")
     if run.divergence:
