@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from ingest.errors import Code, IngestError
+from ingest.pipeline.calls import OnEvent
 from ingest.pipeline.events import Result
-from ingest.pipeline.pipeline import OnEvent, Pipeline
+from ingest.pipeline.pipeline import Pipeline
 from workers.config import Settings
 
 log = logging.getLogger("workers")
@@ -50,7 +51,7 @@ class Failures(msgspec.Struct):
 
 
 class Tally:
-    """A run in numbers, in constant memory."""
+    """A run in numbers."""
 
     def __init__(self) -> None:
         self.statuses: Counter[str] = Counter()
@@ -60,6 +61,8 @@ class Tally:
         self.read_bytes = 0
         self.new_bytes = 0
         self.saved_bytes = 0
+        self.left_out: list[str] = []
+        """The files that lay with the models and were not stored."""
         self._start = time.monotonic()
 
     def add(self, result: Result) -> None:
@@ -88,4 +91,5 @@ class Tally:
             "saved_bytes": self.saved_bytes,
             "seconds": round(self.seconds, 3),
             "failures": msgspec.to_builtins(self.failures),
+            "left_out": {"count": len(self.left_out), "examples": self.left_out[:_EXAMPLES]},
         }

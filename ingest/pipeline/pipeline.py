@@ -5,26 +5,25 @@ from __future__ import annotations
 import itertools
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Self
 
 import anyio
-import msgspec
 from anyio.streams.memory import MemoryObjectReceiveStream
 
 from ingest.errors import Code, IngestError
 from ingest.options import Options
 from ingest.pipeline import events
-from ingest.pipeline.events import Event, Result
+from ingest.pipeline.calls import Intake, Labelling, OnEvent, Results, checked
+from ingest.pipeline.events import Result
 from ingest.pipeline.job import Job
 from ingest.pipeline.receipts import recall, recall_with_versions, settings_key
 from ingest.pipeline.runner import LocalRunner, Runner, most_under_way
 from ingest.processes import operators
 from ingest.processes.cores import usable_cores
-from ingest.processes.messages import Operators
 from ingest.processes.pool import WorkerPool
 from ingest.progress import OnProgress, PhaseBegun, Progress
 from ingest.registry.registry import Registry
@@ -32,37 +31,18 @@ from ingest.registry.staging import Staging
 from ingest.sources.batch import entries_of, next_batch
 from ingest.sources.entries import Entry, Source
 from ingest.sources.fetch import fetch
-from ingest.sources.folders import Selection, strings
 from ingest.sources.inputs import Input
 from ingest.sources.remote.clients import Clients
 from ingest.sources.remote.files import AllowUrl, RemoteFile, is_unchanged
+from ingest.sources.selection import LeftOut, Selection
 from ingest.storage.files import writing
 from ingest.tasks import background, entered_in_thread
 
 log = logging.getLogger("ingest")
 log.addHandler(logging.NullHandler())  # or Python would print our errors for a host that set up no logging
 
-OnEvent = Callable[[Event], None]
-
 _RESULTS_AHEAD = 64
 _FETCHES_PER_JOB = 4
-
-
-class _Call(msgspec.Struct, frozen=True):
-    """What the models of one `add` or `add_many` share."""
-
-    options: Options
-    operators: Operators
-    settings: str
-    force: bool
-    listeners: list[OnEvent]
-
-    def tell(self, event: Event) -> None:
-        for listener in self.listeners:
-            try:
-                listener(event)
-            except Exception:
-                log.exception("on_event failed")
 
 
 class Pipeline:
@@ -113,7 +93,7 @@ class Pipeline:
             raise RuntimeError("the pipeline is already open")
         try:
             await self._runner.start()
-            await anyio.to_thread.run_sync(_checked, self._options)
+            await anyio.to_thread.run_sync(checked, self._options)
             await anyio.to_thread.run_sync(self.registry.create)
         except BaseException:
             await self.__aexit__()
@@ -146,6 +126,8 @@ class Pipeline:
         force: bool = False,
         on_event: OnEvent | None = None,
         allow_url: AllowUrl | None = None,
+        aliases: Iterable[str] = (),
+        tags: Mapping[str, str] | None = None,
     ) -> Result:
         """Ingest one model, or raise IngestError. Cancelling the call leaves nothing behind.
 
@@ -153,10 +135,11 @@ class Pipeline:
         `force` reads files that are known to be unchanged.
         `allow_url` is asked about each URL, without its userinfo and query, before it is requested: redirects
         and data files too. It is called on the event loop, and a no fails the model with `url-refused`.
+        `aliases` and `tags` label the version that results, an unchanged one too.
         """
 
-        def prepare() -> tuple[_Call, Entry, Result | None]:
-            call = self._prepare(options, force, on_event)
+        def prepare() -> tuple[Intake, Entry, Result | None]:
+            call = self._prepare(options, force, on_event, Labelling(aliases, tags), LeftOut())
             urls = partial(self._clients.expand, allow=allow_url)
             entries = entries_of([source], Selection(), self.registry.path, urls, name)
             entry, *others = itertools.islice(entries, 2)
@@ -186,24 +169,28 @@ class Pipeline:
         force: bool = False,
         on_event: OnEvent | None = None,
         allow_url: AllowUrl | None = None,
-    ) -> AsyncIterator[AsyncIterator[Result]]:
+        aliases: Iterable[str] = (),
+        tags: Mapping[str, str] | None = None,
+    ) -> AsyncIterator[Results]:
         """Ingest files and folders. The results, failures too, come in the order in which they are done.
 
         `sources` is read lazily, on a thread. Leaving the block cancels what is not done.
         """
         self._check_open()
-        call = await anyio.to_thread.run_sync(self._prepare, options, force, on_event)
+        selection, labelling = Selection(include, exclude), Labelling(aliases, tags)
+        call = await anyio.to_thread.run_sync(
+            self._prepare, options, force, on_event, labelling, selection.left_out
+        )
         many = [sources] if isinstance(sources, str | os.PathLike | bytes) else sources
-        selection = Selection.of(include, exclude)
         urls = partial(self._clients.expand, allow=allow_url)
         entries = entries_of(many, selection, self.registry.path, urls, name, prefix)
         found = ((entry, self._settled(entry, call)) for entry in entries)
         async with self._results(found, call) as results:
-            yield results
+            yield Results(results, selection.left_out)
 
     @asynccontextmanager
     async def _results(
-        self, found: Iterator[tuple[Entry, Result | None]], call: _Call
+        self, found: Iterator[tuple[Entry, Result | None]], call: Intake
     ) -> AsyncIterator[MemoryObjectReceiveStream[Result]]:
         send, results = anyio.create_memory_object_stream[Result](_RESULTS_AHEAD)
         # More than `jobs`, so that downloads and the search for models go on while all workers are busy.
@@ -250,12 +237,19 @@ class Pipeline:
         if scope.cancelled_caught:
             raise RuntimeError("the pipeline was closed while it was adding a model")
 
-    def _prepare(self, options: Options | None, force: bool, on_event: OnEvent | None) -> _Call:
-        options, classes = _checked(options or self._options), operators.packed()
+    def _prepare(
+        self,
+        options: Options | None,
+        force: bool,
+        on_event: OnEvent | None,
+        labelling: Labelling,
+        left_out: LeftOut,
+    ) -> Intake:
+        options, classes = checked(options or self._options), operators.packed()
         listeners = [listener for listener in (self._on_event, on_event) if listener]
-        return _Call(options, classes, settings_key(options, classes), force, listeners)
+        return Intake(options, classes, settings_key(options, classes), force, listeners, labelling, left_out)
 
-    def _settled(self, entry: Entry, call: _Call) -> Result | None:
+    def _settled(self, entry: Entry, call: Intake) -> Result | None:
         """The result, if it takes no worker to know it. This blocks."""
         if isinstance(entry.content, IngestError):
             return _failure(entry, entry.content)
@@ -263,12 +257,12 @@ class Pipeline:
             return recall(self.registry, entry.source, entry.content, entry.name, call.settings)
         return None
 
-    def _queue(self, entry: Entry, call: _Call) -> int:
+    def _queue(self, entry: Entry, call: Intake) -> int:
         number = next(self._numbers)
         call.tell(events.Queued(number, entry.name, entry.source, entry.size))
         return number
 
-    async def _finish(self, number: int, entry: Entry, result: Result | None, call: _Call) -> Result:
+    async def _finish(self, number: int, entry: Entry, result: Result | None, call: Intake) -> Result:
         def on_progress(progress: Progress) -> None:
             if isinstance(progress, PhaseBegun):
                 call.tell(events.Phase(number, entry.name, progress.phase))
@@ -277,6 +271,9 @@ class Pipeline:
 
         try:
             result = result or await self._ingest(entry, call, on_progress)
+            call.left_out.taken(result.files)
+            if call.labelling and result.error is None:
+                await anyio.to_thread.run_sync(call.labelling.apply, self.registry, result)
         except IngestError as error:
             result = _failure(entry, error)
         except Exception as error:
@@ -287,7 +284,7 @@ class Pipeline:
         call.tell(events.Finished(number, entry.name, result))
         return result
 
-    async def _ingest(self, entry: Entry, call: _Call, on_progress: OnProgress) -> Result:
+    async def _ingest(self, entry: Entry, call: Intake, on_progress: OnProgress) -> Result:
         def job(where: Input, receipt: str | None) -> Job:
             return Job(
                 registry=str(self.registry.path),
@@ -319,30 +316,22 @@ class Pipeline:
             with writing(self.registry.path):
                 await (folder := anyio.Path(staging.path, "source")).mkdir()
                 where = await fetch(entry.content, Path(folder), call.options.limits, on_progress)
+            call.left_out.taken(_beside(entry, where.versions or ()))
             return await self._runner.run(job(where, call.settings if where.versions else None), on_progress)
 
-    async def _recall_remote(self, entry: Entry, file: RemoteFile, call: _Call) -> Result | None:
+    async def _recall_remote(self, entry: Entry, file: RemoteFile, call: Intake) -> Result | None:
         if call.force or not file.has_lasting_version:
             return None
         result, versions = await anyio.to_thread.run_sync(
             recall_with_versions, self.registry, entry.source, entry.origin, entry.name, call.settings
         )
+        call.left_out.taken(_beside(entry, versions))
         return result if versions and await is_unchanged(file, versions) else None
 
 
-def _checked(options: Options) -> Options:
-    """`options` validated, and independent of the working directory, which a worker does not follow."""
-    try:
-        roots = tuple(os.path.abspath(root) for root in strings(options.data_roots))
-        plain = msgspec.to_builtins(msgspec.structs.replace(options, data_roots=roots))
-        options = msgspec.convert(plain, Options)
-    except (msgspec.ValidationError, TypeError) as error:
-        raise IngestError(Code.INVALID_OPTION, f"invalid options: {error}") from None
-    if options.enable or options.disable:
-        from ingest.phases import check_options
-
-        check_options(options)
-    return options
+def _beside(entry: Entry, locations: Iterable[str]) -> list[str]:
+    """The URLs of a remote model's data files."""
+    return [f"{entry.source.rpartition('/')[0]}/{location}" for location in locations if location]
 
 
 def _failure(entry: Entry, error: IngestError) -> Result:

@@ -10,8 +10,8 @@ from typing import TypeVar
 from ingest.errors import Code, IngestError
 from ingest.registry.names import check_name
 from ingest.sources.entries import Entry, ExpandUrl, Source, expand
-from ingest.sources.folders import Selection
 from ingest.sources.naming import prefixed
+from ingest.sources.selection import Selection
 
 _T = TypeVar("_T")
 

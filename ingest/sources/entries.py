@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, TypeAlias
 import msgspec
 
 from ingest.errors import Code, IngestError, printable, unreadable
-from ingest.sources.folders import Selection, walk
+from ingest.sources.folders import files_in, walk
 from ingest.sources.naming import name_in_folder, name_of_file
 from ingest.sources.remote.files import RemoteFile
+from ingest.sources.selection import USUAL_DATA_SUFFIXES, Selection, homes_of
 from ingest.wire.stamp import Stamp
 
 if TYPE_CHECKING:
@@ -26,7 +27,6 @@ Content: TypeAlias = "Path | RemoteFile | bytes | AsyncIterable[bytes] | Graph"
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | AsyncIterable[bytes] | Graph"
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
-_USUAL_DATA_SUFFIXES = (".data", "_data")
 
 
 class StampedPath(msgspec.Struct, frozen=True):
@@ -92,20 +92,29 @@ def _file(given: str, name: str | None = None) -> Entry:
         return Entry(given, name, IngestError(Code.NOT_FOUND, f"there is no file or folder {given}"))
     except OSError as error:
         return Entry(given, name, unreadable(given, error))
-    for suffix in _USUAL_DATA_SUFFIXES:  # only to start the large models first
+    for suffix in USUAL_DATA_SUFFIXES:  # only to start the large models first
         with suppress(OSError):
             size += os.stat(given + suffix).st_size
     return Entry(given, name, path, size)
 
 
 def _folder(given: str, selection: Selection, registry: Path) -> Iterator[Entry]:
-    root, empty = Path(os.path.abspath(given)), True
+    root, empty, one_per_folder = Path(os.path.abspath(given)), True, {}
     for relative, error in walk(Path(given), selection, avoid=registry):
         empty, source = False, os.path.join(given, relative)
         if error is None:
+            one_per_folder[os.path.dirname(relative)] = relative
             yield _file(source, name_in_folder(root, relative))
         else:
             yield Entry(source, relative, unreadable(source, error))
     if empty:
-        which = " that the patterns select" if selection != Selection() else ""
-        yield Entry(given, "", IngestError(Code.NOT_FOUND, f"the folder {given} has no .onnx file{which}"))
+        yield no_onnx_file(given, selection)
+    place = Path(given).absolute()
+    for home in homes_of(one_per_folder.values()):
+        beside = files_in(place, home, selection.takes, selection.enters, registry)
+        selection.left_out.found(f"{place}/{relative}" for relative, error in beside if not error)
+
+
+def no_onnx_file(folder: str, selection: Selection) -> Entry:
+    which = " that the patterns select" * selection.has_patterns
+    return Entry(folder, "", IngestError(Code.NOT_FOUND, f"the folder {folder} has no .onnx file{which}"))

@@ -30,7 +30,9 @@ class DataFiles:
         if "\0" in location:
             raise IngestError(Code.INVALID_TENSOR, f"the data file's name {location!r} is not a path")
         leaves = os.path.isabs(location) or ".." in PurePosixPath(location).parts
-        roots = self._extra_roots + ([] if leaves else [Path(os.path.realpath(folder)) for folder in folders])
+        roots = self._extra_roots + (
+            [] if leaves else [root for folder in folders for root in roots_of(folder)]
+        )
         outside = IngestError(
             Code.DATA_OUTSIDE,
             f"the data file {location!r} lies outside the model's folder: allow its folder as a data root",
@@ -48,3 +50,15 @@ class DataFiles:
             raise outside
         hint = "" if folders else ": a model with external data must be given as a path"
         raise IngestError(Code.DATA_MISSING, f"the data file {location!r} is missing{hint}")
+
+
+def roots_of(folder: Path) -> list[Path]:
+    """Where the files of `folder` may really lie: in it, or in the blobs of a Hugging Face cache around it.
+
+    Such a cache keeps small files with their repository, and large ones in a folder for all repositories.
+    """
+    real = Path(os.path.realpath(folder))
+    for snapshots in real.parents:
+        if snapshots.name == "snapshots" and snapshots.parent.name.startswith("models--"):
+            return [real, snapshots.parent / "blobs", snapshots.parent.parent / "blobs"]
+    return [real]

@@ -183,3 +183,32 @@ async def test_an_error_of_the_caller_comes_out_as_itself(pipeline, tmp_path):
 async def test_a_pipeline_must_be_open(tmp_path):
     with pytest.raises(RuntimeError, match="async with"):
         await ingest.Pipeline(tmp_path).add("m.onnx")
+
+
+async def test_the_resulting_version_is_labelled(pipeline, tmp_path):
+    path = add_model(tmp_path / "labelled.onnx")
+    await pipeline.add(path, aliases="prod", tags={"team": "a"})
+    [again] = await gathered(pipeline, path, aliases=["next"], tags={"run": "7"})
+    model = pipeline.registry.open("labelled@prod")
+    assert (again.status, model.aliases, model.tags) == (
+        "unchanged",
+        ["next", "prod"],
+        {"team": "a", "run": "7"},
+    )
+    with pytest.raises(ingest.IngestError, match="alias"):
+        await pipeline.add(add_model(path, 1), aliases=["3"])
+    assert pipeline.registry.open("labelled").version == 1
+
+
+async def test_a_hub_cache_may_keep_each_file_in_other_blobs(pipeline, tmp_path):
+    made = add_model(tmp_path / "made/m.onnx", external=True)
+    snapshot = tmp_path / "cache/models--org--xet/snapshots/abc"
+    snapshot.mkdir(parents=True)
+    for name, blob in (("m.onnx", "models--org--xet/blobs/1"), ("m.onnx.data", "blobs/cd/cd12")):
+        (tmp_path / "cache" / blob).parent.mkdir(parents=True)
+        (snapshot / name).symlink_to(made.with_name(name).rename(tmp_path / "cache" / blob))
+    assert (await pipeline.add(tmp_path / "cache")).name == "org/xet/m"
+    (tmp_path / "cache/blobs").rename(tmp_path / "elsewhere")
+    (tmp_path / "cache/blobs").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(ingest.IngestError, match="lies outside"):
+        await pipeline.add(tmp_path / "cache", force=True)

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from ingest.sources.batch import entries_of
-from ingest.sources.folders import Selection
+from ingest.sources.selection import Selection
 
 MAIN, OTHER = "a1" * 20, "b2" * 20
 HUB = "models--org--repo"

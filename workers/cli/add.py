@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import click
 
 from ingest.registry.names import check_name
-from workers.cli.common import command, option_flags, source_flags
+from workers.cli.common import Choices, command, option_flags, parse_tags, source_flags
 from workers.config import Settings
 
 
@@ -15,9 +15,19 @@ from workers.config import Settings
 @click.option("--name", metavar="N", help="The name of the one model.")
 @source_flags
 @option_flags
+@click.option("--alias", "aliases", multiple=True, metavar="A", help="Point this alias at each version.")
+@click.option("--tag", "tags", multiple=True, metavar="KEY=VALUE", help="Give each version this tag.")
 @click.option("--force", is_flag=True, help="Read sources that are known to be unchanged.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on a Dask cluster: tcp://HOST:PORT, or local.")
-def add(settings: Settings, as_json: bool, sources: Sequence[str], name: str | None, force: bool) -> int:
+def add(
+    settings: Settings,
+    as_json: bool,
+    sources: Sequence[str],
+    name: str | None,
+    aliases: tuple[str, ...],
+    tags: tuple[str, ...],
+    force: bool,
+) -> int:
     """Ingest files, folders and URLs, or with - standard input."""
     if "-" in sources and name is None:
         raise click.UsageError("a model from standard input needs --name")
@@ -25,6 +35,7 @@ def add(settings: Settings, as_json: bool, sources: Sequence[str], name: str | N
         if len(sources) > 1:
             raise click.UsageError("--name takes one SOURCE: use --prefix for several")
         check_name(name)
+    choices = Choices(name=name, force=force, aliases=aliases, tags=parse_tags(tags))
     gc.disable()  # imports make no garbage, and the workers start only after them
     import anyio
 
@@ -32,4 +43,4 @@ def add(settings: Settings, as_json: bool, sources: Sequence[str], name: str | N
 
     gc.freeze()
     gc.enable()
-    return anyio.run(add_sources, settings, as_json, sources, name, force)
+    return anyio.run(add_sources, settings, as_json, sources, choices)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypedDict, TypeVar
 
 import click
 
@@ -26,6 +26,22 @@ WRONG_CALL = 2
 SIGNALLED = 128
 """The signal's number is added."""
 _WRONG_CALLS = (Code.INVALID_OPTION, Code.INVALID_NAME, Code.INVALID_URL)
+
+
+class Choices(TypedDict):
+    """The arguments of `add_many` that only flags can give."""
+
+    name: str | None
+    force: bool
+    aliases: tuple[str, ...]
+    tags: dict[str, str]
+
+
+def parse_tags(pairs: tuple[str, ...]) -> dict[str, str]:
+    for pair in pairs:
+        if "=" not in pair:
+            raise click.UsageError(f"{pair!r} is not KEY=VALUE")
+    return {key: value for key, _, value in (pair.partition("=") for pair in pairs)}
 
 
 def _flags(*options: Any) -> Callable[[_Function], _Function]:

@@ -10,7 +10,7 @@ import anyio
 
 from ingest.tasks import background
 from workers.bulk import make_pipeline
-from workers.cli.common import FAILED, SIGNALLED
+from workers.cli.common import FAILED, SIGNALLED, Choices
 from workers.cli.reporter import Reporter
 from workers.cli.stdin import standard_input
 from workers.config import Settings
@@ -18,9 +18,7 @@ from workers.config import Settings
 log = logging.getLogger("workers")
 
 
-async def add_sources(
-    settings: Settings, as_json: bool, sources: Sequence[str], name: str | None, force: bool
-) -> int:
+async def add_sources(settings: Settings, as_json: bool, sources: Sequence[str], choices: Choices) -> int:
     """Returns the exit status."""
     reporter = Reporter(settings, as_json)
     stopped_by = 0
@@ -33,7 +31,7 @@ async def add_sources(
                 tasks.cancel_scope.cancel()
 
             tasks.start_soon(stop_on_signal)
-            await _ingest(settings, reporter, sources, name, force)
+            await _ingest(settings, reporter, sources, choices)
     reporter.summarize()
     if stopped_by:
         log.warning("interrupted: the same command goes on from here")
@@ -41,9 +39,7 @@ async def add_sources(
     return FAILED if reporter.tally.failures else 0
 
 
-async def _ingest(
-    settings: Settings, reporter: Reporter, sources: Sequence[str], name: str | None, force: bool
-) -> None:
+async def _ingest(settings: Settings, reporter: Reporter, sources: Sequence[str], choices: Choices) -> None:
     async with AsyncExitStack() as stack:
         pipeline = await stack.enter_async_context(make_pipeline(settings))
         on_event = None
@@ -55,12 +51,12 @@ async def _ingest(
             on_event, reporter.to_terminal = bars.on_event, bars.print_above
         async with pipeline.add_many(
             [standard_input() if source == "-" else source for source in sources],
-            name=name,
             prefix=settings.prefix,
             include=settings.include,
             exclude=settings.exclude,
-            force=force,
             on_event=on_event,
+            **choices,
         ) as results:
             async for result in results:
                 reporter.report(result)
+            reporter.tally.left_out = results.left_out

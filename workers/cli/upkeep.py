@@ -5,7 +5,7 @@ import click
 from ingest.errors import IngestError
 from ingest.registry import Registry
 from ingest.registry.names import check_alias
-from workers.cli.common import FAILED, command
+from workers.cli.common import FAILED, command, parse_tags
 from workers.cli.output import note, plural, report_error, say, say_json, say_table, size
 from workers.config import Settings
 
@@ -45,11 +45,7 @@ def alias(settings: Settings, as_json: bool, ref: str, aliases: tuple[str, ...],
 @click.option("--delete", "keys", multiple=True, metavar="KEY", help="Delete a tag.")
 def tag(settings: Settings, as_json: bool, ref: str, pairs: tuple[str, ...], keys: tuple[str, ...]) -> None:
     """Set tags of a version, and print all that it has."""
-    changes: dict[str, str | None] = dict.fromkeys(keys)
-    for key, equals, value in (pair.partition("=") for pair in pairs):
-        if not equals:
-            raise click.UsageError(f"{key!r} is not KEY=VALUE")
-        changes[key] = value
+    changes: dict[str, str | None] = {**dict.fromkeys(keys), **parse_tags(pairs)}
     registry = Registry(settings.registry)
     model = registry.open(ref)
     tags = registry.tag(model.manifest.ref, changes) if changes else model.tags

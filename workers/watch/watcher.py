@@ -12,12 +12,14 @@ import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
 from ingest.errors import Code, IngestError, unreadable
+from ingest.pipeline.calls import OnEvent
 from ingest.pipeline.events import Result
-from ingest.pipeline.pipeline import OnEvent, Pipeline
+from ingest.pipeline.pipeline import Pipeline
 from ingest.sources.entries import StampedPath
-from ingest.sources.folders import Selection, walk
+from ingest.sources.folders import walk
 from ingest.sources.naming import name_in_folder, prefixed
 from ingest.sources.scans import files_of
+from ingest.sources.selection import Selection
 from ingest.storage.places import check_local
 from ingest.tasks import background
 from workers.config import WatchSettings
@@ -66,7 +68,7 @@ async def watch(
     if not await anyio.Path(folder).is_dir():
         raise IngestError(Code.NOT_FOUND, f"there is no folder {folder}")
     send, results = anyio.create_memory_object_stream[Result](_RESULTS_AHEAD)
-    selection = Selection.of(include, exclude)
+    selection = Selection(include, exclude)
     run = _Run(pipeline, os.fspath(folder), settings or WatchSettings(), prefix, selection, on_event, send)
     with send, results:
         async with background() as tasks:

@@ -11,9 +11,9 @@ import anyio
 
 from ingest.errors import IngestError
 from ingest.sources.entries import Entry
-from ingest.sources.folders import Selection
 from ingest.sources.naming import name_of_file, name_of_key
 from ingest.sources.remote.files import AllowUrl, Body, Member, RemoteFile, RemoteFolder, no_model, vet
+from ingest.sources.selection import Selection
 from ingest.storage.clouds import BucketClient, explained, list_objects
 from ingest.storage.places import BucketUrl
 
@@ -80,11 +80,14 @@ def bucket_entries(
     place, is_folder, has_model = BucketUrl.parse(url), False, False
     try:
         if not place.key.lower().endswith(".onnx"):
-            for path, file, size, _ in bucket_folder(connect, place, allow).files:
+            folder, paths = bucket_folder(connect, place, allow), []
+            for path, file, size, _ in folder.files:
                 is_folder = True
+                paths.append(path)
                 if selection.wants(path):
                     has_model = True
                     yield Entry(file.url, name_of_key(path), file, size)
+            selection.note_beside_models(folder.source, paths)
         if not is_folder and place.key.rpartition("/")[2]:
             file = BucketFile(_client_for(connect, place, allow), place, allow)
             yield Entry(file.url, name_of_file(PurePosixPath(place.key)), file)

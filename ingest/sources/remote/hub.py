@@ -18,7 +18,6 @@ from huggingface_hub import constants, get_token
 
 from ingest.errors import Code, IngestError
 from ingest.sources.entries import Entry
-from ingest.sources.folders import Selection
 from ingest.sources.naming import name_of_key
 from ingest.sources.remote.files import (
     AllowUrl,
@@ -30,6 +29,7 @@ from ingest.sources.remote.files import (
     with_retries,
 )
 from ingest.sources.remote.web import WebFile
+from ingest.sources.selection import Selection
 from ingest.storage.faults import denied
 
 _T = TypeVar("_T")
@@ -194,6 +194,8 @@ def hub_entries(
         snapshot = _Snapshot(client, parts, allow)
         if members := snapshot.below():
             lead = snapshot.path and f"{snapshot.path}/"
+            folder = f"{snapshot.url}/{snapshot.path}".rstrip("/")
+            selection.note_beside_models(folder, [member.path for member in members])
             chosen = {lead + member.path: member.size for member in members if selection.wants(member.path)}
         else:
             chosen = {snapshot.path: None} if snapshot.path else {}

@@ -5,7 +5,7 @@ import pytest
 import ingest
 from tests.support.commands import invoke_cli
 from tests.support.registries import add, chunk_file, flip, layers
-from tests.support.running import rows_of
+from tests.support.running import add_model, rows_of
 
 
 @pytest.fixture
@@ -94,3 +94,11 @@ def test_one_bad_alias_sets_none(run):
 )
 def test_wrong_calls(run, line):
     assert "rror: " in run(line, 2)
+
+
+def test_add_labels_its_version(run, registry, tmp_path):
+    path = add_model(tmp_path / "own.onnx")
+    assert "is not KEY=VALUE" in run(f"add {path} --tag team", 2)
+    assert "[invalid-name]" in run(f"add {path} --alias 3", 2)
+    run(f"add {path} --alias prod --tag team=a=b")
+    assert registry.open("own@prod").tags == {"team": "a=b"}
