@@ -15,6 +15,7 @@ from ingest.ir.names import Names
 from ingest.ops.base import InvalidNode, Op
 from ingest.ops.constants import Identity
 from ingest.options import Limits
+from ingest.phases.budget import Budget
 from ingest.phases.finalization import finalize
 from ingest.phases.folding import Folder
 from ingest.phases.inference import Inferred, WrongArity, infer_outputs, needs_name
@@ -32,6 +33,7 @@ class Builder:
         path: str = "",
         taken_names: Iterable[str] = (),
         taken_symbols: frozenset[str] = frozenset(),
+        budget: Budget | None = None,
     ) -> None:
         self.passes = passes
         self.limits = limits or Limits()
@@ -52,7 +54,8 @@ class Builder:
         """The local function that new nodes come from."""
         self.on_fault: Callable[[InvalidNode], str] | None = None
         """If set, a node that cannot run is kept with unknown outputs, and this words the graph's fault."""
-        self.folder = Folder(passes)
+        self.budget = budget or Budget(self.limits)
+        self.folder = Folder(passes, self.budget)
         self._memo = Memo()
         self._oversized: dict[Dim, Dim] = {}
         self._unknowns = (name for n in count() if (name := f"unk{path}{n}") not in self.taken_symbols)
@@ -72,6 +75,7 @@ class Builder:
             data = values if isinstance(values, TensorData) else MemoryData.of(values, dtype)
         except (TypeError, ValueError, OverflowError):  # upgrades pass attributes on unchecked
             raise InvalidNode(f"{values!r:.60} cannot be held as {dtype or 'a tensor'}") from None
+        self.budget.hold(data)
         value = Value.constant(self.names.claim(f"{self.hint}/const"), data)
         self.unnamed.add(value)
         return value
@@ -193,7 +197,11 @@ class _NestedBuilder(Builder):
 
     def __init__(self, parent: Builder) -> None:
         super().__init__(
-            parent.passes, parent.limits, path=parent.child_path(), taken_symbols=parent.taken_symbols
+            parent.passes,
+            parent.limits,
+            path=parent.child_path(),
+            taken_symbols=parent.taken_symbols,
+            budget=parent.budget,
         )
         self.on_fault, self.hint, self.function = parent.on_fault, parent.hint, parent.function
         self.captured: dict[Value, Value] = {}

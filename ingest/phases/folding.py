@@ -14,22 +14,21 @@ from ingest.ir.operator import formal_inputs
 from ingest.ops.base import Op
 from ingest.ops.movement import Movement
 from ingest.ops.slicing import Concat
+from ingest.phases.budget import Budget
 from ingest.phases.inference import Inferred
 
 MOST_INPUT_BYTES = 4 << 20
 MOST_GROWTH_BYTES = 64 << 10
 """A result may be this large, or as large as its inputs together."""
-GRAPH_BUDGET_BYTES = 64 << 20
-"""For all the results in one graph that are too large to stay inline."""
 
 IsFreed: TypeAlias = Callable[[Value], bool]
 """Whether folding leaves a weight with no user. That is known only once the whole graph is built."""
 
 
 class Folder:
-    def __init__(self, passes: frozenset[str]) -> None:
+    def __init__(self, passes: frozenset[str], budget: Budget) -> None:
         self._passes = passes
-        self._budget = GRAPH_BUDGET_BYTES
+        self._budget = budget
         self._computed: set[TensorData] = set()
         """The large results that come from no stored weight, such as masks and position tables."""
 
@@ -78,11 +77,11 @@ class Folder:
         name = "fold" if max(read + written) <= INLINE_BYTES else "fold-large"
         cost = sum(size for size in written if size > INLINE_BYTES)
         affordable = sum(read) <= MOST_INPUT_BYTES and cost <= min(
-            max(MOST_GROWTH_BYTES, sum(read)), self._budget
+            max(MOST_GROWTH_BYTES, sum(read)), self._budget.folded
         )
         if name not in self._passes or not affordable or (computed := compute(op, inputs, results)) is None:
             return None
-        self._budget -= cost
+        self._budget.folded -= cost
         if cost and not weights:
             self._computed.update(computed)
         return name, computed

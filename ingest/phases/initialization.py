@@ -20,7 +20,8 @@ def read_constants(section: GraphProto, context: Context, builder: Builder) -> d
     named = [(text(tensor.name), reader.tensor(tensor)) for tensor in section.initializer]
     for sparse in section.sparse_initializer:
         name = text(sparse.values.name)
-        named.append((name, reader.dense(name, reader.sparse(sparse))))
+        named.append((name, dense := reader.dense(name, reader.sparse(sparse))))
+        builder.budget.hold(dense)
     constants: dict[str, TensorData] = {}
     for name, data in named:
         if name in constants:

@@ -17,6 +17,7 @@ from ingest.wire.proto import AttributeProto, FunctionProto, GraphProto, ModelPr
 
 _Key: TypeAlias = tuple[str, str, str]
 _COUNTED = "the number of nodes after inlining"
+_WEIGHED = "the size of the graph after inlining"
 
 
 def inline_functions(model: ModelProto, opsets: dict[str, int], limits: Limits) -> list[Origin]:
@@ -53,6 +54,7 @@ class _Inliner:
         self.origins = [Origin("", opsets)]
         self._limits = limits
         self._nodes = 0
+        self._bytes = 0
         self._functions: dict[_Key, FunctionProto] = {}
         self._origin_numbers: dict[_Key, str] = {}
         for function in model.functions:
@@ -82,16 +84,24 @@ class _Inliner:
                 calls[key] = [self.callee(node) for node in _all_nodes(self._functions[key].node)]
                 pending += filter(None, calls[key])
         sizes: dict[_Key | None, int] = {None: 0}
+        lengths: dict[_Key | None, int] = {None: 0}
         try:
             for key in TopologicalSorter(
                 {key: [*filter(None, inner)] for key, inner in calls.items()}
             ).static_order():
                 sizes[key] = sum(1 + sizes[inner] for inner in calls[key])
                 self._limits.check("nodes", sizes[key], _COUNTED)
+                lengths[key] = self._functions[key].ByteSize() + sum(lengths[inner] for inner in calls[key])
         except CycleError as error:
             cycle = " calls ".join(map(_label, reversed(error.args[1])))
             raise IngestError(Code.RECURSIVE_FUNCTION, f"a function calls itself: {cycle}") from None
         self._limits.check("nodes", sum(1 + sizes[key] for key in top), _COUNTED)
+        self.weigh(graph.ByteSize() + sum(lengths[key] for key in top))
+
+    def weigh(self, size: int) -> None:
+        """Count bytes that the graph is about to gain."""
+        self._bytes += size
+        self._limits.check("graph_bytes", self._bytes, _WEIGHED)
 
     def expand(self, graph: GraphProto, depth: int) -> None:
         self._limits.check("depth", depth, "the nesting of subgraphs after inlining")
@@ -185,6 +195,7 @@ class _Instance:
             attribute = node.attribute[index]
             if attribute.ref_attr_name in self._attributes and attribute.ref_attr_name:
                 name = text(attribute.name)
+                self._inliner.weigh(self._attributes[attribute.ref_attr_name].ByteSize())
                 attribute.CopyFrom(self._attributes[attribute.ref_attr_name])
                 attribute.name = name
             elif attribute.ref_attr_name:

@@ -12,7 +12,6 @@ from ingest.errors import Code, IngestError, ModelWarning
 from ingest.ir import Graph, ModelInfo
 from ingest.options import Options
 from ingest.phases.context import NEWEST_OPSETS, Context, Origin, plain_domain
-from ingest.phases.gc_pause import paused_collector
 from ingest.phases.inlining import inline_functions
 from ingest.phases.passes import active_passes, check_options
 from ingest.phases.steps import build_graph
@@ -60,10 +59,9 @@ def run(
     check_options(options)
     skeleton = model.skeleton
     opsets = {plain_domain(entry.domain): entry.version for entry in skeleton.opset_import} or {"": 1}
-    with paused_collector():
-        origins = inline_functions(skeleton, opsets, options.limits)
-        context = Context(options, active_passes(options), skeleton.ir_version, origins, model.values)
-        graph = build_graph(skeleton.graph, context, None, helpers, on_phase or (lambda phase: None))
+    origins = inline_functions(skeleton, opsets, options.limits)
+    context = Context(options, active_passes(options), skeleton.ir_version, origins, model.values)
+    graph = build_graph(skeleton.graph, context, None, helpers, on_phase or (lambda phase: None))
     graph.info = _model_info(skeleton, origins)
     graph.warnings = _condensed(_model_warnings(skeleton, graph.info) + graph.warnings)
     graph.passes = dict(graph.passes)

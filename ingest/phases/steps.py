@@ -41,6 +41,7 @@ def build_graph(
         context.options.limits,
         path=nesting.path if nesting else "",
         taken_symbols=context.symbols,
+        budget=nesting.budget if nesting else None,
     )
     constants = read_constants(section, context, builder)
     if nesting is None:

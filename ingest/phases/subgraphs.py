@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 from typing import Protocol, TypeAlias, TypeVar
 
@@ -14,10 +15,10 @@ from ingest.ir.encode import encode_graph
 from ingest.ir.summary import SealedGraph, Summary, summarize
 from ingest.ops import catalog
 from ingest.ops.bodies import Body
+from ingest.phases.budget import Budget
 from ingest.phases.builder import stand_in
 from ingest.phases.context import Context
 from ingest.phases.conversion import Conversion
-from ingest.phases.gc_pause import paused_collector
 from ingest.phases.initialization import (
     passed_names,
     read_constants,
@@ -45,6 +46,8 @@ class Nesting(msgspec.Struct):
     depth: int
     inputs: Sequence[Type | None]
     captures: list[Value]
+    budget: Budget
+    """Its share, which it spends in place."""
 
 
 BuildGraph: TypeAlias = Callable[[GraphProto, Context, Nesting, Helpers | None], Graph]
@@ -73,36 +76,50 @@ class SectionBody(Body):
         self._outer = outer
         self._section = section
         self._names = names
+        self._refund: tuple[Budget, Budget] | None = None
         self._path = outer.builder.child_path()
         outer.builder.limits.check("depth", depth, "the nesting of subgraphs")
 
-    def _nesting(self, inputs: Sequence[Type | None]) -> Nesting:
+    def _nesting(self, inputs: Sequence[Type | None], share: Budget) -> Nesting:
         captures = [stand_in(self._outer.scope[name], name) for name in self._names.free]
-        return Nesting(self._path, self.depth, inputs, captures)
+        return Nesting(self._path, self.depth, inputs, captures, copy(share))
 
-    def _bind(self, graph: Graph) -> Graph:
-        self._outer.builder.bound[graph] = [self._outer.scope[value.name] for value in graph.captures]
+    def _built(self, inputs: Sequence[Type | None], share: Budget) -> tuple[Graph, Budget]:
+        """The graph, and what is left of its share."""
+        nesting = self._nesting(inputs, share)
+        return self._build_graph(self._section, self._outer.context, nesting, self._helpers), nesting.budget
+
+    def _bind(self, share: Budget, graph: Graph, left: Budget) -> Graph:
+        builder = self._outer.builder
+        builder.bound[graph] = [self._outer.scope[value.name] for value in graph.captures]
+        builder.budget.charge(share, left)
+        self._refund = left, share
         return graph
 
     def build(self, inputs: Sequence[Type | None]) -> Graph:
-        return self._bind(
-            self._build_graph(self._section, self._outer.context, self._nesting(inputs), self._helpers)
-        )
+        budget = self._outer.builder.budget
+        if self._refund is not None:  # only the last build is kept
+            budget.charge(*self._refund)
+        return self._bind(share := budget.share(), *self._built(inputs, share))
 
     def build_beside(self, sibling: Body) -> tuple[Graph, Graph]:
-        if not isinstance(sibling, SectionBody) or (wait := sibling._send_away()) is None:
-            return super().build_beside(sibling)
-        graph = self._build_graph(self._section, self._outer.context, self._nesting([]), self._helpers)
-        own = _sealed(graph)  # encoded now, while the other process is busy anyway
-        return (
-            self._bind(SealedGraph(own.outline, own.encoded, own.tensors, own.summary, lambda: graph)),
-            sibling._bind(_unsealed(wait())),
-        )
+        assert isinstance(sibling, SectionBody)
+        share = self._outer.builder.budget.share(2)
+        wait = sibling._send_away(share)
+        graph, left = self._built([], share)
+        if wait is None:
+            other = sibling._built([], share)
+        else:
+            own, whole = _sealed(graph), graph  # encoded now, while the other process is busy anyway
+            graph = SealedGraph(own.outline, own.encoded, own.tensors, own.summary, lambda: whole)
+            sealed, other_left = wait()
+            other = _unsealed(sealed), other_left
+        return self._bind(share, graph, left), sibling._bind(share, *other)
 
-    def _send_away(self) -> Callable[[], _Sealed] | None:
-        def make_task() -> Callable[[], _Sealed]:
-            section = self._section.SerializeToString()
-            return partial(_build_sealed, self._build_graph, section, self._outer.context, self._nesting([]))
+    def _send_away(self, share: Budget) -> Callable[[], tuple[_Sealed, Budget]] | None:
+        def make_task() -> Callable[[], tuple[_Sealed, Budget]]:
+            section, nesting = self._section.SerializeToString(), self._nesting([], share)
+            return partial(_build_sealed, self._build_graph, section, self._outer.context, nesting)
 
         if self._helpers is None or self._names.nodes < WORTH_A_PROCESS:
             return None
@@ -130,9 +147,10 @@ class _Sealed(msgspec.Struct):
     summary: Summary
 
 
-def _build_sealed(build_graph: BuildGraph, section: bytes, context: Context, nesting: Nesting) -> _Sealed:
-    with paused_collector():
-        return _sealed(build_graph(GraphProto.FromString(section), context, nesting, None))
+def _build_sealed(
+    build_graph: BuildGraph, section: bytes, context: Context, nesting: Nesting
+) -> tuple[_Sealed, Budget]:
+    return _sealed(build_graph(GraphProto.FromString(section), context, nesting, None)), nesting.budget
 
 
 def _sealed(graph: Graph) -> _Sealed:

@@ -5,6 +5,7 @@ from google.protobuf.message import DecodeError
 
 from ingest.errors import Code, IngestError
 from ingest.options import Limits, Options
+from ingest.wire.census import check_node_count
 from ingest.wire.external import DataFiles
 from ingest.wire.proto import ModelProto
 from ingest.wire.scanner import Outline, Scanner
@@ -43,6 +44,7 @@ def scan(source: Source, limits: Limits) -> Outline:
 def read_model(source: Source, options: Options, files: DataFiles | None = None) -> ScannedModel:
     """Scan `source` and find its data files, which by default lie beside it."""
     outline = scan(source, options.limits)
+    check_node_count(outline.skeleton, options.limits)
     files = files or DataFiles(source, options.data_roots)
     try:
         skeleton = ModelProto.FromString(outline.skeleton)

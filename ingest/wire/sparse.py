@@ -14,20 +14,27 @@ _WINDOW_ELEMENTS = 1 << 20
 
 
 def densify(name: str, sparse: SparseData, limits: Limits) -> TensorData:
-    dense = _DenseData(name, sparse)
-    size = dense.size * (dense.dtype.bits or 32) // 8
+    dense = DenseData(name, sparse)
+    size = dense.least_bytes
     limits.check("sparse_bytes", size, f"the dense size of the sparse tensor {name!r}")
     dense.positions()
     return MemoryData(dense.dtype, dense.shape, dense.tobytes()) if size <= INLINE_BYTES else dense
 
 
-class _DenseData(TensorData):
+class DenseData(TensorData):
+    """A sparse constant, whose dense bytes exist only while they are read."""
+
     __slots__ = ("_name", "_sparse")
 
     def __init__(self, name: str, sparse: SparseData) -> None:
         super().__init__(sparse.values.dtype, sparse.shape)
         self._name = name
         self._sparse = sparse
+
+    @property
+    def least_bytes(self) -> int:
+        """`nbytes`, but without the text of strings, which would have to be read."""
+        return self.size * (self.dtype.bits or 32) // 8
 
     def positions(self) -> Array:
         """The row-major position of each value."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 from ingest.errors import Code, IngestError
@@ -117,6 +118,8 @@ class ValueReader:
         value = getattr(proto, field)
         if kind in ("ints", "floats", "graphs"):
             value = tuple(value)
+        elif kind == "strings":  # a tree ensemble repeats a few of them millions of times
+            value = tuple(map(cache(to_text), value))
         elif kind.endswith("s"):
             value = tuple(self._item(kind[:-1], item) for item in value)
         elif kind not in ("int", "float", "graph"):

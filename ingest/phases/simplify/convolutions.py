@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from ingest import ops
-from ingest.ir import OMITTED, Node, Value
+from ingest.ir import OMITTED, MemoryData, Node, Value
 from ingest.ir.data import INLINE_BYTES
 from ingest.ir.dtypes import Array
+from ingest.phases.budget import Budget
 from ingest.phases.simplify.editor import Editor
 from ingest.phases.simplify.matching import FLOATS, either_way, has_one_use, made_by
 from ingest.phases.simplify.rule import Instead, Outcome, Rule, Stage
@@ -26,11 +27,12 @@ def _channels(value: Value) -> int | None:
     return count if has_constants and isinstance(count, int) and count else None
 
 
-def _scaled(conv: Node, scale: Array) -> Array | None:
+def _scaled(conv: Node, scale: Array, budget: Budget) -> Array | None:
     weight = conv.inputs[1]
     size = weight.data.nbytes if weight.data else 0
-    if size > (MOST_WEIGHT_BYTES if has_one_use(weight) else INLINE_BYTES):
+    if size > (MOST_WEIGHT_BYTES if has_one_use(weight) else INLINE_BYTES) or size > budget.scaled:
         return None
+    budget.scaled -= 0 if isinstance(weight.data, MemoryData) else size  # which the result replaces
     array = weight.numpy()
     if isinstance(conv.op, ops.ConvTranspose):  # its weight is [in, out / group, ...]
         group = conv.op.group
@@ -49,7 +51,7 @@ def _folded(value: Value, scale: Array | None, shift: Array | None, editor: Edit
     bias = None if inputs[2] is OMITTED else inputs[2].numpy().astype(np.float64)
     changed: dict[int, Array | None] = {}
     if scale is not None:
-        changed[1], bias = _scaled(conv, scale), None if bias is None else bias * scale
+        changed[1], bias = _scaled(conv, scale, editor.builder.budget), None if bias is None else bias * scale
     if shift is not None or bias is not None:
         changed[2] = np.asarray(sum(term for term in (bias, shift) if term is not None))
     for index, array in changed.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Hashable
 from itertools import combinations
 
@@ -20,8 +21,10 @@ def _exact(value: object) -> Hashable:
     """An attribute in a form that tells -0.0 from 0.0, and small tensors by their contents."""
     if isinstance(value, TensorData) and value.nbytes <= INLINE_BYTES:
         return value.dtype, value.shape, value.tobytes()
-    if isinstance(value, tuple):
-        return tuple(map(_exact, value))
+    if isinstance(value, tuple) and value:
+        if isinstance(value[0], float):
+            return array("d", value).tobytes()
+        return value if isinstance(value[0], int | str) else tuple(map(_exact, value))
     return value.hex() if isinstance(value, float) else value
 
 
