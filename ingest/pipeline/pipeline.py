@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import os
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
@@ -29,7 +29,7 @@ from ingest.progress import OnProgress, PhaseBegun, Progress
 from ingest.registry.registry import Registry
 from ingest.registry.staging import Staging
 from ingest.sources.batch import entries_of, next_batch
-from ingest.sources.entries import Entry, Source
+from ingest.sources.entries import Entry, Given, expand
 from ingest.sources.fetch import fetch
 from ingest.sources.inputs import Input
 from ingest.sources.remote.clients import Clients
@@ -118,7 +118,7 @@ class Pipeline:
 
     async def add(
         self,
-        source: Source,
+        source: Given,
         name: str | None = None,
         *,
         options: Options | None = None,
@@ -140,8 +140,7 @@ class Pipeline:
 
         def prepare() -> tuple[Intake, Entry, Result | None]:
             call = self._prepare(options, force, on_event, Labelling(aliases, tags), LeftOut())
-            urls = partial(self._clients.expand, allow=allow_url)
-            entries = entries_of([source], Selection(), self.registry.path, urls, name)
+            entries = entries_of([source], self._expander(Selection(), allow_url), name)
             entry, *others = itertools.islice(entries, 2)
             if others:
                 raise IngestError(Code.INVALID_OPTION, "the source holds several models: use add_many")
@@ -159,7 +158,7 @@ class Pipeline:
     @asynccontextmanager
     async def add_many(
         self,
-        sources: Iterable[Source] | str | os.PathLike[str],
+        sources: Iterable[Given] | str | os.PathLike[str],
         *,
         name: str | None = None,
         prefix: str = "",
@@ -182,8 +181,7 @@ class Pipeline:
             self._prepare, options, force, on_event, labelling, selection.left_out
         )
         many = [sources] if isinstance(sources, str | os.PathLike | bytes) else sources
-        urls = partial(self._clients.expand, allow=allow_url)
-        entries = entries_of(many, selection, self.registry.path, urls, name, prefix)
+        entries = entries_of(many, self._expander(selection, allow_url), name, prefix)
         found = ((entry, self._settled(entry, call)) for entry in entries)
         async with self._results(found, call) as results:
             yield Results(results, selection.left_out)
@@ -219,6 +217,10 @@ class Pipeline:
             async with background() as tasks:
                 tasks.start_soon(feed)
                 yield results
+
+    def _expander(self, selection: Selection, allow: AllowUrl | None) -> Callable[[Given], Iterator[Entry]]:
+        urls = partial(self._clients.expand, allow=allow)
+        return lambda source: expand(source, selection, self.registry.path, urls)
 
     def _check_open(self) -> None:
         if not self._open:

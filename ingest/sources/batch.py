@@ -2,16 +2,14 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
-from pathlib import Path
 from typing import TypeVar
 
 from ingest.errors import Code, IngestError
 from ingest.registry.names import check_name
-from ingest.sources.entries import Entry, ExpandUrl, Source, expand
+from ingest.sources.entries import Entry, Given
 from ingest.sources.naming import prefixed
-from ingest.sources.selection import Selection
 
 _T = TypeVar("_T")
 
@@ -20,18 +18,11 @@ _MOST_SECONDS = 0.5
 
 
 def entries_of(
-    sources: Iterable[Source],
-    selection: Selection,
-    registry: Path,
-    expand_url: ExpandUrl,
-    name: str | None,
-    prefix: str = "",
+    sources: Iterable[Given], expand: Callable[[Given], Iterator[Entry]], name: str | None, prefix: str = ""
 ) -> Iterator[Entry]:
     """Each model under its final name. The first to claim a name gets it, and a repeated file counts once."""
     claims: dict[str, str] = {}
-    for entry in chain.from_iterable(
-        _named(expand(source, selection, registry, expand_url), name) for source in sources
-    ):
+    for entry in chain.from_iterable(_named(expand(source), name) for source in sources):
         entry.name = entry.name and prefixed(prefix, entry.name)
         if isinstance(entry.content, IngestError):
             pass
@@ -41,7 +32,7 @@ def entries_of(
                 claims[entry.name] = entry.source
             except IngestError as error:
                 entry.content = error
-        elif isinstance(entry.content, Path) and _same_place(entry.source, rival):
+        elif entry.place and _same_place(entry.source, rival):
             continue
         else:
             problem = f"{entry.source} and {rival} both claim the name {entry.name!r}"
@@ -71,7 +62,7 @@ def _check_name(entry: Entry) -> None:
 
 def _same_place(first: str, second: str) -> bool:
     """A link in another folder is another model, since other data files may lie beside it."""
-    (folder, file), (other_folder, other_file) = os.path.split(first), os.path.split(second)
+    (folder, file), (other_folder, other_file) = (os.path.split(each.rstrip("/")) for each in (first, second))
     return file == other_file and os.path.realpath(folder) == os.path.realpath(other_folder)
 
 

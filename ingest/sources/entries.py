@@ -8,23 +8,27 @@ import sys
 from collections.abc import AsyncIterable, Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
 import msgspec
 
 from ingest.errors import Code, IngestError, printable, unreadable
-from ingest.sources.folders import files_in, walk
+from ingest.sources.folders import note_beside_models, walk
+from ingest.sources.inputs import Bundle
 from ingest.sources.naming import name_in_folder, name_of_file
-from ingest.sources.remote.files import RemoteFile
-from ingest.sources.selection import USUAL_DATA_SUFFIXES, Selection, homes_of
+from ingest.sources.remote.files import RemoteBundle, RemoteFile
+from ingest.sources.selection import USUAL_DATA_SUFFIXES, Selection
 from ingest.wire.stamp import Stamp
 
 if TYPE_CHECKING:
     from ingest.ir import Graph
 
 ExpandUrl: TypeAlias = "Callable[[str, Selection], Iterator[Entry]]"
-Content: TypeAlias = "Path | RemoteFile | bytes | AsyncIterable[bytes] | Graph"
-Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | AsyncIterable[bytes] | Graph"
+Content: TypeAlias = "Path | Bundle | RemoteFile | RemoteBundle | bytes | AsyncIterable[bytes] | Graph"
+Given: TypeAlias = (
+    "str | Bundle | os.PathLike[str] | bytes | bytearray | memoryview | AsyncIterable[bytes] | Graph"
+)
+"""A source as a caller gives it."""
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
@@ -55,17 +59,27 @@ class Entry(msgspec.Struct):
     """The content stands in for `source`, and will not be there for a later run."""
 
     @property
+    def place(self) -> str | None:
+        """The absolute path of a local file or folder."""
+        if isinstance(self.content, Bundle):
+            return self.content.folder
+        return str(self.content) if isinstance(self.content, Path) else None
+
+    @property
     def origin(self) -> str:
         """What the manifest records."""
-        if isinstance(self.content, RemoteFile):
+        if isinstance(self.content, RemoteFile | RemoteBundle):
             return printable(self.content.url)
-        is_in_place = isinstance(self.content, Path) and not self.is_copy
-        return printable(str(self.content) if is_in_place else self.source)
+        return printable(self.source if self.is_copy else self.place or self.source)
 
 
-def expand(source: Source, selection: Selection, registry: Path, expand_url: ExpandUrl) -> Iterator[Entry]:
+def is_url(source: Given) -> TypeGuard[str]:
+    return isinstance(source, str) and bool(_URL.match(source.lstrip()))
+
+
+def expand(source: Given, selection: Selection, registry: Path, expand_url: ExpandUrl) -> Iterator[Entry]:
     """At least one entry, lazily. This blocks, so the pipeline runs it on a thread."""
-    if isinstance(source, str) and _URL.match(source.lstrip()):
+    if is_url(source):
         yield from expand_url(source.strip(), selection)
     elif isinstance(source, StampedPath):
         yield msgspec.structs.replace(_file(source.path), stamps=source.stamps)
@@ -109,10 +123,7 @@ def _folder(given: str, selection: Selection, registry: Path) -> Iterator[Entry]
             yield Entry(source, relative, unreadable(source, error))
     if empty:
         yield no_onnx_file(given, selection)
-    place = Path(given).absolute()
-    for home in homes_of(one_per_folder.values()):
-        beside = files_in(place, home, selection.takes, selection.enters, registry)
-        selection.left_out.found(f"{place}/{relative}" for relative, error in beside if not error)
+    note_beside_models(Path(given).absolute(), one_per_folder.values(), selection, registry)
 
 
 def no_onnx_file(folder: str, selection: Selection) -> Entry:

@@ -10,20 +10,20 @@ from ingest.errors import Code, IngestError
 from ingest.options import Limits
 from ingest.progress import BytesDone, OnProgress
 from ingest.sources.entries import Content
-from ingest.sources.inputs import Input
-from ingest.sources.remote.files import RemoteFile
+from ingest.sources.inputs import Bundle, Input
+from ingest.sources.remote.files import RemoteBundle, RemoteFile
 
 _FILE = "model.onnx"
 
 
 async def fetch(content: Content, folder: Path, limits: Limits, on_progress: OnProgress) -> Input:
     """`folder` is empty, and is removed when the model is done."""
-    assert not isinstance(content, Path), "a local file is read where it lies"
+    assert not isinstance(content, Path | Bundle), "what is local is read where it lies"
     if isinstance(content, bytes):
         await anyio.Path(folder, _FILE).write_bytes(content)
         return Input(str(folder / _FILE), "lone-file")
     # The modules below load NumPy, which would hold up the event loop.
-    if isinstance(content, RemoteFile):
+    if isinstance(content, RemoteFile | RemoteBundle):
         await anyio.to_thread.run_sync(import_module, "ingest.sources.remote.download")
         from ingest.sources.remote.download import download
 

@@ -2,12 +2,12 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
-from ingest.sources.selection import Selection
+from ingest.sources.selection import Selection, homes_of
 
 Found: TypeAlias = tuple[str, OSError | None]
 """The path of a file below the root, or that of a folder which cannot be listed, with the reason."""
@@ -50,6 +50,13 @@ def files_in(root: Path, home: str, takes: _Wanted, enters: _Wanted, avoid: Path
             continue
         yield from ((relative, None) for relative in files)
         pending += [(folder, above | {identity}) for folder in reversed(folders + links)]
+
+
+def note_beside_models(root: Path, models: Iterable[str], selection: Selection, avoid: Path | None) -> None:
+    """Count as left out what bundles of these ONNX files below `root` would have."""
+    for home in homes_of(models):
+        beside = files_in(root, home, selection.takes, selection.enters, avoid)
+        selection.left_out.found(f"{root}/{relative}" for relative, error in beside if not error)
 
 
 def _barred(root: Path, avoid: Path | None) -> set[tuple[int, int]]:

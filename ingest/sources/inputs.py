@@ -1,5 +1,6 @@
 """A source once it is on the local disk."""
 
+import posixpath
 from typing import Literal
 
 import msgspec
@@ -7,12 +8,30 @@ import msgspec
 from ingest.wire.stamp import Stamp
 
 
+class Bundle(msgspec.Struct, frozen=True):
+    """A local folder that is one model."""
+
+    folder: str
+    files: tuple[str, ...]
+    """Those that were chosen, by their paths in the folder. A part's data files are taken in any case."""
+    within: str
+    """The folder that the caller gave, which a link may lead into."""
+    stamps: frozenset[Stamp] | None = None
+    """As an `Input` has them."""
+
+
+def path_in_bundle(part: str, location: str) -> str | None:
+    """The path of a data file that `part` names, unless it lies outside the bundle."""
+    path = posixpath.normpath(posixpath.join(posixpath.dirname(part), location))
+    return None if path.partition("/")[0] in ("", "..") else path
+
+
 class Input(msgspec.Struct, frozen=True):
     """Where a worker finds a model."""
 
     path: str
-    form: Literal["files", "lone-file", "graph"] = "files"
-    """A model with its data files around it, one that can have none, or a folder from `save_graph`."""
+    form: Literal["files", "lone-file", "graph"] | Bundle = "files"
+    """A model with data files around it, one that can have none, a folder from `save_graph`, or a bundle."""
     stamps: frozenset[Stamp] | None = None
     """If given, a file whose stamp is none of these has changed since the caller saw it complete."""
     versions: dict[str, str] | None = None

@@ -1,5 +1,6 @@
 """The names that models get from where they lie."""
 
+import itertools
 import os
 from contextlib import suppress
 from pathlib import Path, PurePath
@@ -21,6 +22,24 @@ def name_in_folder(root: Path, relative: str) -> str:
     """The name of the model at `relative` below the absolute path `root`."""
     parts = relative.rpartition(".")[0].split("/")
     return _plain("/".join(_hub_name(root, parts) or _triton_name(root, parts) or parts))
+
+
+def name_of_folder(path: str) -> str:
+    return _plain(path)
+
+
+def name_of_bundle(root: Path, home: str) -> str:
+    """The name of the folder `home` below the absolute path `root`, which is "" for the root itself."""
+    folder = Path(os.path.abspath(root / home))
+    if is_cached(folder):  # wherever in the cache the root is, since a revision is no name
+        return _plain("/".join(_hub_name(Path("/"), [*folder.parts[1:], ""]) or ()).rstrip("/"))
+    return _plain(home or folder.name)
+
+
+def is_cached(folder: Path) -> bool:
+    """Whether this lies in a snapshot of a Hugging Face cache."""
+    pairs = itertools.pairwise(folder.parts[:-1])
+    return any(part.startswith(_CACHED_REPOSITORY) and below == "snapshots" for part, below in pairs)
 
 
 def prefixed(prefix: str, name: str) -> str:

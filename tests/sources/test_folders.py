@@ -3,6 +3,8 @@ import os
 import pytest
 
 from ingest.sources.batch import entries_of
+from ingest.sources.bundles import bundle_entries
+from ingest.sources.entries import expand
 from ingest.sources.selection import Selection
 
 MAIN, OTHER = "a1" * 20, "b2" * 20
@@ -18,7 +20,8 @@ def make(root, paths):
 
 
 def found(root, *, prefix="", **patterns):
-    entries = entries_of([root], Selection(**patterns), root / "registry", pytest.fail, None, prefix)
+    choice = Selection(**patterns), root / "registry", pytest.fail
+    entries = entries_of([root], lambda source: expand(source, *choice), None, prefix)
     return [(e.name, e.content.code) if isinstance(e.content, Exception) else e.name for e in entries]
 
 
@@ -96,3 +99,69 @@ def test_a_closed_folder_is_a_failure_of_its_own(tmp_path):
         assert found(tmp_path) == [("closed", "unreadable"), "open/b"]
     finally:
         (tmp_path / "closed").chmod(0o700)
+
+
+def bundles(root, name=None, **patterns):
+    """The files of each bundle or its error's code, and the files that are left out."""
+    choice = (selection := Selection(**patterns)), root / "registry", pytest.fail
+    entries = entries_of([root], lambda source: bundle_entries(source, *choice, whole=bool(name)), name)
+    held = {e.name: getattr(e.content, "code", None) or " ".join(sorted(e.content.files)) for e in entries}
+    return held, [os.path.relpath(file, root) for file in selection.left_out.files()]
+
+
+BUNDLES = {
+    "one folder": (
+        ["a.onnx", "b.ONNX", "deep/c.onnx", "t.json"],
+        {"root": "a.onnx b.ONNX deep/c.onnx t.json"},
+    ),
+    "graphs in onnx/": (["onnx/a.onnx", "t.json"], {"root": "onnx/a.onnx t.json"}),
+    "the topmost wins": (["m/b/a.onnx", "m/onnx/a.onnx"], {"m": "b/a.onnx onnx/a.onnx"}),
+    "a zoo": (["o/a@1/m.onnx", "o/a@1/t", "onnx/b/m.onnx"], {"o/a_1": "m.onnx t", "onnx/b": "m.onnx"}),
+    "hidden and temporary": (
+        ["a.onnx", ".git/x", ".DS_Store", "~$d", "e.json~", "f.bin.part", "g.tmp.onnx", "registry/x"],
+        {"root": "a.onnx"},
+    ),
+    "a folder that two share": (
+        ["a/m.onnx", "a/words/v", "b/m.onnx", "b/words -> ../a/words", "b/loop -> .", "b/up -> .."],
+        {"a": "m.onnx words/v", "b": "m.onnx words/v"},
+    ),
+    "hub cache": (
+        [*LAYOUTS["hub cache"][0], f"hub/{HUB}/snapshots/{MAIN}/t.json -> ../../blobs/1"],
+        {
+            "org/repo": "onnx/model.onnx t.json",
+            f"org/repo/{OTHER[:12]}": "onnx/model.onnx",
+            "solo": "model.onnx",
+        },
+    ),
+    "a name that is not UTF-8": (["a/m.onnx", "a/\udcff", "b/m.onnx"], {"a": "invalid-name", "b": "m.onnx"}),
+    "nothing": (["t.json"], {"": "not-found"}),
+}
+
+
+@pytest.mark.parametrize("layout", BUNDLES)
+def test_bundles_are_found_and_named(tmp_path, layout):
+    paths, expected = BUNDLES[layout]
+    make(tmp_path / "root", paths)
+    assert bundles(tmp_path / "root") == (expected, [])
+
+
+def test_a_name_makes_the_source_one_bundle(tmp_path):
+    make(tmp_path, ["unet/m.onnx", "vae/m.onnx", "index.json", "words/v"])
+    assert bundles(tmp_path) == ({"unet": "m.onnx", "vae": "m.onnx"}, ["index.json", "words/v"])
+    assert bundles(tmp_path, "all") == ({"all": "index.json unet/m.onnx vae/m.onnx words/v"}, [])
+
+
+def test_patterns_choose_among_a_bundles_files(tmp_path):
+    make(tmp_path, ["stray.onnx", "m/a.onnx", "m/b.onnx", "m/t.json", "m/w.bin"])
+    assert bundles(tmp_path, exclude=["/stray.onnx", "*.bin"]) == ({"m": "a.onnx b.onnx t.json"}, [])
+    assert bundles(tmp_path, include=["m/a.onnx", "*.json"]) == ({"m": "a.onnx t.json"}, [])
+
+
+def test_a_snapshot_is_named_as_its_repository(tmp_path):
+    make(tmp_path, [f"{HUB}/snapshots/{MAIN}/model.onnx"])
+    assert bundles(tmp_path / HUB / "snapshots" / MAIN) == ({"org/repo": "model.onnx"}, [])
+
+
+def test_a_file_is_no_bundle(tmp_path):
+    make(tmp_path, ["a.onnx"])
+    assert bundles(tmp_path / "a.onnx") == ({"": "invalid-option"}, [])

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from ingest.errors import Code, IngestError
-from ingest.sources.entries import Source
 from ingest.sources.naming import name_of_file
 from workers.config import ServiceSettings
 from workers.service.messages import invalid
@@ -16,7 +15,7 @@ _USUAL_PORTS = {"http": ":80", "https": ":443"}
 
 
 class Allowed(NamedTuple):
-    source: Source
+    source: str | Path
     shown: str
     """The source without its secrets."""
     name: str

@@ -1,20 +1,20 @@
-"""Downloads a model, and its data files as soon as the scan behind the download finds their names."""
+"""Downloads a model or a bundle, and data files as soon as the scan behind a download finds their names."""
 
 import errno
 import re
 import shutil
-from collections.abc import AsyncIterator
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import aclosing, contextmanager
 from pathlib import Path
 
 import anyio
-from anyio.abc import TaskGroup
 
 from ingest.errors import Code, IngestError
 from ingest.options import Limits
 from ingest.progress import BytesDone, OnProgress
-from ingest.sources.inputs import Input
-from ingest.sources.remote.files import RemoteFile, Transfer, with_retries
+from ingest.sources.inputs import Bundle, Input, path_in_bundle
+from ingest.sources.remote.files import RemoteBundle, RemoteFile, Transfer, with_retries
+from ingest.sources.selection import is_onnx
 from ingest.storage.faults import Backoff, StartOver
 from ingest.storage.files import unique_name
 from ingest.tasks import first_error
@@ -22,82 +22,123 @@ from ingest.wire.locations import data_locations
 from ingest.wire.scanner import Payload
 from ingest.wire.stream import spool
 
-_DATA_FILES_AT_ONCE = 4
+_FILES_AT_ONCE = 4
 _WRITE_BYTES = 1 << 20
 _REPORT_SECONDS = 0.1
 _NO_PATH = (errno.ENAMETOOLONG, errno.EEXIST, errno.ENOTDIR, errno.EISDIR)
 
 
-async def download(model: RemoteFile, folder: Path, limits: Limits, on_progress: OnProgress) -> Input:
+async def download(
+    source: RemoteFile | RemoteBundle, folder: Path, limits: Limits, on_progress: OnProgress
+) -> Input:
     """Leaves the files in `folder` as they lie at the source, all from one state of it."""
-    backoff = Backoff(model.url)
+    backoff = Backoff(source.url)
     while True:
         # A new folder each time, since a cancelled try may still have a write under way.
         await anyio.Path(own := folder / unique_name()).mkdir()
         try:
-            return await _Download(model, own, on_progress).run(limits)
+            attempt = _Download(own, limits, on_progress)
+            return await (attempt.model(source) if isinstance(source, RemoteFile) else attempt.bundle(source))
         except StartOver as fault:
             await anyio.to_thread.run_sync(shutil.rmtree, own, True)
             await anyio.sleep(backoff.pause_after(fault))
 
 
 class _Download:
-    def __init__(self, model: RemoteFile, folder: Path, on_progress: OnProgress) -> None:
-        self._model = Transfer(model)
+    def __init__(self, folder: Path, limits: Limits, on_progress: OnProgress) -> None:
         self._folder = folder
+        self._limits = limits
         self._on_progress = on_progress
-        self._data: dict[str, Transfer] = {}
-        self._places = anyio.Semaphore(_DATA_FILES_AT_ONCE)
-        self._payloads_seen = 0
+        self._transfers: dict[str, Transfer] = {}
+        """By path in the folder. A lone model's own file has the empty path."""
+        self._places = anyio.Semaphore(_FILES_AT_ONCE)
         self._next_report = 0.0
 
-    async def run(self, limits: Limits) -> Input:
+    async def model(self, model: RemoteFile) -> Input:
         path = self._folder / unique_name()  # which no data file has
-        with first_error():
-            async with anyio.create_task_group() as tasks, aclosing(self._model.chunks()) as chunks:
+        self._transfers[""] = transfer = Transfer(model)
 
-                def on_spooled(_: int, payloads: list[Payload]) -> None:
-                    self._report()
-                    self._follow(payloads, tasks)
-
-                self._follow((await spool(chunks, path, limits, on_spooled)).payloads, tasks)
-        self._next_report = 0.0
-        self._report()
-        transfers = {"": self._model, **self._data}
-        if self._data:
-            with first_error():
-                async with anyio.create_task_group() as tasks:
-                    for transfer in transfers.values():
-                        tasks.start_soon(self._check_unchanged, transfer)
-        versions = {location: t.version for location, t in transfers.items() if t.version}
-        is_lasting = self._model.file.has_lasting_version and len(versions) == len(transfers)
-        return Input(str(path), versions=versions if is_lasting else None)
-
-    def _follow(self, payloads: list[Payload], tasks: TaskGroup) -> None:
-        fresh, self._payloads_seen = payloads[self._payloads_seen :], len(payloads)
-        for location in data_locations(fresh):
-            if location not in self._data:
+        def fetch_data(location: str) -> None:
+            if location not in self._transfers:
                 _check_location(location)
-                self._data[location] = Transfer(self._model.file.beside(location))
+                self._transfers[location] = Transfer(model.beside(location))
                 tasks.start_soon(self._fetch_data, location)
 
-    async def _fetch_data(self, location: str) -> None:
+        with first_error():
+            async with anyio.create_task_group() as tasks:
+                await self._spool(transfer, path, fetch_data)
+        return Input(str(path), versions=await self._versions())
+
+    async def bundle(self, bundle: RemoteBundle) -> Input:
+        def fetch(path: str) -> None:
+            if path in bundle.listed and path not in self._transfers:  # reading a part tells what it lacks
+                self._transfers[path] = Transfer(bundle.listed[path].file)
+                self._transfers[path].size = bundle.listed[path].size
+                tasks.start_soon(fetch_part if path in parts else self._save, path)
+
+        async def fetch_part(part: str) -> None:
+            def fetch_data(location: str) -> None:
+                if path := path_in_bundle(part, location):
+                    fetch(path)
+
+            async with self._places:
+                with _creating(part), _blaming(part):
+                    await anyio.Path(self._folder, part).parent.mkdir(parents=True, exist_ok=True)
+                    await self._spool(self._transfers[part], self._folder / part, fetch_data)
+
+        parts = set(filter(is_onnx, bundle.files))
+        with first_error():
+            async with anyio.create_task_group() as tasks:
+                for path in bundle.files:
+                    fetch(path)
+        local = Bundle(str(self._folder), bundle.files, str(self._folder))
+        return Input(local.folder, local, versions=await self._versions())
+
+    async def _spool(self, transfer: Transfer, path: Path, on_location: Callable[[str], None]) -> None:
+        """Download an ONNX file, and tell of each data file as soon as the scan finds its name."""
+        seen = 0
+
+        def follow(_: int, payloads: list[Payload]) -> None:
+            nonlocal seen
+            self._report()
+            fresh, seen = payloads[seen:], len(payloads)
+            for location in data_locations(fresh):
+                on_location(location)
+
+        async with aclosing(transfer.chunks()) as chunks:
+            follow(0, (await spool(chunks, path, self._limits, follow)).payloads)
+
+    async def _save(self, location: str) -> None:
         path = anyio.Path(self._folder, location)
-        try:
-            async with self._places, aclosing(self._data[location].chunks()) as chunks:
+        async with self._places, aclosing(self._transfers[location].chunks()) as chunks:
+            with _creating(location):
                 await path.parent.mkdir(parents=True, exist_ok=True)
                 async with await path.open("xb") as file:
                     async for batch in _batched(chunks):
                         await file.write(batch)
                         self._report()
+
+    async def _fetch_data(self, location: str) -> None:
+        try:
+            await self._save(location)
         except IngestError as error:
             if error.code is Code.NOT_FOUND:
                 raise IngestError(Code.DATA_MISSING, f"the data file {location!r} is missing") from None
             raise
-        except OSError as error:
-            if error.errno in _NO_PATH:
-                raise _no_path(location) from None
-            raise
+
+    async def _versions(self) -> dict[str, str] | None:
+        """Once all has arrived, the version of each file, if a later run can go by them."""
+        self._next_report = 0.0
+        self._report()
+        if len(transfers := self._transfers) > 1:
+            with first_error():
+                async with anyio.create_task_group() as tasks:
+                    for transfer in transfers.values():
+                        tasks.start_soon(self._check_unchanged, transfer)
+        versions = {
+            path: t.version for path, t in transfers.items() if t.version and t.file.has_lasting_version
+        }
+        return versions if len(versions) == len(transfers) else None
 
     async def _check_unchanged(self, transfer: Transfer) -> None:
         """Else an upload in the meantime could give one version the weights of another."""
@@ -109,7 +150,7 @@ class _Download:
     def _report(self) -> None:
         if (now := anyio.current_time()) >= self._next_report:
             self._next_report = now + _REPORT_SECONDS
-            transfers = [self._model, *self._data.values()]
+            transfers = self._transfers.values()
             sizes = [transfer.size for transfer in transfers if transfer.size is not None]
             total = sum(sizes) if len(sizes) == len(transfers) else None
             self._on_progress(BytesDone(sum(transfer.done for transfer in transfers), total))
@@ -134,5 +175,23 @@ def _check_location(location: str) -> None:
         raise _no_path(location)
 
 
+@contextmanager
+def _creating(location: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _NO_PATH:
+            raise _no_path(location) from None
+        raise
+
+
+@contextmanager
+def _blaming(part: str) -> Iterator[None]:
+    try:
+        yield
+    except IngestError as error:
+        raise IngestError(error.code, f"{part}: {error.message}") from None
+
+
 def _no_path(location: str) -> IngestError:
-    return IngestError(Code.INVALID_TENSOR, f"the data file's name {location!r} is not a path")
+    return IngestError(Code.INVALID_TENSOR, f"the file's name {location!r} is not a path")

@@ -66,6 +66,21 @@ class RemoteFolder(NamedTuple):
     """All of them, at any depth."""
 
 
+class RemoteBundle(msgspec.Struct, frozen=True):
+    """A remote folder that is one model."""
+
+    url: str
+    """With the commit, if there is one."""
+    files: tuple[str, ...]
+    """Those that were chosen, by their paths in the folder."""
+    listed: dict[str, Member]
+    """All that the folder has, since a part's data files are taken in any case."""
+
+    def has_versions(self, versions: dict[str, str]) -> bool:
+        """Whether the files are as an earlier download found them."""
+        return all(path in self.listed and self.listed[path].version == versions[path] for path in versions)
+
+
 def no_model(url: str) -> IngestError:
     return IngestError(Code.NOT_FOUND, f"there is no model to take at {url}")
 
