@@ -13,6 +13,7 @@ from ingest.ir.data import INLINE_BYTES
 from ingest.ir.operator import formal_inputs
 from ingest.ops.base import Op
 from ingest.ops.movement import Movement
+from ingest.ops.reshaping import Transpose
 from ingest.ops.slicing import Concat
 from ingest.phases.budget import Budget
 from ingest.phases.inference import Inferred
@@ -63,7 +64,8 @@ class Folder:
         ]
         # An empty result can be as costly to work out as its other dims are long.
         written = [math.prod(filter(None, shape)) * dtype.bits // 8 for dtype, shape in results]
-        if sum(written) > MOST_GROWTH_BYTES and not all(map(is_freed, weights)):
+        is_tied = isinstance(op, Transpose) and bool(inputs[0].users)
+        if (is_tied or sum(written) > MOST_GROWTH_BYTES) and not all(map(is_freed, weights)):
             return None  # the model would hold the weight twice
         if op.views_input and "fold" in self._passes and math.prod(results[0][1]) == given[0].size:
             return "fold", [given[0].reshaped(results[0][1])]
