@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from ingest.registry import Manifest as Manifest
     from ingest.registry import Model as Model
     from ingest.registry import Registry as Registry
+    from ingest.registry.accounts import Problem as Problem
     from ingest.registry.collection import Collection as Collection
     from ingest.registry.difference import Change as Change
     from ingest.registry.usage import Usage as Usage
-    from ingest.registry.verification import Problem as Problem
     from ingest.registry.verification import Verification as Verification
     from ingest.tracing import Traced as Traced
     from ingest.tracing import trace as trace
@@ -46,7 +46,7 @@ _HOMES = {
     "Manifest": "ingest.registry",
     "Collection": "ingest.registry.collection",
     "Verification": "ingest.registry.verification",
-    "Problem": "ingest.registry.verification",
+    "Problem": "ingest.registry.accounts",
     "Change": "ingest.registry.difference",
     "Usage": "ingest.registry.usage",
     "trace": "ingest.tracing",

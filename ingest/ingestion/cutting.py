@@ -1,77 +1,146 @@
-"""Cuts a model's files into the segments of a recipe."""
+"""Reads a version's files once from end to end: for their digests, their recipes and their tensors.
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterator
+All three come from one copy of the bytes, so they agree even if a file is written to meanwhile.
+"""
+
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
+from typing import NamedTuple
 
 import msgspec
+from blake3 import blake3
 
 from ingest.ir import DType, TensorData
-from ingest.ir.data import INLINE_BYTES
-from ingest.registry.recipe import MODEL_FILE, FileRecipe, Recipe, Segment
+from ingest.ir.data import INLINE_BYTES, Buffer
+from ingest.registry.recipe import FileRecipe, Segment
 from ingest.store.batch import Batch
-from ingest.wire.model import ScannedModel
 from ingest.wire.sources import Source
 from ingest.wire.tensors import RangeData
 
 _LONGEST_LITERAL = 1 << 16
 _LITERAL_BUDGET = 4 << 20  # a recipe is read whole, so past this only the shortest runs stay in it
 _BLOB_BYTES = 64 << 20
+_BLOCK_BYTES = 4 << 20
+_SMALL_RAW_DATA = re.compile(rb"\x4a[\x80-\xff][\x01-\x08]")  # the field's tag, and a length of 128 to 1151
 
-_Cut = tuple[Segment, Hashable | None]
-"""A segment, and the batch's key for the array whose digest it still lacks."""
+Digest = Callable[[], str]
+"""Waits for a tensor's digest."""
 
 
-def batch_key(data: TensorData) -> Hashable:
-    """Tensors that name one range of a file in the same way share a key, and are read once."""
-    if isinstance(data, RangeData):
-        return id(data.source), data.offset, data.dtype, data.shape
-    return data.key
+def range_key(data: RangeData) -> Hashable:
+    """Tensors that name one range of a file in the same way share it, and are read once."""
+    return data.offset, data.dtype, data.shape
+
+
+class CutFile(NamedTuple):
+    size: int
+    digest: str
+    segments: list[tuple[Segment, Digest | None]]
+    tensors: dict[Hashable, Digest]
+    """Those that became segments, by `range_key`."""
+
+    def recipe(self, location: str) -> FileRecipe:
+        bound = (
+            msgspec.structs.replace(part, array=array()) if array else part for part, array in self.segments
+        )
+        return FileRecipe(location, self.size, list(bound))
+
+
+class _Copied(RangeData):
+    """A range that is read again in small copies, where a mapping would count twice toward memory."""
+
+    __slots__ = ()
+
+    def chunks(self) -> Iterator[Buffer]:
+        end = self.offset + self.nbytes
+        for start in range(self.offset, end, _BLOCK_BYTES):
+            yield self.source.read(start, min(_BLOCK_BYTES, end - start))
+
+
+class _Reader:
+    """A file from its start, in blocks that a `helper` hashes while the caller uses them."""
+
+    def __init__(self, file: Source, helper: ThreadPoolExecutor, checkpoint: Callable[[], None]) -> None:
+        self.file = file
+        self.position = 0
+        self._helper = helper
+        self._checkpoint = checkpoint
+        self._hasher = blake3()
+        self._hashing: Future[blake3] | None = None
+        self._block = memoryview(b"")
+
+    def take(self, length: int) -> Iterator[memoryview]:
+        while length:
+            if not self._block:
+                self._block = self._next_block()
+            part, self._block = self._block[:length], self._block[length:]
+            self.position += len(part)
+            length -= len(part)
+            yield part
+
+    def _next_block(self) -> memoryview:
+        self._checkpoint()
+        block = self.file.read(self.position, _BLOCK_BYTES)
+        if self._hashing:
+            self._hashing.result()
+        if len(block) < _BLOCK_BYTES:
+            self._hasher.update(block)
+        else:
+            self._hashing = self._helper.submit(self._hasher.update, block)
+        return memoryview(block)
+
+    def digest(self) -> str:
+        if self._hashing:
+            self._hashing.result()
+        return self._hasher.hexdigest()
 
 
 class Cutter:
-    """Hands `batch` all that the recipe needs from the store, as soon as it is made."""
-
-    def __init__(self, model: ScannedModel, batch: Batch) -> None:
+    def __init__(self, batch: Batch, helper: ThreadPoolExecutor) -> None:
         self._batch = batch
+        self._helper = helper
         self._budget = _LITERAL_BUDGET
-        tensors: dict[Source, list[RangeData]] = defaultdict(list)
-        for data in model.tensors:
-            if isinstance(data, RangeData) and data.nbytes > INLINE_BYTES:
-                tensors[data.source].append(data)
-        files = [(MODEL_FILE, model.source), *sorted(model.data_files.items())]
-        self._files = [(name, file.size, list(self._cut(file, tensors[file]))) for name, file in files]
 
-    def recipe(self) -> Recipe:
-        """Waits for the batch's digests."""
-        return Recipe([FileRecipe(name, size, [*map(self._bound, cuts)]) for name, size, cuts in self._files])
+    def cut(self, file: Source, tensors: Iterable[TensorData], *, has_graph: bool) -> CutFile:
+        """Hand the batch all that the file's recipe needs from the store. `tensors` are those in the file."""
+        reader = _Reader(file, self._helper, self._batch.checkpoint)
+        segments: list[tuple[Segment, Digest | None]] = []
+        digests: dict[Hashable, Digest] = {}
+        ranges = [data for data in tensors if isinstance(data, RangeData) and data.nbytes > INLINE_BYTES]
+        longest = _LONGEST_LITERAL if has_graph or ranges else INLINE_BYTES
+        for data in sorted(ranges, key=lambda data: (data.offset, -data.nbytes)):
+            if data.offset >= reader.position:  # else it overlaps an earlier one
+                segments += self._between(reader, data.offset, longest)
+                digests[range_key(data)] = self._stored(reader, data.dtype, data.shape)
+                segments.append((Segment(data.nbytes), digests[range_key(data)]))
+        segments += self._between(reader, file.size, longest)
+        return CutFile(file.size, reader.digest(), segments, digests)
 
-    def _bound(self, cut: _Cut) -> Segment:
-        segment, key = cut
-        return segment if key is None else msgspec.structs.replace(segment, array=self._batch.digest(key))
+    def _stored(self, reader: _Reader, dtype: DType, shape: tuple[int, ...]) -> Digest:
+        data = _Copied(dtype, shape, reader.file, -1, reader.position)
+        return self._batch.add_read(data, data.nbytes, reader.take(data.nbytes))
 
-    def _cut(self, file: Source, tensors: list[RangeData]) -> Iterator[_Cut]:
-        position = 0
-        for data in sorted(tensors, key=lambda data: (data.offset, -data.nbytes)):
-            if data.offset + data.nbytes > position:  # else earlier tensors cover it
-                yield from self._between(file, position, data.offset)
-                yield self._stored(data, max(0, position - data.offset))
-                position = data.offset + data.nbytes
-        yield from self._between(file, position, file.size)
-
-    def _stored(self, data: RangeData, offset: int = 0) -> _Cut:
-        self._batch.add(key := batch_key(data), data)
-        return Segment(data.nbytes - offset, offset=offset), key
-
-    def _between(self, file: Source, start: int, end: int) -> Iterator[_Cut]:
+    def _between(self, reader: _Reader, end: int, longest: int) -> Iterator[tuple[Segment, Digest | None]]:
         """Blobs end at fixed places, so that models which share a data file share most of them."""
-        while start < end:
+        while (start := reader.position) < end:
             length = min(end - start, _BLOB_BYTES - start % _BLOB_BYTES)
-            content = file.read(start, length) if length <= _LONGEST_LITERAL else None
-            if content is not None and content.count(0) == length:
+            if length > _LONGEST_LITERAL:
+                yield Segment(length), self._stored(reader, DType.UINT8, (length,))
+            elif (content := b"".join(reader.take(length))).count(0) == length:
                 yield Segment(length), None
-            elif content is not None and length <= max(self._budget, INLINE_BYTES):
+            elif length <= max(min(self._budget, longest), INLINE_BYTES):
                 self._budget -= length
-                yield Segment(length, content), None
+                yield from ((Segment(len(part), part), None) for part in _literals(content, reader.file.size))
             else:
-                yield self._stored(RangeData(DType.UINT8, (length,), file, -1, start))
-            start += length
+                blob = _Copied(DType.UINT8, (length,), reader.file, -1, start)
+                yield Segment(length), self._batch.add_read(blob, length, [content])
+
+
+def _literals(content: bytes, file_size: int) -> Iterator[bytes]:
+    """A tiny model's weights are in its graph too. Cut before each, they get the same base64 in the recipe,
+    and the version's compression keeps one copy."""
+    found = _SMALL_RAW_DATA.finditer(content) if file_size <= _LONGEST_LITERAL else ()
+    cuts = sorted({0, *(match.end() for match in found), len(content)})
+    return (content[start:end] for start, end in pairwise(cuts))

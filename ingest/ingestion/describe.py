@@ -1,61 +1,47 @@
-"""Makes the manifest of a graph."""
+"""Makes the manifest of a graph, and of several together."""
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
-from ingest.ir import Graph, TensorData, Value
+from ingest.errors import ModelWarning
+from ingest.ir import Graph, Value
 from ingest.ir.encode import encode_type
 from ingest.ir.summary import summarize
 from ingest.options import Options
-from ingest.registry.history import GRAPH, RECIPE
-from ingest.registry.manifest import Manifest, Port, Provenance, Weight, digest_of, version_digest
+from ingest.registry.documents import digest_of
+from ingest.registry.manifest import (
+    Description,
+    PartManifest,
+    Port,
+    Provenance,
+    Weight,
+    encodable,
+    local_user,
+)
 from ingest.version import VERSION
 
 
-def provenance_of(graph: Graph, options: Options, origin: str, rebuilt_from: int | None) -> Provenance:
-    info = graph.info
-    chosen = msgspec.structs.replace(options, data_roots=tuple(map(_encodable, options.data_roots)))
-    return Provenance(
-        source=_encodable(origin),
-        time=datetime.now(UTC),
-        producer=f"{info.producer_name} {info.producer_version}".strip(),
-        ir_version=info.ir_version,
-        opsets=info.opsets,
-        release=VERSION,
-        options=msgspec.json.decode(msgspec.json.encode(chosen)),
-        rebuilt_from=rebuilt_from,
-    )
+class Outline(NamedTuple):
+    """A part's manifest whose weights still have their keys in place of digests."""
+
+    part: PartManifest
+
+    def described(
+        self, graph_digest: str, data_files: list[str], digest: Callable[[str], str]
+    ) -> PartManifest:
+        weights = [replace(weight, digest=digest(weight.digest)) for weight in self.part.weights]
+        return replace(self.part, graph_digest=graph_digest, data_files=data_files, weights=weights)
 
 
-def _encodable(path: str) -> str:
-    """A file's name need not be UTF-8, but JSON must be."""
-    return path.encode(errors="backslashreplace").decode()
-
-
-def describe(
-    graph: Graph,
-    name: str,
-    documents: dict[str, bytes],
-    *,
-    provenance: Provenance,
-    logical_bytes: int,
-    arrays: list[str],
-    address_of: Callable[[TensorData], str],
-) -> Manifest:
-    """The manifest, with 0 for the version's number, which only publishing settles."""
-    summary = summarize(graph)
-    graph_digest = digest_of(documents[GRAPH])
-    recipe_digest = digest_of(documents[RECIPE]) if RECIPE in documents else None
-    return Manifest(
-        name=name,
-        version=0,
-        digest=version_digest(graph_digest, recipe_digest),
-        graph_digest=graph_digest,
-        recipe_digest=recipe_digest,
-        logical_bytes=logical_bytes,
-        provenance=provenance,
+def outline_of(graph: Graph) -> Outline:
+    summary, info = summarize(graph), graph.info
+    part = PartManifest(
+        graph_digest="",
         inputs=_ports(graph.inputs),
         outputs=_ports(graph.outputs),
         operators=dict(sorted(summary.operators.items())),
@@ -64,12 +50,65 @@ def describe(
         ranked=summary.ranked,
         resolved=summary.resolved,
         weights=[
-            Weight(label, str(data.dtype), data.shape, data.nbytes, address_of(data.base))
+            Weight(label, str(data.dtype), data.shape, data.nbytes, data.base.key)
             for label, data in summary.weights
         ],
         warnings=graph.warnings,
         passes=dict(sorted(graph.passes.items())),
-        arrays=arrays,
+        producer=f"{info.producer_name} {info.producer_version}".strip(),
+        ir_version=info.ir_version,
+        opsets=info.opsets,
+        data_files=[],
+    )
+    return Outline(part)
+
+
+def together(parts: Mapping[str, PartManifest]) -> dict[str, Any]:
+    """The fields of a `Description` of all these parts."""
+    each = list(parts.values())
+    if len(each) == 1:
+        return {field: getattr(each[0], field) for field in Description.__struct_fields__}
+    return {
+        "graph_digest": digest_of("".join(f"{part.graph_digest}\n" for part in each).encode()),
+        "inputs": [],
+        "outputs": [],
+        "operators": _summed(part.operators for part in each),
+        "opaque": sorted({name for part in each for name in part.opaque}),
+        "values": sum(part.values for part in each),
+        "ranked": sum(part.ranked for part in each),
+        "resolved": sum(part.resolved for part in each),
+        "weights": [weight for part in each for weight in part.weights],
+        "warnings": [
+            ModelWarning(warning.code, f"{path}: {warning.message}")
+            for path, part in parts.items()
+            for warning in part.warnings
+        ],
+        "passes": _summed(part.passes for part in each),
+    }
+
+
+def _summed(counts: Iterable[dict[str, int]]) -> dict[str, int]:
+    return dict(sorted(sum(map(Counter, counts), Counter[str]()).items()))
+
+
+def provenance_of(
+    parts: list[PartManifest], options: Options, origin: str, rebuilt_from: int | None, actor: str | None
+) -> Provenance:
+    """Of parts that differ, it has every producer and the highest versions."""
+    chosen = replace(options, data_roots=tuple(map(encodable, options.data_roots)))
+    domains = dict.fromkeys(domain for part in parts for domain in part.opsets)
+    return Provenance(
+        source=encodable(origin),
+        time=datetime.now(UTC),
+        producer=", ".join(dict.fromkeys(part.producer for part in parts if part.producer)),
+        ir_version=max(part.ir_version for part in parts),
+        opsets={
+            domain: max(part.opsets[domain] for part in parts if domain in part.opsets) for domain in domains
+        },
+        release=VERSION,
+        options=msgspec.json.decode(msgspec.json.encode(chosen)),
+        rebuilt_from=rebuilt_from,
+        actor=actor or local_user(),
     )
 
 

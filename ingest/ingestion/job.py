@@ -1,34 +1,33 @@
-"""One model's way into the registry: its weights go to the store on threads while the phases run."""
+"""A version's way into the registry: staged by one job or several, and then committed once."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import msgspec
 
-from ingest import phases
-from ingest.errors import IngestError
-from ingest.ingestion.cutting import Cutter, batch_key
-from ingest.ingestion.describe import describe, provenance_of
-from ingest.ir import Graph, TensorData
-from ingest.ir.encode import Document, encode
+from ingest.errors import Code, IngestError
+from ingest.ingestion.describe import provenance_of, together
+from ingest.ingestion.staging import Staged, stage
+from ingest.ir import Graph
 from ingest.options import Options
 from ingest.phases.subgraphs import Helpers
-from ingest.registry.history import GRAPH, RECIPE, History
-from ingest.registry.manifest import Outcome
+from ingest.registry.contents import Contents
+from ingest.registry.documents import digest_of
+from ingest.registry.identity import common_ir_digest, version_digest
+from ingest.registry.manifest import File, Manifest, Outcome
+from ingest.registry.model import Model
 from ingest.registry.names import check_name
-from ingest.registry.publishing import Pending, publish, write_version
+from ingest.registry.publishing import Pending, next_version, publish
+from ingest.registry.recipe import MODEL_FILE
+from ingest.registry.records import Draft, Record
 from ingest.registry.registry import Registry
-from ingest.registry.staging import claim, clear, job_folder
-from ingest.storage.files import writing
-from ingest.store.batch import Batch
+from ingest.store.reading import StoredData
 from ingest.wire.external import DataFiles
-from ingest.wire.model import read_model
-from ingest.wire.sources import FileSource, Source
-from ingest.wire.tensors import SourceData
+from ingest.wire.sources import Source
+
+__all__ = ["Staged", "prepare_bundle", "prepare_model", "publish_prepared", "stage"]
 
 
 def prepare_model(
@@ -45,113 +44,133 @@ def prepare_model(
     on_bytes: Callable[[int, int], None] | None = None,
     files: DataFiles | None = None,
     rebuilt_from: int | None = None,
+    actor: str | None = None,
 ) -> tuple[Outcome, Pending | None]:
-    """Store the weights and write the next version of `name`, unless the latest one has its digest.
+    """Store a lone model, and make the next version of `name` unless the latest one is the same.
 
-    The caller holds the `Staging` of `job`. `origin` is recorded as the source, so it must hold no secret.
+    The caller holds the lease of `job`. `origin` is recorded as the source, so it must hold no secret.
     A graph is published as it is, with no recipe. `files` finds the data files, if they are not beside it.
     """
     check_name(name)
-    registry.check()
-    sources: list[Source] = []
-    folder, progress = job_folder(registry.path, job), _Progress(on_bytes)
-    clear(folder)
-    with _blaming(sources), writing(registry.path):
-        with Batch(registry.store, folder, compress=compress, on_read=progress.advance) as batch:
-            if isinstance(source, Graph):
-                graph, document, documents = source, encode(source), {}
-                tensors = document.tensors
-                sources += {data.source for data in tensors.values() if isinstance(data, SourceData)}
-                progress.total = len(document.text) + sum(data.nbytes for data in tensors.values())
-                _add_all(batch, tensors.values())
-            else:
-                sources.append(source)
-                model = read_model(source, options, files)
-                sources += model.data_files.values()
-                progress.total = sum(file.size for file in sources)
-                cutter = Cutter(model, batch)
-                graph = phases.run(model, options, helpers, on_phase)
-                document = encode(graph)
-                tensors = _own_tensors(document, model.tensors)
-                _add_all(batch, tensors.values())
-                documents = {RECIPE: msgspec.json.encode(cutter.recipe())}
+    staged = stage(
+        registry,
+        name,
+        options,
+        job=job,
+        models={MODEL_FILE: source},
+        compress=compress,
+        helpers=helpers,
+        on_phase=on_phase,
+        on_bytes=on_bytes,
+        data_files=lambda path, model: files,
+    )
+    return _prepare(registry, name, [staged], options, origin, job, rebuilt_from, actor, is_bundle=False)
 
-            def address_of(data: TensorData) -> str:
-                return batch.digest(batch_key(tensors[data.key]))
 
-            documents[GRAPH] = document.bound(address_of)
-            draft = describe(
-                graph,
-                name,
-                documents,
-                provenance=provenance_of(graph, options, origin, rebuilt_from),
-                logical_bytes=progress.total,
-                arrays=batch.digests(),
-                address_of=address_of,
-            )
-            new_bytes = _commit(registry, folder, batch, sources)
-        manifest, pending = write_version(History.of(registry.path, name), draft, documents, folder)
-    progress.advance(2 * progress.total)
-    stamps = {str(file.path): file.stamp for file in sources if isinstance(file, FileSource)}
-    outcome = Outcome("published" if pending else "unchanged", manifest, progress.total, new_bytes, stamps)
+def prepare_bundle(
+    registry: Registry,
+    name: str,
+    staged: Sequence[Staged],
+    options: Options,
+    *,
+    origin: str,
+    job: str,
+    rebuilt_from: int | None = None,
+    actor: str | None = None,
+) -> tuple[Outcome, Pending | None]:
+    """As `prepare_model`, for all that jobs have staged under the one lease of `job`."""
+    check_name(name)
+    if not any(share.parts for share in staged):
+        raise IngestError(Code.NOT_ONNX, "a bundle needs an ONNX file")
+    return _prepare(registry, name, staged, options, origin, job, rebuilt_from, actor, is_bundle=True)
+
+
+def _prepare(
+    registry: Registry,
+    name: str,
+    staged: Sequence[Staged],
+    options: Options,
+    origin: str,
+    job: str,
+    rebuilt_from: int | None,
+    actor: str | None,
+    *,
+    is_bundle: bool,
+) -> tuple[Outcome, Pending | None]:
+    parts = dict(sorted((path, part) for share in staged for path, part in share.parts.items()))
+    files = _each_once(staged) if is_bundle else staged[0].files
+    recipes = list(dict.fromkeys(file.recipe for file in files))
+    source_bytes = sum(share.source_bytes for share in staged)
+    manifest = Manifest(
+        **together(parts),
+        name=name,
+        version=0,
+        digest=version_digest(files, {p: ir for s in staged for p, ir in s.irs.items()}, is_bundle=is_bundle),
+        recipe_digest=digest_of("".join(recipes).encode()) if recipes[1:] else next(iter(recipes), None),
+        logical_bytes=sum(file.size for file in files) or source_bytes,
+        provenance=provenance_of(list(parts.values()), options, origin, rebuilt_from, actor),
+        arrays=sorted({digest for share in staged for digest in share.tensors}),
+        files=files,
+        parts=parts if is_bundle else {},
+    )
+    record = Record(
+        manifest,
+        holds=sorted({digest for share in staged for digest in share.holds}),
+        packs=sorted({digest for share in staged for digest in share.packs}),
+        blobs={digest: blob for share in staged for digest, blob in share.blobs.items()},
+    )
+    draft = Draft(record, list(dict.fromkeys(text for share in staged for text in share.documents)))
+    latest, pending = next_version(registry.catalog, draft, job, partial(_equals_first_format, draft))
+    outcome = Outcome(
+        status="published" if pending else "unchanged",
+        manifest=latest,
+        source_bytes=source_bytes,
+        new_bytes=sum(share.new_bytes for share in staged),
+        files={path: stamp for share in staged for path, stamp in share.stamps.items()},
+        warnings=manifest.warnings,
+    )
     return outcome, pending
+
+
+def _each_once(staged: Sequence[Staged]) -> list[File]:
+    files: dict[str, File] = {}
+    for file in (file for share in staged for file in share.files):
+        if files.setdefault(file.path, file).digest != file.digest:
+            raise IngestError(Code.SOURCE_CHANGED, f"{file.path} changed while it was being read")
+    return [files[path] for path in sorted(files)]
+
+
+def _equals_first_format(draft: Draft, latest: Contents) -> bool:
+    """Format 1 kept no digests of files, so those of an otherwise equal version are read for them."""
+    new, old = draft.record.manifest, Model(latest)
+    if new.is_bundle or new.operators != old.manifest.operators:
+        return False
+    if [(file.path, file.size) for file in new.files] != [
+        (file.path, file.size) for file in old.files.values()
+    ]:
+        return False
+    blob = draft.record.blobs.get(new.graph_digest)
+    graph = StoredData.open(latest.store, blob).tobytes() if blob else draft.by_digest()[new.graph_digest]
+    if common_ir_digest(graph) != common_ir_digest(old.graph_json()):
+        return False
+    try:
+        return all(file.digest == old.files[file.path].digest for file in new.files)
+    except IngestError as error:
+        if error.code is not Code.DAMAGED:
+            raise
+        return False
 
 
 def publish_prepared(registry: Registry, outcome: Outcome, pending: Pending | None) -> Outcome:
     """Publish what `prepare_model` gave, on its own."""
     if pending is None:
         return outcome
-    [placed] = publish(registry.path, [pending])
+    [placed] = publish(registry.catalog, [pending])
     if isinstance(placed, IngestError):
         raise placed
-    manifest = pending.history.manifest(placed.version) or outcome.manifest
+    if placed.is_new:
+        manifest = msgspec.structs.replace(outcome.manifest, version=placed.version)
+    else:
+        manifest = registry.catalog.history(pending.name).manifest(placed.version) or outcome.manifest
     status = "published" if placed.is_new else "unchanged"
     return msgspec.structs.replace(outcome, status=status, manifest=manifest)
-
-
-def _own_tensors(document: Document, scanned: list[SourceData]) -> dict[str, TensorData]:
-    """The document's tensors by key. Those that came back from another process are copies of scanned ones."""
-    return {
-        key: scanned[data.index] if isinstance(data, SourceData) else data
-        for key, data in document.tensors.items()
-    }
-
-
-def _add_all(batch: Batch, tensors: Iterable[TensorData]) -> None:
-    for data in tensors:
-        batch.add(batch_key(data), data)
-
-
-def _commit(registry: Registry, folder: Path, batch: Batch, sources: list[Source]) -> int:
-    claim(registry.path, folder, batch.digests())
-    batch.restage_missing()
-    for source in sources:  # else what was written may not be what was hashed
-        source.check_unchanged()
-    return batch.commit()
-
-
-@contextmanager
-def _blaming(sources: list[Source]) -> Iterator[None]:
-    """A source that changes under its readers can cause any error, so that is reported instead."""
-    try:
-        yield
-    except Exception:
-        for source in sources:
-            source.check_unchanged()
-        raise
-
-
-class _Progress:
-    """Turns the batch's reads, two for each byte, into bytes of the source."""
-
-    def __init__(self, report: Callable[[int, int], None] | None) -> None:
-        self.total = 0
-        self._report = report
-        self._read = 0
-        self._lock = threading.Lock()
-
-    def advance(self, count: int) -> None:
-        if self._report:
-            with self._lock:
-                self._read += count
-                self._report(min(self._read // 2, self.total), self.total)

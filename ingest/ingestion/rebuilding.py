@@ -7,7 +7,6 @@ from ingest.registry.manifest import Outcome
 from ingest.registry.model import Model
 from ingest.registry.original import OriginalFile
 from ingest.registry.registry import Registry
-from ingest.registry.staging import Staging
 from ingest.wire.external import DataFiles
 from ingest.wire.sources import Source
 
@@ -28,7 +27,7 @@ def rebuild(registry: Registry, model: Model, options: Options, *, compress: boo
     for file in files:  # damage must not be published as a new source
         for _ in file.chunks():
             pass
-    with Staging(registry) as staging:
+    with registry.staging() as staging:
         prepared = prepare_model(
             registry,
             main,

@@ -2,17 +2,20 @@
 
 import msgspec
 
+from ingest.errors import ModelWarning
 from ingest.options import Options
 from ingest.pipeline.events import Result
 from ingest.processes.messages import Operators
 from ingest.registry.publishing import Pending
+from ingest.registry.registry import Registry
 from ingest.sources.inputs import Input
+from ingest.wire.stamp import Stamp
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):
     """One model to ingest. It names everything by absolute path and holds no tensor."""
 
-    registry: str
+    registry: Registry
     input: Input
     source: str
     """As the caller wrote it."""
@@ -28,11 +31,25 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     """Whether anybody listens. Reports cost the pipeline more than all else about a small model."""
 
 
+class Receipt(msgspec.Struct, omit_defaults=True):
+    """Which files gave a version."""
+
+    settings: str
+    digest: str
+    model: bytes
+    """Paths are bytes, since they need not be UTF-8."""
+    files: list[tuple[bytes, Stamp]]
+    versions: dict[str, str] | None = None
+    warnings: list[ModelWarning] | None = None
+    """Where they are not the version's own."""
+    state: str = ""
+    """Of the version's arrays."""
+
+
 class Written(msgspec.Struct, frozen=True):
     """A new version that the pipeline has yet to publish."""
 
     version: Pending
     result: Result
     """What to report, unless another publisher takes the number first."""
-    receipt: str | None
-    """Its path in the job's folder."""
+    receipt: Receipt | None

@@ -27,7 +27,6 @@ from ingest.processes.cores import usable_cores
 from ingest.processes.pool import WorkerPool
 from ingest.progress import OnProgress, PhaseBegun, Progress
 from ingest.registry.registry import Registry
-from ingest.registry.staging import Staging
 from ingest.sources.batch import entries_of, next_batch
 from ingest.sources.entries import Entry, Given, expand
 from ingest.sources.fetch import fetch
@@ -64,7 +63,7 @@ class Pipeline:
     ) -> None:
         if jobs is not None and jobs < 1:
             raise IngestError(Code.INVALID_OPTION, f"jobs must be at least 1, not {jobs}")
-        self.registry = Registry(registry.path if isinstance(registry, Registry) else registry)
+        self.registry = registry if isinstance(registry, Registry) else Registry(registry)
         self._local = LocalRunner(jobs or usable_cores())
         self._runner = runner or self._local
         self._options = options or Options()
@@ -220,7 +219,7 @@ class Pipeline:
 
     def _expander(self, selection: Selection, allow: AllowUrl | None) -> Callable[[Given], Iterator[Entry]]:
         urls = partial(self._clients.expand, allow=allow)
-        return lambda source: expand(source, selection, self.registry.path, urls)
+        return lambda source: expand(source, selection, self.registry.scratch, urls)
 
     def _check_open(self) -> None:
         if not self._open:
@@ -289,7 +288,7 @@ class Pipeline:
     async def _ingest(self, entry: Entry, call: Intake, on_progress: OnProgress) -> Result:
         def job(where: Input, receipt: str | None) -> Job:
             return Job(
-                registry=str(self.registry.path),
+                registry=self.registry,
                 input=where,
                 source=entry.source,
                 origin=entry.origin,
@@ -313,9 +312,9 @@ class Pipeline:
                 await stack.enter_async_context(self._downloads)
             elif entry.in_memory:
                 await stack.enter_async_context(self._copies)
-            staging = await stack.enter_async_context(entered_in_thread(Staging(self.registry)))
+            staging = await stack.enter_async_context(entered_in_thread(self.registry.staging()))
             on_progress(PhaseBegun("fetch"))
-            with writing(self.registry.path):
+            with writing(self.registry.scratch):
                 await (folder := anyio.Path(staging.path, "source")).mkdir()
                 where = await fetch(entry.content, Path(folder), call.options.limits, on_progress)
             call.left_out.taken(_beside(entry, where.versions or ()))

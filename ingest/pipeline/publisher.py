@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import defaultdict
-from pathlib import Path
 
 import anyio
 import msgspec
@@ -12,6 +11,7 @@ from ingest.pipeline import receipts
 from ingest.pipeline.events import Result
 from ingest.pipeline.job import Written
 from ingest.registry.publishing import publish
+from ingest.registry.registry import Registry
 from ingest.tasks import outlasting
 
 GROUP_SIZE = 32
@@ -20,31 +20,31 @@ _GATHER_SECONDS = 0.1
 
 class _Group:
     def __init__(self) -> None:
-        self.members: dict[Path, Written] = {}
+        self.members: dict[str, Written] = {}
         self.closed = anyio.Event()
-        self.results: asyncio.Future[dict[Path, Result | IngestError]]
+        self.results: asyncio.Future[dict[str, Result | IngestError]]
 
 
 class Publisher:
     def __init__(self) -> None:
         self._gathering: dict[str, _Group] = defaultdict(_Group)
 
-    async def publish(self, registry: str, written: Written, *, more_to_come: bool) -> Result:
+    async def publish(self, registry: Registry, written: Written, *, more_to_come: bool) -> Result:
         """If the call is cancelled before its group closes, the version is not published."""
-        group, key = self._gathering[registry], written.version.folder
+        group, key = self._gathering[registry.url], written.version.job
         group.members[key] = written
         try:
             if more_to_come and len(group.members) < GROUP_SIZE:
                 with anyio.move_on_after(_GATHER_SECONDS):
                     await group.closed.wait()
             if not group.closed.is_set():
-                del self._gathering[registry]
+                del self._gathering[registry.url]
                 loop = asyncio.get_running_loop()
-                group.results = loop.run_in_executor(None, _publish, Path(registry), group.members)
+                group.results = loop.run_in_executor(None, _publish, registry, group.members)
                 group.closed.set()
         finally:
             if group.closed.is_set():
-                await outlasting(group.results)  # the job's folder must last until then
+                await outlasting(group.results)  # the job's lease must last until then
             else:
                 del group.members[key]
         if isinstance(result := group.results.result()[key], IngestError):
@@ -52,17 +52,14 @@ class Publisher:
         return result
 
 
-def _publish(root: Path, members: dict[Path, Written]) -> dict[Path, Result | IngestError]:
-    results: dict[Path, Result | IngestError] = {}
-    try:
-        places = publish(root, [written.version for written in members.values()])
-    except IngestError as error:
-        return dict.fromkeys(members, error)
+def _publish(registry: Registry, members: dict[str, Written]) -> dict[str, Result | IngestError]:
+    results: dict[str, Result | IngestError] = {}
+    places = publish(registry.catalog, [written.version for written in members.values()])
     for (key, written), placed in zip(members.items(), places, strict=True):
         if isinstance(placed, IngestError):
             results[key] = placed
         elif placed.is_new:
-            receipts.keep(written.receipt, written.version.history)
+            receipts.keep(registry, written.receipt, written.version.name, placed.version)
             results[key] = msgspec.structs.replace(written.result, version=placed.version)
         else:
             results[key] = msgspec.structs.replace(

@@ -1,6 +1,7 @@
 """Remembers which files gave a model's latest version, so that a later run need not read them again.
 
-A receipt is only a hint: it is not made durable, and one that is lost or stale costs a read.
+A receipt is only a hint: it is not made durable, and one that is lost or stale costs a read. They are lines
+in a few local files, since a file for each would take more room than a small model does.
 """
 
 import os
@@ -12,28 +13,20 @@ import msgspec
 from ingest.errors import IngestError
 from ingest.options import Options
 from ingest.pipeline.events import Result
-from ingest.pipeline.job import Job
+from ingest.pipeline.job import Job, Receipt
 from ingest.processes.messages import Operators
-from ingest.registry.history import GRAPH, RECIPE, History
-from ingest.registry.manifest import Outcome, digest_of
+from ingest.registry.contents import Contents
+from ingest.registry.documents import digest_of, sealed, unsealed
+from ingest.registry.manifest import Outcome
+from ingest.registry.records import Record
 from ingest.registry.registry import Registry
-from ingest.storage.files import read_file, unique_name
+from ingest.storage.files import Owner, entries, read_file, replace_file, unique_name
+from ingest.storage.folder import is_too_fresh
 from ingest.version import VERSION
 from ingest.wire.stamp import Stamp
 
-_FILE = "receipt.json"
-_SECOND_NS = 10**9
-_FINE_TICK_NS = 10**7
-
-
-class _Receipt(msgspec.Struct):
-    settings: str
-    digest: str
-    model: bytes
-    """Paths are bytes, since they need not be UTF-8."""
-    files: list[tuple[bytes, Stamp]]
-    documents: list[Stamp]
-    versions: dict[str, str] | None = None
+_FILES = 128
+_WORTH_TIDYING = 1 << 16
 
 
 def settings_key(options: Options, operators: Operators) -> str:
@@ -41,36 +34,46 @@ def settings_key(options: Options, operators: Operators) -> str:
     return digest_of(ascii((VERSION, options, operators.fingerprint)).encode())
 
 
-def _documents(folder: Path) -> list[Stamp]:
-    return [Stamp.of(os.stat(f"{folder}/{name}")) for name in (GRAPH, RECIPE)]
-
-
-def write(job: Job, outcome: Outcome, folder: Path, started_ns: int, scratch: str) -> str | None:
-    """The path of a receipt for the version in `folder`. No file was read before `started_ns`."""
-    if job.receipt is None:
-        return None
+def receipt_for(job: Job, outcome: Outcome, started_ns: int) -> Receipt | None:
+    """No file was read before `started_ns`."""
     versions = job.input.versions
     model, stamps = (job.origin, {}) if versions else (job.input.path, outcome.files)
-    for *_, changed_ns in stamps.values():
-        # A second write within one tick of the file system's clock would leave the stamp as it is.
-        if 0 <= started_ns - changed_ns < (_FINE_TICK_NS if changed_ns % _SECOND_NS else 2 * _SECOND_NS):
-            return None
-    files = [(os.fsencode(path), stamp) for path, stamp in stamps.items()]
-    try:
-        digest, documents = outcome.manifest.digest, _documents(folder)
-        receipt = _Receipt(job.receipt, digest, os.fsencode(model), files, documents, versions)
-        with open(draft := f"{scratch}/{unique_name()}", "wb") as file:
-            file.write(msgspec.json.encode(receipt))
-    except OSError:
+    if job.receipt is None or any(is_too_fresh(stamp.ctime_ns, started_ns) for stamp in stamps.values()):
         return None
-    return draft
+    files = [(os.fsencode(path), stamp) for path, stamp in stamps.items()]
+    warnings = None if outcome.warnings == outcome.manifest.warnings else outcome.warnings
+    return Receipt(job.receipt, outcome.manifest.digest, os.fsencode(model), files, versions, warnings)
 
 
-def keep(receipt: str | None, history: History) -> None:
-    """Move a written receipt into place, once its version is published."""
-    if receipt:
-        with suppress(OSError):
-            os.replace(receipt, f"{history.path}/{_FILE}")
+def _place(registry: Registry, name: str) -> tuple[Path, bytes]:
+    """The file of a model's receipts, and how their lines start."""
+    key = digest_of(name.encode())[:24]
+    return registry.scratch / "receipts" / f"{int(key, 16) % _FILES:02x}", f"\n{key} ".encode()
+
+
+def _state(registry: Registry, record: Record) -> str:
+    """Changes when an array of a folder is written to, or lost. Elsewhere, only `verify` tells."""
+    store = registry.catalog.store
+    folders = map(store.folder, record.holds if store.checks_reuse else ())
+    stamps = [Stamp.of(os.stat(f"{folder}/{name}")) for folder in folders for name in sorted(entries(folder))]
+    return digest_of(msgspec.json.encode(stamps))[:24]
+
+
+def keep(registry: Registry, receipt: Receipt | None, name: str, number: int) -> None:
+    """Note a receipt, once its version is published."""
+    if receipt is None:
+        return
+    (path, start), owner = _place(registry, name), Owner(registry.scratch)
+    with suppress(OSError, IngestError):
+        if registry.catalog.store.checks_reuse and (record := registry.catalog.history(name).record(number)):
+            receipt.state = _state(registry, record)
+        owner.make_folder(path.parent)
+        with open(path, "ab", buffering=0) as file:
+            added, size = file.write(start + sealed(receipt)), file.tell()
+        if size > _WORTH_TIDYING and size.bit_length() > (size - added).bit_length():
+            latest = {line[: len(start) - 1]: line for line in path.read_bytes().split(b"\n") if line}
+            replace_file(path, b"\n".join([b"", *latest.values()]), path.with_name(f".{unique_name()}"))
+        owner.adopt(path)
 
 
 def recall(registry: Registry, source: str, path: Path, name: str, settings: str) -> Result | None:
@@ -82,29 +85,33 @@ def recall_with_versions(
     registry: Registry, source: str, path: str, name: str, settings: str
 ) -> tuple[Result | None, dict[str, str]]:
     """`path` may be a URL. The result then holds only if its files still have these versions."""
-    history = History.of(registry.path, name)
+    file, start = _place(registry, name)
+    history, store = registry.catalog.history(name), registry.catalog.store
     try:
-        if (text := read_file(history.path / _FILE)) is None:
+        _, found, rest = (read_file(file) or b"").rpartition(start)
+        if not found:
             return None, {}
-        receipt = msgspec.json.decode(text, type=_Receipt)
+        receipt = unsealed(rest.partition(b"\n")[0], Receipt)
         if not (
             (receipt.settings, receipt.model) == (settings, os.fsencode(path))
             and all(Stamp.of(os.stat(file)) == stamp for file, stamp in receipt.files)
-            and (manifest := history.latest()) is not None
-            and manifest.digest == receipt.digest
-            and _documents(history.folder(manifest.version)) == receipt.documents
-            and all(map(registry.store.holds, manifest.arrays))
+            and (record := history.latest()) is not None
+            and record.manifest.digest == receipt.digest
+            and (not store.checks_reuse or _state(registry, record) == receipt.state)
+            and not Contents(store, history, record).problem()
+            and not (record.holds and store.suspects().intersection(record.holds))
         ):
             return None, {}
     except (OSError, ValueError, IngestError):
         return None, {}
+    warnings = record.manifest.warnings if receipt.warnings is None else receipt.warnings
     result = Result(
         source=source,
         name=name,
         status="unchanged",
-        version=manifest.version,
-        digest=manifest.digest,
-        warnings=manifest.warnings,
+        version=record.manifest.version,
+        digest=record.manifest.digest,
+        warnings=warnings,
         skipped=True,
         files=tuple(os.fsdecode(file) for file, _ in receipt.files),
     )

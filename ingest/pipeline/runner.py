@@ -10,6 +10,7 @@ from ingest.pipeline.publisher import GROUP_SIZE, Publisher
 from ingest.processes.messages import Named
 from ingest.processes.pool import Task, WorkerPool
 from ingest.progress import OnProgress
+from ingest.registry.registry import Registry
 
 _WORK = "ingest.pipeline.work"
 
@@ -53,7 +54,7 @@ class LocalRunner:
     async def run(self, job: Job, on_progress: OnProgress) -> Result:
         async with self._leases.behind(self.pool.slots, job.registry) as (staging, free_slot):
             task = Task(
-                Named(_WORK, "run_job", (job, str(staging.path))),
+                Named(_WORK, "run_job", (job, staging.job)),
                 job.name,
                 job.options.limits,
                 job.operators,
@@ -65,13 +66,13 @@ class LocalRunner:
         assert isinstance(result, Result)
         return result
 
-    async def _publish(self, registry: str, written: Written, free_slot: Callable[[], None]) -> Result:
+    async def _publish(self, registry: Registry, written: Written, free_slot: Callable[[], None]) -> Result:
         """Each unpublished version holds a descriptor, so workers stop when the disk falls far behind."""
         self._unpublished += 1
         try:
             more_to_come = False
             if self._unpublished <= most_under_way(self.jobs):
-                more_to_come = self._leases.waiting[registry] > 0
+                more_to_come = self._leases.waiting[registry.url] > 0
                 free_slot()
             return await self._publisher.publish(registry, written, more_to_come=more_to_come)
         finally:

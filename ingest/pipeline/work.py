@@ -1,6 +1,5 @@
 """What a worker does for one model. Importing this loads all that the work needs."""
 
-import os
 import time
 from pathlib import Path
 
@@ -11,9 +10,7 @@ from ingest.pipeline import receipts
 from ingest.pipeline.events import Result
 from ingest.pipeline.job import Job, Written
 from ingest.processes.conversation import Conversation
-from ingest.registry.history import History
 from ingest.registry.manifest import Outcome
-from ingest.registry.registry import Registry
 from ingest.sources.handover import load_graph
 from ingest.sources.inputs import Input
 from ingest.wire.external import DataFiles
@@ -46,9 +43,10 @@ def _opened(where: Input) -> FileSource | Graph:
     return source
 
 
-def run_job(job: Job, staging: str, talk: Conversation) -> Result | Written:
-    """`staging` is the job's folder, whose lease the pipeline holds."""
-    registry, started_ns = Registry(job.registry), time.time_ns()
+def run_job(job: Job, lease: str, talk: Conversation) -> Result | Written:
+    """The pipeline holds the `lease`, which an earlier job may have used."""
+    registry, started_ns = job.registry, time.time_ns()
+    registry.catalog.storage.leases.clear(lease)
     talk.on_phase("scan")
     source, files = _opened(job.input), None
     if isinstance(source, FileSource) and job.input.stamps is not None:
@@ -59,19 +57,17 @@ def run_job(job: Job, staging: str, talk: Conversation) -> Result | Written:
         job.name,
         job.options,
         origin=job.origin,
-        job=os.path.basename(staging),
+        job=lease,
         compress=job.compress,
         helpers=talk,
         on_phase=talk.on_phase,
         on_bytes=talk.on_bytes,
         files=files,
     )
+    receipt = receipts.receipt_for(job, outcome, started_ns)
     if pending is not None:
-        receipt = receipts.write(job, outcome, pending.folder, started_ns, staging)
         return Written(pending, _result(job, outcome), receipt)
-    history = History.of(registry.path, job.name)
-    folder = history.folder(outcome.manifest.version)
-    receipts.keep(receipts.write(job, outcome, folder, started_ns, staging), history)
+    receipts.keep(registry, receipt, job.name, outcome.manifest.version)
     return _result(job, outcome)
 
 
@@ -84,7 +80,7 @@ def _result(job: Job, outcome: Outcome) -> Result:
         status=outcome.status,
         version=manifest.version,
         digest=manifest.digest,
-        warnings=manifest.warnings,
+        warnings=outcome.warnings,
         source_bytes=outcome.source_bytes,
         new_bytes=outcome.new_bytes,
         saved_bytes=max(0, weight_bytes - outcome.new_bytes),

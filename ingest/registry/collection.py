@@ -1,21 +1,15 @@
 """Deletes what no version needs, while others go on ingesting."""
 
-from __future__ import annotations
-
-import shutil
-from contextlib import nullcontext, suppress
-from pathlib import Path
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from contextlib import suppress
 
 import msgspec
 
 from ingest.errors import Code, IngestError
-from ingest.registry.history import History
-from ingest.registry.staging import Staging, claimed, sweep
-from ingest.storage.files import entries, rename_if_absent, size_of, writing
-
-if TYPE_CHECKING:
-    from ingest.registry.registry import Registry
+from ingest.registry import journal
+from ingest.registry.accounts import accounts
+from ingest.registry.catalog import Catalog
+from ingest.store.arrays import DAMAGED, key_of
 
 
 class Collection(msgspec.Struct):
@@ -27,55 +21,54 @@ class Collection(msgspec.Struct):
     freed_bytes: int = 0
 
 
-def collect(registry: Registry, *, dry_run: bool) -> Collection:
-    report, store = Collection(dry_run), registry.store
-    for folder in sweep(registry.path, dry_run=dry_run):
-        report.dead_jobs += 1
-        report.freed_bytes += size_of(folder)
-    with writing(registry.path), nullcontext() if dry_run else Staging(registry, collector=True) as staging:
-
-        def delete(path: Path) -> bool:
-            size = size_of(path)
-            if staging and not _take(path, staging.path):
-                return False
-            report.freed_bytes += size
-            return True
-
-        # In this order: a claim is given up only after its version has been published.
-        needed = claimed(registry.path)
-        for history in History.all(registry.path):
-            for number in history.numbers():
-                if (arrays := _arrays(history, number)) is not None:
-                    needed.update(arrays)
-                    continue
-                for path in history.remains(number):
-                    delete(path)
-        for digest in store.digests():
-            if digest not in needed:
-                report.arrays += delete(store.folder(digest))
-        for name in entries(store.quarantine):
-            digest = name.partition(".")[0]
-            if digest not in needed or store.holds(digest):
-                delete(store.quarantine / name)
-    return report
+def collect(catalog: Catalog, *, dry_run: bool) -> Collection:
+    storage, store, leases = catalog.storage, catalog.store, catalog.storage.leases
+    if not dry_run:
+        catalog.prepare()
+    dead = leases.sweep(dry_run=dry_run)
+    sizes = store.sizes()
+    entries, witnessed = journal.read(storage)
+    needed, extents = _needed(catalog, witnessed)
+    doomed = sizes.keys() - needed
+    if not dry_run:
+        with leases.condemning(doomed) as (on_progress, delete):
+            if doomed:
+                store.begin_epoch()
+                doomed -= _needed(catalog, witnessed, on_progress)[0]
+                list(storage.map(delete, map(key_of, sorted(doomed))))
+    freed = sum(dead) + sum(sizes[digest] for digest in doomed) + _drop_suspects(catalog, needed, dry_run)
+    if not dry_run and extents != witnessed:
+        with suppress(IngestError):  # the disk may still be full
+            journal.replace(storage, entries, extents)
+    return Collection(dry_run, len(doomed), len(dead), freed)
 
 
-def _arrays(history: History, number: int) -> list[str] | None:
-    try:
-        manifest = history.manifest(number)
-    except IngestError as error:
-        if error.code is not Code.DAMAGED:
-            raise
-        remedy = "Its tensors are not known, so none can be deleted until it is restored or removed"
-        raise IngestError(Code.DAMAGED, f"{error.message}. {remedy}") from None
-    return None if manifest is None else manifest.arrays
+def _needed(
+    catalog: Catalog, witnessed: dict[str, journal.Extent], on_progress: Callable[[], None] = lambda: None
+) -> tuple[set[str], dict[str, journal.Extent]]:
+    """The arrays that jobs and versions need, and the extent of each model."""
+    # In this order: a claim is given up only after its version has been published.
+    needed, extents = catalog.storage.leases.claimed(), {}
+    if lost := catalog.lost_models():
+        raise lost
+    for account in accounts(catalog, witnessed):
+        on_progress()
+        for problem in account.problems:
+            remedy = "Nothing is deleted until all is accounted for: `verify` lists what is not"
+            raise IngestError(Code(problem.code), f"{problem.message}. {remedy}")
+        needed.update(digest for record in account.records for digest in record.holds)
+        if account.extent != journal.Extent() and account.history.is_named:
+            extents[account.history.name] = account.extent
+    return needed, extents
 
 
-def _take(path: Path, trash: Path) -> bool:
-    """Delete `path`, unless it is gone or an ingestion has put a file of its name in `trash`."""
-    target = trash / path.name
-    with suppress(FileNotFoundError):
-        if rename_if_absent(path, target):
-            shutil.rmtree(target) if target.is_dir() else target.unlink()
-            return True
-    return False
+def _drop_suspects(catalog: Catalog, needed: set[str], dry_run: bool) -> int:
+    """Format 1 moved a damaged array aside. It may be all that is left, so it stays until it is healed."""
+    freed = 0
+    for entry in list(catalog.storage.walk(DAMAGED)):
+        digest, is_moved, _ = entry.key.split("/")[1].partition(".")
+        if digest not in needed or (is_moved and catalog.store.holds(digest)):
+            freed += entry.size
+            if not dry_run:
+                catalog.storage.delete(entry.key)
+    return freed

@@ -6,6 +6,9 @@ from typing import Literal
 import msgspec
 
 from ingest.ir import TensorData, TensorType
+from ingest.registry.documents import digest_of
+from ingest.registry.first_format import has_first_digest
+from ingest.registry.identity import common_ir_digest, ir_digest, recipe_digest
 from ingest.registry.manifest import Port
 from ingest.registry.model import Model
 from ingest.store.reading import StoredData
@@ -24,15 +27,18 @@ class Change(msgspec.Struct, frozen=True):
 
 
 def changes(first: Model, second: Model) -> Iterator[Change]:
-    for (section, before), after in zip(_facts(first).items(), _facts(second).values(), strict=True):
+    is_old = has_first_digest(first.manifest) or has_first_digest(second.manifest)
+    for (section, before), after in zip(
+        _facts(first, is_old).items(), _facts(second, is_old).values(), strict=True
+    ):
         for name in before | after:
             if before.get(name) != after.get(name):
                 yield Change(section, name, before.get(name), after.get(name))
 
 
-def _facts(model: Model) -> dict[Section, dict[str, str | None]]:
+def _facts(model: Model, is_old: bool) -> dict[Section, dict[str, str | None]]:
     manifest = model.manifest
-    options, recipe = manifest.provenance.options, manifest.recipe_digest
+    options = manifest.provenance.options
     return {
         "input": _ports(manifest.inputs),
         "output": _ports(manifest.outputs),
@@ -40,8 +46,18 @@ def _facts(model: Model) -> dict[Section, dict[str, str | None]]:
         "tensor": {name: _tensor(data) for name, data in model.tensors.items()},
         "option": {name: msgspec.json.encode(value).decode() for name, value in options.items()},
         # These catch all the rest, such as an attribute, an edge or metadata.
-        "content": {"source": recipe and recipe[:_DIGITS], "graph": manifest.graph_digest[:_DIGITS]},
+        "content": {
+            "source": _source(model, is_old),
+            "graph": (common_ir_digest if is_old else ir_digest)(model.graph_json())[:_DIGITS],
+        },
     }
+
+
+def _source(model: Model, by_recipe: bool) -> str | None:
+    digests = [file.digest for file in model.manifest.files]
+    if by_recipe:
+        digests = [recipe_digest(file.recipe) for file in model.files.values()]
+    return digest_of("".join(digests).encode())[:_DIGITS] if digests else None
 
 
 def _ports(ports: list[Port]) -> dict[str, str | None]:

@@ -1,145 +1,188 @@
 """The folder of one model: its versions, and their aliases and tags."""
 
-import fcntl
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-
-import msgspec
+import random
+import time
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import NamedTuple
 
 from ingest.errors import Code, IngestError
-from ingest.registry.manifest import Manifest, decode_manifest, digest_of
-from ingest.registry.names import escaped, unescaped
-from ingest.storage.files import entries, read_file, replace_file, sync
+from ingest.registry import journal
+from ingest.registry.documents import sealed
+from ingest.registry.first_format import VersionFolder
+from ingest.registry.labels import Labels
+from ingest.registry.manifest import Manifest, local_user
+from ingest.registry.names import escaped
+from ingest.registry.records import Act, CutShort, Draft, Record, Tombstone, decode_head, encode_tombstone
+from ingest.storage.base import Storage
 
-MANIFEST, GRAPH, RECIPE = "manifest.json", "graph.json", "recipe.json"
-_TOMBSTONE, _LABELS, _LOCK = "removed", "labels.json", "lock"
+MODELS = "models"
+_LABELS = "labels.json"
+_HEAD_BYTES = 1 << 16
 
 
-class Labels(msgspec.Struct):
-    """All that can change about a model."""
+class Listing(NamedTuple):
+    numbers: list[int]
+    """Those of all versions, removed ones too, in order."""
+    has_labels: bool
 
-    aliases: dict[str, int] = {}
-    tags: dict[int, dict[str, str]] = {}
 
-    def aliases_of(self, version: int) -> list[str]:
-        return sorted(alias for alias, target in self.aliases.items() if target == version)
+@lru_cache(4)  # a client tends to ask for one tensor of a version after the other
+def _long_head(storage: Storage, key: str, start: bytes) -> Record | Tombstone:
+    return decode_head(storage.get(key) or b"")
 
 
 class History:
-    def __init__(self, path: Path, name: str) -> None:
-        self.path = path
+    def __init__(self, storage: Storage, name: str, folder: str | None = None) -> None:
+        self.storage = storage
         self.name = name
+        self._folder = folder or escaped(name)
+        self.labels_key = self.key(_LABELS)
 
-    @classmethod
-    def of(cls, root: Path, name: str) -> "History":
-        return cls(root.joinpath("models", escaped(name)), name)
+    @property
+    def is_named(self) -> bool:
+        """False for a folder whose name is not that of any model that is known."""
+        return escaped(self.name) == self._folder
 
-    @classmethod
-    def all(cls, root: Path) -> Iterator["History"]:
-        """Every model's, by name. Only a very long name costs a read."""
-        models = root / "models"
-        named = [(unescaped(folder) or cls._long_name(models / folder), folder) for folder in entries(models)]
-        return (cls(models / folder, name) for name, folder in sorted(named))
+    def key(self, number: int | str) -> str:
+        return f"{MODELS}/{self._folder}/{number}"
 
-    @classmethod
-    def _long_name(cls, path: Path) -> str:
-        for number in cls(path, path.name).numbers():
-            with suppress(ValueError):
-                return decode_manifest(read_file(path / str(number) / MANIFEST) or b"").name
-        return path.name
+    def listing(self) -> Listing:
+        names = self.storage.names(f"{MODELS}/{self._folder}")
+        numbers = (int(name) for name in names if name.isascii() and name.isdigit() and name[0] != "0")
+        return Listing(sorted(numbers), _LABELS in names)
 
     def numbers(self) -> list[int]:
-        """Every number that was ever given out, in order."""
-        return sorted(int(entry) for entry in entries(self.path) if entry.isascii() and entry.isdigit())
+        return self.listing().numbers
 
-    def folder(self, number: int) -> Path:
-        return self.path / str(number)
+    def head(self, number: int) -> Record | Tombstone | None:
+        """None if there is no trace of such a version."""
+        key = self.key(number)
+        head: Record | Tombstone | None
+        try:
+            if (start := self.storage.get(key, 0, _HEAD_BYTES)) is not None:
+                try:
+                    head = decode_head(start)
+                except CutShort:
+                    head = _long_head(self.storage, key, start)
+            elif (head := (old := VersionFolder(self.storage, key)).record()) is None:
+                return Tombstone(self.name, number) if old.is_removed() else None
+        except ValueError as error:
+            raise self.damaged(number, str(error)) from None
+        owner = head.manifest if isinstance(head, Record) else head
+        if (escaped(owner.name), owner.version) != (self._folder, number):
+            raise self.damaged(number, f"it belongs to {owner.name}@{owner.version}")
+        return head
+
+    def record(self, number: int) -> Record | None:
+        """None if there is no such version, or no longer."""
+        return head if isinstance(head := self.head(number), Record) else None
+
+    def manifest(self, number: int) -> Manifest | None:
+        return record.manifest if (record := self.record(number)) else None
 
     def is_live(self, number: int) -> bool:
         """Whether the version exists and is not removed. It may be damaged."""
-        names = entries(self.folder(number))
-        return MANIFEST in names or (_TOMBSTONE not in names and self.folder(number).is_dir())
-
-    def manifest(self, number: int) -> Manifest | None:
-        """None if there is no such version, or no longer."""
-        path = self.folder(number) / MANIFEST
-        if (text := read_file(path)) is None:
-            if not self.is_live(number):
-                return None
-            if (text := read_file(path)) is None:  # unless it was published just now
-                raise self._damaged(number, MANIFEST, "it is missing")
         try:
-            manifest = decode_manifest(text)
+            return self.record(number) is not None
+        except IngestError as error:
+            if error.code is not Code.DAMAGED:
+                raise
+            return True
+
+    def latest(self, numbers: list[int] | None = None) -> Record | None:
+        return next(
+            filter(None, map(self.record, reversed(self.numbers() if numbers is None else numbers))), None
+        )
+
+    def draft(self, number: int) -> Draft:
+        """A version with its small documents, which are not checked against their digests."""
+        try:
+            if (content := self.storage.get(self.key(number))) is not None:
+                return Draft.decode(content)
+            if record := self.record(number):
+                return VersionFolder(self.storage, self.key(number)).draft(record)
         except ValueError as error:
-            raise self._damaged(number, MANIFEST, str(error)) from None
-        if (escaped(manifest.name), manifest.version) != (self.path.name, number):
-            raise self._damaged(number, MANIFEST, f"it belongs to {manifest.ref}")
-        return manifest
+            if self.is_live(number):
+                raise self.damaged(number, str(error)) from None
+        raise self.removed(number)
 
-    def latest(self) -> Manifest | None:
-        return self.latest_of(self.numbers())
+    def damaged(self, number: int, problem: str) -> IngestError:
+        return IngestError(Code.DAMAGED, f"{self.name}@{number} ({self.key(number)}) is damaged: {problem}")
 
-    def latest_of(self, numbers: list[int]) -> Manifest | None:
-        return next(filter(None, map(self.manifest, reversed(numbers))), None)
-
-    def read(self, number: int, file: str, digest: str) -> bytes:
-        """The graph or the recipe of a version, checked."""
-        content = read_file(self.folder(number) / file)
-        if content is None and not self.is_live(number):
-            raise IngestError(Code.UNKNOWN_MODEL, f"{self.name}@{number} has been removed")
-        if content is None or digest_of(content) != digest:
-            raise self._damaged(number, file, "it does not match its digest" if content else "it is missing")
-        return content
-
-    def _damaged(self, number: int, file: str, problem: str) -> IngestError:
-        return IngestError(Code.DAMAGED, f"{file} of {self.name}@{number} is damaged: {problem}")
+    def removed(self, number: int) -> IngestError:
+        return IngestError(Code.UNKNOWN_MODEL, f"{self.name}@{number} has been removed")
 
     def labels(self) -> Labels:
+        return self._labels(self.storage.get(self.labels_key))
+
+    def _labels(self, text: bytes | None) -> Labels:
         try:
-            return msgspec.json.decode(read_file(self.path / _LABELS) or b"{}", type=Labels)
+            return Labels() if text is None else Labels.decode(text)
         except ValueError as error:
-            message = f"{self.path / _LABELS} is damaged ({error}): mend it, or delete it and set them again"
+            message = f"{self.labels_key} is damaged ({error}): restore it, or delete it and set them again"
             raise IngestError(Code.DAMAGED, f"the aliases and tags of {self.name}: {message}") from None
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keeps changes of labels and removals apart. Publishing and reading need no lock."""
-        with open(self.path / _LOCK, "ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+    def relabel(self, change: Callable[[Labels], None]) -> Labels:
+        """`change` is called again whenever another writer came first."""
+        pause = 0.005
+        while True:
+            text, tag = self.storage.get_tagged(self.labels_key) or (None, None)
+            change(labels := self._labels(text))
+            if (content := sealed(labels)) == text:
+                return labels
+            if self.storage.put_if_unchanged(self.labels_key, content, tag):
+                journal.note(self.storage, {self.name: journal.Extent(has_labels=True)})
+                return labels
+            time.sleep(random.uniform(0, pause := min(2 * pause, 0.5)))
 
-    def write_labels(self, labels: Labels) -> None:
-        """The caller holds the lock."""
-        replace_file(self.path / _LABELS, msgspec.json.encode(labels), self.path / f".{_LABELS}")
+    def check_labelled(self, number: int, labels: Labels) -> None:
+        """Raise unless a label may be put on this version. A removal changes the labels first."""
+        if not self.is_live(number):
+            raise self.removed(number)
+        if number in labels.removing:
+            problem = f"{self.name}@{number} is being removed: if that was interrupted, remove it again"
+            raise IngestError(Code.UNKNOWN_MODEL, problem)
 
-    def remove(self, numbers: list[int], *, force: bool) -> None:
-        """The caller holds the lock."""
-        labels, gone = self.labels(), set(numbers)
-        if aliases := [alias for alias, number in labels.aliases.items() if number in gone]:
-            if not force:
+    def remove(self, numbers: Iterable[int], *, force: bool, actor: str | None) -> None:
+        gone = set(numbers)
+        aliases: list[str] = []
+
+        def change(labels: Labels) -> None:
+            aliases[:] = [alias for alias, number in labels.aliases.items() if number in gone]
+            if aliases and not force:
                 holder = f"{self.name}@{labels.aliases[aliases[0]]} has the alias {aliases[0]}"
                 raise IngestError(Code.ALIASED, f"{holder}: move or delete the alias, or force the removal")
-            labels.aliases = {alias: number for alias, number in labels.aliases.items() if number not in gone}
-            self.write_labels(labels)
-        for number in numbers:
-            self._bury(number)
-        if gone & labels.tags.keys():  # last, since it needs room that a full disk has only now
+            for alias in aliases:
+                labels.delete_alias(alias, actor)
             labels.tags = {number: tags for number, tags in labels.tags.items() if number not in gone}
-            self.write_labels(labels)
+            labels.removing = sorted({*filter(self.is_live, labels.removing), *gone})
 
-    def _bury(self, number: int) -> None:
-        """The tombstone keeps the folder from being empty, and so the number from being given out again."""
-        folder = self.folder(number)
-        (folder / _TOMBSTONE).touch()
-        sync([folder / _TOMBSTONE, folder])
-        (folder / MANIFEST).unlink(missing_ok=True)
-        sync([folder])
-        for path in self.remains(number):
-            path.unlink(missing_ok=True)
+        try:
+            self.relabel(change)
+        except IngestError as error:  # a removal is what makes room
+            if error.code is not Code.DISK_FULL or aliases:
+                raise
+        removed = Act(datetime.now(UTC), actor or local_user())
+        for number in sorted(gone):
+            self.bury(number, self._tombstone_of(number, removed))
+        journal.note(self.storage, {self.name: journal.Extent(max(gone, default=0))})
 
-    def remains(self, number: int) -> list[Path]:
-        """The files that a removed version still has."""
-        return [
-            self.folder(number) / name for name in entries(self.folder(number)) if name in (GRAPH, RECIPE)
-        ]
+    def _tombstone_of(self, number: int, removed: Act) -> Tombstone:
+        try:
+            head = self.head(number)
+        except IngestError:
+            head = None
+        if not isinstance(head, Record):
+            return head or Tombstone(self.name, number, removed=removed)
+        origin = head.manifest.provenance
+        return Tombstone(self.name, number, head.manifest.digest, Act(origin.time, origin.actor), removed)
+
+    def bury(self, number: int, tombstone: Tombstone) -> None:
+        """Put a tombstone in a version's place, whatever is there."""
+        key = self.key(number)
+        if self.storage.names(key) or (self.storage.path and (self.storage.path / key).is_dir()):
+            VersionFolder(self.storage, key).bury()
+        else:
+            self.storage.put(key, encode_tombstone(tombstone))

@@ -1,16 +1,18 @@
 """What a version says of itself. docs/formats.md specifies it."""
 
+import getpass
+import os
+from collections.abc import Container
 from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
-from blake3 import blake3
 
 from ingest.errors import ModelWarning
 from ingest.wire.stamp import Stamp
 
-_OPENING = b'{"checksum":"%s",'
-_OPENING_BYTES = len(_OPENING % bytes(64))
+MODEL_PATH = "model.onnx"
+"""The path of a lone model's own file, whose name is no part of its content."""
 
 
 class Port(msgspec.Struct, frozen=True):
@@ -32,7 +34,7 @@ class Weight(msgspec.Struct, frozen=True, gc=False):
     shape: tuple[int, ...]
     nbytes: int
     digest: str
-    """The stored array that holds its bytes, perhaps under another shape."""
+    """The stored tensor that has its bytes, perhaps under another shape."""
 
 
 class Provenance(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,19 +49,25 @@ class Provenance(msgspec.Struct, frozen=True, kw_only=True):
     """The release of onnx-ingest that made the IR."""
     options: dict[str, Any]
     rebuilt_from: int | None = None
+    actor: str | None = None
+    """Who published it. Format 1 does not say."""
 
 
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    name: str
-    version: int
+class File(msgspec.Struct, frozen=True, gc=False):
+    """One of a version's source files."""
+
+    path: str
+    size: int
     digest: str
-    """Covers the source's content and the IR."""
+    """The BLAKE3 hash of its bytes."""
+    recipe: str
+    """The digest of the recipe that has it."""
+
+
+class Description(msgspec.Struct, frozen=True, kw_only=True):
+    """An IR in brief."""
+
     graph_digest: str
-    recipe_digest: str | None
-    """None if the model was given as a graph, and so has no source files."""
-    logical_bytes: int
-    """The size of the source files, or else of the graph and its tensors."""
-    provenance: Provenance
     inputs: list[Port]
     outputs: list[Port]
     operators: dict[str, int]
@@ -75,16 +83,48 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     weights: list[Weight]
     warnings: list[ModelWarning]
     passes: dict[str, int]
+
+    @property
+    def nodes(self) -> int:
+        return sum(self.operators.values())
+
+
+class PartManifest(Description, frozen=True, kw_only=True):
+    """One ONNX file of a bundle."""
+
+    producer: str
+    ir_version: int
+    opsets: dict[str, int]
+    data_files: list[str]
+    """The paths of its external data within the bundle."""
+
+
+class Manifest(Description, frozen=True, kw_only=True):
+    """A version. That of a bundle describes its parts together, and has ports only if there is one part."""
+
+    name: str
+    version: int
+    digest: str
+    """Covers the source's content and the IR, but not the warnings or the counts of passes."""
+    recipe_digest: str | None
+    """None if the model was given as a graph, and so has no source files."""
+    logical_bytes: int
+    """The size of the source files, or else of the graph and its tensors."""
+    provenance: Provenance
     arrays: list[str]
-    """Every stored array that the graph or the recipe needs."""
+    """Every stored tensor that a graph or a recipe names."""
+    files: list[File] = []
+    """A version from format 1 lists none, though `Model.files` has them."""
+    parts: dict[str, PartManifest] = {}
+    """By path. A lone model has none."""
 
     @property
     def ref(self) -> str:
         return f"{self.name}@{self.version}"
 
     @property
-    def nodes(self) -> int:
-        return sum(self.operators.values())
+    def is_bundle(self) -> bool:
+        return bool(self.parts)
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -97,24 +137,26 @@ class Outcome(msgspec.Struct, frozen=True):
     """What it added to the store."""
     files: dict[str, Stamp]
     """Every file that was read, by absolute path."""
+    warnings: list[ModelWarning] = []
+    """Those of this run. An unchanged version keeps its own."""
 
 
-def digest_of(content: bytes) -> str:
-    return blake3(content).hexdigest()
+def own_path(locations: Container[str]) -> str:
+    """The path of a lone model's file, beside data files with these locations."""
+    path = MODEL_PATH
+    while path in locations:
+        path = f"_{path}"
+    return path
 
 
-def version_digest(graph_digest: str, recipe_digest: str | None) -> str:
-    return digest_of(f"{graph_digest}\n{recipe_digest or ''}\n".encode())
+def local_user() -> str:
+    """The actor, unless a caller names another."""
+    try:
+        return encodable(getpass.getuser())
+    except (KeyError, OSError):  # a container's user may have no name
+        return str(os.getuid())
 
 
-def encode_manifest(manifest: Manifest) -> bytes:
-    """JSON that opens with a checksum of the rest, since `gc` deletes on a manifest's word."""
-    rest = msgspec.json.encode(manifest)[1:]
-    return _OPENING % digest_of(rest).encode() + rest
-
-
-def decode_manifest(text: bytes) -> Manifest:
-    """Raises ValueError if `text` is damaged."""
-    if not text.startswith(_OPENING % digest_of(text[_OPENING_BYTES:]).encode()):
-        raise ValueError("it does not match its checksum")
-    return msgspec.json.decode(text, type=Manifest)
+def encodable(text: str) -> str:
+    """A name from the system need not be UTF-8, but JSON must be."""
+    return text.encode(errors="backslashreplace").decode()

@@ -3,52 +3,90 @@
 import bisect
 import itertools
 import os
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path, PurePosixPath
+
+import msgspec
+from blake3 import blake3
 
 from ingest.errors import Code, IngestError
 from ingest.ir.data import Buffer
+from ingest.registry.contents import Contents
+from ingest.registry.manifest import own_path
 from ingest.registry.names import escaped
-from ingest.registry.recipe import FileRecipe, Segment
+from ingest.registry.recipe import MODEL_FILE, FileRecipe, Recipe, Segment
 from ingest.storage.drafts import Drafts
-from ingest.store.arrays import Store
-from ingest.store.reading import StoredData
+from ingest.store.reading import checked
 from ingest.wire.sources import Source
 
 
 class OriginalFile(Source):
-    """One source file. `location` is the model's name for it, and empty for the model's own file."""
+    """One source file. `location` is a lone model's name for it, and empty for the model's own file."""
 
-    def __init__(self, store: Store, recipe: FileRecipe) -> None:
+    def __init__(self, contents: Contents, recipe: FileRecipe, path: str, digest: str | None) -> None:
+        self.path = path
         self.location = recipe.location
         self.size = recipe.size
-        self._store = store
+        self.recipe = recipe
+        self._contents = contents
+        self._digest = digest
         self._segments = recipe.segments
         self._starts = list(itertools.accumulate((part.length for part in recipe.segments), initial=0))
 
+    @cached_property
+    def digest(self) -> str:
+        """The BLAKE3 hash of its bytes. Format 1 kept none, so there it costs a read."""
+        if self._digest is not None:
+            return self._digest
+        hasher = blake3()
+        for chunk in self.chunks():
+            hasher.update(chunk)
+        return hasher.hexdigest()
+
     def read(self, offset: int, length: int) -> bytes:
         """Any range, unchecked."""
-        end, parts = min(offset + length, self.size), []
+        end, parts = min(offset + length, self.size), list[bytes]()
         number = bisect.bisect_right(self._starts, offset) - 1
         while offset < end:
             count = min(end, self._starts[number + 1]) - offset
-            parts.append(self._part(self._segments[number], offset - self._starts[number], count))
+            parts += self._part(self._segments[number], offset - self._starts[number], count)
             offset, number = offset + count, number + 1
         return b"".join(parts)
 
-    def _part(self, segment: Segment, start: int, count: int) -> bytes:
+    def _part(self, segment: Segment, start: int, count: int) -> Iterable[bytes]:
         if segment.array:
-            return StoredData.open(self._store, segment.array).read(segment.offset + start, count)
-        return segment.literal[start : start + count] if segment.literal else bytes(count)
+            return self._contents.tensor(segment.array).windows(segment.offset + start, count)
+        return [segment.literal[start : start + count] if segment.literal else bytes(count)]
+
+    def read_bytes(self) -> bytes:
+        return b"".join(self.chunks())
 
     def chunks(self) -> Iterator[Buffer]:
-        """The whole file, with every stored array checked against its digest."""
+        """The whole file. The last of it comes only if all is as it was stored."""
+        arrays = [segment.array for segment in self._segments if segment.array]
+        with self._contents.fetching(arrays):
+            if self._digest is None:
+                yield from self._checked_by_tensor()
+                return
+            number = self._contents.record.manifest.version
+            mismatch = self._contents.history.damaged(number, f"{self.path} does not match its digest")
+            parts = (part for segment in self._segments for part in self._part(segment, 0, segment.length))
+            try:
+                yield from checked(parts, blake3(), self._digest, mismatch)
+            except IngestError as error:
+                if error is mismatch:  # a tensor's error says more
+                    deque(self._checked_by_tensor(), 0)
+                raise
+
+    def _checked_by_tensor(self) -> Iterator[Buffer]:
         for segment in self._segments:
             if not segment.array:
-                yield self._part(segment, 0, segment.length)
+                yield from self._part(segment, 0, segment.length)
                 continue
             start, end = segment.offset, segment.offset + segment.length
-            for chunk in StoredData.open(self._store, segment.array).chunks():
+            for chunk in self._contents.tensor(segment.array).chunks():
                 yield memoryview(chunk)[max(start, 0) : max(end, 0)]
                 start, end = start - len(chunk), end - len(chunk)
 
@@ -57,6 +95,27 @@ class OriginalFile(Source):
             return False
         with open(path, "rb") as file:
             return all(file.read(len(chunk)) == bytes(chunk) for chunk in self.chunks())
+
+
+def files_of(contents: Contents) -> dict[str, OriginalFile]:
+    manifest = contents.record.manifest
+    recipes = {
+        (digest, file.location): file
+        for digest in contents.record.recipes()
+        for file in msgspec.json.decode(contents.document(digest), type=Recipe).files
+    }
+    if not manifest.files:
+        paths = {location: location or own_path({at for _, at in recipes}) for _, location in recipes}
+        return {
+            paths[at]: OriginalFile(contents, recipe, paths[at], None) for (_, at), recipe in recipes.items()
+        }
+    locations = [file.path for file in manifest.files]
+    if not manifest.is_bundle:
+        locations[0] = MODEL_FILE
+    return {
+        file.path: OriginalFile(contents, recipes[file.recipe, location], file.path, file.digest)
+        for file, location in zip(manifest.files, locations, strict=True)
+    }
 
 
 def relative_path(location: str, model_name: str) -> PurePosixPath:

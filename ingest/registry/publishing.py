@@ -1,94 +1,171 @@
-"""Gives finished versions their numbers, and makes each visible with one rename."""
+"""Gives finished versions their numbers, and makes each visible with one conditional put."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 
 import msgspec
 
 from ingest.errors import Code, IngestError
-from ingest.registry.history import MANIFEST, History
-from ingest.registry.manifest import Manifest, decode_manifest, encode_manifest
-from ingest.storage.files import read_file, rename_if_absent, replace_file, sync, unique_name, writing
+from ingest.registry import journal
+from ingest.registry.catalog import Catalog
+from ingest.registry.contents import Contents
+from ingest.registry.first_format import has_first_digest
+from ingest.registry.history import History
+from ingest.registry.manifest import Manifest
+from ingest.registry.records import Draft, Record
+from ingest.storage.base import Commit
+from ingest.store.arrays import Store
 
 
 class Pending(msgspec.Struct, frozen=True):
-    """A version that is written out in its job's folder, and is neither durable nor visible yet."""
+    """A version whose arrays are in the store under the claims of `job`, and which is not visible yet."""
 
-    history: History
+    name: str
     version: int
-    folder: Path
-    documents: tuple[str, ...]
+    content: bytes
+    job: str
 
-    def paths(self) -> list[str]:
-        return [*(f"{self.folder}/{name}" for name in (*self.documents, MANIFEST)), str(self.folder)]
+    @classmethod
+    def of(cls, draft: Draft, number: int, job: str) -> Pending:
+        return cls(draft.record.manifest.name, number, draft.changed(version=number).encode(), job)
 
 
 class Placed(msgspec.Struct, frozen=True):
     version: int
     is_new: bool
-    """False if another publisher came first with the same digest."""
+    """False if another publisher came first with the same digest, or without `renumber` at all."""
 
 
-def write_version(
-    history: History, draft: Manifest, documents: dict[str, bytes], scratch: Path
+def transfer(origin: Store, catalog: Catalog, digests: Collection[str], job: str) -> int:
+    """Have these arrays of another store in this one, checked and claimed. Returns the new bytes."""
+    from ingest.store.batch import Batch
+
+    with Batch(catalog.store, job) as batch:
+        for digest in digests:
+            batch.add_array(digest, origin)
+        batch.secure()
+        return batch.commit()
+
+
+def next_version(
+    catalog: Catalog, draft: Draft, job: str, is_same: Callable[[Contents], bool] = lambda latest: False
 ) -> tuple[Manifest, Pending | None]:
-    """The next version, to be published; or the latest one, if that has the draft's digest."""
-    # One listing serves both questions: if it is out of date, the rename fails and they are asked again.
-    numbers = history.numbers()
-    if (latest := _latest_if_sound(history, numbers)) and latest.digest == draft.digest:
-        _heal(history.folder(latest.version), documents, scratch)
-        sync([history.path, history.path.parent])  # its publisher may not have got this far
-        return latest, None
-    manifest = msgspec.structs.replace(draft, version=max(numbers, default=0) + 1)
-    (folder := scratch / unique_name()).mkdir()
-    for name, content in {**documents, MANIFEST: encode_manifest(manifest)}.items():
-        with open(f"{folder}/{name}", "wb") as file:
-            file.write(content)
-    return manifest, Pending(history, manifest.version, folder, tuple(documents))
+    """The next version, to be published; or the latest one, healed if need be, if it is the same.
+
+    `is_same` is asked about a version from format 1, whose digest cannot tell.
+    """
+    history = catalog.history(draft.record.manifest.name)
+    latest, number = _latest_and_next(history)
+    if latest is not None:
+        contents = Contents(catalog.store, history, latest)
+        if has_first_digest(latest.manifest):
+            same = not contents.problem() and (
+                latest.manifest.digest == draft.record.manifest.digest or is_same(contents)
+            )
+        elif same := latest.manifest.digest == draft.record.manifest.digest:
+            latest = _healed(contents, draft)
+        if same:
+            catalog.storage.settle(history.key(latest.manifest.version))
+            return latest.manifest, None
+    return msgspec.structs.replace(draft.record.manifest, version=number), Pending.of(draft, number, job)
 
 
-def publish(root: Path, versions: Sequence[Pending]) -> list[Placed | IngestError]:
-    """Make versions durable and then visible. Syncing many at once costs each a fraction of the time."""
-    results: list[Placed | IngestError] = []
-    changed = []
-    with writing(root):
-        sync(path for pending in versions for path in pending.paths())
-        for pending in versions:
-            try:
-                with writing(root):
-                    results.append(_place(pending))
-                changed.append(pending.history.path)
-            except IngestError as error:
-                results.append(error)
-        sync([*changed, *(path.parent for path in changed[:1])])
-    return results
-
-
-def _place(pending: Pending) -> Placed:
-    history = pending.history
-    history.path.mkdir(parents=True, exist_ok=True)
-    while not rename_if_absent(pending.folder, history.folder(pending.version)):
-        draft = decode_manifest((pending.folder / MANIFEST).read_bytes())
-        documents = {name: (pending.folder / name).read_bytes() for name in pending.documents}
-        manifest, renumbered = write_version(history, draft, documents, pending.folder.parent)
-        if renumbered is None:
-            return Placed(manifest.version, is_new=False)
-        pending = renumbered
-        sync(pending.paths())
-    return Placed(pending.version, is_new=True)
-
-
-def _latest_if_sound(history: History, numbers: list[int]) -> Manifest | None:
+def latest_if_sound(history: History, numbers: list[int] | None = None) -> Record | None:
     """A damaged version counts as none, so that a sound one follows it."""
     try:
-        return history.latest_of(numbers)
+        return history.latest(numbers)
     except IngestError as error:
         if error.code is not Code.DAMAGED:
             raise
         return None
 
 
-def _heal(folder: Path, documents: dict[str, bytes], scratch: Path) -> None:
-    for name, content in documents.items():
-        if read_file(folder / name) != content:
-            replace_file(folder / name, content, scratch / unique_name())
+def _latest_and_next(history: History) -> tuple[Record | None, int]:
+    """One listing serves both: if it is out of date, the put fails and they are asked again."""
+    numbers, has_labels = history.listing()
+    taken = numbers[-1:]
+    if has_labels:  # an alias of a lost version must not come to mean another
+        with suppress(IngestError):
+            taken += history.labels().versions()
+    return latest_if_sound(history, numbers), max(taken, default=0) + 1
+
+
+def _healed(latest: Contents, draft: Draft) -> Record:
+    """Put the draft in the place of an equal version that is damaged, or relies on other, damaged arrays."""
+    from ingest.store.reading import can_reuse
+
+    history, manifest = latest.history, latest.record.manifest
+    others = set(latest.record.holds) - set(draft.record.holds)
+    suspects = latest.store.suspects() if others else set()
+    if not latest.problem() and all(can_reuse(latest.store, digest, suspects) for digest in others):
+        return latest.record
+    sound = draft.changed(version=manifest.version, provenance=manifest.provenance)
+    found = history.storage.get_tagged(key := history.key(manifest.version))
+    if found and history.is_live(manifest.version):
+        history.storage.put_if_unchanged(key, sound.encode(), found[1])
+    return sound.record
+
+
+def publish(
+    catalog: Catalog, versions: Sequence[Pending], *, renumber: bool = True
+) -> list[Placed | IngestError]:
+    """Make versions durable and then visible. Many at once cost each a fraction of the time."""
+    results: dict[int, Placed | IngestError] = {}
+    waiting, extents = dict(enumerate(versions)), dict[str, journal.Extent]()
+    while waiting:
+        # Of rivals for one name, only one can win a round.
+        entrants = {each.name: index for index, each in reversed(waiting.items())}
+        turn = {index: waiting.pop(index) for index in sorted(entrants.values())}
+        commits = [Commit(catalog.history(p.name).key(p.version), p.content, p.job) for p in turn.values()]
+        try:
+            answers = catalog.storage.commit(commits)
+        except IngestError as error:
+            answers = [error] * len(commits)
+        for (index, pending), answer in zip(turn.items(), answers, strict=True):
+            try:
+                result = _settled(catalog, pending, answer, renumber)
+            except IngestError as error:
+                results[index] = error
+                continue
+            if isinstance(result, Pending):
+                waiting[index] = result
+            else:
+                results[index] = result
+                extents[pending.name] = journal.Extent(result.version).joined(
+                    extents.get(pending.name, journal.Extent())
+                )
+        waiting = dict(sorted(waiting.items()))
+    if extents:
+        journal.note(catalog.storage, extents)
+    return [results[index] for index in range(len(versions))]
+
+
+def _settled(
+    catalog: Catalog, pending: Pending, answer: bool | IngestError, renumber: bool
+) -> Placed | Pending:
+    if isinstance(answer, IngestError):
+        raise answer
+    history = catalog.history(pending.name)
+    if answer and catalog.storage.leases.is_lost(pending.job):
+        _secure_or_retract(catalog, history, pending)
+    if answer or not renumber:
+        return Placed(pending.version, answer)
+    draft = Draft.decode(pending.content)
+    latest, number = _latest_and_next(history)
+    if latest and latest.manifest.digest == draft.record.manifest.digest:
+        catalog.storage.settle(history.key(latest.manifest.version))
+        return Placed(latest.manifest.version, is_new=False)
+    return Pending.of(draft, max(number, pending.version + 1), pending.job)
+
+
+def _secure_or_retract(catalog: Catalog, history: History, pending: Pending) -> None:
+    """The lease ended while the put was under way, so a collector may have seen neither claim nor version."""
+    holds = Draft.decode(pending.content).record.holds
+    with catalog.staging() as staging:
+        catalog.storage.leases.claim(staging.job, holds)
+        if all(catalog.storage.map(catalog.store.holds, holds)):
+            return
+    history.remove([pending.version], force=True, actor=None)
+    raise catalog.storage.leases.lost()

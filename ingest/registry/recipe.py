@@ -3,7 +3,7 @@
 import msgspec
 
 MODEL_FILE = ""
-"""The location of the model's own file, whose name is no part of its content."""
+"""The location of a lone model's own file. In a bundle, each file's location is its path."""
 
 
 class Segment(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -24,4 +24,4 @@ class FileRecipe(msgspec.Struct, frozen=True):
 
 class Recipe(msgspec.Struct, frozen=True):
     files: list[FileRecipe]
-    """The model's file, then its data files by location."""
+    """Of a lone model: its own file, then its data files by location."""

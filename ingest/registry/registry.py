@@ -1,4 +1,4 @@
-"""The registry's folder, and all that can be asked of it."""
+"""A registry, and all that can be asked of it."""
 
 from __future__ import annotations
 
@@ -6,110 +6,108 @@ import builtins
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
+from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import msgspec
+from typing import TYPE_CHECKING, Any
 
 from ingest.errors import Code, IngestError
 from ingest.options import Options
+from ingest.registry import journal
+from ingest.registry.accounts import account_of
 from ingest.registry.collection import Collection, collect
-from ingest.registry.history import History, Labels
+from ingest.registry.contents import Contents
+from ingest.registry.history import History
+from ingest.registry.labels import Labels
+from ingest.registry.locations import open_catalog
 from ingest.registry.manifest import Manifest, Outcome
 from ingest.registry.model import Model
-from ingest.registry.names import check_alias, check_tag, parse_ref
-from ingest.registry.staging import sweep
+from ingest.registry.names import check_alias, check_name, check_tag, parse_ref
+from ingest.registry.records import Record
 from ingest.registry.usage import Usage
 from ingest.registry.verification import Verification, verify
-from ingest.storage.files import entries, read_file, replace_file, sync, unique_name, writing
-from ingest.storage.places import check_local
-from ingest.store.arrays import Store
+from ingest.storage.leases import Staging
 
 if TYPE_CHECKING:
     from ingest.registry.difference import Change
 
-FORMAT = 1
-_MARKER = "registry.json"
-
-
-class Marker(msgspec.Struct):
-    format: int
-
 
 class Registry:
-    """A folder of versioned models, which any number of processes may use at once.
+    """Versioned models in a folder or a bucket, which any number of processes may use at once.
 
     A `ref` is `name` for the latest version, `name@3` or `name@alias`. Reading never creates anything.
+    Tensors that are not in a folder are read through a cache of at most `cache_bytes` in `cache_dir`.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        check_local(path, "the registry")
-        self.path = Path(path).absolute()
-        self.store = Store(self.path)
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_bytes: int | None = None,
+    ) -> None:
+        self.catalog, self.scratch, self._cache = open_catalog(path, cache_dir, cache_bytes)
+        """`scratch` is a local folder: the registry itself, or its place in the cache's folder."""
+        self.url = self.catalog.storage.url
         self._is_swept = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker opens a registry once for all its jobs."""
+        return _reopened, (type(self), self.url, *self._cache)
+
+    @property
+    def path(self) -> Path:
+        """The registry's folder."""
+        if (path := self.catalog.storage.path) is None:
+            raise IngestError(Code.INVALID_URL, f"the registry {self.url} is no local folder")
+        return path
 
     def create(self) -> None:
         """Make a missing or empty folder a registry. The first call also deletes what dead jobs left."""
-        with writing(self.path):
-            if not self._is_marked():
-                self.path.mkdir(parents=True, exist_ok=True)
-                marker = msgspec.json.encode(Marker(FORMAT))
-                replace_file(self.path / _MARKER, marker, self.path / f".{unique_name()}")
-            if not self._is_swept:
-                for folder in (self.store.path, self.path / "models"):
-                    folder.mkdir(exist_ok=True)
-                sync([self.path])
-                list(sweep(self.path))
-                self._is_swept = True
+        self.catalog.prepare()
+        if not self._is_swept:
+            self.catalog.storage.leases.sweep()
+            self._is_swept = True
 
     def check(self) -> None:
-        """Raise unless this release can read the folder. An empty one is a registry with no models."""
-        if not self._is_marked() and not self.path.is_dir():
-            raise IngestError(Code.NOT_A_REGISTRY, f"there is no registry at {self.path}")
+        """Raise unless this release can read the registry. An empty folder is one with no models."""
+        self.catalog.check()
 
-    def _is_marked(self) -> bool:
-        """False for a missing or empty folder. Raises for all else that is no registry of a known format."""
-        if (text := read_file(self.path / _MARKER)) is None:
-            found = [name for name in entries(self.path) if name[0] != "." and name != "lost+found"]
-            if not found and not self.path.is_file():
-                return False
-            if (text := read_file(self.path / _MARKER)) is None:  # unless it was made just now
-                raise IngestError(
-                    Code.NOT_A_REGISTRY, f"{self.path} is neither a registry nor an empty folder"
-                )
-        try:
-            version = msgspec.json.decode(text, type=Marker).format
-        except ValueError as error:
-            raise IngestError(Code.NOT_A_REGISTRY, f"{self.path / _MARKER} is invalid: {error}") from None
-        if version > FORMAT:
-            message = f"{self.path} has format {version}, and this release reads up to {FORMAT}"
-            raise IngestError(Code.NEWER_FORMAT, f"the registry {message}: upgrade onnx-ingest")
-        return True
+    @contextmanager
+    def staging(self) -> Iterator[Staging]:
+        """A lease for one job, with a local folder for its files."""
+        self.create()
+        with self.catalog.storage.leases.take() as staging:
+            yield staging
 
     def open(self, ref: str) -> Model:
-        history, number = self._resolve(ref)
-        if (manifest := history.manifest(number)) is None:
+        history, numbers = self._candidates(ref)
+        if (record := history.latest(numbers)) is None:
             raise self._unknown(ref)
-        return Model(self.store, history, manifest)
+        return Model(Contents(self.catalog.store, history, record))
+
+    def _candidates(self, ref: str) -> tuple[History, builtins.list[int]]:
+        """`ref` is the last of these numbers that is a version."""
+        name, which = parse_ref(ref)
+        self.check()
+        history = self.catalog.history(name)
+        if isinstance(which, str):
+            return history, [*filter(None, [history.labels().aliases.get(which)])]
+        return history, history.numbers() if which is None else [which]
 
     def _resolve(self, ref: str) -> tuple[History, int]:
         """A version that exists, though it may be damaged."""
-        name, which = parse_ref(ref)
-        self.check()
-        history = History.of(self.path, name)
-        if isinstance(which, str):
-            numbers = [history.labels().aliases.get(which, 0)]
-        else:
-            numbers = history.numbers() if which is None else [which]
+        history, numbers = self._candidates(ref)
         if (number := next(filter(history.is_live, reversed(numbers)), None)) is None:
             raise self._unknown(ref)
         return history, number
 
     def _unknown(self, ref: str) -> IngestError:
         name, which = parse_ref(ref)
-        history, problem = History.of(self.path, name), f"there is no model {ref} in {self.path}"
-        if which is not None and (latest := max(filter(history.is_live, history.numbers()), default=0)):
+        history, problem = self.catalog.history(name), f"there is no model {ref} in {self.url}"
+        if isinstance(which, str) and (number := history.labels().aliases.get(which)):
+            return history.damaged(number, f"{ref} points at it, but it is missing")
+        if which is not None and (latest := next(filter(history.is_live, reversed(history.numbers())), 0)):
             kind = "alias" if isinstance(which, str) else "version"
             problem = f"there is no {kind} {ref}: the latest version is {name}@{latest}"
         return IngestError(Code.UNKNOWN_MODEL, problem)
@@ -117,7 +115,7 @@ class Registry:
     def versions(self, name: str) -> builtins.list[Manifest]:
         """Every version of a model, oldest first."""
         history, _ = self._resolve(name)
-        return [manifest for manifest in map(history.manifest, history.numbers()) if manifest]
+        return [*filter(None, history.storage.map(history.manifest, history.numbers()))]
 
     def list(
         self,
@@ -132,86 +130,103 @@ class Registry:
         """The latest version of each model, by name, read only as the caller goes on.
 
         It must match the shell-style `pattern`, have all `tags` (None stands for any value), use all
-        `operators`, and have a name that sorts `after` that one. With `on_error`, a model that cannot be
+        `operators`, and have a name that sorts `after` that one. With `on_error`, what cannot be
         read is reported there and passed over.
         """
         self.check()
         wanted = {operators} if isinstance(operators, str) else set(operators)
-        for history in History.all(self.path):
-            if history.name <= after or (pattern is not None and not fnmatchcase(history.name, pattern)):
-                continue
-            try:
-                found = map(history.manifest, history.numbers()) if all_versions else [history.latest()]
-                for manifest in filter(None, found):
-                    if wanted <= manifest.operators.keys() and _has_tags(history, manifest.version, tags):
-                        yield manifest
-            except IngestError as error:
-                if on_error is None:
-                    raise
-                on_error(error)
+        matching = partial(_matching, tags=tags or {}, all_versions=all_versions)
+        for found in self.catalog.storage.map(matching, self.catalog.histories(pattern, after)):
+            for each in found:
+                if isinstance(each, Record):
+                    if wanted <= each.manifest.operators.keys():
+                        yield each.manifest
+                elif on_error is None:
+                    raise each
+                else:
+                    on_error(each)
 
-    def usage(self) -> Usage:
-        """What sharing and compression save. It reads every manifest, and passes over damaged ones."""
-        return Usage(self.path, self.store, self.list(all_versions=True, on_error=lambda error: None))
+    def usage(self, pattern: str | None = None) -> Usage:
+        """What sharing and compression save among the models that match. It reads all their manifests."""
+        self.check()
+        return Usage(self.catalog, pattern)
+
+    def labels(self, name: str) -> Labels:
+        """A model's aliases and tags, and how they came to be."""
+        check_name(name)
+        self.check()
+        return self.catalog.history(name).labels()
 
     def aliases(self, name: str) -> dict[str, int]:
         """The version that each alias of a model stands for."""
         return dict(sorted(self._resolve(name)[0].labels().aliases.items()))
 
-    def alias(self, ref: str, alias: str) -> Manifest:
+    def alias(self, ref: str, alias: str, *, actor: str | None = None) -> Manifest:
         """Make `name@alias` stand for this version, wherever it pointed before."""
         check_alias(alias)
-        model = self.open(ref)
-        with self._relabelling(model.manifest.ref) as (labels, number):
-            labels.aliases[alias] = number
-        return model.manifest
+        manifest = self.open(ref).manifest
+        self._label(manifest.ref, lambda labels, number: labels.set_alias(alias, number, actor))
+        return manifest
 
-    def unalias(self, name: str, alias: str) -> None:
+    def unalias(self, name: str, alias: str, *, actor: str | None = None) -> None:
+        def change(labels: Labels) -> None:
+            if alias not in labels.aliases:
+                raise self._unknown(f"{name}@{alias}")
+            labels.delete_alias(alias, actor)
+
         check_alias(alias)
-        with self._relabelling(f"{name}@{alias}") as (labels, _):
-            del labels.aliases[alias]
+        change(self.labels(name))
+        self.catalog.prepare()
+        self.catalog.history(name).relabel(change)
 
-    def tag(self, ref: str, tags: Mapping[str, str | None]) -> dict[str, str]:
+    def tag(self, ref: str, tags: Mapping[str, str | None], *, actor: str | None = None) -> dict[str, str]:
         """Set tags of a version, and delete those given as None. Returns all that it now has."""
         for key, value in tags.items():
             check_tag(key, "" if value is None else value)
-        with self._relabelling(ref) as (labels, number):
-            merged = {**labels.tags.get(number, {}), **tags}
-            labels.tags[number] = {key: value for key, value in merged.items() if value is not None}
-        return labels.tags[number]
+        labels, number = self._label(ref, lambda labels, number: labels.set_tags(number, dict(tags), actor))
+        return labels.tags.get(number, {})
 
-    @contextmanager
-    def _relabelling(self, ref: str) -> Iterator[tuple[Labels, int]]:
-        history, _ = self._resolve(ref)
-        with writing(self.path), history.locked():
-            labels = history.labels()
-            yield labels, self._resolve(ref)[1]  # again, now that it cannot be removed
-            history.write_labels(labels)
+    def _label(self, ref: str, change: Callable[[Labels, int], None]) -> tuple[Labels, int]:
+        def checked_change(labels: Labels) -> None:
+            history.check_labelled(number, labels)
+            change(labels, number)
 
-    def remove(self, ref: str, *, all_versions: bool = False, force: bool = False) -> builtins.list[str]:
+        history, number = self._resolve(ref)
+        self.catalog.prepare()
+        return history.relabel(checked_change), number
+
+    def remove(
+        self, ref: str, *, all_versions: bool = False, force: bool = False, actor: str | None = None
+    ) -> builtins.list[str]:
         """Remove a version, or all of its model's, for good, and return their refs. `gc` frees the tensors.
 
-        If any has an alias, none is removed, unless `force` has the aliases go too.
+        If any has an alias, none is removed, unless `force` has the aliases go too. Removing a version that
+        is missing accepts its loss.
         """
         if all_versions and "@" in ref:
             raise IngestError(Code.INVALID_OPTION, f"{ref} is one version: to remove all, give only the name")
-        history, _ = self._resolve(ref)
-        with writing(self.path), history.locked():
-            numbers = (
-                [*filter(history.is_live, history.numbers())] if all_versions else [self._resolve(ref)[1]]
-            )
-            history.remove(numbers, force=force)
+        history, candidates = self._candidates(ref)
+        live = filter(history.is_live, reversed(candidates))
+        numbers = sorted(live if all_versions else islice(live, 1))
+        if all_versions or (not numbers and "@" in ref):
+            witnessed = journal.read(history.storage)[1].get(history.name, journal.Extent())
+            missing = account_of(history, witnessed).missing
+            numbers = sorted(numbers + [number for number in missing if all_versions or number in candidates])
+        if not numbers:
+            raise self._unknown(ref)
+        self.catalog.prepare()
+        history.remove(numbers, force=force, actor=actor)
         return [f"{history.name}@{number}" for number in numbers]
 
     def gc(self, *, dry_run: bool = False) -> Collection:
         """Delete the tensors that no version needs, and what dead jobs left. Safe while others ingest."""
         self.check()
-        return collect(self, dry_run=dry_run)
+        return collect(self.catalog, dry_run=dry_run)
 
     def verify(self) -> Verification:
-        """Hash everything again. A damaged tensor is set aside, so that adding its source again heals it."""
+        """Hash everything again. A damaged tensor is noted, so that adding its source again heals it."""
         self.check()
-        return verify(self.path, self.store)
+        return verify(self.catalog)
 
     def diff(self, first: str, second: str) -> builtins.list[Change]:
         """What differs between two versions. It is empty if they have the same content and options."""
@@ -227,11 +242,35 @@ class Registry:
         return rebuild(self, model, options or model.options, compress=compress)
 
     def __repr__(self) -> str:
-        return f"Registry({str(self.path)!r})"
+        return f"Registry({self.url!r})"
 
 
-def _has_tags(history: History, version: int, wanted: Mapping[str, str | None] | None) -> bool:
-    if not wanted:
-        return True
-    tags = history.labels().tags.get(version, {})
-    return all(key in tags and value in (None, tags[key]) for key, value in wanted.items())
+@lru_cache(8)
+def _reopened(kind: type[Registry], url: str, cache_dir: Path | None, cache_bytes: int | None) -> Registry:
+    return kind(url, cache_dir=cache_dir, cache_bytes=cache_bytes)
+
+
+def _matching(
+    history: History, tags: Mapping[str, str | None], all_versions: bool
+) -> list[Record | IngestError]:
+    """The versions of one model that a listing with these tags shows, and what cannot be read."""
+
+    def has_tags(number: int) -> bool:
+        own = labelled.get(number, {})
+        return all(key in own and value in (None, own[key]) for key, value in tags.items())
+
+    found: list[Record | IngestError] = []
+    try:
+        numbers, has_labels = history.listing()
+        labelled = history.labels().tags if tags and has_labels else {}
+        if not all_versions:
+            latest = history.latest(numbers) if labelled or not tags else None
+            return [latest] if latest and has_tags(latest.manifest.version) else []
+    except IngestError as error:
+        return [error]
+    for number in filter(has_tags, numbers):
+        try:
+            found += filter(None, [history.record(number)])
+        except IngestError as error:
+            found.append(error)
+    return found

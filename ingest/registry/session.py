@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, cast
 from ingest.export import linked_onnx, write_onnx
 from ingest.ir import DType, Graph, TensorData, TensorType, Value
 from ingest.runtime import DATA_FOLDER, import_onnxruntime
-from ingest.store.arrays import Store
 from ingest.store.reading import StoredData
 
 if TYPE_CHECKING:
@@ -39,20 +38,19 @@ _BUILT_IN_DOMAINS = {"", "ai.onnx.ml", "com.microsoft"}
 
 
 def open_session(
-    store: Store, graph: Graph, arrays: Iterable[str], options: SessionOptions | None, **arguments: Any
+    root: Path, graph: Graph, tensors: Iterable[TensorData], options: SessionOptions | None, **arguments: Any
 ) -> Session:
     runtime = import_onnxruntime()
 
     def locate(data: TensorData) -> tuple[str, int] | None:
-        if not isinstance(data, StoredData) or data.layout.compressed_bytes or data.dtype is DType.STRING:
-            return None
-        return str(data.path.relative_to(store.path)), 0
+        place = data.mapped_at() if isinstance(data, StoredData) and data.dtype is not DType.STRING else None
+        return place and (str(place[0].relative_to(root)), place[1])
 
-    embedded = sum(layout.nbytes for layout in map(store.layout, arrays) if layout.compressed_bytes)
+    embedded = sum(data.nbytes for data in tensors if locate(data) is None)
     own = runtime.SessionOptions() if options is None else _copied(options, graph)
     if own is None or embedded > _MOST_EMBEDDED_BYTES:
         return _from_export(graph, options, arguments)
-    own.add_session_config_entry(DATA_FOLDER, str(store.path))
+    own.add_session_config_entry(DATA_FOLDER, str(root))
     return cast("Session", runtime.InferenceSession(linked_onnx(graph, locate), own, **arguments))
 
 

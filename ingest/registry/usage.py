@@ -1,42 +1,46 @@
-"""How much disk the versions take, beside the size of their sources."""
+"""How much room the versions take, beside the size of their sources."""
 
 from collections import Counter
-from collections.abc import Iterable
-from pathlib import Path
 
+from ingest.errors import Code, IngestError
+from ingest.registry.catalog import Catalog
 from ingest.registry.history import History
 from ingest.registry.manifest import Manifest
-from ingest.storage.files import size_of
-from ingest.store.arrays import Store
 
 
 class Usage:
-    """The totals over all versions. What `gc` would delete is left out."""
+    """The totals over all versions of the models that match. What `gc` would delete is left out."""
 
-    def __init__(self, root: Path, store: Store, manifests: Iterable[Manifest]) -> None:
-        self._root = root
-        self._store = store
-        self._sizes: dict[str, int] = {}
-        self._users: Counter[str] = Counter()
+    def __init__(self, catalog: Catalog, pattern: str | None) -> None:
+        self._versions: dict[str, tuple[int, list[str]]] = {}
         self.logical_bytes = 0
-        self.stored_bytes = 0
-        for manifest in manifests:
-            self._users.update(manifest.arrays)
-            self.logical_bytes += manifest.logical_bytes
-            self.stored_bytes += self._own_bytes(manifest)
-        self.stored_bytes += sum(map(self._array_bytes, self._users))
+        for versions in catalog.storage.map(_versions_of, catalog.histories(pattern)):
+            for ref, logical_bytes, own_bytes, holds in versions:
+                self.logical_bytes += logical_bytes
+                self._versions[ref] = own_bytes, holds
+        self._users = Counter(digest for _, holds in self._versions.values() for digest in holds)
+        self._sizes = catalog.store.sizes(None if pattern is None else self._users)
+        self.stored_bytes = sum(own for own, _ in self._versions.values())
+        self.stored_bytes += sum(self._sizes[digest] for digest in self._users)
 
     def share(self, manifest: Manifest) -> int:
-        """A version's own files, and an equal part of each array with the other versions that need it."""
-        parts = (self._array_bytes(digest) // max(self._users[digest], 1) for digest in manifest.arrays)
-        return self._own_bytes(manifest) + sum(parts)
+        """A version's own object, and an equal part of each array with the other versions that need it."""
+        own_bytes, holds = self._versions.get(manifest.ref, (0, []))
+        return own_bytes + sum(self._sizes[digest] // self._users[digest] for digest in holds)
 
-    def _own_bytes(self, manifest: Manifest) -> int:
-        if (ref := manifest.ref) not in self._sizes:
-            self._sizes[ref] = size_of(History.of(self._root, manifest.name).folder(manifest.version))
-        return self._sizes[ref]
 
-    def _array_bytes(self, digest: str) -> int:
-        if digest not in self._sizes:
-            self._sizes[digest] = size_of(self._store.folder(digest))
-        return self._sizes[digest]
+def _versions_of(history: History) -> list[tuple[str, int, int, list[str]]]:
+    sizes: Counter[str] = Counter()
+    for entry in history.storage.walk(history.key("").rstrip("/")):
+        sizes[entry.key.split("/")[2]] += entry.size
+    found = []
+    for number in filter(str.isdecimal, sizes):
+        try:
+            if record := history.record(int(number)):
+                found.append(
+                    (record.manifest.ref, record.manifest.logical_bytes, sizes[number], record.holds)
+                )
+        except IngestError as error:
+            if error.code not in (Code.DAMAGED, Code.UNREADABLE):
+                raise
+    return found

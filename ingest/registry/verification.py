@@ -1,29 +1,22 @@
-"""Reads the whole registry back, and checks it against its digests."""
+"""Reads the whole registry back, and checks it against its digests. It changes nothing that readers see."""
 
-import os
 from collections import defaultdict
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import msgspec
 
 from ingest.errors import Code, IngestError
-from ingest.registry.history import GRAPH, RECIPE, History
+from ingest.registry import journal
+from ingest.registry.accounts import Problem, accounts
+from ingest.registry.catalog import Catalog
+from ingest.registry.contents import Contents
+from ingest.registry.history import History
 from ingest.store.arrays import Store
 
 _THREADS = 4
 _Users = dict[str, list[tuple[History, int]]]
-
-
-class Problem(msgspec.Struct, frozen=True):
-    code: str
-    message: str
-    versions: list[str]
-    """Those that it affects, as `name@3`."""
-    array: str | None = None
 
 
 class Verification(msgspec.Struct):
@@ -36,68 +29,58 @@ class Verification(msgspec.Struct):
         return not self.problems
 
 
-def verify(root: Path, store: Store) -> Verification:
+def verify(catalog: Catalog) -> Verification:
     report = Verification()
     users: _Users = defaultdict(list)
-    for history in History.all(root):
-        numbers = list(filter(history.is_live, history.numbers()))
-        report.versions += len(numbers)
-        report.problems += _check_model(history, numbers, users)
-    digests = sorted({*users, *store.digests()})
+    if lost := catalog.lost_models():
+        report.problems.append(Problem(lost.code, lost.message, []))
+    for account in accounts(catalog, journal.read(catalog.storage)[1]):
+        history = account.history
+        report.versions += len(account.records) + len(account.damaged)
+        report.problems += account.problems
+        for record in account.records:
+            for digest in record.holds:
+                users[digest].append((history, record.manifest.version))
+            error = Contents(catalog.store, history, record).problem()
+            if error and history.is_live(record.manifest.version):
+                report.problems.append(Problem(error.code, error.message, [record.manifest.ref]))
+    digests = sorted({*users, *catalog.store.sizes()})
     report.arrays = len(digests)
-    pool = ThreadPoolExecutor(_THREADS)
-    try:
-        report.problems += filter(None, pool.map(partial(_check_array, store, users), digests))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with catalog.store.uncached() as store:
+        pool = ThreadPoolExecutor(_THREADS)
+        try:
+            report.problems += filter(
+                None, pool.map(partial(_check, store, users, store.suspects()), digests)
+            )
+        finally:
+            pool.shutdown(cancel_futures=True)
     return report
 
 
-def _check_model(history: History, numbers: list[int], users: _Users) -> Iterator[Problem]:
-    for number in numbers:
-        try:
-            if manifest := history.manifest(number):
-                for digest in manifest.arrays:
-                    users[digest].append((history, number))
-                history.read(number, GRAPH, manifest.graph_digest)
-                if manifest.recipe_digest:
-                    history.read(number, RECIPE, manifest.recipe_digest)
-        except IngestError as error:
-            if history.is_live(number):
-                yield Problem(error.code, error.message, [f"{history.name}@{number}"])
-    try:
-        history.labels()
-    except IngestError as error:
-        yield Problem(error.code, error.message, [])
-
-
-def _check_array(store: Store, users: _Users, digest: str) -> Problem | None:
-    from ingest.store.reading import StoredData
-
-    while True:
-        seen = _identity(store.folder(digest))
-        try:
-            StoredData.open(store, digest).check()
-        except IngestError as error:
-            if _identity(store.folder(digest)) == seen:  # else it was collected or written again meanwhile
-                failure = error
-                break
-        else:
-            return None
+def _check(store: Store, users: _Users, suspects: set[str], digest: str) -> Problem | None:
+    # Twice, since it may have been collected and written again meanwhile.
+    if not _failure(store, digest) or not (failure := _failure(store, digest)):
+        if digest in suspects:
+            with suppress(IngestError):
+                store.acquit(digest)
+        return None
     refs = [
         f"{history.name}@{number}" for history, number in users.get(digest, ()) if history.is_live(number)
     ]
-    if seen is None and not refs:
+    if not refs and not (store.holds(digest) and _failure(store, digest)):  # it is coming or going
         return None
-    if seen is not None and failure.code is Code.DAMAGED:
-        with suppress(OSError):  # a read-only registry can still be checked
-            store.set_aside(digest)
+    with suppress(IngestError):  # a read-only registry can still be checked
+        store.suspect(digest)
     return Problem(failure.code, failure.message, refs, digest)
 
 
-def _identity(folder: Path) -> tuple[int, int] | None:
+def _failure(store: Store, digest: str) -> IngestError | None:
+    from ingest.store.reading import StoredData
+
     try:
-        status = os.stat(folder)
-    except OSError:
-        return None
-    return status.st_ino, status.st_ctime_ns
+        StoredData.open(store, digest).check()
+    except IngestError as error:
+        if error.code not in (Code.DAMAGED, Code.UNREADABLE):
+            raise
+        return error
+    return None

@@ -4,38 +4,42 @@ import errno
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 from ingest.errors import Code, IngestError, unreadable
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SYNC_THREADS = 16
 
 
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
-    """Report the system's errors as a failure to write in `folder`."""
+    """Report the system's errors as a failure to write in `folder`, with the path at fault."""
     try:
         yield
     except OSError as error:
-        code = Code.DISK_FULL if error.errno in _NO_ROOM else Code.UNWRITABLE
-        raise IngestError(code, f"cannot write to {folder}: {error.strerror}") from error
+        code = Code.DISK_FULL if error.errno in NO_ROOM else Code.UNWRITABLE
+        path = error.filename2 or error.filename
+        where = f" ({path})" if code is Code.UNWRITABLE and path and str(path) != str(folder) else ""
+        raise IngestError(code, f"cannot write to {folder}: {error.strerror}{where}") from error
 
 
-def read_file(path: Path) -> bytes | None:
+def read_file(path: str | Path, start: int = 0, length: int | None = None) -> bytes | None:
     """None if there is no such file."""
     try:
         with open(path, "rb", buffering=0) as file:
-            return file.read()
-    except (FileNotFoundError, NotADirectoryError):
+            if start:
+                file.seek(start)
+            return file.read() if length is None else file.read(length)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None
     except OSError as error:
         raise unreadable(path, error) from error
 
 
-def entries(folder: Path) -> list[str]:
+def entries(folder: str | Path) -> list[str]:
     """The names in a folder. Folders are made on first use, so a missing one is empty."""
     try:
         return os.listdir(folder)
@@ -53,6 +57,9 @@ def _sync(path: str | Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:  # some file systems cannot sync a folder, and need not
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not os.path.isdir(path):
+            raise
     finally:
         os.close(descriptor)
 
@@ -109,3 +116,33 @@ def size_of(path: str | Path) -> int:
             return sum(size_of(entry.path) if entry.is_dir() else entry.stat().st_size for entry in found)
     except OSError:
         return 0
+
+
+class Owner:
+    """Gives what root makes in a folder to the folder's owner, who could otherwise not change it again."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def adopt(self, *paths: str | Path) -> None:
+        if os.geteuid() == 0 and (status := os.stat(self._root)).st_uid != 0:
+            with suppress(PermissionError):  # as where NFS squashes root
+                for path in paths:
+                    os.lchown(path, status.st_uid, status.st_gid)
+
+    def make_folder(self, path: Path) -> list[Path]:
+        """Make a folder and its parents if need be. Returns the folders whose entries this changed."""
+        try:
+            os.mkdir(path)
+        except FileExistsError:
+            return []
+        except FileNotFoundError:
+            return [*self.make_folder(path.parent), *self.make_folder(path)]
+        if path.is_relative_to(self._root):
+            self.adopt(path)
+        return [path.parent]
+
+    def write(self, path: str | Path, content: bytes) -> None:
+        with open(path, "xb") as file:
+            self.adopt(path)
+            file.write(content)

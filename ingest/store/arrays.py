@@ -1,50 +1,143 @@
-"""The store's folder: which arrays it holds, and how they enter and leave."""
+"""Which arrays a storage holds, and how they enter it."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+import shutil
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ingest.errors import Code, IngestError, unreadable
-from ingest.storage.files import entries, read_file, rename_if_absent, sync, unique_name
+from ingest.storage.base import Storage
+from ingest.storage.files import read_file, rename_if_absent, sync, unique_name, writing
+from ingest.storage.folder import Folder
 from ingest.store.layout import METADATA, Layout
 
+VALUES, DAMAGED = "values", "damaged"
 _DIGEST = re.compile("[0-9a-f]{64}")
+
+Chunks = Callable[[], Iterable[bytes | memoryview]]
 
 
 def damaged(digest: str, problem: str) -> IngestError:
-    remedy = "once `verify` has found it, adding its source again heals it"
+    remedy = "`verify` names the versions, and adding a source that has it heals them"
     return IngestError(Code.DAMAGED, f"the stored tensor {digest} {problem}: {remedy}")
 
 
-class Store:
-    """The arrays under `root`. Making one touches nothing."""
+def key_of(digest: str) -> str:
+    """The folder of an array."""
+    if not _DIGEST.fullmatch(digest):
+        raise IngestError(Code.DAMAGED, f"{digest!r} is not the digest of a tensor")
+    return f"{VALUES}/{digest[:2]}/{digest}"
 
-    def __init__(self, root: Path) -> None:
-        self.path = root / "values"
-        self.quarantine = root / "damaged"
+
+def parse_layout(digest: str, text: bytes | None) -> Layout:
+    if text is None:
+        raise damaged(digest, "is missing")
+    try:
+        return Layout.parse(text)
+    except ValueError:
+        raise damaged(digest, "has invalid metadata") from None
+
+
+class Written(NamedTuple):
+    """An array on its way into a store."""
+
+    layout: Layout
+    folder: Path | None = None
+    """Where it waits, unless it has entered already."""
+    heals: bool = False
+
+
+class Store(ABC):
+    """The arrays of a storage. Making one touches nothing."""
+
+    storage: Storage
+    path: Path
+    """The local folder in which arrays are read."""
+    checks_reuse: bool
+    """Whether reading an array back is cheap enough to do before a new version relies on it."""
+    threads = 4
+    """How many arrays to write at once."""
 
     def folder(self, digest: str) -> Path:
-        if not _DIGEST.fullmatch(digest):
-            raise IngestError(Code.DAMAGED, f"{digest!r} is not the digest of a tensor")
-        return self.path.joinpath(digest[:2], digest)
+        return self.path.parent / key_of(digest)
 
-    def digests(self) -> Iterator[str]:
-        for prefix in sorted(entries(self.path)):
-            names = sorted(entries(self.path / prefix))
-            yield from (name for name in names if _DIGEST.fullmatch(name) and name[:2] == prefix)
+    @abstractmethod
+    def layout(self, digest: str) -> Layout:
+        """It costs no read of the array's bytes."""
+
+    def local(self, digest: str) -> Layout:
+        """Have an array's files in `folder(digest)`, in full."""
+        return self.layout(digest)
+
+    @abstractmethod
+    def holds(self, digest: str) -> bool:
+        """Whether the storage has the array's files, at their full size."""
+
+    @abstractmethod
+    def write(self, digest: str, layout: Layout, chunks: Chunks, scratch: Path, *, compress: bool) -> Written:
+        """Write an array that the store lacks, or has damaged. `chunks` raises if they are not its bytes."""
+
+    @abstractmethod
+    def enter(self, written: Mapping[str, Written], reused: Iterable[str]) -> int:
+        """Make all these arrays a durable part of the store. Returns the number of bytes that this added."""
+
+    def epoch(self) -> object:
+        """Equal to an earlier one only if no array has been collected in between."""
+        return object()
+
+    def begin_epoch(self) -> None:  # noqa: B027  (in a folder, looking again costs less)
+        """A collector calls it before it deletes."""
+
+    @contextmanager
+    def fetching(self, digests: Iterable[str], *, pinned: bool = False) -> Iterator[None]:
+        """The block reads these arrays, about in this order. With `pinned`, all are in `path` meanwhile."""
+        yield
+
+    @contextmanager
+    def uncached(self) -> Iterator["Store"]:
+        """A store that reads what the storage has now."""
+        yield self
+
+    def sizes(self, digests: Collection[str] | None = None) -> Counter[str]:
+        """The bytes that each of these arrays takes, or each that there is."""
+        sizes: Counter[str] = Counter()
+        folders = [VALUES] if digests is None else [*map(key_of, digests)]
+        for entries in self.storage.map(lambda folder: [*self.storage.walk(folder)], folders):
+            for entry in entries:
+                _, prefix, digest, *_ = *entry.key.split("/"), ""
+                if _DIGEST.fullmatch(digest) and digest[:2] == prefix:
+                    sizes[digest] += entry.size
+        return sizes
+
+    def suspects(self) -> set[str]:
+        """The arrays that `verify` found damaged, and that nothing has healed since."""
+        return {name for name in self.storage.names(DAMAGED) if _DIGEST.fullmatch(name)}
+
+    def suspect(self, digest: str) -> None:
+        self.storage.put(f"{DAMAGED}/{digest}", b"", durable=False)
+
+    def acquit(self, digest: str) -> None:
+        self.storage.delete(f"{DAMAGED}/{digest}")
+
+
+class FolderStore(Store):
+    storage: Folder
+    checks_reuse = True
+
+    def __init__(self, storage: Folder) -> None:
+        self.storage = storage
+        self.path = storage.path / VALUES
 
     def layout(self, digest: str) -> Layout:
-        """The layout of an array whose files are there in full. Their content is not read."""
         folder = self.folder(digest)
-        if (text := read_file(folder / METADATA)) is None:
-            raise damaged(digest, "is missing")
+        layout = parse_layout(digest, read_file(folder / METADATA))
         try:
-            layout = Layout.parse(text)
             size = os.stat(folder / layout.chunk_name).st_size
-        except ValueError:
-            raise damaged(digest, "has invalid metadata") from None
         except FileNotFoundError:
             raise damaged(digest, "has lost its data") from None
         except OSError as error:
@@ -62,23 +155,43 @@ class Store:
             return False
         return True
 
-    def enter(self, digest: str, staged: Path) -> bool:
-        """Move in a durable array, in place of a damaged one if need be. False if another came first."""
+    def write(self, digest: str, layout: Layout, chunks: Chunks, scratch: Path, *, compress: bool) -> Written:
+        from ingest.store.writing import write_array
+
+        folder, heals = scratch / unique_name(), self.folder(digest).exists()
+        with writing(self.storage.path):
+            layout = write_array(folder, layout, chunks, compress=compress)
+            self.storage.owner.adopt(folder, folder / layout.chunk_name, folder / METADATA)
+        return Written(layout, folder, heals)
+
+    def enter(self, written: Mapping[str, Written], reused: Iterable[str]) -> int:
+        """The folders of reused arrays are synced too, since their writer may have died before it could."""
+        waiting = {digest: (folder, each) for digest, each in written.items() if (folder := each.folder)}
+        added = 0
+        with writing(self.storage.path):
+            sync(
+                path
+                for folder, each in waiting.values()
+                for path in (folder / each.layout.chunk_name, folder / METADATA, folder)
+            )
+            for digest, (folder, each) in waiting.items():
+                added += each.layout.file_bytes * self.place(digest, folder, each.layout, heals=each.heals)
+            if prefixes := {digest[:2] for digest in (*written, *reused)}:
+                sync([*(self.path / prefix for prefix in prefixes), self.path, self.storage.path])
+        return added
+
+    def place(self, digest: str, folder: Path, layout: Layout, *, heals: bool, durable: bool = True) -> bool:
+        """Move an array in, over a damaged one if need be. False if another writer came first."""
         target = self.folder(digest)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        while not rename_if_absent(staged, target):
-            if self.holds(digest):
-                return False
-            self.set_aside(digest)
-        return True
-
-    def sync(self, digests: Iterable[str]) -> None:
-        """Make it durable that these arrays have entered, whoever moved them in."""
-        if prefixes := {digest[:2] for digest in digests}:
-            sync([*(self.path / prefix for prefix in prefixes), self.path])
-
-    def set_aside(self, digest: str) -> None:
-        """Take a damaged array out, but keep it: it may be all that is left of the tensor."""
-        self.quarantine.mkdir(exist_ok=True)
-        with suppress(FileNotFoundError):
-            os.rename(self.folder(digest), self.quarantine / f"{digest}.{unique_name()}")
+        self.storage.owner.make_folder(target.parent)
+        if rename_if_absent(folder, target):
+            return True
+        if is_needed := heals or not self.holds(digest):
+            for name in (layout.chunk_name, METADATA):  # file by file, so that no reader finds it gone
+                os.replace(folder / name, target / name)
+            sync([target] * durable)
+            for name in set(os.listdir(target)) - {layout.chunk_name, METADATA}:
+                with suppress(OSError):
+                    os.unlink(target / name)
+        shutil.rmtree(folder, ignore_errors=True)  # the job's folder may last long after the job
+        return is_needed

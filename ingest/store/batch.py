@@ -1,113 +1,226 @@
-"""The tensors of one ingestion, on their way into the store."""
+"""The tensors of one job, on their way into the store."""
 
-import shutil
-from collections.abc import Callable, Hashable, Iterable, Iterator
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from pathlib import Path
+from functools import cache, cached_property, partial
 from typing import Self
 
-from ingest.ir.data import Buffer, TensorData
-from ingest.storage.files import sync, unique_name
-from ingest.store.arrays import Store
-from ingest.store.layout import METADATA, Layout
-from ingest.store.writing import write_array
+from ingest.errors import Code, IngestError
+from ingest.ir.data import WINDOW_BYTES, Buffer, MemoryData, TensorData
+from ingest.store.arrays import Store, Written
+from ingest.store.layout import Layout
+from ingest.store.packs import FEWEST_MEMBERS, SMALL_BYTES, OpenPack, Pack
+from ingest.store.reading import StoredData, can_reuse, checked
 
-_THREADS = 4  # each maps one window at a time
-_WORTH_A_THREAD = 1 << 18
+_HELD_BYTES = 3 * WINDOW_BYTES  # of content that waits for a thread
+_LEAST_HELD_BYTES = 1 << 20
+
+
+_Source = Callable[[], tuple[TensorData, int, bool]]
+"""Gives an array's tensor, the number of its bytes, and whether to compress it."""
 
 
 class Batch:
-    """Hashes tensors in the background, and stages in `folder` those that the store lacks.
+    """Hashes tensors in the background, and writes those that the store lacks or has damaged.
 
-    Nothing enters the store before `commit`, so the caller can first check that its source held still.
-    `on_read` is told of every read from a tensor, on any thread. Each is read twice, or counts as if it were.
+    What is written is what was hashed: bytes are either kept from the one to the other, or hashed again.
+    Packs follow the order of the calls, which one thread at a time must make. `loose` gives the digests that
+    must not be packed. `on_read` is told, on any thread, of each byte twice: when hashed, and when stored.
     """
 
     def __init__(
         self,
         store: Store,
-        folder: Path,
+        job: str,
         *,
         compress: bool = False,
+        loose: Callable[[], Collection[str]] = tuple,
         on_read: Callable[[int], None] = lambda count: None,
     ) -> None:
         self._store = store
-        self._folder = folder
+        self._job = job
         self._compress = compress
+        self._loose = cache(loose)
         self._on_read = on_read
-        self._pool = ThreadPoolExecutor(_THREADS, "store")
+        self._epoch = store.epoch()
+        self._pool = ThreadPoolExecutor(store.threads, "store")
         self._abandoned = False
-        self._digests: dict[Hashable, Future[str] | str] = {}
-        self._tensors: dict[str, tuple[TensorData, Layout]] = {}
-        self._staged: dict[str, tuple[Path, Layout]] = {}
+        self._failure: Exception | None = None
+        self._tasks: list[Future[str]] = []
+        self._room, self._held = threading.Condition(), 0
+        self._arrays: dict[str, _Source] = {}
+        self._written: dict[str, Written] = {}
+        self._small: set[str] = set()
+        self._pack = OpenPack()
+        self.packs: list[Pack] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.abandon()
+        self._pool.shutdown()
+
+    def abandon(self) -> None:
+        """Have all that reads for the batch raise CancelledError."""
         self._abandoned = True
-        self._pool.shutdown(cancel_futures=True)
 
-    def add(self, key: Hashable, data: TensorData) -> None:
-        """Take a tensor, unless one with this key was taken before."""
-        if key not in self._digests:
-            is_quick = data.size < _WORTH_A_THREAD and len(self._digests) < _THREADS
-            self._digests[key] = self._take(data) if is_quick else self._pool.submit(self._take, data)
+    def checkpoint(self) -> None:
+        """Raise if there is no point in going on."""
+        if self._failure:
+            raise self._failure
+        if self._abandoned:
+            raise CancelledError
 
-    def digest(self, key: Hashable) -> str:
-        """Waits until that tensor is staged or found in the store."""
-        digest = self._digests[key]
-        return digest if isinstance(digest, str) else digest.result()
+    @cached_property
+    def _suspects(self) -> set[str]:
+        return self._store.suspects()
 
-    def digests(self) -> list[str]:
-        return sorted({self.digest(key) for key in self._digests})
+    def add(self, data: TensorData) -> Callable[[], str]:
+        """Take a tensor. The result gives its digest, and may wait for it."""
+        if data.size < SMALL_BYTES and (nbytes := data.nbytes) < SMALL_BYTES:
+            return self.add_read(data, nbytes, data.chunks())
+        return self._submit(self._hash_and_keep, data).result
 
-    def restage_missing(self) -> None:
-        """Stage the tensors that were in the store when they were hashed, but have left it since."""
-        for digest in self.digests():
-            if digest not in self._staged and not self._store.holds(digest):
-                self._stage(digest)
+    def add_read(self, data: TensorData, nbytes: int, chunks: Iterable[Buffer]) -> Callable[[], str]:
+        """Take a tensor whose bytes the caller is reading anyway. Nobody may change these `chunks`."""
+        if nbytes < SMALL_BYTES:
+            content = b"".join(chunks)
+            digest, _ = self._hash(data, [content])
+            self._add_small(digest, data, content)
+        elif nbytes <= WINDOW_BYTES:
+            # A view would keep all of its block in memory.
+            held = [b"".join(chunks)] if nbytes < _LEAST_HELD_BYTES else [*chunks]
+            return self._submit(self._hash_and_keep, data, held, holding=nbytes).result
+        else:
+            digest, _ = self._hash(data, chunks)
+            self._submit(self._keep, digest, data, nbytes)
+        return lambda: digest
 
-    def commit(self) -> int:
-        """Make every tensor a durable part of the store. Returns the number of bytes that this added."""
-        digests = self.digests()
-        sync(self._staged_paths())
-        added = 0
-        for digest, (folder, layout) in self._staged.items():
-            if self._store.enter(digest, folder):
-                added += layout.file_bytes
-            else:  # the job's folder may last long after the job
-                shutil.rmtree(folder, ignore_errors=True)
-        self._store.sync(digests)
-        return added
+    def add_array(self, digest: str, origin: Store) -> None:
+        """Take an array of another store, in the encoding that it has there. It is read only if need be."""
 
-    def _staged_paths(self) -> Iterable[Path]:
-        for folder, layout in self._staged.values():
-            yield from (folder / layout.chunk_name, folder / METADATA, folder)
+        def source() -> tuple[TensorData, int, bool]:
+            data = StoredData.open(origin, digest)
+            return data, data.layout.nbytes, bool(data.layout.compressed_bytes)
 
-    def _take(self, data: TensorData) -> str:
+        self._submit(self._ensure, digest, source)
+
+    def _submit(self, task: Callable[..., str], *arguments: object, holding: int = 0) -> Future[str]:
+        holding = holding and max(holding, _LEAST_HELD_BYTES)
+        with self._room:
+            self._room.wait_for(lambda: self._held + holding <= _HELD_BYTES)
+            self._held += holding
+
+        def run() -> str:
+            try:
+                self.checkpoint()
+                return task(*arguments)
+            except Exception as error:
+                self._failure = self._failure or error
+                raise
+            finally:
+                with self._room:
+                    self._held -= holding
+                    self._room.notify()
+
+        future = self._pool.submit(run)
+        self._tasks.append(future)
+        return future
+
+    def _hash(self, data: TensorData, chunks: Iterable[Buffer]) -> tuple[str, int]:
         hasher, nbytes = data.hasher(), 0
-        for chunk in self._read(data):
+        for chunk in self._counted(chunks):
             hasher.update(chunk)
             nbytes += len(chunk)
-        digest = hasher.hexdigest()
-        mine = data, Layout.plan(str(data.dtype), data.shape, nbytes)
-        # Of equal tensors on several threads, `setdefault` picks one.
-        if self._tensors.setdefault(digest, mine) is mine and not self._store.holds(digest):
-            self._stage(digest)
-        else:
-            self._on_read(nbytes)
-        return digest
+        return hasher.hexdigest(), nbytes
 
-    def _stage(self, digest: str) -> None:
-        data, layout = self._tensors[digest]
-        folder = self._folder / unique_name()
-        layout = write_array(folder, layout, lambda: self._read(data), compress=self._compress)
-        self._staged[digest] = folder, layout
-
-    def _read(self, data: TensorData) -> Iterator[Buffer]:
-        for chunk in data.chunks():
-            if self._abandoned:
-                raise CancelledError
+    def _counted(self, chunks: Iterable[Buffer]) -> Iterator[Buffer]:
+        for chunk in chunks:
+            self.checkpoint()
             yield chunk
             self._on_read(len(chunk))
+
+    def _hash_and_keep(self, data: TensorData, held: list[Buffer] | None = None) -> str:
+        digest, nbytes = self._hash(data, held or data.chunks())
+        return self._keep(digest, data, nbytes, held)
+
+    def _add_small(self, digest: str, data: TensorData, content: bytes) -> None:
+        if digest in self._small:
+            self._on_read(len(content))
+            return
+        self._small.add(digest)
+        is_loose = digest in self._loose() or digest in self._suspects
+        if is_loose or (self._store.checks_reuse and self._store.folder(digest).exists()):
+            self._submit(self._keep, digest, data, len(content), [content], holding=len(content))
+        elif self._pack.add(digest, data, content):
+            self.close_pack()
+
+    def close_pack(self) -> None:
+        """Put the small tensors taken so far in `packs`, or if they are few, in arrays of their own."""
+        pack, self._pack = self._pack, OpenPack()
+        content, pack.content = bytes(pack.content), bytearray()
+        if len(pack.members) >= FEWEST_MEMBERS:
+            digest = MemoryData(pack.dtype, pack.shape, content).digest
+            self.packs.append(Pack(digest, len(content), pack.members))
+            # Compressed, a whole chunk would be decoded for each member.
+            self._submit(partial(self._keep, raw=True), digest, pack, pack.size, [content], holding=pack.size)
+            return
+        for member, data in zip(pack.members, pack.sources, strict=True):
+            self._submit(
+                self._keep, member.digest, data, member.nbytes, [content[member.offset :][: member.nbytes]]
+            )
+
+    def _keep(
+        self,
+        digest: str,
+        data: TensorData,
+        nbytes: int,
+        held: list[Buffer] | None = None,
+        *,
+        raw: bool = False,
+    ) -> str:
+        self._ensure(digest, lambda: (data, nbytes, self._compress and not raw), held)
+        self._on_read(0 if digest in self._written else nbytes)
+        return digest
+
+    def _ensure(self, digest: str, source: _Source, held: list[Buffer] | None = None) -> str:
+        # Of equal tensors on several threads, `setdefault` picks one.
+        if self._arrays.setdefault(digest, source) is source and not can_reuse(
+            self._store, digest, self._suspects
+        ):
+            self._write(digest, held)
+        return digest
+
+    def _write(self, digest: str, held: list[Buffer] | None = None) -> None:
+        data, nbytes, compress = self._arrays[digest]()
+        layout = Layout.plan(str(data.dtype), data.shape, nbytes)
+
+        def chunks() -> Iterable[Buffer]:
+            changed = IngestError(Code.SOURCE_CHANGED, "the source changed while it was being read")
+            return self._counted(held or checked(data.chunks(), data.hasher(), digest, changed))
+
+        scratch = self._store.storage.leases.scratch(self._job)
+        self._written[digest] = self._store.write(digest, layout, chunks, scratch, compress=compress)
+
+    def secure(self) -> list[str]:
+        """Wait for every array, and keep collectors from them. Returns their digests."""
+        self.close_pack()
+        for task in self._tasks:
+            task.result()
+        digests = sorted(self._arrays)
+        self._store.storage.leases.claim(self._job, digests)
+        if digests and self._store.epoch() != self._epoch:
+            exposed = [d for d in digests if d not in self._written or not self._written[d].folder]
+            held = self._store.storage.map(self._store.holds, exposed)
+            gone = [digest for digest, is_held in zip(exposed, held, strict=True) if not is_held]
+            list(self._pool.map(self._write, gone))
+        return digests
+
+    def commit(self) -> int:
+        """Make the secured arrays a durable part of the store. Returns the bytes that this added."""
+        added = self._store.enter(self._written, self._arrays.keys() - self._written.keys())
+        for digest in self._arrays.keys() & self._suspects if self._arrays else ():
+            self._store.acquit(digest)
+        return added

@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Mapping
-from typing import NoReturn
+from typing import NoReturn, TypeGuard
 
 import msgspec
 import zarr
@@ -60,12 +60,10 @@ class _NamedTensors(Store):
         data = self._tensors[path]
         if file == METADATA:
             return msgspec.json.encode(_layout(data).metadata())[_part(request)]
-        if not (isinstance(data, StoredData) and data.base is data):
+        if not _is_an_array(data):
             return data.tobytes()[_part(request)]
         start, stop, _ = _part(request).indices(data.layout.file_bytes)
-        with open(data.path, "rb") as chunk:
-            chunk.seek(start)
-            return chunk.read(max(0, stop - start))
+        return data.read_encoded(start, max(0, stop - start))
 
     async def get(
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
@@ -101,11 +99,13 @@ class _NamedTensors(Store):
         return self.list_prefix("")
 
 
+def _is_an_array(data: TensorData) -> TypeGuard[StoredData]:
+    """Else it is small, or stored under another shape, and is served as one plain chunk."""
+    return isinstance(data, StoredData) and data.array == data.address and data.base is data
+
+
 def _layout(data: TensorData) -> Layout:
-    """A small tensor, or one that is stored under another shape, is served as one plain chunk."""
-    if isinstance(data, StoredData) and data.base is data:
-        return data.layout
-    return Layout(str(data.dtype), data.shape, data.nbytes)
+    return data.layout if _is_an_array(data) else Layout(str(data.dtype), data.shape, data.nbytes)
 
 
 def _part(request: ByteRequest | None) -> slice:

@@ -23,7 +23,7 @@ _WIDTHS = {
     **dict.fromkeys(("int64", "uint64", "float64", "complex64"), 8),
     "complex128": 16,
 }
-_STRINGS = "variable_length_bytes"
+_STRINGS, _STRINGS_OF_FORMAT_1 = "bytes", "variable_length_bytes"
 _FILLS: dict[str, Any] = {"bool": False, "complex64": [0, 0], "complex128": [0, 0], _STRINGS: ""}
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 
@@ -40,6 +40,8 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     """The shape of the chunks within the array's one shard. None if the array is one plain chunk."""
     compressed_bytes: _Size | None = None
     """The size of the chunk file, if it is compressed."""
+    bare_keys: bool = False
+    """Whether the chunk file's name lacks the `c`. Writers that race with two encodings so share no file."""
 
     @classmethod
     def plan(cls, dtype: str, shape: tuple[int, ...], nbytes: int) -> Layout:
@@ -66,7 +68,8 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def chunk_name(self) -> str:
-        return "c" + ".0" * len(self.zarr_shape)
+        zeros = ["0"] * len(self.zarr_shape)
+        return ".".join((zeros or ["0"]) if self.bare_keys else ["c", *zeros])
 
     @property
     def chunk_bytes(self) -> int:
@@ -92,6 +95,10 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
         sizes = list(sizes) or [self.chunk_bytes] * self.chunk_count
         return b"".join(map(INDEX_ENTRY.pack, itertools.accumulate(sizes, initial=0), sizes))
 
+    def ending(self) -> bytes:
+        """What follows the tensor's bytes in a chunk file that is not compressed."""
+        return bytes(self.chunk_count * self.chunk_bytes - self.nbytes) + self.index()
+
     def metadata(self) -> dict[str, Any]:
         """The content of zarr.json."""
         codecs: list[Any] = [
@@ -116,7 +123,10 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
             "shape": list(self.zarr_shape),
             "data_type": self.zarr_dtype,
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": grid}},
-            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "chunk_key_encoding": {
+                "name": "v2" if self.bare_keys else "default",
+                "configuration": {"separator": "."},
+            },
             "fill_value": _FILLS.get(self.zarr_dtype, 0),
             "codecs": codecs,
             "attributes": msgspec.json.decode(msgspec.json.encode(self)),
@@ -127,7 +137,12 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
         """Raises ValueError unless `text` would make zarr read the tensor that its attributes describe."""
         metadata = msgspec.json.decode(text, type=dict[str, Any])
         layout = msgspec.convert(metadata.get("attributes"), cls)
-        if layout.metadata() != metadata:
+        if not layout.nbytes or (layout.split and len(layout.split) != len(layout.zarr_shape)):
+            raise ValueError("the attributes are impossible")
+        if metadata.get("data_type") == _STRINGS_OF_FORMAT_1:
+            metadata["data_type"] = _STRINGS
+        # Other tools may add attributes and fields of their own.
+        if any(metadata.get(key) != value for key, value in layout.metadata().items() if key != "attributes"):
             raise ValueError("the metadata does not match its attributes")
         return layout
 

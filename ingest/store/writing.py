@@ -23,9 +23,10 @@ def write_array(
     """Write the bytes of `chunks()` as a new folder, which is durable once it and its files are synced."""
     folder.mkdir()
     compress &= layout.dtype != "string" and layout.chunk_bytes <= WINDOW_BYTES
-    with open(folder / layout.chunk_name, "wb") as file:
+    with open(path := folder / layout.chunk_name, "wb") as file:
         if compress and _write_compressed(file, layout, chunks()):
-            layout = msgspec.structs.replace(layout, compressed_bytes=file.tell())
+            layout = msgspec.structs.replace(layout, compressed_bytes=file.tell(), bare_keys=True)
+            path.rename(folder / layout.chunk_name)
         else:
             _write_raw(file, layout, chunks())
     (folder / METADATA).write_bytes(msgspec.json.encode(layout.metadata()))
@@ -39,11 +40,10 @@ def _start_writeback(file: BinaryIO) -> None:
 
 
 def _write_raw(file: BinaryIO, layout: Layout, chunks: Iterable[Buffer]) -> None:
-    end = bytes(layout.chunk_count * layout.chunk_bytes - layout.nbytes) + layout.index()
     if layout.nbytes > CHUNK_BYTES:
-        write_direct(file.fileno(), chain(chunks, [end]))
+        write_direct(file.fileno(), chain(chunks, [layout.ending()]))
     else:
-        file.writelines(chain(chunks, [end]))
+        file.writelines(chain(chunks, [layout.ending()]))
 
 
 def _write_compressed(file: BinaryIO, layout: Layout, chunks: Iterable[Buffer]) -> bool:

@@ -10,7 +10,7 @@ import pytest
 
 import ingest
 from ingest.pipeline import publisher, runner
-from ingest.registry import publishing
+from ingest.storage import folder
 from tests.support.running import PATIENCE, add_model, custom_model, debris, pids_in, until
 
 
@@ -73,16 +73,19 @@ class StalledDisk:
     """Holds each sync of a group until `go`, and then does it or fails with `error`."""
 
     def __init__(self, monkeypatch, error=None):
-        self.reached, self.go, sync = threading.Event(), threading.Event(), publishing.sync
+        self.reached, self.go, sync = threading.Event(), threading.Event(), folder.sync
 
         def stalled(paths):
+            paths = list(paths)
+            if not any("staging" in str(path) for path in paths):
+                return
             self.reached.set()
             self.go.wait(PATIENCE)
             if error:
                 raise OSError(error, os.strerror(error))
             sync(paths)
 
-        monkeypatch.setattr(publishing, "sync", stalled)
+        monkeypatch.setattr(folder, "sync", stalled)
 
 
 async def test_a_group_that_cannot_be_synced_fails_but_a_cancelled_member_stays_cancelled(
@@ -101,7 +104,7 @@ async def test_a_group_that_cannot_be_synced_fails_but_a_cancelled_member_stays_
 
 
 def written(pipeline):
-    return list(pipeline.registry.path.glob("staging/*/*/manifest.json"))
+    return list(pipeline.registry.path.glob("staging/*/" + "?" * 24))
 
 
 @pytest.mark.parametrize("as_bytes", [False, True], ids=["files", "bytes"])

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 import ingest
+from tests.support.registries import chunk_file, flip
 from tests.support.running import add_model
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -25,7 +26,7 @@ def rewrite_data(path):
 
 
 def first_array(registry, name):
-    return registry.store.folder(registry.open(name).manifest.arrays[0])
+    return registry.catalog.store.folder(registry.open(name).manifest.arrays[0])
 
 
 async def test_an_unchanged_source_is_not_read(pipeline, tmp_path):
@@ -42,10 +43,11 @@ CHANGES = {
     "touched": ("unchanged", {}, lambda path, registry: path.touch()),
     "data": ("published", {}, lambda path, registry: rewrite_data(path)),
     "tensor": ("unchanged", {}, lambda path, registry: shutil.rmtree(first_array(registry, "tensor"))),
+    "bit": ("unchanged", {}, lambda path, registry: flip(chunk_file(registry, "bit"), 9)),
     "receipt": (
         "unchanged",
         {},
-        lambda _, registry: (registry.path / "models/receipt/receipt.json").write_text("{"),
+        lambda _, registry: [flip(path, -5) for path in registry.path.glob("receipts/*")],
     ),
 }
 
@@ -57,7 +59,7 @@ async def test_a_change_has_the_source_read(pipeline, tmp_path, change):
     apply(path, pipeline.registry)
     result = await pipeline.add(path, **settings)
     assert (result.status, result.skipped) == (status, False)
-    assert first_array(pipeline.registry, change).is_dir()
+    assert pipeline.registry.verify().ok
 
 
 async def test_a_newer_version_has_the_source_read(pipeline, tmp_path):

@@ -64,7 +64,7 @@ def test_a_fault_at_every_step(registry, tmp_path, fault, statuses):
         assert debris(copy.path) == [], step
         copy.gc()
         needed = {digest for manifest in copy.list(all_versions=True) for digest in manifest.arrays}
-        assert set(copy.store.digests()) == needed, step
+        assert set(copy.catalog.store.sizes()) == needed, step
     assert states == {("m@1", "old@1"), ("m@1", "m@2", "old@1"), ("m@1", "m@2")}
 
 
@@ -136,7 +136,7 @@ def test_a_change_between_the_hash_and_the_copy(registry, tmp_path):
     path = save(layers(1), tmp_path / "m.onnx", "data")
     with refused("source-changed", "data"):
         add(registry, path, on_bytes=lambda done, total: overwrite(tmp_path / "data", None))
-    assert list(registry.store.digests()) == []
+    assert list(registry.catalog.store.sizes()) == []
 
 
 def unshared(*flags):

@@ -184,6 +184,8 @@ def test_the_zoo(registry, tmp_path, name):
     registry.open("m").export(tmp_path / "out.onnx", original=True)
     assert filecmp.cmp(path, tmp_path / "out.onnx", shallow=False)
     assert registry.rebuild("m").status == "unchanged"
-    stock = [zarr.open_array(registry.store.folder(digest), mode="r")[...].tobytes() for digest in arrays]
+    stock = [
+        zarr.open_array(registry.catalog.store.folder(digest), mode="r")[...].tobytes() for digest in arrays
+    ]
     weights = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)
     assert {weight.tobytes() for weight in weights if weight.nbytes > 1024} <= set(stock)

@@ -135,7 +135,7 @@ def test_reading_creates_nothing(registry):
     [
         ("notes.txt", "", "not-a-registry"),
         ("registry.json", "[]", "not-a-registry"),
-        ("registry.json", '{"format": 2, "more": true}', "newer-format"),
+        ("registry.json", '{"format": 3, "more": true}', "newer-format"),
     ],
 )
 def test_other_folders_are_left_alone(registry, file, content, code):

@@ -1,16 +1,18 @@
 """Aliases, tags, removal, collection, verification, differences and rebuilding."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import ingest
 from ingest.ingestion import job as ingestion
-from ingest.registry import collection
-from ingest.registry.staging import Staging
+from ingest.storage import leases
+from ingest.storage.folder_leases import FolderLeases
 from tests.support.models import model
 from tests.support.registries import add, chunk_file, flip, layers, original, refused, square, tree
+from tests.support.running import wait_until
 
 
 @pytest.fixture
@@ -74,7 +76,9 @@ def test_naming_one_version_never_removes_all(filled):
 
 def test_usage_counts_what_is_shared_once(filled):
     usage = filled.usage()
-    on_disk = sum(len(content) for name, content in tree(filled.path).items() if name != "registry.json")
+    on_disk = sum(
+        len(content) for name, content in tree(filled.path).items() if name.startswith(("models", "values"))
+    )
     assert usage.stored_bytes == on_disk
     assert usage.logical_bytes == 2 * layers(1, 2).ByteSize() + layers(1).ByteSize()
     assert sum(map(usage.share, filled.list(all_versions=True))) == pytest.approx(on_disk, abs=3)
@@ -107,7 +111,7 @@ def test_gc_takes_only_what_nobody_needs(filled):
     before = tree(filled.path)
     planned = filled.gc(dry_run=True)
     assert tree(filled.path) == before
-    with Staging(filled) as live:
+    with filled.staging() as live:
         done = filled.gc()
         assert live.path.is_dir()
     assert (planned.arrays, planned.dead_jobs) == (done.arrays, done.dead_jobs) == (1, 1)
@@ -125,21 +129,39 @@ def before_each_call(monkeypatch, module, function, action):
 def test_gc_in_the_middle_of_an_ingestion(filled, monkeypatch, step, collected):
     filled.remove("m@1")
     reports = []
-    before_each_call(monkeypatch, ingestion, step, lambda: reports.append(filled.gc()))
+    before_each_call(
+        monkeypatch,
+        {"claim": FolderLeases, "publish": ingestion}[step],
+        step,
+        lambda: reports.append(filled.gc()),
+    )
     add(filled, layers(1, 2), "again")
     assert [report.arrays for report in reports] == [collected]
     assert original(filled, "again") == layers(1, 2).SerializeToString()
 
 
-def test_an_ingestion_in_the_middle_of_gc(filled, monkeypatch):
+def test_an_ingestion_waits_for_a_collector_that_has_condemned_its_tensor(filled, monkeypatch):
     filled.remove("m@1")
-    outcomes = []
-    before_each_call(
-        monkeypatch, collection, "_take", lambda: outcomes.append(add(filled, layers(2), "again"))
-    )
-    assert filled.gc().arrays == 0
-    assert [outcome.new_bytes for outcome in outcomes] == [0]
+    adding = []
+
+    def add_meanwhile():
+        adding.append(pool.submit(add, filled, layers(2), "again"))
+        wait_until(lambda: filled.catalog.storage.leases.claimed())
+
+    before_each_call(monkeypatch, FolderLeases, "_delete", add_meanwhile)
+    with ThreadPoolExecutor(1) as pool:
+        assert filled.gc().arrays == 1
+    assert [future.result().new_bytes for future in adding] == [4096]
     assert filled.verify().ok
+
+
+def test_a_collector_that_is_stuck_loses_its_lease_and_deletes_nothing(filled, monkeypatch):
+    filled.remove("m@1")
+    monkeypatch.setattr(leases, "LEASE_SECONDS", 0.1)
+    before_each_call(monkeypatch, FolderLeases, "_delete", lambda: add(filled, layers(2), "again"))
+    with refused("unwritable"):
+        filled.gc()
+    assert (filled.verify().ok, original(filled, "again")) == (True, layers(2).SerializeToString())
 
 
 def test_a_job_that_lost_its_folder_cannot_publish(filled, monkeypatch):
@@ -154,11 +176,10 @@ def test_verify_names_the_versions_and_adding_heals(filled):
     for _ in range(2):
         assert [problem.versions for problem in filled.verify().problems] == [["m@1", "m@2", "org/n@1"]]
     filled.gc()
-    assert len(list(filled.store.quarantine.iterdir())) == 1
+    assert len(filled.catalog.store.suspects()) == 1
     healed = add(filled, layers(1), "org/n")
     assert (healed.status, healed.new_bytes, filled.verify().ok) == ("unchanged", 4096, True)
-    filled.gc()
-    assert not list(filled.store.quarantine.iterdir())
+    assert not filled.catalog.store.suspects()
 
 
 @pytest.mark.parametrize("file", ["c.0.0", "zarr.json"])
@@ -168,20 +189,19 @@ def test_a_cut_array_is_healed_without_verify(filled, file):
     assert filled.verify().ok
 
 
-@pytest.mark.parametrize("file", ["graph.json", "recipe.json"])
-def test_a_damaged_document_is_healed(filled, file):
-    flip(filled.path / "models" / "m" / "2" / file, 50)
+def test_a_damaged_document_is_healed(filled):
+    flip(filled.path / "models" / "m" / "2", -50)
     assert [problem.versions for problem in filled.verify().problems] == [["m@2"]]
     assert (add(filled, layers(1, 3)).status, filled.verify().ok) == ("unchanged", True)
 
 
 @pytest.mark.parametrize(
-    "harm", [lambda path: flip(path, -9), lambda path: path.unlink()], ids=["flip", "loss"]
+    "harm", [lambda path: flip(path, 50), lambda path: path.unlink()], ids=["flip", "loss"]
 )
 def test_a_damaged_manifest_stops_gc_and_nothing_else(filled, harm):
-    harm(filled.path / "models" / "m" / "2" / "manifest.json")
-    errors = []
-    assert (refs(filled, on_error=errors.append), len(errors)) == (["org/n@1"], 1)
+    filled.tag("m@2", {"a": "b"})
+    harm(filled.path / "models" / "m" / "2")
+    assert "org/n@1" in refs(filled, on_error=lambda error: None)
     assert [problem.versions for problem in filled.verify().problems] == [["m@2"]]
     with refused("damaged", "m@2"):
         filled.gc()
@@ -195,7 +215,7 @@ def test_diff_reads_no_weight(registry):
     same = square(1)
     add(registry, model(text.format("N", "Relu"), v=same, w=square(2), bias=np.float32([1])))
     add(registry, model(text.format("M", "Tanh"), v=same, w=square(3), bias=np.float32([2])))
-    shutil.rmtree(registry.store.path)
+    shutil.rmtree(registry.catalog.store.path)
     changes = {(c.section, c.name): (c.before, c.after) for c in registry.diff("m@1", "m@2")}
     assert [name for section, name in changes if section == "tensor"] == ["w", "bias"]
     assert changes["input", "x"] == ("float32[N, 32]", "float32[M, 32]")

@@ -3,16 +3,18 @@
 import warnings
 
 import numpy as np
+import psutil
 import pytest
 import zarr
 
 from ingest.errors import Code, IngestError
 from ingest.ir import DType, MemoryData
-from ingest.store.arrays import Store
+from ingest.storage.folder import Folder
+from ingest.store.arrays import FolderStore
 from ingest.store.batch import Batch
 from ingest.store.layout import CHUNK_BYTES
 from ingest.store.reading import StoredData
-from tests.support.registries import flip
+from tests.support.registries import flip, refused
 
 NUMERIC = [dtype for dtype in DType if dtype not in (DType.UNDEFINED, DType.STRING)]
 both_encodings = pytest.mark.parametrize("compress", [False, True], ids=["raw", "compressed"])
@@ -26,11 +28,11 @@ def tensor(dtype, shape, below=2, seed=0):
 
 
 def put(root, *tensors, compress=False):
-    store = Store(root)
-    (root / "scratch").mkdir(exist_ok=True)
-    with Batch(store, root / "scratch", compress=compress) as batch:
-        for number, data in enumerate(tensors):
-            batch.add(number, data)
+    store = FolderStore(Folder(root))
+    with store.storage.leases.take() as staging, Batch(store, staging.job, compress=compress) as batch:
+        for data in tensors:
+            batch.add(data)
+        batch.secure()
         return store, batch.commit()
 
 
@@ -77,6 +79,7 @@ def test_strings(tmp_path, shape):
     strings = [b"long" * 400_000, b"", b"\xff\x00", "名".encode()][: int(np.prod(shape))]
     data = MemoryData.of(np.array(strings, object).reshape(shape))
     store, _ = put(tmp_path, data, compress=True)
+    assert b'"data_type":"bytes"' in (store.folder(data.digest) / "zarr.json").read_bytes()
     assert np.array(stock(store, data)[...], object).ravel().tolist() == strings
     assert StoredData.open(store, data.digest).numpy().tolist() == data.numpy().tolist()
 
@@ -91,27 +94,34 @@ def test_what_compresses_badly_stays_raw(tmp_path):
 
 def test_equal_tensors_are_stored_once(tmp_path):
     store, added = put(tmp_path, *[tensor(DType.FLOAT32, (512, 512)) for _ in range(8)])
-    assert (added, len(list(store.digests()))) == (1 << 20, 1)
+    assert (added, len(store.sizes())) == (1 << 20, 1)
     assert put(tmp_path, tensor(DType.FLOAT32, (512, 512)), compress=True)[1] == 0
     assert put(tmp_path, tensor(DType.INT32, (512, 512)), tensor(DType.FLOAT32, (1024, 256)))[1] == 2 << 20
 
 
-def test_nothing_enters_before_the_commit(tmp_path):
-    store = Store(tmp_path)
-    with Batch(store, tmp_path) as batch:
-        batch.add("w", tensor(DType.FLOAT32, (999,)))
-        assert not store.holds(batch.digest("w"))
-    assert not list(store.digests())
-
-
-def test_the_loser_of_a_race_keeps_no_copy(tmp_path):
-    data, folder = tensor(DType.FLOAT32, (999,)), tmp_path / "loser"
-    folder.mkdir()
-    with Batch(Store(tmp_path), folder) as batch:
-        batch.add("w", data)
-        assert batch.digest("w") and put(tmp_path, data)[1] == data.nbytes
+def test_nothing_enters_before_the_commit_and_the_loser_of_a_race_keeps_no_copy(tmp_path):
+    data, store = tensor(DType.FLOAT32, (999,)), FolderStore(Folder(tmp_path))
+    with store.storage.leases.take() as staging, Batch(store, staging.job) as batch:
+        batch.add(data)
+        assert (batch.secure(), store.sizes()) == ([data.digest], {})
+        assert put(tmp_path, data)[1] == data.nbytes
         assert batch.commit() == 0
-    assert list(folder.iterdir()) == []
+        assert not [path for path in staging.path.iterdir() if path.is_dir()]
+
+
+class Shifting(MemoryData):
+    """Like a file that is written through a mapping: other bytes at each read, and no sign of it."""
+
+    def chunks(self):
+        self._bytes = bytes([self._bytes[0] + 1]) + self._bytes[1:]
+        return super().chunks()
+
+
+@both_encodings
+def test_bytes_that_change_after_the_hash_are_not_stored(tmp_path, compress):
+    with refused("source-changed"):
+        put(tmp_path, Shifting(DType.UINT8, (1 << 20,), bytes(1 << 20)), compress=compress)
+    assert not FolderStore(Folder(tmp_path)).sizes()
 
 
 def test_a_view_knows_its_base(tmp_path):
@@ -123,12 +133,17 @@ def test_a_view_knows_its_base(tmp_path):
     assert np.array_equal(view.numpy(), data.numpy().reshape(40, 30))
 
 
-def test_more_arrays_than_file_descriptors_can_be_held(tmp_path):
-    data = tensor(DType.FLOAT32, (300,))
+def test_a_mapped_array_holds_no_descriptor(tmp_path):
+    data = tensor(DType.FLOAT32, (600, 600))
     store, _ = put(tmp_path, data)
+    process, path = psutil.Process(), str(StoredData.open(store, data.digest).path)
+    before = process.num_fds()
     held = [StoredData.open(store, data.digest).numpy() for _ in range(1100)]
-    assert sum(type(array.base.base.obj).__name__ == "mmap" for array in held) in range(1, 200)
+    assert process.num_fds() <= before
     assert np.array_equal(held[-1], data.numpy())
+    assert path in [mapping.path for mapping in process.memory_maps()]
+    del held
+    assert path not in [mapping.path for mapping in process.memory_maps()]
 
 
 DAMAGE = {
@@ -154,8 +169,12 @@ def test_damage_is_found(tmp_path, harm, compress):
     with pytest.raises(IngestError) as raised:
         StoredData.open(store, data.digest).check()
     assert raised.value.code is Code.DAMAGED
+    assert put(tmp_path, data, compress=not compress)[1] > 0
+    StoredData.open(store, data.digest).check()
+    assert stock(store, data)[...].tobytes() == data.tobytes()
+    assert len(list(store.folder(data.digest).iterdir())) == 2
 
 
 def test_a_digest_is_never_a_path(tmp_path):
     with pytest.raises(IngestError, match="not the digest"):
-        Store(tmp_path).folder("../" + "a" * 61)
+        FolderStore(Folder(tmp_path)).folder("../" + "a" * 61)

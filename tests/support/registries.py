@@ -9,8 +9,6 @@ import pytest
 
 import ingest
 from ingest.ingestion.job import prepare_model, publish_prepared
-from ingest.registry.staging import Staging
-from ingest.store.reading import StoredData
 from ingest.wire.sources import BytesSource, FileSource
 from tests.support.models import model
 
@@ -52,7 +50,7 @@ def add(registry, source, name="m", options=None, **arguments):
         source = BytesSource(source.SerializeToString())
     elif isinstance(source, Path):
         source = FileSource(source)
-    with Staging(registry) as staging:
+    with registry.staging() as staging:
         options = options or ingest.Options()
         prepared = prepare_model(registry, source, name, options, origin="test", job=staging.job, **arguments)
         return publish_prepared(registry, *prepared)
@@ -64,7 +62,7 @@ def original(registry, ref):
 
 
 def chunk_file(registry, ref, weight=0):
-    return StoredData.open(registry.store, registry.open(ref).manifest.weights[weight].digest).path
+    return registry.open(ref).tensors[registry.open(ref).manifest.weights[weight].name].path
 
 
 def flip(path, position):

@@ -51,7 +51,7 @@ def list_models(
     manifests = registry.list(
         pattern, tags=wanted, operators=operators, all_versions=all_versions, on_error=errors.append
     )
-    usage = registry.usage()
+    usage = registry.usage(pattern)
     if as_json:
         for manifest in manifests:
             say_json(_row(manifest, usage.share(manifest)))
@@ -59,7 +59,8 @@ def list_models(
         say_table(
             [["NAME", "VERSION", "NODES", "SIZE", "STORED", "ADDED", "DIGEST"], *rows], right=range(1, 5)
         )
-        note(f"all versions: {size(usage.logical_bytes)} of models in {size(usage.stored_bytes)}")
+        scope = f"all versions of {pattern}" if pattern else "all versions"
+        note(f"{scope}: {size(usage.logical_bytes)} of models in {size(usage.stored_bytes)}")
     else:
         note("no model matches" if pattern or tags or operators else "no models")
     for error in errors:

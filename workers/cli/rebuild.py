@@ -63,7 +63,7 @@ async def _rebuilt(pool: WorkerPool, ref: str, settings: Settings, defaults: boo
         status=outcome.status,
         version=manifest.version,
         digest=manifest.digest,
-        warnings=manifest.warnings,
+        warnings=outcome.warnings,
     )
 
 

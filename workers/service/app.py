@@ -62,8 +62,8 @@ class Service:
         settings = self._settings
         async with AsyncExitStack() as stack:
             pipeline = await stack.enter_async_context(make_pipeline(settings))
-            board = Board(str(pipeline.registry.path))
-            spool = await stack.enter_async_context(entered_in_thread(Spool(pipeline.registry.path)))
+            board = Board(pipeline.registry.url)
+            spool = await stack.enter_async_context(entered_in_thread(Spool(pipeline.registry.scratch)))
             tasks = await stack.enter_async_context(background())
             jobs = Jobs(settings.service, pipeline, spool, board, tasks)
             await jobs.resume()

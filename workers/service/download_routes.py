@@ -14,7 +14,6 @@ from starlette.concurrency import iterate_in_threadpool
 from starlette.types import Message, Send
 
 from ingest.errors import IngestError
-from ingest.store.arrays import Store
 from ingest.store.reading import StoredData
 from ingest.version import VERSION as RELEASE
 from workers.service import downloads, reading
@@ -103,13 +102,12 @@ def _conditions(request: Request, digest: str, *more: str) -> Conditions:
     return Conditions(request, digest, chosen, *more)
 
 
-def _tensor_download(store: Store, content: str | bytes) -> Download:
+def _tensor_download(content: StoredData | bytes) -> Download:
     if isinstance(content, bytes):
         download = downloads.of_bytes(content)
     else:
-        data = StoredData.open(store, content)
-        step = data.layout.chunk_bytes if data.layout.compressed_bytes else CHUNK_BYTES
-        download = downloads.of_stored(data.nbytes, data.chunks(), data.read, step)
+        step = content.layout.chunk_bytes if content.layout.compressed_bytes else CHUNK_BYTES
+        download = downloads.of_stored(content.nbytes, content.chunks(), content.read, step)
     return download._replace(label=Label(download.label.size, ".bin"))
 
 
@@ -117,7 +115,7 @@ def _tensor_download(store: Store, content: str | bytes) -> Download:
 async def get_tensor(version: Pinned, tensor: str, request: Request, parts: Running) -> Response:
     """A tensor's bytes as in ONNX's `raw_data`."""
     found, content = await parts.readers.ask(partial(reading.tensor, version, tensor))
-    task = partial(_tensor_download, parts.registry.store, content)
+    task = partial(_tensor_download, content)
     response = await _from_thread(tensor, task, _conditions(request, version.digest, "tensor"))
     response.headers.update({"Tensor-Dtype": found.dtype, "Tensor-Shape": ",".join(map(str, found.shape))})
     return response

@@ -74,7 +74,7 @@ def _failure(request: Request, error: Exception) -> Response:
         log.error(error.message, extra={"code": str(error.code)})
     problem, parts = Problem.of(error), request.app.state.parts
     return reply(
-        Failure(problem.hiding(str(parts.registry.path)) if parts else problem), status, _HEADERS.get(status)
+        Failure(problem.hiding(parts.registry.url) if parts else problem), status, _HEADERS.get(status)
     )
 
 

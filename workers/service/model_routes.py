@@ -11,9 +11,9 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from ingest.errors import Code, IngestError
-from ingest.registry import Manifest, Model, Registry
+from ingest.registry import Manifest, Model
 from ingest.registry.difference import Change
-from ingest.registry.history import History, Labels
+from ingest.registry.labels import Labels
 from workers.service import reading
 from workers.service.context import Running
 from workers.service.description import gives
@@ -42,7 +42,7 @@ Opened = Annotated[Model, Depends(_open)]
 
 
 async def _pin(model: Opened, parts: Running) -> reading.Pinned:
-    return reading.Pinned(parts.registry.path, model.manifest.ref, model.manifest.digest)
+    return reading.Pinned(parts.registry, model.manifest.ref, model.manifest.digest)
 
 
 Pinned = Annotated[reading.Pinned, Depends(_pin)]
@@ -60,10 +60,6 @@ def _row(manifest: Manifest, labels: Labels) -> Row:
         aliases=labels.aliases_of(manifest.version),
         tags=labels.tags.get(manifest.version, {}),
     )
-
-
-def _labels(registry: Registry, name: str) -> Labels:
-    return History.of(registry.path, name).labels()
 
 
 def _containing(text: str) -> str:
@@ -94,20 +90,20 @@ def list_models(
     rows = []
     for manifest in islice(found, limit + 1):
         try:
-            labels = _labels(parts.registry, manifest.name)
+            labels = parts.registry.labels(manifest.name)
         except IngestError as error:
             labels = Labels()
             errors.append(error)
         rows.append(_row(manifest, labels))
     following = rows[limit - 1].name if len(rows) > limit else None
-    problems = [Problem.of(error).hiding(str(parts.registry.path)) for error in errors[:limit]]
+    problems = [Problem.of(error).hiding(parts.registry.url) for error in errors[:limit]]
     return reply(ModelPage(rows[:limit], following, problems))
 
 
 @router.get(f"{VERSION}/-/versions", **gives(list[Row]))
 def list_versions(model: Opened, parts: Running) -> Response:
     """Every version of the model, oldest first."""
-    labels = _labels(parts.registry, model.name)
+    labels = parts.registry.labels(model.name)
     return reply([_row(manifest, labels) for manifest in parts.registry.versions(model.name)])
 
 

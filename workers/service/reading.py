@@ -4,7 +4,6 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -24,14 +23,14 @@ _chunks: Iterator[bytes] = iter(())
 class Pinned(NamedTuple):
     """One version, whatever becomes of its aliases."""
 
-    registry: Path
+    registry: Registry
     ref: str
     digest: str
 
 
 @lru_cache(1)  # a client tends to ask for one tensor after the other
 def _open(version: Pinned) -> Model:
-    return Registry(version.registry).open(version.ref)
+    return version.registry.open(version.ref)
 
 
 def begin_download(task: Callable[[], Download]) -> Label:
@@ -82,15 +81,15 @@ def tensors(version: Pinned) -> bytes:
     return msgspec.json.encode([_described(*item) for item in _open(version).tensors.items()])
 
 
-def tensor(version: Pinned, name: str) -> tuple[Tensor, str | bytes]:
-    """With its address in the store, or the bytes of one that is not there."""
+def tensor(version: Pinned, name: str) -> tuple[Tensor, StoredData | bytes]:
+    """With its place in the store, or the bytes of one that is not there."""
     if (data := _open(version).tensors.get(name)) is None:
         raise IngestError(Code.NOT_FOUND, f"{version.ref} has no tensor {name!r}")
-    return _described(name, data), data.address if isinstance(data, StoredData) else data.tobytes()
+    return _described(name, data), data if isinstance(data, StoredData) else data.tobytes()
 
 
 def diff(first: Pinned, second: Pinned) -> bytes:
-    return msgspec.json.encode(Registry(first.registry).diff(first.ref, second.ref))
+    return msgspec.json.encode(first.registry.diff(first.ref, second.ref))
 
 
 def sharing(version: Pinned) -> bytes:
@@ -98,7 +97,7 @@ def sharing(version: Pinned) -> bytes:
     users: Counter[str] = Counter()
     sharers = []
     if sizes:
-        for other in Registry(version.registry).list(all_versions=True, on_error=lambda error: None):
+        for other in version.registry.list(all_versions=True, on_error=lambda error: None):
             if other.ref != version.ref and (common := sizes.keys() & other.arrays):
                 users.update(common)
                 sharers.append(Sharer(other.ref, len(common), sum(sizes[digest] for digest in common)))

@@ -140,7 +140,7 @@ class _Run:
         self._results.close()
 
     async def _listen(self) -> None:
-        await follow_changes(self._root, self._pipeline.registry.path, self._changes.ring)
+        await follow_changes(self._root, self._pipeline.registry.scratch, self._changes.ring)
         self._has_events = False
         self._changes.ring()
 
@@ -164,7 +164,7 @@ class _Run:
     ) -> tuple[dict[str, tuple[str, Stamps]], dict[str, IngestError], float]:
         """Each model's name and stamps, the folders that cannot be listed, and the CPU time that it took."""
         found, unlisted, start = {}, {}, time.thread_time()
-        for relative, error in walk(self._root, self._selection, self._pipeline.registry.path):
+        for relative, error in walk(self._root, self._selection, self._pipeline.registry.scratch):
             anyio.from_thread.check_cancelled()
             path = os.path.join(self._root, relative)
             if error is None:

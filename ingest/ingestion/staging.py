@@ -1,0 +1,276 @@
+"""One job's share of a version: its weights go to the store on threads while the phases run."""
+
+from __future__ import annotations
+
+import posixpath
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import msgspec
+
+from ingest import phases
+from ingest.errors import Code, IngestError
+from ingest.ingestion.cutting import CutFile, Cutter, Digest, range_key
+from ingest.ingestion.describe import Outline, outline_of
+from ingest.ir import DType, Graph, MemoryData, TensorData
+from ingest.ir.encode import Document, encode
+from ingest.options import Options
+from ingest.phases.subgraphs import Helpers
+from ingest.registry.documents import digest_of
+from ingest.registry.identity import ir_digest
+from ingest.registry.manifest import File, PartManifest, own_path
+from ingest.registry.publishing import latest_if_sound
+from ingest.registry.recipe import MODEL_FILE, Recipe
+from ingest.registry.registry import Registry
+from ingest.store.batch import Batch
+from ingest.wire.external import DataFiles
+from ingest.wire.model import ScannedModel, read_model
+from ingest.wire.sources import FileSource, Source
+from ingest.wire.stamp import Stamp
+from ingest.wire.tensors import RangeData, SourceData
+
+_LARGEST_DOCUMENT = 1 << 19  # a larger one is a blob, so that a version's own object stays small
+_WORTH_A_THREAD = 1 << 20
+
+
+class Staged(msgspec.Struct):
+    """What a job has put in the store under its lease, and what the version must say of it."""
+
+    parts: dict[str, PartManifest] = {}
+    irs: dict[str, str] = {}
+    """The `ir_digest` of each part."""
+    files: list[File] = []
+    tensors: set[str] = set()
+    holds: list[str] = []
+    documents: list[bytes] = []
+    blobs: dict[str, str] = {}
+    packs: list[str] = []
+    source_bytes: int = 0
+    new_bytes: int = 0
+    stamps: dict[str, Stamp] = {}
+
+    @property
+    def paths(self) -> list[str]:
+        return [file.path for file in self.files]
+
+
+class _Encoded(NamedTuple):
+    outline: Outline
+    document: Document
+    data_files: list[str]
+
+
+def stage(
+    registry: Registry,
+    name: str,
+    options: Options,
+    *,
+    job: str,
+    models: Mapping[str, Source | Graph],
+    files: Mapping[str, Source] = {},
+    compress: bool = False,
+    helpers: Helpers | None = None,
+    on_phase: Callable[[str], None] | None = None,
+    on_bytes: Callable[[int, int], None] | None = None,
+    data_files: Callable[[str, Source], DataFiles | None] = lambda path, source: None,
+) -> Staged:
+    """Store these `models` with their data files, and other `files`, all by their paths in a bundle.
+
+    A lone model has the empty path. The caller holds the lease of `job` until the version is published.
+    """
+    registry.check()
+    history = registry.catalog.history(name)
+
+    def loose() -> set[str]:
+        """What the latest version has in arrays of their own stays there, and is healed there."""
+        return set(latest.holds) if (latest := latest_if_sound(history)) else set()
+
+    progress = _Progress(on_bytes)
+    batch = Batch(registry.catalog.store, job, compress=compress, loose=loose, on_read=progress.advance)
+    with _Stager(batch, progress).running() as stager:
+        scanned = {}
+        for path, model in models.items():
+            with _naming(path):
+                scanned[path] = (
+                    model
+                    if isinstance(model, Graph)
+                    else stager.scan(path, model, options, data_files(path, model))
+                )
+        stager.begin_cutting(files)
+        for path in models:
+            with _naming(path):
+                found = scanned.pop(path)
+                if isinstance(found, Graph):
+                    stager.add_graph(path, found)
+                else:
+                    stager.add_graph(path, phases.run(found, options, helpers, on_phase), found)
+                del found
+        staged = stager.finish()
+    progress.advance(2 * progress.total)
+    return staged
+
+
+class _Stager:
+    def __init__(self, batch: Batch, progress: _Progress) -> None:
+        self._batch = batch
+        self._progress = progress
+        self._threads = ThreadPoolExecutor(2, "cut")
+        self._sources: list[Source] = []
+        self._files: dict[str, Source] = {}
+        """Each file once, by its location in the recipe."""
+        self._locations: dict[int, str] = {}
+        """By the identity of a source: parts that share a file each have one of their own for it."""
+        self._tensors: dict[str, list[SourceData]] = defaultdict(list)
+        self._with_graphs: set[str] = set()
+        self._cutting: Future[dict[str, CutFile]] = Future()
+        self._encoded: dict[str, _Encoded] = {}
+        self._staged = Staged()
+
+    @contextmanager
+    def running(self) -> Iterator[_Stager]:
+        """A source that changes under its readers can cause any error, so that is reported instead."""
+        try:
+            with self._batch, self._threads:
+                try:
+                    yield self
+                finally:
+                    self._batch.abandon()
+        except Exception:
+            self._check_sources()
+            raise
+
+    def _check_sources(self) -> None:
+        for source in self._sources:
+            source.check_unchanged()
+
+    def _take(self, location: str, file: Source) -> None:
+        self._sources.append(file)
+        self._files.setdefault(location, file)
+        self._locations[id(file)] = location
+
+    def scan(self, path: str, source: Source, options: Options, files: DataFiles | None) -> ScannedModel:
+        self._take(path, source)
+        self._with_graphs.add(path)
+        model = read_model(source, options, files)
+        for location, file in sorted(model.data_files.items()):
+            self._take(_beside(path, location), file)
+        for data in model.tensors:
+            self._tensors[self._locations[id(data.source)]].append(data)
+        return model
+
+    def begin_cutting(self, others: Mapping[str, Source]) -> None:
+        for path, file in others.items():
+            self._take(path, file)
+        self._progress.total = sum(file.size for file in self._files.values())
+        if self._progress.total < _WORTH_A_THREAD:
+            self._cutting.set_result(self._cut())
+        else:
+            self._cutting = self._threads.submit(self._cut)
+
+    def _cut(self) -> dict[str, CutFile]:
+        cutter = Cutter(self._batch, self._threads)
+        return {
+            location: cutter.cut(file, self._tensors[location], has_graph=location in self._with_graphs)
+            for location, file in self._files.items()
+        }
+
+    def add_graph(self, path: str, graph: Graph, model: ScannedModel | None = None) -> None:
+        document = encode(graph)
+        tensors = document.tensors
+        if model is None:
+            self._sources += {data.source for data in tensors.values() if isinstance(data, SourceData)}
+            self._progress.total += len(document.text) + sum(data.nbytes for data in tensors.values())
+        else:  # those that came back from another process are copies of scanned ones
+            tensors.update(
+                {k: model.tensors[d.index] for k, d in tensors.items() if isinstance(d, SourceData)}
+            )
+        locations = sorted({_beside(path, location) for location in model.data_files}) if model else []
+        self._encoded[path] = _Encoded(outline_of(graph), document, locations)
+
+    def finish(self) -> Staged:
+        cut, staged = self._cutting.result(), self._staged
+        digests = {
+            key: self._digest(data, cut)
+            for encoded in self._encoded.values()
+            for key, data in encoded.document.tensors.items()
+        }
+        self._batch.close_pack()
+        staged.tensors.update(digest() for digest in digests.values())
+        own = own_path(cut)
+        for path, (outline, document, locations) in self._encoded.items():
+            text = document.bound(lambda data: digests[data.key]())
+            staged.irs[path or own] = ir_digest(text)
+            staged.parts[path or own] = outline.described(
+                self._keep(text), locations, lambda key: digests[key]()
+            )
+        if cut:
+            recipe = Recipe([file.recipe(location) for location, file in cut.items()])
+            staged.tensors.update(part.array for file in recipe.files for part in file.segments if part.array)
+            digest = self._keep(msgspec.json.encode(recipe))
+            staged.files = [
+                File(location or own, file.size, file.digest, digest) for location, file in cut.items()
+            ]
+        if self._batch.packs:
+            staged.packs = [self._keep(msgspec.json.encode(self._batch.packs))]
+        staged.holds = self._batch.secure()
+        self._check_sources()  # else the version might be of no one state of its files
+        staged.new_bytes = self._batch.commit()
+        staged.source_bytes = self._progress.total
+        staged.stamps = {str(file.path): file.stamp for file in self._sources if isinstance(file, FileSource)}
+        return staged
+
+    def _digest(self, data: TensorData, cut: dict[str, CutFile]) -> Digest:
+        if isinstance(data, RangeData) and (location := self._locations.get(id(data.source))) is not None:
+            known, key = cut[location].tensors, range_key(data)
+            return known.get(key) or known.setdefault(key, self._batch.add(data))
+        return self._batch.add(data)
+
+    def _keep(self, document: bytes) -> str:
+        digest = digest_of(document)
+        if len(document) <= _LARGEST_DOCUMENT:
+            self._staged.documents.append(document)
+        else:
+            self._staged.blobs[digest] = self._batch.add(
+                MemoryData(DType.UINT8, (len(document),), document)
+            )()
+        return digest
+
+
+def _beside(path: str, location: str) -> str:
+    """Where a data file of the model at `path` stands in the recipe."""
+    if path == MODEL_FILE:
+        return location
+    joined = posixpath.normpath(posixpath.join(posixpath.dirname(path), location))
+    if joined.partition("/")[0] in ("", ".."):
+        raise IngestError(Code.DATA_OUTSIDE, f"the data file {location!r} lies outside the bundle")
+    return joined
+
+
+@contextmanager
+def _naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except IngestError as error:
+        if path == MODEL_FILE:
+            raise
+        raise IngestError(error.code, f"{path}: {error.message}") from error.__cause__
+
+
+class _Progress:
+    """Turns the batch's reads, two for each byte, into bytes of the source."""
+
+    def __init__(self, report: Callable[[int, int], None] | None) -> None:
+        self.total = 0
+        self._report = report
+        self._read = 0
+        self._lock = threading.Lock()
+
+    def advance(self, count: int) -> None:
+        if self._report:
+            with self._lock:
+                self._read += count
+                self._report(min(self._read // 2, self.total), self.total)

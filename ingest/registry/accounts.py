@@ -1,0 +1,81 @@
+"""Finds every version, and what should be there and is not: `verify` reports that, and it stops `gc`."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from ingest.errors import Code, IngestError
+from ingest.registry.catalog import Catalog
+from ingest.registry.history import History
+from ingest.registry.journal import Extent
+from ingest.registry.labels import Labels
+from ingest.registry.records import Record
+
+_MOST_MISSING = 1000  # of one model: a stray file's number could be any
+
+
+class Problem(msgspec.Struct, frozen=True):
+    code: str
+    message: str
+    versions: list[str]
+    """Those that it affects, as `name@3`."""
+    array: str | None = None
+
+
+class Account(NamedTuple):
+    history: History
+    extent: Extent
+    records: list[Record]
+    damaged: list[int]
+    missing: list[int]
+    problems: list[Problem]
+
+
+def accounts(catalog: Catalog, witnessed: Mapping[str, Extent]) -> Iterator[Account]:
+    """`witnessed` must have been read from the journal before, or it could be ahead of what is found."""
+    histories = {history.key(""): history for history in catalog.histories()}
+    histories |= {history.key(""): history for history in map(catalog.history, witnessed)}
+    return catalog.storage.map(
+        lambda history: account_of(history, witnessed.get(history.name, Extent())), histories.values()
+    )
+
+
+def account_of(history: History, witnessed: Extent) -> Account:
+    name, problems, labels = history.name, [], Labels()
+    numbers, has_labels = history.listing()
+    try:
+        if has_labels:
+            labels = history.labels()
+        elif witnessed.has_labels:
+            remedy = "restore it, or set any of them again"
+            problem = f"the aliases and tags of {name} ({history.labels_key}) are missing: {remedy}"
+            raise IngestError(Code.DAMAGED, problem)
+    except IngestError as error:
+        problems.append(Problem(error.code, error.message, []))
+    highest = max(witnessed.highest, *numbers[-1:], *labels.versions(), 0)
+    expected = sorted(
+        {*numbers, *labels.versions(), *range(1, min(highest, len(numbers) + _MOST_MISSING) + 1)}
+    )
+    account = Account(history, Extent(highest, has_labels), [], [], [], problems)
+    for number in expected:
+        ref, aliases = f"{name}@{number}", labels.aliases_of(number)
+        try:
+            head = history.head(number)
+        except IngestError as error:
+            if error.code not in (Code.DAMAGED, Code.UNREADABLE):
+                raise
+            account.damaged.append(number)
+            problems.append(Problem(error.code, f"{error.message}: restore it, or remove the version", [ref]))
+            continue
+        if isinstance(head, Record):
+            account.records.append(head)
+        elif head is None:
+            account.missing.append(number)
+            known = ref + "".join(f", {name}@{alias}" for alias in aliases)
+            problem = f"{known} ({history.key(number)}) is missing: restore it, or remove the version"
+            problems.append(Problem(Code.DAMAGED, problem, [ref]))
+        elif aliases and (aliases := history.labels().aliases_of(number)):  # unless it was removed just now
+            problem = f"the alias {name}@{aliases[0]} points at the removed {ref}: move or delete it"
+            problems.append(Problem(Code.DAMAGED, problem, [ref]))
+    return account

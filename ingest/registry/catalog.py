@@ -1,0 +1,153 @@
+"""A registry's storage, its store and its models: what all of the registry's jobs work on."""
+
+import bisect
+import re
+import time
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from itertools import takewhile
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+from ingest.errors import Code, IngestError
+from ingest.registry import journal
+from ingest.registry.history import MODELS, History
+from ingest.registry.names import check_name, unescaped
+from ingest.registry.records import Record
+from ingest.storage.base import Storage
+from ingest.storage.leases import Staging
+from ingest.store.arrays import VALUES, Store
+
+FORMAT = 2
+_MARKER = "registry.json"
+_FOREIGN = {"lost+found"}
+_LITERAL = re.compile(r"[^*?\[]*")
+_MANY_MODELS = 2000
+_RECALL_SECONDS = 30
+
+
+class _Marker(msgspec.Struct):
+    format: Annotated[int, msgspec.Meta(ge=1)]
+
+
+class _Names(NamedTuple):
+    stamp: Hashable | None
+    time: float
+    folders: dict[str, str]
+    """The name behind each folder."""
+    ordered: list[tuple[str, str]]
+
+
+class Catalog:
+    def __init__(self, storage: Storage, store: Store) -> None:
+        self.storage = storage
+        self.store = store
+        self._is_created = False
+        self._checked = -float("inf")
+        self._names = _Names(None, -float("inf"), {}, [])
+
+    def check(self) -> None:
+        """Raise unless this release can read the registry. An empty folder is one with no models."""
+        if self.storage.path is None and time.monotonic() - self._checked < _RECALL_SECONDS:
+            return
+        if self._format() is None and not (self.storage.path and self.storage.path.is_dir()):
+            raise IngestError(Code.NOT_A_REGISTRY, f"there is no registry at {self.storage.url}")
+        self._checked = time.monotonic()
+
+    def _format(self) -> int | None:
+        """None for a missing or empty folder. Raises for all else that is no registry of a known format."""
+        storage = self.storage
+        if (text := storage.get(_MARKER)) is None:
+            if set(storage.names("")) <= _FOREIGN and not (storage.path and storage.path.is_file()):
+                return None
+            if (text := storage.get(_MARKER)) is None:  # unless it was made just now
+                problem = f"{storage.url} is neither a registry nor an empty folder: it has no {_MARKER}"
+                raise IngestError(Code.NOT_A_REGISTRY, problem)
+        try:
+            version = msgspec.json.decode(text, type=_Marker).format
+        except ValueError as error:
+            raise IngestError(Code.NOT_A_REGISTRY, f"{storage.url}/{_MARKER} is invalid: {error}") from None
+        if version > FORMAT:
+            message = f"{storage.url} has format {version}, and this release reads up to {FORMAT}"
+            raise IngestError(Code.NEWER_FORMAT, f"the registry {message}: upgrade onnx-ingest")
+        return version
+
+    def prepare(self) -> None:
+        """Before any write: make the registry, or raise its format, so that older releases keep out."""
+        if self._is_created and self.storage.path is None:
+            return self.check()
+        version = self._format()
+        if not self._is_created:
+            self.storage.check_conditions()
+        if version != FORMAT:
+            if lost := self.lost_models():
+                raise lost
+            self.storage.put(_MARKER, msgspec.json.encode(_Marker(FORMAT)))
+            listings = ((history.name, history.listing()) for history in self.histories())
+            extents = {
+                name: journal.Extent(max(found.numbers, default=0), found.has_labels)
+                for name, found in listings
+            }
+            journal.note(self.storage, extents)
+        self._is_created = True
+        return None
+
+    def lost_models(self) -> IngestError | None:
+        """Format 1 has no journal, but always the folder of models."""
+        if MODELS in self.storage.names("") or self._format() != 1 or not self.storage.names(VALUES):
+            return None
+        remedy = "restore it, or make it anew if the models are meant to be gone"
+        return IngestError(Code.DAMAGED, f"{self.storage.url} has lost its folder `{MODELS}`: {remedy}")
+
+    @contextmanager
+    def staging(self) -> Iterator[Staging]:
+        self.prepare()
+        with self.storage.leases.take() as staging:
+            yield staging
+
+    def history(self, name: str) -> History:
+        return History(self.storage, name)
+
+    def histories(self, pattern: str | None = None, after: str = "") -> Iterator[History]:
+        """Those whose names match the shell-style `pattern` and sort `after` that one, by name."""
+        pattern = "*" if pattern is None else pattern
+        start = _LITERAL.findall(pattern)[0]
+        if start == pattern:
+            with suppress(IngestError):
+                check_name(pattern)
+                return iter([self.history(pattern)] * (pattern > after))
+            return iter(())
+        ordered = self._ordered(is_continued=bool(after))
+        first = bisect.bisect_left(ordered, (max(start, after + "\0" * bool(after)), ""))
+        found = takewhile(
+            lambda entry: entry[0].startswith(start), map(ordered.__getitem__, range(first, len(ordered)))
+        )
+        return (History(self.storage, name, folder) for name, folder in found if fnmatchcase(name, pattern))
+
+    def _ordered(self, *, is_continued: bool) -> list[tuple[str, str]]:
+        """Every name with its folder. Listing many is dear, so later pages may use the first one's list."""
+        known, stamp = self._names, self.storage.stamp(MODELS)
+        is_recent = len(known.ordered) > _MANY_MODELS and time.monotonic() - known.time < _RECALL_SECONDS
+        if (stamp is not None and stamp == known.stamp) or (is_continued and is_recent):
+            return known.ordered
+        folders = {
+            folder: known.folders.get(folder) or unescaped(folder) or self._long_name(folder)
+            for folder in self.storage.names(MODELS)
+        }
+        ordered = sorted((name or folder, folder) for folder, name in folders.items())
+        if not all(folders.values()):  # a long name's first version may be about to appear
+            stamp = None
+        self._names = _Names(stamp, time.monotonic(), folders, ordered)
+        return ordered
+
+    def _long_name(self, folder: str) -> str:
+        """Empty if nothing in the folder tells."""
+        history = History(self.storage, folder, folder)
+        for number in history.numbers():
+            with suppress(IngestError):
+                head = history.head(number)
+                if head and (name := head.manifest.name if isinstance(head, Record) else head.name) != folder:
+                    return name
+        return ""

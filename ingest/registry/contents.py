@@ -1,0 +1,95 @@
+"""What one version holds: its documents, checked, and its tensors, wherever they lie."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ingest.errors import Code, IngestError
+from ingest.registry.documents import digest_of
+from ingest.registry.history import History
+from ingest.registry.records import Record
+from ingest.store.arrays import Store
+
+if TYPE_CHECKING:
+    from ingest.ir import DType
+    from ingest.store.packs import Member
+    from ingest.store.reading import StoredData
+
+
+class Contents:
+    """Nothing is read until it is needed."""
+
+    def __init__(self, store: Store, history: History, record: Record) -> None:
+        self.store = store
+        self.history = history
+        self.record = record
+
+    @cached_property
+    def _small_documents(self) -> dict[str, bytes]:
+        return self.history.draft(self.record.manifest.version).by_digest()
+
+    def document(self, digest: str) -> bytes:
+        number = self.record.manifest.version
+        if (blob := self.record.blobs.get(digest)) is None:
+            content = self._small_documents.get(digest)
+        else:
+            from ingest.store.reading import StoredData
+
+            try:
+                content = StoredData.open(self.store, blob).tobytes()
+            except IngestError as error:
+                raise error if self.history.is_live(number) else self.history.removed(number) from None
+        if content is None or (blob and digest_of(content) != digest):
+            raise self.history.damaged(number, "its graph or its recipe is missing or changed")
+        return content
+
+    def problem(self) -> IngestError | None:
+        """What is wrong with the documents in the version's own object, if anything."""
+        try:
+            for digest in (
+                set(self.record.documents()) - self.record.blobs.keys() - self._small_documents.keys()
+            ):
+                self.document(digest)
+        except IngestError as error:
+            if error.code not in (Code.DAMAGED, Code.UNREADABLE, Code.UNKNOWN_MODEL):
+                raise
+            return error
+        return None
+
+    @cached_property
+    def _packed(self) -> dict[str, tuple[StoredData, Member]]:
+        from ingest.ir import DType
+        from ingest.store.packs import Pack
+        from ingest.store.reading import StoredData
+
+        found = {}
+        for digest in self.record.packs:
+            for pack in msgspec.json.decode(self.document(digest), type=list[Pack]):
+                array = StoredData(self.store, pack.array, DType.UINT8, (pack.nbytes,))
+                found.update({member.digest: (array, member) for member in pack.members})
+        return found
+
+    def tensor(
+        self, digest: str, dtype: DType | None = None, shape: tuple[int, ...] | None = None
+    ) -> StoredData:
+        """A stored tensor, by default with the dtype and shape under which it was stored."""
+        from ingest.store.packs import PackedData
+        from ingest.store.reading import StoredData
+
+        if place := self._packed.get(digest):
+            return PackedData(*place, shape)
+        if dtype is None or shape is None:
+            return StoredData.open(self.store, digest)
+        return StoredData(self.store, digest, dtype, shape)
+
+    @contextmanager
+    def fetching(self, tensors: Iterable[str], *, pinned: bool = False) -> Iterator[None]:
+        """As the store's `fetching`, for the digests of tensors."""
+        arrays = (place[0].address if (place := self._packed.get(each)) else each for each in tensors)
+        with self.store.fetching(arrays, pinned=pinned):
+            yield

@@ -1,0 +1,50 @@
+"""A version of format 1, which is a folder. It is read and removed in place, and never written."""
+
+from ingest.errors import Code, IngestError
+from ingest.registry.documents import digest_of, unsealed
+from ingest.registry.manifest import Manifest
+from ingest.registry.records import Draft, Record
+from ingest.storage.base import Storage
+
+_MANIFEST, _GRAPH, _RECIPE, _TOMBSTONE = "manifest.json", "graph.json", "recipe.json", "removed"
+
+
+def has_first_digest(manifest: Manifest) -> bool:
+    """Format 1's digest of a version covers other things than today's. A copy of the version keeps it."""
+    return manifest.digest == digest_of(f"{manifest.graph_digest}\n{manifest.recipe_digest or ''}\n".encode())
+
+
+class VersionFolder:
+    def __init__(self, storage: Storage, key: str) -> None:
+        self._storage = storage
+        self._key = key
+
+    def record(self) -> Record | None:
+        """Raises ValueError if it is damaged."""
+        if (text := self._storage.get(f"{self._key}/{_MANIFEST}")) is None:
+            names = self._storage.names(self._key)
+            if names and _TOMBSTONE not in names:
+                raise ValueError(f"its {_MANIFEST} is missing")
+            return None
+        manifest = unsealed(text, Manifest)
+        return Record(manifest, manifest.arrays)
+
+    def is_removed(self) -> bool:
+        names = self._storage.names(self._key)
+        return _TOMBSTONE in names and _MANIFEST not in names
+
+    def draft(self, record: Record) -> Draft:
+        documents = (self._storage.get(f"{self._key}/{name}") for name in (_GRAPH, _RECIPE))
+        return Draft(record, [document for document in documents if document])
+
+    def bury(self) -> None:
+        """The tombstone keeps the number from being given out again."""
+        try:
+            self._storage.put(f"{self._key}/{_TOMBSTONE}", b"")
+        except IngestError as error:
+            if error.code is not Code.DISK_FULL:
+                raise
+            self._storage.delete(f"{self._key}/{_GRAPH}")  # for its inode
+            self._storage.put(f"{self._key}/{_TOMBSTONE}", b"")
+        for name in (_MANIFEST, _GRAPH, _RECIPE):
+            self._storage.delete(f"{self._key}/{name}")

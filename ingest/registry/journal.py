@@ -1,0 +1,76 @@
+"""A second witness, apart from `models/`, of what each model has, so that a loss is noticed.
+
+An entry is written after what it tells of, and is only ever too modest. So one that is lost or damaged
+costs nothing but its witness, which `gc` restores.
+"""
+
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+
+from ingest.errors import IngestError
+from ingest.registry.documents import sealed, unsealed
+from ingest.storage.base import Storage
+from ingest.storage.files import unique_name
+
+JOURNAL = "journal"
+_MOST_ENTRIES = 64
+_SMALL_BYTES = 1 << 18  # larger entries are left for `gc` to fold, so that no writer's cost grows
+
+
+class Extent(NamedTuple):
+    highest: int = 0
+    """The last number that was given out."""
+    has_labels: bool = False
+
+    def joined(self, other: "Extent") -> "Extent":
+        return Extent(max(self.highest, other.highest), self.has_labels or other.has_labels)
+
+
+class _Entry(msgspec.Struct):
+    models: dict[str, Extent]
+
+
+def note(storage: Storage, models: Mapping[str, Extent]) -> None:
+    """The deed is done, so a failure to note it is none of the caller's."""
+    with suppress(IngestError):
+        if models:
+            _write(storage, models, durable=False)
+        if len(entries := list(storage.walk(JOURNAL))) > _MOST_ENTRIES:
+            small = [entry.key for entry in entries if entry.size < _SMALL_BYTES]
+            if len(small) > _MOST_ENTRIES and (known := _read(storage, small)) is not None:
+                replace(storage, small, known)
+
+
+def read(storage: Storage) -> tuple[list[str], dict[str, Extent]]:
+    """The keys of all entries, and what they tell together."""
+    while True:
+        keys = [entry.key for entry in storage.walk(JOURNAL)]
+        if (known := _read(storage, keys)) is not None:
+            return keys, known
+
+
+def replace(storage: Storage, keys: Iterable[str], models: Mapping[str, Extent]) -> None:
+    """Put one entry in the place of these. `models` must tell no less than they do."""
+    _write(storage, models, durable=True)
+    list(storage.map(storage.delete, keys))
+
+
+def _write(storage: Storage, models: Mapping[str, Extent], *, durable: bool) -> None:
+    key = f"{JOURNAL}/{int(time.time())}-{unique_name()}"
+    storage.put(key, sealed(_Entry(dict(models))), durable=durable)
+
+
+def _read(storage: Storage, keys: list[str]) -> dict[str, Extent] | None:
+    """None if another process has replaced an entry meanwhile."""
+    known: dict[str, Extent] = {}
+    for text in storage.map(storage.get, keys):
+        if text is None:
+            return None
+        with suppress(ValueError):
+            for name, extent in unsealed(text, _Entry).models.items():
+                known[name] = extent.joined(known.get(name, extent))
+    return known

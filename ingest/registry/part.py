@@ -1,0 +1,114 @@
+"""One ONNX file of a version. Its heavy parts, and the packages that they need, load on first use."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from contextlib import AbstractContextManager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ingest.errors import Code, IngestError
+from ingest.registry.contents import Contents
+from ingest.registry.manifest import Description
+from ingest.storage.places import check_local
+
+if TYPE_CHECKING:
+    from onnxruntime import SessionOptions
+    from zarr import Group
+
+    from ingest.ir import Graph, TensorData
+    from ingest.registry.session import Session
+
+
+class Part:
+    """An IR with its weights."""
+
+    def __init__(self, contents: Contents, path: str | None) -> None:
+        self._contents = contents
+        self._path = path
+
+    @property
+    def path(self) -> str:
+        """Where the ONNX file lies among the version's files."""
+        if self._path is None:
+            manifest = self._contents.record.manifest
+            problem = (
+                f"{manifest.ref} has {len(manifest.parts)} parts: choose one of {', '.join(manifest.parts)}"
+            )
+            raise IngestError(Code.INVALID_OPTION, problem)
+        return self._path
+
+    @property
+    def description(self) -> Description:
+        """What the manifest says of this IR."""
+        manifest = self._contents.record.manifest
+        return manifest.parts[self.path] if manifest.is_bundle else manifest
+
+    def graph_json(self) -> bytes:
+        """The IR in its JSON form."""
+        return self._contents.document(self.description.graph_digest)
+
+    @cached_property
+    def graph(self) -> Graph:
+        """The IR. Its large constants stay in the store until they are read."""
+        from ingest.ir.decode import decode
+        from ingest.ops.catalog import make_operator
+
+        return decode(self.graph_json(), make_operator, self._contents.tensor)
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorData]:
+        """Every constant and input default by name. Where subgraphs repeat a name, it gets `#2` and so on."""
+        graphs = [self.graph, *(graph for node in self.graph.walk() for graph in node.op.subgraphs())]
+        tensors: dict[str, TensorData] = {}
+        repeats: Counter[str] = Counter()
+        for value in (value for graph in graphs for value in (*graph.inputs, *graph.constants)):
+            if (data := value.data or value.default) is not None:
+                name = value.name
+                while name in tensors:
+                    repeats[value.name] += 1
+                    name = f"{value.name}#{repeats[value.name] + 1}"
+                tensors[name] = data
+        return tensors
+
+    def zarr(self) -> Group:
+        """`tensors` as a read-only zarr group. It lists a `/` in a name as `%2F`, and finds it both ways."""
+        from ingest.store.group import open_group
+
+        return open_group(self.tensors)
+
+    def fetching(self, *, pinned: bool = False) -> AbstractContextManager[None]:
+        """For a block that reads all weights: those of a remote registry come down side by side."""
+        return self._contents.fetching((weight.digest for weight in self.description.weights), pinned=pinned)
+
+    def session(self, sess_options: SessionOptions | None = None, **arguments: Any) -> Session:
+        """An `onnxruntime.InferenceSession` with these arguments, which takes its weights from the store."""
+        from ingest.registry.session import open_session
+
+        with self.fetching(pinned=True):
+            return open_session(
+                self._contents.store.path, self.graph, self.tensors.values(), sess_options, **arguments
+            )
+
+    def export(self, path: str | os.PathLike[str], *, single_file: bool = False) -> None:
+        """Write the IR as ONNX."""
+        from ingest.export import write_onnx
+
+        target = replaceable(path)
+        with self.fetching():
+            write_onnx(self.graph, target, single_file=single_file)
+
+    def __repr__(self) -> str:
+        return f"<part {self._path!r} of {self._contents.record.manifest.ref!r}>"
+
+
+def replaceable(path: str | os.PathLike[str]) -> Path:
+    """An export is renamed into place, which would destroy a device, a pipe or a link such as /dev/stdout."""
+    check_local(given := os.fspath(path), "an export")
+    is_special = os.path.islink(given) or (os.path.exists(given) and not os.path.isfile(given))
+    if is_special or not os.path.basename(given):
+        problem = f"cannot export to {given!r}: name a regular file, not a folder, a link or a device"
+        raise IngestError(Code.INVALID_OPTION, problem)
+    return Path(given)

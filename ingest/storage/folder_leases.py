@@ -1,0 +1,178 @@
+"""Leases in a folder: each is a `flock`, which ends with its process.
+
+A job changes the registry only by links and renames out of or into its own folder. So moving that folder away
+ends the job's power at once, and taking a live job for dead can make it fail, but cannot lose data.
+"""
+
+import errno
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from ingest.errors import Code, IngestError
+from ingest.storage import leases
+from ingest.storage.files import NO_ROOM, Owner, entries, read_file, size_of, unique_name, writing
+from ingest.storage.leases import CLAIMS, COLLECTOR, CONDEMNED, LEASE, STAGING, Leases, Staging
+
+_POLL_SECONDS = 0.02
+
+
+@contextmanager
+def locked(path: Path, operation: int, flags: int = os.O_RDONLY) -> Iterator[int]:
+    """The descriptor of `path`, under a `flock`."""
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        fcntl.flock(descriptor, operation)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+class FolderLeases(Leases):
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._area = root / STAGING
+        self._owner = Owner(root)
+
+    def scratch(self, job: str) -> Path:
+        return self._area / job
+
+    @contextmanager
+    def take(self, prefix: str = "") -> Iterator[Staging]:
+        with ExitStack() as held:
+            with writing(self._root):
+                while (folder := self._try_new(prefix, held)) is None:
+                    pass
+            try:
+                yield Staging(folder.name, folder)
+            finally:
+                folder = _moved_away(folder)
+                held.close()  # first, since NFS cannot delete an open file
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _try_new(self, prefix: str, held: ExitStack) -> Path | None:
+        """Until its lease is locked, a new folder looks dead and may be swept."""
+        folder = self.scratch(prefix + unique_name())
+        try:
+            self._owner.make_folder(folder)
+            with suppress(BlockingIOError, FileNotFoundError):
+                held.enter_context(
+                    locked(folder / LEASE, fcntl.LOCK_EX | fcntl.LOCK_NB, os.O_RDWR | os.O_CREAT)
+                )
+                os.stat(folder / LEASE)
+                self._owner.adopt(folder / LEASE)
+                return folder
+        except OSError:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        return None
+
+    def clear(self, job: str) -> None:
+        for name in entries(folder := self.scratch(job)):
+            if name.startswith(CLAIMS):
+                with suppress(OSError):
+                    os.unlink(folder / name)
+            elif name != LEASE:
+                shutil.rmtree(folder / name, ignore_errors=True)
+
+    def is_lost(self, job: str) -> bool:
+        return not os.path.exists(f"{self._area}/{job}/{LEASE}")
+
+    def sweep(self, *, dry_run: bool = False) -> list[int]:
+        sizes = []
+        for job in entries(self._area):
+            folder = self.scratch(job)
+            # A job that lives, one that another sweeps, or one that this user may not touch.
+            with suppress(OSError):
+                if not (names := os.listdir(folder)):
+                    if not dry_run:
+                        os.rmdir(folder)
+                    sizes.append(0)
+                    continue
+                with ExitStack() as held:
+                    if LEASE in names:
+                        held.enter_context(locked(folder / LEASE, fcntl.LOCK_SH | fcntl.LOCK_NB))
+                    sizes.append(size_of(folder))
+                    if dry_run:
+                        continue
+                    folder = _moved_away(folder)
+                shutil.rmtree(folder, ignore_errors=True)
+        return sizes
+
+    def _post(self, job: str, kind: str, text: bytes) -> None:
+        with writing(self._root):
+            self._owner.write(self.scratch(job) / (kind + unique_name()), text)
+
+    def _posted(self, kind: str) -> Iterator[tuple[str, bytes]]:
+        for job in entries(self._area):
+            if job.startswith(COLLECTOR) == (kind == CONDEMNED):
+                for name in entries(folder := self.scratch(job)):
+                    if name.startswith(kind) and (text := read_file(folder / name)):
+                        yield job, text
+
+    def renew(self, job: str) -> None:
+        with writing(self._root):
+            os.utime(self.scratch(job) / LEASE)
+
+    def _outlast(self, job: str) -> None:
+        lease, renewed, since = self.scratch(job) / LEASE, None, 0.0
+        while True:
+            try:
+                with locked(lease, fcntl.LOCK_SH | fcntl.LOCK_NB):
+                    return
+            except FileNotFoundError:
+                return
+            except BlockingIOError:
+                time.sleep(_POLL_SECONDS)
+            with suppress(FileNotFoundError):
+                if (now := os.stat(lease).st_mtime_ns) != renewed:
+                    renewed, since = now, time.monotonic()
+                elif time.monotonic() - since > leases.LEASE_SECONDS:
+                    _moved_away(lease.parent)
+
+    def _delete(self, job: str, folder: str) -> None:
+        self.renew(job)
+        doomed = self._root / folder
+        with writing(self._root), suppress(FileNotFoundError):
+            try:
+                doomed = doomed.rename(self.scratch(job) / unique_name())
+            except OSError as error:  # overlayfs cannot move a folder of its lower layer
+                if error.errno not in (errno.EXDEV, *NO_ROOM):
+                    raise
+            shutil.rmtree(doomed)
+
+    def claim(self, job: str, digests: Collection[str]) -> None:
+        super().claim(job, digests)
+        if digests:
+            with suppress(OSError), locked(self._root, fcntl.LOCK_SH):
+                pass
+
+    @contextmanager
+    def condemning(
+        self, digests: Collection[str]
+    ) -> Iterator[tuple[Callable[[], None], Callable[[str], None]]]:
+        """With no room even for the list, it locks the root instead, which holds off all claims."""
+        with ExitStack() as stack:
+            try:
+                powers = stack.enter_context(super().condemning(digests))
+            except IngestError as error:
+                if error.code is not Code.DISK_FULL:
+                    raise
+                with writing(self._root):
+                    stack.enter_context(locked(self._root, fcntl.LOCK_EX))
+                powers = (lambda: None), self._delete_in_place
+            yield powers
+
+    def _delete_in_place(self, folder: str) -> None:
+        with writing(self._root), suppress(FileNotFoundError):
+            shutil.rmtree(self._root / folder)
+
+
+def _moved_away(folder: Path) -> Path:
+    with suppress(OSError):  # on a full disk, even a rename can fail
+        return folder.rename(folder.with_name(unique_name()))
+    return folder
