@@ -1,16 +1,17 @@
 """What a code generator needs beside the graph itself: names, and the operators that it lacks."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from ingest.errors import Code, IngestError, printable
 from ingest.ir import OMITTED, Graph, Node, Value
 from ingest.ir.names import Names, identifier
+from ingest.ir.operator import Operator
 from ingest.ir.summary import qualified_name
 from ingest.ops import Op
 
-__all__ = ["identifiers", "require_supported", "unsupported"]
+__all__ = ["identifiers", "lowered", "require_supported", "unsupported"]
 
 Supported: TypeAlias = Iterable[type[Op] | str]
 """Operators by class, which covers its special kinds, or by ONNX name, with any domain and a dot in front."""
@@ -38,19 +39,39 @@ def identifiers(graph: Graph, reserved: Iterable[str] = ()) -> dict[Value, str]:
     return found
 
 
-def unsupported(graph: Graph, supported: Supported) -> list[Node]:
-    """The nodes, those of subgraphs included, whose operator is none of `supported`."""
+def _test(supported: Supported) -> Callable[[Operator], bool]:
     listed = {supported} if isinstance(supported, str) else set(supported)
     classes = tuple(entry for entry in listed if isinstance(entry, type))
-    return [
-        node
-        for node in graph.walk()
-        if not isinstance(node.op, classes) and qualified_name(node.op) not in listed
-    ]
+    return lambda op: isinstance(op, classes) or qualified_name(op) in listed
+
+
+def unsupported(graph: Graph, supported: Supported) -> list[Node]:
+    """The nodes, those of subgraphs included, whose operator is none of `supported`."""
+    is_supported = _test(supported)
+    return [node for node in graph.walk() if not is_supported(node.op)]
+
+
+def lowered(graph: Graph, operators: Supported) -> Graph:
+    """`graph` or, if it has others than `operators`, a copy in which they are written out in those.
+
+    One `unsupported` error lists the operators for which there is no way.
+    """
+    is_supported = _test(operators)
+    if all(is_supported(node.op) for node in graph.walk()):
+        return graph
+    from ingest.export.backends import for_back_end  # it needs onnx, and the rest of this module does not
+
+    copy, obstacles = for_back_end(graph, is_supported)
+    _require_none(obstacle.operator for obstacle in obstacles)
+    return copy
 
 
 def require_supported(graph: Graph, supported: Supported) -> None:
     """Raise one `unsupported` error that lists every operator that the graph needs and `supported` lacks."""
-    if counts := Counter(qualified_name(node.op) for node in unsupported(graph, supported)):
+    _require_none(qualified_name(node.op) for node in unsupported(graph, supported))
+
+
+def _require_none(lacking: Iterable[str]) -> None:
+    if counts := Counter(lacking):
         listed = ", ".join(f"{name} ({count})" for name, count in sorted(counts.items()))
         raise IngestError(Code.UNSUPPORTED, printable(f"the back end lacks these operators: {listed}"))

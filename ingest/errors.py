@@ -38,6 +38,7 @@ class Code(StrEnum):
     NEWER_OPSET = "newer-opset"
     MISSING_OPSET = "missing-opset"
     UNKNOWN_FORM = "unknown-form"
+    UNKNOWN_OPERATOR = "unknown-operator"
     TRAINING_DROPPED = "training-dropped"
     UNUSED_DIM = "unused-dim"
     # The call

@@ -1,12 +1,31 @@
 """What a caller can choose about one ingestion."""
 
-from typing import Annotated
+from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 
 from ingest.errors import Code, IngestError
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
+
+Opset: TypeAlias = int | Literal["source"] | None
+"""The opset of an export. None is the default: the lowest from 21 up that holds the graph."""
+
+LOWEST_CHOSEN_OPSET = 11
+
+
+def checked_opset(given: object, newest: int | None = None) -> Opset:
+    """An export's opset as a caller typed it. How high it may be depends on the model."""
+    if isinstance(given, str) and given.isascii() and given.isdigit() and len(given) < 20:
+        given = int(given)
+    if given is None:
+        return None
+    if given == "source":
+        return "source"
+    if type(given) is not int or not LOWEST_CHOSEN_OPSET <= given <= (newest or given):
+        choice = f"'source' or a number from {LOWEST_CHOSEN_OPSET} to {newest or 'the newest'}"
+        raise IngestError(Code.INVALID_OPTION, f"the opset must be {choice}, not {given!r:.40}")
+    return given
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -11,6 +11,9 @@ from ingest import codegen, ops
 from ingest.ir import DType
 from ingest.ir.decode import decode
 from ingest.ops.catalog import make_operator
+from tests.support import models
+from tests.support.formulas import build
+from tests.support.judge import judge
 from tests.support.models import model, parse
 
 NESTED = """
@@ -111,3 +114,14 @@ def test_a_written_case_can_be_read_back(cases, name, tmp_path):
     case.check(load(index["outputs"], case.outputs))
     np.testing.assert_equal(load(index["inputs"], case.inputs), case.inputs)
     assert str(decode((folder / "graph.json").read_bytes(), make_operator, None)) == str(case.graph)
+
+
+def test_lowering_writes_out_what_a_back_end_lacks_and_leaves_the_graph_alone():
+    source = build("float[n,4] x", "Gelu(Add(MatMul(x, float32(grid(4, 4))), [1.0, 2.0, 3.0, 4.0]))")
+    graph, plain = models.parse(source), ["MatMul", "Add", "Mul", "Div", "Erf"]
+    before = str(graph)
+    lowered = codegen.lowered(graph, plain)
+    assert (codegen.unsupported(lowered, plain), str(graph)) == ([], before)
+    assert judge(source, models.exported(lowered), [{"x": np.float32([[1, -2, 3, -1]])}]).faults == []
+    with pytest.raises(ingest.IngestError, match=r"lacks these operators: Gelu \(1\), Linear \(1\)$"):
+        codegen.lowered(graph, ["Add"])

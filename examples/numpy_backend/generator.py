@@ -80,7 +80,7 @@ def from_registry(registry: str | Path, ref: str) -> str:
 
 def generate(graph: Graph, stored: Mapping[TensorData, str] | None = None, opening: str = "") -> str:
     """`opening` defines `tensors`, which has those that are `stored`. Others are written out."""
-    codegen.require_supported(graph, OPERATORS)
+    graph = codegen.lowered(graph, OPERATORS)
     writer = _Writer(graph, stored or {})
     function = [*writer.function(graph)]
     helpers = [inspect.getsource(getattr(kernels, name)) for name in sorted(writer.kernels)]

@@ -12,6 +12,7 @@ from ingest.export.writer import Locator, model_rope
 from ingest.ir import Graph, TensorData
 from ingest.ir.data import Buffer
 from ingest.ir.summary import summarize
+from ingest.options import Opset
 from ingest.storage.drafts import Drafts
 
 EMBEDDED_BYTES = 100 << 20
@@ -46,23 +47,25 @@ def _checked(rope: Rope) -> Rope:
     return rope
 
 
-def stream_onnx(graph: Graph) -> tuple[int, Iterator[Buffer]]:
+def stream_onnx(graph: Graph, *, opset: Opset = None) -> tuple[int, Iterator[Buffer]]:
     """The size and the bytes of the model as a single file."""
-    rope = _checked(model_rope(graph, lambda data: None))
+    rope = _checked(model_rope(graph, lambda data: None, opset))
     return rope.size, rope.chunks()
 
 
-def linked_onnx(graph: Graph, locate: Locator) -> bytes:
+def linked_onnx(graph: Graph, locate: Locator, *, opset: Opset = None) -> bytes:
     """The model with its large tensors where `locate` says that they are."""
-    return b"".join(map(bytes, _checked(model_rope(graph, locate)).chunks()))
+    return b"".join(map(bytes, _checked(model_rope(graph, locate, opset)).chunks()))
 
 
-def write_onnx(graph: Graph, path: str | os.PathLike[str], *, single_file: bool = False) -> None:
+def write_onnx(
+    graph: Graph, path: str | os.PathLike[str], *, single_file: bool = False, opset: Opset = None
+) -> None:
     """Write the model to `path`, and large weights to `path.data`. A failure leaves older files alone."""
     path = Path(path)
     data_file = _DataFile(f"{path.name}.data")
     embeds = single_file or sum(data.nbytes for _, data in summarize(graph).weights) <= EMBEDDED_BYTES
-    model = _checked(model_rope(graph, (lambda data: None) if embeds else data_file.locate))
+    model = _checked(model_rope(graph, (lambda data: None) if embeds else data_file.locate, opset))
     with Drafts.beside(path) as drafts:
         drafts.write(path, model.chunks())
         if data_file.rope.size:

@@ -1,115 +1,249 @@
-"""Spells a node as the export's opsets need it. It works on stand-ins, and leaves the graph as it is."""
+"""Rewrites a graph into what a target has: an opset, or a back end's operators. The graph itself stays."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 
 from ingest import ops
-from ingest.ir import OMITTED, Attribute, DType, Graph, Node, Value
+from ingest.export.bodies import function_body
+from ingest.ir import OMITTED, Attribute, Expr, Graph, Node, Value
+from ingest.ir.graph import Notes
+from ingest.ir.operator import Operator
+from ingest.ir.summary import qualified_name
+from ingest.ops.base import Inexpressible
 from ingest.phases.builder import Builder, stand_in
+from ingest.phases.context import NEWEST_OPSETS
+
+_DEEPEST = 8  # operators within operators, which also ends two that are written out as each other
 
 
-class Lowered(msgspec.Struct):
-    aliases: dict[Value, Value]
-    """The node's input or output that each new value stands for."""
-    constants: list[Value]
-    steps: list[Node]
-    """The nodes that come before the node, or replace it."""
-    remains: tuple[list[Attribute], list[Value]] | None
-    """The node's attributes and inputs, unless it is replaced."""
+class Form(msgspec.Struct):
+    """A node as the target takes it."""
+
+    op: Operator
+    inputs: list[Value]
+    wanted: list[bool]
 
 
-def unwritten(graph: Graph) -> set[Value]:
-    """The values that are needed only for what their users look through."""
-    bypasses: Counter[Value] = Counter()
-    needless: set[Value] = set()
-    for node in reversed(graph.nodes):
-        if needless and needless.issuperset(node.outputs):
-            skipped = node.inputs
-        elif isinstance(node.op, ops.Op) and (skipped := node.op.looks_through(node.inputs)):
-            bypasses.subtract(value.producer.inputs[0] for value in skipped if value.producer)
+def named_outputs(node: Node) -> list[bool]:
+    return [value is not OMITTED for value in node.outputs]
+
+
+class Target(ABC):
+    """What a graph is lowered to."""
+
+    writes_out = True
+    """Whether an operator that it lacks is written out in others."""
+
+    def draft(self, node: Node, emit: Builder) -> ops.Draft:
+        """The node in its canonical form, for its operator's rules to edit."""
+        attributes = {attribute.name: attribute.value for attribute in node.op.attributes()}
+        return ops.Draft(NEWEST_OPSETS[""], attributes, [*node.inputs], named_outputs(node), emit)
+
+    @abstractmethod
+    def express(self, node: Node, emit: Builder, in_faulty_branch: bool) -> Form | Sequence[Value]:
+        """The node's form, or the values that replace it. `Inexpressible` if the target lacks it."""
+
+
+class Obstacle(msgspec.Struct, frozen=True):
+    """A node of the given graph that has no exact form in the target."""
+
+    operator: str
+    node: str
+    reason: str
+
+
+class _Pending(msgspec.Struct):
+    node: Node
+    root: Node
+    """The node of the given graph that this one is, or is a step of."""
+    depth: int = 0
+
+
+def lower(graph: Graph, target: Target) -> tuple[Graph, list[Obstacle]]:
+    """A copy of `graph` for `target`, which is complete only if there is no obstacle."""
+    lowering = _Lowering(graph, target)
+    return lowering.graph(graph), list(lowering.obstacles.values())[::-1]
+
+
+class _Lowering:
+    """Works from the last node to the first, so that a rule sees the producers of its inputs unchanged."""
+
+    def __init__(self, main: Graph, target: Target) -> None:
+        sizes = (dim for value in main.inputs if value.type for dim in value.type.dims())
+        symbols = frozenset(name for dim in sizes if isinstance(dim, Expr) for _, name in dim.leaves)
+        self.obstacles: dict[Node, Obstacle] = {}
+        self._target = target
+        self._builder = Builder(frozenset({"fold", "fold-shapes"}), path="x", taken_symbols=symbols)
+
+    def graph(self, graph: Graph) -> Graph:
+        copies = {OMITTED: OMITTED} | {value: stand_in(value, value.name) for value in graph.values()}
+        inputs, outputs, captures = (
+            [*map(copies.__getitem__, v)] for v in (graph.inputs, graph.outputs, graph.captures)
+        )
+        lowered = Graph(graph.name, inputs, [], outputs, captures)
+        lowered.describe_as(graph)
+        self._builder.names.taken.update(value.name for value in copies)
+        pending = [_Pending(_copied(node, copies), node) for node in graph.nodes]
+        while pending:
+            entry = pending.pop()
+            # What only a rewritten node needed goes, but what was dead already is the caller's choice.
+            if _is_used(entry.node) or not (entry.depth or _is_used(entry.root)):
+                pending += self._node(entry, lowered)
+            else:
+                entry.node.detach()
+        lowered.nodes.reverse()
+        for value, copy in copies.items():  # rules saw only what is proven
+            copy.type, copy.elements, copy.proven = value.type, value.elements, value.proven
+            copy.declared, copy.default = value.declared, value.default
+        return lowered
+
+    def _node(self, entry: _Pending, graph: Graph) -> list[_Pending]:
+        """Add the node's form to `graph`, and give the steps that come before it or in its place."""
+        node, builder = entry.node, self._builder
+        builder.hint, builder.function = next((v.name for v in node.outputs if v.name), ""), node.function
+        builder.nodes = []
+        try:
+            outcome = self._outcome(entry, bool(graph.fault))
+        except (Inexpressible, ops.InvalidNode) as error:
+            self._discard()
+            self._note(entry, str(error))
+            return []
+        node.detach()
+        if isinstance(outcome, Form):
+            steps = builder.nodes
+            graph.nodes.append(self._finished(node, outcome))
         else:
+            steps = _taking_over(node, outcome, builder.nodes)
+        _label(steps, node, is_replaced=not isinstance(outcome, Form))
+        return [_Pending(step, entry.root, entry.depth + 1) for step in steps]
+
+    def _outcome(self, entry: _Pending, in_faulty_branch: bool) -> Form | Sequence[Value]:
+        node, builder = entry.node, self._builder
+        try:
+            return self._target.express(node, builder, in_faulty_branch)
+        except Inexpressible:
+            if not self._target.writes_out or entry.depth >= _DEEPEST or not isinstance(node.op, ops.Op):
+                raise
+            self._discard()
+            values = node.op.write_out(self._target.draft(node, builder)) or function_body(node, builder)
+            if values is None:
+                raise
+            return values
+
+    def _discard(self) -> None:
+        for step in self._builder.nodes:
+            step.detach()
+        self._builder.nodes = []
+
+    def _note(self, entry: _Pending, reason: str) -> None:
+        root = entry.root
+        if entry.node.op.op_type != root.op.op_type:
+            reason = f"written out, it has {qualified_name(entry.node.op)}, and {reason}"
+        name = root.name or next((value.name for value in root.outputs if value.name), "")
+        self.obstacles[root] = Obstacle(qualified_name(root.op), name, reason)
+
+    def _finished(self, node: Node, form: Form) -> Node:
+        op, captures = form.op, []
+        if subgraphs := op.subgraphs():
+            lowered = {}
+            for subgraph in subgraphs:
+                outer = next(values for inner, values in _bindings(node) if inner is subgraph)
+                copy = lowered[subgraph] = self.graph(subgraph)
+                captures += [
+                    value for inner, value in zip(copy.captures, outer, strict=True) if inner.is_used
+                ]
+                copy.captures = [inner for inner in copy.captures if inner.is_used]
+            op = _with_subgraphs(op, lowered)
+        outputs = node.outputs + [OMITTED] * (len(form.wanted) - len(node.outputs))
+        for index, is_wanted in enumerate(form.wanted):
+            if is_wanted and outputs[index] is OMITTED:
+                outputs[index] = Value(f"{outputs[0].name}/unused")
+        finished = Node(op, form.inputs, outputs, captures, node.name, node.function)
+        finished.notes = node.notes
+        return finished
+
+
+def _is_used(node: Node) -> bool:
+    return any(value.users or value.is_output for value in node.outputs)
+
+
+def _copied(node: Node, copies: dict[Value, Value]) -> Node:
+    inputs, outputs, captures = (
+        [copies[v] for v in values] for values in (node.inputs, node.outputs, node.captures)
+    )
+    copy = Node(node.op, inputs, outputs, captures, node.name, node.function)
+    copy.notes, copy.spelling = node.notes, node.spelling
+    if node.spelling and node.spelling.inputs:
+        given = node.spelling.inputs
+        if all(isinstance(entry, int) or entry in copies or entry.is_constant for entry in given):
+            earlier = tuple(e if isinstance(e, int) else copies.get(e) or stand_in(e, e.name) for e in given)
+            copy.spelling = msgspec.structs.replace(node.spelling, inputs=earlier)
+        else:  # a pass has removed one
+            copy.spelling = None
+    return copy
+
+
+def _bindings(node: Node) -> Iterator[tuple[Graph, Sequence[Value]]]:
+    """The node's subgraphs and then those within, each with the outer values that it captures."""
+    yield from node.bindings()
+    for graph, outer in node.bindings():
+        own = dict(zip(graph.captures, outer, strict=True))
+        for nested, values in (binding for inner in graph.nodes for binding in _bindings(inner)):
+            if all(value in own for value in values):
+                yield nested, [own[value] for value in values]
+
+
+def _with_subgraphs(op: Operator, lowered: dict[Graph, Graph]) -> Operator:
+    def swapped(attribute: Attribute) -> Any:
+        if attribute.kind == "graphs":
+            return tuple(lowered[graph] for graph in attribute.value)
+        return lowered[attribute.value] if attribute.kind == "graph" else attribute.value
+
+    assert isinstance(op, ops.Op)
+    if op.is_opaque:
+        return op.replace(values=tuple(Attribute(a.name, a.kind, swapped(a)) for a in op.attributes()))
+    return op.replace(**{a.name: swapped(a) for a in op.attributes() if a.kind == "graph"})
+
+
+def _taking_over(node: Node, results: Sequence[Value], steps: list[Node]) -> list[Node]:
+    """The steps, with the node's own outputs in place of `results`."""
+    made = {value for step in steps for value in step.outputs}
+    renamed: dict[Value, Value] = {}
+    for result, output in zip(results, node.outputs, strict=False):
+        if output is OMITTED:
             continue
-        bypasses.update(skipped)
-        for value in skipped:
-            if bypasses[value] == sum(value.users.values()) and not value.is_output:
-                needless.add(value)
-    return needless
-
-
-def _stand_in(value: Value, through: list[Value], aliases: dict[Value, Value]) -> Value:
-    inner = value if value is OMITTED else stand_in(value, value.name)
-    aliases[inner] = value
-    if value.producer is not None and value in through:
-        Node(
-            value.producer.op,
-            [_stand_in(source, through, aliases) for source in value.producer.inputs],
-            [inner],
+        if result in made and result not in renamed:
+            renamed[result] = output
+        else:
+            steps.append(Node(ops.Identity(), [result], [output]))
+    rebuilt = []
+    for step in steps:
+        step.detach()
+        inputs, outputs, captures = (
+            [renamed.get(value, value) for value in values]
+            for values in (step.inputs, step.outputs, step.captures)
         )
-    return inner
+        rebuilt.append(Node(step.op, inputs, outputs, captures, function=node.function))
+    return rebuilt
 
 
-class Lowering:
-    def __init__(self, opsets: Mapping[str, int], symbols: frozenset[str]) -> None:
-        self._opsets = opsets
-        self._builder = Builder(path="x", taken_symbols=symbols)
-
-    def lower(self, node: Node, in_faulty_branch: bool) -> Lowered | None:
-        """None for a node that is written as it is."""
-        op, builder = node.op, self._builder
-        if not isinstance(op, ops.Op):
-            return None
-        cannot_run = (
-            in_faulty_branch and not op.is_opaque and all(value.type is None for value in node.outputs)
-        )
-        if type(op).lower is ops.Op.lower and not cannot_run:
-            return None
-        aliases: dict[Value, Value] = {}
-        through = op.looks_through(node.inputs)
-        inputs = [_stand_in(value, through, aliases) for value in node.inputs]
-        builder.hint, builder.nodes = next((value.name for value in node.outputs if value.name), ""), []
-        if cannot_run:
-            inputs = [self._without_shape(value) for value in inputs]
-        kinds = {attribute.name: attribute.kind for attribute in op.attributes()}
-        given = {attribute.name: attribute.value for attribute in op.attributes()}
-        wanted = [value is not OMITTED for value in node.outputs]
-        draft = ops.Draft(self._opsets.get(op.domain, self._opsets[""]), given, inputs, wanted, builder)
-        results = op.lower(draft)
-        for result, output in zip(results or (), node.outputs, strict=False):
-            if output is not OMITTED:
-                final = builder.copy(result, "") if result.producer is None or result in aliases else result
-                final.type, final.is_output, aliases[final] = output.type, output.is_output, output
-                final.proven = output.proven
-        used = [value for step in builder.nodes for value in step.inputs] + ([] if results else draft.inputs)
-        constants = [value for value in dict.fromkeys(used) if value.is_constant and value not in aliases]
-        if results and builder.nodes:
-            builder.nodes[-1].name = node.name
-        if results:
-            return Lowered(aliases, constants, builder.nodes, None)
-        attributes = [Attribute(k, kinds.get(k) or _kind_of(v), v) for k, v in draft.attributes.items()]
-        return Lowered(aliases, constants, builder.nodes, (attributes, draft.inputs))
-
-    def _without_shape(self, value: Value) -> Value:
-        """`value`, by a way that no shape inference follows.
-
-        A runtime refuses the whole model once it sees that a node cannot run, even in a branch that is never
-        taken, and the exported types may show it what the source's did not.
-        """
-        if value.rank is None:
-            return value
-        emit = self._builder
-        shape = emit.add(ops.Shape(), value)
-        shape.elements = None
-        every = emit.add(ops.GreaterOrEqual(), shape, emit.constant(0, DType.INT64))
-        return emit.add(ops.Reshape(allowzero=True), value, emit.add(ops.Compress(), shape, every))
-
-
-def _kind_of(value: Any) -> str:
-    """The kind of an attribute that only an older form has."""
-    if isinstance(value, tuple):
-        return f"{_kind_of(value[0] if value else 0)}s"
-    return "float" if isinstance(value, float) else "string" if isinstance(value, str) else "int"
+def _label(steps: list[Node], node: Node, is_replaced: bool) -> None:
+    """Give the steps the names and the notes of the source's nodes that they stand for."""
+    notes = node.notes or Notes()
+    own = Notes(notes.doc, notes.metadata) if notes.doc or notes.metadata else None
+    absorbed = list(notes.absorbed)
+    last = next(
+        (s for s in reversed(steps) if is_replaced and not {*s.outputs}.isdisjoint(node.outputs)), None
+    )
+    for step in steps:
+        step.notes = own
+        if step is last:
+            step.name = node.name
+        elif source := next((one for one in absorbed if one.op_type == step.op.op_type), None):
+            absorbed.remove(source)
+            step.name, step.notes, step.outputs[0].name = source.name, source.notes, source.output

@@ -8,6 +8,7 @@ from ingest.ir import (
     Expr,
     Graph,
     MapType,
+    Node,
     OpaqueType,
     OptionalType,
     SequenceType,
@@ -31,7 +32,9 @@ class TypeWriter:
         self._bracket_names = not all(map(is_plain_name, self._spellings.values()))
         self._measures_unproven = False
         self._interfaces: set[Value] = set()
+        self._stacked: set[Value] = set()
         for node in main.walk():
+            self._stacked.update(_stacked_results(node))
             self._measures_unproven |= node.op.op_type in _MEASURING and node.input(0).proven is not None
             for body in node.op.subgraphs() if node.op.op_type not in _CONTROL_FLOW else ():
                 self._interfaces.update(body.inputs, body.outputs)  # BeamSearch reads its sizes there
@@ -46,6 +49,8 @@ class TypeWriter:
         that could happen, no static size is declared that rests on the source's word alone.
         """
         kind, proven = value.type, value.proven
+        if value in self._stacked:
+            return self.proto(_with_declared_sizes(kind, value.declared))
         if kind is None or proven is None or not self._measures_unproven or value in self._interfaces:
             return self.proto(kind)
         known = [*proven.dims()]
@@ -94,6 +99,26 @@ class TypeWriter:
                 entry.dim_value = dim
             elif dim is not dims.symbol("?") and (dims.is_resolved(dim) or not varies):
                 entry.dim_param = self._spellings.get(dim) or render(dim, bracket_names=self._bracket_names)
+
+
+def _stacked_results(node: Node) -> list[Value]:
+    """The outputs of a loop's body that are stacked, and not carried."""
+    if node.op.identity == ("", "Loop"):
+        return node.op.subgraphs()[0].outputs[len(node.inputs) - 1 :]
+    if node.op.identity == ("", "Scan"):
+        body, settings = node.op.subgraphs()[0], {a.name: a.value for a in node.op.attributes()}
+        return body.outputs[len(body.inputs) - settings["num_scan_inputs"] :]
+    return []
+
+
+def _with_declared_sizes(kind: Type | None, declared: Type | None) -> Type | None:
+    """With no trip, onnxruntime takes the shape of a stacked result from its declaration."""
+    if not isinstance(kind, TensorType) or not isinstance(declared, TensorType) or kind.rank != declared.rank:
+        return kind
+    sizes = declared.dims()
+    return kind.map_dims(
+        lambda dim: size if isinstance(size := next(sizes), int) and isinstance(dim, Expr) else dim
+    )
 
 
 def _input_spellings(main: Graph) -> dict[Expr, str]:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from ingest.export.lowering import Lowering, unwritten
+from ingest.export import schemas
+from ingest.export.opsets import at_opset
 from ingest.export.rope import Rope
 from ingest.export.types import TypeWriter
-from ingest.export.versions import LOWEST_OPSET, NodeForm, lowest_ir_version, lowest_opsets
-from ingest.ir import OMITTED, Attribute, DType, Expr, Graph, Node, SparseData, TensorData, Value
+from ingest.ir import OMITTED, Attribute, DType, Graph, Node, SparseData, TensorData, Value
 from ingest.ir.data import INLINE_BYTES, decode_strings, to_bytes
+from ingest.ir.graph import Notes
 from ingest.ir.names import Names
+from ingest.options import Opset
 from ingest.wire.proto import (
     AttributeProto,
     GraphProto,
@@ -27,47 +29,48 @@ Locator: TypeAlias = Callable[[TensorData], tuple[str, int] | None]
 """Gives the data file and offset of a large tensor, or None to embed it."""
 
 _ATTRIBUTE_TYPES = {kind: (number, field) for number, (kind, field) in ATTRIBUTE_FIELDS.items()}
+_IR_OF_PLAIN_INITIALIZERS = 4  # before it, each must be an input too
 _LONGEST_PARAMETER = 8192  # onnxruntime cannot read sizes or axes from a data file
 
 
-def model_rope(graph: Graph, locate: Locator) -> Rope:
-    opsets = {**graph.info.opsets, "": max(LOWEST_OPSET, graph.info.opsets.get("", 0))}
-    while True:  # how a node is lowered depends on the opset, and the opset on the lowered nodes
-        writer = _Writer(graph, opsets, locate)
-        body = writer.graph(graph)
-        needed = lowest_opsets(writer.forms, opsets)
-        if all(version == opsets.get(domain, 1) for domain, version in needed.items()):
-            break
-        opsets |= needed
-    info = graph.info
-    model = ModelProto(ir_version=lowest_ir_version(needed, writer.types.dtypes))
+def model_rope(graph: Graph, locate: Locator, opset: Opset = None) -> Rope:
+    lowered, opsets = at_opset(graph, opset)
+    writer, info = _Writer(lowered, locate), graph.info
+    body = writer.graph(lowered)
+    floor = writer.ir_version if opsets[""] <= schemas.newest("") else info.ir_version
+    model = ModelProto(ir_version=schemas.lowest_ir_version(opsets, writer.types.dtypes, floor))
     described = {
         "producer_name": info.producer_name,
         "producer_version": info.producer_version,
         "domain": info.domain,
         "model_version": info.model_version,
-        "doc_string": info.doc,
     }
     for field, value in described.items():
         if value:
             setattr(model, field, value)
-    for domain, version in needed.items():
+    for domain, version in opsets.items():
         model.opset_import.add(domain=domain, version=version)
-    for key, text in info.metadata:
-        model.metadata_props.add(key=key, value=text)
-    rope = Rope(model.SerializeToString())
+    rope = Rope(_with_notes(model, Notes(info.doc, info.metadata)))
     rope.add_field(ModelProto.GRAPH_FIELD_NUMBER, body)
     return rope
 
 
+def _with_notes(proto: ModelProto | GraphProto | NodeProto | ValueInfoProto, notes: Notes | None) -> bytes:
+    if notes is not None:
+        if notes.doc:
+            proto.doc_string = notes.doc
+        for key, text in notes.metadata:
+            proto.metadata_props.add(key=key, value=text)
+    return proto.SerializeToString()
+
+
 class _Writer:
-    def __init__(self, main: Graph, opsets: Mapping[str, int], locate: Locator) -> None:
-        sizes = (dim for value in main.inputs if value.type for dim in value.type.dims())
-        symbols = frozenset(name for dim in sizes if isinstance(dim, Expr) for _, name in dim.leaves)
+    """Writes a graph whose nodes are lowered already."""
+
+    def __init__(self, main: Graph, locate: Locator) -> None:
         self.types = TypeWriter(main)
-        self.forms: set[NodeForm] = set()
+        self.ir_version = 3
         self._locate = locate
-        self._lowering = Lowering(opsets, symbols)
         self._names: dict[Value, str] = {OMITTED: ""}
         self._value_names = Names([""])
         self._node_names = Names()
@@ -75,19 +78,19 @@ class _Writer:
     def graph(self, graph: Graph) -> Rope:
         for value in (*graph.inputs, *graph.outputs, *graph.values()):  # outer and public names come first
             self._name(value)
-        rope = Rope(GraphProto(name=graph.name or "graph", doc_string=graph.doc or None).SerializeToString())
-        needless = unwritten(graph)
+        rope = Rope(_with_notes(GraphProto(name=graph.name or "graph"), Notes(graph.doc, graph.metadata)))
         for node in graph.nodes:
-            if not needless or not needless.issuperset(node.outputs):
-                self._node(rope, node, bool(graph.fault))
-        for value in (*graph.inputs, *(value for value in graph.constants if value not in needless)):
-            self._initializer(rope, value)
+            self._node(rope, node)
+        for value in (*graph.inputs, *graph.constants):
+            if (data := value.data or value.default) is not None:
+                rope.add_field(GraphProto.INITIALIZER_FIELD_NUMBER, self._tensor(data, self._name(value)))
+                self.ir_version = _IR_OF_PLAIN_INITIALIZERS
         for number, values in (
             (GraphProto.INPUT_FIELD_NUMBER, graph.inputs),
             (GraphProto.OUTPUT_FIELD_NUMBER, graph.outputs),
         ):
             for value in values:
-                rope.add_field(number, self._value_info(value))
+                rope.add_field(number, self._value_info(value, graph.port_notes.get(value.name)))
         return rope
 
     def _name(self, value: Value) -> str:
@@ -95,31 +98,13 @@ class _Writer:
             self._names[value] = self._value_names.claim(value.name)
         return self._names[value]
 
-    def _value_info(self, value: Value) -> bytes:
-        return ValueInfoProto(name=self._name(value), type=self.types.declaration(value)).SerializeToString()
+    def _value_info(self, value: Value, notes: Notes | None = None) -> bytes:
+        return _with_notes(ValueInfoProto(name=self._name(value), type=self.types.declaration(value)), notes)
 
-    def _initializer(self, rope: Rope, value: Value) -> None:
-        if (data := value.data or value.default) is not None:
-            rope.add_field(GraphProto.INITIALIZER_FIELD_NUMBER, self._tensor(data, self._name(value)))
-
-    def _node(self, rope: Rope, node: Node, in_faulty_branch: bool = False) -> None:
-        if (lowered := self._lowering.lower(node, in_faulty_branch)) is None:
-            self._plain_node(rope, node, node.op.attributes(), node.inputs)
-            return
-        self._names.update((new, self._name(old)) for new, old in lowered.aliases.items())
-        for value in lowered.constants:
-            self._initializer(rope, value)
-        for step in lowered.steps:
-            self._node(rope, step)
-        if lowered.remains is not None:
-            self._plain_node(rope, node, *lowered.remains)
-
-    def _plain_node(
-        self, rope: Rope, node: Node, attributes: list[Attribute], inputs: Sequence[Value]
-    ) -> None:
-        domain, op_type = node.op.identity[0], node.op.op_type
+    def _node(self, rope: Rope, node: Node) -> None:
+        domain, op_type = node.op.identity
         proto = NodeProto(
-            input=[*map(self._name, inputs)],
+            input=[*map(self._name, node.inputs)],
             output=[*map(self._name, node.outputs)],
             op_type=op_type,
             domain=domain or None,
@@ -128,15 +113,18 @@ class _Writer:
             proto.name = self._node_names.claim(node.name)
         for subgraph, outer in node.bindings():
             self._names.update(zip(subgraph.captures, map(self._name, outer), strict=True))
-        encoded = Rope(proto.SerializeToString())
-        for attribute in attributes:
+            if not schemas.is_standard(domain, op_type):  # BeamSearch finds its decoder's ports by name
+                captured = {self._names[value] for value in outer}
+                ports = (*subgraph.inputs, *subgraph.outputs)
+                self._names.update((port, port.name) for port in ports if port.name not in captured)
+                self._value_names.taken.update(port.name for port in ports)
+        encoded = Rope(_with_notes(proto, node.notes))
+        for attribute in node.op.attributes():
             encoded.add_field(NodeProto.ATTRIBUTE_FIELD_NUMBER, self._attribute(attribute))
         rope.add_field(GraphProto.NODE_FIELD_NUMBER, encoded)
         for value in node.outputs:
             if not value.is_output and self.types.proto(value.type) is not None:
                 rope.add_field(GraphProto.VALUE_INFO_FIELD_NUMBER, self._value_info(value))
-        dtypes = [tuple(value.dtype for value in values) for values in (inputs, node.outputs)]
-        self.forms.add(NodeForm(domain, op_type, frozenset(a.name for a in attributes), *dtypes))
 
     def _attribute(self, attribute: Attribute) -> Rope:
         number, field = _ATTRIBUTE_TYPES[attribute.kind]

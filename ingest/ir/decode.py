@@ -15,7 +15,7 @@ from ingest.ir.data import MemoryData, SparseData, TensorData, to_text
 from ingest.ir.dims import symbol
 from ingest.ir.dtypes import DType
 from ingest.ir.expr import intern
-from ingest.ir.graph import OMITTED, Graph, Node, Value
+from ingest.ir.graph import OMITTED, Graph, Node, Spelling, Value
 from ingest.ir.operator import Attribute, Operator
 from ingest.ir.types import (
     MapType,
@@ -103,6 +103,7 @@ class _Decoder:
         types = [decode_type(kind) for kind in record.types]
         values = [self._value(value, types) for value in record.values]
         shared = {n: self._operator(op) for n, op in enumerate(record.operators) if not _has_graphs(op)}
+        spellings = [self._spelling(spelling, values) for spelling in record.spellings]
         nodes = []
         for entry in record.nodes:
             node = Node(
@@ -113,6 +114,9 @@ class _Decoder:
                 entry.name,
                 entry.function,
             )
+            node.notes = entry.notes
+            if entry.spelling is not None:
+                node.spelling = spellings[entry.spelling]
             if node.captures:
                 _pass_constants_down(node)
             nodes.append(node)
@@ -122,6 +126,7 @@ class _Decoder:
         )
         graph = Graph(record.name, inputs, nodes, outputs, captures)
         graph.doc, graph.fault = record.doc, record.fault
+        graph.metadata, graph.port_notes = record.metadata, record.port_notes
         return graph
 
     def _value(self, record: records.ValueRecord, types: list[Type]) -> Value:
@@ -146,15 +151,30 @@ class _Decoder:
         return MemoryData(dtype, record.shape, record.inline or b"")
 
     def _operator(self, record: records.OperatorRecord) -> Operator:
-        attributes = [
+        attributes = self._attributes(record.attributes)
+        return self._make_operator(record.domain, record.type, attributes, record.opaque)
+
+    def _spelling(self, record: records.SpellingRecord, values: list[Value]) -> Spelling:
+        def earlier(entry: int | records.EarlierRecord) -> int | Value:
+            if isinstance(entry, int):
+                return entry
+            if entry.data is not None:
+                return Value.constant(entry.name, self._tensor(entry.data))
+            return OMITTED if entry.value is None else values[entry.value]
+
+        inputs = None if record.inputs is None else tuple(map(earlier, record.inputs))
+        attributes = tuple(self._attributes(record.attributes))
+        return Spelling(record.opset, record.type, attributes, record.shared, inputs)
+
+    def _attributes(self, given: list[records.AttributeRecord]) -> list[Attribute]:
+        return [
             Attribute(
                 a.name,
                 a.kind,
                 self._attribute(a.kind, msgspec.json.decode(a.value, type=_SHAPES.get(a.kind, Any))),
             )
-            for a in record.attributes
+            for a in given
         ]
-        return self._make_operator(record.domain, record.type, attributes, record.opaque)
 
     def _attribute(self, kind: str, value: Any) -> Any:
         if kind.endswith("s"):

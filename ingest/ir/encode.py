@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -13,8 +13,8 @@ import msgspec
 from ingest.ir import records
 from ingest.ir.data import INLINE_BYTES, SparseData, TensorData, to_bytes
 from ingest.ir.expr import Expr
-from ingest.ir.graph import OMITTED, Graph, Value
-from ingest.ir.operator import Operator, compares_exactly
+from ingest.ir.graph import OMITTED, Graph, Spelling, Value
+from ingest.ir.operator import Attribute, Operator, compares_exactly
 from ingest.ir.summary import SealedGraph
 from ingest.ir.types import (
     MapType,
@@ -107,6 +107,8 @@ class _Encoder:
         self._operators: list[records.OperatorRecord] = []
         self._by_text: dict[bytes, int] = {}
         self._seen: dict[Operator | int, int] = {}
+        self._spellings: list[records.SpellingRecord] = []
+        self._spellings_seen: dict[bytes | int, int | None] = {}
 
     def graph(self, graph: Graph) -> records.GraphRecord:
         values = graph.values()
@@ -121,6 +123,8 @@ class _Encoder:
                 [numbers[value] for value in node.captures],
                 node.name,
                 node.function,
+                None if node.spelling is None else self._spelling(node.spelling, numbers),
+                node.notes,
             )
             for node in graph.nodes
         ]
@@ -128,9 +132,12 @@ class _Encoder:
         return records.GraphRecord(
             name=graph.name,
             doc=graph.doc,
+            metadata=graph.metadata,
+            port_notes=graph.port_notes,
             fault=graph.fault,
             types=[encode_type(kind) for kind in self._types],
             operators=self._operators,
+            spellings=self._spellings,
             values=encoded,
             inputs=[numbers[value] for value in graph.inputs],
             captures=[numbers[value] for value in graph.captures],
@@ -165,19 +172,47 @@ class _Encoder:
         key = op if compares_exactly(type(op)) else id(op)
         if (number := self._seen.get(key)) is None:
             domain, name = op.identity
-            attributes = [
-                records.AttributeRecord(
-                    a.name, a.kind, msgspec.Raw(msgspec.json.encode(self._attribute(a.kind, a.value)))
-                )
-                for a in op.attributes()
-            ]
-            record = records.OperatorRecord(name, domain, op.is_opaque, attributes)
+            record = records.OperatorRecord(name, domain, op.is_opaque, self._attributes(op.attributes()))
             # By text and not by ==, which takes -0.0 for 0.0.
             number = self._by_text.setdefault(msgspec.json.encode(record), len(self._operators))
             if number == len(self._operators):
                 self._operators.append(record)
             self._seen[key] = number
         return number
+
+    def _spelling(self, spelling: Spelling, numbers: dict[Value, int]) -> int | None:
+        seen = self._spellings_seen
+        if id(spelling) not in seen:
+            inputs = [self._earlier(entry, numbers) for entry in spelling.inputs or ()]
+            if None in inputs:  # a pass has removed it
+                return None
+            record = records.SpellingRecord(
+                spelling.opset,
+                spelling.op_type,
+                self._attributes(spelling.attributes),
+                spelling.shared,
+                None if spelling.inputs is None else [entry for entry in inputs if entry is not None],
+            )
+            seen[id(spelling)] = seen.setdefault(msgspec.json.encode(record), len(self._spellings))
+            if seen[id(spelling)] == len(self._spellings):
+                self._spellings.append(record)
+        return seen[id(spelling)]
+
+    def _earlier(self, entry: int | Value, numbers: dict[Value, int]) -> int | records.EarlierRecord | None:
+        if isinstance(entry, int):
+            return entry
+        if entry is OMITTED or entry in numbers:
+            return records.EarlierRecord(numbers.get(entry))
+        data = entry.data
+        return None if data is None else records.EarlierRecord(name=entry.name, data=self._tensor(data))
+
+    def _attributes(self, attributes: Iterable[Attribute]) -> list[records.AttributeRecord]:
+        return [
+            records.AttributeRecord(
+                a.name, a.kind, msgspec.Raw(msgspec.json.encode(self._attribute(a.kind, a.value)))
+            )
+            for a in attributes
+        ]
 
     def _attribute(self, kind: str, value: Any) -> Any:
         if kind.endswith("s"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from ingest.errors import ModelWarning
 from ingest.ir.data import TensorData
 from ingest.ir.dtypes import Array, DType
-from ingest.ir.operator import Operator, formal_inputs
+from ingest.ir.operator import Attribute, Operator, formal_inputs
 from ingest.ir.types import Element, TensorType, Type
 
 MOST_ELEMENTS = 128
@@ -117,11 +117,42 @@ class Value:
 
 OMITTED = Value("")
 
+Metadata: TypeAlias = tuple[tuple[str, str], ...]
+
+
+class Spelling(msgspec.Struct, frozen=True):
+    """How the source wrote a node. An export at the same opset writes it so again."""
+
+    opset: int
+    op_type: str
+    attributes: tuple[Attribute, ...] = ()
+    shared: tuple[str, ...] = ()
+    """The other attributes: graphs and long lists, whose values are the operator's own."""
+    inputs: tuple[int | Value, ...] | None = None
+    """Each is a position among the node's inputs, or a value that comes before it. None: the node's own."""
+
+
+class Notes(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the source says of a node, an input or an output, beside what it computes."""
+
+    doc: str = ""
+    metadata: Metadata = ()
+    absorbed: tuple[Absorbed, ...] = ()
+
+
+class Absorbed(msgspec.Struct, frozen=True, array_like=True):
+    """One of the source's nodes that were coalesced into another."""
+
+    op_type: str
+    name: str
+    output: str
+    notes: Notes | None
+
 
 class Node:
     """One use of an operator. Making a node links it to its values; `detach` unlinks it."""
 
-    __slots__ = ("captures", "function", "inputs", "name", "op", "outputs")
+    __slots__ = ("captures", "function", "inputs", "name", "notes", "op", "outputs", "spelling")
 
     def __init__(
         self,
@@ -140,6 +171,8 @@ class Node:
         self.name = name
         self.function = function
         """The local function that the node was inlined from, if any."""
+        self.notes: Notes | None = None
+        self.spelling: Spelling | None = None
         for value in (*inputs, *captures) if captures else inputs:
             if value is not OMITTED:
                 value.users[self] = value.users.get(self, 0) + 1
@@ -199,7 +232,7 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     domain: str = ""
     model_version: int = 0
     doc: str = ""
-    metadata: tuple[tuple[str, str], ...] = ()
+    metadata: Metadata = ()
 
 
 class Graph:
@@ -220,6 +253,9 @@ class Graph:
         self.captures = list(captures)
         """In a subgraph, the stand-ins for outer values. `Node.bindings` pairs the two by position."""
         self.doc = ""
+        self.metadata: Metadata = ()
+        self.port_notes: dict[str, Notes] = {}
+        """Those of the inputs and outputs, by name."""
         self.fault = ""
         """Why this branch cannot run with the known shapes, if it cannot."""
         self.info = ModelInfo()
@@ -228,6 +264,16 @@ class Graph:
         """How often each pass changed this graph or a subgraph."""
         for value in self.outputs:
             value.is_output = True
+
+    def describe_as(self, other: Graph) -> None:
+        """Take over all that `other` has beside its name, values and nodes."""
+        self.doc, self.metadata, self.port_notes = other.doc, other.metadata, other.port_notes
+        self.fault, self.info, self.warnings, self.passes = (
+            other.fault,
+            other.info,
+            other.warnings,
+            other.passes,
+        )
 
     @property
     def constants(self) -> list[Value]:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from ingest.errors import ModelWarning
-from ingest.ir.graph import ModelInfo
+from ingest.ir.graph import Metadata, ModelInfo, Notes
 
 FORMAT = 1
 
@@ -55,6 +55,22 @@ class ValueRecord(_Record):
     elements: list[Any] | None = None
 
 
+class EarlierRecord(_Record):
+    """An input of the source's node that is none of the IR's: a value of the graph, or else a constant."""
+
+    value: int | None = None
+    name: str = ""
+    data: TensorRecord | None = None
+
+
+class SpellingRecord(_Record):
+    opset: int
+    type: str
+    attributes: list[AttributeRecord] = []
+    shared: tuple[str, ...] = ()
+    inputs: list[int | EarlierRecord] | None = None
+
+
 class NodeRecord(_Record):
     op: int
     inputs: list[int | None]
@@ -62,6 +78,8 @@ class NodeRecord(_Record):
     captures: list[int] = []
     name: str = ""
     function: str = ""
+    spelling: int | None = None
+    notes: Notes | None = None
 
 
 class GraphRecord(_Record, kw_only=True):
@@ -69,9 +87,12 @@ class GraphRecord(_Record, kw_only=True):
 
     name: str
     doc: str = ""
+    metadata: Metadata = ()
+    port_notes: dict[str, Notes] = {}
     fault: str = ""
     types: list[TypeRecord]
     operators: list[OperatorRecord]
+    spellings: list[SpellingRecord] = []
     values: list[ValueRecord]
     inputs: list[int]
     captures: list[int] = []

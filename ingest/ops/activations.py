@@ -1,15 +1,17 @@
 """Activation functions."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
-from ingest.ir import DType, dims
+from ingest.ir import OMITTED, DType, Value, dims
 from ingest.ir.dtypes import Array
 from ingest.ir.types import Element
-from ingest.ops import legacy
+from ingest.ops import composites, emitting
 from ingest.ops.arithmetic import Max, Min, broadcast_dims
 from ingest.ops.base import Draft, Op, Param, SameDtype, Tensor
+from ingest.ops.changes import BecameInput, NewDefault
 from ingest.ops.elementwise import Pointwise, Unary
 from ingest.ops.rules import common_dtype, require_kind, same_shape
 
@@ -36,6 +38,7 @@ __all__ = [
 ]
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
 
 
 class Relu(Pointwise, Unary):
@@ -44,6 +47,10 @@ class Relu(Pointwise, Unary):
 
     def entry(self, dtype: DType, x: Element) -> Element:
         return Max().entry(dtype, x, 0)
+
+    def write_out(self, node: Draft) -> Sequence[Value]:
+        (x,) = node.inputs
+        return [node.emit.add(Max(), x, node.emit.constant(0, emitting.known_dtype(x)))]
 
 
 class Sigmoid(Unary): ...
@@ -94,19 +101,23 @@ class Shrink(Unary):
 class Gelu(Unary):
     approximate: Literal["none", "tanh"] = "none"
 
+    def write_out(self, node: Draft) -> Sequence[Value]:
+        return [composites.gelu(node, node.inputs[0], by_tanh=self.approximate == "tanh")]
+
 
 class Selu(Unary):
-    alpha: float = 1.67326319217681884765625
-    gamma: float = 1.05070102214813232421875
+    opset_changes = (
+        NewDefault(6, "alpha", float(np.float32(1.6732)), _SELU_ALPHA),
+        NewDefault(6, "gamma", float(np.float32(1.0507)), _SELU_GAMMA),
+    )
 
-    @classmethod
-    def upgrade(cls, node: Draft) -> None:
-        if node.opset < 6:
-            node.attributes.setdefault("alpha", float(np.float32(1.6732)))
-            node.attributes.setdefault("gamma", float(np.float32(1.0507)))
+    alpha: float = _SELU_ALPHA
+    gamma: float = _SELU_GAMMA
 
 
 class Clip(SameDtype):
+    opset_changes = (BecameInput(11, "min", 1, "number", None), BecameInput(11, "max", 2, "number", None))
+
     def infer(self, x: Tensor, min: Param | None = None, max: Param | None = None) -> Tensor:
         require_kind("iuf", x, min, max)
         return x.with_dtype(common_dtype(x, min, max))
@@ -131,15 +142,18 @@ class Clip(SameDtype):
 
     @classmethod
     def upgrade(cls, node: Draft) -> None:
-        if node.opset >= 11:
-            return
-        x = node.input(0)
-        for index, name, default in ((1, "min", -_FLOAT32_MAX), (2, "max", _FLOAT32_MAX)):
-            # The old defaults were float32's limits, and the new ones are those of the dtype.
-            if node.opset >= 6 and x.dtype is not DType.FLOAT32:
-                node.attributes.setdefault(name, default)
-            if name in node.attributes:
-                node.set_input(index, legacy.scalar_like(node, node.attributes.pop(name), x))
+        # The old defaults were float32's limits, and the new ones are those of the dtype.
+        if 6 <= node.opset < 11 and node.input(0).dtype is not DType.FLOAT32:
+            node.attributes = {"min": -_FLOAT32_MAX, "max": _FLOAT32_MAX} | node.attributes
+        super().upgrade(node)
+
+    def write_out(self, node: Draft) -> Sequence[Value] | None:
+        x, *limits = node.inputs
+        if not x.dtype.is_integer:
+            return None
+        for op, limit in zip((Max(), Min()), limits, strict=False):
+            x = x if limit is OMITTED else node.emit.add(op, x, limit)
+        return [x]
 
 
 class PRelu(SameDtype):
@@ -158,7 +172,7 @@ class PRelu(SameDtype):
                 return
             if x.shape is not None and (len(x.shape) < 2 or dims.differ(x.shape[1], slope.shape[0])):
                 return
-        node.set_input(1, legacy.aligned_at(node, 1))
+        node.set_input(1, emitting.aligned_at(node, 1))
 
 
 class _Gated(Op):

@@ -1,17 +1,17 @@
 """Arithmetic on two or more tensors that broadcast."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ingest.ir import Dim, DType, Expr, Shape, dims
+from ingest.ir import Dim, DType, Expr, Shape, Value, dims
 from ingest.ir.dtypes import Array
 from ingest.ir.types import Element
-from ingest.ops import entries, legacy
-from ingest.ops.base import Draft, Tensor
+from ingest.ops import emitting, entries
+from ingest.ops.base import Draft, Inexpressible, Tensor
 from ingest.ops.elementwise import Pointwise
 from ingest.ops.rules import broadcast_shapes, common_dtype, require_kind
 
@@ -19,6 +19,7 @@ __all__ = ["Add", "Div", "Max", "Mean", "Min", "Mod", "Mul", "Pow", "Sub", "Sum"
 
 _FLOAT64_INTEGERS = 1 << 53
 _LARGEST_POWER = 4
+SHORT_INTEGERS = (DType.INT8, DType.UINT8, DType.INT16, DType.UINT16)
 
 
 def broadcast_dims(*tensors: Tensor) -> Shape | None:
@@ -55,10 +56,18 @@ class Binary(Pointwise):
         if node.opset < 7:
             broadcast, axis = node.attributes.pop("broadcast", 0), node.attributes.pop("axis", None)
             if broadcast and isinstance(axis, int) and len(node.inputs) == 2:
-                node.set_input(1, legacy.aligned_at(node, axis))
+                node.set_input(1, emitting.aligned_at(node, axis))
 
 
-class _Wrapping(Binary):
+class _Arithmetic(Binary):
+    def write_out(self, node: Draft) -> Sequence[Value] | None:
+        """The cast back drops the high bits, as the short type's own arithmetic does."""
+        return (
+            emitting.computed_as(DType.INT32, self, node) if node.inputs[0].dtype in SHORT_INTEGERS else None
+        )
+
+
+class _Wrapping(_Arithmetic):
     def entry(self, dtype: DType, a: Element, b: Element) -> Element:
         result = super().entry(dtype, a, b)
         return (
@@ -105,7 +114,7 @@ def _divides(a: Array, b: Array) -> bool:
     return a.dtype.kind == "f" or bool(b.all())
 
 
-class Div(Binary):
+class Div(_Arithmetic):
     def fold(self, a: Array, b: Array) -> Any:
         if not _divides(a, b):
             return None
@@ -134,6 +143,10 @@ class Mod(Binary):
         quotient = dims.truncate_divide(a, b)
         return None if quotient is None else a - quotient * b
 
+    def lower(self, node: Draft) -> None:
+        if node.opset < 28 <= node.source_opset and not self.fmod and node.inputs[0].dtype.is_float:
+            raise Inexpressible("floats need `fmod`")
+
 
 class Pow(Binary):
     def infer(self, a: Tensor, b: Tensor) -> Tensor:
@@ -153,6 +166,16 @@ class Pow(Binary):
             assert isinstance(b, int | float)
             return dims.product([a] * int(b))
         return None
+
+    def write_out(self, node: Draft) -> Sequence[Value] | None:
+        """Before opset 12, the base and the exponent were floats of one dtype."""
+        a, b = node.inputs
+        if a.dtype.is_float and a.dtype is b.dtype:
+            return None
+        dtype = emitting.known_dtype(a)
+        fits = dtype.is_float and b.is_constant and np.array_equal(b.numpy().astype(dtype.numpy), b.numpy())
+        wide = [emitting.cast(node, value, dtype if fits else DType.FLOAT64) for value in (a, b)]
+        return [emitting.cast(node, node.emit.add(self, *wide), dtype)]
 
 
 class _Variadic(Pointwise):
@@ -176,12 +199,33 @@ class _Variadic(Pointwise):
         return result
 
 
-class Max(_Variadic):
+class _Extreme(_Variadic):
+    wins: ClassVar[str]
+
+    def write_out(self, node: Draft) -> Sequence[Value] | None:
+        best, *others = node.inputs
+        dtype = emitting.known_dtype(best)
+        if dtype in SHORT_INTEGERS:
+            return emitting.computed_as(DType.INT32, self, node)
+        # onnxruntime has no Where for the unsigned types, and the casts keep every bit.
+        plain = DType.INT64 if dtype in (DType.UINT32, DType.UINT64) else dtype
+        for other in others:
+            wins = emitting.emit(node, self.wins, other, best)
+            if dtype.is_float:  # a NaN wins too
+                best = emitting.emit(node, "Where", emitting.emit(node, "Equal", other, other), best, other)
+            choices = (emitting.cast(node, value, plain) for value in (other, best))
+            best = emitting.cast(node, emitting.emit(node, "Where", wins, *choices), dtype)
+        return [best]
+
+
+class Max(_Extreme):
+    wins = "Greater"
     function = np.maximum
     combine = dims.maximum
 
 
-class Min(_Variadic):
+class Min(_Extreme):
+    wins = "Less"
     function = np.minimum
     combine = dims.minimum
 
@@ -192,6 +236,9 @@ class Sum(_Variadic):
     @staticmethod
     def combine(*parts: Dim) -> Dim:
         return dims.total(parts)
+
+    def write_out(self, node: Draft) -> Sequence[Value]:
+        return [reduce(lambda a, b: node.emit.add(Add(), a, b), node.inputs)]
 
 
 class Mean(_Variadic):

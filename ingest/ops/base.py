@@ -26,6 +26,10 @@ class NotKnown(Exception):
     """A rule needs a fact, such as a rank, that is not known. The driver settles for less."""
 
 
+class Inexpressible(Exception):
+    """A lowering has no exact way to say the node. The message names what is lacking."""
+
+
 class Tensor(msgspec.Struct, frozen=True):
     """What a rule knows of a tensor: its type and, if it is small, perhaps its elements."""
 
@@ -125,6 +129,14 @@ class Draft(msgspec.Struct):
     wanted: list[bool]
     """For each output, whether the node names it."""
     emit: Emitter
+    op_type: str = ""
+    """For a lowering to set, if the opset has the operator under another name."""
+    source_opset: int = 0
+    """In a lowering, the opset that the model came in, and whose narrower rules it therefore keeps."""
+    absorbed: tuple[str, ...] = ()
+    """In a lowering to the source's opset, the operators of the nodes that were coalesced into this one."""
+    repeatable: bool = True
+    """For an upgrade to clear, if `lower` must see the node even at the source's opset."""
 
     def input(self, index: int) -> Value:
         return self.inputs[index] if index < len(self.inputs) else OMITTED
@@ -137,6 +149,18 @@ class Draft(msgspec.Struct):
         """Turn an attribute, if the node has it, into a constant input."""
         if name in self.attributes:
             self.set_input(index, self.emit.constant(self.attributes.pop(name), dtype))
+
+
+class Change(msgspec.Struct, frozen=True):
+    """One way in which an operator differs before the opset `since`. `ops/changes.py` has the kinds."""
+
+    since: int
+
+    def upgrade(self, node: Draft) -> None:
+        """Edit a node of an earlier opset into the later form."""
+
+    def lower(self, node: Draft) -> None:
+        """The way back, or `Inexpressible`."""
 
 
 TRACER: ContextVar[Callable[..., Any]] = ContextVar("tracer")
@@ -153,6 +177,8 @@ class Op(Operator):
     """Whether the output is the first input's bytes under another shape."""
     ir_only: ClassVar[bool] = False
     """Whether only the passes make it. A source's node of this name is an unknown operator."""
+    opset_changes: ClassVar[tuple[Change, ...]] = ()
+    """Its history, oldest first. An attribute, input or dtype that was merely added needs no entry."""
 
     def __call__(self, /, *inputs: Any, outputs: int | None = None, **named: Any) -> Any:
         """Apply the operator, within `ingest.trace`. With `outputs`, give a tuple of so many results."""
@@ -191,18 +217,24 @@ class Op(Operator):
     @classmethod
     def upgrade(cls, node: Draft) -> Sequence[Value] | None:
         """Bring a node of any opset to the canonical form: edit it, or return values that replace it."""
+        for change in cls.opset_changes:
+            if node.opset < change.since:
+                change.upgrade(node)
         return None
 
     def lower(self, node: Draft) -> Sequence[Value] | None:
-        """The reverse, for an export at `node.opset`, which is 21 or later in the default domain."""
+        """The reverse, for an export at `node.opset`. What it emits is canonical, and is lowered in turn."""
+        for change in reversed(self.opset_changes):
+            if node.opset < change.since:
+                change.lower(node)
         return None
 
-    def looks_through(self, inputs: Sequence[Value]) -> list[Value]:
-        """The values that `lower` sees the producer of, and in whose place it uses that node's first input.
+    def write_out(self, node: Draft) -> Sequence[Value] | None:
+        """The outputs in simpler operators, for a target that lacks this one or this form of it.
 
-        Each is an input, or such a first input. An export leaves out what only they need.
+        With None, the body that ONNX gives the operator is used, if it has one.
         """
-        return []
+        return None
 
 
 class SameDtype(Op):

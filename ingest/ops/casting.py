@@ -1,13 +1,14 @@
 """Changes of the element type."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
-from ingest.ir import DType, Expr, dims
+from ingest.ir import DType, Expr, Value, dims
 from ingest.ir.dtypes import Array
 from ingest.ir.types import Element, Ratio
-from ingest.ops import entries
+from ingest.ops import emitting, entries
 from ingest.ops.base import Draft, Op, Tensor
 from ingest.ops.elementwise import Pointwise
 from ingest.ops.rules import require
@@ -21,6 +22,12 @@ _OLD_NAMES = {"FLOAT": DType.FLOAT32, "DOUBLE": DType.FLOAT64}
 class _Conversion(Op):
     saturate: bool = True
     round_mode: Literal["up", "down", "nearest"] = "up"
+
+    def lower(self, node: Draft) -> None:
+        """The attributes matter only to 8-bit floats."""
+        to = node.attributes.get("to") or node.input(1).dtype
+        if to and not (to.is_float and to.bits <= 8):
+            node.attributes = {name: value for name, value in node.attributes.items() if name == "to"}
 
 
 class Cast(_Conversion, Pointwise):
@@ -68,6 +75,11 @@ class CastLike(_Conversion):
 
     def elements(self, x: Tensor, target_type: Tensor) -> Any:
         return Cast(to=target_type.dtype).elements(x)
+
+    def write_out(self, node: Draft) -> Sequence[Value]:
+        x, like = node.inputs
+        to = emitting.known_dtype(like)
+        return [node.emit.add(Cast(to=to, saturate=self.saturate, round_mode=self.round_mode), x)]
 
 
 class BitCast(Op):

@@ -43,12 +43,10 @@ class CoalescedAttention(Attention):
     zeroes_nan: bool = False
     """Whether a row that is masked with -inf throughout gives zeros, as in Attention, and not NaN."""
 
-    def looks_through(self, inputs: Sequence[Value]) -> list[Value]:
-        q, k, _, *mask = inputs
-        turned = [k] if k.producer and isinstance(k.producer.op, Transpose) else []
-        return turned + (_mask_trail(mask[0], q.rank)[0][:-1] if mask else [])
-
     def lower(self, node: Draft) -> Sequence[Value]:
+        return self.write_out(node)
+
+    def write_out(self, node: Draft) -> Sequence[Value]:
         emit, (q, k, v, *mask) = node.emit, node.inputs
         product = emit.add(MatMul(), self._scaled(emit, q, "q"), self._scaled(emit, _turned(emit, k), "k"))
         logits = self._scaled(emit, product, "s")

@@ -8,9 +8,10 @@ from ingest.ir import OMITTED, Dim, DType, Graph, OptionalType, SequenceType, Te
 from ingest.ops.arithmetic import Sub
 from ingest.ops.base import Draft, Emitter, Fact, InvalidNode, Op, Tensor, fact_of, type_of
 from ingest.ops.bodies import Body, as_tensor, fixed_point, join, without_locals
+from ingest.ops.casting import Cast
 from ingest.ops.catalog import configure
 from ingest.ops.constants import Identity
-from ingest.ops.reshaping import Reshape, Shape
+from ingest.ops.reshaping import Expand, Reshape, Shape
 from ingest.ops.rules import normal_axis, replaced, require, same_dim
 from ingest.ops.sequences import SequenceInsert
 from ingest.ops.slicing import Concat, Pad, Slice
@@ -189,6 +190,16 @@ class Scan(Op):
         node.attributes["body"] = _scan_body(body, inputs, _axes(given.scan_input_axes, scanned))
         return None
 
+    def lower(self, node: Draft) -> None:
+        """Only a source of opset 8 is exported at it, so this is the outer Scan of `_scan_batches`."""
+        if node.opset < 9:
+            inner = next(step for step in self.body.walk() if isinstance(step.op, Scan))
+            node.attributes = {attribute.name: attribute.value for attribute in inner.op.attributes()}
+            if directions := node.attributes.pop("scan_input_directions", None):
+                node.attributes["directions"] = directions
+            count = len(inner.inputs)
+            node.inputs = [node.input(count), *node.inputs[:count]]
+
 
 def _axes(given: tuple[int, ...] | None, count: int) -> tuple[int, ...]:
     require(not given or len(given) == count, f"it needs {count} scan axes")
@@ -221,7 +232,7 @@ def _scan_batches(node: Draft, body: Body, scanned: int) -> Sequence[Value]:
 
     def scan_entry(emit: Emitter, *entry: Value) -> list[Value]:
         if lengths.is_omitted:
-            return emit.add_many(inner, entry, len(step.outputs))
+            return _scan_unless_empty(emit, inner, entry, step.outputs[states:])
         *entry_inputs, length = entry
         zero, end = emit.constant([0]), emit.add(Reshape(), length, emit.constant([1]))
         cut = [emit.add(Slice(), value, zero, end) for value in entry_inputs[states:]]
@@ -236,6 +247,34 @@ def _scan_batches(node: Draft, body: Body, scanned: int) -> Sequence[Value]:
     inputs += [] if lengths.is_omitted else [lengths]
     outer = node.emit.subgraph([_slice_type(value, 0) for value in inputs], scan_entry)
     return node.emit.add_many(Scan(body=outer, num_scan_inputs=len(inputs)), inputs, len(step.outputs))
+
+
+def _scan_unless_empty(
+    emit: Emitter, scan: Op, inputs: Sequence[Value], stacked: Sequence[Value]
+) -> list[Value]:
+    """onnxruntime scans an empty sequence only at opset 8, where the body declares the results' shapes."""
+    shapes = [
+        (v.declared if isinstance(v.declared, TensorType) else TensorType(v.dtype)).static_shape
+        for v in stacked
+    ]
+    count, x = len(scan.subgraphs()[0].outputs), inputs[-1]
+    if None in shapes or (x.shape and dims.at_most(1, x.shape[0])):
+        return emit.add_many(scan, inputs, count)
+    length = emit.add(Shape(end=1), x)
+
+    def nothing(emit: Emitter) -> list[Value]:
+        targets = (
+            emit.add(Concat(axis=0), length, emit.constant(shape or (), DType.INT64)) for shape in shapes
+        )
+        pairs = zip(stacked, targets, strict=True)
+        return [
+            *inputs[: count - len(stacked)],
+            *(emit.add(Expand(), emit.constant(0, v.dtype), t) for v, t in pairs),
+        ]
+
+    some = emit.subgraph([], lambda emit: emit.add_many(scan, inputs, count))
+    choice = If(then_branch=some, else_branch=emit.subgraph([], nothing))
+    return emit.add_many(choice, [emit.add(Cast(to=DType.BOOL), length)], count)
 
 
 class SequenceMap(Op):

@@ -1,15 +1,16 @@
 """Operators that make a tensor from a few numbers."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ingest.ir import Dim, DType, Expr, TensorData, dims
+from ingest.ir import Dim, DType, Expr, TensorData, Value, dims
 from ingest.ir.dtypes import Array
 from ingest.ir.types import Element, Ratio
-from ingest.ops import entries
-from ingest.ops.base import Op, Param, Tensor
+from ingest.ops import emitting, entries
+from ingest.ops.base import Draft, Op, Param, Tensor
 from ingest.ops.movement import as_size, known_ints
 from ingest.ops.rules import common_dtype, normal_axis, require, require_kind, shaped
 
@@ -95,6 +96,10 @@ class Range(Op):
         if first is None or step is None or count is None or not start.dtype.is_integer:
             return None
         return [first + index * step for index in range(count)]
+
+    def write_out(self, node: Draft) -> Sequence[Value] | None:
+        is_half = node.inputs[0].dtype in (DType.FLOAT16, DType.BFLOAT16) and self.stash_type.bits > 16
+        return emitting.computed_as(self.stash_type, Range(), node) if is_half else None
 
 
 class EyeLike(Op):

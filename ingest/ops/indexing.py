@@ -7,9 +7,10 @@ import numpy as np
 
 from ingest.ir import Dim, DType, Expr, TensorType, Value, dims
 from ingest.ir.dtypes import Array
-from ingest.ops import catalog
+from ingest.ops import catalog, composites, emitting
 from ingest.ops.base import Draft, NotKnown, Op, Param, SameDtype, Tensor
 from ingest.ops.casting import Cast
+from ingest.ops.changes import NegativeAxes, NewValues
 from ingest.ops.generators import ConstantOfShape
 from ingest.ops.movement import Movement
 from ingest.ops.rules import (
@@ -54,6 +55,8 @@ def _along_axis(indices: Array, axis: int) -> tuple[Array, ...]:
 
 
 class Gather(Movement):
+    opset_changes = (NegativeAxes(11, "axis"),)
+
     axis: int = 0
 
     def infer(self, x: Tensor, indices: Tensor) -> Tensor:
@@ -80,6 +83,13 @@ class GatherElements(Movement):
         return x[index] if _in_range(index, x.shape) else None
 
 
+def _with_long_indices(op: Op, node: Draft) -> list[Value] | None:
+    x, indices, *rest = node.inputs
+    if indices.dtype is not DType.INT32:
+        return None
+    return [node.emit.add(op, x, emitting.cast(node, indices, DType.INT64), *rest)]
+
+
 class GatherND(Movement):
     batch_dims: int = 0
 
@@ -102,9 +112,13 @@ class GatherND(Movement):
             return None
         return np.asarray(x[index], x.dtype)
 
+    def write_out(self, node: Draft) -> Sequence[Value] | None:
+        return _with_long_indices(self, node)
+
 
 class _Scatter(Movement):
     data_inputs = (0, 2)
+    opset_changes = (NewValues(18, "reduction", ("max", "min")), NewValues(29, "reduction", ("mean",)))
 
     reduction: Literal["none", "add", "mul", "max", "min", "mean"] = "none"
 
@@ -144,6 +158,11 @@ class ScatterElements(_Scatter):
             return None
         return self._scattered(x, _along_axis(indices, self.axis), updates)
 
+    def lower(self, node: Draft) -> None:
+        super().lower(node)
+        if node.opset < 11:
+            node.op_type = "Scatter"
+
 
 class Scatter(SameDtype):
     """Deprecated: it becomes ScatterElements."""
@@ -169,6 +188,9 @@ class ScatterND(_Scatter):
         if not 0 < depth <= x.ndim or updates.shape != indices.shape[:-1] + x.shape[depth:]:
             return None
         return self._scattered(x, tuple(np.moveaxis(indices, -1, 0)), updates)
+
+    def write_out(self, node: Draft) -> Sequence[Value] | None:
+        return _with_long_indices(self, node)
 
 
 class TensorScatter(SameDtype):
@@ -197,6 +219,9 @@ class Trilu(Movement):
         offset = 0 if k is None else k.item()
         kept = columns - rows >= offset if self.upper else columns - rows <= offset
         return np.where(kept, x, np.zeros((), x.dtype))
+
+    def write_out(self, node: Draft) -> Sequence[Value]:
+        return [composites.triangle(node, self.upper)]
 
 
 class ReverseSequence(SameDtype):

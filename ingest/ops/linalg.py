@@ -7,14 +7,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ingest.ir import Dim, DType, Shape, Value, dims
+from ingest.ir import OMITTED, Dim, DType, Shape, Value, dims
 from ingest.ir.dtypes import Array
-from ingest.ops.base import Draft, InvalidNode, Op, SameDtype, Tensor
+from ingest.ops import composites, emitting
+from ingest.ops.base import Draft, Inexpressible, InvalidNode, Op, SameDtype, Tensor
 from ingest.ops.rules import broadcast_shapes, common_dtype, require, same_dim, shaped
 
 __all__ = ["Det", "Einsum", "Gemm", "GroupedMatMul", "MatMul", "MatMulInteger", "QLinearMatMul"]
 
 _MOST_PRODUCTS = 1 << 24  # a small result can still take long to compute
+_FIRST_SPARE_LABEL = 0x100
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
@@ -114,6 +116,13 @@ class Gemm(SameDtype):
             require(rank in (None, 2), f"A must have rank 2, not {rank}")
         return None
 
+    def lower(self, node: Draft) -> None:
+        a = node.inputs[0]
+        if node.opset < 29 and a.rank != 2 and (a.rank is not None or node.source_opset >= 29):
+            raise Inexpressible("A must have rank 2")
+        if node.opset < 11 and node.input(2) is OMITTED:
+            node.set_input(2, node.emit.constant([0], emitting.known_dtype(a)))
+
 
 class GroupedMatMul(SameDtype):
     transB: bool = False
@@ -151,9 +160,14 @@ def _labels(term: str) -> tuple[str, bool, str]:
 class Einsum(SameDtype):
     equation: str
 
-    def infer(self, *operands: Tensor) -> Tensor:
+    def _terms(self) -> tuple[list[str], str]:
+        """Those of the inputs, and that of the output, which may be implied."""
         left, arrow, right = self.equation.replace(" ", "").partition("->")
-        terms = left.split(",")
+        single = sorted(label for label, count in Counter(left).items() if count == 1 and label.isalpha())
+        return left.split(","), right if arrow else "..." + "".join(single)
+
+    def infer(self, *operands: Tensor) -> Tensor:
+        terms, right = self._terms()
         require(
             len(terms) == len(operands), f"the equation has {len(terms)} terms for {len(operands)} inputs"
         )
@@ -169,9 +183,6 @@ class Einsum(SameDtype):
             batch = broadcast_shapes(batch, shape[len(head) : end])
             for label, size in zip(head + tail, shape[: len(head)] + shape[end:], strict=True):
                 (sizes[label],) = broadcast_shapes((sizes.get(label, 1),), (size,))
-        if not arrow:
-            counts = Counter(left)
-            right = "..." + "".join(label for label in sorted(sizes) if counts[label] == 1)
         head, ellipsis, tail = _labels(right)
         require(set(head + tail) <= sizes.keys(), "the output has a label that no input has")
         middle = batch if ellipsis else ()
@@ -186,3 +197,15 @@ class Einsum(SameDtype):
             return np.asarray(np.einsum(self.equation.replace(" ", ""), *map(_widened, operands)))
         except ValueError:  # NumPy sums over no ellipsis, and broadcasts no label within one term
             return None
+
+    def write_out(self, node: Draft) -> Sequence[Value]:
+        terms, right = self._terms()
+        longest = ""
+        for index, (term, x) in enumerate(zip(terms, node.inputs, strict=True)):
+            if "..." in term:
+                count = emitting.known_rank(x) - len(term) + 3
+                batch = "".join(chr(_FIRST_SPARE_LABEL + axis) for axis in reversed(range(count)))
+                terms[index], longest = term.replace("...", batch), max(longest, batch, key=len)
+        if any(len(set(term)) < len(term) for term in terms):
+            raise Inexpressible("it cannot take a diagonal")
+        return [composites.contraction(node, terms, right.replace("...", longest))]

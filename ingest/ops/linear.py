@@ -28,10 +28,17 @@ class Linear(Op):
         return Tensor(common_dtype(x, weight, bias), product_shape(x.dims, matrix))
 
     def lower(self, node: Draft) -> Sequence[Value]:
-        emit, (x, weight, *bias) = node.emit, node.inputs
+        x, weight, *bias = node.inputs
         is_turned = self.layout == "out_in"
         fits_gemm = x.rank == 2 or (x.rank is not None and node.opset >= _GEMM_OF_ANY_RANK)
-        if fits_gemm and weight.dtype.is_float and (bias or is_turned):  # onnxruntime has no integer Gemm
-            return [emit.add(Gemm(transB=is_turned), *node.inputs)]
-        product = emit.add(MatMul(), x, emit.add(Transpose(perm=(1, 0)), weight) if is_turned else weight)
+        wants_gemm = (bias or is_turned) and not {"MatMul", "Transpose"} & {*node.absorbed}
+        if fits_gemm and wants_gemm and weight.dtype.is_float:  # onnxruntime has no integer Gemm
+            return [node.emit.add(Gemm(transB=is_turned), *node.inputs)]
+        return self.write_out(node)
+
+    def write_out(self, node: Draft) -> Sequence[Value]:
+        emit, (x, weight, *bias) = node.emit, node.inputs
+        if self.layout == "out_in":
+            weight = emit.add(Transpose(perm=(1, 0)), weight)
+        product = emit.add(MatMul(), x, weight)
         return [emit.add(Add(), product, *bias) if bias else product]

@@ -6,14 +6,17 @@ import numpy as np
 
 from ingest.ir import OMITTED, DType, Value
 from ingest.ir.dtypes import Array
+from ingest.ops import composites, emitting
 from ingest.ops.arithmetic import Add, Div, Mul, Sub
-from ingest.ops.base import Draft, Emitter, InvalidNode, Op, Param, SameDtype, Tensor
+from ingest.ops.base import Draft, Emitter, Inexpressible, InvalidNode, Op, Param, SameDtype, Tensor
 from ingest.ops.casting import CastLike
 from ingest.ops.catalog import configure
+from ingest.ops.changes import BecameInput, NewDefault
 from ingest.ops.elementwise import Not, Reciprocal, Sqrt
-from ingest.ops.legacy import scalar_like
+from ingest.ops.emitting import scalar_like
+from ingest.ops.logic import Less
 from ingest.ops.reduction import ReduceMean
-from ingest.ops.reshaping import Expand, Flatten, Reshape, Shape
+from ingest.ops.reshaping import Expand, Flatten, Reshape, Shape, Transpose
 from ingest.ops.rules import normal_axis, require, same_dim, shaped
 
 __all__ = [
@@ -56,20 +59,38 @@ class _AlongAxis(SameDtype):
         return x
 
 
+def _is_last_in_effect(x: Value, axis: int) -> bool:
+    """Whether only dims of 1 follow the axis."""
+    if x.shape is None:
+        return axis == -1
+    return all(size == 1 for size in x.shape[normal_axis(axis, len(x.shape)) + 1 :])
+
+
 class _SoftmaxFamily(_AlongAxis):
+    """Before opset 13, all the dims from the axis on count as one."""
+
+    opset_changes = (NewDefault(13, "axis", 1, -1),)
+
     @classmethod
     def upgrade(cls, node: Draft) -> Sequence[Value] | None:
-        """Before opset 13, all the dims from the axis on count as one."""
         if node.opset >= 13:
             return None
-        x, axis = node.input(0), node.attributes.setdefault("axis", 1)
+        super().upgrade(node)
+        x, axis = node.input(0), node.attributes["axis"]
         require(isinstance(axis, int), "axis must be an integer")
-        if axis == -1:
-            return None
-        if x.shape is not None and all(size == 1 for size in x.shape[normal_axis(axis, len(x.shape)) + 1 :]):
+        if axis == -1 or _is_last_in_effect(x, axis):
             return None
         rows = node.emit.add(cls(), node.emit.add(Flatten(axis=axis), x))
         return [_shaped_like(node.emit, rows, x)]
+
+    def lower(self, node: Draft) -> Sequence[Value] | None:
+        emit, (x,) = node.emit, node.inputs
+        if node.opset >= 13 or _is_last_in_effect(x, self.axis):
+            return super().lower(node)
+        order = list(range(emitting.known_rank(x)))
+        order[self.axis], order[-1] = order[-1], order[self.axis]
+        swap = Transpose(perm=tuple(order))
+        return [emit.add(swap, emit.add(type(self)(), emit.add(swap, x)))]
 
     def shifted(self, x: Array) -> Array:
         shifted: Array = x.astype(np.float64) - x.max(self.axis, keepdims=True, initial=-np.inf)
@@ -115,6 +136,7 @@ class BatchNormalization(Op):
     @classmethod
     def upgrade(cls, node: Draft) -> Sequence[Value] | None:
         """Before opset 14, a node trains if it has more than one output."""
+        node.repeatable = not any(node.wanted[1:])
         if node.opset >= 14:
             return None
         node.attributes.pop("is_test", None)
@@ -134,14 +156,17 @@ class BatchNormalization(Op):
         return (outputs + [OMITTED] * len(node.wanted))[: len(node.wanted)]
 
     def lower(self, node: Draft) -> Sequence[Value] | None:
-        """A node that trains must name all three outputs, used or not."""
+        """A node that trains must name all its outputs, used or not."""
         if not self.training_mode:
             return None
         # onnxruntime updates the running statistics in place, so they share no constant with another input.
         for index in (3, 4):
             if (data := node.inputs[index].data) is not None:
                 node.inputs[index] = node.emit.constant(data)
-        return None if sum(node.wanted) == 3 else node.emit.add_many(self, node.inputs, 3)
+        node.wanted = [True] * (3 if node.opset >= 14 else 5)
+        if node.opset < 14:
+            del node.attributes["training_mode"]
+        return None
 
 
 def _saved_statistics(node: Draft, x: Value) -> list[Value]:
@@ -197,11 +222,28 @@ class OverTrailingAxes(Op):
     epsilon: float = 1e-5
     stash_type: DType = DType.FLOAT32
 
+    def write_out(self, node: Draft) -> Sequence[Value]:
+        return composites.normalized(node, self.axis, self.epsilon, self.stash_type, centred=False)
+
 
 class LayerNormalization(OverTrailingAxes):
     def infer(self, x: Tensor, scale: Tensor, b: Tensor | None = None) -> tuple[Tensor, ...]:
         reduced = statistics(x, self.axis, self.stash_type)
         return x, reduced, reduced
+
+    @classmethod
+    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
+        """Before opset 17 it is onnxruntime's, whose output has the dtype of the scale."""
+        given = [node.input(0).dtype, dtype := node.input(1).dtype]
+        if node.opset >= 17 or given[0] is dtype or not all(given):
+            return None
+        wide = DType.FLOAT64 if DType.FLOAT64 in given else DType.FLOAT32
+        inputs = [emitting.cast(node, value, wide) for value in node.inputs]
+        y, *rest = node.emit.add_many(configure(cls, node.attributes), inputs, len(node.wanted))
+        return [emitting.cast(node, y, dtype), *rest]
+
+    def write_out(self, node: Draft) -> Sequence[Value]:
+        return composites.normalized(node, self.axis, self.epsilon, self.stash_type, centred=True)
 
 
 class RMSNormalization(OverTrailingAxes):
@@ -218,6 +260,21 @@ class MeanVarianceNormalization(SameDtype):
     def infer(self, x: Tensor) -> Tensor:
         return x
 
+    @classmethod
+    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
+        """Before opset 9 it had two flags, which onnxruntime reads so."""
+        if node.opset >= 9:
+            return None
+        if node.attributes.pop("across_channels", 0):
+            node.attributes["axes"] = (0, 1, 2, 3)
+        if node.attributes.pop("normalize_variance", 1):
+            return None
+        mean = emitting.emit(node, "ReduceMean", node.input(0), node.attributes.get("axes", (0, 2, 3)))
+        return [node.emit.add(Sub(), node.input(0), mean)]
+
+    def lower(self, node: Draft) -> None:
+        node.attributes["axes"] = self.axes  # onnx's checker does not find the default
+
 
 class LRN(SameDtype):
     size: int
@@ -232,6 +289,7 @@ class LRN(SameDtype):
 
 class Dropout(Op):
     pure = False  # whether it trains is an input
+    opset_changes = (BecameInput(12, "ratio", 1, "number", DType.FLOAT32),)
 
     seed: int | None = None
 
@@ -245,7 +303,7 @@ class Dropout(Op):
         if node.opset >= 12:
             return None
         emit, trains = node.emit, node.opset < 7 and not node.attributes.pop("is_test", 0)
-        node.move_to_input("ratio", 1, DType.FLOAT32)
+        super().upgrade(node)
         if trains:
             node.set_input(2, emit.constant(True, DType.BOOL))
         if not any(node.wanted[1:]):
@@ -254,3 +312,15 @@ class Dropout(Op):
         if not trains:
             mask = emit.add(Not(), mask)  # these versions leave the mask unfilled: zeros, in onnxruntime
         return [output, emit.add(CastLike(), mask, output) if node.opset < 10 else mask]
+
+    def lower(self, node: Draft) -> Sequence[Value] | None:
+        if node.opset >= 12:
+            return None
+        emit, x, ratio, trains = node.emit, node.inputs[0], node.input(1), node.input(2)
+        if trains is not OMITTED and any(emitting.known_numbers(trains, "training_mode")):
+            raise Inexpressible("it cannot train")
+        if any(node.wanted[1:]):
+            return [emit.add(self, x), emit.add(Not(), emit.add(Less(), x, x))]
+        node.attributes = {}
+        node.inputs = [x, ratio] if ratio.is_constant and ratio.dtype is DType.FLOAT32 else [x]
+        return super().lower(node)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ingest.ir import DType, Value
+from ingest.ops import emitting
 from ingest.ops.arithmetic import Pow
 from ingest.ops.base import Draft, Op, Param, SameDtype, Tensor
 from ingest.ops.catalog import configure
@@ -42,6 +43,10 @@ class MaxPool(Pool):
 
     def refine(self, x: Tensor) -> Op:
         return self.as_kind((MaxPool1d, MaxPool2d, MaxPool3d), len(self.kernel_shape))
+
+    def write_out(self, node: Draft) -> Sequence[Value] | None:
+        takes_bytes = node.inputs[0].dtype in (DType.INT8, DType.UINT8) and len(node.wanted) == 1
+        return emitting.computed_as(DType.FLOAT32, self, node) if takes_bytes else None
 
 
 class MaxPool1d(MaxPool):

@@ -1,7 +1,12 @@
 """Quantisation and bit packing. None of these is folded, so that weights stay as small as they came."""
 
-from ingest.ir import DType, dims
-from ingest.ops.base import InvalidNode, Op, Param, Tensor
+from collections.abc import Sequence
+
+import numpy as np
+
+from ingest.ir import OMITTED, DType, Value, dims
+from ingest.ops import composites, emitting
+from ingest.ops.base import Draft, Inexpressible, InvalidNode, Op, Param, Tensor
 from ingest.ops.operands import given_size
 from ingest.ops.rules import normal_axis, replaced, require
 
@@ -20,6 +25,18 @@ class _Linear(Op):
     block_size: int = 0
     output_dtype: DType = DType.UNDEFINED
 
+    def lower(self, node: Draft) -> None:
+        scale = node.inputs[1]
+        if scale.shape in ((), (1,)) and not self.block_size:
+            node.attributes.pop("axis", None)
+        elif node.opset < 13 <= node.source_opset:
+            raise Inexpressible("it takes a single scale")
+
+    def _is_per_axis(self, node: Draft, real: DType, code: DType) -> bool:
+        """Whether this is the form of opset 13."""
+        has_bytes = real is node.inputs[1].dtype is DType.FLOAT32 and code in (DType.INT8, DType.UINT8)
+        return has_bytes and not self.block_size and node.inputs[1].rank in (0, 1)
+
 
 class QuantizeLinear(_Linear):
     saturate: bool = True
@@ -28,10 +45,47 @@ class QuantizeLinear(_Linear):
     def infer(self, x: Tensor, y_scale: Tensor, y_zero_point: Tensor | None = None) -> Tensor:
         return x.with_dtype(self.output_dtype or (y_zero_point.dtype if y_zero_point else DType.UINT8))
 
+    def lower(self, node: Draft) -> None:
+        if self.output_dtype and node.opset < 21:
+            if node.input(2) is OMITTED:
+                zeros = emitting.emit(
+                    node, "Expand", node.emit.constant(0), emitting.emit(node, "Shape", node.inputs[1])
+                )
+                node.set_input(2, emitting.cast(node, zeros, self.output_dtype))
+            del node.attributes["output_dtype"]
+        if node.opset < 19:  # which brought the only dtypes that it matters to
+            node.attributes.pop("saturate", None)
+        super().lower(node)
+
+    def write_out(self, node: Draft) -> Sequence[Value] | None:
+        x, code = node.inputs[0], self.output_dtype or node.input(2).dtype or DType.UINT8
+        if not self._is_per_axis(node, x.dtype, code) or self.precision not in (DType.UNDEFINED, x.dtype):
+            return None
+        scale, *zero = composites.per_axis(node, self.axis)
+        steps = emitting.emit(node, "Round", emitting.emit(node, "Div", x, scale))
+        limits = np.iinfo(code.numpy)
+        low, high = (emitting.scalar_like(node, limit, x) for limit in (limits.min, limits.max))
+        shifted = emitting.emit(node, "Add", steps, *zero) if zero else steps
+        return [emitting.cast(node, emitting.emit(node, "Clip", shifted, low, high), code)]
+
 
 class DequantizeLinear(_Linear):
     def infer(self, x: Tensor, x_scale: Tensor, x_zero_point: Tensor | None = None) -> Tensor:
         return x.with_dtype(self.output_dtype or x_scale.dtype)
+
+    def lower(self, node: Draft) -> None:
+        if self.output_dtype is node.inputs[1].dtype:
+            node.attributes.pop("output_dtype", None)
+        super().lower(node)
+
+    def write_out(self, node: Draft) -> Sequence[Value] | None:
+        x = node.inputs[0]
+        code = DType.INT8 if x.dtype is DType.INT32 else x.dtype  # a bias, whose zero point is 0
+        if not self._is_per_axis(node, self.output_dtype or DType.FLOAT32, code):
+            return None
+        scale, *zero = composites.per_axis(node, self.axis)
+        real = emitting.cast(node, x, DType.FLOAT32)
+        return [emitting.emit(node, "Mul", emitting.emit(node, "Sub", real, *zero) if zero else real, scale)]
 
 
 class DynamicQuantizeLinear(Op):

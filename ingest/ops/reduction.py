@@ -6,9 +6,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ingest.ir import Dim, DType, dims
+from ingest.ir import Dim, DType, Value, dims
 from ingest.ir.dtypes import Array
+from ingest.ops import composites, emitting
 from ingest.ops.base import Draft, Op, Param, SameDtype, Tensor
+from ingest.ops.changes import BecameInput, NegativeAxes
 from ingest.ops.elementwise import Unary
 from ingest.ops.movement import as_size, known_ints
 from ingest.ops.rules import normal_axes, normal_axis, replaced, require, require_kind, unknown_shape
@@ -34,7 +36,7 @@ __all__ = [
 
 
 class _Reduce(SameDtype):
-    axes_input_since: ClassVar[int] = 18
+    opset_changes = (NegativeAxes(11, "axes"), BecameInput(18, "axes", 1))
 
     keepdims: bool = True
     noop_with_empty_axes: bool = False
@@ -73,10 +75,17 @@ class _Reduce(SameDtype):
     def reduce(self, rows: Array) -> Any:
         return None
 
-    @classmethod
-    def upgrade(cls, node: Draft) -> None:
-        if node.opset < cls.axes_input_since:
-            node.move_to_input("axes", 1)
+    def lower(self, node: Draft) -> Sequence[Value] | None:
+        super().lower(node)
+        if node.opset >= self.opset_changes[-1].since or not node.attributes.pop(
+            "noop_with_empty_axes", False
+        ):
+            return None
+        if "axes" in node.attributes:
+            return None
+        # Each element is reduced alone, which still squares it or takes its logarithm.
+        alone = emitting.emit(node, "Unsqueeze", node.inputs[0], [0])
+        return [emitting.emit(node, self.op_type, alone, [0], keepdims=False)]
 
 
 class _SymbolicReduce(_Reduce):
@@ -92,7 +101,7 @@ class _SymbolicReduce(_Reduce):
 
 
 class ReduceSum(_SymbolicReduce):
-    axes_input_since = 13
+    opset_changes = (NegativeAxes(11, "axes"), BecameInput(13, "axes", 1))
 
     def combine(self, row: list[Dim]) -> Dim:
         return dims.total(row)
@@ -114,7 +123,17 @@ def _is_ordered(x: Array) -> bool:
     return x.size > 0 and not np.isnan(x).any()
 
 
-class ReduceMax(_SymbolicReduce):
+class _ReduceExtreme(_SymbolicReduce):
+    def write_out(self, node: Draft) -> Sequence[Value] | None:
+        x, *axes = node.inputs
+        if x.dtype is not DType.BOOL:
+            return None
+        # Not a cast back: with nothing to reduce, the result is an extreme of int32.
+        extreme = node.emit.add(self, emitting.cast(node, x, DType.INT32), *axes)
+        return [emitting.emit(node, "Greater", extreme, node.emit.constant(0, DType.INT32))]
+
+
+class ReduceMax(_ReduceExtreme):
     def combine(self, row: list[Dim]) -> Dim:
         return dims.maximum(*row)
 
@@ -122,7 +141,7 @@ class ReduceMax(_SymbolicReduce):
         return rows.max(-1) if _is_ordered(rows) else None
 
 
-class ReduceMin(_SymbolicReduce):
+class ReduceMin(_ReduceExtreme):
     def combine(self, row: list[Dim]) -> Dim:
         return dims.minimum(*row)
 
@@ -174,6 +193,11 @@ class _ArgExtreme(Op):
             return find(x, self.axis, keepdims=self.keepdims)
         return x.shape[self.axis] - 1 - find(np.flip(x, self.axis), self.axis, keepdims=self.keepdims)
 
+    def write_out(self, node: Draft) -> Sequence[Value] | None:
+        if not self.select_last_index:
+            return None
+        return [composites.last_extreme(node, self.op_type, self.axis, self.keepdims)]
+
 
 class ArgMax(_ArgExtreme):
     def fold(self, x: Array) -> Any:
@@ -186,6 +210,8 @@ class ArgMin(_ArgExtreme):
 
 
 class TopK(Op):
+    opset_changes = (BecameInput(10, "k", 1, "vector of one"),)
+
     axis: int = -1
     largest: bool = True
     sorted: bool = True
@@ -209,11 +235,6 @@ class TopK(Op):
         keys = x if not self.largest else -x if x.dtype.kind == "f" else ~x
         order = np.argsort(keys, self.axis, kind="stable").take(np.arange(k.item()), self.axis)
         return np.take_along_axis(x, order, self.axis), order
-
-    @classmethod
-    def upgrade(cls, node: Draft) -> None:
-        if node.opset < 10 and "k" in node.attributes:
-            node.set_input(1, node.emit.constant([node.attributes.pop("k")], DType.INT64))
 
 
 class _Cumulative(SameDtype):

@@ -1,14 +1,16 @@
 """Operators that read a shape, or give the same elements another."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from ingest.ir import Dim, DType, Expr, Value, dims
 from ingest.ir.dtypes import Array
-from ingest.ops import legacy
+from ingest.ops import composites, emitting
 from ingest.ops.base import Draft, NotKnown, Op, Param, SameDtype, Tensor
+from ingest.ops.changes import BecameInput, NegativeAxes
 from ingest.ops.movement import Movement, as_size
 from ingest.ops.rules import broadcast_shapes, normal_axes, require, require_kind, shaped, unknown_shape
 
@@ -24,6 +26,12 @@ class Shape(Op):
 
     def elements(self, x: Tensor) -> list[Dim]:
         return list(x.shape[self.start : self.end])
+
+    def write_out(self, node: Draft) -> Sequence[Value] | None:
+        if self == Shape():
+            return None
+        end = np.iinfo(np.int64).max if self.end is None else self.end
+        return [emitting.emit(node, "Slice", node.emit.add(Shape(), *node.inputs), [self.start], [end], [0])]
 
 
 class Size(Op):
@@ -53,6 +61,8 @@ def _remaining(source: Sequence[Dim], others: Sequence[Dim]) -> Dim:
 
 
 class Reshape(_View):
+    opset_changes = (BecameInput(5, "shape", 1),)
+
     allowzero: bool = False
 
     def infer(self, x: Tensor, shape: Param) -> Tensor:
@@ -97,13 +107,26 @@ class Reshape(_View):
         fits = x.size % count == 0 if -1 in target and count else x.size == count
         require(fits, f"the shape {list(x.shape)} cannot become {target}")
 
-    @classmethod
-    def upgrade(cls, node: Draft) -> None:
-        if node.opset < 5:
-            node.move_to_input("shape", 1)
+    def lower(self, node: Draft) -> Sequence[Value] | None:
+        if node.opset >= 14 or not node.attributes.pop("allowzero", False):
+            return None
+        x, target = node.inputs
+        pairs = zip_longest(target.elements or [None], (x.shape or ())[: len(target.elements or ())])
+        if target.shape == (0,) or all(_copies_no_other_size(*pair) for pair in pairs):
+            return None
+        return [composites.reshaped_with_zeros(node)]
+
+
+def _copies_no_other_size(entry: object, size: Dim | None) -> bool:
+    """Whether an entry of a target means the same if a 0 there copies `size`."""
+    if not isinstance(entry, int | Expr):
+        return False
+    return dims.differ(entry, 0) or (size is not None and dims.is_zero_with(size, entry))
 
 
 class Flatten(_View):
+    opset_changes = (NegativeAxes(11, "axis"),)
+
     axis: int = 1
 
     def infer(self, x: Tensor) -> Tensor:
@@ -114,14 +137,9 @@ class Flatten(_View):
         return x.with_shape((dims.unknown() if self.axis else 1, dims.unknown()))
 
 
-class _AxesView(_View):
-    @classmethod
-    def upgrade(cls, node: Draft) -> None:
-        if node.opset < 13:
-            node.move_to_input("axes", 1)
+class Squeeze(_View):
+    opset_changes = (NegativeAxes(11, "axes"), BecameInput(13, "axes", 1))
 
-
-class Squeeze(_AxesView):
     def infer(self, x: Tensor, axes: Param | None = None) -> Tensor:
         require_kind("i", axes)
         possible = [axis for axis, size in enumerate(x.shape) if not dims.differ(size, 1)]
@@ -141,7 +159,9 @@ class Squeeze(_AxesView):
         return x.with_shape(size for axis, size in enumerate(x.shape) if axis not in dropped)
 
 
-class Unsqueeze(_AxesView):
+class Unsqueeze(_View):
+    opset_changes = (NegativeAxes(11, "axes", adds_axes=True), BecameInput(13, "axes", 1))
+
     def infer(self, x: Tensor, axes: Param) -> Tensor:
         require_kind("i", axes)
         rank = x.rank + len(axes.entries())
@@ -198,9 +218,9 @@ class Tile(Movement):
         if node.opset < 6 and len(node.inputs) == 3:
             x, vector = node.inputs[0], node.emit.constant([1], DType.INT64)
             count, axis = (
-                legacy.emit(node, "Reshape", legacy.emit(node, "Cast", value, to=DType.INT64), vector)
+                emitting.emit(node, "Reshape", emitting.emit(node, "Cast", value, to=DType.INT64), vector)
                 for value in node.inputs[1:]
             )
-            once = legacy.ones(node, legacy.rank_vector(node, x))
-            node.inputs = [x, legacy.emit(node, "ScatterElements", once, axis, count)]
+            once = emitting.ones(node, emitting.rank_vector(node, x))
+            node.inputs = [x, emitting.emit(node, "ScatterElements", once, axis, count)]
         return None

@@ -9,15 +9,18 @@ import numpy as np
 from ingest.ir import OMITTED, Dim, DType, Shape, Value, dims
 from ingest.ir.graph import MOST_ELEMENTS
 from ingest.ir.types import Element
+from ingest.ops import emitting
 from ingest.ops.arithmetic import Max, Min
 from ingest.ops.base import Draft, NotKnown, Op, Param, SameDtype, Tensor
 from ingest.ops.catalog import configure
+from ingest.ops.changes import BecameInput, NewValues
 from ingest.ops.operands import given_shape
 from ingest.ops.rules import normal_axes, require, unknown_shape
 
 __all__ = ["Resize", "Upsample"]
 
 _FINEST_FRACTION = 8
+_SCALES = BecameInput(9, "scales", 1, dtype=DType.FLOAT32)
 
 
 def _scaled(size: Dim, scale: Element) -> Dim:
@@ -39,6 +42,8 @@ def _scaled(size: Dim, scale: Element) -> Dim:
 
 
 class Resize(SameDtype):
+    opset_changes = (NewValues(19, "coordinate_transformation_mode", ("half_pixel_symmetric",)),)
+
     mode: Literal["nearest", "linear", "cubic"] = "nearest"
     coordinate_transformation_mode: Literal[
         "half_pixel",
@@ -98,6 +103,44 @@ class Resize(SameDtype):
         node.inputs[1:] = [OMITTED if value.shape == (0,) else value for value in node.inputs[1:]]
         return None
 
+    def lower(self, node: Draft) -> None:
+        super().lower(node)
+        if node.opset < 18 and node.input(3) is OMITTED:
+            node.attributes.pop("keep_aspect_ratio_policy", None)
+        if node.opset < 18 and node.attributes.pop("axes", None):
+            self._name_all_axes(node)
+        if node.opset < 11:
+            self._as_first_resize(node)
+        elif node.opset < 13:  # an empty tensor stands for an omitted one
+            for index in (1, 2):
+                if node.input(index) is OMITTED:
+                    node.set_input(index, node.emit.constant([], DType.FLOAT32))
+
+    def _name_all_axes(self, node: Draft) -> None:
+        x, axes = node.inputs[0], self.axes or ()
+        rank = emitting.known_rank(x)
+        places = [axis % rank for axis in axes]
+        for index, given in enumerate(node.inputs[1:], 1):
+            if given is OMITTED:
+                continue
+            if index == 3:
+                plain = emitting.emit(node, "Shape", x)
+            else:
+                plain = node.emit.constant(
+                    [0] * rank * (index == 1) + [1] * rank, emitting.known_dtype(given)
+                )
+            ends = [place + rank for place in places] if index == 1 else []
+            node.inputs[index] = emitting.emit(node, "ScatterElements", plain, places + ends, given)
+
+    def _as_first_resize(self, node: Draft) -> None:
+        """Only a source of so old an opset is exported at it, so this node came from `_first_resize`."""
+        node.attributes = {"mode": self.mode}
+        node.inputs = [node.inputs[0], node.input(2)]
+        if node.opset < 10:
+            node.op_type = "Upsample"
+        if node.opset < 9:
+            _SCALES.lower(node)
+
 
 def _first_resize(node: Draft, may_shrink: bool) -> Value:
     """Before opset 11, the nearest pixel lies below on an axis that grows, and above on one that shrinks."""
@@ -132,5 +175,5 @@ class Upsample(Op):
             attributes["scales"] = (1, 1, attributes.pop("height_scale"), attributes.pop("width_scale"))
         if attributes.get("mode") == "bilinear":
             attributes["mode"] = "linear"
-        node.move_to_input("scales", 1, DType.FLOAT32)
+        _SCALES.upgrade(node)
         return [_first_resize(node, may_shrink=False)]

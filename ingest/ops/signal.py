@@ -1,9 +1,8 @@
 """Fourier transforms and their windows."""
 
-from collections.abc import Sequence
-
-from ingest.ir import DType, Value
-from ingest.ops.base import Draft, Op, Param, SameDtype, Tensor
+from ingest.ir import DType
+from ingest.ops.base import Op, Param, SameDtype, Tensor
+from ingest.ops.changes import BecameInput, NewDefault
 from ingest.ops.operands import given_size
 from ingest.ops.rules import normal_axis, replaced, require, require_rank, same_dim, shaped, unknown_shape
 from ingest.ops.windows import checked_size
@@ -29,21 +28,10 @@ class HannWindow(_Taper): ...
 
 
 class HammingWindow(_Taper):
+    opset_changes = (NewDefault(29, "alpha", _OLD_ALPHA, 0.54), NewDefault(29, "beta", _OLD_BETA, 0.46))
+
     alpha: float = 0.54
     beta: float = 0.46
-
-    @classmethod
-    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
-        if node.opset < 29:
-            node.attributes.update(alpha=_OLD_ALPHA, beta=_OLD_BETA)
-        return None
-
-    def lower(self, node: Draft) -> Sequence[Value] | None:
-        if node.opset < 29 and (self.alpha, self.beta) == (_OLD_ALPHA, _OLD_BETA):
-            del node.attributes["alpha"], node.attributes["beta"]
-        elif node.opset < 29:  # left out, they would mean the old window; spelled out, they raise the opset
-            node.attributes.update(alpha=self.alpha, beta=self.beta)
-        return None
 
 
 class MelWeightMatrix(Op):
@@ -62,6 +50,8 @@ class MelWeightMatrix(Op):
 
 
 class DFT(SameDtype):
+    opset_changes = (NewDefault(20, "axis", 1, -2), BecameInput(20, "axis", 2, "number"))
+
     inverse: bool = False
     onesided: bool = False
 
@@ -83,13 +73,6 @@ class DFT(SameDtype):
         if self.onesided and not self.inverse:
             length = length // 2 + 1
         return x.with_shape((*replaced(signal, along, length), parts))
-
-    @classmethod
-    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
-        if node.opset < 20:
-            node.attributes.setdefault("axis", 1)
-            node.move_to_input("axis", 2)
-        return None
 
 
 class STFT(SameDtype):

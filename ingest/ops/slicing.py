@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ingest.ir import Dim, DType, dims
+from ingest.ir import OMITTED, Dim, DType, Value, dims
 from ingest.ir.dtypes import Array
-from ingest.ops import legacy
+from ingest.ops import composites, emitting
 from ingest.ops.base import Draft, Op, Param, SameDtype, Tensor
+from ingest.ops.changes import BecameInput, NegativeAxes, NewDefault, NewValues
 from ingest.ops.movement import Movement, as_size
 from ingest.ops.rules import (
     common_dtype,
@@ -29,6 +30,8 @@ _INT64_MAX = (1 << 63) - 1
 
 
 class Concat(Op):
+    opset_changes = (NewDefault(4, "axis", 1, None), NegativeAxes(11, "axis"))
+
     axis: int
 
     def infer(self, *inputs: Tensor) -> Tensor:
@@ -54,13 +57,10 @@ class Concat(Op):
     def elements(self, *inputs: Tensor) -> Array | None:
         return self.fold(*(tensor.symbolic() for tensor in inputs))
 
-    @classmethod
-    def upgrade(cls, node: Draft) -> None:
-        if node.opset < 4:
-            node.attributes.setdefault("axis", 1)
-
 
 class Split(Movement):
+    opset_changes = (NegativeAxes(11, "axis"), BecameInput(13, "split", 1))
+
     axis: int = 0
     num_outputs: int | None = None
 
@@ -99,12 +99,27 @@ class Split(Movement):
         stated = node.attributes.get("num_outputs", count)
         require(stated == count, f"`num_outputs` is {stated}, but the node has {count} outputs")
         if node.opset < 2 and not node.input(1).is_omitted:
-            node.set_input(1, legacy.emit(node, "Cast", node.input(1), to=DType.INT64))
-        if node.opset < 13:
-            node.move_to_input("split", 1)
+            node.set_input(1, emitting.emit(node, "Cast", node.input(1), to=DType.INT64))
+        super().upgrade(node)
         if node.input(1).is_omitted or node.input(1).shape == (0,):
             del node.inputs[1:]
             node.attributes["num_outputs"] = count
+
+    def lower(self, node: Draft) -> None:
+        """Before opset 18, parts without sizes must be equal."""
+        if node.opset < 18 and (count := node.attributes.pop("num_outputs", None)):
+            x = node.inputs[0]
+            length = dims.unknown() if x.shape is None else x.shape[normal_axis(self.axis, len(x.shape))]
+            can_run = not dims.at_most(length + 1, dims.ceil_divide(length, count) * (count - 1))
+            if node.source_opset >= 18 and length % count != 0 and can_run:
+                node.set_input(1, composites.split_sizes(node, self.axis, count))
+        super().lower(node)
+
+    def write_out(self, node: Draft) -> Sequence[Value]:
+        sizes = node.input(1)
+        if sizes is OMITTED:
+            sizes = composites.split_sizes(node, self.axis, len(node.wanted))
+        return composites.slices(node, self.axis, sizes)
 
 
 def _position(index: Dim, length: Dim) -> Dim:
@@ -128,6 +143,11 @@ def _span(length: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
 
 
 class Slice(Movement):
+    opset_changes = (
+        NegativeAxes(10, "axes"),
+        *(BecameInput(10, name, index) for index, name in enumerate(("starts", "ends", "axes"), 1)),
+    )
+
     def infer(
         self, x: Tensor, starts: Param, ends: Param, axes: Param | None = None, steps: Param | None = None
     ) -> Tensor:
@@ -166,11 +186,10 @@ class Slice(Movement):
             index[axis] = slice(first, stop if stop >= 0 else None, step) if count else slice(0)
         return np.asarray(x[tuple(index)], x.dtype)
 
-    @classmethod
-    def upgrade(cls, node: Draft) -> None:
-        if node.opset < 10:
-            for index, name in enumerate(("starts", "ends", "axes"), 1):
-                node.move_to_input(name, index)
+    def lower(self, node: Draft) -> None:
+        if node.opset < 10 and set(node.input(4).elements or ()) == {1}:
+            del node.inputs[4]
+        super().lower(node)
 
 
 def _distinct(axes: Sequence[int], rank: int) -> list[int]:
@@ -181,6 +200,11 @@ def _distinct(axes: Sequence[int], rank: int) -> list[int]:
 
 class Pad(Movement):
     data_inputs = (0, 2)
+    opset_changes = (
+        BecameInput(11, "pads", 1),
+        BecameInput(11, "value", 2, "number", None),
+        NewValues(19, "mode", ("wrap",)),
+    )
 
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant"
 
@@ -225,11 +249,25 @@ class Pad(Movement):
 
     @classmethod
     def upgrade(cls, node: Draft) -> None:
-        if node.opset < 11:
-            node.move_to_input("paddings" if node.opset < 2 else "pads", 1)
-            value = node.attributes.pop("value", 0.0)
-            if str(value) != "0.0" and node.attributes.get("mode", "constant") == "constant":
-                node.set_input(2, legacy.scalar_like(node, value, node.input(0)))
+        attributes = node.attributes
+        if node.opset < 2 and "paddings" in attributes:
+            attributes["pads"] = attributes.pop("paddings")
+        is_needless = (
+            str(attributes.get("value")) == "0.0" or attributes.get("mode", "constant") != "constant"
+        )
+        if node.opset < 11 and is_needless:
+            attributes.pop("value", None)
+        super().upgrade(node)
+
+    def lower(self, node: Draft) -> None:
+        if node.opset < 18 and node.input(3) is not OMITTED:
+            node.inputs[1:] = composites.pads_of_all_axes(node), node.inputs[2]
+        super().lower(node)
+
+    def write_out(self, node: Draft) -> Sequence[Value] | None:
+        if self.mode == "wrap":
+            return [composites.wrapped(node)]
+        return emitting.computed_as(DType.INT32, self, node) if node.inputs[0].dtype is DType.BOOL else None
 
 
 class CenterCropPad(SameDtype):

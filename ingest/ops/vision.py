@@ -1,10 +1,10 @@
 """Operators that sample, rearrange or decode images."""
 
-from collections.abc import Sequence
 from typing import Literal
 
-from ingest.ir import Dim, DType, Value, dims
-from ingest.ops.base import Draft, NotKnown, Op, Param, SameDtype, Tensor
+from ingest.ir import Dim, DType, dims
+from ingest.ops.base import Draft, Inexpressible, NotKnown, Op, Param, SameDtype, Tensor
+from ingest.ops.changes import NewDefault, NewNames
 from ingest.ops.operands import given_shape
 from ingest.ops.rules import require, require_rank, same_dim, shaped
 from ingest.ops.windows import Ints, window_axes
@@ -67,7 +67,12 @@ class Col2Im(SameDtype):
         return x.with_shape((batch, channels, *given_shape(image_shape, "image_shape", count)))
 
 
+_INTERPOLATIONS = NewNames(20, "mode", {"bilinear": "linear", "bicubic": "cubic"})
+
+
 class GridSample(SameDtype):
+    opset_changes = (_INTERPOLATIONS,)
+
     mode: Literal["linear", "nearest", "cubic"] = "linear"
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros"
     align_corners: bool = False
@@ -80,10 +85,13 @@ class GridSample(SameDtype):
         return x.with_shape((same_dim(batch, grids, "the batch sizes"), channels, *sizes))
 
     @classmethod
-    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
-        if node.attributes.get("mode") in ("bilinear", "bicubic"):
-            node.attributes["mode"] = node.attributes["mode"].removeprefix("bi")
-        return None
+    def upgrade(cls, node: Draft) -> None:
+        _INTERPOLATIONS.upgrade(node)  # exporters write the old names at any opset
+
+    def lower(self, node: Draft) -> None:
+        if node.opset < 20 <= node.source_opset and 4 not in (node.inputs[0].rank, node.inputs[1].rank):
+            raise Inexpressible("the input must have rank 4")
+        super().lower(node)
 
 
 class AffineGrid(SameDtype):
@@ -99,6 +107,8 @@ class AffineGrid(SameDtype):
 
 
 class RoiAlign(SameDtype):
+    opset_changes = (NewDefault(16, "coordinate_transformation_mode", "output_half_pixel", "half_pixel"),)
+
     mode: Literal["avg", "max"] = "avg"
     coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] = "half_pixel"
     output_height: int = 1
@@ -114,10 +124,10 @@ class RoiAlign(SameDtype):
         return x.with_shape((count, shaped(x, "the input", 4)[1], self.output_height, self.output_width))
 
     @classmethod
-    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
-        if node.opset < 16:
-            node.attributes.setdefault("coordinate_transformation_mode", "output_half_pixel")
-        return None
+    def upgrade(cls, node: Draft) -> None:
+        if isinstance(mode := node.attributes.get("mode"), str):
+            node.attributes["mode"] = mode.lower()  # as in onnxruntime
+        super().upgrade(node)
 
 
 class NonMaxSuppression(Op):

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import msgspec
 
 from ingest.ir import Dim, Shape, Value, dims
-from ingest.ops.base import Draft, NotKnown, Op, SameDtype, Tensor
+from ingest.ops.base import Draft, Inexpressible, NotKnown, Op, SameDtype, Tensor
 from ingest.ops.rules import require, same_dim, shaped
 
 Ints: TypeAlias = tuple[int, ...]
@@ -73,6 +73,13 @@ class Window(SameDtype):
             node.attributes.pop("pads", None)
         return None
 
+    def lower(self, node: Draft) -> Sequence[Value] | None:
+        """Leave out the defaults that `as_kind` spelled: onnxruntime hands them to fusions that lack them."""
+        for name, default in (("strides", 1), ("dilations", 1), ("pads", 0)):
+            if {*node.attributes.get(name, ())} == {default}:
+                del node.attributes[name]
+        return None
+
     @property
     def pads_to_same(self) -> bool:
         return self.auto_pad.startswith("SAME")
@@ -133,6 +140,25 @@ class Pool(Window):
         batch, channels, *sizes = shaped(x, "the input", len(self.kernel_shape) + 2)
         axes = window_axes(self.kernel_shape, self.strides, dilations, self.pads)
         return (batch, channels, *map(self._size, sizes, axes))
+
+    def lower(self, node: Draft) -> Sequence[Value] | None:
+        """Before opset 22, the specification counts a last window that starts in the padding."""
+        x, dilations = node.inputs[0], node.attributes.get("dilations")
+        if node.opset < 22 <= node.source_opset and self.ceil_mode and not self.pads_to_same and x.shape:
+            axes = [
+                *zip(
+                    x.shape[2:],
+                    window_axes(self.kernel_shape, self.strides, dilations, self.pads),
+                    strict=True,
+                )
+            ]
+            if any(
+                dims.differ(self._size(n, a), dims.ceil_divide(a.slack(n), a.stride) + 1) for n, a in axes
+            ):
+                if any(self._size(n, a) != a.positions(n) for n, a in axes):
+                    raise Inexpressible("`ceil_mode` would add a window")
+                del node.attributes["ceil_mode"]
+        return super().lower(node)
 
     def _size(self, size: Dim, axis: Axis) -> Dim:
         stride, slack = axis.stride, axis.slack(size)

@@ -160,7 +160,7 @@ class Builder:
     def copy(self, value: Value, name: str) -> Value:
         """An Identity of `value` that is never folded."""
         output = Value(name, value.type)
-        output.elements = value.elements
+        output.elements, output.declared = value.elements, value.declared
         self.nodes.append(Node(Identity(), [value], [output]))
         return output
 
@@ -219,11 +219,16 @@ class _NestedBuilder(Builder):
             self.captured[value] = self.own(stand_in(value, self.names.claim(value.name)))
         return self.captured[value]
 
+    def _outer_values(self, graph: Graph) -> list[Value]:
+        holder: Builder = self
+        while graph not in holder.bound and isinstance(holder, _NestedBuilder):
+            holder = holder._parent
+        return holder.bound.pop(graph)
+
     def constant(self, values: ArrayLike | TensorData, dtype: DType | None = None) -> Value:
         return self.own(super().constant(values, dtype))
 
     def place(self, op: Op, inputs: Sequence[Value], names: Sequence[str], name: str = "") -> list[Value]:
         for graph in op.subgraphs():
-            outer = self.bound[graph] if graph in self.bound else self._parent.bound.pop(graph)
-            self.bound[graph] = [self.local(value) for value in outer]
+            self.bound[graph] = [self.local(value) for value in self._outer_values(graph)]
         return [self.own(value) for value in super().place(op, [*map(self.local, inputs)], names, name)]

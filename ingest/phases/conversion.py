@@ -8,13 +8,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import msgspec
+
 from ingest.errors import Code, IngestError
 from ingest.ir import OMITTED, Attribute, SparseData, Value
+from ingest.ir.graph import Spelling
 from ingest.ops import catalog
 from ingest.ops.base import Draft, InvalidNode, Op, Opaque
 from ingest.ops.bodies import Body
 from ingest.ops.constants import Constant, Identity
+from ingest.ops.dropped import DROPPED, Dropped
 from ingest.ops.slicing import Split
+from ingest.phases.annotations import attach, notes_of, spelling_of
 from ingest.phases.builder import Builder
 from ingest.phases.context import NEWEST_OPSETS, Context, Origin, plain_domain
 from ingest.phases.declared_types import Hints
@@ -24,6 +29,15 @@ from ingest.wire.proto import GraphProto, text
 BodyMaker: TypeAlias = Callable[["Conversion", GraphProto, SubgraphNames], Body]
 
 _UNVERSIONED = "com.microsoft"  # its operators gain attributes and inputs under one opset number
+
+
+class _Written(msgspec.Struct):
+    """An operator with its attributes as the source has them. Most nodes repeat an earlier one's."""
+
+    settings: dict[str, Any]
+    spelling: Spelling | None
+    op: Op | None = None
+    """The operator, once a node has shown that its upgrade leaves the attributes alone."""
 
 
 class Conversion:
@@ -44,7 +58,7 @@ class Conversion:
         self._section = section
         self._make_body = make_body
         self._node: SourceNode | None = None
-        self._configured: dict[tuple[Any, ...], tuple[dict[str, Any], Op]] = {}
+        self._written: dict[tuple[Any, ...], _Written] = {}
 
     def run(self, *, inlined: bool = False) -> list[Value]:
         """The values of the section's outputs. The names of an `inlined` section may be taken already."""
@@ -84,7 +98,12 @@ class Conversion:
     def _guarded(self, node: SourceNode, names: list[str]) -> Sequence[Value]:
         self._node = node
         try:
-            return self._convert(node, names)
+            first = len(self.builder.nodes)
+            values = self._convert(node, names)
+            if notes := notes_of(node.proto):
+                for made in self.builder.nodes[first:]:
+                    made.notes = made.notes or notes
+            return values
         except InvalidNode as error:
             raise IngestError(Code.INVALID_NODE, self.describe(error)) from None
         except IngestError as error:
@@ -99,7 +118,10 @@ class Conversion:
         builder.function = origin.function
         domain = proto.domain and plain_domain(proto.domain)
         inputs = [self.scope[name] for name in node.inputs]
-        if (cls := catalog.find(domain, proto.op_type)) is None or cls.ir_only:
+        cls = catalog.find(domain, proto.op_type) or (None if domain else DROPPED.get(proto.op_type))
+        if cls is None or cls.ir_only:
+            if not domain:
+                builder.warn(Code.UNKNOWN_OPERATOR, self.describe("ONNX has no such operator"))
             return self._place_opaque(node, domain, origin, inputs, names)
         if (
             cls is Identity
@@ -113,16 +135,18 @@ class Conversion:
         try:
             return self._place(node, cls, opset, inputs, names)
         except InvalidNode as error:
-            if opset <= NEWEST_OPSETS.get(domain, opset) and domain != _UNVERSIONED:
+            is_specified = domain != _UNVERSIONED and not issubclass(cls, Dropped)
+            if is_specified and opset <= NEWEST_OPSETS.get(domain, opset):
                 raise
             builder.warn(Code.UNKNOWN_FORM, self.describe(f"kept opaque, since {error}"))
-            return self._place_opaque(node, domain, origin, [self.scope[name] for name in node.inputs], names)
+            return self._place_opaque(node, domain, origin, inputs, names)
 
     def _assume_opset(self, domain: str, origin: Origin) -> int:
-        if domain in NEWEST_OPSETS:
-            raise IngestError(Code.INVALID_GRAPH, f"the model imports no opset for {domain or 'ai.onnx'}")
-        self.builder.warn(Code.MISSING_OPSET, f"the model imports no opset for {domain!r}: taken as 1")
-        return 1
+        if not domain:
+            raise IngestError(Code.INVALID_GRAPH, "the model imports no opset for ai.onnx")
+        opset = NEWEST_OPSETS.get(domain, 1)  # as in onnxruntime
+        self.builder.warn(Code.MISSING_OPSET, f"the model imports no opset for {domain!r}: taken as {opset}")
+        return opset
 
     def _attributes(self, node: SourceNode) -> list[Attribute]:
         attributes = []
@@ -173,46 +197,53 @@ class Conversion:
     def _place(
         self, node: SourceNode, cls: type[Op], opset: int, inputs: list[Value], names: list[str]
     ) -> Sequence[Value]:
-        builder = self.builder
-        key = (
-            (cls, *[a.SerializeToString() for a in node.proto.attribute])
-            if node.has_attributes and cls is not Constant and not node.subgraph_names
-            else None
-        )
-        known = self._configured.get(key) if key else None
-        given = known[0] if known else self._settings(node, cls) if node.has_attributes else {}
+        builder, written = self.builder, self._as_written(node, cls, opset)
+        given = written.settings
         if not all(names) and cls is not Split:  # which counts its outputs, named or not
             names = names[: max((index + 1 for index, name in enumerate(names) if name), default=0)]
         if not names:
             return ()
-        draft = Draft(opset, given.copy(), inputs, [*map(bool, names)], builder)
-        builder.hint = names[0] or names[-1]
+        draft = Draft(opset, given.copy(), inputs.copy(), [*map(bool, names)], builder)
+        builder.hint, first = names[0] or names[-1], len(builder.nodes)
         if (replacement := cls.upgrade(draft)) is not None:
-            return self._named(replacement, names, node)
-        if known and draft.attributes == given:
-            op = known[1]
-        elif node.subgraph_names:
-            op = catalog.configure(
+            values = self._named(replacement, names, node)
+        else:
+            is_unchanged = draft.attributes == given
+            op = (is_unchanged and written.op) or catalog.configure(
                 cls, {name: self._finished(value) for name, value in draft.attributes.items()}
             )
-        else:
-            op = catalog.configure(cls, draft.attributes)
-            if key and draft.attributes == given:
-                self._configured[key] = given, op
-        return builder.place(op, draft.inputs, names, text(node.proto.name))
+            if is_unchanged:
+                written.op = op
+            values = builder.place(op, draft.inputs, names, text(node.proto.name))
+        if written.spelling and draft.repeatable and len(builder.nodes) > first:
+            attach(written.spelling, builder.nodes[-1], inputs, values, given, replacement is not None)
+        return values
 
-    def _settings(self, node: SourceNode, cls: type[Op]) -> dict[str, Any]:
-        settings = {}
+    def _as_written(self, node: SourceNode, cls: type[Op], opset: int) -> _Written:
+        if cls is Constant:
+            settings = {attribute.name: attribute.value for attribute in self._settings(node)}
+            if isinstance(sparse := settings.get("sparse_value"), SparseData):
+                settings["sparse_value"] = self.context.values.dense(next(iter(node.outputs), ""), sparse)
+            return _Written(settings, None)
+        key: tuple[Any, ...] = (cls, opset)
+        if node.has_attributes and not node.subgraph_names:
+            key += tuple([attribute.SerializeToString() for attribute in node.proto.attribute])
+        if node.subgraph_names or (written := self._written.get(key)) is None:
+            attributes = self._settings(node)
+            written = _Written({a.name: a.value for a in attributes}, spelling_of(cls, opset, attributes))
+            if not node.subgraph_names:
+                self._written[key] = written
+        return written
+
+    def _settings(self, node: SourceNode) -> list[Attribute]:
+        settings: dict[str, Attribute] = {}
         for attribute in self._attributes(node):
             if attribute.name in settings:
                 raise InvalidNode(f"it has the attribute {attribute.name!r} twice")
-            if attribute.name != "consumed_inputs" and not attribute.name.startswith(
-                "__"
-            ):  # hints for runtimes
-                settings[attribute.name] = attribute.value
-        if cls is Constant and isinstance(sparse := settings.get("sparse_value"), SparseData):
-            settings["sparse_value"] = self.context.values.dense(next(iter(node.outputs), ""), sparse)
-        return settings
+            is_runtime_hint = attribute.name == "consumed_inputs" or attribute.name.startswith("__")
+            if not is_runtime_hint:
+                settings[attribute.name] = attribute
+        return list(settings.values())
 
     def _named(self, values: Sequence[Value], names: list[str], node: SourceNode) -> Sequence[Value]:
         """Give the node's names to those values of its replacement that were made for it."""

@@ -148,6 +148,9 @@ class _Inliner:
         )
         instance.rewrite(body, self.fresh_names(instance.prefix, body) | names)
         graph.value_info.extend(body.value_info)
+        for node in body.node if call.metadata_props else ():
+            own = {entry.key for entry in node.metadata_props}
+            node.metadata_props.extend(entry for entry in call.metadata_props if entry.key not in own)
         return [*body.node, *copies]
 
     def fresh_names(self, prefix: str, graph: GraphProto) -> dict[str, str]:

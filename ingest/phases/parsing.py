@@ -11,6 +11,7 @@ from typing import IO
 from ingest.errors import Code, IngestError, ModelWarning
 from ingest.ir import Graph, ModelInfo
 from ingest.options import Options
+from ingest.phases.annotations import metadata_of
 from ingest.phases.context import NEWEST_OPSETS, Context, Origin, plain_domain
 from ingest.phases.inlining import inline_functions
 from ingest.phases.passes import active_passes, check_options
@@ -22,7 +23,7 @@ from ingest.wire.proto import ModelProto, text
 from ingest.wire.sources import BytesSource, FileSource, OpenFileSource, Source
 
 _WARNINGS_PER_CODE = 10
-_NO_REPAIRS = {Code.UNUSED_DIM}
+_NO_REPAIRS = {Code.UNUSED_DIM, Code.UNKNOWN_OPERATOR}
 
 
 def parse(
@@ -83,7 +84,7 @@ def _model_info(model: ModelProto, origins: list[Origin]) -> ModelInfo:
         domain=text(model.domain),
         model_version=model.model_version,
         doc=text(model.doc_string),
-        metadata=tuple((text(entry.key), text(entry.value)) for entry in model.metadata_props),
+        metadata=metadata_of(model),
     )
 
 

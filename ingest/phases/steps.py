@@ -11,6 +11,7 @@ from functools import partial
 import msgspec
 
 from ingest.ir import Graph, Value
+from ingest.phases.annotations import annotate
 from ingest.phases.builder import Builder
 from ingest.phases.context import Context
 from ingest.phases.conversion import Conversion
@@ -58,7 +59,7 @@ def build_graph(
         builder.on_fault = conversion.describe
     outputs = _named_outputs(section, conversion.run(), builder, {*inputs, *captures} if nesting else None)
     graph = builder.graph(text(section.name), inputs, outputs, captures)
-    graph.doc = text(section.doc_string)
+    annotate(graph, section)
 
     on_phase("post-processing")
     post_process(graph, builder)

@@ -100,7 +100,8 @@ class SectionBody(Body):
         budget = self._outer.builder.budget
         if self._refund is not None:  # only the last build is kept
             budget.charge(*self._refund)
-        return self._bind(share := budget.share(), *self._built(inputs, share))
+        share = budget.share()
+        return self._bind(share, *self._built(inputs, share))
 
     def build_beside(self, sibling: Body) -> tuple[Graph, Graph]:
         assert isinstance(sibling, SectionBody)
@@ -160,12 +161,7 @@ def _sealed(graph: Graph) -> _Sealed:
         for values in (graph.inputs, graph.outputs, graph.captures)
     )
     outline = Graph(graph.name, inputs, [], outputs, captures)
-    outline.doc, outline.fault, outline.warnings, outline.passes = (
-        graph.doc,
-        graph.fault,
-        graph.warnings,
-        graph.passes,
-    )
+    outline.describe_as(graph)
     return _Sealed(outline, document.text, document.tensors, summarize(graph))
 
 

@@ -11,7 +11,8 @@ import pytest
 
 import ingest
 from examples.numpy_backend.generator import DTYPES, OPERATORS, from_registry, generate
-from ingest import ops
+from ingest import codegen, ops
+from ingest.phases.finalization import check_invariants
 from tests.support import zoo
 from tests.support.judge import agree, run
 from tests.support.models import exported, model, parse
@@ -47,6 +48,33 @@ def test_the_node_cases_pass(static_parameters):
     assert faults == {}
     seen = {cls for case in cases for node in case.graph.walk() for cls in type(node.op).__mro__}
     assert set(OPERATORS) - seen <= {ops.Linear, ops.CoalescedAttention}  # they come from passes
+
+
+def test_the_node_cases_of_other_operators_pass_once_lowered():
+    faults, lowered = {}, set()
+    for case in ingest.testing.cases(dtypes=DTYPES, static_parameters=True):
+        if not (lacking := codegen.unsupported(case.graph, OPERATORS)):
+            continue
+        try:
+            check_invariants(codegen.lowered(case.graph, OPERATORS))
+        except ingest.IngestError as error:
+            assert error.code == "unsupported"
+            continue
+        lowered.update(node.op.op_type for node in lacking)
+        try:
+            with np.errstate(all="ignore"):
+                case.check(loaded(generate(case.graph))["run"](*case.inputs))
+        except Exception as error:
+            faults[case.name] = repr(error)[:300]
+    assert faults == {}
+    assert lowered >= {
+        "RotaryEmbedding",
+        "Gelu",
+        "RMSNormalization",
+        "GroupNormalization",
+        "Swish",
+        "HardSwish",
+    }
 
 
 def resnet():

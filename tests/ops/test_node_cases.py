@@ -1,6 +1,5 @@
 """Every node case of ONNX, in every form: no wrong type, and an export that runs as the original does."""
 
-from collections import defaultdict
 from functools import cache
 
 import numpy as np
@@ -9,19 +8,7 @@ import pytest
 
 from tests.support.judge import GRADES, REFUSALS, agree, grade, input_sizes, run
 from tests.support.models import exported, parse, through_json
-from tests.support.node_cases import FORMS, array, cases, in_form
-
-RANDOM = ("bernoulli", "training_dropout", "random")
-
-
-@cache
-def groups():
-    """The cases by operator. Those that expand a function into its body go with that function."""
-    by_operator = defaultdict(list)
-    for name, case in cases().items():
-        plain = cases().get(name.partition("_expanded")[0], case)
-        by_operator[plain.model.graph.node[-1].op_type].append(name)
-    return dict(sorted(by_operator.items()))
+from tests.support.node_cases import FORMS, array, cases, gives, groups, in_form, is_random
 
 
 def grade_output(declared, expected, given, unknowns):
@@ -35,10 +22,6 @@ def grade_output(declared, expected, given, unknowns):
         return "resolved"
     dtype = onnx.helper.np_dtype_to_tensor_dtype(expected.dtype)
     return grade(declared.tensor_type, dtype, expected.shape, given, unknowns)
-
-
-def gives(model, feed, expected):
-    return agree([[*map(array, e)] if isinstance(e, list) else array(e) for e in expected], run(model, feed))
 
 
 @cache
@@ -56,10 +39,10 @@ def outcome(name, form):
         if value.is_constant and not agree(array(result), value.numpy()):
             problems.append(f"{value.name} was folded to {value.numpy()}")
     try:
-        runs = not any(word in name for word in RANDOM) and gives(model, feed, expected)
+        runs = not is_random(name) and gives(cases()[name], run(model, feed))
     except REFUSALS:
         runs = False
-    if runs and not gives(export, feed, expected):
+    if runs and not gives(cases()[name], run(export, feed)):
         problems.append("the export gives other outputs")
     return worst, problems, runs
 

@@ -43,8 +43,8 @@ def through_json(graph):
     return again
 
 
-def exported(graph):
-    return onnx.load_from_string(b"".join(map(bytes, stream_onnx(graph)[1])))
+def exported(graph, opset=None):
+    return onnx.load_from_string(b"".join(map(bytes, stream_onnx(graph, opset=opset)[1])))
 
 
 def round_trip(proto, **options):

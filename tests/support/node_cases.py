@@ -1,11 +1,14 @@
 """ONNX's own node cases, with their output shapes hidden, in several forms."""
 
 import warnings
+from collections import defaultdict
 from functools import cache
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+
+from tests.support.judge import agree
 
 FORMS = {
     "static": "the inputs after the first are constants",
@@ -25,6 +28,33 @@ def cases():
         return {case.name: case for case in collect_testcases(None)}
 
 
+@cache
+def groups():
+    """The cases by operator. Those that expand a function into its body go with that function."""
+    by_operator = defaultdict(list)
+    for name, case in cases().items():
+        plain = cases().get(name.partition("_expanded")[0], case)
+        by_operator[plain.model.graph.node[-1].op_type].append(name)
+    return dict(sorted(by_operator.items()))
+
+
+def is_random(name):
+    return any(word in name for word in ("bernoulli", "training_dropout", "random"))
+
+
+def gives(case, results):
+    return agree(_comparable(list(case.data_sets[0][1])), _comparable(list(results)))
+
+
+def _comparable(result):
+    """NumPy knows no NaN or tolerance for the narrow types, so each becomes its name and its floats."""
+    if isinstance(result, list):
+        return [*map(_comparable, result)]
+    result = array(result)
+    is_narrow = isinstance(result, np.ndarray) and result.dtype.type.__module__ == "ml_dtypes"
+    return [result.dtype.name, result.astype(np.float32)] if is_narrow else result
+
+
 def array(value):
     if isinstance(value, onnx.TensorProto):
         return numpy_helper.to_array(value)
@@ -39,7 +69,10 @@ def _hide_shape(kind):
 
 
 def in_form(case, form):
-    """The case's model in this form, and the feed for the inputs that are left."""
+    """The case's model in this form, and the feed for the inputs that are left. "given" is its own."""
+    if form == "given":
+        pairs = zip(case.model.graph.input, case.data_sets[0][0], strict=True)
+        return case.model, {info.name: array(given) for info, given in pairs}
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     graph, feed, kept = model.graph, {}, []

@@ -111,7 +111,7 @@ def _commit(node: Node, outcome: Outcome, editor: Editor) -> bool:
             if _conflict(old.type, new.type):
                 return False
         editor.admit(node)
-        editor.rewire(node, outcome.op, outcome.inputs)
+        editor.rewire(node, outcome.op, outcome.inputs, outcome.absorbs)
         return True
     values = outcome if isinstance(outcome, list) else [outcome or OMITTED]
     values += [OMITTED] * (len(node.outputs) - len(values))

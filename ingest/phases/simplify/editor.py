@@ -11,6 +11,7 @@ from typing import Any
 
 from ingest import ops
 from ingest.ir import OMITTED, DType, Graph, MemoryData, Node, Value
+from ingest.phases.annotations import with_absorbed
 from ingest.phases.builder import Builder
 from ingest.phases.simplify.constants import ConstantPool
 
@@ -71,9 +72,13 @@ class Editor:
             node.detach()
         self.builder.nodes = []
 
-    def rewire(self, node: Node, op: ops.Op, inputs: Sequence[Value]) -> None:
+    def rewire(self, node: Node, op: ops.Op, inputs: Sequence[Value], absorbs: Sequence[Node]) -> None:
         """Give a node without subgraphs another operator and other inputs."""
         before = node.inputs
+        if node.spelling and not (before == inputs and (op is node.op or op.ir_only)):
+            node.spelling = None
+        if absorbs:
+            node.notes = with_absorbed(node.notes, sorted(absorbs, key=self.places.__getitem__))
         node.detach()
         node.op, node.inputs = op, list(inputs)
         self._slots.pop(node, None)

@@ -73,7 +73,8 @@ def _copied(branch: Graph, outer: list[Value], editor: Editor) -> list[Value]:
         inputs, outputs, captures = (
             [copies[value] for value in values] for values in (node.inputs, node.outputs, node.captures)
         )
-        builder.nodes.append(Node(node.op, inputs, outputs, captures, node.name, node.function))
+        builder.nodes.append(made := Node(node.op, inputs, outputs, captures, node.name, node.function))
+        made.notes, made.spelling = node.notes, node.spelling
     return [copies[value] for value in branch.outputs]
 
 

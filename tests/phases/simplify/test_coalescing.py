@@ -189,7 +189,7 @@ def test_bfloat16_is_coalesced():
         "Mul",
         "Softmax",
         "MatMul",
-        "MatMul",
+        "Gemm",
     ]
     assert half.tobytes() in [one.raw_data for one in export.graph.initializer]
 

@@ -1,4 +1,4 @@
-"""Random graphs give the same results after all passes, with no wrong type.
+"""Random graphs give the same results after all passes and at any opset, with no wrong type.
 
 `RANDOM_GRAPHS=20000 pytest tests/phases/simplify/test_random_graphs.py` tries more of them.
 """
@@ -16,6 +16,7 @@ from tests.support.random_graphs import RandomModel
 from tests.support.random_moves import MOVES
 
 BATCH = 100
+TARGETS = ("source", 11, 12, "source", 13, 17, 23)
 COUNT = int(os.environ.get("RANDOM_GRAPHS", 600))
 
 
@@ -37,6 +38,13 @@ def accepted_feeds(made):
         yield feed
 
 
+def assert_lowered(made, graph, feeds, opset):
+    """All that these graphs have can be said in any opset."""
+    export = exported(graph, opset)
+    assert export.opset_import[0].version == (made.opset if opset == "source" else opset)
+    assert judge(made.proto, export, feeds, 1e-4).faults == [], f"at opset {opset}"
+
+
 def check(seed):
     """Whether the model of this seed ran at all."""
     made = RandomModel(seed, MOVES)
@@ -47,6 +55,7 @@ def check(seed):
     verdict = judge(made.proto, export, feeds, 1e-4)
     assert verdict.faults == []
     assert export.opset_import[0].version == max(made.opset, 21)
+    assert_lowered(made, graph, feeds, TARGETS[seed % len(TARGETS)])
     if graph.passes.keys() & {"linear", "attention"}:
         plain = exported(parse(made.proto, **options(seed), disable=("linear", "attention")))
         assert verdict.nodes <= len([*all_nodes(plain.graph)]), "coalescing added nodes"

@@ -1,0 +1,30 @@
+"""A back end's operators as the target of a lowering."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ingest import ops
+from ingest.export.lowering import Form, Obstacle, Target, lower, named_outputs
+from ingest.ir import Graph, Node
+from ingest.ir.operator import Operator
+from ingest.ops.base import Inexpressible
+from ingest.phases.builder import Builder
+from ingest.phases.inference import input_facts
+
+
+def for_back_end(graph: Graph, is_supported: Callable[[Operator], bool]) -> tuple[Graph, list[Obstacle]]:
+    return lower(graph, _BackEnd(is_supported))
+
+
+class _BackEnd(Target):
+    def __init__(self, is_supported: Callable[[Operator], bool]) -> None:
+        self._is_supported = is_supported
+
+    def express(self, node: Node, emit: Builder, in_faulty_branch: bool) -> Form:
+        op = node.op
+        if not self._is_supported(op) and isinstance(op, ops.Op) and not in_faulty_branch:
+            op = op.refine(*input_facts(op, node.inputs))  # a body's Conv may be a Conv1d
+        if not self._is_supported(op):
+            raise Inexpressible("the back end lacks it")
+        return Form(op, node.inputs, named_outputs(node))
