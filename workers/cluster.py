@@ -17,7 +17,7 @@ import distributed
 
 from ingest.errors import Code, IngestError
 from ingest.pipeline.events import Result
-from ingest.pipeline.job import Job
+from ingest.pipeline.orders import Order
 from ingest.pipeline.runner import LocalRunner
 from ingest.processes.cores import usable_cores
 from ingest.progress import OnProgress, PhaseBegun
@@ -36,15 +36,15 @@ async def _run_remotely(client_release: str, pickled: bytes) -> Result | IngestE
     if client_release != VERSION:
         problem = f"a Dask worker has onnx-ingest {VERSION}, and this machine has {client_release}"
         return IngestError(Code.CLUSTER_UNAVAILABLE, problem)
-    job: Job = pickle.loads(pickled)
-    key = job.operators.fingerprint
+    order: Order = pickle.loads(pickled)
+    key = order.operators.fingerprint
     if key not in _pools:
         _pools[key] = LocalRunner(distributed.get_worker().state.nthreads)
     _running[key] += 1
     try:
         while unused := [other for other in _pools if not _running[other]]:
             await _pools.pop(unused[0]).aclose()
-        return await _pools[key].run(job, lambda _: None)
+        return await _pools[key].run(order, lambda _: None)
     except IngestError as error:
         return error
     finally:
@@ -91,11 +91,11 @@ class ClusterRunner:
         # One more task for each thread waits on the scheduler, unless the user has set a number.
         self._places = anyio.Semaphore(self._wanted or 2 * self.jobs)
 
-    async def run(self, job: Job, on_progress: OnProgress) -> Result:
+    async def run(self, order: Order, on_progress: OnProgress) -> Result:
         async with self._places:
             on_progress(PhaseBegun("on the cluster"))
             try:
-                outcome = await self._outcome(job)
+                outcome = await self._outcome(order)
             except distributed.KilledWorker as error:
                 raise IngestError(Code.WORKER_CRASHED, "each Dask worker that took the model died") from error
             except (CancelledError, OSError, RuntimeError, distributed.client.ClosedClientError) as error:
@@ -104,10 +104,10 @@ class ClusterRunner:
             raise outcome
         return outcome
 
-    async def _outcome(self, job: Job) -> Result | IngestError:
+    async def _outcome(self, order: Order) -> Result | IngestError:
         self._check_connected()
         key = f"onnx-ingest-{uuid.uuid4().hex}"
-        future = self._client.submit(_run_remotely, VERSION, pickle.dumps(job), key=key, pure=False)
+        future = self._client.submit(_run_remotely, VERSION, pickle.dumps(order), key=key, pure=False)
         waiting: asyncio.Future[Result | IngestError] = asyncio.ensure_future(future)
         try:
             while not (await asyncio.wait([waiting], timeout=_CHECK_SECONDS))[0]:

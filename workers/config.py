@@ -60,6 +60,7 @@ class Settings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     jobs: Positive | None = None
     compress: bool = False
     data_roots: tuple[Location, ...] = ()
+    bundle: bool = False
     prefix: str = ""
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()

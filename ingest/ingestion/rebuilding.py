@@ -1,7 +1,9 @@
 """Runs the phases again on a version's source, which is read out of the registry itself."""
 
+import posixpath
+
 from ingest.errors import Code, IngestError
-from ingest.ingestion.job import prepare_model, publish_prepared
+from ingest.ingestion.job import prepare_bundle, prepare_model, publish_prepared, stage
 from ingest.options import Options
 from ingest.registry.manifest import Outcome
 from ingest.registry.model import Model
@@ -12,31 +14,54 @@ from ingest.wire.sources import Source
 
 
 class _OriginalDataFiles(DataFiles):
-    """Looks in the recipe, and never on disk."""
+    """Looks among the version's files, and never on disk."""
 
-    def __init__(self, model: OriginalFile, files: list[OriginalFile]) -> None:
+    def __init__(self, model: Source, folder: str, files: dict[str, OriginalFile]) -> None:
         super().__init__(model)
-        self.found.update({file.location: file for file in files})
+        self._folder, self._files = folder, files
 
     def find(self, location: str) -> Source:
-        raise IngestError(Code.DATA_MISSING, f"the recipe has no data file {location!r}")
+        path = posixpath.normpath(posixpath.join(self._folder, location))
+        if (file := self._files.get(posixpath.join(self._folder, location), self._files.get(path))) is None:
+            raise IngestError(Code.DATA_MISSING, f"the version has no data file {location!r}")
+        return file
 
 
 def rebuild(registry: Registry, model: Model, options: Options, *, compress: bool) -> Outcome:
-    main, *data_files = files = model.original_files()
+    def data_files(path: str, source: Source) -> DataFiles:
+        return _OriginalDataFiles(source, posixpath.dirname(path), model.files)
+
+    main, *_ = files = model.original_files()
     for file in files:  # damage must not be published as a new source
-        for _ in file.chunks():
+        for _chunk in file.chunks():
             pass
+    name, origin, number = model.name, model.manifest.provenance.source, model.version
     with registry.staging() as staging:
-        prepared = prepare_model(
-            registry,
-            main,
-            model.name,
-            options,
-            origin=model.manifest.provenance.source,
-            job=staging.job,
-            compress=compress,
-            files=_OriginalDataFiles(main, data_files),
-            rebuilt_from=model.version,
-        )
+        if model.manifest.is_bundle:
+            parts = {path: model.files[path] for path in model.parts}
+            staged = stage(
+                registry,
+                name,
+                options,
+                job=staging.job,
+                models=parts,
+                files={path: file for path, file in model.files.items() if path not in parts},
+                compress=compress,
+                data_files=data_files,
+            )
+            prepared = prepare_bundle(
+                registry, name, [staged], options, origin=origin, job=staging.job, rebuilt_from=number
+            )
+        else:
+            prepared = prepare_model(
+                registry,
+                main,
+                name,
+                options,
+                origin=origin,
+                job=staging.job,
+                compress=compress,
+                files=data_files("", main),
+                rebuilt_from=number,
+            )
         return publish_prepared(registry, *prepared)

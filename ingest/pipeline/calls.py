@@ -12,8 +12,12 @@ from ingest.errors import Code, IngestError
 from ingest.options import Options
 from ingest.pipeline.events import Event, Result
 from ingest.processes.messages import Operators
+from ingest.registry.documents import digest_of
 from ingest.registry.names import check_alias, check_tag
 from ingest.registry.registry import Registry
+from ingest.sources.entries import Entry
+from ingest.sources.inputs import Bundle
+from ingest.sources.remote.files import RemoteBundle
 from ingest.sources.selection import LeftOut, strings
 
 log = logging.getLogger("ingest")
@@ -56,6 +60,12 @@ class Intake(msgspec.Struct, frozen=True):
     listeners: list[OnEvent]
     labelling: Labelling
     left_out: LeftOut
+
+    def settings_for(self, entry: Entry) -> str:
+        """All, other than the content of its files, that decides what becomes of this model."""
+        if isinstance(entry.content, Bundle | RemoteBundle):
+            return digest_of(ascii((self.settings, entry.content.files)).encode())
+        return self.settings
 
     def tell(self, event: Event) -> None:
         for listener in self.listeners:

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream
@@ -19,7 +19,7 @@ from ingest.options import Options
 from ingest.pipeline import events
 from ingest.pipeline.calls import Intake, Labelling, OnEvent, Results, checked
 from ingest.pipeline.events import Result
-from ingest.pipeline.job import Job
+from ingest.pipeline.orders import Order
 from ingest.pipeline.receipts import recall, recall_with_versions, settings_key
 from ingest.pipeline.runner import LocalRunner, Runner, most_under_way
 from ingest.processes import operators
@@ -28,11 +28,12 @@ from ingest.processes.pool import WorkerPool
 from ingest.progress import OnProgress, PhaseBegun, Progress
 from ingest.registry.registry import Registry
 from ingest.sources.batch import entries_of, next_batch
+from ingest.sources.bundles import bundle_entries
 from ingest.sources.entries import Entry, Given, expand
 from ingest.sources.fetch import fetch
-from ingest.sources.inputs import Input
+from ingest.sources.inputs import Bundle, Input
 from ingest.sources.remote.clients import Clients
-from ingest.sources.remote.files import AllowUrl, RemoteFile, is_unchanged
+from ingest.sources.remote.files import AllowUrl, RemoteBundle, RemoteFile, is_unchanged
 from ingest.sources.selection import LeftOut, Selection
 from ingest.storage.files import writing
 from ingest.tasks import background, entered_in_thread
@@ -125,6 +126,7 @@ class Pipeline:
         force: bool = False,
         on_event: OnEvent | None = None,
         allow_url: AllowUrl | None = None,
+        bundle: bool = False,
         aliases: Iterable[str] = (),
         tags: Mapping[str, str] | None = None,
     ) -> Result:
@@ -134,16 +136,17 @@ class Pipeline:
         `force` reads files that are known to be unchanged.
         `allow_url` is asked about each URL, without its userinfo and query, before it is requested: redirects
         and data files too. It is called on the event loop, and a no fails the model with `url-refused`.
+        `bundle` takes a folder with all its files: with a `name`, whatever its layout.
         `aliases` and `tags` label the version that results, an unchanged one too.
         """
 
         def prepare() -> tuple[Intake, Entry, Result | None]:
             call = self._prepare(options, force, on_event, Labelling(aliases, tags), LeftOut())
-            entries = entries_of([source], self._expander(Selection(), allow_url), name)
+            entries = entries_of([source], self._expander(Selection(), allow_url, bundle, name), name)
             entry, *others = itertools.islice(entries, 2)
             if others:
                 raise IngestError(Code.INVALID_OPTION, "the source holds several models: use add_many")
-            if origin is not None and not isinstance(entry.content, RemoteFile):
+            if origin is not None and not isinstance(entry.content, RemoteFile | RemoteBundle):
                 entry.source, entry.is_copy = origin, True
             return call, entry, self._settled(entry, call)
 
@@ -167,6 +170,7 @@ class Pipeline:
         force: bool = False,
         on_event: OnEvent | None = None,
         allow_url: AllowUrl | None = None,
+        bundle: bool = False,
         aliases: Iterable[str] = (),
         tags: Mapping[str, str] | None = None,
     ) -> AsyncIterator[Results]:
@@ -180,7 +184,7 @@ class Pipeline:
             self._prepare, options, force, on_event, labelling, selection.left_out
         )
         many = [sources] if isinstance(sources, str | os.PathLike | bytes) else sources
-        entries = entries_of(many, self._expander(selection, allow_url), name, prefix)
+        entries = entries_of(many, self._expander(selection, allow_url, bundle, name), name, prefix)
         found = ((entry, self._settled(entry, call)) for entry in entries)
         async with self._results(found, call) as results:
             yield Results(results, selection.left_out)
@@ -206,7 +210,7 @@ class Pipeline:
                         numbers = [self._queue(entry, call) for entry, _ in batch]
                         for number, (entry, settled) in zip(numbers, batch, strict=True):
                             if settled is None:
-                                places = file_places if isinstance(entry.content, Path) else other_places
+                                places = file_places if entry.place else other_places
                                 await places.acquire()
                                 running.start_soon(run, number, entry, places)
                             else:
@@ -217,9 +221,18 @@ class Pipeline:
                 tasks.start_soon(feed)
                 yield results
 
-    def _expander(self, selection: Selection, allow: AllowUrl | None) -> Callable[[Given], Iterator[Entry]]:
-        urls = partial(self._clients.expand, allow=allow)
-        return lambda source: expand(source, selection, self.registry.scratch, urls)
+    def _expander(
+        self, selection: Selection, allow: AllowUrl | None, bundle: bool, name: str | None
+    ) -> Callable[[Given], Iterator[Entry]]:
+        def entries(source: Given) -> Iterator[Entry]:
+            if bundle or isinstance(source, Bundle):
+                listing = partial(self._clients.listing, allow=allow)
+                return bundle_entries(source, selection, self.registry.scratch, listing, whole=bool(name))
+            return expand(
+                source, selection, self.registry.scratch, partial(self._clients.expand, allow=allow)
+            )
+
+        return entries
 
     def _check_open(self) -> None:
         if not self._open:
@@ -254,8 +267,10 @@ class Pipeline:
         """The result, if it takes no worker to know it. This blocks."""
         if isinstance(entry.content, IngestError):
             return _failure(entry, entry.content)
-        if isinstance(entry.content, Path) and not call.force:
-            return recall(self.registry, entry.source, entry.content, entry.name, call.settings)
+        if entry.place and not call.force:
+            return recall(
+                self.registry, entry.source, Path(entry.place), entry.name, call.settings_for(entry)
+            )
         return None
 
     def _queue(self, entry: Entry, call: Intake) -> int:
@@ -286,8 +301,8 @@ class Pipeline:
         return result
 
     async def _ingest(self, entry: Entry, call: Intake, on_progress: OnProgress) -> Result:
-        def job(where: Input, receipt: str | None) -> Job:
-            return Job(
+        def order(where: Input, receipt: str | None) -> Order:
+            return Order(
                 registry=self.registry,
                 input=where,
                 source=entry.source,
@@ -301,12 +316,14 @@ class Pipeline:
             )
 
         assert not isinstance(entry.content, IngestError)
-        if isinstance(entry.content, Path):
-            where = Input(str(entry.content), stamps=entry.stamps)
-            return await self._runner.run(job(where, None if entry.is_copy else call.settings), on_progress)
+        settings = call.settings_for(entry)
+        if entry.place:
+            form: Bundle | Literal["files"] = entry.content if isinstance(entry.content, Bundle) else "files"
+            where = Input(entry.place, form, entry.stamps)
+            return await self._runner.run(order(where, None if entry.is_copy else settings), on_progress)
         # Outside the budget of `jobs`, so that a slow upload holds no worker.
         async with AsyncExitStack() as stack:
-            if isinstance(entry.content, RemoteFile):
+            if isinstance(entry.content, RemoteFile | RemoteBundle):
                 if known := await self._recall_remote(entry, entry.content, call):
                     return known
                 await stack.enter_async_context(self._downloads)
@@ -318,13 +335,20 @@ class Pipeline:
                 await (folder := anyio.Path(staging.path, "source")).mkdir()
                 where = await fetch(entry.content, Path(folder), call.options.limits, on_progress)
             call.left_out.taken(_beside(entry, where.versions or ()))
-            return await self._runner.run(job(where, call.settings if where.versions else None), on_progress)
+            return await self._runner.run(order(where, settings if where.versions else None), on_progress)
 
-    async def _recall_remote(self, entry: Entry, file: RemoteFile, call: Intake) -> Result | None:
-        if call.force or not file.has_lasting_version:
+    async def _recall_remote(
+        self, entry: Entry, file: RemoteFile | RemoteBundle, call: Intake
+    ) -> Result | None:
+        if call.force or (isinstance(file, RemoteFile) and not file.has_lasting_version):
             return None
         result, versions = await anyio.to_thread.run_sync(
-            recall_with_versions, self.registry, entry.source, entry.origin, entry.name, call.settings
+            recall_with_versions,
+            self.registry,
+            entry.source,
+            entry.origin,
+            entry.name,
+            call.settings_for(entry),
         )
         call.left_out.taken(_beside(entry, versions))
         return result if versions and await is_unchanged(file, versions) else None
@@ -332,7 +356,8 @@ class Pipeline:
 
 def _beside(entry: Entry, locations: Iterable[str]) -> list[str]:
     """The URLs of a remote model's data files."""
-    return [f"{entry.source.rpartition('/')[0]}/{location}" for location in locations if location]
+    folder = entry.source if isinstance(entry.content, RemoteBundle) else entry.source.rpartition("/")[0]
+    return [f"{folder}/{location}" for location in locations if location]
 
 
 def _failure(entry: Entry, error: IngestError) -> Result:

@@ -9,7 +9,7 @@ import msgspec
 from ingest.errors import IngestError
 from ingest.pipeline import receipts
 from ingest.pipeline.events import Result
-from ingest.pipeline.job import Written
+from ingest.pipeline.orders import Written
 from ingest.registry.publishing import publish
 from ingest.registry.registry import Registry
 from ingest.tasks import outlasting

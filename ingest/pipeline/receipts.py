@@ -13,7 +13,7 @@ import msgspec
 from ingest.errors import IngestError
 from ingest.options import Options
 from ingest.pipeline.events import Result
-from ingest.pipeline.job import Job, Receipt
+from ingest.pipeline.orders import Order, Receipt
 from ingest.processes.messages import Operators
 from ingest.registry.contents import Contents
 from ingest.registry.documents import digest_of, sealed, unsealed
@@ -34,15 +34,15 @@ def settings_key(options: Options, operators: Operators) -> str:
     return digest_of(ascii((VERSION, options, operators.fingerprint)).encode())
 
 
-def receipt_for(job: Job, outcome: Outcome, started_ns: int) -> Receipt | None:
+def receipt_for(order: Order, outcome: Outcome, started_ns: int) -> Receipt | None:
     """No file was read before `started_ns`."""
-    versions = job.input.versions
-    model, stamps = (job.origin, {}) if versions else (job.input.path, outcome.files)
-    if job.receipt is None or any(is_too_fresh(stamp.ctime_ns, started_ns) for stamp in stamps.values()):
+    versions = order.input.versions
+    model, stamps = (order.origin, {}) if versions else (order.input.path, outcome.files)
+    if order.receipt is None or any(is_too_fresh(stamp.ctime_ns, started_ns) for stamp in stamps.values()):
         return None
     files = [(os.fsencode(path), stamp) for path, stamp in stamps.items()]
     warnings = None if outcome.warnings == outcome.manifest.warnings else outcome.warnings
-    return Receipt(job.receipt, outcome.manifest.digest, os.fsencode(model), files, versions, warnings)
+    return Receipt(order.receipt, outcome.manifest.digest, os.fsencode(model), files, versions, warnings)
 
 
 def _place(registry: Registry, name: str) -> tuple[Path, bytes]:

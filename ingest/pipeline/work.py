@@ -1,6 +1,7 @@
 """What a worker does for one model. Importing this loads all that the work needs."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from ingest.errors import Code, IngestError
@@ -8,30 +9,33 @@ from ingest.ingestion.job import prepare_model
 from ingest.ir import Graph
 from ingest.pipeline import receipts
 from ingest.pipeline.events import Result
-from ingest.pipeline.job import Job, Written
+from ingest.pipeline.orders import Order, Written
 from ingest.processes.conversation import Conversation
 from ingest.registry.manifest import Outcome
+from ingest.registry.publishing import Pending
 from ingest.sources.handover import load_graph
 from ingest.sources.inputs import Input
 from ingest.wire.external import DataFiles
 from ingest.wire.sources import FileSource, Source
+from ingest.wire.stamp import Stamp
 
 
-class _StampedFiles(DataFiles):
-    """Refuses files that changed while the job was waiting for a worker."""
+class StampedFiles(DataFiles):
+    """Refuses files that changed while the model was waiting for a worker."""
 
-    def __init__(self, model: FileSource, job: Job) -> None:
-        super().__init__(model, job.options.data_roots)
-        self._stamps = job.input.stamps or frozenset()
-        self._check(model)
+    def __init__(self, model: FileSource, roots: Sequence[str], stamps: frozenset[Stamp] | None) -> None:
+        super().__init__(model, roots)
+        self._stamps = stamps
+        check_stamp(model, stamps)
 
     def find(self, location: str) -> Source:
-        self._check(found := super().find(location))
+        check_stamp(found := super().find(location), self._stamps)
         return found
 
-    def _check(self, file: Source) -> None:
-        if isinstance(file, FileSource) and file.stamp not in self._stamps:
-            raise IngestError(Code.SOURCE_CHANGED, f"{file.path} changed before it was read")
+
+def check_stamp(file: Source, stamps: frozenset[Stamp] | None) -> None:
+    if stamps is not None and isinstance(file, FileSource) and file.stamp not in stamps:
+        raise IngestError(Code.SOURCE_CHANGED, f"{file.path} changed before it was read")
 
 
 def _opened(where: Input) -> FileSource | Graph:
@@ -43,40 +47,44 @@ def _opened(where: Input) -> FileSource | Graph:
     return source
 
 
-def run_job(job: Job, lease: str, talk: Conversation) -> Result | Written:
+def ingest_model(order: Order, lease: str, talk: Conversation) -> Result | Written:
     """The pipeline holds the `lease`, which an earlier job may have used."""
-    registry, started_ns = job.registry, time.time_ns()
+    registry, started_ns = order.registry, time.time_ns()
     registry.catalog.storage.leases.clear(lease)
     talk.on_phase("scan")
-    source, files = _opened(job.input), None
-    if isinstance(source, FileSource) and job.input.stamps is not None:
-        files = _StampedFiles(source, job)
+    source, files = _opened(order.input), None
+    if isinstance(source, FileSource) and order.input.stamps is not None:
+        files = StampedFiles(source, order.options.data_roots, order.input.stamps)
     outcome, pending = prepare_model(
         registry,
         source,
-        job.name,
-        job.options,
-        origin=job.origin,
+        order.name,
+        order.options,
+        origin=order.origin,
         job=lease,
-        compress=job.compress,
+        compress=order.compress,
         helpers=talk,
         on_phase=talk.on_phase,
         on_bytes=talk.on_bytes,
         files=files,
     )
-    receipt = receipts.receipt_for(job, outcome, started_ns)
+    return concluded(order, outcome, pending, started_ns)
+
+
+def concluded(order: Order, outcome: Outcome, pending: Pending | None, started_ns: int) -> Result | Written:
+    receipt = receipts.receipt_for(order, outcome, started_ns)
     if pending is not None:
-        return Written(pending, _result(job, outcome), receipt)
-    receipts.keep(registry, receipt, job.name, outcome.manifest.version)
-    return _result(job, outcome)
+        return Written(pending, _result(order, outcome), receipt)
+    receipts.keep(order.registry, receipt, order.name, outcome.manifest.version)
+    return _result(order, outcome)
 
 
-def _result(job: Job, outcome: Outcome) -> Result:
+def _result(order: Order, outcome: Outcome) -> Result:
     manifest = outcome.manifest
     weight_bytes = sum(weight.nbytes for weight in manifest.weights) if outcome.status == "published" else 0
     return Result(
-        source=job.source,
-        name=job.name,
+        source=order.source,
+        name=order.name,
         status=outcome.status,
         version=manifest.version,
         digest=manifest.digest,
@@ -84,5 +92,5 @@ def _result(job: Job, outcome: Outcome) -> Result:
         source_bytes=outcome.source_bytes,
         new_bytes=outcome.new_bytes,
         saved_bytes=max(0, weight_bytes - outcome.new_bytes),
-        files=() if job.receipt is None or job.input.versions else tuple(outcome.files),
+        files=() if order.receipt is None or order.input.versions else tuple(outcome.files),
     )

@@ -4,7 +4,6 @@ import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from ingest.errors import Code, IngestError, unreadable
@@ -15,6 +14,7 @@ from ingest.sources.naming import is_cached, name_of_bundle, name_of_folder
 from ingest.sources.remote.files import Member, RemoteBundle, RemoteFolder, no_model
 from ingest.sources.selection import Selection, home_above, homes_of
 from ingest.storage.places import scheme_of
+from ingest.wire.stamp import Stamp
 
 
 def bundle_entries(
@@ -49,14 +49,16 @@ def find_bundles(root: Path, selection: Selection, avoid: Path | None, *, whole:
     return [*((home, None) for home in homes), *closed]
 
 
-def bundle_at(root: Path, home: str, selection: Selection, avoid: Path | None) -> Bundle:
+def bundle_at(
+    root: Path, home: str, selection: Selection, avoid: Path | None, stamps: frozenset[Stamp] | None = None
+) -> Bundle:
     """The folder `home` of the absolute path `root`, with the files that it has now."""
     files = []
     for relative, error in files_in(root, home, selection.takes, selection.enters, avoid):
         if error:
             raise unreadable(root / relative, error)
         files.append(_checked_path(relative.removeprefix(home and f"{home}/")))
-    return Bundle(str(root / home), tuple(files), str(root))
+    return Bundle(str(root / home), tuple(files), str(root), stamps)
 
 
 def note_loose_files(root: Path, homes: Iterable[str], selection: Selection, avoid: Path | None) -> None:
@@ -87,11 +89,7 @@ def _local(given: str, selection: Selection, avoid: Path, whole: bool) -> Iterat
 
 
 def _entry(source: str, name: str, bundle: Bundle) -> Entry:
-    size = 0
-    for file in bundle.files:
-        with suppress(OSError):  # reading it reports why
-            size += os.stat(f"{bundle.folder}/{file}").st_size
-    return Entry(source, name, bundle, size)
+    return Entry(source, name, bundle, bundle.size_of(bundle.files))
 
 
 def _remote(

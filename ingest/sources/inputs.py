@@ -1,6 +1,9 @@
 """A source once it is on the local disk."""
 
+import os
 import posixpath
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Literal
 
 import msgspec
@@ -18,6 +21,13 @@ class Bundle(msgspec.Struct, frozen=True):
     """The folder that the caller gave, which a link may lead into."""
     stamps: frozenset[Stamp] | None = None
     """As an `Input` has them."""
+
+    def size_of(self, paths: Iterable[str]) -> int:
+        size = 0
+        for path in paths:
+            with suppress(OSError, ValueError):  # reading it reports why
+                size += os.stat(f"{self.folder}/{path}").st_size
+        return size
 
 
 def path_in_bundle(part: str, location: str) -> str | None:

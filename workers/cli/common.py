@@ -78,6 +78,11 @@ option_flags = _flags(
 """How a model becomes IR and is stored."""
 
 source_flags = _flags(
+    click.option(
+        "--bundle/--no-bundle",
+        default=None,
+        help="Take a model's folder, with all its files, as one version.",
+    ),
     click.option("--prefix", metavar="P", help="Put P/ before each name."),
     click.option("--include", multiple=True, metavar="PATTERN", help="In folders, take only what matches."),
     click.option("--exclude", multiple=True, metavar="PATTERN", help="In folders, skip what matches."),

@@ -1,6 +1,7 @@
 """What `add`, `watch` and `rebuild` print about each model, and their summary."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 
@@ -13,6 +14,7 @@ from workers.config import Settings
 log = logging.getLogger("workers")
 
 _WARNINGS_SHOWN = 5
+_FILES_SHOWN = 3
 
 
 class Reporter:
@@ -23,7 +25,7 @@ class Reporter:
         self.to_terminal: Callable[[str], None] | None = None
         """Takes the lines that would otherwise run into progress bars."""
         self._as_json = as_json
-        self._compress = settings.compress
+        self._settings = settings
         self._json_log = settings.log_format == "json"
 
     def report(self, result: Result) -> None:
@@ -46,7 +48,7 @@ class Reporter:
         if self._json_log:
             log.info("summary", extra=self.tally.row())
         else:
-            for line in _summary(self.tally, self._compress):
+            for line in _summary(self.tally, self._settings):
                 note(line)
 
     def _print(self, line: str, *, error: bool) -> None:
@@ -57,18 +59,25 @@ class Reporter:
             print(printable(line), file=stream, flush=True)
 
 
-def _summary(tally: Tally, compress: bool) -> Iterator[str]:
+def _summary(tally: Tally, settings: Settings) -> Iterator[str]:
     counts = {status: f"{count:,} {status}" for status, count in sorted(tally.statuses.items(), reverse=True)}
     if tally.skipped:
         counts["unchanged"] += f" ({tally.skipped:,} not read again)"
     models, seconds = tally.statuses.total(), tally.seconds
     yield f"{plural(models, 'model')} in {seconds:.1f} s: {', '.join(counts.values()) or 'none done'}"
     if tally.read_bytes:
-        means = "sharing and compression" if compress else "sharing"
+        means = "sharing and compression" if settings.compress else "sharing"
         yield (
             f"{size(tally.read_bytes)} read at {size(tally.read_bytes / seconds)}/s, "
             f"{size(tally.new_bytes)} stored, {size(tally.saved_bytes)} saved by {means}"
         )
+    if files := tally.left_out:
+        names = ", ".join([*dict.fromkeys(map(os.path.basename, files))][:_FILES_SHOWN])
+        what = f"left out {plural(len(files), 'file')}"
+        if settings.bundle:
+            yield f"{what} in no model's folder, such as {names}: with --name, all of SOURCE is one bundle"
+        else:
+            yield f"{what} beside the models, such as {names}: --bundle keeps a model's whole folder"
     for code, group in sorted(tally.failures.items(), key=lambda item: (-item[1].count, item[0])):
         more = ", …" if group.count > len(group.examples) else ""
         yield f"  {group.count:,} {code}: {', '.join(group.examples)}{more}"

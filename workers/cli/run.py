@@ -54,6 +54,7 @@ async def _ingest(settings: Settings, reporter: Reporter, sources: Sequence[str]
             prefix=settings.prefix,
             include=settings.include,
             exclude=settings.exclude,
+            bundle=settings.bundle,
             on_event=on_event,
             **choices,
         ) as results:

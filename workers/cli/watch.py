@@ -67,6 +67,7 @@ async def _watch_until_signal(settings: Settings, as_json: bool, folder: str) ->
                 prefix=settings.prefix,
                 include=settings.include,
                 exclude=settings.exclude,
+                bundle=settings.bundle,
             ) as watcher,
             background() as tasks,
         ):
@@ -74,5 +75,6 @@ async def _watch_until_signal(settings: Settings, as_json: bool, folder: str) ->
             log.info("watching", extra={"folder": folder})
             async for result in watcher:
                 reporter.report(result)
+        reporter.tally.left_out = watcher.left_out
         reporter.summarize()
     return status

@@ -60,11 +60,17 @@ async def watching(
                 job = unreported.pop(result.source, None) or job_for(result.name, result.source)
                 await jobs.finish(ended(job, result))
 
-    chosen = {"include": settings.include, "exclude": settings.exclude}
     async with (
         background() as tasks,
         watch(
-            pipeline, folder, settings.watch, prefix=settings.prefix, on_event=on_event, **chosen
+            pipeline,
+            folder,
+            settings.watch,
+            prefix=settings.prefix,
+            include=settings.include,
+            exclude=settings.exclude,
+            on_event=on_event,
+            bundle=settings.bundle,
         ) as watcher,
         background() as reporting,
     ):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TypeAlias
 
+from ingest.sources.selection import is_temporary
 from ingest.wire.stamp import Stamp
 
 Stamps: TypeAlias = dict[str, Stamp | None]
@@ -19,9 +20,11 @@ def stamps_of(paths: Iterable[str]) -> Stamps:
     return stamps
 
 
-def any_hole(stamps: Stamps) -> bool:
-    """Whether a file has a part that was never written, as a preallocated one has until it is full."""
+def seems_unfinished(stamps: Stamps) -> bool:
+    """Whether a file is temporary, or has a hole, as a preallocated one has until it is full."""
     for path, stamp in stamps.items():
+        if stamp and is_temporary(path):
+            return True
         if stamp and stamp.size:
             with suppress(OSError):
                 descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)

@@ -11,6 +11,7 @@ from workers.watch.files import Stamps
 
 
 class Watched(msgspec.Struct, eq=False):
+    relative: str
     path: str
     name: str = ""
     rival: str | None = None

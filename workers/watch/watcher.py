@@ -15,17 +15,16 @@ from ingest.errors import Code, IngestError, unreadable
 from ingest.pipeline.calls import OnEvent
 from ingest.pipeline.events import Result
 from ingest.pipeline.pipeline import Pipeline
-from ingest.sources.entries import StampedPath
-from ingest.sources.folders import walk
-from ingest.sources.naming import name_in_folder, prefixed
-from ingest.sources.scans import files_of
+from ingest.sources.naming import prefixed
+from ingest.sources.scans import data_files_of
 from ingest.sources.selection import Selection
 from ingest.storage.places import check_local
 from ingest.tasks import background
 from workers.config import WatchSettings
 from workers.watch.changes import follow_changes
-from workers.watch.files import Stamps, any_hole, stamps_of
+from workers.watch.files import Stamps, seems_unfinished
 from workers.watch.schedule import Alarm, Schedule, Watched
+from workers.watch.subjects import Bundles, LoneModels
 
 log = logging.getLogger("workers")
 
@@ -57,61 +56,72 @@ async def watch(
     include: Iterable[str] = (),
     exclude: Iterable[str] = (),
     on_event: OnEvent | None = None,
+    bundle: bool = False,
 ) -> AsyncIterator["Watcher"]:
     """Ingest what is in `folder`, and what arrives or changes, with an open pipeline.
 
     Iterate over the watcher for the results: it pauses when they are not taken.
     Leaving the block cancels what is under way, and `Watcher.stop` lets it finish.
     `on_event` gets the events of every attempt, also of those that are discarded and give no result.
+    With `bundle`, each folder that is a model becomes one version.
     """
     check_local(folder, "a watched folder")
     if not await anyio.Path(folder).is_dir():
         raise IngestError(Code.NOT_FOUND, f"there is no folder {folder}")
     send, results = anyio.create_memory_object_stream[Result](_RESULTS_AHEAD)
-    selection = Selection(include, exclude)
-    run = _Run(pipeline, os.fspath(folder), settings or WatchSettings(), prefix, selection, on_event, send)
+    root = Path(os.path.normpath(await anyio.Path(folder).absolute()))
+    subjects = (Bundles if bundle else LoneModels)(
+        root, Selection(include, exclude), pipeline.registry.scratch
+    )
+    run = _Run(pipeline, root, settings or WatchSettings(), prefix, subjects, on_event, send)
     with send, results:
         async with background() as tasks:
             tasks.start_soon(run.until_stopped)
-            yield Watcher(results, run.stopping)
+            yield Watcher(results, run)
 
 
 class Watcher:
     """The results of `watch`, failures too, as they come."""
 
-    def __init__(self, results: MemoryObjectReceiveStream[Result], stopping: anyio.Event) -> None:
+    def __init__(self, results: MemoryObjectReceiveStream[Result], run: "_Run") -> None:
         self._results = results
-        self._stopping = stopping
+        self._run = run
 
     def __aiter__(self) -> AsyncIterator[Result]:
         return self._results
 
     def stop(self) -> None:
         """Start no more models. The results end when those under way are done."""
-        self._stopping.set()
+        self._run.stopping.set()
+
+    @property
+    def left_out(self) -> list[str]:
+        """Once the results have ended, the files that lay with the models and were not stored."""
+        return self._run.left_out
 
 
 class _Run:
     def __init__(
         self,
         pipeline: Pipeline,
-        folder: str,
+        root: Path,
         settings: WatchSettings,
         prefix: str,
-        selection: Selection,
+        subjects: LoneModels,
         on_event: OnEvent | None,
         results: MemoryObjectSendStream[Result],
     ) -> None:
         self.stopping = anyio.Event()
+        self.left_out: list[str] = []
         self._pipeline = pipeline
-        self._root = Path(os.path.abspath(folder))
+        self._root = root
         self._settings = settings
         self._prefix = prefix
-        self._selection = selection
+        self._subjects = subjects
         self._on_event = on_event
         self._results = results
         self._models: dict[str, Watched] = {}
-        """By path, in the order in which they were first seen."""
+        """By path below the folder, in the order in which they were first seen."""
         self._unlisted: set[str] = set()
         self._schedule = Schedule()
         self._changes = Alarm()
@@ -137,6 +147,8 @@ class _Run:
             looking.start_soon(self._keep_surveying)
             looking.start_soon(dispatch)
             await self.stopping.wait()
+        taken = [path for model in self._models.values() for path in model.stamps]
+        self.left_out = await anyio.to_thread.run_sync(self._subjects.left_out, list(self._models), taken)
         self._results.close()
 
     async def _listen(self) -> None:
@@ -164,30 +176,30 @@ class _Run:
     ) -> tuple[dict[str, tuple[str, Stamps]], dict[str, IngestError], float]:
         """Each model's name and stamps, the folders that cannot be listed, and the CPU time that it took."""
         found, unlisted, start = {}, {}, time.thread_time()
-        for relative, error in walk(self._root, self._selection, self._pipeline.registry.scratch):
+        for relative, error in self._subjects.find():
             anyio.from_thread.check_cancelled()
-            path = os.path.join(self._root, relative)
             if error is None:
-                name = prefixed(self._prefix, name_in_folder(self._root, relative))
-                found[path] = name, stamps_of(known.get(path, [path]))
+                name = prefixed(self._prefix, self._subjects.name(relative))
+                found[relative] = name, self._subjects.stamps(relative, known.get(relative, ()))
             elif not (relative and isinstance(error, FileNotFoundError)):  # else it was removed just now
-                unlisted[path] = unreadable(Path(path), error)
+                path = self._subjects.path(relative)
+                unlisted[path] = unreadable(path, error)
         return found, unlisted, time.thread_time() - start
 
     def _merge(self, known: dict[str, Stamps], found: dict[str, tuple[str, Stamps]]) -> None:
         for path, model in list(self._models.items()):
             if path not in found:
-                model.due, model.stamps = None, {path: None}
+                model.due, model.stamps = None, {}
                 if not model.is_busy:  # else its successor could overtake it
                     del self._models[path]
         for path in found:
             if path not in self._models:
-                self._models[path] = Watched(path)
+                self._models[path] = Watched(path, self._subjects.path(path))
         owners: dict[str, str] = {}
         for path, model in self._models.items():
             if path in found:
                 name, stamps = found[path]
-                rival = None if (owner := owners.setdefault(name, path)) == path else owner
+                rival = None if (owner := owners.setdefault(name, model.path)) == model.path else owner
                 if (name, rival) != (model.name, model.rival) or stamps not in (
                     known.get(path),
                     model.stamps,
@@ -206,49 +218,53 @@ class _Run:
         stamps = model.stamps
         patience_ends = model.still_since + _PATIENCE * self._settings.settle
         is_patient = anyio.current_time() < patience_ends
-        now, is_scanned, has_hole = await self._look(model)
+        now, is_scanned, is_unfinished = await self._look(model)
         if model.stamps is not stamps:
             return None
         if now != stamps:
             self._restart(model, now, is_scanned=is_scanned)
             return None
-        if has_hole and is_patient:
+        if is_unfinished and is_patient:
             self._schedule.put(model, patience_ends)
             return None
         try:
             if model.rival:
                 problem = f"{model.path} and {model.rival} both claim the name {model.name!r}: rename one"
                 raise IngestError(Code.NAME_CONFLICT, problem)
-            settled = StampedPath(model.path, frozenset(filter(None, stamps.values())))
+            settled = await anyio.to_thread.run_sync(self._subjects.source, model.relative, stamps)
             return await self._pipeline.add(settled, model.name, on_event=self._on_event)
         except IngestError as error:
-            now = await anyio.to_thread.run_sync(stamps_of, stamps)
+            now = await self._stamps(model, stamps)
             if model.stamps is not stamps:
                 return None
             if now != stamps:
                 self._restart(model, now)
             elif error.code in _UNFINISHED and is_patient:
                 self._schedule.put(model, patience_ends)
-            elif now[model.path] or await anyio.Path(model.path).is_symlink():  # else it was deleted
+            elif await anyio.to_thread.run_sync(os.path.lexists, model.path):  # else it was deleted
                 return self._failed(model, error) if model.stamps is stamps else None
             return None
 
-    async def _look(self, model: Watched) -> tuple[Stamps, bool, bool]:
-        """The stamps now, whether they cover all the model's files, and whether one has a hole."""
-        before = model.stamps
-        if (stamps := await anyio.to_thread.run_sync(stamps_of, before)) != before:
-            return stamps, False, False
-        if not model.is_scanned or model.faults:  # a fault may have kept the scan from the file
-            stamps = await anyio.to_thread.run_sync(stamps_of, await self._files_of(model))
-        has_hole = await anyio.to_thread.run_sync(any_hole, stamps)
-        return stamps, stamps[model.path] == before[model.path], has_hole
+    async def _stamps(self, model: Watched, known: Iterable[str]) -> Stamps:
+        return await anyio.to_thread.run_sync(self._subjects.stamps, model.relative, known)
 
-    async def _files_of(self, model: Watched) -> list[str]:
+    async def _look(self, model: Watched) -> tuple[Stamps, bool, bool]:
+        """The stamps now, whether they cover all the model's files, and whether a copy may have stalled."""
+        before = model.stamps
+        if (stamps := await self._stamps(model, before)) != before:
+            return stamps, False, False
+        graphs = await anyio.to_thread.run_sync(self._subjects.graphs, model.relative)
+        if not model.is_scanned or model.faults:  # a fault may have kept the scan from a file
+            stamps = await self._stamps(model, await self._data_files(model, graphs))
+        is_scanned = all(stamps.get(graph) == before.get(graph) for graph in graphs)
+        return stamps, is_scanned, await anyio.to_thread.run_sync(seems_unfinished, stamps)
+
+    async def _data_files(self, model: Watched, graphs: list[str]) -> list[str]:
         pool, limits = self._pipeline.pool, self._pipeline.options.limits
-        with suppress(IngestError):  # ingesting it reports why
+        with suppress(IngestError):  # ingesting the model reports why
             async with pool.slots, pool.worker(model.name, limits) as call:
-                return await call(partial(files_of, model.path, limits))
-        return [model.path]
+                return await call(partial(data_files_of, graphs, limits))
+        return []
 
     def _failed(self, model: Watched, error: IngestError) -> Result | None:
         model.faults += 1

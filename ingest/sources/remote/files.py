@@ -76,10 +76,6 @@ class RemoteBundle(msgspec.Struct, frozen=True):
     listed: dict[str, Member]
     """All that the folder has, since a part's data files are taken in any case."""
 
-    def has_versions(self, versions: dict[str, str]) -> bool:
-        """Whether the files are as an earlier download found them."""
-        return all(path in self.listed and self.listed[path].version == versions[path] for path in versions)
-
 
 def no_model(url: str) -> IngestError:
     return IngestError(Code.NOT_FOUND, f"there is no model to take at {url}")
@@ -132,8 +128,10 @@ class Transfer:
                 await anyio.sleep(backoff.pause_after(told))
 
 
-async def is_unchanged(model: RemoteFile, versions: dict[str, str]) -> bool:
+async def is_unchanged(model: RemoteFile | RemoteBundle, versions: dict[str, str]) -> bool:
     """Whether the files still have the versions that an earlier download gave."""
+    if isinstance(model, RemoteBundle):
+        return versions.items() <= {path: member.version for path, member in model.listed.items()}.items()
     with suppress(IngestError):  # downloading them reports it
         for location, version in versions.items():
             file = model.beside(location) if location else model

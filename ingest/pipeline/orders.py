@@ -12,7 +12,7 @@ from ingest.sources.inputs import Input
 from ingest.wire.stamp import Stamp
 
 
-class Job(msgspec.Struct, frozen=True, kw_only=True):
+class Order(msgspec.Struct, frozen=True, kw_only=True):
     """One model to ingest. It names everything by absolute path and holds no tensor."""
 
     registry: Registry
@@ -29,6 +29,14 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     """The settings under which a later run may skip the model, if its files outlast the job."""
     progress: bool
     """Whether anybody listens. Reports cost the pipeline more than all else about a small model."""
+
+
+class Share(msgspec.Struct, frozen=True):
+    """What one worker stages of a bundle."""
+
+    parts: tuple[str, ...]
+    files: tuple[str, ...]
+    size: int
 
 
 class Receipt(msgspec.Struct, omit_defaults=True):

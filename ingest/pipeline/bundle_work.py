@@ -1,0 +1,91 @@
+"""What workers do for a bundle: one divides it, several stage a share each, and one makes the version."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from ingest.errors import Code, IngestError
+from ingest.ingestion.job import Staged, prepare_bundle, stage
+from ingest.pipeline.events import Result
+from ingest.pipeline.orders import Order, Share, Written
+from ingest.pipeline.work import StampedFiles, check_stamp, concluded
+from ingest.processes.conversation import Conversation
+from ingest.sources.inputs import Bundle, path_in_bundle
+from ingest.sources.scans import locations_of
+from ingest.sources.selection import is_onnx
+from ingest.wire.external import roots_of
+from ingest.wire.sources import FileSource
+from ingest.wire.stamp import Stamp
+
+
+def divide(order: Order, bundle: Bundle, lease: str, talk: Conversation) -> list[Share]:
+    """The largest share is first. Parts that name one data file are in one share, which reads it once."""
+    order.registry.catalog.storage.leases.clear(lease)
+    talk.on_phase("scan")
+    parts = set(filter(is_onnx, bundle.files))
+    if len(parts) == 1:
+        return [_share(bundle, parts, set(bundle.files))]
+    groups: dict[str, set[str]] = {}
+    for part in parts:
+        named = (
+            path_in_bundle(part, at) for at in locations_of(f"{bundle.folder}/{part}", order.options.limits)
+        )
+        group = {part, *filter(None, named)}
+        group.update(*{id(groups[path]): groups[path] for path in group if path in groups}.values())
+        groups |= dict.fromkeys(group, group)
+    shares = [_share(bundle, group & parts, group) for group in {id(g): g for g in groups.values()}.values()]
+    if others := set(bundle.files) - groups.keys():
+        shares.append(_share(bundle, set(), others))
+    return sorted(shares, key=lambda share: (-share.size, share.parts))
+
+
+def _share(bundle: Bundle, parts: set[str], paths: set[str]) -> Share:
+    chosen = (paths - parts).intersection(bundle.files)
+    return Share(tuple(sorted(parts)), tuple(sorted(chosen)), bundle.size_of(paths))
+
+
+def stage_share(order: Order, bundle: Bundle, share: Share, lease: str, talk: Conversation) -> Staged:
+    roots = _roots(order, bundle)
+    opened = {
+        path: FileSource(Path(bundle.folder, path), mapped=True) for path in (*share.parts, *share.files)
+    }
+    for path, file in opened.items():
+        check_stamp(file, bundle.stamps)
+        if path not in share.parts and not any(map(file.real_path.is_relative_to, roots)):
+            remedy = "exclude it, or allow its folder as a data root"
+            raise IngestError(Code.DATA_OUTSIDE, f"{path} is a link that leads out of the folder: {remedy}")
+    return stage(
+        order.registry,
+        order.name,
+        order.options,
+        job=lease,
+        models={path: opened[path] for path in share.parts},
+        files={path: opened[path] for path in share.files},
+        compress=order.compress,
+        helpers=talk,
+        on_phase=talk.on_phase,
+        on_bytes=talk.on_bytes,
+        data_files=lambda path, _: StampedFiles(opened[path], roots, bundle.stamps),
+    )
+
+
+def _roots(order: Order, bundle: Bundle) -> list[str]:
+    """Where the files may really lie. Else a link in a folder from elsewhere could publish any secret."""
+    parts = (f"{bundle.folder}/{path}" for path in bundle.files if is_onnx(path))
+    beside_parts = {os.path.dirname(os.path.realpath(part)) for part in parts}
+    named = (bundle.within, *order.options.data_roots)
+    return [*map(str, roots_of(Path(bundle.folder))), *beside_parts, *map(os.path.realpath, named)]
+
+
+def conclude(
+    order: Order, staged: list[Staged], lease: str, started_ns: int, _: Conversation
+) -> Result | Written:
+    for path, stamp in (item for share in staged for item in share.stamps.items()):
+        with suppress(OSError):  # the shares ended at different times, and the version is of one state
+            if Stamp.of(os.stat(path)) == stamp:
+                continue
+        raise IngestError(Code.SOURCE_CHANGED, f"{path} changed while the bundle was being read")
+    prepared = prepare_bundle(
+        order.registry, order.name, staged, order.options, origin=order.origin, job=lease
+    )
+    return concluded(order, *prepared, started_ns)

@@ -1,0 +1,73 @@
+"""What counts as one model in the watched folder: an ONNX file, or a bundle. All of it blocks."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ingest.sources.bundles import bundle_at, find_bundles, note_loose_files
+from ingest.sources.entries import Given, StampedPath
+from ingest.sources.folders import Found, files_in, note_beside_models, walk
+from ingest.sources.naming import name_in_folder, name_of_bundle
+from ingest.sources.selection import Selection
+from workers.watch.files import Stamps, stamps_of
+
+
+class LoneModels:
+    """Each model goes by its path below `root`."""
+
+    def __init__(self, root: Path, selection: Selection, avoid: Path) -> None:
+        self._root, self._selection, self._avoid = root, selection, avoid
+
+    def find(self) -> Iterable[Found]:
+        return walk(self._root, self._selection, self._avoid)
+
+    def name(self, model: str) -> str:
+        return name_in_folder(self._root, model)
+
+    def path(self, model: str) -> str:
+        return str(self._root / model)
+
+    def stamps(self, model: str, known: Iterable[str]) -> Stamps:
+        """Of the files that can be seen to be the model's, and of the `known` ones."""
+        return stamps_of([self.path(model), *known])
+
+    def graphs(self, model: str) -> list[str]:
+        """The model's ONNX files."""
+        return [self.path(model)]
+
+    def source(self, model: str, stamps: Stamps) -> Given:
+        """What the pipeline takes only if each file still has its stamp."""
+        return StampedPath(self.path(model), frozenset(filter(None, stamps.values())))
+
+    def left_out(self, models: Iterable[str], taken: Iterable[str]) -> list[str]:
+        note_beside_models(self._root, models, self._selection, self._avoid)
+        self._selection.left_out.taken(taken)
+        return self._selection.left_out.files()
+
+
+class Bundles(LoneModels):
+    def find(self) -> Iterable[Found]:
+        return find_bundles(self._root, self._selection, self._avoid)
+
+    def name(self, model: str) -> str:
+        return name_of_bundle(self._root, model)
+
+    def stamps(self, model: str, known: Iterable[str]) -> Stamps:
+        """Hidden and temporary files count too, since a copy under way writes to those."""
+        return stamps_of([*map(self.path, self._files(model)), *known])
+
+    def graphs(self, model: str) -> list[str]:
+        return [self.path(file) for file in self._files(model) if self._selection.wants(file)]
+
+    def source(self, model: str, stamps: Stamps) -> Given:
+        seen = frozenset(filter(None, stamps.values()))
+        return bundle_at(self._root, model, self._selection, self._avoid, seen)
+
+    def left_out(self, models: Iterable[str], taken: Iterable[str]) -> list[str]:
+        note_loose_files(self._root, models, self._selection, self._avoid)
+        return self._selection.left_out.files()
+
+    def _files(self, model: str) -> Iterator[str]:
+        def counts(relative: str) -> bool:
+            return not self._selection.excludes(relative)
+
+        return (relative for relative, _ in files_in(self._root, model, counts, counts, self._avoid))
