@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ingest.registry.accounts import Problem as Problem
     from ingest.registry.collection import Collection as Collection
     from ingest.registry.difference import Change as Change
+    from ingest.registry.part import Part as Part
     from ingest.registry.usage import Usage as Usage
     from ingest.registry.verification import Verification as Verification
     from ingest.tracing import Traced as Traced
@@ -49,6 +50,7 @@ _HOMES = {
     "Problem": "ingest.registry.accounts",
     "Change": "ingest.registry.difference",
     "Usage": "ingest.registry.usage",
+    "Part": "ingest.registry.part",
     "trace": "ingest.tracing",
     "Traced": "ingest.tracing",
     "codegen": "ingest.codegen",

@@ -1,5 +1,7 @@
 """Errors and warnings, with the stable codes that docs/errors.md lists."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from typing import Any
 
@@ -41,6 +43,7 @@ class Code(StrEnum):
     UNKNOWN_OPERATOR = "unknown-operator"
     TRAINING_DROPPED = "training-dropped"
     UNUSED_DIM = "unused-dim"
+    LEFT_OUT = "left-out"
     # The call
     INVALID_OPTION = "invalid-option"
     INVALID_NAME = "invalid-name"
@@ -84,6 +87,17 @@ class IngestError(Exception):
 
 def unreadable(path: object, error: OSError) -> IngestError:
     return IngestError(Code.UNREADABLE, f"cannot read {path}: {error.strerror}")
+
+
+@contextmanager
+def naming(part: str) -> Iterator[None]:
+    """Puts the path of a bundle's part before the message of an error. A lone model's path is empty."""
+    try:
+        yield
+    except IngestError as error:
+        if not part:
+            raise
+        raise IngestError(error.code, f"{part}: {error.message}") from error.__cause__
 
 
 class ModelWarning(msgspec.Struct, frozen=True):

@@ -59,6 +59,8 @@ class Report(msgspec.Struct):
     """The runs of one check. It is true if it passed."""
 
     runs: list[Run]
+    parts: dict[str, "Report"] = {}
+    """For a bundle of several parts, the report of each."""
 
     def __bool__(self) -> bool:
         return self.passed
@@ -70,6 +72,8 @@ class Report(msgspec.Struct):
     @property
     def outputs(self) -> list[Difference]:
         """Each output at its worst. A default session counts only where it disagrees."""
+        if self.parts:
+            return [output for report in self.parts.values() for output in report.outputs]
         rows = [run.outputs for run in self.runs if run.outputs]
         rows += [run.default_outputs for run in self.runs if not all(o.agrees for o in run.default_outputs)]
         columns = zip(*rows, strict=True)

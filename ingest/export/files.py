@@ -22,20 +22,23 @@ _PROTOBUF_BYTES = (2 << 30) - 1
 _PAGE_BYTES = 4096
 
 
-class _DataFile:
-    """Lays tensors out one after the other, aligned so that a runtime can map them."""
+class DataFile:
+    """Lays tensors out one after the other, each once, aligned so that a runtime can map them."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self) -> None:
         self.rope = Rope()
-        self._name = name
         self._offsets: dict[str, int] = {}
 
-    def locate(self, data: TensorData) -> tuple[str, int]:
+    def locator(self, location: str) -> Locator:
+        """For a model that names this file `location`."""
+        return lambda data: (location, self._offset(data))
+
+    def _offset(self, data: TensorData) -> int:
         if (key := data.base.key) not in self._offsets:
             self.rope.append(bytes(-self.rope.size % (_PAGE_BYTES if data.nbytes >= _PAGE_BYTES else 64)))
             self._offsets[key] = self.rope.size
             self.rope.append(data)
-        return self._name, self._offsets[key]
+        return self._offsets[key]
 
 
 def _checked(rope: Rope) -> Rope:
@@ -63,9 +66,11 @@ def write_onnx(
 ) -> None:
     """Write the model to `path`, and large weights to `path.data`. A failure leaves older files alone."""
     path = Path(path)
-    data_file = _DataFile(f"{path.name}.data")
+    data_file = DataFile()
     embeds = single_file or sum(data.nbytes for _, data in summarize(graph).weights) <= EMBEDDED_BYTES
-    model = _checked(model_rope(graph, (lambda data: None) if embeds else data_file.locate, opset))
+    model = _checked(
+        model_rope(graph, (lambda data: None) if embeds else data_file.locator(f"{path.name}.data"), opset)
+    )
     with Drafts.beside(path) as drafts:
         drafts.write(path, model.chunks())
         if data_file.rope.size:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from ingest import phases
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, IngestError, naming
 from ingest.ingestion.cutting import CutFile, Cutter, Digest, range_key
 from ingest.ingestion.describe import Outline, outline_of
 from ingest.ir import DType, Graph, MemoryData, TensorData
@@ -94,7 +94,7 @@ def stage(
     with _Stager(batch, progress).running() as stager:
         scanned = {}
         for path, model in models.items():
-            with _naming(path):
+            with naming(path):
                 scanned[path] = (
                     model
                     if isinstance(model, Graph)
@@ -102,7 +102,7 @@ def stage(
                 )
         stager.begin_cutting(files)
         for path in models:
-            with _naming(path):
+            with naming(path):
                 found = scanned.pop(path)
                 if isinstance(found, Graph):
                     stager.add_graph(path, found)
@@ -248,16 +248,6 @@ def _beside(path: str, location: str) -> str:
     if joined.partition("/")[0] in ("", ".."):
         raise IngestError(Code.DATA_OUTSIDE, f"the data file {location!r} lies outside the bundle")
     return joined
-
-
-@contextmanager
-def _naming(path: str) -> Iterator[None]:
-    try:
-        yield
-    except IngestError as error:
-        if path == MODEL_FILE:
-            raise
-        raise IngestError(error.code, f"{path}: {error.message}") from error.__cause__
 
 
 class _Progress:

@@ -1,7 +1,7 @@
 """What sets two versions apart, found without reading a stored tensor."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
@@ -11,46 +11,90 @@ from ingest.registry.first_format import has_first_digest
 from ingest.registry.identity import common_ir_digest, ir_digest, recipe_digest
 from ingest.registry.manifest import Port
 from ingest.registry.model import Model
+from ingest.registry.part import Part
 from ingest.store.reading import StoredData
 
-Section = Literal["input", "output", "operator", "tensor", "option", "content"]
+Section = Literal["file", "input", "output", "operator", "tensor", "option", "content"]
+_Facts = dict[Section, dict[str, str | None]]
 _DIGITS = 16  # of a digest, to show
 
 
-class Change(msgspec.Struct, frozen=True):
+class Change(msgspec.Struct, frozen=True, omit_defaults=True):
     """One thing that differs. It is None on the side that lacks it."""
 
     section: Section
     name: str
     before: str | None
     after: str | None
+    part: str | None = None
+    """The part of a bundle that it is in."""
 
 
-def changes(first: Model, second: Model) -> Iterator[Change]:
-    is_old = has_first_digest(first.manifest) or has_first_digest(second.manifest)
-    for (section, before), after in zip(
-        _facts(first, is_old).items(), _facts(second, is_old).values(), strict=True
-    ):
+def changes(first: Model, second: Model, part: str | None = None) -> Iterator[Change]:
+    """A part is held against its namesake, or against the only one. With `part`, no other is looked at."""
+    models = first, second
+    is_old = any(has_first_digest(model.manifest) for model in models)
+    if not any(model.manifest.is_bundle for model in models):
+        yield from _differing(_lone_facts(first, part, is_old), _lone_facts(second, part, is_old))
+        return
+    if part is None:
+        yield from _differing(_version_facts(first), _version_facts(second))
+    for before, after in _pairs(first, second, part):
+        path = after.path if second.manifest.is_bundle else before.path
+        if before.description.graph_digest != after.description.graph_digest:
+            yield from _differing(_part_facts(before, is_old), _part_facts(after, is_old), path)
+
+
+def _pairs(first: Model, second: Model, part: str | None) -> list[tuple[Part, Part]]:
+    if part is not None:
+        if part not in first.parts:
+            second.part(part)  # one of them must have it
+        before, after = (model.part(part if len(model.parts) > 1 else None) for model in (first, second))
+        return [(before, after)]
+    if len(first.parts) == len(second.parts) == 1:
+        return [(first.part(), second.part())]
+    return [(before, second.parts[path]) for path, before in first.parts.items() if path in second.parts]
+
+
+def _differing(first: _Facts, second: _Facts, part: str | None = None) -> Iterator[Change]:
+    for section in get_args(Section):
+        before, after = first.get(section, {}), second.get(section, {})
         for name in before | after:
             if before.get(name) != after.get(name):
-                yield Change(section, name, before.get(name), after.get(name))
+                yield Change(section, name, before.get(name), after.get(name), part)
 
 
-def _facts(model: Model, is_old: bool) -> dict[Section, dict[str, str | None]]:
-    manifest = model.manifest
-    options = manifest.provenance.options
+def _lone_facts(model: Model, part: str | None, is_old: bool) -> _Facts:
+    facts = _part_facts(model.part(part), is_old)
     return {
-        "input": _ports(manifest.inputs),
-        "output": _ports(manifest.outputs),
-        "operator": {name: str(count) for name, count in manifest.operators.items()},
-        "tensor": {name: _tensor(data) for name, data in model.tensors.items()},
-        "option": {name: msgspec.json.encode(value).decode() for name, value in options.items()},
-        # These catch all the rest, such as an attribute, an edge or metadata.
-        "content": {
-            "source": _source(model, is_old),
-            "graph": (common_ir_digest if is_old else ir_digest)(model.graph_json())[:_DIGITS],
-        },
+        **facts,
+        "option": _options(model),
+        "content": {"source": _source(model, is_old), **facts["content"]},
     }
+
+
+def _version_facts(model: Model) -> _Facts:
+    files = model.manifest.files or model.files.values()
+    return {
+        "file": {file.path: f"{file.size} bytes {file.digest[:_DIGITS]}" for file in files},
+        "option": _options(model),
+    }
+
+
+def _part_facts(part: Part, is_old: bool) -> _Facts:
+    return {
+        "input": _ports(part.description.inputs),
+        "output": _ports(part.description.outputs),
+        "operator": {name: str(count) for name, count in part.description.operators.items()},
+        "tensor": {name: _tensor(data) for name, data in part.tensors.items()},
+        # This catches all the rest, such as an attribute, an edge or metadata.
+        "content": {"graph": (common_ir_digest if is_old else ir_digest)(part.graph_json())[:_DIGITS]},
+    }
+
+
+def _options(model: Model) -> dict[str, str | None]:
+    options = model.manifest.provenance.options
+    return {name: msgspec.json.encode(value).decode() for name, value in options.items()}
 
 
 def _source(model: Model, by_recipe: bool) -> str | None:

@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from ingest.errors import Code, IngestError
-from ingest.options import Options
+from ingest.options import Opset, Options
 from ingest.registry.contents import Contents
-from ingest.registry.manifest import MODEL_PATH
-from ingest.registry.part import Part, replaceable
+from ingest.registry.manifest import MODEL_PATH, Description, Manifest, PartManifest
+from ingest.registry.part import Part, is_original
+from ingest.storage.drafts import write_folder
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Callable, Mapping, Sequence
+    from contextlib import AbstractContextManager
 
     from ingest.check import Report
     from ingest.registry.original import OriginalFile
@@ -66,6 +68,19 @@ class Model(Part):
             raise IngestError(Code.NOT_FOUND, problem)
         return found
 
+    def manifest_of(self, part: str | None) -> Manifest:
+        """The manifest, or with `part` as it would be if the bundle had only that one and its data files."""
+        if part is None or not isinstance(own := self.part(part).description, PartManifest):
+            return self.manifest
+        origin = {"producer": own.producer, "ir_version": own.ir_version, "opsets": own.opsets}
+        return msgspec.structs.replace(
+            self.manifest,
+            **{field: getattr(own, field) for field in Description.__struct_fields__},
+            provenance=msgspec.structs.replace(self.manifest.provenance, **origin),
+            files=[file for file in self.manifest.files if file.path in (part, *own.data_files)],
+            parts={part: own},
+        )
+
     @cached_property
     def files(self) -> dict[str, OriginalFile]:
         """Every source file by its path, to be read without writing it out. A lone model's own is first."""
@@ -80,31 +95,37 @@ class Model(Part):
         sizes: Mapping[str, int] | None = None,
         tolerance: float = 1e-3,
         seed: int = 0,
+        on_error: Callable[[IngestError], None] | None = None,
     ) -> Report:
-        """Compare the original with the IR's export in onnxruntime, on `inputs` or on generated ones."""
-        from ingest.check import check_model
+        """Check each part, though `inputs` fit only one. `on_error` hears of those that cannot be checked."""
+        if len(self.parts) == 1 or inputs:
+            return self.part().check(inputs, sizes=sizes, tolerance=tolerance, seed=seed)
+        from ingest.check.parts import check_parts
 
-        return check_model(self, inputs, sizes=sizes, tolerance=tolerance, seed=seed)
+        return check_parts(self.parts, sizes or {}, tolerance, seed, on_error)
 
-    def original_files(self) -> list[OriginalFile]:
-        if not self.files:
-            raise IngestError(Code.NO_ORIGINAL, f"{self.manifest.ref} was added as a graph, not from files")
-        return list(self.files.values())
+    def fetching(self, *, pinned: bool = False) -> AbstractContextManager[None]:
+        return self._contents.fetching((weight.digest for weight in self.manifest.weights), pinned=pinned)
 
     def export(
-        self, path: str | os.PathLike[str], *, original: bool = False, single_file: bool = False
+        self,
+        path: str | os.PathLike[str],
+        *,
+        original: bool = False,
+        single_file: bool = False,
+        opset: Opset = None,
     ) -> None:
-        """Write the IR as ONNX, or with `original` the source's files, byte for byte."""
-        if not original:
-            return super().export(path, single_file=single_file)
-        if single_file:
-            raise IngestError(
-                Code.INVALID_OPTION, "the original keeps its own files, so it cannot be made one"
-            )
-        from ingest.registry.original import write_original
+        """Write the IR as ONNX, or with `original` the source's files. For a bundle, `path` is a folder."""
+        if not self.manifest.is_bundle:
+            super().export(path, original=original, single_file=single_file, opset=opset)
+        elif is_original(original, single_file, opset):
+            write_folder(path, {name: file.chunks() for name, file in self.files.items()})
+        else:
+            from ingest.registry.exports import exported_files
 
-        target = replaceable(path)
-        return write_original(self.original_files(), target)
+            with self.fetching():
+                files = exported_files(self.parts, self.files, single_file=single_file, opset=opset)
+                write_folder(path, {name: file.chunks for name, file in files.items()})
 
     def __repr__(self) -> str:
         return f"<model {self.manifest.ref!r}>"

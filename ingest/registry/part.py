@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 from collections import Counter
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -10,15 +11,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ingest.errors import Code, IngestError
+from ingest.options import Opset
 from ingest.registry.contents import Contents
-from ingest.registry.manifest import Description
+from ingest.registry.manifest import Description, PartManifest
 from ingest.storage.places import check_local
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
     from onnxruntime import SessionOptions
     from zarr import Group
 
+    from ingest.check import Report
     from ingest.ir import Graph, TensorData
+    from ingest.registry.original import OriginalFile
     from ingest.registry.session import Session
 
 
@@ -92,16 +98,64 @@ class Part:
                 self._contents.store.path, self.graph, self.tensors.values(), sess_options, **arguments
             )
 
-    def export(self, path: str | os.PathLike[str], *, single_file: bool = False) -> None:
-        """Write the IR as ONNX."""
-        from ingest.export import write_onnx
+    def check(
+        self,
+        inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        *,
+        sizes: Mapping[str, int] | None = None,
+        tolerance: float = 1e-3,
+        seed: int = 0,
+    ) -> Report:
+        """Compare the original with the IR's export in onnxruntime, on `inputs` or on generated ones."""
+        from ingest.check import check_model
 
+        return check_model(self, inputs, sizes=sizes, tolerance=tolerance, seed=seed)
+
+    def original_files(self) -> list[OriginalFile]:
+        """The source's ONNX file and then its data files, each with its `location` as seen from that file."""
+        from ingest.registry.original import files_of
+
+        if not (files := files_of(self._contents)):
+            ref = self._contents.record.manifest.ref
+            raise IngestError(Code.NO_ORIGINAL, f"{ref} was added as a graph, not from files")
+        if not isinstance(self.description, PartManifest):
+            return list(files.values())
+        own = [files[path] for path in (self.path, *self.description.data_files)]
+        for file in own:
+            file.location = posixpath.relpath(f"/{file.path}", posixpath.dirname(f"/{self.path}"))
+        return own
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        original: bool = False,
+        single_file: bool = False,
+        opset: Opset = None,
+    ) -> None:
+        """Write the IR as ONNX, or with `original` the source's files, byte for byte."""
         target = replaceable(path)
-        with self.fetching():
-            write_onnx(self.graph, target, single_file=single_file)
+        if is_original(original, single_file, opset):
+            from ingest.registry.original import write_original
+
+            write_original(self.original_files(), target)
+        else:
+            from ingest.export import write_onnx
+
+            with self.fetching():
+                write_onnx(self.graph, target, single_file=single_file, opset=opset)
 
     def __repr__(self) -> str:
         return f"<part {self._path!r} of {self._contents.record.manifest.ref!r}>"
+
+
+def is_original(original: bool, single_file: bool, opset: Opset) -> bool:
+    """Refuses what only an export of the IR can do."""
+    if original and single_file:
+        raise IngestError(Code.INVALID_OPTION, "the original keeps its own files, so it cannot be made one")
+    if original and opset not in (None, "source"):
+        raise IngestError(Code.INVALID_OPTION, "the original keeps its own opset")
+    return original
 
 
 def replaceable(path: str | os.PathLike[str]) -> Path:

@@ -228,11 +228,11 @@ class Registry:
         self.check()
         return verify(self.catalog)
 
-    def diff(self, first: str, second: str) -> builtins.list[Change]:
+    def diff(self, first: str, second: str, *, part: str | None = None) -> builtins.list[Change]:
         """What differs between two versions. It is empty if they have the same content and options."""
         from ingest.registry.difference import changes
 
-        return [*changes(self.open(first), self.open(second))]
+        return [*changes(self.open(first), self.open(second), part)]
 
     def rebuild(self, ref: str, options: Options | None = None, *, compress: bool = False) -> Outcome:
         """Ingest a version's source again from the registry alone, by default with the same options."""

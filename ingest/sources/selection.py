@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Container, Iterable, Iterator
 from fnmatch import fnmatchcase
-from itertools import islice
+from itertools import filterfalse, islice
 
 _SUFFIX = ".onnx"
 _HIDDEN = (".", "~")
@@ -16,25 +16,28 @@ _MOST_LEFT_OUT = 100_000
 
 
 class LeftOut:
-    """The files that were found with a run's models, and that no model took."""
+    """The files that were found with a run's models, and that no model took.
+
+    An ONNX file has a result of its own, and its usual data file goes with it, so those never count.
+    """
 
     def __init__(self) -> None:
         self._found: set[str] = set()
         self._taken: set[str] = set()
 
     def found(self, files: Iterable[str]) -> None:
-        self._found.update(islice(filter(_is_other, files), _MOST_LEFT_OUT - len(self._found)))
+        self._found.update(islice(filterfalse(is_onnx_or_data, files), _MOST_LEFT_OUT - len(self._found)))
 
     def taken(self, files: Iterable[str]) -> None:
-        self._taken.update(map(posixpath.normpath, filter(_is_other, files)))
+        self._taken.update(map(posixpath.normpath, filterfalse(is_onnx_or_data, files)))
 
     def files(self) -> list[str]:
         return sorted(file for file in self._found if posixpath.normpath(file) not in self._taken)
 
 
-def _is_other(file: str) -> bool:
-    """An ONNX file has a result of its own, and its usual data file goes with it."""
-    return not file.lower().endswith((_SUFFIX, *_USUAL_DATA))
+def is_onnx_or_data(file: str) -> bool:
+    """Whether this is named as an ONNX file, or as its data file usually is."""
+    return file.lower().endswith((_SUFFIX, *_USUAL_DATA))
 
 
 class Selection:

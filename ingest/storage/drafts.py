@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from ingest.storage.files import sync, unique_name, writing
+from ingest.errors import Code, IngestError
+from ingest.storage.files import rename_if_absent, sync, unique_name, writing
+from ingest.storage.places import check_local
 
 
 class Drafts:
@@ -36,3 +39,47 @@ class Drafts:
         self.paths[target] = target.with_name(f".{unique_name()}")
         with open(self.paths[target], "xb") as file:
             file.writelines(chunks)
+
+
+def write_folder(out: str | os.PathLike[str], files: Mapping[str, Iterable[bytes | memoryview]]) -> None:
+    """Make `out`, which must be missing or empty, a folder of these files by their relative paths."""
+    check_local(out, "an export")
+    target = Path(os.path.realpath(out))
+    taken = IngestError(
+        Code.NAME_CONFLICT, f"{os.fspath(out)} exists, and is no empty folder: export to a new one"
+    )
+    with writing(target):
+        if (exists := os.path.lexists(target)) and not (target.is_dir() and not os.listdir(target)):
+            raise taken
+        in_place = exists and not _is_replaceable(target)
+        (draft := (target if in_place else target.parent) / f".{unique_name()}").mkdir(parents=True)
+        try:
+            if exists:
+                shutil.copymode(target, draft)
+            _fill(draft, files)
+            if in_place:
+                for entry in list(draft.iterdir()):
+                    entry.rename(target / entry.name)
+            elif not rename_if_absent(draft, target):
+                raise taken
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        sync([draft.parent])
+
+
+def _is_replaceable(folder: Path) -> bool:
+    """A rename cannot replace a volume's root, and would leave a shell in a folder that is gone."""
+    is_held = os.path.ismount(folder) or os.path.samefile(folder, ".")
+    return not is_held and os.access(folder.parent, os.W_OK)
+
+
+def _fill(folder: Path, files: Mapping[str, Iterable[bytes | memoryview]]) -> None:
+    written: set[PurePosixPath] = set()
+    for name, chunks in files.items():
+        if (path := PurePosixPath(name)).is_absolute() or ".." in path.parts or "\0" in name:
+            raise IngestError(Code.DATA_OUTSIDE, f"the file {name!r} would lie outside the export's folder")
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        with open(folder / path, "xb") as file:
+            file.writelines(chunks)
+        written.update((path, *path.parents))
+    sync(folder / path for path in written)

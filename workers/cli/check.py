@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ingest.errors import IngestError
 from ingest.registry import Registry
-from workers.cli.common import FAILED, command
-from workers.cli.output import note, plural, say, say_json, say_table
+from workers.cli.common import FAILED, command, part_flag
+from workers.cli.output import note, plural, report_error, say, say_json, say_table
 from workers.config import Settings, parse_dims
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ _SHOWN_INPUTS = 4
 
 @command()
 @click.argument("ref")
+@part_flag
 @click.option(
     "--inputs",
     "files",
@@ -43,6 +45,7 @@ def check(
     settings: Settings,
     as_json: bool,
     ref: str,
+    part: str | None,
     files: tuple[Path, ...],
     sizes: tuple[str, ...],
     tolerance: float,
@@ -54,14 +57,24 @@ def check(
     if files and sizes:
         raise click.UsageError("--size applies only to generated inputs, not to --inputs")
     model = Registry(settings.registry).open(ref)
-    feeds = [*map(read_feed, files)]
-    report = model.check(feeds, sizes=parse_dims(sizes, "--size"), tolerance=tolerance, seed=seed)
-    if as_json:
-        row = {"name": model.name, "version": model.version, "passed": report.passed}
-        say_json({**row, "outputs": report.outputs, "runs": report.runs})
+    feeds, fixed, errors = [*map(read_feed, files)], parse_dims(sizes, "--size"), list[IngestError]()
+    if part is None and len(model.parts) > 1:
+        reports = model.check(
+            feeds, sizes=fixed, tolerance=tolerance, seed=seed, on_error=errors.append
+        ).parts
     else:
-        _print(report, model.manifest.ref)
-    return 0 if report.passed else FAILED
+        one = model.part(part)
+        reports = {one.path: one.check(feeds, sizes=fixed, tolerance=tolerance, seed=seed)}
+    for path, report in reports.items():
+        named = {"part": path} if model.manifest.is_bundle else {}
+        if as_json:
+            row = {"name": model.name, "version": model.version, **named, "passed": report.passed}
+            say_json({**row, "outputs": report.outputs, "runs": report.runs})
+        else:
+            _print(report, " ".join([model.manifest.ref, *named.values()]))
+    for error in errors:
+        report_error(error)
+    return 0 if all(reports.values()) and not errors else FAILED
 
 
 def _print(report: Report, ref: str) -> None:

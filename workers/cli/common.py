@@ -77,6 +77,8 @@ option_flags = _flags(
 )
 """How a model becomes IR and is stored."""
 
+part_flag = click.option("--part", metavar="PATH", help="One ONNX file of a bundle.")
+
 source_flags = _flags(
     click.option(
         "--bundle/--no-bundle",

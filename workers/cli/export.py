@@ -3,22 +3,25 @@
 import click
 
 from ingest.registry import Registry
-from workers.cli.common import command
+from workers.cli.common import command, part_flag
 from workers.cli.output import say, say_json
 from workers.config import Settings
 
 
 @command()
 @click.argument("ref")
-@click.argument("out", metavar="OUT.onnx")
+@click.argument("out", metavar="OUT")
+@part_flag
 @click.option("--original", is_flag=True, help="The source's files, byte for byte.")
-@click.option("--single-file", is_flag=True, help="Keep large weights in OUT.onnx too.")
-def export(settings: Settings, as_json: bool, ref: str, out: str, original: bool, single_file: bool) -> None:
-    """Write a version's IR as ONNX, or its source files."""
+@click.option("--single-file", is_flag=True, help="Keep large weights in the ONNX file too.")
+def export(
+    settings: Settings, as_json: bool, ref: str, out: str, part: str | None, original: bool, single_file: bool
+) -> None:
+    """Write a version's IR as ONNX, or its source files. For a bundle, OUT is a new folder."""
     if out == "-":
         raise click.UsageError("an export may be several files, so it cannot go to standard output")
     model = Registry(settings.registry).open(ref)
-    model.export(out, original=original, single_file=single_file)
+    (model if part is None else model.part(part)).export(out, original=original, single_file=single_file)
     if as_json:
         say_json({"name": model.name, "version": model.version, "path": out})
     else:

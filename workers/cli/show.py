@@ -8,34 +8,47 @@ import click
 import msgspec
 
 from ingest.registry import Manifest, Model, Registry
-from workers.cli.common import command
+from ingest.registry.part import Part
+from workers.cli.common import command, part_flag
 from workers.cli.output import plural, say, say_json, say_table, size
 from workers.config import Settings
 
 _LARGEST_WEIGHTS = 10
+_OTHER_FILES = 40
 
 
 @command()
 @click.argument("ref")
+@part_flag
 @click.option("--graph", is_flag=True, help="Print the IR instead.")
-def show(settings: Settings, as_json: bool, ref: str, graph: bool) -> None:
+def show(settings: Settings, as_json: bool, ref: str, part: str | None, graph: bool) -> None:
     """Show a version's signature, operators, weights and warnings."""
     model = Registry(settings.registry).open(ref)
-    if graph and as_json:
-        say_json(json.loads(model.graph_json()))
-    elif graph:
-        for line in str(model.graph).split("\n"):
-            say(line)
-    elif as_json:
-        say_json({**msgspec.to_builtins(model.manifest), "aliases": model.aliases, "tags": model.tags})
+    if graph:
+        for each in model.parts.values() if part is None else [model.part(part)]:
+            _graph(each, as_json, is_named=part is None and len(model.parts) > 1)
+        return
+    manifest = model.manifest_of(part)
+    if as_json:
+        say_json({**msgspec.to_builtins(manifest), "aliases": model.aliases, "tags": model.tags})
     else:
-        say(model.manifest.ref)
-        say_table([row for row in _facts(model) if row[1]], indent="  ")
-        _sections(model.manifest)
+        say(manifest.ref)
+        say_table([row for row in _facts(model, manifest) if row[1]], indent="  ")
+        if manifest.is_bundle:
+            _files(manifest)
+        _sections(manifest)
 
 
-def _facts(model: Model) -> list[tuple[str, str]]:
-    manifest, origin = model.manifest, model.manifest.provenance
+def _graph(part: Part, as_json: bool, is_named: bool) -> None:
+    if as_json:
+        say_json(({"part": part.path} if is_named else {}) | json.loads(part.graph_json()))
+    else:
+        for line in [f"# {part.path}"] * is_named + str(part.graph).split("\n"):
+            say(line)
+
+
+def _facts(model: Model, manifest: Manifest) -> list[tuple[str, str]]:
+    origin = manifest.provenance
     return [
         ("digest", manifest.digest),
         ("source", f"{origin.source} ({size(manifest.logical_bytes)})"),
@@ -50,12 +63,29 @@ def _facts(model: Model) -> list[tuple[str, str]]:
     ]
 
 
+def _files(manifest: Manifest) -> None:
+    def role(path: str) -> str:
+        return f"a part of {plural(manifest.parts[path].nodes, 'node')}" if path in manifest.parts else ""
+
+    files = sorted(manifest.files, key=lambda file: file.path not in manifest.parts)
+    shown = files[: len(manifest.parts) + _OTHER_FILES]
+    title = f"files: {len(files):,}" + "; --json lists all" * (len(shown) < len(files))
+    _section(title, [(file.path, size(file.size), role(file.path)) for file in shown], right=1)
+
+
 def _sections(manifest: Manifest) -> None:
-    _section("inputs", [(p.name, p.type + " (has a default)" * p.has_default) for p in manifest.inputs])
-    _section("outputs", [(port.name, port.type) for port in manifest.outputs])
+    is_several = len(manifest.parts) > 1
+    for path, part in manifest.parts.items() or [("", manifest)]:
+        whose = f" of {path}" * is_several
+        _section(
+            f"inputs{whose}", [(p.name, p.type + " (has a default)" * p.has_default) for p in part.inputs]
+        )
+        _section(f"outputs{whose}", [(port.name, port.type) for port in part.outputs])
     operators = sorted(manifest.operators.items(), key=lambda item: (-item[1], item[0]))
     _section(f"operators: {plural(manifest.nodes, 'node')}", [(op, f"{n:,}") for op, n in operators], right=1)
     weights = manifest.weights
+    if is_several:  # parts share most of theirs
+        weights = list({weight.digest: weight for weight in weights}.values())
     largest = heapq.nlargest(_LARGEST_WEIGHTS, weights, key=lambda weight: weight.nbytes)
     title = f"weights: {plural(len(weights), 'tensor')}, {size(sum(weight.nbytes for weight in weights))}"
     _section(

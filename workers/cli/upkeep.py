@@ -5,7 +5,7 @@ import click
 from ingest.errors import IngestError
 from ingest.registry import Registry
 from ingest.registry.names import check_alias
-from workers.cli.common import FAILED, command, parse_tags
+from workers.cli.common import FAILED, command, parse_tags, part_flag
 from workers.cli.output import note, plural, report_error, say, say_json, say_table, size
 from workers.config import Settings
 
@@ -100,13 +100,23 @@ def verify(settings: Settings, as_json: bool) -> int:
 @command()
 @click.argument("first", metavar="REF")
 @click.argument("second", metavar="REF")
-def diff(settings: Settings, as_json: bool, first: str, second: str) -> None:
+@part_flag
+def diff(settings: Settings, as_json: bool, first: str, second: str, part: str | None) -> None:
     """Show what differs between two versions."""
-    changes = Registry(settings.registry).diff(first, second)
+    changes = Registry(settings.registry).diff(first, second, part=part)
     if as_json:
         for change in changes:
             say_json(change)
     elif changes:
-        say_table([c.section, c.name, c.before or "(none)", "->", c.after or "(none)"] for c in changes)
+        say_table(
+            [
+                c.section,
+                f"{c.part}: {c.name}" if c.part else c.name,
+                c.before or "(none)",
+                "->",
+                c.after or "(none)",
+            ]
+            for c in changes
+        )
     else:
         note("no differences")

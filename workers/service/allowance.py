@@ -7,7 +7,9 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from ingest.errors import Code, IngestError
-from ingest.sources.naming import name_of_file
+from ingest.sources.bundles import bundle_at
+from ingest.sources.naming import name_of_bundle, name_of_file
+from ingest.sources.selection import Selection
 from workers.config import ServiceSettings
 from workers.service.messages import invalid
 
@@ -37,9 +39,11 @@ class Allowance:
         self._roots = settings.roots
         self._hosts = [pattern for host in settings.url_hosts for pattern in _patterns(host)]
 
-    def check(self, source: str) -> Allowed:
+    def check(self, source: str, bundle: bool = False) -> Allowed:
         """This blocks."""
-        return self._url(source) if "://" in source and source[0] != "/" else self._file(Path(source))
+        if "://" in source and source[0] != "/":
+            return self._url(source)
+        return self._folder(Path(source)) if bundle else self._file(Path(source))
 
     def allows_url(self, url: str) -> bool:
         """The pipeline asks before each request, with the URL as its client has read it."""
@@ -62,13 +66,24 @@ class Allowance:
 
     def _file(self, path: Path) -> Allowed:
         # The folder too, since data files are looked for there. Nothing is told of what lies outside.
-        if "\0" in str(path) or not (path.is_absolute() and self._holds(path) and self._holds(path.parent)):
-            raise IngestError(Code.FORBIDDEN, f"{path} is no absolute path under one of service.roots")
+        self._admit(path, path.parent)
         if os.path.isdir(path):
-            raise invalid(f"{path} is a folder, and a job takes one model")
+            raise invalid(f"{path} is a folder: to take it as one model, set `bundle`")
         if not os.path.exists(path):
             raise IngestError(Code.NOT_FOUND, f"there is no file {path}")
         return Allowed(path, str(path), name_of_file(path))
+
+    def _folder(self, path: Path) -> Allowed:
+        self._admit(path)
+        if not os.path.isdir(path):
+            raise IngestError(Code.NOT_FOUND, f"there is no folder {path}")
+        for file in bundle_at(path, "", Selection(), None).files:
+            self._admit(path / file)
+        return Allowed(path, str(path), name_of_bundle(path, ""))
+
+    def _admit(self, path: Path, *others: Path) -> None:
+        if "\0" in str(path) or not (path.is_absolute() and all(map(self._holds, (path, *others)))):
+            raise IngestError(Code.FORBIDDEN, f"{path} is no absolute path under one of service.roots")
 
     def _holds(self, path: Path) -> bool:
         real = Path(os.path.realpath(path))

@@ -21,7 +21,7 @@ from workers.service.conditions import Conditions
 from workers.service.context import Parts, Running
 from workers.service.description import streams
 from workers.service.downloads import BYTES, CHUNK_BYTES, TAR, Download, Label, evenly
-from workers.service.model_routes import VERSION, Opened, Pinned
+from workers.service.model_routes import VERSION, Opened, PartPath, Pinned
 from workers.service.schema import Form
 
 log = logging.getLogger("workers")
@@ -121,6 +121,15 @@ async def get_tensor(version: Pinned, tensor: str, request: Request, parts: Runn
     return response
 
 
+@router.get(f"{VERSION}/-/files/{{path:any_text}}", **streams(BYTES))
+async def get_file(model: Opened, path: str, request: Request) -> Response:
+    """One of the source's files, byte for byte. A browser saves it, and never renders it."""
+    asked = _conditions(request, model.manifest.digest, "file")
+    response = await _from_thread(path.rpartition("/")[2], partial(downloads.source_file, model, path), asked)
+    response.headers.update({"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox"})
+    return response
+
+
 @router.get(f"{VERSION}/-/ir", **streams("application/json"))
 async def get_ir(version: Pinned, request: Request, parts: Running, stack: _UntilSent) -> Response:
     """The IR in its JSON form."""
@@ -139,8 +148,8 @@ async def get_export(
 
 @router.get(f"{VERSION}/-/original", **streams(BYTES, TAR))
 async def get_original(
-    model: Opened, request: Request, form: Literal["auto", "file", "tar"] = "auto"
+    model: Opened, request: Request, form: Literal["auto", "file", "tar"] = "auto", part: PartPath = None
 ) -> Response:
-    """The source, byte for byte: one file, or a tar if it has data files."""
+    """The source, byte for byte: one file, or a tar if it has data files or is a bundle."""
     asked = _conditions(request, model.manifest.digest, "original")
-    return await _from_thread(model.manifest.ref, partial(downloads.original, model, form), asked)
+    return await _from_thread(model.manifest.ref, partial(downloads.original, model, part, form), asked)

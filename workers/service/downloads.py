@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ingest.errors import Code, IngestError
 from ingest.ir.data import Buffer
 from ingest.registry import Model
-from ingest.registry.original import relative_path
+from ingest.registry.original import OriginalFile, relative_path
 from workers.service.schema import Form
 
 CHUNK_BYTES = 1 << 20
@@ -105,10 +105,22 @@ def _across(pieces: list[Download], part: range) -> Iterator[Buffer]:
         start, stop = start - piece.label.size, stop - piece.label.size
 
 
-def original(model: Model, form: Form) -> Download:
-    first, *data_files = model.original_files()
+def of_file(file: OriginalFile) -> Download:
+    return of_stored(file.size, file.chunks(), file.read)
+
+
+def source_file(model: Model, path: str) -> Download:
+    if (file := model.files.get(path)) is None:
+        raise IngestError(Code.NOT_FOUND, f"{model.manifest.ref} has no file {path!r}")
+    return of_file(file)._replace(label=Label(file.size, ""))
+
+
+def original(model: Model, part: str | None, form: Form) -> Download:
+    if model.manifest.is_bundle and part is None and form != "file":
+        return as_tar({path: of_file(file) for path, file in model.files.items()})
+    first, *data_files = model.part(part).original_files()
     if form != "tar" and not data_files:
-        return of_stored(first.size, first.chunks(), first.read)
+        return of_file(first)
     if form == "file":
         raise IngestError(Code.INVALID_OPTION, f"{model.manifest.ref} has data files: ask for form=tar")
     members = {str(relative_path(file.location, MODEL_FILE)): file for file in data_files}
@@ -116,4 +128,4 @@ def original(model: Model, form: Form) -> Download:
     while name in members:
         name = f"_{name}"
     files = {name: first, **members}
-    return as_tar({path: of_stored(file.size, file.chunks(), file.read) for path, file in files.items()})
+    return as_tar({path: of_file(file) for path, file in files.items()})

@@ -61,6 +61,7 @@ async def upload_model(
     request: Request,
     parts: Running,
     file: Annotated[str | None, Query(description="The model's file, among several.")] = None,
+    bundle: Annotated[bool, Query(description="Keep all the files, as one version.")] = False,
     wait: _Wait = False,
 ) -> Response:
     """Upload a model under the name `ref`: one file, or with its data files a tar or a form."""
@@ -69,6 +70,8 @@ async def upload_model(
     uploads.check_size(int(request.headers.get("content-length", 0)), settings.upload_bytes)
     if request.headers.get("content-encoding", "identity") not in ("identity", "gzip"):
         raise invalid("an upload can have no Content-Encoding but gzip")
+    if bundle and file is not None:
+        raise invalid("a bundle keeps all its files: give `bundle` or `file`, not both")
     body = request.stream()
 
     async def pull() -> bytes:
@@ -85,7 +88,9 @@ async def upload_model(
             uploads.check_size(size := size + len(chunk), settings.upload_bytes)
         return b"".join(chunks)
 
-    job = await parts.jobs.upload(ref, pull, request.headers.get("content-type", ""), file)
+    job = await parts.jobs.upload(
+        ref, pull, uploads.Wish(request.headers.get("content-type", ""), file, bundle)
+    )
     return _accepted(job, request, parts, wait)
 
 
@@ -95,7 +100,9 @@ async def create_job(request: Request, parts: Running, wait: _Wait = False) -> R
     wish = await json_body(request, JobRequest)
     if wish.name is not None:
         _check_addressable(wish.name)
-    return _accepted(await parts.jobs.submit(wish.source, wish.name), request, parts, wait)
+    return _accepted(
+        await parts.jobs.submit(wish.source, wish.name, bundle=wish.bundle), request, parts, wait
+    )
 
 
 @router.get("/v1/jobs", **gives(JobPage))

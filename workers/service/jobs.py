@@ -63,13 +63,13 @@ class Jobs:
                 self._start(record)
 
     async def upload(
-        self, name: str, pull: Callable[[], Coroutine[Any, Any, bytes]], content_type: str, file: str | None
+        self, name: str, pull: Callable[[], Coroutine[Any, Any, bytes]], wish: uploads.Wish
     ) -> Job:
         def receive() -> Record:
             folder, limit = self._spool.folder(job.id), self._settings.upload_bytes
             try:
-                model = uploads.receive(partial(from_thread.run, pull), content_type, folder, limit, file)
-                self._spool.save(record := Record(job, upload=model))
+                model = uploads.receive(partial(from_thread.run, pull), folder, limit, wish)
+                self._spool.save(record := Record(job, upload=model, bundle=wish.bundle))
             except BaseException:
                 self._spool.forget(job.id)
                 raise
@@ -79,12 +79,12 @@ class Jobs:
             job = new_job(name, _UPLOAD)
             return self._start(await to_thread.run_sync(receive, limiter=self._upload_threads))
 
-    async def submit(self, source: str, name: str | None) -> Job:
+    async def submit(self, source: str, name: str | None, *, bundle: bool) -> Job:
         with self._place_in_queue():
-            allowed = await to_thread.run_sync(self._allowance.check, source)
+            allowed = await to_thread.run_sync(self._allowance.check, source, bundle)
             if not (name or allowed.name):
                 raise IngestError(Code.INVALID_NAME, f"{allowed.shown} needs a `name`")
-            record = Record(new_job(name or allowed.name, allowed.shown), source=source)
+            record = Record(new_job(name or allowed.name, allowed.shown), source=source, bundle=bundle)
             await to_thread.run_sync(self._spool.save, record)
             return self._start(record)
 
@@ -133,21 +133,36 @@ class Jobs:
 
     async def _ingest(self, record: Record) -> Result:
         job, folder = record.job, self._spool.folder(record.job.id)
-        add = partial(self._pipeline.add, name=job.name, on_event=partial(self._board.advance, job))
+        add = partial(
+            self._pipeline.add,
+            name=job.name,
+            bundle=record.bundle,
+            on_event=partial(self._board.advance, job),
+        )
         try:
             if record.upload is not None:
                 # What a stranger sent may name no data file but its own.
                 options = msgspec.structs.replace(self._pipeline.options, data_roots=())
-                return await add(folder / record.upload, options=options, origin=_UPLOAD, force=True)
+                result = await add(folder / record.upload, options=options, origin=_UPLOAD, force=True)
+                return result if record.bundle else await to_thread.run_sync(self._warned, result, record)
             # Again, since a link or the configuration may have changed while the job waited.
-            allowed = await to_thread.run_sync(self._allowance.check, record.source or "")
+            allowed = await to_thread.run_sync(self._allowance.check, record.source or "", record.bundle)
             return await add(allowed.source, allow_url=self._allowance.allows_url)
         except IngestError as error:
-            problem = IngestError(error.code, error.message.replace(f"{folder}/", ""))
+            problem = IngestError(
+                error.code, error.message.replace(f"{folder}/", "").replace(str(folder), _UPLOAD)
+            )
         except Exception as error:
             log.exception("internal error", extra={"model": job.name})
             problem = IngestError(Code.INTERNAL, f"unexpected {type(error).__name__}")
         return Result(source=job.source, name=job.name, status="failed", error=problem)
+
+    def _warned(self, result: Result, record: Record) -> Result:
+        """`result` with a warning if its version lacks files of the upload."""
+        _, *data_files = self._pipeline.registry.open(f"{result.name}@{result.version}").manifest.files
+        folder = self._spool.folder(record.job.id)
+        more = uploads.left_out(folder, record.upload or "", (file.path for file in data_files))
+        return msgspec.structs.replace(result, warnings=[*result.warnings, *more])
 
     def _keep(self, job: Job) -> None:
         try:

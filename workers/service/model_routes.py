@@ -41,8 +41,11 @@ def _open(ref: str, parts: Running) -> Model:
 Opened = Annotated[Model, Depends(_open)]
 
 
-async def _pin(model: Opened, parts: Running) -> reading.Pinned:
-    return reading.Pinned(parts.registry, model.manifest.ref, model.manifest.digest)
+PartPath = Annotated[str | None, Query(description="One ONNX file of a bundle.")]
+
+
+async def _pin(model: Opened, parts: Running, part: PartPath = None) -> reading.Pinned:
+    return reading.Pinned(parts.registry, model.manifest.ref, model.manifest.digest, part)
 
 
 Pinned = Annotated[reading.Pinned, Depends(_pin)]
@@ -163,9 +166,11 @@ async def _refuse_resource(ref: str, request: Request) -> None:
 
 
 @router.get(VERSION, **gives(Version), dependencies=[Depends(_refuse_resource)])
-def get_version(model: Opened) -> Response:
+def get_version(model: Opened, part: PartPath = None) -> Response:
     """A version's manifest. `ref` is `name`, `name@3` or `name@alias`."""
-    return reply(Version(**msgspec.structs.asdict(model.manifest), aliases=model.aliases, tags=model.tags))
+    return reply(
+        Version(**msgspec.structs.asdict(model.manifest_of(part)), aliases=model.aliases, tags=model.tags)
+    )
 
 
 @router.delete(VERSION, **gives(Removal), dependencies=[Depends(_refuse_resource)])

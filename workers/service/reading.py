@@ -11,6 +11,7 @@ import msgspec
 from ingest.errors import Code, IngestError
 from ingest.ir import TensorData
 from ingest.registry import Model, Registry
+from ingest.registry.part import Part
 from ingest.store.reading import StoredData
 from workers.service.downloads import MODEL_FILE, Download, Label, as_tar, evenly, of_bytes
 from workers.service.schema import Form, Sharer, Sharing, Tensor
@@ -26,11 +27,16 @@ class Pinned(NamedTuple):
     registry: Registry
     ref: str
     digest: str
+    part: str | None = None
 
 
 @lru_cache(1)  # a client tends to ask for one tensor after the other
 def _open(version: Pinned) -> Model:
     return version.registry.open(version.ref)
+
+
+def _part(version: Pinned) -> Part:
+    return _open(version._replace(part=None)).part(version.part)
 
 
 def begin_download(task: Callable[[], Download]) -> Label:
@@ -45,14 +51,18 @@ def next_chunk() -> bytes:
 
 
 def ir(version: Pinned) -> Download:
-    text = _open(version).graph_json()
+    text = _part(version).graph_json()
     return Download(Label(len(text), ".json", "application/json"), [text])
 
 
 def export(version: Pinned, form: Form) -> Download:
     from ingest.export import linked_onnx, stream_onnx  # the server loads this module, and needs no onnx
+    from ingest.registry.exports import exported_files
 
-    graph = _open(version).graph
+    if form in ("auto", "tar") and version.part is None and (model := _open(version)).manifest.is_bundle:
+        made = exported_files(model.parts, model.files)
+        return as_tar({path: Download(Label(size), chunks) for path, (size, chunks) in made.items()})
+    graph = _part(version).graph
     if form in ("auto", "file"):
         try:
             size, chunks = stream_onnx(graph)
@@ -73,27 +83,32 @@ def export(version: Pinned, form: Form) -> Download:
     return as_tar({MODEL_FILE: of_bytes(content), **files})
 
 
-def _described(name: str, data: TensorData) -> Tensor:
-    return Tensor(name, str(data.dtype), data.shape, data.nbytes)
+def _described(name: str, data: TensorData, part: str | None = None) -> Tensor:
+    return Tensor(name, str(data.dtype), data.shape, data.nbytes, part)
 
 
 def tensors(version: Pinned) -> bytes:
-    return msgspec.json.encode([_described(*item) for item in _open(version).tensors.items()])
+    model = _open(version._replace(part=None))
+    parts = model.parts.values() if version.part is None else [model.part(version.part)]
+    paths = {part: part.path if model.manifest.is_bundle else None for part in parts}
+    return msgspec.json.encode(
+        [_described(*item, paths[part]) for part in parts for item in part.tensors.items()]
+    )
 
 
 def tensor(version: Pinned, name: str) -> tuple[Tensor, StoredData | bytes]:
     """With its place in the store, or the bytes of one that is not there."""
-    if (data := _open(version).tensors.get(name)) is None:
+    if (data := _part(version).tensors.get(name)) is None:
         raise IngestError(Code.NOT_FOUND, f"{version.ref} has no tensor {name!r}")
     return _described(name, data), data if isinstance(data, StoredData) else data.tobytes()
 
 
 def diff(first: Pinned, second: Pinned) -> bytes:
-    return msgspec.json.encode(first.registry.diff(first.ref, second.ref))
+    return msgspec.json.encode(first.registry.diff(first.ref, second.ref, part=second.part))
 
 
 def sharing(version: Pinned) -> bytes:
-    sizes = {weight.digest: weight.nbytes for weight in _open(version).manifest.weights}
+    sizes = {weight.digest: weight.nbytes for weight in _open(version).manifest_of(version.part).weights}
     users: Counter[str] = Counter()
     sharers = []
     if sizes:

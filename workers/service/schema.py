@@ -42,6 +42,7 @@ class Ticket(Struct):
 class JobRequest(Struct, forbid_unknown_fields=True):
     source: Annotated[str, msgspec.Meta(min_length=1, max_length=8192, description="A path or a URL.")]
     name: str | None = None
+    bundle: bool = False
 
 
 class Job(Struct, kw_only=True):
@@ -100,11 +101,12 @@ class Removal(Struct):
     removed: list[str]
 
 
-class Tensor(Struct):
+class Tensor(Struct, omit_defaults=True):
     name: str
     dtype: str
     shape: tuple[int, ...]
     nbytes: int
+    part: str | None = None
 
 
 class Sharer(Struct):

@@ -25,9 +25,10 @@ _LOCK = "lock"
 class Record(msgspec.Struct):
     job: Job
     upload: str | None = None
-    """The model's file within the job's folder."""
+    """The model's file or folder within the job's folder."""
     source: str | None = None
     """Or else its path or URL, which may hold a secret."""
+    bundle: bool = False
     saved_ns: int = msgspec.field(default_factory=time.time_ns)
 
 

@@ -2,20 +2,22 @@
 
 import gzip
 import io
+import posixpath
 import shutil
 import tarfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from errno import EEXIST, EISDIR, ENAMETOOLONG, ENOTDIR
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, MultipartState, parse_options_header
 
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, IngestError, ModelWarning
+from ingest.sources.selection import Selection, is_onnx_or_data
 from ingest.storage.files import sync, writing
 from workers.service.downloads import CHUNK_BYTES, MODEL_FILE, TAR
 from workers.service.messages import invalid
@@ -25,6 +27,16 @@ GZIP, MULTIPART = "application/gzip", "multipart/form-data"
 _GZIP_MAGIC = b"\x1f\x8b"  # no protobuf starts so
 _MOST_MEMBERS = 20_000
 _DEEPEST = 32
+_FILES_LISTED = 50
+_ANY = Selection()
+
+
+class Wish(NamedTuple):
+    """What a request says of its body."""
+
+    content_type: str
+    file: str | None
+    bundle: bool
 
 
 def check_size(size: int, limit: int) -> None:
@@ -62,6 +74,7 @@ class _Folder:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._members = 0
+        self._names_its_root = False
         self.files: list[PurePosixPath] = []
 
     def admit(self, name: str) -> PurePosixPath:
@@ -69,6 +82,7 @@ class _Folder:
         if self._members > _MOST_MEMBERS:
             raise IngestError(Code.LIMIT_EXCEEDED, f"an upload may have {_MOST_MEMBERS} members")
         member = PurePosixPath(name)
+        self._names_its_root |= not member.parts
         if member.is_absolute() or ".." in member.parts:
             raise invalid(f"the member {name!r} lies outside the upload")
         if not name.isprintable() or len(member.parts) > _DEEPEST:
@@ -92,16 +106,27 @@ class _Folder:
             found = [file for file in found if file.suffix.lower() == ".onnx" and file.name[0] != "."]
         if len(found) != 1:
             what = f"{len(found)} .onnx files" if wanted is None else f"no file {wanted!r}"
-            raise invalid(f"the upload has {what}: name the model's file with ?file=")
+            raise invalid(
+                f"the upload has {what}: name the model's file with ?file=, or keep all with ?bundle=true"
+            )
         return found[0]
+
+    def bundle(self) -> PurePosixPath:
+        """The folder that wraps all the files, as `tar c folder` gives. `tar c .` and `onnx/` have none."""
+        if self._names_its_root or not self.files:
+            return PurePosixPath()
+        shown = [file for file in self.files if _ANY.takes(file.name)] or self.files
+        wrapper = PurePosixPath(posixpath.commonpath([file.parent for file in shown]))
+        is_graphs_only = wrapper.name == "onnx" and all(is_onnx_or_data(file.name) for file in shown)
+        return wrapper.parent if is_graphs_only else wrapper
 
     def make_durable(self) -> None:
         sync({self._path / path for file in self.files for path in (file, *file.parents)})
 
 
-def receive(pull: Callable[[], bytes], content_type: str, path: Path, limit: int, wanted: str | None) -> str:
-    """Returns the model's file within the new folder `path`, once all is on disk. This blocks."""
-    media_type, parameters = parse_options_header(content_type)
+def receive(pull: Callable[[], bytes], path: Path, limit: int, wish: Wish) -> str:
+    """Returns the model's file or folder within the new folder `path`, once all is on disk. This blocks."""
+    media_type, parameters = parse_options_header(wish.content_type)
     kind, folder = media_type.decode("latin-1").lower(), _Folder(path)
     with writing(path.parent):
         path.mkdir()
@@ -114,7 +139,7 @@ def receive(pull: Callable[[], bytes], content_type: str, path: Path, limit: int
             elif kind == TAR or _is_tar_header(body.start):
                 _unpack_tar(body, folder, limit)
             else:
-                with folder.create(wanted or MODEL_FILE) as file:
+                with folder.create(wish.file or MODEL_FILE) as file:
                     shutil.copyfileobj(body, file, CHUNK_BYTES)
         except (gzip.BadGzipFile, zlib.error, EOFError) as error:
             raise invalid(f"the body is no valid gzip: {error}") from None
@@ -122,9 +147,20 @@ def receive(pull: Callable[[], bytes], content_type: str, path: Path, limit: int
             raise invalid(f"the body is no valid tar: {error}") from None
         except FormParserError as error:
             raise invalid(f"the body is no valid form: {error}") from None
-        model = folder.model(wanted)
+        model = folder.bundle() if wish.bundle else folder.model(wish.file)
         folder.make_durable()
     return str(model)
+
+
+def left_out(path: Path, model: str, data_files: Iterable[str]) -> list[ModelWarning]:
+    """A warning about the files of the upload in `path` that the version of `model` lacks, if any."""
+    taken = {model, *(posixpath.normpath(PurePosixPath(model).parent / file) for file in data_files)}
+    found = (str(file.relative_to(path)) for file in path.rglob("*") if file.is_file())
+    if not (files := sorted(file for file in found if file not in taken and _ANY.takes(file))):
+        return []
+    more = f" and {len(files) - _FILES_LISTED} more" * (len(files) > _FILES_LISTED)
+    message = f"not stored: {', '.join(files[:_FILES_LISTED])}{more}. ?bundle=true keeps all of an upload"
+    return [ModelWarning(Code.LEFT_OUT, message)]
 
 
 def _is_tar_header(block: bytes) -> bool:

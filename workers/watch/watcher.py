@@ -69,7 +69,7 @@ async def watch(
     if not await anyio.Path(folder).is_dir():
         raise IngestError(Code.NOT_FOUND, f"there is no folder {folder}")
     send, results = anyio.create_memory_object_stream[Result](_RESULTS_AHEAD)
-    root = Path(os.path.normpath(await anyio.Path(folder).absolute()))
+    root = Path(await anyio.to_thread.run_sync(os.path.abspath, os.fspath(folder)))
     subjects = (Bundles if bundle else LoneModels)(
         root, Selection(include, exclude), pipeline.registry.scratch
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import anyio
 
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, IngestError, naming
 from ingest.options import Limits
 from ingest.progress import BytesDone, OnProgress
 from ingest.sources.inputs import Bundle, Input, path_in_bundle
@@ -82,7 +82,7 @@ class _Download:
                     fetch(path)
 
             async with self._places:
-                with _creating(part), _blaming(part):
+                with _creating(part), naming(part):
                     await anyio.Path(self._folder, part).parent.mkdir(parents=True, exist_ok=True)
                     await self._spool(self._transfers[part], self._folder / part, fetch_data)
 
@@ -183,14 +183,6 @@ def _creating(location: str) -> Iterator[None]:
         if error.errno in _NO_PATH:
             raise _no_path(location) from None
         raise
-
-
-@contextmanager
-def _blaming(part: str) -> Iterator[None]:
-    try:
-        yield
-    except IngestError as error:
-        raise IngestError(error.code, f"{part}: {error.message}") from None
 
 
 def _no_path(location: str) -> IngestError:
