@@ -31,7 +31,7 @@ def rebuild(registry: Registry, model: Model, options: Options, *, compress: boo
     def data_files(path: str, source: Source) -> DataFiles:
         return _OriginalDataFiles(source, posixpath.dirname(path), model.files)
 
-    main, *_ = files = model.original_files()
+    main, *_ = files = list(model.files.values()) or model.original_files()  # which refuses a graph
     for file in files:  # damage must not be published as a new source
         for _chunk in file.chunks():
             pass

@@ -18,19 +18,23 @@ from ingest.wire.sources import FileSource
 from ingest.wire.stamp import Stamp
 
 
-def divide(order: Order, bundle: Bundle, lease: str, talk: Conversation) -> list[Share]:
+def data_paths(order: Order, bundle: Bundle, part: str, talk: Conversation) -> list[str]:
+    talk.on_phase("scan")
+    locations = locations_of(f"{bundle.folder}/{part}", order.options.limits)
+    return [path for location in locations if (path := path_in_bundle(part, location))]
+
+
+def divide(
+    order: Order, bundle: Bundle, named: dict[str, list[str]], lease: str, talk: Conversation
+) -> list[Share]:
     """The largest share is first. Parts that name one data file are in one share, which reads it once."""
     order.registry.catalog.storage.leases.clear(lease)
-    talk.on_phase("scan")
-    parts = set(filter(is_onnx, bundle.files))
-    if len(parts) == 1:
+    if len(parts := set(named)) == 1:
+        talk.on_phase("scan")
         return [_share(bundle, parts, set(bundle.files))]
     groups: dict[str, set[str]] = {}
-    for part in parts:
-        named = (
-            path_in_bundle(part, at) for at in locations_of(f"{bundle.folder}/{part}", order.options.limits)
-        )
-        group = {part, *filter(None, named)}
+    for part, paths in named.items():
+        group = {part, *paths}
         group.update(*{id(groups[path]): groups[path] for path in group if path in groups}.values())
         groups |= dict.fromkeys(group, group)
     shares = [_share(bundle, group & parts, group) for group in {id(g): g for g in groups.values()}.values()]
@@ -78,7 +82,7 @@ def _roots(order: Order, bundle: Bundle) -> list[str]:
 
 
 def conclude(
-    order: Order, staged: list[Staged], lease: str, started_ns: int, _: Conversation
+    order: Order, bundle: Bundle, staged: list[Staged], lease: str, started_ns: int, _: Conversation
 ) -> Result | Written:
     for path, stamp in (item for share in staged for item in share.stamps.items()):
         with suppress(OSError):  # the shares ended at different times, and the version is of one state

@@ -5,7 +5,9 @@ import msgspec
 from ingest.errors import ModelWarning
 from ingest.options import Options
 from ingest.pipeline.events import Result
-from ingest.processes.messages import Operators
+from ingest.processes.messages import Named, Operators
+from ingest.processes.pool import Task
+from ingest.progress import OnProgress
 from ingest.registry.publishing import Pending
 from ingest.registry.registry import Registry
 from ingest.sources.inputs import Input
@@ -29,6 +31,11 @@ class Order(msgspec.Struct, frozen=True, kw_only=True):
     """The settings under which a later run may skip the model, if its files outlast the job."""
     progress: bool
     """Whether anybody listens. Reports cost the pipeline more than all else about a small model."""
+
+    def task(self, call: Named, on_progress: OnProgress) -> Task:
+        return Task(
+            call, self.name, self.options.limits, self.operators, on_progress if self.progress else None
+        )
 
 
 class Share(msgspec.Struct, frozen=True):

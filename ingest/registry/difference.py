@@ -1,5 +1,6 @@
 """What sets two versions apart, found without reading a stored tensor."""
 
+import posixpath
 from collections.abc import Iterator
 from typing import Literal, get_args
 
@@ -47,7 +48,7 @@ def changes(first: Model, second: Model, part: str | None = None) -> Iterator[Ch
 
 def _pairs(first: Model, second: Model, part: str | None) -> list[tuple[Part, Part]]:
     if part is not None:
-        if part not in first.parts:
+        if posixpath.normpath(part) not in first.parts:
             second.part(part)  # one of them must have it
         before, after = (model.part(part if len(model.parts) > 1 else None) for model in (first, second))
         return [(before, after)]

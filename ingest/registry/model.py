@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -63,7 +64,7 @@ class Model(Part):
 
     def part(self, path: str | None = None) -> Part:
         """That part, or with None the only one."""
-        if (found := self.parts.get(self.path if path is None else path)) is None:
+        if (found := self.parts.get(self.path if path is None else posixpath.normpath(path))) is None:
             problem = f"{self.manifest.ref} has no part {path!r}: choose one of {', '.join(self.parts)}"
             raise IngestError(Code.NOT_FOUND, problem)
         return found
@@ -72,6 +73,7 @@ class Model(Part):
         """The manifest, or with `part` as it would be if the bundle had only that one and its data files."""
         if part is None or not isinstance(own := self.part(part).description, PartManifest):
             return self.manifest
+        part = self.part(part).path
         origin = {"producer": own.producer, "ir_version": own.ir_version, "opsets": own.opsets}
         return msgspec.structs.replace(
             self.manifest,

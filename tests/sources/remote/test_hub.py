@@ -7,6 +7,7 @@ from huggingface_hub import constants
 from ingest.sources.remote.clients import Clients
 from ingest.storage.faults import Backoff
 from tests.support import zoo
+from tests.support.bundles import make_bundle
 from tests.support.running import PATIENCE, add_model, rows_of, run_cli, until
 from tests.support.web import cut, status
 
@@ -183,3 +184,20 @@ async def test_a_published_model(results_of, digest_of):
     [result] = await results_of("hf://Xenova/all-MiniLM-L6-v2/onnx", include="model_quantized.onnx")
     assert result.name == "Xenova/all-MiniLM-L6-v2/onnx/model_quantized"
     assert result.digest == await digest_of(zoo.path("minilm-q8"))
+
+
+async def test_a_repository_is_one_bundle(pipeline, hub, tmp_path):
+    commit(hub, make_bundle(tmp_path), FIRST)
+    hub.script[f"/org/repo/resolve/{FIRST}/onnx/decoder.onnx.data"] = [cut(100)]
+    result = await pipeline.add("hf://org/repo", bundle=True)
+    assert (result.name, result.digest) == (
+        "org/repo",
+        (await pipeline.add(tmp_path, "b", bundle=True)).digest,
+    )
+    assert pipeline.registry.open("org/repo").manifest.provenance.source == f"hf://org/repo@{FIRST}"
+    hub.requests.clear()
+    assert (await pipeline.add("hf://org/repo", bundle=True)).skipped
+    assert not [request for request in hub.requests if "/resolve/" in str(request)]
+    async with pipeline.add_many("hf://org/repo", exclude="docs") as results:
+        assert len([result async for result in results]) == 3
+    assert results.left_out == ["hf://org/repo/empty", "hf://org/repo/tokenizer.json"]

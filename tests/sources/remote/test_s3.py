@@ -7,6 +7,7 @@ from moto.server import ThreadedMotoServer
 
 from ingest.sources.remote.clients import Clients
 from ingest.storage import clouds
+from tests.support.bundles import make_bundle
 from tests.support.running import add_model
 from tests.support.web import cut, status
 
@@ -171,3 +172,21 @@ async def test_a_prefix_is_listed_whole(bucket, upload, tmp_path):
     assert (folder.source, folder.name) == (f"s3://{bucket}/zoo", "zoo")
     assert [member.path for member in folder.files] == ["config.json", "onnx/m.onnx"]
     assert (folder.files[0].size, folder.files[0].version) == (2, await folder.files[0].file.version())
+
+
+async def test_a_prefix_holds_bundles(pipeline, bucket, upload, tmp_path, results_of):
+    async def added(**patterns):
+        return await results_of(f"s3://{bucket}/zoo", bundle=True, prefix=bucket, **patterns)
+
+    first, second = (make_bundle(tmp_path / "zoo" / name) for name in ("a", "deep/b"))
+    upload(tmp_path)
+    digest = (await pipeline.add(first, "bundle", bundle=True)).digest
+    assert [(r.name, r.digest) for r in await added()] == [(f"{bucket}/{n}", digest) for n in ("a", "deep/b")]
+    (second / "tokenizer.json").write_text("{}")
+    upload(tmp_path)
+    assert [(result.skipped, result.version) for result in await added()] == [(True, 1), (False, 2)]
+    [result] = await added(include="a/onnx/twin.onnx")
+    assert list(pipeline.registry.open(result.name).files) == ["onnx/decoder.onnx.data", "onnx/twin.onnx"]
+    (first / "encoder.onnx").write_text("<html>")
+    upload(tmp_path)
+    assert "a: encoder.onnx: " in (await added())[0].error.message

@@ -11,6 +11,7 @@ import watchfiles
 
 import ingest
 from ingest import events
+from tests.support.bundles import contents, make_bundle
 from tests.support.running import PATIENCE, add_model, until
 from workers.watch import WatchSettings, watch, watcher
 
@@ -242,3 +243,43 @@ async def test_a_missing_folder_is_an_error(scene):
     with pytest.raises(ingest.IngestError, match="there is no folder"):
         async with watch(scene.pipeline, scene.folder / "none"):
             pass
+
+
+async def test_a_bundle_is_published_once_all_of_it_is_still(scene):
+    source = make_bundle(scene.root / "made")
+    async with scene.watched(1.0, bundle=True, exclude="*.log"):
+        for path in sorted(contents(source), key=lambda path: not path.endswith(".onnx")):
+            scene.drop(source / path, f"org/m/{path}")
+            await anyio.sleep(0.1)
+        for size in range(15):  # as rsync writes a file
+            (scene.folder / "org/m/.vocab.Xa3").write_bytes(b"v" * size)
+            await anyio.sleep(0.1)
+        (scene.folder / "org/m/.vocab.Xa3").rename(scene.folder / "org/m/vocab")
+        await scene.reports(1)
+        (scene.folder / "org/m/tokenizer.json").write_text("{}")
+        with anyio.fail_after(PATIENCE):
+            while len(scene.results) < 2:
+                (scene.folder / "org/m/busy.log").write_text(str(anyio.current_time()))
+                await anyio.sleep(0.1)
+    assert await scene.reports(2) == [("org/m", 1), ("org/m", 2)]
+    first, second = (scene.pipeline.registry.open(f"{scene.results[0].name}@{n}").files for n in (1, 2))
+    assert first.keys() == second.keys() == {*contents(source), "vocab"}
+    assert second["tokenizer.json"].read_bytes() == b"{}"
+
+
+async def test_a_bad_bundle_is_tried_again_when_its_part_is_mended(scene):
+    (make_bundle(scene.root / "m") / "encoder.onnx").write_text("<html>")
+    (scene.root / "m").rename(scene.folder / "m")
+    async with scene.watched(bundle=True):
+        await scene.reports(1)
+        scene.drop(scene.model(1), "m/encoder.onnx")
+        assert await scene.reports(2) == [("m", "not-onnx"), ("m", 1)]
+
+
+async def test_what_lone_models_leave_out_is_told(scene):
+    scene.drop(scene.model(1), "m/m.onnx")
+    (scene.folder / "m/tokenizer.json").touch()
+    async with watch(scene.pipeline, scene.folder, WatchSettings(settle=0), prefix="told") as running:
+        async for _ in running:
+            running.stop()
+    assert running.left_out == [f"{scene.folder}/m/tokenizer.json"]

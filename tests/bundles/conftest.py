@@ -1,0 +1,1 @@
+from tests.support.pipelines import misbehaving_operator, pipeline  # noqa: F401
