@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ingest.pipeline.events import Result as Result
     from ingest.pipeline.pipeline import Pipeline as Pipeline
     from ingest.registry import Manifest as Manifest
+    from ingest.registry import MirrorStep as MirrorStep
     from ingest.registry import Model as Model
     from ingest.registry import Registry as Registry
     from ingest.registry.accounts import Problem as Problem
@@ -49,6 +50,7 @@ _HOMES = {
     "Verification": "ingest.registry.verification",
     "Problem": "ingest.registry.accounts",
     "Change": "ingest.registry.difference",
+    "MirrorStep": "ingest.registry",
     "Usage": "ingest.registry.usage",
     "Part": "ingest.registry.part",
     "trace": "ingest.tracing",

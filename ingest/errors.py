@@ -56,6 +56,8 @@ class Code(StrEnum):
     NEWER_FORMAT = "newer-format"
     NO_ORIGINAL = "no-original"
     ALIASED = "aliased"
+    DIVERGED = "diverged"
+    OTHER_DIGEST = "other-digest"
     DAMAGED = "damaged"
     DISK_FULL = "disk-full"
     UNWRITABLE = "unwritable"

@@ -28,7 +28,7 @@ def make_pipeline(settings: Settings, on_event: OnEvent | None = None) -> Pipeli
             raise IngestError(Code.INVALID_OPTION, f"a scheduler needs {error.name}: {remedy}") from None
         runner = ClusterRunner(settings.scheduler, settings.jobs)
     return Pipeline(
-        settings.registry,
+        settings.open_registry(),
         jobs=settings.jobs,
         options=settings.options(),
         compress=settings.compress,

@@ -9,7 +9,7 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 from msgspec.structs import fields
@@ -18,6 +18,9 @@ from ingest.errors import Code, IngestError
 from ingest.options import Options, Positive
 from ingest.registry.names import check_name
 from ingest.storage.places import check_local, registry_scheme
+
+if TYPE_CHECKING:
+    from ingest.registry import Registry
 
 _PREFIX = "ONNX_INGEST_"
 
@@ -68,6 +71,12 @@ class Settings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     watch: WatchSettings = WatchSettings()
     token: Annotated[str, msgspec.Meta(pattern=r"\A[!-~]+\Z")] | None = None
     service: ServiceSettings = ServiceSettings()
+
+    def open_registry(self, location: str | None = None, token: str | None = None) -> "Registry":
+        """The settings' own registry, or another one."""
+        from ingest.registry import Registry
+
+        return Registry(self.registry if location is None else location, token=token or self.token)
 
     def options(self) -> Options:
         return Options(**{name: getattr(self, name) for name in Options.__struct_fields__})

@@ -48,16 +48,24 @@ def _share(bundle: Bundle, parts: set[str], paths: set[str]) -> Share:
     return Share(tuple(sorted(parts)), tuple(sorted(chosen)), bundle.size_of(paths))
 
 
-def stage_share(order: Order, bundle: Bundle, share: Share, lease: str, talk: Conversation) -> Staged:
+def open_files(
+    order: Order, bundle: Bundle, share: Share, *, mapped: bool
+) -> tuple[dict[str, FileSource], list[str]]:
+    """A share's files, and the folders in which its data files may lie."""
     roots = _roots(order, bundle)
     opened = {
-        path: FileSource(Path(bundle.folder, path), mapped=True) for path in (*share.parts, *share.files)
+        path: FileSource(Path(bundle.folder, path), mapped=mapped) for path in (*share.parts, *share.files)
     }
     for path, file in opened.items():
         check_stamp(file, bundle.stamps)
         if path not in share.parts and not any(map(file.real_path.is_relative_to, roots)):
             remedy = "exclude it, or allow its folder as a data root"
             raise IngestError(Code.DATA_OUTSIDE, f"{path} is a link that leads out of the folder: {remedy}")
+    return opened, roots
+
+
+def stage_share(order: Order, bundle: Bundle, share: Share, lease: str, talk: Conversation) -> Staged:
+    opened, roots = open_files(order, bundle, share, mapped=True)
     return stage(
         order.registry,
         order.name,

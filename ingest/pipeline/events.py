@@ -1,10 +1,13 @@
 """What a pipeline reports: events while it works on a model, and a result at the end."""
 
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import msgspec
 
 from ingest.errors import IngestError, ModelWarning
+
+if TYPE_CHECKING:
+    from ingest.registry.manifest import Outcome
 
 __all__ = ["Bytes", "Event", "Finished", "Phase", "Queued", "Result"]
 
@@ -28,6 +31,25 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     """The bytes of a new version's weights that took no room, being shared or compressed."""
     files: tuple[str, ...] = ()
     """The absolute paths of a local model's files, its external data included."""
+
+    @classmethod
+    def of(cls, source: str, outcome: "Outcome", files: tuple[str, ...] = ()) -> "Result":
+        manifest = outcome.manifest
+        weight_bytes = (
+            sum(weight.nbytes for weight in manifest.weights) if outcome.status == "published" else 0
+        )
+        return cls(
+            source=source,
+            name=manifest.name,
+            status=outcome.status,
+            version=manifest.version,
+            digest=manifest.digest,
+            warnings=outcome.warnings,
+            source_bytes=outcome.source_bytes,
+            new_bytes=outcome.new_bytes,
+            saved_bytes=max(0, weight_bytes - outcome.new_bytes),
+            files=files,
+        )
 
     def row(self) -> dict[str, Any]:
         """The result as `add --json` prints it."""

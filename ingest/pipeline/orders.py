@@ -1,5 +1,7 @@
 """What the pipeline asks of a worker for one model, and what it gets back."""
 
+from collections.abc import Iterable
+
 import msgspec
 
 from ingest.errors import ModelWarning
@@ -31,6 +33,10 @@ class Order(msgspec.Struct, frozen=True, kw_only=True):
     """The settings under which a later run may skip the model, if its files outlast the job."""
     progress: bool
     """Whether anybody listens. Reports cost the pipeline more than all else about a small model."""
+
+    def lasting(self, files: Iterable[str]) -> tuple[str, ...]:
+        """The files that were read, unless they were only a download or a spool."""
+        return () if self.receipt is None or self.input.versions else tuple(files)
 
     def task(self, call: Named, on_progress: OnProgress) -> Task:
         return Task(

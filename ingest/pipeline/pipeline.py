@@ -68,6 +68,13 @@ class Pipeline:
         self._local = LocalRunner(jobs or usable_cores())
         self._runner = runner or self._local
         self._options = options or Options()
+        if self.registry.served:
+            from ingest.pipeline.sending import ServiceRunner, check_defaults
+
+            if runner is not None:
+                self.registry.check_direct("a cluster")
+            check_defaults(self._options, compress)
+            self._runner = ServiceRunner(self.registry.served.service, self._local.pool)
         self._compress = compress
         self._on_event = on_event
         self._numbers = itertools.count(1)

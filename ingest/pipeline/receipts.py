@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from ingest.errors import IngestError
+from ingest.errors import IngestError, ModelWarning
 from ingest.options import Options
 from ingest.pipeline.events import Result
 from ingest.pipeline.orders import Order, Receipt
@@ -35,14 +35,20 @@ def settings_key(options: Options, operators: Operators) -> str:
 
 
 def receipt_for(order: Order, outcome: Outcome, started_ns: int) -> Receipt | None:
+    warnings = None if outcome.warnings == outcome.manifest.warnings else outcome.warnings
+    return receipt_of(order, outcome.manifest.digest, outcome.files, warnings, started_ns)
+
+
+def receipt_of(
+    order: Order, digest: str, read: dict[str, Stamp], warnings: list[ModelWarning] | None, started_ns: int
+) -> Receipt | None:
     """No file was read before `started_ns`."""
     versions = order.input.versions
-    model, stamps = (order.origin, {}) if versions else (order.input.path, outcome.files)
+    model, stamps = (order.origin, {}) if versions else (order.input.path, read)
     if order.receipt is None or any(is_too_fresh(stamp.ctime_ns, started_ns) for stamp in stamps.values()):
         return None
     files = [(os.fsencode(path), stamp) for path, stamp in stamps.items()]
-    warnings = None if outcome.warnings == outcome.manifest.warnings else outcome.warnings
-    return Receipt(order.receipt, outcome.manifest.digest, os.fsencode(model), files, versions, warnings)
+    return Receipt(order.receipt, digest, os.fsencode(model), files, versions, warnings)
 
 
 def _place(registry: Registry, name: str) -> tuple[Path, bytes]:

@@ -80,17 +80,4 @@ def concluded(order: Order, outcome: Outcome, pending: Pending | None, started_n
 
 
 def _result(order: Order, outcome: Outcome) -> Result:
-    manifest = outcome.manifest
-    weight_bytes = sum(weight.nbytes for weight in manifest.weights) if outcome.status == "published" else 0
-    return Result(
-        source=order.source,
-        name=order.name,
-        status=outcome.status,
-        version=manifest.version,
-        digest=manifest.digest,
-        warnings=outcome.warnings,
-        source_bytes=outcome.source_bytes,
-        new_bytes=outcome.new_bytes,
-        saved_bytes=max(0, weight_bytes - outcome.new_bytes),
-        files=() if order.receipt is None or order.input.versions else tuple(outcome.files),
-    )
+    return Result.of(order.source, outcome, order.lasting(outcome.files))

@@ -115,9 +115,9 @@ class History:
         return IngestError(Code.UNKNOWN_MODEL, f"{self.name}@{number} has been removed")
 
     def labels(self) -> Labels:
-        return self._labels(self.storage.get(self.labels_key))
+        return self.decode_labels(self.storage.get(self.labels_key))
 
-    def _labels(self, text: bytes | None) -> Labels:
+    def decode_labels(self, text: bytes | None) -> Labels:
         try:
             return Labels() if text is None else Labels.decode(text)
         except ValueError as error:
@@ -129,13 +129,16 @@ class History:
         pause = 0.005
         while True:
             text, tag = self.storage.get_tagged(self.labels_key) or (None, None)
-            change(labels := self._labels(text))
-            if (content := sealed(labels)) == text:
-                return labels
-            if self.storage.put_if_unchanged(self.labels_key, content, tag):
-                journal.note(self.storage, {self.name: journal.Extent(has_labels=True)})
+            change(labels := self.decode_labels(text))
+            if sealed(labels) == text or self.replace_labels(labels, tag):
                 return labels
             time.sleep(random.uniform(0, pause := min(2 * pause, 0.5)))
+
+    def replace_labels(self, labels: Labels, tag: object) -> bool:
+        """False if the labels are no longer those with this tag."""
+        if is_replaced := self.storage.put_if_unchanged(self.labels_key, sealed(labels), tag):
+            journal.note(self.storage, {self.name: journal.Extent(has_labels=True)})
+        return is_replaced
 
     def check_labelled(self, number: int, labels: Labels) -> None:
         """Raise unless a label may be put on this version. A removal changes the labels first."""

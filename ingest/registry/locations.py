@@ -8,14 +8,17 @@ from ingest.registry.catalog import Catalog
 from ingest.registry.documents import digest_of
 from ingest.storage.base import Storage
 from ingest.storage.folder import Folder
-from ingest.storage.places import check_local, registry_scheme
+from ingest.storage.places import SERVICE_SCHEMES, check_local, needs_extra, registry_scheme
 from ingest.store.arrays import FolderStore
 
 DEFAULT_CACHE_BYTES = 20 << 30
 
 
 def open_catalog(
-    location: str | os.PathLike[str], cache_dir: str | os.PathLike[str] | None, cache_bytes: int | None
+    location: str | os.PathLike[str],
+    cache_dir: str | os.PathLike[str] | None,
+    cache_bytes: int | None,
+    token: str | None,
 ) -> tuple[Catalog, Path, tuple[Path | None, int | None]]:
     """The catalog, its local scratch folder, and the settings of its cache. Nothing is touched."""
     if not (scheme := registry_scheme(location)):
@@ -27,12 +30,19 @@ def open_catalog(
     home, limit = _cache_folder(cache_dir), _cache_limit(cache_bytes)
     url = os.fspath(location).strip().rstrip("/")
     scratch = home / "registries" / digest_of(ascii(url).encode())[:32]
-    storage = _remote_storage(scheme, url, scratch)
+    try:
+        storage = _remote_storage(scheme, url, scratch, token)
+    except ModuleNotFoundError as error:
+        raise needs_extra(scheme, error) from None
     catalog = Catalog(storage, CachedStore(storage, Cache(home / "tensors", limit)))
     return catalog, scratch, (home if cache_dir else None, cache_bytes)
 
 
-def _remote_storage(scheme: str, url: str, scratch: Path) -> Storage:
+def _remote_storage(scheme: str, url: str, scratch: Path, token: str | None) -> Storage:
+    if scheme in SERVICE_SCHEMES:
+        from ingest.storage.service import Service
+
+        return Service(url, scratch, token)
     raise IngestError(Code.INVALID_URL, f"the registry must be a local path, not a URL ({scheme}://…)")
 
 

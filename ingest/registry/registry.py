@@ -15,28 +15,34 @@ from ingest.errors import Code, IngestError
 from ingest.options import Options
 from ingest.registry import journal
 from ingest.registry.accounts import account_of
+from ingest.registry.catalog import Catalog
 from ingest.registry.collection import Collection, collect
 from ingest.registry.contents import Contents
+from ingest.registry.copying import copy_stored
 from ingest.registry.history import History
 from ingest.registry.labels import Labels
 from ingest.registry.locations import open_catalog
 from ingest.registry.manifest import Manifest, Outcome
+from ingest.registry.mirroring import MirrorStep, mirror
 from ingest.registry.model import Model
 from ingest.registry.names import check_alias, check_name, check_tag, parse_ref
 from ingest.registry.records import Record
 from ingest.registry.usage import Usage
 from ingest.registry.verification import Verification, verify
 from ingest.storage.leases import Staging
+from ingest.storage.places import SERVICE_SCHEMES, scheme_of
 
 if TYPE_CHECKING:
     from ingest.registry.difference import Change
+    from ingest.registry.served import Served
 
 
 class Registry:
-    """Versioned models in a folder or a bucket, which any number of processes may use at once.
+    """Versioned models in a folder, a bucket or a service, which any number of processes may use at once.
 
     A `ref` is `name` for the latest version, `name@3` or `name@alias`. Reading never creates anything.
     Tensors that are not in a folder are read through a cache of at most `cache_bytes` in `cache_dir`.
+    A service gets `token`, which is by default that of ONNX_INGEST_TOKEN.
     """
 
     def __init__(
@@ -45,15 +51,19 @@ class Registry:
         *,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
+        token: str | None = None,
     ) -> None:
-        self.catalog, self.scratch, self._cache = open_catalog(path, cache_dir, cache_bytes)
+        self.catalog, self.scratch, self._cache = open_catalog(path, cache_dir, cache_bytes, token)
         """`scratch` is a local folder: the registry itself, or its place in the cache's folder."""
         self.url = self.catalog.storage.url
+        self._token = token
+        self.served = _served(self.catalog)
+        """The way to change the registry, if it is a service's."""
         self._is_swept = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker opens a registry once for all its jobs."""
-        return _reopened, (type(self), self.url, *self._cache)
+        return _reopened, (type(self), self.url, *self._cache, self._token)
 
     @property
     def path(self) -> Path:
@@ -64,7 +74,10 @@ class Registry:
 
     def create(self) -> None:
         """Make a missing or empty folder a registry. The first call also deletes what dead jobs left."""
-        self.catalog.prepare()
+        if self.served:
+            self.check()
+        else:
+            self.catalog.prepare()
         if not self._is_swept:
             self.catalog.storage.leases.sweep()
             self._is_swept = True
@@ -72,6 +85,12 @@ class Registry:
     def check(self) -> None:
         """Raise unless this release can read the registry. An empty folder is one with no models."""
         self.catalog.check()
+
+    def check_direct(self, what: str) -> None:
+        """Raise if the registry is a service, which does not let a client do `what`."""
+        if self.served:
+            problem = f"{what} needs a folder or a bucket, and {self.url} is a service"
+            raise IngestError(Code.INVALID_OPTION, f"{problem}: give it the registry that the service uses")
 
     @contextmanager
     def staging(self) -> Iterator[Staging]:
@@ -165,7 +184,10 @@ class Registry:
         """Make `name@alias` stand for this version, wherever it pointed before."""
         check_alias(alias)
         manifest = self.open(ref).manifest
-        self._label(manifest.ref, lambda labels, number: labels.set_alias(alias, number, actor))
+        if self.served:
+            self.served.alias(manifest.ref, alias)
+        else:
+            self._label(manifest.ref, lambda labels, number: labels.set_alias(alias, number, actor))
         return manifest
 
     def unalias(self, name: str, alias: str, *, actor: str | None = None) -> None:
@@ -176,13 +198,18 @@ class Registry:
 
         check_alias(alias)
         change(self.labels(name))
-        self.catalog.prepare()
-        self.catalog.history(name).relabel(change)
+        if self.served:
+            self.served.unalias(name, alias)
+        else:
+            self.catalog.prepare()
+            self.catalog.history(name).relabel(change)
 
     def tag(self, ref: str, tags: Mapping[str, str | None], *, actor: str | None = None) -> dict[str, str]:
         """Set tags of a version, and delete those given as None. Returns all that it now has."""
         for key, value in tags.items():
             check_tag(key, "" if value is None else value)
+        if self.served:
+            return self.served.tag(self.open(ref).manifest.ref, tags)
         labels, number = self._label(ref, lambda labels, number: labels.set_tags(number, dict(tags), actor))
         return labels.tags.get(number, {})
 
@@ -214,17 +241,22 @@ class Registry:
             numbers = sorted(numbers + [number for number in missing if all_versions or number in candidates])
         if not numbers:
             raise self._unknown(ref)
+        refs = [f"{history.name}@{number}" for number in numbers]
+        if self.served:
+            return self.served.remove(refs, all_versions=all_versions, force=force)
         self.catalog.prepare()
         history.remove(numbers, force=force, actor=actor)
-        return [f"{history.name}@{number}" for number in numbers]
+        return refs
 
     def gc(self, *, dry_run: bool = False) -> Collection:
         """Delete the tensors that no version needs, and what dead jobs left. Safe while others ingest."""
+        self.check_direct("`gc`")
         self.check()
         return collect(self.catalog, dry_run=dry_run)
 
     def verify(self) -> Verification:
         """Hash everything again. A damaged tensor is noted, so that adding its source again heals it."""
+        self.check_direct("`verify`")
         self.check()
         return verify(self.catalog)
 
@@ -238,16 +270,80 @@ class Registry:
         """Ingest a version's source again from the registry alone, by default with the same options."""
         from ingest.ingestion.rebuilding import rebuild
 
+        self.check_direct("`rebuild`")
         model = self.open(ref)
         return rebuild(self, model, options or model.options, compress=compress)
+
+    def copy(
+        self,
+        ref: str,
+        to: Registry | str | os.PathLike[str],
+        *,
+        name: str | None = None,
+        aliases: Iterable[str] = (),
+        actor: str | None = None,
+    ) -> Outcome:
+        """Publish a version in another registry, with its tags, unless the latest there is the same."""
+        target, aliases = self._other(to), [aliases] if isinstance(aliases, str) else [*aliases]
+        for alias in aliases:
+            check_alias(alias)
+        model = self.open(ref)
+        name, tags = model.name if name is None else name, model.tags
+        check_name(name)
+        target.create()
+        try:
+            if target.served:
+                outcome = target.served.receive(model, name)
+            else:
+                outcome = copy_stored(self.catalog, model.manifest, target.catalog, name, actor)
+        except IngestError as error:
+            history = self.catalog.history(model.name)
+            raise error if history.is_live(model.version) else history.removed(model.version) from None
+        if tags:
+            target.tag(outcome.manifest.ref, tags, actor=actor)
+        for alias in aliases:
+            target.alias(outcome.manifest.ref, alias, actor=actor)
+        return outcome
+
+    def mirror(
+        self, to: Registry | str | os.PathLike[str], *, on_step: Callable[[MirrorStep], None] | None = None
+    ) -> builtins.list[MirrorStep]:
+        """Bring a whole copy up to date: numbers, labels and removals too. Returns what was done.
+
+        What is damaged here is passed over. Without `on_step` to tell, the call raises in the end.
+        """
+        (target := self._other(to)).check_direct("the target of `mirror`")
+        steps = []
+        for step in mirror(self.catalog, target.catalog, target.create):
+            steps.append(step)
+            if on_step is not None:
+                on_step(step)
+        if on_step is None and (error := next(filter(None, (step.error for step in steps)), None)):
+            raise error
+        return steps
+
+    def _other(self, to: Registry | str | os.PathLike[str]) -> Registry:
+        if isinstance(to, Registry):
+            return to
+        return Registry(to, cache_dir=self._cache[0], cache_bytes=self._cache[1])
 
     def __repr__(self) -> str:
         return f"Registry({self.url!r})"
 
 
+def _served(catalog: Catalog) -> Served | None:
+    if scheme_of(catalog.storage.url) not in SERVICE_SCHEMES:
+        return None
+    from ingest.registry.served import Served
+
+    return Served(catalog)
+
+
 @lru_cache(8)
-def _reopened(kind: type[Registry], url: str, cache_dir: Path | None, cache_bytes: int | None) -> Registry:
-    return kind(url, cache_dir=cache_dir, cache_bytes=cache_bytes)
+def _reopened(
+    kind: type[Registry], url: str, cache_dir: Path | None, cache_bytes: int | None, token: str | None
+) -> Registry:
+    return kind(url, cache_dir=cache_dir, cache_bytes=cache_bytes, token=token)
 
 
 def _matching(

@@ -117,7 +117,3 @@ class ReadOnlyStorage(Storage):
 
     def delete(self, key: str) -> None:
         raise self._refusal()
-
-    @property
-    def leases(self) -> Leases:
-        raise self._refusal()

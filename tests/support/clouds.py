@@ -18,4 +18,6 @@ def no_cloud_settings(monkeypatch, tmp_path, request):
             monkeypatch.setenv(name, str(tmp_path / name))
         monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         monkeypatch.setenv("AWS_METADATA_ENDPOINT", "http://127.0.0.1:1")  # obstore's, which has no switch
+        monkeypatch.setenv("ONNX_INGEST_CACHE_DIR", str(tmp_path / "cache"))
+        monkeypatch.delenv("ONNX_INGEST_TOKEN", raising=False)
         monkeypatch.setattr(faults, "_FIRST_PAUSE", 0.001)

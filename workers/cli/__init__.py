@@ -20,6 +20,8 @@ _COMMANDS = {
     "gc": "workers.cli.upkeep:gc",
     "verify": "workers.cli.upkeep:verify",
     "rebuild": "workers.cli.rebuild:rebuild",
+    "copy": "workers.cli.copies:copy",
+    "mirror": "workers.cli.copies:mirror",
     "watch": "workers.cli.watch:watch",
     "serve": "workers.cli.serve:serve",
 }

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import click
 
 from ingest.errors import IngestError
-from ingest.registry import Registry
 from workers.cli.common import FAILED, command, part_flag
 from workers.cli.output import note, plural, report_error, say, say_json, say_table
 from workers.config import Settings, parse_dims
@@ -56,7 +55,7 @@ def check(
 
     if files and sizes:
         raise click.UsageError("--size applies only to generated inputs, not to --inputs")
-    model = Registry(settings.registry).open(ref)
+    model = settings.open_registry().open(ref)
     feeds, fixed, errors = [*map(read_feed, files)], parse_dims(sizes, "--size"), list[IngestError]()
     if part is None and len(model.parts) > 1:
         reports = model.check(

@@ -2,7 +2,6 @@
 
 import click
 
-from ingest.registry import Registry
 from workers.cli.common import command, part_flag
 from workers.cli.output import say, say_json
 from workers.config import Settings
@@ -20,7 +19,7 @@ def export(
     """Write a version's IR as ONNX, or its source files. For a bundle, OUT is a new folder."""
     if out == "-":
         raise click.UsageError("an export may be several files, so it cannot go to standard output")
-    model = Registry(settings.registry).open(ref)
+    model = settings.open_registry().open(ref)
     (model if part is None else model.part(part)).export(out, original=original, single_file=single_file)
     if as_json:
         say_json({"name": model.name, "version": model.version, "path": out})

@@ -3,7 +3,7 @@
 import click
 
 from ingest.errors import IngestError
-from ingest.registry import Manifest, Registry
+from ingest.registry import Manifest
 from workers.cli.common import FAILED, command
 from workers.cli.output import note, report_error, say_json, say_table, size
 from workers.config import Settings
@@ -47,7 +47,7 @@ def list_models(
     """List the models, each at its latest version."""
     errors: list[IngestError] = []
     wanted = {key: value if equals else None for key, equals, value in (tag.partition("=") for tag in tags)}
-    registry = Registry(settings.registry)
+    registry = settings.open_registry()
     manifests = registry.list(
         pattern, tags=wanted, operators=operators, all_versions=all_versions, on_error=errors.append
     )

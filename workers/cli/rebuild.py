@@ -13,7 +13,6 @@ import msgspec
 from ingest.errors import IngestError
 from ingest.options import Options
 from ingest.pipeline.events import Result
-from ingest.registry import Registry
 from workers.cli.common import FAILED, command, option_flags
 from workers.config import Settings
 
@@ -32,6 +31,7 @@ def rebuild(settings: Settings, as_json: bool, refs: tuple[str, ...], defaults: 
     from ingest.phases import check_options
     from workers.cli.reporter import Reporter
 
+    settings.open_registry().check_direct("`rebuild`")
     check_options(settings.options())
     reporter = Reporter(settings, as_json)
     anyio.run(_rebuild_all, refs, settings, defaults, reporter.report)
@@ -49,22 +49,14 @@ async def _rebuild_all(
 
 
 async def _rebuilt(pool: WorkerPool, ref: str, settings: Settings, defaults: bool) -> Result:
-    registry, name = Registry(settings.registry), ref.partition("@")[0]
+    registry, name = settings.open_registry(), ref.partition("@")[0]
     try:
         options = _overridden(Options() if defaults else registry.open(ref).options, settings)
         async with pool.worker(name, options.limits) as call:
             outcome = await call(partial(registry.rebuild, ref, options, compress=settings.compress))
     except IngestError as error:
         return Result(source=ref, name=name, status="failed", error=error)
-    manifest = outcome.manifest
-    return Result(
-        source=ref,
-        name=name,
-        status=outcome.status,
-        version=manifest.version,
-        digest=manifest.digest,
-        warnings=outcome.warnings,
-    )
+    return Result.of(ref, outcome)
 
 
 def _overridden(base: Options, settings: Settings) -> Options:

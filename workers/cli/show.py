@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import click
 import msgspec
 
-from ingest.registry import Manifest, Model, Registry
+from ingest.registry import Manifest, Model
 from ingest.registry.part import Part
 from workers.cli.common import command, part_flag
 from workers.cli.output import plural, say, say_json, say_table, size
@@ -23,7 +23,7 @@ _OTHER_FILES = 40
 @click.option("--graph", is_flag=True, help="Print the IR instead.")
 def show(settings: Settings, as_json: bool, ref: str, part: str | None, graph: bool) -> None:
     """Show a version's signature, operators, weights and warnings."""
-    model = Registry(settings.registry).open(ref)
+    model = settings.open_registry().open(ref)
     if graph:
         for each in model.parts.values() if part is None else [model.part(part)]:
             _graph(each, as_json, is_named=part is None and len(model.parts) > 1)

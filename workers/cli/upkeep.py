@@ -3,7 +3,6 @@
 import click
 
 from ingest.errors import IngestError
-from ingest.registry import Registry
 from ingest.registry.names import check_alias
 from workers.cli.common import FAILED, command, parse_tags, part_flag
 from workers.cli.output import note, plural, report_error, say, say_json, say_table, size
@@ -27,7 +26,7 @@ def alias(settings: Settings, as_json: bool, ref: str, aliases: tuple[str, ...],
         raise click.UsageError("--delete needs an ALIAS")
     for label in aliases:  # before any is set
         check_alias(label)
-    registry = Registry(settings.registry)
+    registry = settings.open_registry()
     manifest = registry.open(ref).manifest
     for label in aliases:
         if delete:
@@ -46,7 +45,7 @@ def alias(settings: Settings, as_json: bool, ref: str, aliases: tuple[str, ...],
 def tag(settings: Settings, as_json: bool, ref: str, pairs: tuple[str, ...], keys: tuple[str, ...]) -> None:
     """Set tags of a version, and print all that it has."""
     changes: dict[str, str | None] = {**dict.fromkeys(keys), **parse_tags(pairs)}
-    registry = Registry(settings.registry)
+    registry = settings.open_registry()
     model = registry.open(ref)
     tags = registry.tag(model.manifest.ref, changes) if changes else model.tags
     if as_json:
@@ -64,7 +63,7 @@ def rm(settings: Settings, as_json: bool, refs: tuple[str, ...], all_versions: b
     """Remove versions for good. `gc` then frees their tensors."""
     if all_versions and any("@" in ref for ref in refs):
         raise click.UsageError("--all-versions takes names, without @")
-    registry, status = Registry(settings.registry), 0
+    registry, status = settings.open_registry(), 0
     for ref in dict.fromkeys(refs):
         try:
             for removed in registry.remove(ref, all_versions=all_versions, force=force):
@@ -81,7 +80,7 @@ def rm(settings: Settings, as_json: bool, refs: tuple[str, ...], all_versions: b
 @click.option("--dry-run", is_flag=True, help="Only count what would be deleted.")
 def gc(settings: Settings, as_json: bool, dry_run: bool) -> None:
     """Delete the tensors that no version needs."""
-    report = Registry(settings.registry).gc(dry_run=dry_run)
+    report = settings.open_registry().gc(dry_run=dry_run)
     what = f"{plural(report.arrays, 'tensor')} and the files of {plural(report.dead_jobs, 'dead job')}"
     _print(as_json, report, f"{'would delete' if dry_run else 'deleted'} {what}: {size(report.freed_bytes)}")
 
@@ -89,7 +88,7 @@ def gc(settings: Settings, as_json: bool, dry_run: bool) -> None:
 @command()
 def verify(settings: Settings, as_json: bool) -> int:
     """Hash everything again, and name the damaged versions."""
-    report = Registry(settings.registry).verify()
+    report = settings.open_registry().verify()
     for problem in report.problems:
         _print(as_json, problem, f"{', '.join(problem.versions) or 'no version'}: {problem.message}")
     checked = f"{plural(report.versions, 'version')} and {plural(report.arrays, 'tensor')}"
@@ -103,7 +102,7 @@ def verify(settings: Settings, as_json: bool) -> int:
 @part_flag
 def diff(settings: Settings, as_json: bool, first: str, second: str, part: str | None) -> None:
     """Show what differs between two versions."""
-    changes = Registry(settings.registry).diff(first, second, part=part)
+    changes = settings.open_registry().diff(first, second, part=part)
     if as_json:
         for change in changes:
             say_json(change)

@@ -9,7 +9,7 @@ from ingest.tasks import background, entered_in_thread
 from ingest.version import VERSION
 from workers.bulk import make_pipeline
 from workers.config import Settings
-from workers.service import download_routes, job_routes, model_routes, operation_routes
+from workers.service import download_routes, job_routes, model_routes, operation_routes, storage_routes
 from workers.service.board import Board
 from workers.service.conditions import AnswerHead
 from workers.service.context import Parts
@@ -33,6 +33,7 @@ class Service:
     """
 
     def __init__(self, settings: Settings) -> None:
+        settings.open_registry().check_direct("`serve`")
         self._settings = settings
         self.app = app = FastAPI(
             title="onnx-ingest",
@@ -51,6 +52,7 @@ class Service:
             (download_routes.router, admit_download),
             (model_routes.router, admit),
             (job_routes.router, admit),
+            (storage_routes.router, admit),
         ):
             app.include_router(router, dependencies=[Depends(check)], responses={"default": failure})
         add_page(app)

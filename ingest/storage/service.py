@@ -1,0 +1,204 @@
+"""A running service, as a storage that can be read and as an API that can be called."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx2
+import msgspec
+
+from ingest.errors import Code, IngestError
+from ingest.storage.base import Entry, ReadOnlyStorage
+from ingest.storage.faults import Backoff, PassingFault, refusal
+from ingest.storage.folder_leases import FolderLeases
+from ingest.storage.http import client_settings, explained, seconds_to_wait, unlogged
+from ingest.storage.parallel import in_parallel
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+_CHUNK_BYTES = 1 << 20
+_PASSING_CODES = (Code.QUEUE_FULL, Code.UNAVAILABLE)
+
+
+class Problem(msgspec.Struct):
+    code: str
+    message: str
+
+
+class _Failure(msgspec.Struct):
+    error: Problem
+
+
+class Busy(PassingFault):
+    """The service works, and asks for patience."""
+
+
+class Service(ReadOnlyStorage):
+    """`token` is by default that of ONNX_INGEST_TOKEN. No redirect is followed, so it goes nowhere else."""
+
+    def __init__(self, url: str, scratch: Path, token: str | None = None) -> None:
+        self._scratch = scratch
+        self.url = _checked(url)
+        self._token = (os.environ.get("ONNX_INGEST_TOKEN", "") if token is None else token).strip()
+        if not (self._token.isascii() and self._token.isprintable()):
+            raise IngestError(Code.INVALID_OPTION, "the token may have only printable ASCII characters")
+        self._lock = threading.Lock()
+        self._client: httpx2.Client | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Service, (self.url, self._scratch, self._token)
+
+    @property
+    def leases(self) -> FolderLeases:
+        """They hold only local folders, for sources that are on their way to the service."""
+        return FolderLeases(self._scratch)
+
+    def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
+        def attempt() -> bytes | None:
+            with self._object(key, start, length) as response:
+                return None if response.status_code == 204 else response.read()
+
+        return self.retried(attempt)
+
+    def stream(self, key: str) -> Iterator[bytes] | None:
+        chunks = self._resumed(key)
+        return None if (first := next(chunks, None)) is None else chain([first], chunks)
+
+    def _resumed(self, key: str) -> Iterator[bytes]:
+        """Nothing at all if there is no such object. Whoever reads it checks the whole against its digest."""
+        backoff, done = Backoff(self.url, Code.UNAVAILABLE), 0
+        while True:
+            try:
+                with self._object(key, done, None) as response:
+                    if response.status_code != 204:
+                        for chunk in response.iter_bytes():
+                            done, backoff.failures = done + len(chunk), 0
+                            yield chunk
+                        yield b""
+                return
+            except PassingFault as fault:
+                time.sleep(backoff.pause_after(fault))
+
+    @contextmanager
+    def _object(self, key: str, start: int, length: int | None) -> Iterator[httpx2.Response]:
+        query = {"key": key, "start": start} | ({} if length is None else {"length": length})
+        with self.request("GET", "/v1/storage/object", params=query) as response:
+            if (
+                response.status_code != 204
+                and response.headers.get("Content-Type") != "application/octet-stream"
+            ):
+                raise self._stranger()
+            yield response
+
+    def names(self, folder: str) -> list[str]:
+        return self.call("GET", "/v1/storage/names", list[str], params={"folder": folder})
+
+    def walk(self, folder: str) -> Iterator[Entry]:
+        return iter(self.call("GET", "/v1/storage/entries", list[Entry], params={"folder": folder}))
+
+    def map(self, function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_R]:
+        return in_parallel(function, items)
+
+    def call(self, method: str, path: str, kind: type[_T], **arguments: Any) -> _T:
+        """The JSON answer to a request that does no harm if it is repeated."""
+        return self.retried(partial(self.call_once, method, path, kind, **arguments))
+
+    def call_once(self, method: str, path: str, kind: type[_T], **arguments: Any) -> _T:
+        with self.request(method, path, **arguments) as response:
+            return self.decoded(response.read(), kind)
+
+    def retried(self, attempt: Callable[[], _T]) -> _T:
+        backoff = Backoff(self.url, Code.UNAVAILABLE)
+        while True:
+            try:
+                return attempt()
+            except PassingFault as fault:
+                time.sleep(backoff.pause_after(fault))
+
+    def decoded(self, text: bytes | str, kind: type[_T]) -> _T:
+        try:
+            return msgspec.json.decode(text, type=kind)
+        except msgspec.DecodeError:
+            raise self._stranger() from None
+
+    @contextmanager
+    def request(self, method: str, path: str, **arguments: Any) -> Iterator[httpx2.Response]:
+        """One try. It raises IngestError or PassingFault, also for what goes wrong while the body is read."""
+        with explained(self.url):
+            client = self._connected()
+            with unlogged():
+                response = client.send(
+                    client.build_request(method, self.url + path, **arguments), stream=True
+                )
+            with closing(response):
+                if not response.is_success:
+                    raise self._failure(response, path)
+                yield response
+
+    def _connected(self) -> httpx2.Client:
+        with self._lock:
+            if self._client is None:
+                self._client = httpx2.Client(**client_settings())
+                weakref.finalize(self, self._client.close)
+                if self._token:
+                    self._client.headers["Authorization"] = f"Bearer {self._token}"
+            return self._client
+
+    def _failure(self, response: httpx2.Response, path: str) -> Exception:
+        status, pause = response.status_code, seconds_to_wait(response.headers)
+        if response.next_request is not None:
+            origin = f"{(moved := response.next_request.url).scheme}://{moved.netloc.decode()}"
+            return IngestError(
+                Code.INVALID_URL, f"{self.url} redirects to {origin}: give the service's own URL"
+            )
+        try:
+            error = self.error_of(
+                msgspec.json.decode(next(response.iter_bytes(_CHUNK_BYTES), b""), type=_Failure).error
+            )
+        except msgspec.DecodeError:  # the answer of a proxy, or of some other server
+            if status == 413:
+                return IngestError(
+                    Code.LIMIT_EXCEEDED, f"a proxy before {self.url} allows no body of this size"
+                )
+            return self._stranger() if status in (404, 405) else refusal(self.url, status, pause)
+        if error.code is Code.UNAUTHORIZED:
+            problem = "does not accept the token in" if self._token else "needs a token: set"
+            return IngestError(error.code, f"{self.url} {problem} ONNX_INGEST_TOKEN")
+        if error.code is Code.NOT_FOUND and path.startswith("/v1/storage/"):
+            return self._stranger()
+        if error.code in _PASSING_CODES:
+            return (Busy if error.code is Code.QUEUE_FULL else PassingFault)(error.message, pause)
+        return error
+
+    def error_of(self, problem: Problem) -> IngestError:
+        """A newer service may have codes that this release lacks."""
+        message = problem.message.replace("<registry>", self.url)
+        if problem.code in set(Code):
+            return IngestError(Code(problem.code), message)
+        return IngestError(Code.UNSUPPORTED, f"{message} [{problem.code}]")
+
+    def _stranger(self) -> IngestError:
+        problem = f"{self.url} is no service of onnx-ingest, or one too old to be a registry for clients"
+        return IngestError(Code.NOT_A_REGISTRY, problem)
+
+
+def _checked(url: str) -> str:
+    try:
+        address = httpx2.URL(url.strip())
+        is_plain = address.host and 0 <= (address.port or 0) < 1 << 16
+    except httpx2.InvalidURL:
+        is_plain = False
+    if not is_plain or address.userinfo or address.query or address.fragment:
+        form = "https://host[:port][/path], and its token goes in ONNX_INGEST_TOKEN"
+        raise IngestError(Code.INVALID_URL, f"the URL of a service has the form {form}")
+    return str(address).rstrip("/?#")

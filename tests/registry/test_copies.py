@@ -1,0 +1,243 @@
+"""`copy` and `mirror`."""
+
+import shutil
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ingest
+from ingest.registry import copying, mirroring
+from tests.support.registries import add, chunk_file, flip, layers, original, refused, square, tree
+from tests.support.running import rows_of, run_cli
+
+SIDE = 300
+WEIGHT_BYTES = 4 * SIDE * SIDE
+
+
+@pytest.fixture
+def source(tmp_path):
+    registry = ingest.Registry(tmp_path / "source")
+    for seed in (2, 3, 4):
+        add(registry, layers(1, seed, side=SIDE))
+    add(registry, layers(*range(20)), "small/ones")
+    registry.alias("m@2", "prod")
+    registry.tag("m@2", {"commit": "abc"})
+    return registry
+
+
+@pytest.fixture
+def target(tmp_path):
+    return ingest.Registry(tmp_path / "target")
+
+
+def state(registry):
+    manifests = [*registry.list(all_versions=True)]
+    return manifests, {manifest.name: registry.labels(manifest.name) for manifest in manifests}
+
+
+def steps_of(steps):
+    return [(step.name, step.version, step.status) for step in steps]
+
+
+def test_a_copy_has_the_digest_and_the_tags_and_moves_only_what_is_missing(source, target):
+    source.copy("m@1", target, name="live")
+    outcome = source.copy("m@prod", target.url, name="live", aliases="stable")
+    assert (outcome.status, outcome.new_bytes // WEIGHT_BYTES) == ("published", 1)
+    copy = target.open("live@stable")
+    assert (copy.version, copy.tags, copy.aliases) == (2, {"commit": "abc"}, ["stable"])
+    assert copy.manifest.digest == source.open("m@2").manifest.digest
+    assert original(target, "live") == layers(1, 3, side=SIDE).SerializeToString()
+    again = source.copy("m@2", target, name="live")
+    assert (again.status, again.new_bytes, target.verify().ok) == ("unchanged", 0, True)
+    assert add(target, layers(1, 3, side=SIDE), "live").status == "unchanged"
+
+
+def test_a_damaged_version_is_not_copied_and_a_damaged_copy_is_healed(source, target):
+    source.copy("m@1", target)
+    flip(chunk_file(source, "m@2", 1), 9)
+    with refused("damaged"):
+        source.copy("m@2", target)
+    flip(chunk_file(target, "m"), 9)
+    assert (source.copy("m@1", target).status, target.verify().ok) == ("unchanged", True)
+
+
+@pytest.mark.parametrize("module", [copying, mirroring])
+def test_a_version_that_is_collected_meanwhile_leaves_nothing_broken(source, target, monkeypatch, module):
+    def collected_first(*arguments):
+        monkeypatch.undo()
+        source.remove("m@1")
+        source.gc()
+        return module.transfer(*arguments)
+
+    monkeypatch.setattr(module, "transfer", collected_first)
+    if module is copying:
+        with refused("unknown-model", "removed"):
+            source.copy("m@1", target)
+    else:
+        source.mirror(target)
+        assert state(target) == state(source)
+    assert target.verify().ok
+
+
+def test_a_mirror_follows_numbers_labels_and_removals(source, target):
+    source.remove("m@1")
+    assert steps_of(source.mirror(target)) == [
+        ("m", 2, "copied"),
+        ("m", 3, "copied"),
+        ("m", None, "labelled"),
+        ("small/ones", 1, "copied"),
+    ]
+    before = tree(target.path)
+    assert (source.mirror(target), tree(target.path)) == ([], before)
+    add(source, layers(1, 5, side=SIDE))
+    source.alias("m@4", "prod")
+    source.remove("m@2")
+    source.remove("small/ones")
+    steps = source.mirror(target)
+    assert sum(step.new_bytes for step in steps) // WEIGHT_BYTES == 1
+    assert (state(target), target.verify().ok) == (state(source), True)
+    assert add(target, layers(6), "small/ones").manifest.version == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda source, target: add(target, layers(7)),
+        lambda source, target: (add(target, layers(7)), add(source, layers(8))),
+        lambda source, target: (add(target, layers(7)), add(source, layers(8)), source.remove("m")),
+        lambda source, target: add(target, layers(7), "own"),
+        lambda source, target: target.remove("m@1"),
+        lambda source, target: target.alias("m@1", "prod"),
+        lambda source, target: (source.path / "models/m/3").unlink(),
+        lambda source, target: (source.path / "models/m/labels.json").unlink(),
+        lambda source, target: shutil.rmtree(source.path / "models/m"),
+    ],
+    ids=[
+        "ahead",
+        "other",
+        "other, removed",
+        "model",
+        "removal",
+        "alias",
+        "lost",
+        "lost labels",
+        "lost model",
+    ],
+)
+def test_a_diverged_target_is_left_alone(source, target, change):
+    source.mirror(target)
+    add(source, layers(9), "a-first")
+    change(source, target)
+    before = tree(target.path)
+    with refused("diverged"):
+        source.mirror(target)
+    assert tree(target.path) == before
+
+
+def test_a_folder_that_is_no_registry_is_left_alone(source, tmp_path):
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/notes").write_text("mine")
+    with refused("not-a-registry"):
+        source.mirror(tmp_path / "home")
+    assert tree(tmp_path / "home") == {"notes": b"mine"}
+
+
+def test_damage_does_not_spread_and_does_not_stop_the_rest(source, target):
+    flip(damaged := chunk_file(source, "m@2", 1), 9)
+    with refused("damaged", "m@2"):
+        source.mirror(target)
+    assert ([each.ref for each in state(target)[0]], target.aliases("m")) == (
+        ["m@1", "m@3", "small/ones@1"],
+        {},
+    )
+    flip(damaged, 9)
+    source.mirror(target)
+    for file in ("3", "labels.json"):
+        flip(source.path / "models/m" / file, 30)
+    assert [step.status for step in source.mirror(target, on_step=lambda step: None)] == ["failed"] * 2
+    assert (target.verify().ok, target.aliases("m")) == (True, {"prod": 2})
+
+
+def test_a_mirror_heals_its_target(source, target):
+    source.mirror(target)
+    flip(chunk_file(target, "m@1", 1), 9)
+    shutil.rmtree(chunk_file(target, "m@2", 1).parent)
+    for file in ("3", "labels.json"):
+        flip(target.path / "models/m" / file, 30)
+    assert not target.verify().ok
+    source.mirror(target)
+    assert (state(target), target.verify().ok) == (state(source), True)
+
+
+def test_an_interrupted_mirror_is_sound_and_goes_on(source, target):
+    def interrupt(step):
+        raise KeyboardInterrupt
+
+    source.mirror(target)
+    add(source, layers(1, 5, side=SIDE))
+    source.alias("m@4", "prod")
+    source.remove("m@2")
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            source.mirror(target, on_step=interrupt)
+        assert target.verify().ok
+        assert target.open("m@prod").version in (2, 4)
+    assert (source.mirror(target), state(target)) == ([], state(source))
+
+
+def test_mirrors_run_beside_writers_collectors_and_each_other(source, target):
+    done, errors = threading.Event(), []
+
+    def repeat(work):
+        try:
+            while not done.is_set():
+                work()
+        except Exception as error:
+            errors.append(error)
+
+    target.create()
+    chores = [source.gc, target.gc, *[lambda: ingest.Registry(source.url).mirror(target.url)] * 2]
+    threads = [threading.Thread(target=repeat, args=(chore,)) for chore in chores]
+    for thread in threads:
+        thread.start()
+    try:
+        for seed in range(10, 25):
+            number = add(source, layers(seed % 3, seed, side=100)).manifest.version
+            source.alias(f"m@{number}", "prod")
+            source.remove(f"m@{number - 1}")
+    finally:
+        done.set()
+        for thread in threads:
+            thread.join()
+    source.mirror(target)
+    assert (errors, state(target), target.verify().ok) == ([], state(source), True)
+
+
+def test_format_1_is_copied_and_mirrored_untouched(tmp_path, target):
+    old = ingest.Registry(shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "old"))
+    before = tree(old.path)
+    old.mirror(target)
+    assert (state(target), target.verify().ok, old.mirror(target)) == (state(old), True, [])
+    for manifest in state(old)[0]:
+        assert old.copy(manifest.ref, target, name="promoted").manifest.digest == manifest.digest
+        assert target.open("promoted").graph_json() == old.open(manifest.ref).graph_json()
+        assert old.copy(manifest.ref, target, name="promoted").status == "unchanged"
+    assert (tree(old.path), target.verify().ok) == (before, True)
+
+
+def test_the_commands(source, tmp_path):
+    def cli(*words):
+        return run_cli(tmp_path, *words, "--registry", source.url)
+
+    run = cli("copy", "m@prod", "absent", "--to", "live", "--alias", "prod", "--json")
+    rows = [(row["source"], row["status"], row["version"]) for row in rows_of(run.stdout)]
+    assert (run.returncode, rows) == (1, [("m@prod", "published", 1), ("absent", "failed", None)])
+    weight = ingest.Registry(tmp_path / "live").open("m@prod").tensors["w1"]
+    np.testing.assert_array_equal(weight.numpy(), square(3, SIDE))
+    run = cli("mirror", "--to", "live")
+    assert (run.returncode, "[diverged]" in run.stderr) == (1, True)
+    run = cli("mirror", "--to", "backup", "--json")
+    assert (run.returncode, len(rows_of(run.stdout))) == (0, 5)
+    assert [cli("mirror", "--to", to).returncode for to in ("ftp://host/r", "http://127.0.0.1:1")] == [2, 2]

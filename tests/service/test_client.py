@@ -1,0 +1,231 @@
+"""A service as the registry of the CLI and of the Python API."""
+
+import pickle
+
+import anyio
+import numpy as np
+import pytest
+
+import ingest
+from tests.support.clouds import no_cloud_settings  # noqa: F401
+from tests.support.registries import add, chunk_file, flip, layers, refused, save, square, tree
+from tests.support.relay import relaying
+from tests.support.running import custom_model, pids_in, rows_of, run_cli, until
+from tests.support.serving import TOKEN, refusal, serving
+from tests.support.web import serving as serving_files
+from tests.support.web import status
+
+SIDE = 600
+WEIGHT_BYTES = 4 * SIDE * SIDE
+PLUGIN = "--plugin", "tests.support.misbehaving_plugin"
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("service"), *PLUGIN, token=TOKEN) as served:
+        yield served
+
+
+@pytest.fixture
+def relay(served):
+    with relaying(served.url) as relay:
+        yield relay
+
+
+@pytest.fixture
+def remote(relay):
+    return ingest.Registry(relay.url, token=TOKEN)
+
+
+@pytest.fixture
+def cli(served, tmp_path):
+    variables = {"ONNX_INGEST_REGISTRY": served.url, "ONNX_INGEST_CACHE_DIR": str(tmp_path / "cache")}
+    return lambda *words, token=TOKEN: run_cli(tmp_path, *words, **variables, ONNX_INGEST_TOKEN=token)
+
+
+async def pushed(registry, source, name, **arguments):
+    async with ingest.Pipeline(registry, jobs=1) as pipeline:
+        return await pipeline.add(source, name, **arguments)
+
+
+def test_the_commands_work_as_on_a_folder(cli, served, tmp_path):
+    path = save(layers(1, 2), tmp_path / "zoo/good.onnx", "data/w.bin")
+    (tmp_path / "zoo/bad.onnx").write_bytes(layers(1).SerializeToString().replace(b"w0", b"w9", 1))
+    run = cli("add", "zoo", "--prefix", "cli", "--alias", "prod", "--tag", "commit=abc", "--json")
+    bad, good = sorted(rows_of(run.stdout), key=lambda row: row["name"])
+    assert (run.returncode, bad["status"], good["status"]) == (1, "failed", "published")
+    assert bad["error"]["code"] == "invalid-graph"
+    assert bad["error"]["message"].startswith("zoo/bad.onnx")
+    assert good["digest"] == add(ingest.Registry(tmp_path / "local"), path).manifest.digest
+    for words in (["list", "cli/*", "--tag", "commit"], ["show", "cli/good@prod"]):
+        direct = run_cli(tmp_path, *words, "--json", "--registry", served.registry)
+        assert cli(*words, "--json").stdout == direct.stdout != ""
+    (tmp_path / "out").mkdir()
+    assert cli("export", "cli/good@prod", "out/good.onnx", "--original").returncode == 0
+    assert tree(tmp_path / "out") == {k: v for k, v in tree(tmp_path / "zoo").items() if k != "bad.onnx"}
+    assert not (tmp_path / "registry").exists()
+
+
+def test_a_bundle_is_pushed_and_copied_whole(cli, tmp_path):
+    folder = save(layers(1, 2), tmp_path / "bundle/onnx/a.onnx", "a.data").parent.parent
+    save(layers(2, 3), folder / "onnx/b.onnx")
+    (folder / "tokenizer.json").write_text("{}")
+    [pushed] = rows_of(cli("add", "bundle", "--bundle", "--exclude", "*.data", "--json").stdout)
+    [local] = rows_of(cli("add", "bundle", "--bundle", "--json", "--registry", "local").stdout)
+    assert (pushed["name"], pushed["digest"]) == ("bundle", local["digest"])
+    assert cli("export", "bundle", "out", "--original").returncode == 0
+    assert tree(tmp_path / "out") == tree(folder)
+
+
+def test_a_service_is_a_source_and_a_target_of_copies(remote, relay, tmp_path):
+    local = ingest.Registry(tmp_path / "local")
+    first = add(local, save(layers(20, side=SIDE), tmp_path / "m.onnx", "w.data")).manifest
+    local.tag("m", {"commit": "abc"})
+    for status_then in ("published", "unchanged"):
+        outcome = local.copy("m", remote, name="copied", aliases="prod")
+        assert (outcome.status, outcome.manifest.digest, outcome.warnings) == (status_then, first.digest, [])
+    assert (remote.open("copied@prod").tags, relay.moved["up"] < 1.1 * WEIGHT_BYTES) == (
+        {"commit": "abc"},
+        True,
+    )
+    assert remote.copy("copied", local, name="m").status == "unchanged"
+    add(local, layers(21), options=ingest.Options(dims={"N": 2}))
+    assert [warning.code for warning in local.copy("m", remote, name="copied").warnings] == ["other-digest"]
+
+
+@pytest.mark.parametrize(
+    "command", ["gc", "verify", "rebuild m", "serve", "add m.onnx --dim N=1", "add m.onnx --scheduler local"]
+)
+def test_what_makes_no_sense_remotely_says_so(cli, command):
+    run = cli(*command.split())
+    assert (run.returncode, "service" in run.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("token", ["", "wrong"])
+def test_a_refused_token_is_named(cli, token):
+    run = cli("list", token=token)
+    assert (run.returncode, "ONNX_INGEST_TOKEN" in run.stderr) == (1, True)
+
+
+async def test_an_upload_reports_its_progress_and_is_not_repeated(remote, relay, tmp_path):
+    path, events = save(layers(3, side=SIDE), tmp_path / "m.onnx"), []
+    await anyio.sleep(0.05)  # a file this fresh could change unnoticed
+    first = await pushed(remote, path, "é ?#%/../x", on_event=events.append)
+    assert (first.status, first.new_bytes >= WEIGHT_BYTES) == ("published", True)
+    assert "upload" in [event.phase for event in events if isinstance(event, ingest.events.Phase)]
+    last = [event for event in events if isinstance(event, ingest.events.Bytes)][-1]
+    assert last.done == last.total == path.stat().st_size
+    again = await pushed(remote, path, first.name)
+    assert (again.skipped, again.version, relay.moved["up"] < 1.1 * WEIGHT_BYTES) == (True, 1, True)
+
+
+async def test_bytes_are_sent_but_no_graph(remote):
+    content = layers(4).SerializeToString()
+    assert (await pushed(remote, content, "..")).status == "published"
+    with refused("unsupported"):
+        await pushed(remote, ingest.parse(content), "graph")
+
+
+def test_labels_and_removals_survive_lost_answers(remote, relay, served):
+    for seed in (5, 6, 7):
+        served.publish("kept", layers(seed))
+    remote.alias("kept@1", "prod")
+    assert remote.tag("kept@prod", {"a": "1", "b": None}) == {"a": "1"}
+    with refused("aliased"):
+        remote.remove("kept@1")
+    relay.break_at(b'"removed"')
+    assert remote.remove("kept") == ["kept@3"]
+    assert (relay.breaks, remote.open("kept").version) == ([], 2)
+    remote.unalias("kept", "prod")
+    with refused("unknown-model"):
+        remote.unalias("kept", "prod")
+    assert remote.remove("kept", all_versions=True) == ["kept@1", "kept@2"]
+
+
+def test_a_read_resumes_and_fetches_only_what_is_new(remote, relay, served):
+    served.publish("tuned", layers(8, 9, side=SIDE))
+    served.publish("tuned", layers(8, 10, side=SIDE))
+    relay.break_after("down", WEIGHT_BYTES * 3 // 4)
+    np.testing.assert_array_equal(remote.open("tuned@1").tensors["w0"].numpy(), square(8, SIDE))
+    assert (relay.breaks, relay.moved["down"] < 1.2 * WEIGHT_BYTES) == ([], True)
+    x = np.ones((1, SIDE), np.float32)
+    [y] = pickle.loads(pickle.dumps(remote)).open("tuned@2").session().run(None, {"x0": x})
+    np.testing.assert_allclose(y, x @ square(8, SIDE) @ square(10, SIDE), rtol=1e-4, atol=1e-4)
+    assert relay.moved["down"] < 2.3 * WEIGHT_BYTES
+
+
+def test_a_tensor_of_many_pieces_is_resumed(remote, relay, served):
+    add(ingest.Registry(served.registry), layers(11, side=2200), "long")
+    relay.break_after("down", 9 << 20)
+    np.testing.assert_array_equal(remote.open("long").tensors["w0"].numpy(), square(11, 2200))
+    assert relay.breaks == []
+
+
+def test_what_is_read_is_checked(remote, served):
+    served.publish("rotten", layers(12, side=SIDE))
+    flip(chunk_file(ingest.Registry(served.registry), "rotten"), 5)
+    with refused("damaged"):
+        remote.open("rotten").tensors["w0"].numpy()
+
+
+async def test_replicas_need_not_know_each_others_jobs(served, tmp_path):
+    with (
+        serving(tmp_path, "--registry", served.registry, token=TOKEN) as other,
+        relaying(served.url, other.url) as balancer,
+    ):
+        balancer.break_after("up", WEIGHT_BYTES // 2)
+        balancer.break_at(b'"published"')
+        registry = ingest.Registry(balancer.url, token=TOKEN)
+        result = await pushed(registry, layers(13, side=SIDE).SerializeToString(), "spread", aliases="prod")
+        assert (result.version, balancer.breaks, registry.aliases("spread")) == (1, [], {"prod": 1})
+
+
+async def test_cancelling_the_call_cancels_the_job(remote, served, tmp_path):
+    async with anyio.create_task_group() as tasks:
+        path = custom_model(tmp_path / "slow.onnx", "Misbehave", how="wait", mark=str(tmp_path / "mark"))
+        tasks.start_soon(pushed, remote, path, "slow")
+        await until(lambda: pids_in(tmp_path / "mark"))
+        await anyio.sleep(0.2)
+        tasks.cancel_scope.cancel()
+    assert served.get("/v1/jobs").json()["jobs"][0]["status"] == "cancelled"
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "jobs",
+        "staging",
+        "receipts/00",
+        "models/../jobs",
+        "/etc/hostname",
+        "models/m/receipt.json",
+        "models//m",
+    ],
+)
+def test_only_the_registrys_own_objects_are_served(served, key):
+    for route, parameter in (("object", "key"), ("names", "folder"), ("entries", "folder")):
+        assert refusal(served.get(f"/v1/storage/{route}", params={parameter: key})) == (
+            400,
+            "invalid-request",
+        )
+
+
+@pytest.mark.parametrize(
+    ("answer", "code"),
+    [
+        (status(404), "not-a-registry"),
+        (status(200), "not-a-registry"),
+        (status(308, Location="https://127.0.0.1:1/"), "invalid-url"),
+        (status(502), "unavailable"),
+    ],
+)
+def test_another_server_is_told_from_a_service(answer, code):
+    with serving_files() as site, refused(code):
+        site.script["/v1/storage/object"] = [answer] * 5
+        ingest.Registry(site.url).check()
+
+
+@pytest.mark.parametrize("url", ["http://me:SECRET@127.0.0.1", "http://127.0.0.1/?SECRET", "https://"])
+def test_a_url_holds_no_secret(url):
+    with refused("invalid-url", "ONNX_INGEST_TOKEN"):
+        ingest.Registry(url)

@@ -1,0 +1,62 @@
+"""The routes by which a client reads the registry's objects, as it would in a bucket."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+from fastapi.responses import StreamingResponse
+
+from ingest.storage.base import Entry, Storage
+from workers.service.context import Running
+from workers.service.description import gives, streams
+from workers.service.downloads import BYTES
+from workers.service.messages import invalid, reply
+
+router = APIRouter(tags=["storage"])
+
+# Not jobs, leases or receipts, which hold other people's uploads, secrets in URLs and the server's paths.
+_SHARED = re.compile(r"registry\.json|(models|values|deltas|journal|damaged)(/(?!\.)[!-.0-~]{1,255}){0,4}")
+_OLD_RECEIPT = re.compile(r"models/.+/receipt\.json")
+_PIECE_BYTES = 8 << 20
+_UNCACHED = {"Cache-Control": "no-store"}
+
+_Count = Annotated[int, Query(ge=0, lt=1 << 50)]
+
+
+def _storage(parts: Running, key: str) -> Storage:
+    if not _SHARED.fullmatch(key) or _OLD_RECEIPT.fullmatch(key):
+        raise invalid(f"{key!r} is none of the keys that a client can read")
+    return parts.registry.catalog.storage
+
+
+def _pieces(storage: Storage, key: str, start: int, stop: int) -> Iterator[bytes]:
+    """None at all if there is no such object."""
+    while (piece := storage.get(key, start, min(_PIECE_BYTES, stop - start))) is not None:
+        yield piece
+        if len(piece) < _PIECE_BYTES or (start := start + len(piece)) == stop:
+            return
+
+
+@router.get("/v1/storage/object", **streams(BYTES))
+def get_object(parts: Running, key: str, start: _Count = 0, length: _Count = (1 << 50) - 1) -> Response:
+    """An object of the registry's format, or a range of it, unchecked. 204 if there is none."""
+    pieces = _pieces(_storage(parts, key), key, start, start + length)
+    if (first := next(pieces, None)) is None:
+        return Response(None, 204, _UNCACHED)
+    if len(first) < _PIECE_BYTES:
+        return Response(first, 200, _UNCACHED, BYTES)
+    return StreamingResponse(chain([first], pieces), 200, _UNCACHED, BYTES)
+
+
+@router.get("/v1/storage/names", **gives(list[str]))
+def list_names(parts: Running, folder: str) -> Response:
+    """The objects and folders right under `folder`."""
+    return reply(_storage(parts, folder).names(folder), 200, _UNCACHED)
+
+
+@router.get("/v1/storage/entries", **gives(list[Entry]))
+def list_entries(parts: Running, folder: str) -> Response:
+    """The key and the size of every object under `folder`."""
+    return reply([*_storage(parts, folder).walk(folder)], 200, _UNCACHED)
