@@ -15,6 +15,7 @@ from ingest.check.report import Difference, Divergence, Report, Run
 from ingest.check.runner import Runner, RuntimeRefusal
 from ingest.errors import Code, IngestError
 from ingest.ir import Graph
+from ingest.options import Opset
 from ingest.runtime import import_onnxruntime
 
 Results: TypeAlias = dict[str, Any]
@@ -30,7 +31,7 @@ class Checkable(Protocol):
     @property
     def graph(self) -> Graph: ...
 
-    def export(self, path: Path, *, original: bool = False) -> None: ...
+    def export(self, path: Path, *, original: bool = False, opset: Opset = None) -> None: ...
 
 
 def check_model(
@@ -40,6 +41,7 @@ def check_model(
     sizes: Mapping[str, int] | None = None,
     tolerance: float = 1e-3,
     seed: int = 0,
+    opset: Opset = None,
 ) -> Report:
     """Compare on `feeds`, or else on generated inputs whose dims have `sizes` where it names them."""
     if not tolerance >= 0:
@@ -57,7 +59,7 @@ def check_model(
     with tempfile.TemporaryDirectory() as folder:
         original, export = Path(folder, "original", "model.onnx"), Path(folder, "export", "model.onnx")
         model.export(original, original=True)
-        model.export(export)
+        model.export(export, opset=opset)
         trial = _Trial(graph, Runner(original), Runner(export), tolerance)
         try:
             trial.original.load()

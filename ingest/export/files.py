@@ -56,21 +56,26 @@ def stream_onnx(graph: Graph, *, opset: Opset = None) -> tuple[int, Iterator[Buf
     return rope.size, rope.chunks()
 
 
-def linked_onnx(graph: Graph, locate: Locator, *, opset: Opset = None) -> bytes:
+def linked_onnx(graph: Graph, locate: Locator, *, opset: Opset = None, inferred_types: bool = True) -> bytes:
     """The model with its large tensors where `locate` says that they are."""
-    return b"".join(map(bytes, _checked(model_rope(graph, locate, opset)).chunks()))
+    rope = _checked(model_rope(graph, locate, opset, inferred_types=inferred_types))
+    return b"".join(map(bytes, rope.chunks()))
 
 
 def write_onnx(
-    graph: Graph, path: str | os.PathLike[str], *, single_file: bool = False, opset: Opset = None
+    graph: Graph,
+    path: str | os.PathLike[str],
+    *,
+    single_file: bool = False,
+    opset: Opset = None,
+    inferred_types: bool = True,
 ) -> None:
     """Write the model to `path`, and large weights to `path.data`. A failure leaves older files alone."""
     path = Path(path)
     data_file = DataFile()
     embeds = single_file or sum(data.nbytes for _, data in summarize(graph).weights) <= EMBEDDED_BYTES
-    model = _checked(
-        model_rope(graph, (lambda data: None) if embeds else data_file.locator(f"{path.name}.data"), opset)
-    )
+    locate: Locator = (lambda data: None) if embeds else data_file.locator(f"{path.name}.data")
+    model = _checked(model_rope(graph, locate, opset, inferred_types=inferred_types))
     with Drafts.beside(path) as drafts:
         drafts.write(path, model.chunks())
         if data_file.rope.size:

@@ -33,9 +33,10 @@ _IR_OF_PLAIN_INITIALIZERS = 4  # before it, each must be an input too
 _LONGEST_PARAMETER = 8192  # onnxruntime cannot read sizes or axes from a data file
 
 
-def model_rope(graph: Graph, locate: Locator, opset: Opset = None) -> Rope:
+def model_rope(graph: Graph, locate: Locator, opset: Opset = None, *, inferred_types: bool = True) -> Rope:
+    """Without `inferred_types`, an inner value is declared only if the source declared it."""
     lowered, opsets = at_opset(graph, opset)
-    writer, info = _Writer(lowered, locate), graph.info
+    writer, info = _Writer(lowered, locate, inferred_types), graph.info
     body = writer.graph(lowered)
     floor = writer.ir_version if opsets[""] <= schemas.newest("") else info.ir_version
     model = ModelProto(ir_version=schemas.lowest_ir_version(opsets, writer.types.dtypes, floor))
@@ -67,7 +68,8 @@ def _with_notes(proto: ModelProto | GraphProto | NodeProto | ValueInfoProto, not
 class _Writer:
     """Writes a graph whose nodes are lowered already."""
 
-    def __init__(self, main: Graph, locate: Locator) -> None:
+    def __init__(self, main: Graph, locate: Locator, inferred_types: bool) -> None:
+        self._inferred_types = inferred_types
         self.types = TypeWriter(main)
         self.ir_version = 3
         self._locate = locate
@@ -123,7 +125,8 @@ class _Writer:
             encoded.add_field(NodeProto.ATTRIBUTE_FIELD_NUMBER, self._attribute(attribute))
         rope.add_field(GraphProto.NODE_FIELD_NUMBER, encoded)
         for value in node.outputs:
-            if not value.is_output and self.types.proto(value.type) is not None:
+            is_wanted = self._inferred_types or value.declared is not None
+            if is_wanted and not value.is_output and self.types.proto(value.type) is not None:
                 rope.add_field(GraphProto.VALUE_INFO_FIELD_NUMBER, self._value_info(value))
 
     def _attribute(self, attribute: Attribute) -> Rope:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from ingest.cost.parameters import weights_of
 from ingest.errors import ModelWarning
 from ingest.ir import Graph, Value
 from ingest.ir.encode import encode_type
-from ingest.ir.summary import summarize
+from ingest.ir.summary import SealedGraph, summarize
 from ingest.options import Options
 from ingest.registry.documents import digest_of
 from ingest.registry.manifest import (
@@ -25,17 +26,27 @@ from ingest.registry.manifest import (
 )
 from ingest.version import VERSION
 
+_MOST_COUNTED_NODES = 10_000  # the parameters of a larger graph are counted when somebody asks
+
 
 class Outline(NamedTuple):
     """A part's manifest whose weights still have their keys in place of digests."""
 
     part: PartManifest
+    parameters: dict[str, int] | None
+    """By the tensor's key."""
 
     def described(
         self, graph_digest: str, data_files: list[str], digest: Callable[[str], str]
     ) -> PartManifest:
         weights = [replace(weight, digest=digest(weight.digest)) for weight in self.part.weights]
-        return replace(self.part, graph_digest=graph_digest, data_files=data_files, weights=weights)
+        part = replace(self.part, graph_digest=graph_digest, data_files=data_files, weights=weights)
+        if self.parameters is None:
+            return part
+        large = {weight.digest for weight in self.part.weights}
+        ascending = sorted(self.parameters.items(), key=lambda item: item[1])
+        distinct = {digest(key) if key in large else key: count for key, count in ascending}
+        return replace(part, parameters=sum(distinct.values()))
 
 
 def outline_of(graph: Graph) -> Outline:
@@ -60,7 +71,14 @@ def outline_of(graph: Graph) -> Outline:
         opsets=info.opsets,
         data_files=[],
     )
-    return Outline(part)
+    if part.nodes > _MOST_COUNTED_NODES or _has_sealed_part(graph):
+        return Outline(part, None)
+    return Outline(part, {key: weight.parameters for key, weight in weights_of([graph]).items()})
+
+
+def _has_sealed_part(graph: Graph) -> bool:
+    bodies = (body for node in graph.nodes for body in node.op.subgraphs())
+    return any(isinstance(body, SealedGraph) or _has_sealed_part(body) for body in bodies)
 
 
 def together(parts: Mapping[str, PartManifest]) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """Attention and position embeddings."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from ingest.ir import DType, Graph, Shape
+from ingest.ir import Dim, DType, Graph, Shape
 from ingest.ops.base import InvalidNode, Op, SameDtype, Tensor
 from ingest.ops.rules import require, require_rank, same_dim, shaped, unknown_shape
 
@@ -56,6 +56,10 @@ class Attention(Op):
             q.with_shape((batch, heads, queries, keys)),
         )
 
+    def macs(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Dim:
+        _, keys, values, scores = self.infer(q, k, v, *rest)
+        return scores.count * (keys.shape[3] + values.shape[3])
+
 
 class FlexAttention(Op):
     domain = "ai.onnx.preview"
@@ -68,6 +72,9 @@ class FlexAttention(Op):
 
     def infer(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return q.with_shape((*shaped(q, "Q", 4)[:3], shaped(v, "V", 4)[3]))
+
+    def macs(self, q: Tensor, k: Tensor, v: Tensor) -> Dim:
+        return Attention().macs(q, k, v)
 
 
 class LinearAttention(Op):
@@ -99,6 +106,11 @@ class LinearAttention(Op):
             state.with_shape((batch, heads, k_size, v_size)),
             state.with_shape((batch, steps, heads, k_size, v_size)),
         )
+
+    def macs(self, *inputs: Any) -> Dim:
+        """Each step writes the state, having read it first under a delta rule, and then reads its output."""
+        output, state, states = self.infer(*inputs)
+        return states.count * (2 if "delta" in self.update_rule else 1) + output.count * state.shape[2]
 
 
 class RotaryEmbedding(SameDtype):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Annotated, Any, ClassVar, Protocol, Self, TypeAlias, cast
@@ -12,10 +13,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ingest.ir import OMITTED, Attribute, Dim, DType, Expr, Graph, Shape, TensorData, TensorType, Type, Value
+from ingest.ir.dims import product
 from ingest.ir.dtypes import Array
 from ingest.ir.graph import MOST_ELEMENTS
-from ingest.ir.operator import PARAMETER, Operator
+from ingest.ir.operator import PARAMETER, Operator, formal_inputs
 from ingest.ir.types import Element
+
+# The names that ONNX and onnxruntime give to the inputs that hold no parameters.
+_NOT_LEARNED = re.compile(
+    r"_scale$|^scales|zero_point|^absmax$|^g_idx$|_cache$|mask|^initial_[hc]$|indices$|_ids$|_lens$|^seqlens|_length$"
+)
 
 
 class InvalidNode(ValueError):
@@ -91,6 +98,11 @@ class Tensor(msgspec.Struct, frozen=True):
         array = np.empty(len(entries), object)
         array[:] = entries
         return array.reshape(self.type.static_shape or ())
+
+    @property
+    def count(self) -> Dim:
+        """The number of elements. Leaves the rule if the rank is not known."""
+        return product(self.shape)
 
 
 Param: TypeAlias = Annotated[Tensor, PARAMETER]
@@ -205,6 +217,33 @@ class Op(Operator):
     def fold(self, *inputs: Any, **_: Any) -> Any:
         """The outputs for constant inputs, exactly as ONNX computes them, or None to leave the node."""
         return None
+
+    def macs(self, *inputs: Any, **_: Any) -> Dim | None:
+        """The multiply-accumulates of the node's products and convolutions; None if they depend on data.
+
+        A built-in class without this rule has none. Any other without it is reported as uncounted.
+        """
+        return 0
+
+    def runs(self, *inputs: Any, **_: Any) -> Dim | None:
+        """How often each subgraph runs; None if that depends on data."""
+        return 1
+
+    def parameter_count(self, index: int, constant: Tensor) -> int:
+        """How many of the model's parameters a constant holds, if this node reads it as its input `index`."""
+        formals = formal_inputs(type(self))
+        formal, size = formals[min(index, len(formals) - 1)], constant.size or 0
+        if formal.parameter or _NOT_LEARNED.search(formal.name):
+            return 0
+        if type(self).macs is not Op.macs:
+            return size
+        is_quantised = constant.dtype.is_integer and constant.dtype.bits <= 16
+        return size if size > 1 and (constant.dtype.is_float or is_quantised) else 0
+
+    @property
+    def own_parameters(self) -> int:
+        """How many of the model's parameters are in the attributes."""
+        return 0
 
     def replace(self, **attributes: Any) -> Self:
         """A copy with other values for some attributes."""

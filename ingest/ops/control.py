@@ -97,6 +97,9 @@ class Loop(Op):
             finals.append(Tensor(step.dtype, None if step.shape is None else (trips, *step.shape)))
         return tuple(finals)
 
+    def runs(self, M: Tensor | None = None, cond: Tensor | None = None, *v_initial: Any) -> Dim:
+        return self._trips(M, cond)
+
     def _trips(self, M: Tensor | None, cond: Tensor | None) -> Dim:
         going_on = self.body.outputs[0]
         if going_on.producer is not None and isinstance(going_on.producer.op, Identity):
@@ -174,6 +177,9 @@ class Scan(Op):
                 shape.insert(normal_axis(axis, len(shape) + 1), length)
             facts.append(Tensor(step.dtype).with_shape(shape))
         return tuple(facts)
+
+    def runs(self, *inputs: Tensor) -> Dim:
+        return inputs[-1].shape[_axes(self.scan_input_axes, self.num_scan_inputs)[-1]]
 
     @classmethod
     def upgrade(cls, node: Draft) -> Sequence[Value] | None:
@@ -287,6 +293,9 @@ class SequenceMap(Op):
     def infer(self, input_sequence: SequenceType, *additional_inputs: Tensor | Type) -> tuple[Type, ...]:
         _check_runs(self.body)
         return tuple(SequenceType(value.type, input_sequence.length) for value in self.body.outputs)
+
+    def runs(self, input_sequence: SequenceType, *additional_inputs: Any) -> Dim | None:
+        return input_sequence.length
 
     @classmethod
     def upgrade(cls, node: Draft) -> None:

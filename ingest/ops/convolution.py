@@ -1,6 +1,6 @@
 """Convolutions."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from ingest.ir import Dim, DType, dims
 from ingest.ops.base import Op, SameDtype, Tensor
@@ -63,6 +63,9 @@ class ConvTranspose(Convolution):
         spatial = self.output_shape[-count:] if self.output_shape else map(self._size, sizes, axes, extra)
         return Tensor(common_dtype(x, w, b), (batch, weight[1] * self.group, *map(checked_size, spatial)))
 
+    def macs(self, x: Tensor, w: Tensor, *rest: Any) -> Dim:
+        return x.count * dims.product(w.shape[1:])
+
     def _size(self, size: Dim, axis: Axis, extra: int) -> Dim:
         full = axis.source(size) + extra
         # Automatic padding only ever crops.
@@ -111,6 +114,9 @@ class QuantizedConvolution(Convolution):
     ) -> Tensor:
         return y_zero_point.with_shape(self.convolved(x, w))
 
+    def macs(self, *inputs: Any) -> Dim:
+        return self.infer(*inputs).count * dims.product(inputs[3].shape[1:])
+
     def unranked(self, *inputs: Tensor) -> Tensor:
         return Tensor(inputs[7].dtype)
 
@@ -138,6 +144,9 @@ class DeformConv(SameDtype):
         )
         return plain.infer(x, w, b)
 
+    def macs(self, x: Tensor, w: Tensor, *rest: Any) -> Dim:
+        return self.infer(x, w, *rest).count * dims.product(w.shape[1:])
+
 
 class CausalConvWithState(SameDtype):
     activation: Literal["none", "silu", "swish"] = "none"
@@ -152,3 +161,6 @@ class CausalConvWithState(SameDtype):
         channels = same_dim(channels, filters, "the channels of the input and the weight")
         history = checked_size((kernel - 1) * self.dilation)
         return x.with_shape((batch, channels, length)), x.with_shape((batch, channels, history))
+
+    def macs(self, x: Tensor, weight: Tensor, *rest: Any) -> Dim:
+        return x.count * weight.shape[-1]

@@ -17,6 +17,11 @@ __all__ = [
     "TreeEnsembleRegressor",
 ]
 
+_LEARNED = {
+    *("coefficients", "intercepts", "support_vectors", "rho", "base_values"),
+    *("nodes_values", "nodes_splits", "class_weights", "target_weights", "leaf_weights"),
+}
+
 
 def _scores(x: Tensor, count: Dim | None, dtype: DType = DType.FLOAT32) -> Tensor:
     require(not isinstance(count, int) or count >= 0, "the number of targets must not be negative")
@@ -28,8 +33,17 @@ def _classified(x: Tensor, names: Strings | None, count: int | None) -> tuple[Te
     return Tensor(DType.STRING if names else DType.INT64, scores.shape[:1]), scores
 
 
+def _learned(op: Classical) -> int:
+    held = (a.value for a in op.attributes() if a.name.removesuffix("_as_tensor") in _LEARNED)
+    return sum(value.size if isinstance(value, TensorData) else len(value) for value in held)
+
+
 class _Estimator(Classical):
     post_transform: Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"] = "NONE"
+
+    @property
+    def own_parameters(self) -> int:
+        return _learned(self)
 
 
 class LinearClassifier(_Estimator):
@@ -47,6 +61,9 @@ class LinearClassifier(_Estimator):
         # One row of coefficients scores both of two classes.
         return _classified(x, self.classlabels_strings, 2 if (count, labels) == (1, 2) else count or None)
 
+    def macs(self, x: Tensor) -> Dim:
+        return rows(x) * len(self.coefficients or ())
+
 
 class LinearRegressor(_Estimator):
     coefficients: Floats | None = None
@@ -56,6 +73,9 @@ class LinearRegressor(_Estimator):
     def infer(self, x: Tensor) -> Tensor:
         return _scores(x, self.targets)
 
+    def macs(self, x: Tensor) -> Dim:
+        return rows(x) * len(self.coefficients or ())
+
 
 class _SupportVectors(_Estimator):
     kernel_type: Literal["LINEAR", "POLY", "RBF", "SIGMOID"] = "LINEAR"
@@ -63,6 +83,9 @@ class _SupportVectors(_Estimator):
     support_vectors: Floats | None = None
     coefficients: Floats | None = None
     rho: Floats | None = None
+
+    def macs(self, x: Tensor) -> Dim:
+        return rows(x) * (len(self.support_vectors or ()) + len(self.coefficients or ()))
 
 
 class SVMClassifier(_SupportVectors):
@@ -152,3 +175,7 @@ class TreeEnsemble(Classical):
 
     def infer(self, x: Tensor) -> Tensor:
         return _scores(x, self.n_targets, x.dtype)
+
+    @property
+    def own_parameters(self) -> int:
+        return _learned(self)

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -53,7 +54,15 @@ def _product(a: Array, b: Array) -> Array | None:
     return np.asarray(_widened(a) @ _widened(b))
 
 
-class MatMul(Op):
+class RowProduct(Op):
+    """An operator that gives, as each element, a product of one row of its first input with some column."""
+
+    def macs(self, a: Tensor, *rest: Any) -> Dim:
+        result: Tensor = self.infer(a, *rest)
+        return result.count * a.shape[-1]
+
+
+class MatMul(RowProduct):
     def infer(self, a: Tensor, b: Tensor) -> Tensor:
         return Tensor(common_dtype(a, b), product_shape(a.dims, b.dims))
 
@@ -61,14 +70,14 @@ class MatMul(Op):
         return _product(a, b)
 
 
-class MatMulInteger(Op):
+class MatMulInteger(RowProduct):
     def infer(
         self, a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
     ) -> Tensor:
         return Tensor(DType.INT32, product_shape(a.dims, b.dims))
 
 
-class QLinearMatMul(Op):
+class QLinearMatMul(RowProduct):
     def infer(
         self,
         a: Tensor,
@@ -99,6 +108,9 @@ class Gemm(SameDtype):
                     same_dim(size, wanted, "the dims of C and the product")
         return Tensor(common_dtype(a, b, c), shape)
 
+    def macs(self, a: Tensor, b: Tensor, c: Tensor | None = None) -> Dim:
+        return a.count * swapped(shaped(b, "B", 2), self.transB)[1]
+
     def fold(self, a: Array, b: Array, c: Array | None = None) -> Array | None:
         product = _product(a.mT if self.transA and a.ndim > 1 else a, b.T if self.transB else b)
         if product is None or (a.dtype.kind != "f" and (self.alpha, self.beta) != (1, 1)):
@@ -124,7 +136,7 @@ class Gemm(SameDtype):
             node.set_input(2, node.emit.constant([0], emitting.known_dtype(a)))
 
 
-class GroupedMatMul(SameDtype):
+class GroupedMatMul(RowProduct, SameDtype):
     transB: bool = False
 
     def infer(self, x: Tensor, weights: Tensor, group_indices: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -155,6 +167,14 @@ def _labels(term: str) -> tuple[str, bool, str]:
     if match is None:
         raise InvalidNode(f"{term!r} is no term of an equation")
     return match[1], bool(match[2]), match[3]
+
+
+def _sizes_by_label(term: str, operand: Tensor) -> dict[str, Shape]:
+    """The dims behind each label, with those of an ellipsis under "."."""
+    head, _, tail = _labels(term)
+    end = operand.rank - len(tail)
+    named = zip(head + tail, operand.shape[: len(head)] + operand.shape[end:], strict=True)
+    return {".": operand.shape[len(head) : end]} | {label: (size,) for label, size in named}
 
 
 class Einsum(SameDtype):
@@ -189,6 +209,22 @@ class Einsum(SameDtype):
         return Tensor(
             common_dtype(*operands), (*map(sizes.__getitem__, head), *middle, *map(sizes.__getitem__, tail))
         )
+
+    def macs(self, *operands: Tensor) -> Dim:
+        """Operands are multiplied from left to right, each summed first over the labels that it alone has."""
+        left, arrow, right = self.equation.replace(" ", "").partition("->")
+        wanted = set(right) if arrow else {label for label in left if left.count(label) == 1} | {"."}
+        so_far, *rest = map(_sizes_by_label, left.split(","), operands)
+        total: Dim = 0
+        for index, sizes in enumerate(rest):
+            needed = wanted.union(*rest[index + 1 :])
+            step = {
+                label: broadcast_shapes(so_far.get(label, ()), sizes.get(label, ()))
+                for label in (needed & (so_far.keys() | sizes.keys())) | (so_far.keys() & sizes.keys())
+            }
+            total += dims.product(size for shape in step.values() for size in shape)
+            so_far = {label: shape for label, shape in step.items() if label in needed}
+        return total
 
     def fold(self, *operands: Array) -> Array | None:
         if math.prod(operand.size for operand in operands) > _MOST_PRODUCTS:

@@ -5,8 +5,8 @@ from typing import Literal
 
 from ingest.ir import Value
 from ingest.ops.arithmetic import Add
-from ingest.ops.base import Draft, Op, Tensor
-from ingest.ops.linalg import Gemm, MatMul, product_shape, swapped
+from ingest.ops.base import Draft, Tensor
+from ingest.ops.linalg import Gemm, MatMul, RowProduct, product_shape, swapped
 from ingest.ops.reshaping import Transpose
 from ingest.ops.rules import common_dtype, shaped
 
@@ -15,7 +15,7 @@ __all__ = ["Linear"]
 _GEMM_OF_ANY_RANK = 29
 
 
-class Linear(Op):
+class Linear(RowProduct):
     """`x @ weight + bias` along the last axis of `x`, for a constant matrix and a constant vector."""
 
     ir_only = True

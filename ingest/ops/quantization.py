@@ -1,5 +1,6 @@
 """Quantisation and bit packing. None of these is folded, so that weights stay as small as they came."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -73,6 +74,9 @@ class DequantizeLinear(_Linear):
     def infer(self, x: Tensor, x_scale: Tensor, x_zero_point: Tensor | None = None) -> Tensor:
         return x.with_dtype(self.output_dtype or x_scale.dtype)
 
+    def parameter_count(self, index: int, constant: Tensor) -> int:
+        return 0 if index else constant.size or 0
+
     def lower(self, node: Draft) -> None:
         if self.output_dtype is node.inputs[1].dtype:
             node.attributes.pop("output_dtype", None)
@@ -101,6 +105,9 @@ class DequantizePacked(Op):
     def infer(self, x: Tensor) -> Tensor:
         require(self.shape and min(self.shape) >= 0, "shape must hold sizes, and at least one")
         return Tensor(self.output_dtype, self.shape)
+
+    def parameter_count(self, index: int, constant: Tensor) -> int:
+        return math.prod(self.shape)
 
 
 class _Packing(Op):
@@ -137,6 +144,10 @@ class Unpack(_Packing):
     def infer(self, x: Tensor, count: Param) -> Tensor:
         self.group()
         return Tensor(DType.UINT8, replaced(x.shape, self.axis, given_size(count, "count")))
+
+    def parameter_count(self, index: int, constant: Tensor) -> int:
+        codes, width = self.group()
+        return 0 if index else (constant.size or 0) * constant.dtype.bits // width * codes
 
     def unranked(self, x: Tensor, count: Tensor) -> Tensor:
         return Tensor(DType.UINT8)

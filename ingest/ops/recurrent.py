@@ -1,7 +1,7 @@
 """Recurrent layers."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from ingest.ir import OMITTED, Dim, Value
 from ingest.ops import emitting
@@ -35,6 +35,9 @@ class Recurrent(Op):
         if batch_first:
             return x.with_shape((batch, steps, directions, hidden)), x.with_shape((batch, directions, hidden))
         return x.with_shape((steps, directions, batch, hidden)), x.with_shape((directions, batch, hidden))
+
+    def macs(self, x: Tensor, w: Tensor, r: Tensor, *rest: Any) -> Dim:
+        return x.shape[0] * x.shape[1] * (w.count + r.count)
 
 
 class _Layer(Recurrent):

@@ -128,6 +128,10 @@ class Convolution(Window):
         )
         return (batch, weight[0], *spatial)
 
+    def macs(self, x: Tensor, w: Tensor, *rest: Any) -> Dim:
+        result: Tensor = self.infer(x, w, *rest)
+        return result.count * dims.product(w.shape[1:])
+
 
 class Pool(Window):
     """A window that reduces each channel on its own."""

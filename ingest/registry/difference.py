@@ -15,7 +15,7 @@ from ingest.registry.model import Model
 from ingest.registry.part import Part
 from ingest.store.reading import StoredData
 
-Section = Literal["file", "input", "output", "operator", "tensor", "option", "content"]
+Section = Literal["file", "input", "output", "operator", "cost", "tensor", "option", "content"]
 _Facts = dict[Section, dict[str, str | None]]
 _DIGITS = 16  # of a digest, to show
 
@@ -87,6 +87,7 @@ def _part_facts(part: Part, is_old: bool) -> _Facts:
         "input": _ports(part.description.inputs),
         "output": _ports(part.description.outputs),
         "operator": {name: str(count) for name, count in part.description.operators.items()},
+        "cost": {"parameters": str(part.parameters)},
         "tensor": {name: _tensor(data) for name, data in part.tensors.items()},
         # This catches all the rest, such as an attribute, an edge or metadata.
         "content": {"graph": (common_ir_digest if is_old else ir_digest)(part.graph_json())[:_DIGITS]},

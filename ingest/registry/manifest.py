@@ -83,6 +83,8 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     weights: list[Weight]
     warnings: list[ModelWarning]
     passes: dict[str, int]
+    parameters: int | None = None
+    """None if they were not counted when the version was made. `Model.parameters` always has them."""
 
     @property
     def nodes(self) -> int:

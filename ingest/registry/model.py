@@ -97,14 +97,24 @@ class Model(Part):
         sizes: Mapping[str, int] | None = None,
         tolerance: float = 1e-3,
         seed: int = 0,
+        opset: Opset = None,
         on_error: Callable[[IngestError], None] | None = None,
     ) -> Report:
         """Check each part, though `inputs` fit only one. `on_error` hears of those that cannot be checked."""
         if len(self.parts) == 1 or inputs:
-            return self.part().check(inputs, sizes=sizes, tolerance=tolerance, seed=seed)
+            return super().check(inputs, sizes=sizes, tolerance=tolerance, seed=seed, opset=opset)
         from ingest.check.parts import check_parts
 
-        return check_parts(self.parts, sizes or {}, tolerance, seed, on_error)
+        return check_parts(self.parts, sizes or {}, tolerance, seed, opset, on_error)
+
+    @cached_property
+    def parameters(self) -> int:
+        """Those of all parts, with a tensor that they share counted once."""
+        if len(self.parts) == 1:
+            return super().parameters
+        from ingest.cost import count_parameters
+
+        return count_parameters(*(part.graph for part in self.parts.values()))
 
     def fetching(self, *, pinned: bool = False) -> AbstractContextManager[None]:
         return self._contents.fetching((weight.digest for weight in self.manifest.weights), pinned=pinned)

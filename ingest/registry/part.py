@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from zarr import Group
 
     from ingest.check import Report
+    from ingest.cost import Cost
     from ingest.ir import Graph, TensorData
     from ingest.registry.original import OriginalFile
     from ingest.registry.session import Session
@@ -105,11 +106,27 @@ class Part:
         sizes: Mapping[str, int] | None = None,
         tolerance: float = 1e-3,
         seed: int = 0,
+        opset: Opset = None,
     ) -> Report:
-        """Compare the original with the IR's export in onnxruntime, on `inputs` or on generated ones."""
+        """Compare the original with its export at `opset` in onnxruntime, on `inputs` or generated ones."""
         from ingest.check import check_model
 
-        return check_model(self, inputs, sizes=sizes, tolerance=tolerance, seed=seed)
+        return check_model(self, inputs, sizes=sizes, tolerance=tolerance, seed=seed, opset=opset)
+
+    @cached_property
+    def parameters(self) -> int:
+        """How many the weights hold, as `cost` counts them."""
+        if (counted := self.description.parameters) is not None:
+            return counted
+        from ingest.cost import count_parameters
+
+        return count_parameters(self.graph)
+
+    def cost(self, dims: Mapping[str, int] | None = None) -> Cost:
+        """Parameters, weight bytes, multiply-accumulates and peak memory, with these sizes of input dims."""
+        from ingest.cost import cost_of
+
+        return cost_of(self.graph, dims)
 
     def original_files(self) -> list[OriginalFile]:
         """The source's ONNX file and then its data files, each with its `location` as seen from that file."""

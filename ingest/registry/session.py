@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from ingest.export import linked_onnx, write_onnx
 from ingest.ir import DType, Graph, TensorData, TensorType, Value
+from ingest.options import Opset
 from ingest.runtime import DATA_FOLDER, import_onnxruntime
 from ingest.store.reading import StoredData
 
@@ -40,6 +41,11 @@ _BUILT_IN_DOMAINS = {"", "ai.onnx.ml", "com.microsoft"}
 def open_session(
     root: Path, graph: Graph, tensors: Iterable[TensorData], options: SessionOptions | None, **arguments: Any
 ) -> Session:
+    """onnxruntime gets the source's opset, and only the inner types that the source declared.
+
+    It then optimises the graph as it does the original. With all shapes known, it would pick fusions that are
+    slower on a CPU, such as SkipLayerNormalization.
+    """
     runtime = import_onnxruntime()
 
     def locate(data: TensorData) -> tuple[str, int] | None:
@@ -48,10 +54,21 @@ def open_session(
 
     embedded = sum(data.nbytes for data in tensors if locate(data) is None)
     own = runtime.SessionOptions() if options is None else _copied(options, graph)
-    if own is None or embedded > _MOST_EMBEDDED_BYTES:
-        return _from_export(graph, options, arguments)
-    own.add_session_config_entry(DATA_FOLDER, str(root))
-    return cast("Session", runtime.InferenceSession(linked_onnx(graph, locate), own, **arguments))
+    if own is not None:
+        own.add_session_config_entry(DATA_FOLDER, str(root))
+
+    def load(opset: Opset) -> Session:
+        if own is None or embedded > _MOST_EMBEDDED_BYTES:
+            return _from_export(graph, opset, options, arguments)
+        model = linked_onnx(graph, locate, opset=opset, inferred_types=False)
+        return cast("Session", runtime.InferenceSession(model, own, **arguments))
+
+    try:
+        return load("source")
+    except Exception:  # onnxruntime lacks kernels for some old forms, which the default opset renews
+        with suppress(Exception):
+            return load(None)
+        raise
 
 
 def _copied(options: SessionOptions, graph: Graph) -> SessionOptions | None:
@@ -71,10 +88,12 @@ def _copied(options: SessionOptions, graph: Graph) -> SessionOptions | None:
     return None
 
 
-def _from_export(graph: Graph, options: SessionOptions | None, arguments: Mapping[str, Any]) -> Session:
+def _from_export(
+    graph: Graph, opset: Opset, options: SessionOptions | None, arguments: Mapping[str, Any]
+) -> Session:
     folder = tempfile.mkdtemp(prefix="onnx-ingest-")
     try:
-        write_onnx(graph, path := Path(folder, "model.onnx"))
+        write_onnx(graph, path := Path(folder, "model.onnx"), opset=opset, inferred_types=False)
         session: Session = import_onnxruntime().InferenceSession(path, options, **arguments)
     except BaseException:
         shutil.rmtree(folder)

@@ -53,6 +53,16 @@ def test_one_version_has_all_that_its_jobs_staged(registry, folder):
     assert (registry.gc().arrays, registry.verify().ok) == (0, True)
 
 
+def test_a_part_is_checked_and_costed_on_its_own(registry, folder):
+    add_bundle(registry, folder, ["onnx/a.onnx", "onnx/b.onnx"])
+    model = registry.open("b")
+    assert [part.check().passed for part in model.parts.values()] == [True, True]
+    assert [part.cost().parameters for part in model.parts.values()] == [2048, 1024]
+    assert model.parameters == 3072
+    with refused("invalid-option", "choose one of"):
+        model.cost()
+
+
 def test_how_the_work_is_split_does_not_count_but_each_file_does(registry, folder):
     add_bundle(registry, folder, ["onnx/a.onnx", "onnx/b.onnx", "tokenizer.json"])
     jobs = ["tokenizer.json"], ["onnx/b.onnx"], ["onnx/a.onnx"]

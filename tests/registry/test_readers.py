@@ -103,3 +103,15 @@ def test_a_session_leaves_the_environment_alone(registry, monkeypatch):
     before = dict(os.environ)
     registry.open("m").session()
     assert os.environ == before
+
+
+def test_a_session_has_the_sources_opset_and_declarations(registry):
+    proto = model("g (float[N,4] x) => (y) <float[N,4] a> { a = Sin(x) b = Cos(a) y = Softmax(b) }", 11)
+    add(registry, proto)
+    loaded = onnx.load_from_string(registry.open("m").session()._model_bytes)
+    assert (loaded.opset_import[0].version, [info.name for info in loaded.graph.value_info]) == (11, ["a"])
+
+
+def test_a_session_of_an_opset_that_onnxruntime_lacks(registry):
+    add(registry, model("g (float[2] x) => (y) { y = Add(x, x) }", 5, 3))
+    assert registry.open("m").session().run(None, {"x": np.ones(2, np.float32)})[0].tolist() == [2, 2]

@@ -151,6 +151,20 @@ def test_tensors_history_diff_and_sharing(served):
     assert [other["ref"] for other in sharing["largest"]] == ["zoo/Big@1", "zoo/kin@1"]
 
 
+def test_the_cost(served):
+    def read(**query):
+        return served.get(model_url("zoo/Big", "cost"), params=query)
+
+    assert read().json()["macs"] == f"{3 * SIDE**2} * N"
+    cost = read(dim="N=2").json()
+    assert (cost["parameters"], cost["macs"], cost["uncounted"]) == (3 * SIDE**2, 6 * SIDE**2, [])
+    assert [read(**query).status_code for query in ({"dim": "N"}, {"dim": "q=1"}, {"part": "x"})] == [
+        400,
+        400,
+        404,
+    ]
+
+
 def test_aliases_tags_and_deletion(served):
     for seed in (7, 8):
         served.publish("kept", layers(seed))

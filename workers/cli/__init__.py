@@ -13,6 +13,7 @@ _COMMANDS = {
     "show": "workers.cli.show:show",
     "export": "workers.cli.export:export",
     "check": "workers.cli.check:check",
+    "cost": "workers.cli.cost:cost",
     "diff": "workers.cli.upkeep:diff",
     "alias": "workers.cli.upkeep:alias",
     "tag": "workers.cli.upkeep:tag",

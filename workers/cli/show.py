@@ -29,6 +29,8 @@ def show(settings: Settings, as_json: bool, ref: str, part: str | None, graph: b
             _graph(each, as_json, is_named=part is None and len(model.parts) > 1)
         return
     manifest = model.manifest_of(part)
+    parameters = (model if part is None else model.part(part)).parameters
+    manifest = msgspec.structs.replace(manifest, parameters=parameters)
     if as_json:
         say_json({**msgspec.to_builtins(manifest), "aliases": model.aliases, "tags": model.tags})
     else:
@@ -57,6 +59,7 @@ def _facts(model: Model, manifest: Manifest) -> list[tuple[str, str]]:
         ("opsets", ", ".join(f"{domain or 'ai.onnx'} {n}" for domain, n in origin.opsets.items())),
         ("aliases", ", ".join(model.aliases)),
         ("tags", ", ".join(f"{key}={value}" for key, value in model.tags.items())),
+        ("parameters", f"{manifest.parameters:,}"),
         ("values", f"{manifest.values:,}: {manifest.ranked:,} ranked, {manifest.resolved:,} resolved"),
         ("opaque", ", ".join(manifest.opaque) or "none"),
         ("passes", ", ".join(f"{name} {count:,}" for name, count in manifest.passes.items())),

@@ -3,7 +3,7 @@
 import glob
 from functools import partial
 from itertools import islice
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from anyio import to_thread
@@ -14,6 +14,7 @@ from ingest.errors import Code, IngestError
 from ingest.registry import Manifest, Model
 from ingest.registry.difference import Change
 from ingest.registry.labels import Labels
+from workers.config import parse_dims
 from workers.service import reading
 from workers.service.context import Running
 from workers.service.description import gives
@@ -127,6 +128,16 @@ async def get_diff(version: Pinned, base: str, parts: Running) -> Response:
     """What changed from the version `base` to this one."""
     first = await _pin(await to_thread.run_sync(parts.registry.open, base), parts)
     return reply(await parts.readers.ask(partial(reading.diff, first, version)))
+
+
+@router.get(f"{VERSION}/-/cost", **gives(dict[str, Any]))
+async def get_cost(
+    version: Pinned,
+    parts: Running,
+    dim: Annotated[tuple[str, ...], Query(description="NAME=SIZE")] = (),
+) -> Response:
+    """`parameters`, `weight_bytes`, `macs`, `peak_bytes` and `uncounted` and the rest of `cost --json`."""
+    return reply(await parts.readers.ask(partial(reading.cost, version, parse_dims(dim, "dim"))))
 
 
 @router.post(f"{VERSION}/-/ticket", **gives(Ticket))

@@ -107,6 +107,10 @@ def diff(first: Pinned, second: Pinned) -> bytes:
     return msgspec.json.encode(first.registry.diff(first.ref, second.ref, part=second.part))
 
 
+def cost(version: Pinned, sizes: dict[str, int]) -> bytes:
+    return msgspec.json.encode(_part(version).cost(sizes).as_json())
+
+
 def sharing(version: Pinned) -> bytes:
     sizes = {weight.digest: weight.nbytes for weight in _open(version).manifest_of(version.part).weights}
     users: Counter[str] = Counter()

@@ -1,5 +1,7 @@
 """onnxruntime's forms of attention."""
 
+from typing import Any
+
 from ingest.ir import Dim, DType, dims
 from ingest.ops.attention import by_head
 from ingest.ops.base import Tensor
@@ -48,6 +50,14 @@ class Attention(_Heads):
         present = (2, batch, self.heads, total, keys // self.heads)
         return x.with_shape((batch, sequence, values)), x.with_shape(present)
 
+    def macs(self, x: Tensor, weights: Tensor, *rest: Any) -> Dim | None:
+        output, present = self.infer(x, weights, *rest)
+        if self.past_present_share_buffer:  # an input then says how much of it is in use
+            return None
+        _, batch, heads, total, size = present.shape
+        tokens = batch * output.shape[1]
+        return tokens * (weights.count + total * (heads * size + output.shape[2]))
+
 
 class QAttention(_Heads):
     unidirectional: bool = False
@@ -69,6 +79,10 @@ class QAttention(_Heads):
     ) -> tuple[Tensor, Tensor]:
         plain = Attention(num_heads=self.num_heads, past_present_share_buffer=self.past_present_share_buffer)
         return plain.infer(x.with_dtype(bias.dtype), weight, past=past)
+
+    def macs(self, x: Tensor, weight: Tensor, *rest: Any) -> Dim | None:
+        plain = Attention(num_heads=self.num_heads, past_present_share_buffer=self.past_present_share_buffer)
+        return plain.macs(x, weight, None, None, rest[-1])
 
 
 class MultiHeadAttention(_Heads):
@@ -106,6 +120,12 @@ class MultiHeadAttention(_Heads):
             query.with_shape((batch, self.heads, total, v_size)),
             Tensor(DType.UNDEFINED, (batch, self.heads, sequence, total)),  # the schema leaves its dtype free
         )
+
+    def macs(self, query: Tensor, key: Tensor | None, value: Tensor | None, *rest: Any) -> Dim:
+        _, keys, values, scores = self.infer(query, key, value, *rest)
+        is_packed = value is None and rest[3] is None  # into the query or the key, and there is no past
+        total = (key or query).shape[1] if is_packed else scores.shape[3]
+        return dims.product(scores.shape[:3]) * total * (keys.shape[3] + values.shape[3])
 
 
 class GroupQueryAttention(_Heads):
@@ -168,6 +188,10 @@ class GroupQueryAttention(_Heads):
             present(past_value),
             query.with_shape((batch, self.heads, sequence, total)),
         )
+
+    def macs(self, *inputs: Any) -> Dim:
+        output, _, _, scores = self.infer(*inputs)
+        return 2 * output.count * scores.shape[3]
 
 
 class RotaryEmbedding(Contrib):

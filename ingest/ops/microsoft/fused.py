@@ -1,8 +1,10 @@
 """Activations, normalisations and products that onnxruntime fuses."""
 
-from ingest.ir import DType, Shape
+from typing import Any
+
+from ingest.ir import Dim, DType, Shape
 from ingest.ops.base import Tensor
-from ingest.ops.linalg import product_shape, swapped
+from ingest.ops.linalg import RowProduct, product_shape, swapped
 from ingest.ops.microsoft.base import Contrib
 from ingest.ops.normalization import OverTrailingAxes, statistics
 from ingest.ops.rules import shaped
@@ -60,8 +62,11 @@ class CDist(Contrib):
     def infer(self, a: Tensor, b: Tensor) -> Tensor:
         return a.with_shape((shaped(a, "A", 2)[0], shaped(b, "B", 2)[0]))
 
+    def macs(self, a: Tensor, b: Tensor) -> Dim:
+        return a.count * b.shape[0]
 
-class GemmFastGelu(Contrib):
+
+class GemmFastGelu(Contrib, RowProduct):
     def infer(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
         return x.with_shape(product_shape(x.dims, w.dims))
 
@@ -130,6 +135,14 @@ class Product(Contrib):
     def matrices(self, a: Tensor, b: Tensor) -> Shape | None:
         return product_shape(swapped(shaped(a, "A", 2), self.transA), swapped(shaped(b, "B", 2), self.transB))
 
+    def macs(self, a: Tensor, *rest: Any) -> Dim:
+        result: Tensor = self.infer(a, *rest)
+        return result.count * self.rows(a)[-1]
+
+    def rows(self, a: Tensor) -> Shape:
+        """The shape of A as it enters the product."""
+        return swapped(a.shape, self.transA)
+
 
 class FusedGemm(Product):
     beta: float = 1.0
@@ -155,3 +168,6 @@ class FusedMatMul(Product):
     def infer(self, a: Tensor, b: Tensor) -> Tensor:
         left, right = _arranged(a, self.transBatchA, self.transA), _arranged(b, self.transBatchB, self.transB)
         return a.with_shape(product_shape(left, right))
+
+    def rows(self, a: Tensor) -> Shape:
+        return _arranged(a, self.transBatchA, self.transA) or a.shape

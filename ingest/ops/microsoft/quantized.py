@@ -2,7 +2,7 @@
 
 from ingest.ir import DType
 from ingest.ops.base import Tensor
-from ingest.ops.linalg import product_shape, swapped
+from ingest.ops.linalg import RowProduct, product_shape, swapped
 from ingest.ops.microsoft.base import Contrib
 from ingest.ops.recurrent import Recurrent
 from ingest.ops.rules import replaced, require, shaped
@@ -33,11 +33,20 @@ class DequantizeLinear(Contrib):
     def infer(self, x: Tensor, x_scale: Tensor, x_zero_point: Tensor | None = None) -> Tensor:
         return x.with_dtype(x_scale.dtype)
 
+    def parameter_count(self, index: int, constant: Tensor) -> int:
+        return 0 if index else constant.size or 0
 
-class MatMulNBits(Contrib):
+
+class _PackedProduct(Contrib, RowProduct):
     K: int
     N: int
     block_size: int
+
+    def parameter_count(self, index: int, constant: Tensor) -> int:
+        return self.K * self.N if index == 1 else super().parameter_count(index, constant)
+
+
+class MatMulNBits(_PackedProduct):
     bits: int = 4
     accuracy_level: int = 0
     weight_prepacked: int = 0
@@ -55,10 +64,7 @@ class MatMulNBits(Contrib):
         return a.with_shape(product_shape(a.dims, (self.K, self.N)))
 
 
-class MatMulBnb4(Contrib):
-    K: int
-    N: int
-    block_size: int
+class MatMulBnb4(_PackedProduct):
     quant_type: int
     transB: bool = True
     training_mode: bool = False
@@ -105,8 +111,11 @@ class GatherBlockQuantized(Contrib):
             shape = (*shape[:-1], shape[-1] * (8 // self.bits))
         return scales.with_shape(replaced(shape, self.gather_axis, *indices.dims))
 
+    def parameter_count(self, index: int, constant: Tensor) -> int:
+        return 0 if index else (constant.size or 0) * (8 // self.bits if constant.dtype is DType.UINT8 else 1)
 
-class DynamicQuantizeMatMul(Contrib):
+
+class DynamicQuantizeMatMul(Contrib, RowProduct):
     def infer(
         self,
         a: Tensor,
@@ -118,7 +127,7 @@ class DynamicQuantizeMatMul(Contrib):
         return a.with_shape(product_shape(a.dims, b.dims))
 
 
-class MatMulIntegerToFloat(Contrib):
+class MatMulIntegerToFloat(Contrib, RowProduct):
     def infer(
         self,
         a: Tensor,

@@ -1,0 +1,147 @@
+"""Tells a model's parameters from its other constants, by what reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias, cast
+
+from ingest import ops
+from ingest.ir import DType, Graph, Node, TensorData, Value
+from ingest.ir.data import INLINE_BYTES
+from ingest.ir.summary import qualified_name
+from ingest.ops import Op, Tensor
+from ingest.store.reading import StoredData
+
+Use: TypeAlias = tuple[Node, int]
+"""A node, and the index of its input."""
+
+# These hand on the elements of their first input, or of any, so what reads the result decides what they are.
+_MOVES_FIRST = (
+    *(ops.Cast, ops.Expand, ops.Flatten, ops.Gather, ops.GatherElements, ops.GatherND, ops.Identity),
+    *(ops.Reshape, ops.Slice, ops.Split, ops.Squeeze, ops.Tile, ops.Transpose, ops.Unsqueeze),
+)
+_MOST_MOVES = 12
+_ATTRIBUTE_BYTES = 4
+
+
+class Weight(NamedTuple):
+    operator: str
+    """The first that reads it."""
+    parameters: int
+    data: TensorData | None
+    """None for those in a node's attributes."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes if self.data else self.parameters * _ATTRIBUTE_BYTES
+
+
+def count_parameters(*graphs: Graph) -> int:
+    """The parameters of these graphs, with a tensor that several hold counted once."""
+    return sum(weight.parameters for weight in weights_of(graphs).values())
+
+
+def weights_of(graphs: Sequence[Graph]) -> dict[str, Weight]:
+    """Each distinct tensor that is more than a size or an axis, by its key."""
+    found: dict[str, Weight] = {}
+    for graph in graphs:
+        for node in graph.walk():
+            if count := cast(Op, node.op).own_parameters:
+                found[f"attributes {len(found)}"] = Weight(qualified_name(node.op), count, None)
+        reader = _Reader(graph)
+        for value, data in reader.constants:
+            if data.dtype is DType.INT64 and data.nbytes <= INLINE_BYTES:
+                continue
+            # Finding the base of a stored tensor would open it.
+            key = data.address if isinstance(data, StoredData) else data.base.key
+            count = reader.parameters(value, data)
+            if key not in found or count > found[key].parameters:
+                name = next((qualified_name(node.op) for node, _ in reader.uses(value)), "Constant")
+                found[key] = Weight(name, count, data)
+    return found
+
+
+class _Reader:
+    def __init__(self, main: Graph) -> None:
+        graphs = [main, *(graph for node in main.walk() for graph in node.op.subgraphs())]
+        held = ((value, value.data or value.default) for g in graphs for value in (*g.inputs, *g.constants))
+        self.constants = [(value, data) for value, data in held if data is not None]
+        self._uses: dict[Value, list[Use]] = {}
+        self._stand_ins: dict[Value, list[Value]] = {}
+        for node in main.walk():
+            for index, value in enumerate(node.inputs):
+                self._uses.setdefault(value, []).append((node, index))
+            for graph, outer in node.bindings():
+                for inner, value in zip(graph.captures, outer, strict=True):
+                    self._stand_ins.setdefault(value, []).append(inner)
+        self._ends: dict[Value, list[Use]] = {}
+
+    def uses(self, value: Value) -> Iterator[Use]:
+        """In subgraphs too."""
+        yield from self._uses.get(value, ())
+        for inner in self._stand_ins.get(value, ()):
+            yield from self.uses(inner)
+
+    def parameters(self, value: Value, data: TensorData) -> int:
+        constant = Tensor(data.dtype, data.shape)
+        if not (ends := self._final_uses(value)):  # it only leaves the model, as from a table of embeddings
+            return data.size if data.dtype.is_float and data.size > 1 else 0
+        return max(
+            (
+                cast(Op, node.op).parameter_count(index, constant)
+                for node, index in ends
+                if not self._is_auxiliary(node, index, constant)
+            ),
+            default=0,
+        )
+
+    def _final_uses(self, value: Value, moves: int = 0) -> list[Use]:
+        """The nodes that compute with the elements of `value`, past those that only move them."""
+        if value not in self._ends:
+            ends: list[Use] = []
+            for node, index in self.uses(value):
+                if _moves(node, index) and moves < _MOST_MOVES:
+                    for result in node.outputs:
+                        leaves = result.is_output and not result.users
+                        ends += [(node, index)] if leaves else self._final_uses(result, moves + 1)
+                else:
+                    ends.append((node, index))
+            self._ends[value] = list(dict.fromkeys(ends))
+        return self._ends[value]
+
+    def _is_auxiliary(self, node: Node, index: int, constant: Tensor) -> bool:
+        """Whether plain arithmetic uses the constant as a mask, a scale or a position cache."""
+        if isinstance(node.op, ops.Equal | ops.Greater | ops.Less) or node.inputs[index].dtype is DType.BOOL:
+            return True
+        if not isinstance(node.op, ops.Mul | ops.MatMul | ops.Linear) or index > 1:
+            return False
+        other, readers = node.inputs[1 - index], self._final_uses(node.outputs[0])
+        if other.producer and isinstance(other.producer.op, ops.DynamicQuantizeLinear):
+            return True
+        if {type(reader.op) for reader, _ in readers} == {ops.Sin, ops.Cos}:  # frequencies
+            return True
+        is_table = isinstance(node.op, ops.Mul) and sum(size != 1 for size in constant.shape) > 1
+        return is_table and bool(readers) and all(_rotates(reader) for reader, _ in readers)
+
+
+def _moves(node: Node, index: int) -> bool:
+    return isinstance(node.op, ops.Concat) or (index == 0 and isinstance(node.op, _MOVES_FIRST))
+
+
+def _rotates(node: Node) -> bool:
+    """Whether the node is the sum in `x * cos + turned(x) * sin`, where both factors come from one value."""
+    if not isinstance(node.op, ops.Add | ops.Sub):
+        return False
+    products = [
+        value.producer for value in node.inputs if value.producer and isinstance(value.producer.op, ops.Mul)
+    ]
+    origins = [{_origin(factor) for factor in product.inputs} for product in products]
+    return len(origins) == 2 and any(not value.is_constant for value in origins[0] & origins[1])
+
+
+def _origin(value: Value) -> Value:
+    for _ in range(_MOST_MOVES):
+        if (node := value.producer) is None or not (_moves(node, 0) or isinstance(node.op, ops.Neg)):
+            break
+        value = node.inputs[0]
+    return value
