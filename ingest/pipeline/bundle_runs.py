@@ -34,7 +34,7 @@ class BundleRun:
     async def run(self, free_slot: Callable[[], None]) -> Result | Written:
         """It begins in the caller's slot. Of several shares, each waits for one, and a failure ends all."""
         parts = list(filter(is_onnx, self._bundle.files))
-        named = {
+        named: dict[str, list[str]] = {
             part: await self._call("data_paths", part, parts=(part,)) if parts[1:] else [] for part in parts
         }
         self._shares = await self._call("divide", named, self._lease)
