@@ -65,11 +65,10 @@ class OriginalFile(Source):
 
     def chunks(self) -> Iterator[Buffer]:
         """The whole file. The last of it comes only if all is as it was stored."""
-        arrays = [segment.array for segment in self._segments if segment.array]
-        with self._contents.fetching(arrays):
-            if self._digest is None:
-                yield from self._checked_by_tensor()
-                return
+        if self._digest is None:
+            yield from self.chunks_from(0)
+            return
+        with self._contents.fetching(segment.array for segment in self._segments if segment.array):
             number = self._contents.record.manifest.version
             mismatch = self._contents.history.damaged(number, f"{self.path} does not match its digest")
             parts = (part for segment in self._segments for part in self._part(segment, 0, segment.length))
@@ -77,18 +76,23 @@ class OriginalFile(Source):
                 yield from checked(parts, blake3(), self._digest, mismatch)
             except IngestError as error:
                 if error is mismatch:  # a tensor's error says more
-                    deque(self._checked_by_tensor(), 0)
+                    deque(self.chunks_from(0), 0)
                 raise
 
-    def _checked_by_tensor(self) -> Iterator[Buffer]:
-        for segment in self._segments:
-            if not segment.array:
-                yield from self._part(segment, 0, segment.length)
-                continue
-            start, end = segment.offset, segment.offset + segment.length
-            for chunk in self._contents.tensor(segment.array).chunks():
-                yield memoryview(chunk)[max(start, 0) : max(end, 0)]
-                start, end = start - len(chunk), end - len(chunk)
+    def chunks_from(self, position: int) -> Iterator[Buffer]:
+        """The end of the file. Each tensor in it is checked, and no other is read."""
+        first = bisect.bisect_right(self._starts, position) - 1
+        skipped, segments = position - self._starts[first], self._segments[first:]
+        with self._contents.fetching(segment.array for segment in segments if segment.array):
+            for segment in segments:
+                if segment.array:
+                    start, end = segment.offset + skipped, segment.offset + segment.length
+                    for chunk in self._contents.tensor(segment.array).chunks():
+                        yield memoryview(chunk)[max(start, 0) : max(end, 0)]
+                        start, end = start - len(chunk), end - len(chunk)
+                else:
+                    yield from self._part(segment, skipped, segment.length - skipped)
+                skipped = 0
 
     def matches(self, path: Path) -> bool:
         if not path.is_file() or path.stat().st_size != self.size:

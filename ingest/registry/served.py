@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import cast
+from functools import partial
+from itertools import compress
+from typing import TYPE_CHECKING, cast
 from urllib.parse import quote
 
 import msgspec
@@ -12,11 +14,15 @@ import msgspec
 from ingest.errors import Code, IngestError, ModelWarning
 from ingest.registry.catalog import Catalog
 from ingest.registry.copying import outcome_of
-from ingest.registry.manifest import Manifest, Outcome
+from ingest.registry.manifest import Outcome
 from ingest.registry.model import Model
 from ingest.registry.publishing import latest_if_sound
-from ingest.registry.uploading import Sent, Upload, model_route
+from ingest.registry.splicing import LEAST_BYTES, Splicing
+from ingest.registry.uploading import RemoteJob, Sent, Upload, model_route
 from ingest.storage.service import Service
+
+if TYPE_CHECKING:
+    from ingest.registry.original import OriginalFile
 
 
 class _Removal(msgspec.Struct):
@@ -52,14 +58,11 @@ class Served:
         original, history = model.manifest, self._catalog.history(name)
         if (latest := latest_if_sound(history)) and latest.manifest.digest == original.digest:
             return outcome_of(latest.manifest, is_new=False, added=0)
-        files = [Sent(file.path, file.size, file.chunks) for file in model.original_files()]
-        job = Upload(
-            self.service, name, files, is_bundle=original.is_bundle, on_progress=lambda _: None
-        ).run()
+        job = self._upload(model.original_files(), name, is_bundle=original.is_bundle)
         copy = history.draft(job.version or 0).record.manifest
-        if original.files and copy.files and _contents(copy) != _contents(original):
-            problem = f"{copy.ref} at {self.service.url} does not have the files of {original.ref}: remove it"
-            raise IngestError(Code.DAMAGED, problem)
+        if original.is_bundle and (lost := model.files.keys() - {file.path for file in copy.files}):
+            problem = f"{copy.ref} at {self.service.url} lacks {min(lost)}, as the service left it out"
+            raise IngestError(Code.UNSUPPORTED, problem)
         outcome = outcome_of(copy, is_new=job.status == "published", added=job.new_bytes)
         if copy.digest == original.digest:
             return outcome
@@ -68,9 +71,28 @@ class Served:
             outcome, warnings=[ModelWarning(Code.OTHER_DIGEST, cause), *copy.warnings]
         )
 
+    def _upload(self, files: list[OriginalFile], name: str, *, is_bundle: bool) -> RemoteJob:
+        """At first without the large tensors that the service has. If that fails, it gets all, and heals."""
 
-def _contents(manifest: Manifest) -> dict[str, str]:
-    return {file.path: file.digest for file in manifest.files}
+        def send(known: set[str]) -> RemoteJob:
+            sent = [_sent(file, known) for file in files]
+            return Upload(self.service, name, sent, is_bundle=is_bundle, on_progress=lambda _: None).run()
+
+        segments = (segment for file in files for segment in file.recipe.segments)
+        large = [*{each.array for each in segments if each.array and each.length >= LEAST_BYTES}]
+        if known := set(compress(large, self.service.map(self._catalog.store.holds, large))):
+            try:
+                return send(known)
+            except IngestError as error:
+                if error.code not in (Code.INVALID_REQUEST, Code.UNAVAILABLE):
+                    raise
+        return send(set())
+
+
+def _sent(file: OriginalFile, known: set[str]) -> Sent:
+    splicing = Splicing.of(file, known)
+    chunks = partial(splicing.rest, file) if splicing.splices else file.chunks
+    return Sent(file.path, file.size - splicing.nbytes, chunks, splicing)
 
 
 def _alias_route(ref: str, alias: str) -> str:

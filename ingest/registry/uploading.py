@@ -11,16 +11,20 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+import httpx2
 import msgspec
 
 from ingest.errors import Code, IngestError, ModelWarning
 from ingest.progress import BytesDone, OnProgress, PhaseBegun
-from ingest.storage.faults import PassingFault
+from ingest.registry.splicing import HEADER, Splicing
+from ingest.storage.faults import CONNECT_SECONDS, STALL_SECONDS, PassingFault
 from ingest.storage.service import Busy, Problem, Service
 
 log = logging.getLogger("ingest")
 
+_END = bytes(2 * tarfile.BLOCKSIZE)
 _CANCEL_SECONDS = 2
+_SLOWEST_SPLICING = 10 << 20  # bytes a second, during which the service takes and says nothing
 
 
 class Sent(NamedTuple):
@@ -29,6 +33,8 @@ class Sent(NamedTuple):
     path: str
     size: int
     chunks: Callable[[], Iterable[bytes | memoryview]]
+    splicing: Splicing | None = None
+    """What `size` and `chunks` leave out."""
 
 
 class RemoteJob(msgspec.Struct):
@@ -97,25 +103,23 @@ class Upload:
                 if error.code is not Code.UNKNOWN_JOB:
                     raise
                 self._job = None
+        headers = [*map(_header, (None, *self._files))]
+        size = sum(map(len, headers)) + sum(_padded(file.size) for file in self._files) + len(_END)
+        spliced = sum(file.splicing.nbytes for file in self._files if file.splicing)
+        request = {
+            "params": self._query,
+            "headers": {"Content-Type": "application/x-tar", "Content-Length": str(size)},
+            "timeout": httpx2.Timeout(STALL_SECONDS + spliced / _SLOWEST_SPLICING, connect=CONNECT_SECONDS),
+        }
         while True:
             self._on_progress(PhaseBegun("upload"))
-            headers = [
-                _header(".", tarfile.DIRTYPE),
-                *(_header(file.path, size=file.size) for file in self._files),
-            ]
-            size = sum(map(len, headers)) + sum(_padded(file.size) for file in self._files) + len(_END)
-            described = {"Content-Type": "application/x-tar", "Content-Length": str(size)}
             try:
-                body = self._tar(headers)
-                return self._follow(
-                    "PUT", model_route(self._name), params=self._query, headers=described, content=body
-                )
+                return self._follow("PUT", model_route(self._name), content=self._tar(headers), **request)
             except Busy as busy:
                 log.warning("waiting for the service", extra={"model": self._name, "reason": str(busy)})
                 time.sleep(max(busy.retry_after, 1))
 
     def _tar(self, headers: list[bytes]) -> Iterator[bytes]:
-        """The member `.` says that no folder wraps the files."""
         done, total = 0, sum(file.size for file in self._files)
         yield headers[0]
         for header, file in zip(headers[1:], self._files, strict=True):
@@ -147,14 +151,14 @@ class Upload:
         return None
 
 
-_END = bytes(2 * tarfile.BLOCKSIZE)
-
-
 def _padded(size: int) -> int:
     return size + -size % tarfile.BLOCKSIZE
 
 
-def _header(path: str, kind: bytes = tarfile.REGTYPE, size: int = 0) -> bytes:
-    member = tarfile.TarInfo(path)
-    member.type, member.size = kind, size
+def _header(file: Sent | None) -> bytes:
+    """None stands for the member `.`, which says that no folder wraps the files."""
+    member = tarfile.TarInfo(file.path if file else ".")
+    member.type, member.size = (tarfile.REGTYPE, file.size) if file else (tarfile.DIRTYPE, 0)
+    if file and file.splicing:
+        member.pax_headers = {HEADER: msgspec.json.encode(file.splicing).decode()}
     return member.tobuf()

@@ -1,5 +1,6 @@
 """A service as the registry of the CLI and of the Python API."""
 
+import json
 import pickle
 
 import anyio
@@ -11,7 +12,7 @@ from tests.support.clouds import no_cloud_settings  # noqa: F401
 from tests.support.registries import add, chunk_file, flip, layers, refused, save, square, tree
 from tests.support.relay import relaying
 from tests.support.running import custom_model, pids_in, rows_of, run_cli, until
-from tests.support.serving import TOKEN, refusal, serving
+from tests.support.serving import TOKEN, refusal, serving, tar_of
 from tests.support.web import serving as serving_files
 from tests.support.web import status
 
@@ -91,6 +92,29 @@ def test_a_service_is_a_source_and_a_target_of_copies(remote, relay, tmp_path):
     assert remote.copy("copied", local, name="m").status == "unchanged"
     add(local, layers(21), options=ingest.Options(dims={"N": 2}))
     assert [warning.code for warning in local.copy("m", remote, name="copied").warnings] == ["other-digest"]
+
+
+def test_a_copy_to_a_service_sends_only_what_it_lacks_or_has_damaged(remote, relay, served, tmp_path):
+    local = ingest.Registry(tmp_path / "local")
+    served.publish("base", layers(30, 31, side=SIDE))
+    for seed, weights_sent in ((32, 1), (33, 1 + 3)):
+        relay.moved["up"] = 0
+        digest = add(
+            local, save(layers(30, seed, 31, side=SIDE), tmp_path / f"{seed}/m.onnx", "w")
+        ).manifest.digest
+        assert local.copy("m", remote, name="tuned-copy").manifest.digest == digest
+        assert relay.moved["up"] // WEIGHT_BYTES == weights_sent
+        flip(chunk_file(ingest.Registry(served.registry), "base"), 5)
+
+
+@pytest.mark.parametrize(
+    ("splices", "expected"),
+    [([[0, "0" * 64, 0, 1]], 400), ([[0, "../x", 0, 1]], 400), ([[0, "0" * 64, 0, 1 << 49]], 413), ([], 400)],
+)
+def test_a_service_takes_no_word_for_a_spliced_file(served, splices, expected):
+    header = {"ONNX_INGEST.splicing": json.dumps({"digest": "0" * 64, "splices": splices})}
+    body = tar_of(("m.onnx", layers(1).SerializeToString(), {"pax_headers": header}))
+    assert served.upload("spliced", body).status_code == expected
 
 
 @pytest.mark.parametrize(

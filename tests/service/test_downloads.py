@@ -95,10 +95,17 @@ def test_head_ends_an_endless_route(served):
 
 def test_resuming_does_not_complete_a_damaged_download(tmp_path):
     with serving(tmp_path) as served:
-        served.publish("m", layers(2, 3, 4, side=SIDE))
+        served.publish("m", layers(2, 3, 4, 5, 6, 7, 8, side=SIDE))
         flip(chunk_file(ingest.Registry(served.registry), "m", 2), 0)
-        with pytest.raises(httpx2.RemoteProtocolError):
-            served.get(model_url("m", "original"), headers={"Range": "bytes=100-"})
+        size = 0
+        with (
+            pytest.raises(httpx2.RemoteProtocolError),
+            served.stream("GET", model_url("m", "original")) as whole,
+        ):
+            for chunk in whole.iter_bytes():
+                size += len(chunk)
+        resumed = served.get(model_url("m", "original"), headers={"Range": f"bytes={size}-"})
+        assert refusal(resumed) == (500, "damaged")
         assert refusal(served.get(model_url("m", "tensors/w2"), headers={"Range": "bytes=100-"})) == (
             500,
             "damaged",

@@ -50,16 +50,20 @@ def of_bytes(content: bytes) -> Download:
 
 
 def of_stored(
-    size: int, chunks: Iterable[Buffer], read: Callable[[int, int], bytes], step: int = CHUNK_BYTES
+    size: int,
+    chunks: Iterable[Buffer],
+    read: Callable[[int, int], bytes],
+    step: int = CHUNK_BYTES,
+    end: Callable[[int], Iterable[Buffer]] | None = None,
 ) -> Download:
-    """`chunks` are checked against a digest, and `read` is not.
+    """`chunks`, and the `end` from some position on, are checked against digests, and `read` is not.
 
     A range that reaches the end is checked, or resuming would complete a download that damage has cut short.
     """
 
     def seek(part: range) -> Iterable[Buffer]:
         if part.stop == size:
-            return _passing_over(chunks, part)
+            return end(part.start) if end else _passing_over(chunks, part)
         return (read(start, min(step, part.stop - start)) for start in part[::step])
 
     return Download(Label(size), chunks, seek)
@@ -106,7 +110,8 @@ def _across(pieces: list[Download], part: range) -> Iterator[Buffer]:
 
 
 def of_file(file: OriginalFile) -> Download:
-    return of_stored(file.size, file.chunks(), file.read)
+    """Checked by tensor: the file's digest would fail only at the end, and resuming would pass the damage."""
+    return of_stored(file.size, file.chunks_from(0), file.read, end=file.chunks_from)
 
 
 def source_file(model: Model, path: str) -> Download:

@@ -67,8 +67,9 @@ class Jobs:
     ) -> Job:
         def receive() -> Record:
             folder, limit = self._spool.folder(job.id), self._settings.upload_bytes
+            store = self._pipeline.registry.catalog.store
             try:
-                model = uploads.receive(partial(from_thread.run, pull), folder, limit, wish)
+                model = uploads.receive(partial(from_thread.run, pull), folder, limit, wish, store)
                 self._spool.save(record := Record(job, upload=model, bundle=wish.bundle))
             except BaseException:
                 self._spool.forget(job.id)

@@ -13,12 +13,15 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, NamedTuple
 
+import msgspec
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, MultipartState, parse_options_header
 
 from ingest.errors import Code, IngestError, ModelWarning
+from ingest.registry.splicing import HEADER, Splicing
 from ingest.sources.selection import Selection, is_onnx_or_data
 from ingest.storage.files import sync, writing
+from ingest.store.arrays import Store
 from workers.service.downloads import CHUNK_BYTES, MODEL_FILE, TAR
 from workers.service.messages import invalid
 
@@ -124,7 +127,7 @@ class _Folder:
         sync({self._path / path for file in self.files for path in (file, *file.parents)})
 
 
-def receive(pull: Callable[[], bytes], path: Path, limit: int, wish: Wish) -> str:
+def receive(pull: Callable[[], bytes], path: Path, limit: int, wish: Wish, store: Store) -> str:
     """Returns the model's file or folder within the new folder `path`, once all is on disk. This blocks."""
     media_type, parameters = parse_options_header(wish.content_type)
     kind, folder = media_type.decode("latin-1").lower(), _Folder(path)
@@ -137,7 +140,7 @@ def receive(pull: Callable[[], bytes], path: Path, limit: int, wish: Wish) -> st
             if kind == MULTIPART:
                 _unpack_form(body, parameters.get(b"boundary", b""), folder)
             elif kind == TAR or _is_tar_header(body.start):
-                _unpack_tar(body, folder, limit)
+                _unpack_tar(body, folder, limit, store)
             else:
                 with folder.create(wish.file or MODEL_FILE) as file:
                     shutil.copyfileobj(body, file, CHUNK_BYTES)
@@ -171,8 +174,8 @@ def _is_tar_header(block: bytes) -> bool:
     return True
 
 
-def _unpack_tar(body: _Stream, folder: _Folder, limit: int) -> None:
-    body.headers_end = CHUNK_BYTES
+def _unpack_tar(body: _Stream, folder: _Folder, limit: int, store: Store) -> None:
+    body.headers_end, unpacked = CHUNK_BYTES, 0
     try:
         with tarfile.open(fileobj=body, mode="r|", bufsize=1 << 16) as archive:
             while member := archive.next():
@@ -180,9 +183,18 @@ def _unpack_tar(body: _Stream, folder: _Folder, limit: int) -> None:
                 if member.isdir():
                     folder.admit(member.name)
                 elif member.isreg() and not member.issparse() and (content := archive.extractfile(member)):
-                    check_size(member.size, limit)
+                    text = member.pax_headers.get(HEADER)
+                    splicing = None if text is None else msgspec.json.decode(text, type=Splicing)
+                    check_size(
+                        unpacked := unpacked + member.size + (splicing.nbytes if splicing else 0), limit
+                    )
                     with folder.create(member.name) as file:
-                        shutil.copyfileobj(content, file, CHUNK_BYTES)
+                        if splicing is None:
+                            shutil.copyfileobj(content, file, CHUNK_BYTES)
+                        elif not splicing.join(content, store, file):
+                            raise invalid(
+                                f"the member {member.name!r} does not have the digest that it states"
+                            )
                 else:
                     raise invalid(f"the member {member.name!r} is a link, a device or a sparse file")
                 archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
