@@ -58,7 +58,8 @@ class Served:
         original, history = model.manifest, self._catalog.history(name)
         if (latest := latest_if_sound(history)) and latest.manifest.digest == original.digest:
             return outcome_of(latest.manifest, is_new=False, added=0)
-        job = self._upload(model.original_files(), name, is_bundle=original.is_bundle)
+        files = [*model.files.values()] if original.is_bundle else model.original_files()
+        job = self._upload(files, name, is_bundle=original.is_bundle)
         copy = history.draft(job.version or 0).record.manifest
         if original.is_bundle and (lost := model.files.keys() - {file.path for file in copy.files}):
             problem = f"{copy.ref} at {self.service.url} lacks {min(lost)}, as the service left it out"

@@ -67,14 +67,19 @@ def test_the_commands_work_as_on_a_folder(cli, served, tmp_path):
     assert not (tmp_path / "registry").exists()
 
 
-def test_a_bundle_is_pushed_and_copied_whole(cli, tmp_path):
+def test_a_bundle_is_pushed_and_copied_whole(cli, served, tmp_path):
     folder = save(layers(1, 2), tmp_path / "bundle/onnx/a.onnx", "a.data").parent.parent
     save(layers(2, 3), folder / "onnx/b.onnx")
     (folder / "tokenizer.json").write_text("{}")
     [pushed] = rows_of(cli("add", "bundle", "--bundle", "--exclude", "*.data", "--json").stdout)
     [local] = rows_of(cli("add", "bundle", "--bundle", "--json", "--registry", "local").stdout)
     assert (pushed["name"], pushed["digest"]) == ("bundle", local["digest"])
-    assert cli("export", "bundle", "out", "--original").returncode == 0
+    [copied] = rows_of(
+        cli("copy", "bundle", "--registry", "local", "--to", served.url, "--name", "b2", "--json").stdout
+    )
+    assert (copied["status"], copied["digest"]) == ("published", local["digest"])
+    assert cli("copy", "b2", "--to", "last").returncode == 0
+    assert cli("export", "b2", "out", "--original", "--registry", "last").returncode == 0
     assert tree(tmp_path / "out") == tree(folder)
 
 
