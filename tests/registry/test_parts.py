@@ -44,7 +44,7 @@ def test_one_version_has_all_that_its_jobs_staged(registry, folder):
         path: blake3(content).hexdigest() for path, content in files.items()
     }
     assert outcome.source_bytes == model.manifest.logical_bytes == sum(map(len, files.values()))
-    assert (model.manifest.operators, list(model.parts)) == ({"MatMul": 3}, ["onnx/a.onnx", "onnx/b.onnx"])
+    assert (model.manifest.operators, list(model.parts)) == ({"Linear": 3}, ["onnx/a.onnx", "onnx/b.onnx"])
     assert model.manifest.parts["onnx/b.onnx"].data_files == ["onnx/data"]
     (y,) = model.parts["onnx/b.onnx"].session().run(None, {"x0": square(9)})
     assert np.allclose(y, square(9) @ square(3))
