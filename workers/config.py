@@ -57,6 +57,8 @@ class ServiceSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_
 
 class Settings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     registry: Location = "registry"
+    cache_dir: Location | None = None
+    cache_bytes: Positive | None = None
     plugins: tuple[str, ...] = ()
     log_level: LogLevel | None = None
     log_format: LogFormat = "console"
@@ -76,7 +78,12 @@ class Settings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
         """The settings' own registry, or another one."""
         from ingest.registry import Registry
 
-        return Registry(self.registry if location is None else location, token=token or self.token)
+        return Registry(
+            self.registry if location is None else location,
+            cache_dir=self.cache_dir,
+            cache_bytes=self.cache_bytes,
+            token=token or self.token,
+        )
 
     def options(self) -> Options:
         return Options(**{name: getattr(self, name) for name in Options.__struct_fields__})

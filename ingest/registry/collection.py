@@ -1,7 +1,6 @@
 """Deletes what no version needs, while others go on ingesting."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
 import msgspec
 
@@ -37,9 +36,8 @@ def collect(catalog: Catalog, *, dry_run: bool) -> Collection:
                 doomed -= _needed(catalog, witnessed, on_progress)[0]
                 list(storage.map(delete, map(key_of, sorted(doomed))))
     freed = sum(dead) + sum(sizes[digest] for digest in doomed) + _drop_suspects(catalog, needed, dry_run)
-    if not dry_run and extents != witnessed:
-        with suppress(IngestError):  # the disk may still be full
-            journal.replace(storage, entries, extents)
+    if not dry_run:
+        journal.tidy(storage, entries, witnessed, extents)
     return Collection(dry_run, len(doomed), len(dead), freed)
 
 

@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import NamedTuple
 
+import msgspec
+
 from ingest.errors import Code, IngestError
 from ingest.registry import journal
 from ingest.registry.documents import sealed
@@ -126,10 +128,14 @@ class History:
 
     def relabel(self, change: Callable[[Labels], None]) -> Labels:
         """`change` is called again whenever another writer came first."""
-        pause = 0.005
+        pause, tried = 0.005, list[msgspec.Raw]()
         while True:
             text, tag = self.storage.get_tagged(self.labels_key) or (None, None)
-            change(labels := self.decode_labels(text))
+            known = len((labels := self.decode_labels(text)).history)
+            if tried and tried[-1] in labels.history:  # its answer was lost, and others have written since
+                return labels
+            change(labels)
+            tried = labels.history[known:]
             if sealed(labels) == text or self.replace_labels(labels, tag):
                 return labels
             time.sleep(random.uniform(0, pause := min(2 * pause, 0.5)))

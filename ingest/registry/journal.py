@@ -42,7 +42,7 @@ def note(storage: Storage, models: Mapping[str, Extent]) -> None:
         if len(entries := list(storage.walk(JOURNAL))) > _MOST_ENTRIES:
             small = [entry.key for entry in entries if entry.size < _SMALL_BYTES]
             if len(small) > _MOST_ENTRIES and (known := _read(storage, small)) is not None:
-                replace(storage, small, known)
+                _replace(storage, small, known)
 
 
 def read(storage: Storage) -> tuple[list[str], dict[str, Extent]]:
@@ -53,7 +53,16 @@ def read(storage: Storage) -> tuple[list[str], dict[str, Extent]]:
             return keys, known
 
 
-def replace(storage: Storage, keys: Iterable[str], models: Mapping[str, Extent]) -> None:
+def tidy(storage: Storage, keys: list[str], known: Mapping[str, Extent], found: Mapping[str, Extent]) -> None:
+    """Note what the entries with these keys lack, and fold them if they are many."""
+    with suppress(IngestError):
+        if len(keys) > _MOST_ENTRIES // 2:
+            _replace(storage, keys, {**known, **found})
+        elif unnoted := {name: extent for name, extent in found.items() if known.get(name) != extent}:
+            _write(storage, unnoted, durable=False)
+
+
+def _replace(storage: Storage, keys: Iterable[str], models: Mapping[str, Extent]) -> None:
     """Put one entry in the place of these. `models` must tell no less than they do."""
     _write(storage, models, durable=True)
     list(storage.map(storage.delete, keys))

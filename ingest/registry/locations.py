@@ -43,7 +43,9 @@ def _remote_storage(scheme: str, url: str, scratch: Path, token: str | None) -> 
         from ingest.storage.service import Service
 
         return Service(url, scratch, token)
-    raise IngestError(Code.INVALID_URL, f"the registry must be a local path, not a URL ({scheme}://…)")
+    from ingest.storage.bucket import Bucket
+
+    return Bucket(url, scratch)
 
 
 def _cache_folder(given: str | os.PathLike[str] | None) -> Path:

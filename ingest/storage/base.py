@@ -13,6 +13,9 @@ from ingest.storage.leases import Leases
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 
+Chunks = Callable[[], Iterable[bytes | memoryview]]
+"""Gives some bytes from their start, each time that it is called."""
+
 
 class Entry(NamedTuple):
     key: str
@@ -61,9 +64,9 @@ class Storage(ABC):
     def put(self, key: str, content: bytes, *, durable: bool = True) -> None:
         """What is not `durable` may be lost or emptied if the power fails."""
 
-    def put_stream(self, key: str, chunks: Iterable[bytes | memoryview], size: int) -> None:
+    def put_stream(self, key: str, chunks: Chunks, size: int) -> None:
         """Put an object of `size` bytes. If `chunks` raises, nothing is put."""
-        self.put(key, b"".join(chunks))
+        self.put(key, b"".join(chunks()))
 
     @abstractmethod
     def put_if_unchanged(self, key: str, content: bytes, tag: object) -> bool:

@@ -14,9 +14,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ingest.errors import Code, IngestError
-from ingest.storage import leases
 from ingest.storage.files import NO_ROOM, Owner, entries, read_file, size_of, unique_name, writing
-from ingest.storage.leases import CLAIMS, COLLECTOR, CONDEMNED, LEASE, STAGING, Leases, Staging
+from ingest.storage.leases import CLAIMS, COLLECTOR, CONDEMNED, LEASE, STAGING, Leases, Staging, lease_seconds
 
 _POLL_SECONDS = 0.02
 
@@ -131,7 +130,7 @@ class FolderLeases(Leases):
             with suppress(FileNotFoundError):
                 if (now := os.stat(lease).st_mtime_ns) != renewed:
                     renewed, since = now, time.monotonic()
-                elif time.monotonic() - since > leases.LEASE_SECONDS:
+                elif time.monotonic() - since > lease_seconds():
                     _moved_away(lease.parent)
 
     def _delete(self, job: str, folder: str) -> None:

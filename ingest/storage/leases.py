@@ -4,9 +4,10 @@ A writer posts its claims, and then reads what collectors have condemned. A coll
 and then reads the claims. So of two that want one array, at least one sees the other.
 """
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,8 +15,15 @@ from ingest.errors import Code, IngestError
 
 STAGING, LEASE, COLLECTOR = "staging", "lease", "gc-"
 CLAIMS, CONDEMNED = "claims.", "condemned."
-LEASE_SECONDS = 60.0
-"""A lease that is not renewed for this long may be revoked."""
+_SECONDS_VARIABLE = "ONNX_INGEST_LEASE_SECONDS"
+
+
+def lease_seconds() -> float:
+    """A lease that is not renewed for this long may be revoked."""
+    with suppress(ValueError):
+        if 0 < (seconds := float(os.environ.get(_SECONDS_VARIABLE) or 60)) <= 86400:
+            return seconds
+    raise IngestError(Code.INVALID_OPTION, f"{_SECONDS_VARIABLE} must be a number of seconds, up to a day's")
 
 
 class Staging(NamedTuple):

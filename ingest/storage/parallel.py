@@ -22,4 +22,4 @@ def in_parallel(function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_
         while started:
             yield started.popleft().result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        pool.shutdown(cancel_futures=True)  # a collector's deletes must not outlast its lease

@@ -5,21 +5,19 @@ import re
 import shutil
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ingest.errors import Code, IngestError, unreadable
-from ingest.storage.base import Storage
+from ingest.storage.base import Chunks, Storage
 from ingest.storage.files import read_file, rename_if_absent, sync, unique_name, writing
 from ingest.storage.folder import Folder
 from ingest.store.layout import METADATA, Layout
 
 VALUES, DAMAGED = "values", "damaged"
 _DIGEST = re.compile("[0-9a-f]{64}")
-
-Chunks = Callable[[], Iterable[bytes | memoryview]]
 
 
 def damaged(digest: str, problem: str) -> IngestError:

@@ -4,7 +4,7 @@ import shutil
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, takewhile
 from pathlib import Path
@@ -12,15 +12,15 @@ from pathlib import Path
 import msgspec
 
 from ingest.errors import Code, IngestError
-from ingest.storage.base import Storage
+from ingest.storage.base import Chunks, Storage
 from ingest.storage.files import unique_name, writing
+from ingest.storage.folder import Folder
 from ingest.storage.leases import COLLECTOR, STAGING
-from ingest.store.arrays import Chunks, Store, Written, damaged, key_of, parse_layout
+from ingest.store.arrays import Store, Written, damaged, key_of, parse_layout
 from ingest.store.cache import Cache, Download
 from ingest.store.layout import METADATA, Layout
 
 _EPOCH = "collected"
-_FILE_CHUNK_BYTES = 4 << 20
 
 
 class _NoRoom(Exception):
@@ -124,16 +124,19 @@ class CachedStore(Store):
         """The metadata goes last. Whichever racing writer's stays, the chunk file that it names is there."""
         from ingest.store.writing import write_array
 
-        with ExitStack() as stack:
+        def content() -> Iterable[bytes | memoryview]:
+            if compress:
+                return Folder(folder).stream(layout.chunk_name) or ()
+            return chain(chunks(), [layout.ending()])
+
+        folder = scratch / unique_name()
+        try:
             if compress:  # only a trial tells how it will be encoded
-                stack.callback(shutil.rmtree, folder := scratch / unique_name(), ignore_errors=True)
                 with writing(scratch):
                     layout = write_array(folder, layout, chunks, compress=True)
-                file = stack.enter_context(open(folder / layout.chunk_name, "rb"))
-                content: Iterable[bytes | memoryview] = iter(partial(file.read, _FILE_CHUNK_BYTES), b"")
-            else:
-                content = chain(chunks(), [layout.ending()])
             self.storage.put_stream(f"{key_of(digest)}/{layout.chunk_name}", content, layout.file_bytes)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
         self.storage.put(f"{key_of(digest)}/{METADATA}", msgspec.json.encode(layout.metadata()))
         return Written(layout)
 

@@ -1,5 +1,6 @@
 """Whatever befalls a process, a version is whole or absent, and the next run goes through."""
 
+import errno
 import itertools
 import os
 import random
@@ -11,13 +12,14 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from onnx.helper import make_node
 
 import ingest
 from tests.support import faults
-from tests.support.registries import add, layers, original, refused, save, square, tree
+from tests.support.registries import add, layers, refused, save, sources, square, tree
 from tests.support.running import (
     CLI,
     PATIENCE,
@@ -31,10 +33,6 @@ from tests.support.running import (
     wait_until,
     workers_of,
 )
-
-
-def sources(registry):
-    return {manifest.ref: original(registry, manifest.ref) for manifest in registry.list(all_versions=True)}
 
 
 @pytest.mark.parametrize(
@@ -170,6 +168,67 @@ def test_a_really_full_disk(tmp_path):
     assert debris(registry.path) == []
 
 
+@pytest.mark.parametrize("start", ["cli add kept.onnx first.onnx", "cp -r old/. registry"])
+def test_removing_and_collecting_need_neither_blocks_nor_inodes(tmp_path, start):
+    for seed, name in enumerate(["kept", "first"]):
+        save(layers(seed, side=300), tmp_path / f"{name}.onnx")
+    shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "old")
+    (tmp_path / "registry").mkdir()
+    doomed = "first" if "add" in start else "Org/net --all-versions"
+    script = f"""
+        mount -t tmpfs -o size=4m,nr_inodes=100 tmpfs registry || exit 99
+        cli() {{ {shlex.join(CLI)} "$@"; }}
+        fill() {{
+            cat /dev/zero >> registry/.filler
+            while n=$((n + 1)); touch registry/.$n; do :; done
+        }}
+        {start} >&2 && cli alias {doomed.split()[0]} prod >&2
+        fill; cli rm --force {doomed} >&2 || exit 1
+        fill; cli gc --json && cli verify
+    """
+    done = run_program([*unshared("--map-root-user", "--mount"), "sh", "-c", script], tmp_path)
+    if done.returncode == 99:
+        pytest.skip("cannot mount a small file system")
+    assert done.returncode == 0, done.stderr
+    assert rows_of(done.stdout)[0]["arrays"] > 0
+
+
+@pytest.mark.parametrize(
+    ("call", "number", "applies"),
+    [
+        ("fsync", errno.EINVAL, os.path.isdir),
+        ("rename", errno.EXDEV, lambda path: "values" in str(path)),
+        ("link", errno.EPERM, lambda path: True),
+    ],
+    ids=["no sync of folders", "overlayfs", "no hard links"],
+)
+def test_lesser_file_systems(registry, monkeypatch, call, number, applies):
+    real = getattr(os, call)
+
+    def refusing(first, *others, **more):
+        if applies(first):
+            raise OSError(number, os.strerror(number))
+        return real(first, *others, **more)
+
+    monkeypatch.setattr(os, call, refusing)
+    for seed in (1, 2):
+        add(registry, layers(seed))
+    registry.remove("m@1")
+    assert (registry.gc().arrays, len(registry.catalog.store.sizes()), registry.verify().ok) == (1, 1, True)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_what_root_writes_belongs_to_the_registrys_owner(registry, tmp_path):
+    registry.path.mkdir()
+    os.chown(registry.path, 1234, 1234)
+    assert run_cli(tmp_path, "add", save(layers(*range(20)), tmp_path / "m.onnx")).returncode == 0
+    add(registry, layers(50))
+    registry.tag("m", {"by": "root"})
+    registry.remove("m@1")
+    with registry.catalog.storage.leases.condemning(["a"]):
+        assert {path.lstat().st_uid for path in registry.path.rglob("*")} == {1234}
+
+
 def test_a_read_only_registry(registry, tmp_path):
     add(registry, layers(1))
     save(layers(2), tmp_path / "new.onnx")
@@ -188,15 +247,18 @@ def test_a_read_only_registry(registry, tmp_path):
     assert tree(registry.path) == before
 
 
-def test_eight_publishers_beside_gc_and_readers(registry, tmp_path):
-    workers, rounds, stop = 8, 6, tmp_path / "stop"
+@pytest.mark.parametrize("kind", ["folder", "bucket", "unreliable bucket"])
+def test_publishers_beside_gc_and_readers(request, registry, tmp_path, kind):
+    (workers, rounds), stop = (8, 6) if kind == "folder" else (3, 2), tmp_path / "stop"
+    if kind != "folder":
+        registry = request.getfixturevalue("in_bucket")
+        request.getfixturevalue("proxy").be_unreliable(0.03 * (kind != "bucket"))
     actions = [faults.collect, faults.collect, faults.read]
-    with ProcessPoolExecutor(workers + len(actions), faults.processes) as pool:
-        others = [pool.submit(faults.repeat, action, registry.path, stop) for action in actions]
+    setup = faults.processes, faults.in_environment, (dict(os.environ),)
+    with ProcessPoolExecutor(workers + len(actions), *setup) as pool:
+        others = [pool.submit(faults.repeat, action, registry.url, stop) for action in actions]
         try:
-            running = [
-                pool.submit(faults.publish, registry.path, worker, rounds) for worker in range(workers)
-            ]
+            running = [pool.submit(faults.publish, registry.url, worker, rounds) for worker in range(workers)]
             outcomes = [outcome for future in running for outcome in future.result(PATIENCE)]
         finally:
             stop.touch()
@@ -208,4 +270,4 @@ def test_eight_publishers_beside_gc_and_readers(registry, tmp_path):
     assert Counter(ref for ref, status, _ in outcomes if status == "published") == Counter(refs)
     assert sources(registry) == {ref: layers(*seeds).SerializeToString() for ref, _, seeds in outcomes}
     assert len(registry.aliases("different")) == workers
-    assert (registry.verify().problems, debris(registry.path)) == ([], [])
+    assert (registry.verify().problems, registry.catalog.storage.names("staging")) == ([], [])

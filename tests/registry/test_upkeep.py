@@ -8,7 +8,6 @@ import pytest
 
 import ingest
 from ingest.ingestion import job as ingestion
-from ingest.storage import leases
 from ingest.storage.folder_leases import FolderLeases
 from tests.support.models import model
 from tests.support.registries import add, chunk_file, flip, layers, original, refused, square, tree
@@ -157,7 +156,7 @@ def test_an_ingestion_waits_for_a_collector_that_has_condemned_its_tensor(filled
 
 def test_a_collector_that_is_stuck_loses_its_lease_and_deletes_nothing(filled, monkeypatch):
     filled.remove("m@1")
-    monkeypatch.setattr(leases, "LEASE_SECONDS", 0.1)
+    monkeypatch.setenv("ONNX_INGEST_LEASE_SECONDS", "0.1")
     before_each_call(monkeypatch, FolderLeases, "_delete", lambda: add(filled, layers(2), "again"))
     with refused("unwritable"):
         filled.gc()

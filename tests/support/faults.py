@@ -9,6 +9,8 @@ import signal
 import sys
 
 import ingest
+import ingest.storage.bucket
+from ingest.storage import faults
 from tests.support.registries import add, layers, original
 
 # Forks of a process that has the imports done start in milliseconds.
@@ -52,6 +54,14 @@ def fail_at(step, fault, path):
     except ingest.IngestError as error:
         os._exit(REFUSED if error.code == "disk-full" else 1)
     os._exit(FINISHED if next(steps) <= step else 0)
+
+
+def in_environment(variables, function=None, *arguments):
+    """A fork of the fork server has the server's variables, not the test's."""
+    os.environ.clear()
+    os.environ.update(variables)
+    faults._FIRST_PAUSE = 0.001
+    return function and function(*arguments)
 
 
 def publish(path, worker, rounds):

@@ -61,6 +61,10 @@ def original(registry, ref):
     return b"".join(map(bytes, registry.open(ref).original_files()[0].chunks()))
 
 
+def sources(registry):
+    return {manifest.ref: original(registry, manifest.ref) for manifest in registry.list(all_versions=True)}
+
+
 def chunk_file(registry, ref, weight=0):
     return registry.open(ref).tensors[registry.open(ref).manifest.weights[weight].name].path
 

@@ -49,7 +49,11 @@ def _flags(*options: Any) -> Callable[[_Function], _Function]:
 
 
 _SHARED_FLAGS = (
-    click.option("--registry", metavar="DIR", help="The registry.  [default: ./registry]"),
+    click.option(
+        "--registry",
+        metavar="DIR|URL",
+        help="A folder, bucket or service.  [default: ./registry]",
+    ),
     click.option(
         "--config", type=click.Path(path_type=Path), metavar="FILE", help="A TOML file of settings."
     ),

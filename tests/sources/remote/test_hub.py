@@ -77,8 +77,7 @@ async def test_one_commit_serves_a_model_and_is_not_downloaded_twice(pipeline, h
     hub.script["/api/models/org/repo/revision/main"] = [status(502), cut(10)]
     first, second = [await pipeline.add("hf://org/repo/m.onnx", "pinned") for _ in range(2)]
     assert [first.digest, second.digest] == [await digest_of(old), await digest_of(new)]
-    manifest = pipeline.registry.path / "models/pinned/1/manifest.json"
-    assert f"hf://org/repo@{FIRST}/m.onnx" in manifest.read_text()
+    assert pipeline.registry.open("pinned@1").manifest.provenance.source == f"hf://org/repo@{FIRST}/m.onnx"
     hub.requests.clear()
     assert (await pipeline.add("hf://org/repo/m.onnx", "pinned")).skipped
     assert len(hub.requests) == 1

@@ -174,7 +174,8 @@ async def test_credentials_stay_with_their_server(pipeline, site, other_site, tm
     assert query == "own=SECRET"
     assert not {"authorization", "cookie", "referer"} & headers.keys()
     assert result.source == f"{site.url}/m.onnx"
-    stored = b"".join(path.read_bytes() for path in pipeline.registry.path.glob(f"models/{name}/**/*.json"))
+    stored = gzip.decompress((pipeline.registry.path / "models" / name / "1").read_bytes())
+    stored += b"".join(path.read_bytes() for path in pipeline.registry.path.glob("receipts/*"))
     assert result.source.encode() in stored
     assert "SECRET" not in repr([stored, result, [*map(vars, caplog.records)]])
 

@@ -67,8 +67,10 @@ def test_rebuild_keeps_the_options_that_it_is_not_given(run, registry):
 def test_rebuild_overrides_passes_and_dims_one_by_one(run, registry):
     run("rebuild m --enable fold-into-conv --enable freeze-inputs --disable chains --dim N=4")
     assert "[unused-dim]" in run("rebuild m --disable fold-into-conv --dim other=1")
+    assert registry.open("m").version == 3  # the graph is the same
+    run("rebuild m --disable fold-into-conv --dim other=1 --dim N=5")
     assert registry.open("m").options == ingest.Options(
-        enable=("freeze-inputs",), disable=("chains", "fold-into-conv"), dims={"N": 4, "other": 1}
+        enable=("freeze-inputs",), disable=("chains", "fold-into-conv"), dims={"N": 5, "other": 1}
     )
 
 
