@@ -66,7 +66,10 @@ class ShapeLog:
 
     def _if(self, graph, node, attributes):
         for branch in (attribute.g for attribute in attributes.values()):
-            branch.output.append(_vector(self._log(branch)))
+            log = self._log(branch)
+            if 8 < self._opset < 11:  # the branches' lengths must not be seen to differ
+                log = self._unpadded(branch, log)
+            branch.output.append(_vector(log))
         return self._new_output(node, len(branch.output) - 1)
 
     def _loop(self, graph, node, attributes):
@@ -89,9 +92,11 @@ class ShapeLog:
         for name in attributes.keys() & {"scan_output_axes", "scan_output_directions"}:
             attributes[name].ints.append(0)
         steps = self._new_output(node, len(body.output) - 1)
-        flat = self._add(graph, "Reshape", steps, self._constant(graph, [-1]))
-        used = self._add(graph, "Greater", flat, self._constant(graph, PADDING))
-        return self._add(graph, "Compress", flat, used)
+        return self._unpadded(graph, self._add(graph, "Reshape", steps, self._constant(graph, [-1])))
+
+    def _unpadded(self, graph, log):
+        used = self._add(graph, "Greater", log, self._constant(graph, PADDING))
+        return self._add(graph, "Compress", log, used)
 
     def _sequence_map(self, graph, node, attributes):
         body = attributes["body"].g
