@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import fields
 
 from ingest.errors import Code, IngestError
-from ingest.options import Options, Positive
+from ingest.options import Options, Positive, checked_opset
 from ingest.registry.names import check_name
 from ingest.storage.places import check_local, registry_scheme
 
@@ -70,6 +70,7 @@ class Settings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     scheduler: str | None = None
+    export_opset: int | str | None = None
     watch: WatchSettings = WatchSettings()
     token: Annotated[str, msgspec.Meta(pattern=r"\A[!-~]+\Z")] | None = None
     service: ServiceSettings = ServiceSettings()
@@ -84,6 +85,12 @@ class Settings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
             cache_bytes=self.cache_bytes,
             token=token or self.token,
         )
+
+    def __post_init__(self) -> None:
+        try:
+            checked_opset(self.export_opset)
+        except IngestError as error:
+            raise ValueError(f"bad value for `export_opset`: {error.message}") from None
 
     def options(self) -> Options:
         return Options(**{name: getattr(self, name) for name in Options.__struct_fields__})

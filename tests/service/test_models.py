@@ -66,6 +66,16 @@ def test_the_export_runs(served, tmp_path, form):
     np.testing.assert_allclose(y, x @ square(1, SIDE) @ square(2, SIDE), rtol=1e-4, atol=1e-4)
 
 
+def test_an_export_has_the_opset_that_is_asked_for(served):
+    def get(**asked):
+        return served.get(model_url("zoo/Big", "onnx"), params={"form": "graph", **asked})
+
+    old, usual = get(opset=13), get()
+    assert [onnx.load_from_string(one.content).opset_import[0].version for one in (old, usual)] == [13, 21]
+    assert old.headers["etag"] != usual.headers["etag"]
+    assert [get(opset=opset).status_code for opset in ("source", 10, 99, "x")] == [200, 400, 400, 400]
+
+
 def test_the_graph_comes_without_weights(served):
     content = served.get(model_url("zoo/Big", "onnx"), params={"form": "graph"}).content
     assert len(content) < 2000

@@ -2,6 +2,7 @@
 
 import click
 
+from ingest.options import checked_opset
 from workers.cli.common import command, part_flag
 from workers.cli.output import say, say_json
 from workers.config import Settings
@@ -12,15 +13,28 @@ from workers.config import Settings
 @click.argument("out", metavar="OUT")
 @part_flag
 @click.option("--original", is_flag=True, help="The source's files, byte for byte.")
+@click.option(
+    "--opset", metavar="N|source", help="The opset: from 11 up, or the source's, as is best for deployment."
+)
 @click.option("--single-file", is_flag=True, help="Keep large weights in the ONNX file too.")
 def export(
-    settings: Settings, as_json: bool, ref: str, out: str, part: str | None, original: bool, single_file: bool
+    settings: Settings,
+    as_json: bool,
+    ref: str,
+    out: str,
+    part: str | None,
+    original: bool,
+    single_file: bool,
+    opset: str | None,
 ) -> None:
     """Write a version's IR as ONNX, or its source files. For a bundle, OUT is a new folder."""
     if out == "-":
         raise click.UsageError("an export may be several files, so it cannot go to standard output")
+    chosen = checked_opset(settings.export_opset if opset is None and not original else opset)
     model = settings.open_registry().open(ref)
-    (model if part is None else model.part(part)).export(out, original=original, single_file=single_file)
+    (model if part is None else model.part(part)).export(
+        out, original=original, single_file=single_file, opset=chosen
+    )
     if as_json:
         say_json({"name": model.name, "version": model.version, "path": out})
     else:

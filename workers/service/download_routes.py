@@ -8,12 +8,13 @@ from typing import Annotated, Literal
 from urllib.parse import quote
 
 from anyio import fail_after, to_thread
-from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.concurrency import iterate_in_threadpool
 from starlette.types import Message, Send
 
 from ingest.errors import IngestError
+from ingest.options import checked_opset
 from ingest.store.reading import StoredData
 from ingest.version import VERSION as RELEASE
 from workers.service import downloads, reading
@@ -34,6 +35,7 @@ async def _stack() -> AsyncIterator[AsyncExitStack]:
         yield stack
 
 
+_Opset = Annotated[str | None, Query(description="A number from 11 up, or `source`.")]
 _UntilSent = Annotated[AsyncExitStack, Depends(_stack)]
 
 
@@ -139,11 +141,19 @@ async def get_ir(version: Pinned, request: Request, parts: Running, stack: _Unti
 
 @router.get(f"{VERSION}/-/onnx", **streams(BYTES, TAR))
 async def get_export(
-    version: Pinned, request: Request, parts: Running, stack: _UntilSent, form: Form = "auto"
+    version: Pinned,
+    request: Request,
+    parts: Running,
+    stack: _UntilSent,
+    form: Form = "auto",
+    opset: _Opset = None,
 ) -> Response:
     """The IR as ONNX: one file if it fits, or else a tar. `graph` leaves the weights out."""
-    asked = _conditions(request, version.digest, "onnx", RELEASE)
-    return await _from_reader(version.ref, partial(reading.export, version, form), asked, parts, stack)
+    chosen = checked_opset(opset or parts.settings.export_opset)
+    asked = _conditions(request, version.digest, "onnx", RELEASE, str(chosen))
+    return await _from_reader(
+        version.ref, partial(reading.export, version, form, chosen), asked, parts, stack
+    )
 
 
 @router.get(f"{VERSION}/-/original", **streams(BYTES, TAR))

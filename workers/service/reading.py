@@ -10,6 +10,7 @@ import msgspec
 
 from ingest.errors import Code, IngestError
 from ingest.ir import TensorData
+from ingest.options import Opset
 from ingest.registry import Model, Registry
 from ingest.registry.part import Part
 from ingest.store.reading import StoredData
@@ -55,17 +56,17 @@ def ir(version: Pinned) -> Download:
     return Download(Label(len(text), ".json", "application/json"), [text])
 
 
-def export(version: Pinned, form: Form) -> Download:
+def export(version: Pinned, form: Form, opset: Opset) -> Download:
     from ingest.export import linked_onnx, stream_onnx  # the server loads this module, and needs no onnx
     from ingest.registry.exports import exported_files
 
     if form in ("auto", "tar") and version.part is None and (model := _open(version)).manifest.is_bundle:
-        made = exported_files(model.parts, model.files)
+        made = exported_files(model.parts, model.files, opset=opset)
         return as_tar({path: Download(Label(size), chunks) for path, (size, chunks) in made.items()})
     graph = _part(version).graph
     if form in ("auto", "file"):
         try:
-            size, chunks = stream_onnx(graph)
+            size, chunks = stream_onnx(graph, opset=opset)
             return Download(Label(size), chunks)
         except IngestError as error:
             if form == "file" or error.code is not Code.LIMIT_EXCEEDED:
@@ -76,7 +77,7 @@ def export(version: Pinned, form: Form) -> Download:
         weights[location := f"weights/{data.base.key}"] = data
         return location, 0
 
-    content = linked_onnx(graph, locate)
+    content = linked_onnx(graph, locate, opset=opset)
     if form == "graph":
         return of_bytes(content)
     files = {location: Download(Label(data.nbytes), data.chunks()) for location, data in weights.items()}

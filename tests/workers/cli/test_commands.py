@@ -175,6 +175,20 @@ def test_export(invoke, folder, tmp_path):
         assert (tmp_path / name).read_bytes() == (folder / "zoo/a" / name).read_bytes()
 
 
+def test_the_opset_of_an_export_is_a_flag_and_a_setting(invoke, tmp_path, monkeypatch):
+    def opset_after(*flags):
+        assert invoke("export", "a/b", tmp_path / "out.onnx", *flags).exit_code == 0
+        return onnx.load(tmp_path / "out.onnx").opset_import[0].version
+
+    monkeypatch.setenv("ONNX_INGEST_EXPORT_OPSET", "13")
+    flags = [(), ("--opset", "11"), ("--opset", "source"), ("--original",)]
+    assert [opset_after(*given) for given in flags] == [13, 11, 21, 21]
+    for wrong in (("--opset", "10"), ("--opset", "13", "--original")):
+        assert invoke("export", "a/b", tmp_path / "out.onnx", *wrong).exit_code == 2
+    monkeypatch.setenv("ONNX_INGEST_EXPORT_OPSET", "newest")
+    assert "ONNX_INGEST_EXPORT_OPSET: bad value for `export_opset`" in invoke("list").stderr
+
+
 @pytest.mark.parametrize("arguments", ["--help", "show a/b", "list"])
 def test_reading_loads_nothing_heavy(folder, arguments):
     ran = run_program([sys.executable, "-X", "importtime", *CLI[1:], *arguments.split()], folder)
