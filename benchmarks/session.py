@@ -25,21 +25,29 @@ def seconds(run) -> float:
     return time.thread_time() - start
 
 
-def measure(name: str, enable: tuple[str, ...]) -> tuple[float, float]:
-    """The original's seconds for a run, and our share of them."""
-    runtime = import_onnxruntime()
-    options = runtime.SessionOptions()
+def one_thread():
+    options = import_onnxruntime().SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, FATAL_ONLY
-    with tempfile.TemporaryDirectory() as folder:
-        add(registry := ingest.Registry(folder), zoo.path(name), options=ingest.Options(enable=enable))
-        sessions = runtime.InferenceSession(zoo.path(name), options), registry.open("m").session(options)
-        runs = [partial(session.run, None, zoo.feeds(name)[-1]) for session in sessions]
-        rounds, end = [], time.monotonic() + SECONDS
-        while len(rounds) <= FEWEST_ROUNDS or time.monotonic() < end:
-            step = -1 if len(rounds) % 2 else 1
-            rounds.append([*map(seconds, runs[::step])][::step])
+    return options
+
+
+def taking_turns(runs) -> tuple[float, float]:
+    """The seconds for the first of two runs, and the second's share of them."""
+    rounds, end = [], time.monotonic() + SECONDS
+    while len(rounds) <= FEWEST_ROUNDS or time.monotonic() < end:
+        step = -1 if len(rounds) % 2 else 1
+        rounds.append([*map(seconds, runs[::step])][::step])
     del rounds[0]  # the first run allocates
     return statistics.median(old for old, _ in rounds), statistics.median(new / old for old, new in rounds)
+
+
+def measure(name: str, enable: tuple[str, ...]) -> tuple[float, float]:
+    """The original's seconds for a run, and our share of them."""
+    with tempfile.TemporaryDirectory() as folder:
+        add(registry := ingest.Registry(folder), zoo.path(name), options=ingest.Options(enable=enable))
+        original = import_onnxruntime().InferenceSession(zoo.path(name), one_thread())
+        sessions = original, registry.open("m").session(one_thread())
+        return taking_turns([partial(session.run, None, zoo.feeds(name)[-1]) for session in sessions])
 
 
 def main() -> None:

@@ -10,15 +10,27 @@ from ingest.ops.attention import Attention
 from ingest.ops.base import Draft, Emitter
 from ingest.ops.casting import Cast
 from ingest.ops.elementwise import IsNaN, Not
+from ingest.ops.indexing import Gather
 from ingest.ops.linalg import MatMul
-from ingest.ops.logic import Where
+from ingest.ops.logic import Equal, Where
 from ingest.ops.normalization import Softmax
-from ingest.ops.reshaping import Expand, Squeeze, Transpose, Unsqueeze
+from ingest.ops.reshaping import Expand, Shape, Squeeze, Transpose, Unsqueeze
+from ingest.ops.slicing import Concat
 
 __all__ = ["CoalescedAttention"]
 
 Scaling: TypeAlias = Literal["q*", "q/", "k*", "k/", "s*", "s/"]
 """A multiplication or a division of Q, of K or of the scores."""
+
+LOWEST = {
+    DType.FLOAT16: -65504.0,
+    DType.BFLOAT16: -(2 - 2**-7) * 2.0**127,
+    DType.FLOAT32: -(2 - 2**-23) * 2.0**127,
+}
+"""The finite numbers that models mask with."""
+
+_ALMOST = 1 - 2**-8
+_FIRST_STANDARD = 23
 
 
 def chained(first: tuple[int, ...] | None, second: tuple[int, ...] | None) -> tuple[int, ...]:
@@ -42,12 +54,24 @@ class CoalescedAttention(Attention):
     """With `scalings`, the steps that make up `scale`. Their order decides rounding and overflow."""
     zeroes_nan: bool = False
     """Whether a row that is masked with -inf throughout gives zeros, as in Attention, and not NaN."""
+    as_standard: bool = False
+    """Whether an export writes the standard operator where the opset has it, and not the steps."""
 
     def lower(self, node: Draft) -> Sequence[Value]:
-        return self.write_out(node)
+        if not self.as_standard or node.opset < _FIRST_STANDARD:
+            return self.write_out(node)
+        q, k, v, *masks = node.inputs
+        standard = Attention(
+            scale=self.scale,
+            q_num_heads=self.q_num_heads,
+            kv_num_heads=self.kv_num_heads,
+            softmax_precision=self.softmax_precision,
+        )
+        return [node.emit.add(standard, q, k, v, *(_for_onnxruntime(node.emit, mask, q) for mask in masks))]
 
     def write_out(self, node: Draft) -> Sequence[Value]:
         emit, (q, k, v, *mask) = node.emit, node.inputs
+        k, v = _for_each_head(emit, k, q), _for_each_head(emit, v, q)
         product = emit.add(MatMul(), self._scaled(emit, q, "q"), self._scaled(emit, _turned(emit, k), "k"))
         logits = self._scaled(emit, product, "s")
         if mask:
@@ -66,6 +90,26 @@ class CoalescedAttention(Attention):
             if how[0] == which:
                 value = emit.add(Mul() if how[1] == "*" else Div(), value, emit.constant(factor, value.dtype))
         return value
+
+
+def _for_onnxruntime(emit: Emitter, mask: Value, q: Value) -> Value:
+    """onnxruntime takes the lowest float for -inf, and wants a row of the mask for each query."""
+    if (lowest := LOWEST.get(mask.dtype)) is not None:
+        is_lowest = emit.add(Equal(), mask, emit.constant(lowest, mask.dtype))
+        mask = emit.add(Where(), is_lowest, emit.constant(lowest * _ALMOST, mask.dtype), mask)
+    if (mask.shape or ())[-2:-1] == (q.shape or ())[-2:-1]:
+        return mask
+    rows = emit.add(Concat(axis=0), emit.add(Shape(start=-2, end=-1), q), emit.constant([1], DType.INT64))
+    return emit.add(Expand(), mask, rows)
+
+
+def _for_each_head(emit: Emitter, shared: Value, q: Value) -> Value:
+    """K or V with a head for each of Q's, unless a product broadcasts it so."""
+    own, heads = (value.shape[1] if value.shape and value.rank == 4 else 1 for value in (shared, q))
+    if own in (1, heads):
+        return shared
+    indices = [head * own // heads for head in range(heads)]
+    return emit.add(Gather(axis=1), shared, emit.constant(indices, DType.INT64))
 
 
 def _turned(emit: Emitter, k: Value) -> Value:

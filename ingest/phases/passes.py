@@ -34,6 +34,7 @@ PASSES = {
     "common-nodes": Pass(),
     "equal-constants": Pass(),
     "unused-outputs": Pass(),
+    "fuse": Pass(default=False),
     "fold-into-conv": Pass(default=False),
     "freeze-inputs": Pass(default=False),
 }

@@ -17,7 +17,7 @@ from ingest.phases.simplify.rule import Instead, Outcome, Rule, Stage
 _MOST_SCALINGS = 4  # in a row
 
 
-class _Match(msgspec.Struct):
+class Match(msgspec.Struct):
     """What has been passed on the way back from the last product."""
 
     nodes: list[Node] = []
@@ -48,7 +48,7 @@ class _Match(msgspec.Struct):
         return value
 
 
-def _before_nan_guard(weights: Value, match: _Match) -> Value:
+def before_nan_guard(weights: Value, match: Match) -> Value:
     """p, of Where(IsNaN(p), 0, p)."""
     guard = made_by(weights, ops.Where)
     if guard is None or scalar(guard.inputs[1]) != 0 or not keeps_shape(guard, guard.inputs[2]):
@@ -74,7 +74,7 @@ def _maskings(logits: Value) -> Iterator[tuple[Value, Value, bool]]:
         yield logits, OMITTED, False
 
 
-def _aligned(mask: Value, scores: Shape, v: Value, editor: Editor) -> Value | None:
+def aligned(mask: Value, scores: Shape, v: Value, editor: Editor) -> Value | None:
     """`mask` as Attention reads it, which pads a short last dim and puts the heads after the batch."""
     builder, keys = editor.builder, scores[-1:]
     if (mask.shape or ())[-1:] != keys:
@@ -94,7 +94,7 @@ def _fits_heads(q: Shape | None, turned_k: Shape | None, v: Shape | None) -> boo
     return len(q) in (3, 4) and turned_k[:-2] == v[:-2] and v[:-2] in (q[:-2], (q[0], 1))
 
 
-def _key(turned: Value, match: _Match, editor: Editor) -> Value | None:
+def _key(turned: Value, match: Match, editor: Editor) -> Value | None:
     """K, of its transpose. None where an export would need one more node to transpose it back."""
     swap = last_two_swapped(turned.rank or 0)
     turn = turned.producer
@@ -106,10 +106,17 @@ def _key(turned: Value, match: _Match, editor: Editor) -> Value | None:
     return source if perm == tuple(sorted(perm)) else editor.builder.add(ops.Transpose(perm=perm), source)
 
 
+def operands(product: Node, v: Value, match: Match, editor: Editor) -> tuple[Value, Value] | None:
+    """Q and K, of the first product."""
+    turned, q = match.unscaled(product.inputs[1], "k*", "k/"), match.unscaled(product.inputs[0], "q*", "q/")
+    k = _key(turned, match, editor) if _fits_heads(q.shape, turned.shape, v.shape) else None
+    return None if k is None else (q, k)
+
+
 def attention(op: ops.MatMul, node: Node, editor: Editor) -> Outcome:
     """The pattern, with constant scales on Q, K and the scores, in ranks 3 and 4."""
-    (weights, v), outer = node.inputs, _Match()
-    probabilities = _before_nan_guard(weights, outer)
+    (weights, v), outer = node.inputs, Match()
+    probabilities = before_nan_guard(weights, outer)
     narrowing = outer.through(probabilities, ops.Cast)
     softmax = outer.through(narrowing.inputs[0] if narrowing else probabilities, ops.Softmax)
     if softmax is None or not isinstance(softmax.op, ops.Softmax) or not v.dtype.is_float:
@@ -122,30 +129,26 @@ def attention(op: ops.MatMul, node: Node, editor: Editor) -> Outcome:
     if not logits.shape or logits.dtype is not v.dtype or softmax.op.axis not in (-1, len(logits.shape) - 1):
         return None
     for scores, mask, is_inverse in _maskings(logits):
-        match = _Match([*outer.nodes, *([] if mask is OMITTED else filter(None, [logits.producer]))])
+        match = Match([*outer.nodes, *([] if mask is OMITTED else filter(None, [logits.producer]))])
         product = match.through(match.unscaled(scores, "s*", "s/"), ops.MatMul)
         if product is None or not scores.shape or scores.shape[:-1] != logits.shape[:-1]:
             continue
-        turned, q = (
-            match.unscaled(product.inputs[1], "k*", "k/"),
-            match.unscaled(product.inputs[0], "q*", "q/"),
-        )
-        if not _fits_heads(q.shape, turned.shape, v.shape):
+        if (found := operands(product, v, match, editor)) is None:
             continue
-        k = _key(turned, match, editor)
-        coalesced = _operator(match, len(logits.shape), precision, probabilities is not weights)
-        if k is None or coalesced is None or any(value.producer in match.nodes for value in (q, v, mask)):
+        q, k = found
+        whole = coalesced(match, len(logits.shape), precision, probabilities is not weights)
+        if whole is None or any(value.producer in match.nodes for value in (q, v, mask)):
             return None
         if mask is OMITTED:
-            return Instead(coalesced, [q, k, v], match.nodes)
-        aligned = _aligned(
+            return Instead(whole, [q, k, v], match.nodes)
+        lined_up = aligned(
             editor.builder.add(ops.Not(), mask) if is_inverse else mask, scores.shape, v, editor
         )
-        return aligned and Instead(coalesced, [q, k, v, aligned], match.nodes)
+        return lined_up and Instead(whole, [q, k, v, lined_up], match.nodes)
     return None
 
 
-def _operator(match: _Match, rank: int, precision: DType | None, zeroes_nan: bool) -> ops.Op | None:
+def coalesced(match: Match, rank: int, precision: DType | None, zeroes_nan: bool) -> ops.Op | None:
     scalings = match.scalings[::-1]
     scale = math.prod(1 / number if how.endswith("/") else number for how, number in scalings)
     if not 0 < scale < math.inf:

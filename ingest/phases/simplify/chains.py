@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
-
 import numpy as np
 
 from ingest import ops
-from ingest.ir import OMITTED, DType, Node, Value
+from ingest.ir import DType, Node, Value
 from ingest.ops.coalesced import chained
 from ingest.phases.simplify.editor import Editor
-from ingest.phases.simplify.matching import ints, is_number, made_by
+from ingest.phases.simplify.matching import ints, is_number, made_by, slice_cuts
 from ingest.phases.simplify.rule import Instead, Outcome, Rule
-
-_Cuts: TypeAlias = dict[int, tuple[int, int, int]]
-"""The start, end and step on each axis."""
 
 _TO_THE_END = (1 << 31) - 1  # runtimes read this end, and the largest int64, as "all the way"
 _DIGITS = {DType.BFLOAT16: 8, DType.FLOAT16: 11, DType.FLOAT32: 24, DType.FLOAT64: 53}
@@ -53,22 +48,10 @@ def casts(op: ops.Cast, node: Node, editor: Editor) -> Outcome:
     return Instead(op, inner.inputs)
 
 
-def _cuts(node: Node) -> _Cuts | None:
-    """What a Slice with constant parameters does."""
-    x, starts, ends = node.inputs[0], ints(node.inputs[1]), ints(node.inputs[2])
-    if not x.rank or starts is None or ends is None:
-        return None
-    axes = range(len(starts)) if node.input(3) is OMITTED else ints(node.inputs[3])
-    steps = (1,) * len(starts) if node.input(4) is OMITTED else ints(node.inputs[4])
-    if axes is None or steps is None:
-        return None
-    return {axis % x.rank: (*cut,) for axis, *cut in zip(axes, starts, ends, steps, strict=True)}  # type: ignore[misc]
-
-
 def slices(op: ops.Slice, node: Node, editor: Editor) -> Outcome:
     """Two slices are one if they cut different axes, or count from the front in steps of 1."""
     inner = made_by(node.inputs[0], ops.Slice)
-    if inner is None or (cuts := _cuts(inner)) is None or (later := _cuts(node)) is None:
+    if inner is None or (cuts := slice_cuts(inner)) is None or (later := slice_cuts(node)) is None:
         return None
     for axis, (start, end, step) in later.items():
         if axis in cuts:
@@ -95,7 +78,7 @@ def _one_axis(axes: Value, rank: int | None) -> int | None:
 def squeezed_slice(op: ops.Squeeze, node: Node, editor: Editor) -> Outcome:
     """Squeeze(x[i:i+1]) = Gather(x, i) on that axis. Both fail where there is no such element."""
     inner, axis = made_by(node.inputs[0], ops.Slice), _one_axis(node.input(1), node.inputs[0].rank)
-    if inner is None or axis is None or (cuts := _cuts(inner)) is None or cuts.keys() != {axis}:
+    if inner is None or axis is None or (cuts := slice_cuts(inner)) is None or cuts.keys() != {axis}:
         return None
     start, end, step = cuts[axis]
     if step != 1 or not (end >= _TO_THE_END if start == -1 else end == start + 1):

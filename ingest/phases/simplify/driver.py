@@ -14,6 +14,7 @@ from ingest.phases.simplify import (
     convolutions,
     duplicates,
     evaluation,
+    fusion,
     linear,
     no_ops,
     operands,
@@ -24,7 +25,18 @@ from ingest.phases.simplify.rule import Instead, Outcome, Rule, Stage
 
 RULES = [
     rule
-    for module in (no_ops, evaluation, operands, views, chains, duplicates, attention, linear, convolutions)
+    for module in (
+        no_ops,
+        evaluation,
+        operands,
+        views,
+        chains,
+        duplicates,
+        attention,
+        fusion,
+        linear,
+        convolutions,
+    )
     for rule in module.RULES
 ]
 

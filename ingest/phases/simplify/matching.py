@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import cast
 
 from ingest import ops
-from ingest.ir import DType, Node, Value
+from ingest.ir import OMITTED, DType, Node, Value
 
 _MOST_COMPARED_BYTES = 64 << 10
+_MOST_VIEWS = 3
 
+VIEWS = (ops.Reshape, ops.Flatten, ops.Squeeze, ops.Unsqueeze)
 FLOATS = frozenset({DType.BFLOAT16, DType.FLOAT16, DType.FLOAT32, DType.FLOAT64})
 """The float types that runtimes compute in. The narrower ones only store."""
 
@@ -17,6 +20,14 @@ def made_by(value: Value, kinds: type | tuple[type, ...]) -> Node | None:
     """The producer of `value`, if its operator is of these kinds."""
     node = value.producer
     return node if node is not None and isinstance(node.op, kinds) else None
+
+
+def unviewed(value: Value) -> Value:
+    """The value before a few views, which has the same elements in the same order."""
+    for _ in range(_MOST_VIEWS):
+        if (view := made_by(value, VIEWS)) is not None:
+            value = view.inputs[0]
+    return value
 
 
 def has_one_use(value: Value) -> bool:
@@ -72,3 +83,14 @@ def filling(value: Value) -> float | None:
 def scalar(value: Value) -> float | None:
     """The number in a constant of one element."""
     return filling(value) if value.data is not None and value.data.size == 1 else None
+
+
+def slice_cuts(node: Node) -> dict[int, tuple[int, int, int]] | None:
+    """The start, end and step on each axis of a Slice whose parameters are known."""
+    rank = node.inputs[0].rank
+    given = [value.elements for value in node.inputs[1:] if value is not OMITTED]
+    if not rank or not all(entries is not None and all(type(n) is int for n in entries) for entries in given):
+        return None
+    starts, ends, axes, steps = (cast(tuple[int, ...], node.input(n).elements) for n in range(1, 5))
+    cuts = zip(starts, ends, steps or (1,) * len(starts), strict=True)
+    return {axis % rank: cut for axis, cut in zip(axes or range(len(starts)), cuts, strict=True)}

@@ -7,10 +7,9 @@ import math
 from ingest import ops
 from ingest.ir import OMITTED, DType, Node, Value
 from ingest.phases.simplify.editor import Editor, can_take_name
-from ingest.phases.simplify.matching import filling, ints, keeps_shape, scalar
+from ingest.phases.simplify.matching import VIEWS, filling, ints, keeps_shape, scalar
 from ingest.phases.simplify.rule import Instead, Outcome, Rule
 
-VIEWS = (ops.Reshape, ops.Flatten, ops.Squeeze, ops.Unsqueeze)
 _SELECTING = (ops.ReduceSum, ops.ReduceMean, ops.ReduceProd, ops.ReduceMax, ops.ReduceMin)
 _UNSHIFTED = {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"}
 _WITH_OPTIONAL_OUTPUTS = (

@@ -7,8 +7,7 @@ from ingest.ir import Node, Value
 from ingest.ops.movement import Movement
 from ingest.ops.rules import broadcast_shapes
 from ingest.phases.simplify.editor import Editor
-from ingest.phases.simplify.matching import either_way, filling, keeps_shape, made_by
-from ingest.phases.simplify.no_ops import VIEWS
+from ingest.phases.simplify.matching import VIEWS, either_way, filling, keeps_shape, made_by
 from ingest.phases.simplify.rule import Instead, Outcome, Rule
 
 _NEUTRAL_ON_EITHER_SIDE: dict[type, int] = {

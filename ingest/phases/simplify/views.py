@@ -7,8 +7,7 @@ from functools import lru_cache
 from ingest import ops
 from ingest.ir import DType, Expr, Node, Shape, Value, dims
 from ingest.phases.simplify.editor import Editor
-from ingest.phases.simplify.matching import ints, keeps_shape, made_by
-from ingest.phases.simplify.no_ops import VIEWS
+from ingest.phases.simplify.matching import VIEWS, ints, keeps_shape, made_by
 from ingest.phases.simplify.rule import Instead, Outcome, Rule, Stage
 
 

@@ -80,4 +80,4 @@ def test_the_graphs_reach_every_pass():
         made = RandomModel(seed, MOVES)
         if any(accepted_feeds(made)):
             counts.update(parse(made.proto, enable=("fold-into-conv",)).passes)
-    assert PASSES.keys() - counts.keys() == {"freeze-inputs"}
+    assert PASSES.keys() - counts.keys() == {"freeze-inputs", "fuse"}
