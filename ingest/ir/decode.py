@@ -177,6 +177,8 @@ class _Decoder:
         ]
 
     def _attribute(self, kind: str, value: Any) -> Any:
+        if kind in _PLAIN_ITEMS and set(map(type, value)) == {_PLAIN_ITEMS[kind]}:
+            return tuple(value)  # a tree ensemble has millions of items
         if kind.endswith("s"):
             return tuple(self._attribute(kind[:-1], item) for item in value)
         match value:
@@ -205,6 +207,7 @@ def _has_graphs(record: records.OperatorRecord) -> bool:
     return any(attribute.kind.startswith("graph") for attribute in record.attributes)
 
 
+_PLAIN_ITEMS = {"ints": int, "floats": float, "strings": str}
 _SHAPES: dict[str, Any] = {
     "graph": records.GraphRecord,
     "graphs": list[records.GraphRecord],

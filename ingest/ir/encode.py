@@ -100,6 +100,15 @@ def _string(text: str) -> str | dict[str, bytes]:
     return text
 
 
+def _is_plain_list(kind: str, items: Any) -> bool:
+    """Whether JSON takes a list as it is. A tree ensemble's have millions of items."""
+    if kind == "strings":
+        return all(_string(text) is text for text in set(items))
+    if kind == "floats":
+        return set(map(type, items)) == {float} and math.isfinite(sum(items))
+    return kind == "ints" and set(map(type, items)) == {int}
+
+
 class _Encoder:
     def __init__(self) -> None:
         self.tensors: dict[str, TensorData] = {}
@@ -215,6 +224,8 @@ class _Encoder:
         ]
 
     def _attribute(self, kind: str, value: Any) -> Any:
+        if _is_plain_list(kind, value):
+            return value
         if kind.endswith("s"):
             return [self._attribute(kind[:-1], item) for item in value]
         if isinstance(value, Graph):

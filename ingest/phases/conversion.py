@@ -64,7 +64,8 @@ class Conversion:
         """The values of the section's outputs. The names of an `inlined` section may be taken already."""
         builder, scope = self.builder, self.scope
         nodes = source_nodes(self._section)
-        builder.limits.check("nodes", len(nodes), "the number of nodes")
+        within = sum(names.nodes for node in nodes for names in node.subgraph_names or ())
+        builder.limits.check("nodes", len(nodes) + within, "the number of nodes")
         if not is_sorted(nodes, set(scope)):
             nodes = sort(nodes, scope)
             builder.warn(
