@@ -1,25 +1,30 @@
-"""Runs a pipeline's jobs on a Dask cluster. Sources and registry must have the same paths on every machine.
+"""Runs a pipeline's jobs on a Dask cluster.
 
+With a registry in a folder, that and the sources must have the same paths on every machine.
 A Dask worker keeps a `LocalRunner` of its own, so a model that crashes or hangs does not take it down.
 """
 
 import asyncio
 import logging
 import pickle
+import time
 import uuid
 from collections import Counter
 from concurrent.futures import CancelledError
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from typing import Any
 
 import anyio
 import distributed
 
 from ingest.errors import Code, IngestError
+from ingest.pipeline import shipping
 from ingest.pipeline.events import Result
 from ingest.pipeline.orders import Order
 from ingest.pipeline.runner import LocalRunner
+from ingest.pipeline.shipping import Parcel
 from ingest.processes.cores import usable_cores
+from ingest.processes.pool import WorkerPool
 from ingest.progress import OnProgress, PhaseBegun
 from ingest.version import VERSION
 
@@ -32,11 +37,14 @@ _pools: dict[str, LocalRunner] = {}
 _running: Counter[str] = Counter()
 
 
-async def _run_remotely(client_release: str, pickled: bytes) -> Result | IngestError:
+async def _run_remotely(client_release: str, pickled: bytes) -> Result | IngestError | None:
+    """None if the source must be shipped first."""
     if client_release != VERSION:
         problem = f"a Dask worker has onnx-ingest {VERSION}, and this machine has {client_release}"
         return IngestError(Code.CLUSTER_UNAVAILABLE, problem)
-    order: Order = pickle.loads(pickled)
+    order, source = pickle.loads(pickled)
+    if source is not None and not isinstance(source, Parcel) and source != shipping.likeness(order):
+        return None
     key = order.operators.fingerprint
     if key not in _pools:
         _pools[key] = LocalRunner(distributed.get_worker().state.nthreads)
@@ -44,7 +52,10 @@ async def _run_remotely(client_release: str, pickled: bytes) -> Result | IngestE
     try:
         while unused := [other for other in _pools if not _running[other]]:
             await _pools.pop(unused[0]).aclose()
-        return await _pools[key].run(order, lambda _: None)
+        async with (
+            shipping.unpacked(order, source) if isinstance(source, Parcel) else nullcontext(order) as local
+        ):
+            return await _pools[key].run(local, lambda _: None)
     except IngestError as error:
         return error
     finally:
@@ -58,6 +69,8 @@ class ClusterRunner:
         self._address = address
         self._wanted = jobs
         self._stack = AsyncExitStack()
+        self._scans = WorkerPool(usable_cores())  # it starts a process only for a source that is shipped
+        self._stack.push_async_callback(self._scans.aclose)
 
     async def start(self) -> None:
         _quieten_dask()
@@ -94,21 +107,32 @@ class ClusterRunner:
     async def run(self, order: Order, on_progress: OnProgress) -> Result:
         async with self._places:
             on_progress(PhaseBegun("on the cluster"))
-            try:
-                outcome = await self._outcome(order)
-            except distributed.KilledWorker as error:
-                raise IngestError(Code.WORKER_CRASHED, "each Dask worker that took the model died") from error
-            except (CancelledError, OSError, RuntimeError, distributed.client.ClosedClientError) as error:
-                raise self._unavailable(error) from error
+            started_ns, parcel = time.time_ns(), None
+            is_shared = order.registry.catalog.storage.path is not None
+            if (result := await self._result(order, None if is_shared else shipping.likeness(order))) is None:
+                async with shipping.shipped(order, self._scans) as parcel:
+                    result = await self._result(order, parcel)
+        assert result is not None
+        if is_shared:
+            return result
+        return await anyio.to_thread.run_sync(shipping.received, order, result, parcel, started_ns)
+
+    async def _result(self, order: Order, source: object) -> Result | None:
+        try:
+            outcome = await self._outcome(pickle.dumps((order, source)))
+        except distributed.KilledWorker as error:
+            raise IngestError(Code.WORKER_CRASHED, "each Dask worker that took the model died") from error
+        except (CancelledError, OSError, RuntimeError, distributed.client.ClosedClientError) as error:
+            raise self._unavailable(error) from error
         if isinstance(outcome, IngestError):
             raise outcome
         return outcome
 
-    async def _outcome(self, order: Order) -> Result | IngestError:
+    async def _outcome(self, pickled: bytes) -> Result | IngestError | None:
         self._check_connected()
         key = f"onnx-ingest-{uuid.uuid4().hex}"
-        future = self._client.submit(_run_remotely, VERSION, pickle.dumps(order), key=key, pure=False)
-        waiting: asyncio.Future[Result | IngestError] = asyncio.ensure_future(future)
+        future = self._client.submit(_run_remotely, VERSION, pickled, key=key, pure=False)
+        waiting: asyncio.Future[Result | IngestError | None] = asyncio.ensure_future(future)
         try:
             while not (await asyncio.wait([waiting], timeout=_CHECK_SECONDS))[0]:
                 self._check_connected()

@@ -38,7 +38,7 @@ def check_defaults(options: Options, compress: bool) -> None:
         raise IngestError(Code.INVALID_OPTION, f"{problem}: set it where the service runs")
 
 
-def _chunks(file: FileSource) -> Iterator[bytes]:
+def chunks_of(file: FileSource) -> Iterator[bytes]:
     for start in range(0, file.size, _CHUNK_BYTES):
         yield file.read(start, _CHUNK_BYTES)
     file.check_unchanged()
@@ -73,7 +73,7 @@ class ServiceRunner:
             async with self._pool.slots:
                 files = await self._pool.run(order.task(Named(_WORK, "files_to_send", (order,)), on_progress))
             assert isinstance(files, dict)
-            sent = [Sent(path, file.size, partial(_chunks, file)) for path, file in files.items()]
+            sent = [Sent(path, file.size, partial(chunks_of, file)) for path, file in files.items()]
             upload = Upload(
                 self._service,
                 order.name,

@@ -23,6 +23,8 @@ def files_to_send(order: Order, talk: Conversation) -> dict[str, FileSource]:
     where = order.input
     if isinstance(where.form, Bundle):
         return _of_bundle(order, where.form)
+    if where.form == "graph":
+        return {path.name: FileSource(path) for path in Path(where.path).iterdir()}
     model = FileSource(Path(where.path))
     if where.form == "lone-file":
         model.folders = ()

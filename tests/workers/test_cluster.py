@@ -1,4 +1,5 @@
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import psutil
 import pytest
 
 import ingest
+from tests.support.registries import tree
 from tests.support.running import (
     CLI,
     PATIENCE,
@@ -112,3 +114,27 @@ def test_a_missing_scheduler_is_an_error(tmp_path):
         )
     assert ran.returncode == 1
     assert "cluster-unavailable" in ran.stderr and "Traceback" not in ran.stderr
+
+
+def test_workers_need_only_the_bucket(in_bucket, tmp_path):
+    """The worker has a mount namespace of its own, in which the client's folder is empty."""
+    hiding = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"']
+    (zoo := tmp_path / "client" / "zoo").mkdir(parents=True)
+    if not shutil.which("unshare") or subprocess.run([*hiding, zoo, "true"], capture_output=True).returncode:
+        pytest.skip("needs user namespaces")
+    (zoo / "m").mkdir()
+    add_model(zoo / "m" / "model.onnx", external=True)
+    (zoo / "m" / "config.json").write_text("{}")
+    worker = [*hiding, zoo.parent, sys.executable, "-m", "dask", "worker", *LOOPBACK, "--no-nanny"]
+    with dask(tmp_path, "scheduler", "--port", "0"):
+        file = tmp_path / "cluster.json"
+        address = json.loads(wait_until(lambda: file.exists() and file.read_text()))["address"]
+        with started([*worker, address], tmp_path, stderr=subprocess.DEVNULL):
+            for flags in ([], ["--bundle"]):
+                arguments = ["add", zoo, *flags, "--registry", in_bucket.url, "--scheduler", address]
+                done = run_cli(tmp_path, *arguments)
+                assert done.returncode == 0, done.stderr
+            assert "not read again" in run_cli(tmp_path, *arguments).stderr
+    files = {path: file.read_bytes() for path, file in in_bucket.open("m").files.items()}
+    assert (files, len(list(in_bucket.list(all_versions=True)))) == (tree(zoo / "m"), 2)
+    assert in_bucket.catalog.storage.names("staging") == []
