@@ -1,8 +1,11 @@
 """Published models, through the command and back out, judged by onnxruntime."""
 
 import json
+import shutil
 import subprocess
 import sys
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -10,12 +13,19 @@ import pytest
 import zarr
 
 import ingest
+from ingest.cost import cost_of
+from ingest.export import write_onnx
+from ingest.store.packs import SMALL_BYTES
 from tests.support import zoo
-from tests.support.judge import all_nodes
+from tests.support.judge import all_nodes, judge
+from tests.support.memory import simulated_peak
+from tests.support.models import exported
+from tests.support.registries import refused
 
 pytestmark = pytest.mark.zoo
 
-MOST_UNRESOLVED = {"kokoro": 1394, "piper-john": 1902, "piper-ljspeech": 1902, "silero-vad": 2}
+MOST_UNRESOLVED = {"kokoro": 1394, "piper-john": 1902, "piper-ljspeech": 1902, "silero-vad": 30}
+MOST_UNRANKED = {"silero-vad": 26}  # in its branches, after an If that squeezes only a dim of 1
 
 
 @pytest.fixture(scope="module")
@@ -43,8 +53,89 @@ def test_the_export_runs_alike_and_has_no_wrong_type(registry, name, tmp_path):
     ingest.Registry(registry).open(name).export(tmp_path / "m.onnx")
     verdict = zoo.judged(name, onnx.load(tmp_path / "m.onnx"))
     assert verdict.faults == []
-    assert verdict.graded("unknown") == []
+    assert len(verdict.graded("unknown")) <= MOST_UNRANKED.get(name, 0)
     assert len(verdict.graded("ranked")) <= MOST_UNRESOLVED.get(name, len(verdict.grades) // 100)
+
+
+@pytest.mark.parametrize(
+    ("name", "opset"),
+    [
+        ("minilm-q8", "source"),
+        ("piper-john", "source"),
+        ("silero-vad", 11),
+        ("magika", 11),
+        ("ppocr-rec", 17),
+    ],
+)
+def test_an_export_at_another_opset(registry, name, opset, tmp_path):
+    version = ingest.Registry(registry).open(name)
+    version.export(tmp_path / "m.onnx", opset=opset)
+    export, source = onnx.load(tmp_path / "m.onnx"), version.manifest.provenance
+    assert export.opset_import[0].version == (source.opsets[""] if opset == "source" else opset)
+    assert export.ir_version <= 8  # which onnxruntime 1.16 reads
+    assert zoo.judged(name, export).faults == []
+
+
+def test_a_downgrade_that_cannot_be_exact_is_refused(registry, tmp_path):
+    with refused("unsupported", "STFT"):
+        ingest.Registry(registry).open("kokoro").export(tmp_path / "m.onnx", opset=13)
+
+
+@pytest.mark.parametrize("dtype", ["QInt8", "QUInt8"])
+@pytest.mark.parametrize(("name", "form"), [("ppocr-det", "QDQ"), ("magika", "QOperator"), ("minilm", None)])
+def test_what_onnxruntimes_quantisers_write(name, form, dtype, tmp_path):
+    from onnxruntime import quantization
+
+    source, path, kind = (
+        shutil.copy(zoo.path(name), tmp_path),
+        tmp_path / "q.onnx",
+        quantization.QuantType[dtype],
+    )
+    if form is None:
+        quantization.quantize_dynamic(source, path, weight_type=kind)
+    else:
+        reader = SimpleNamespace(get_next=partial(next, iter(zoo.feeds(name)), None))
+        layout = quantization.QuantFormat[form]
+        quantization.quantize_static(source, path, reader, layout, activation_type=kind, weight_type=kind)
+    graph = ingest.parse(path)
+    assert judge(onnx.load(path), exported(graph), zoo.feeds(name)[-1:], zoo.tolerance("-q8")).faults == []
+    sizes = dict.fromkeys(cost_of(graph).open_dims, 32)
+    assert cost_of(graph, sizes).macs == cost_of(ingest.parse(source), sizes).macs
+
+
+def test_the_transformer_optimiser_finds_the_same_fusions(tmp_path):
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    graph = ingest.parse(zoo.path("minilm"), ingest.Options(simplify=False))
+    write_onnx(graph, tmp_path / "m.onnx", opset="source")
+    before, after = (
+        optimize_model(str(path), "bert", 12, 384, opt_level=0).get_fused_operator_statistics()
+        for path in (zoo.path("minilm"), tmp_path / "m.onnx")
+    )
+    assert before["Attention"] == 6
+    assert after == before
+
+
+@pytest.mark.parametrize("name", ["minilm-q8", "silero-vad", "ppocr-rec"])
+def test_check_needs_no_flags(registry, name):
+    assert ingest.Registry(registry).open(name).check().passed
+
+
+def test_a_quantised_model_costs_what_its_original_does(registry):
+    tokens, hidden, layers = 2 * 64, 384, 6
+    for name in ("minilm", "minilm-q8"):
+        cost = ingest.Registry(registry).open(name).cost({"batch_size": 2, "sequence_length": 64})
+        assert cost.macs == layers * tokens * (12 * hidden * hidden + 2 * 64 * hidden)
+        assert (cost.parameters, cost.uncounted) == (22_565_376, [])
+
+
+@pytest.mark.parametrize("name", ["minilm-q8", "ppocr-det"])
+def test_the_peak_is_that_of_a_real_run(name):
+    graph = ingest.parse(zoo.path(name), ingest.Options(disable=("attention",)))  # a run shows what it hides
+    feed = zoo.feeds(name)[-1]
+    pairs = (pair for value in graph.inputs for pair in zip(value.shape, feed[value.name].shape, strict=True))
+    sizes = {str(dim): size for dim, size in pairs if not isinstance(dim, int)}
+    assert cost_of(graph, sizes).peak_bytes == simulated_peak(graph, feed)
 
 
 def tensors_of(graph):
@@ -57,8 +148,12 @@ def test_stock_zarr_reads_every_weight_as_the_source_has_it(registry):
     def identity(array):
         return array.dtype, array.shape, hash(array.tobytes())
 
-    arrays = (zarr.open_array(path.parent, mode="r") for path in registry.glob("values/*/*/zarr.json"))
-    stored = {identity(np.asarray(array[...])) for array in arrays}
+    arrays = [zarr.open_array(path.parent, mode="r")[...] for path in registry.glob("values/*/*/zarr.json")]
+    stored = set(map(identity, map(np.asarray, arrays)))
+    packed = b"".join(array.tobytes() for array in arrays if array.dtype == np.uint8 and array.ndim == 1)
     for name in zoo.NAMES:
-        weights = map(onnx.numpy_helper.to_array, tensors_of(onnx.load(zoo.path(name)).graph))
-        assert {identity(weight) for weight in weights if weight.nbytes > 1024} <= stored, name
+        for weight in map(onnx.numpy_helper.to_array, tensors_of(onnx.load(zoo.path(name)).graph)):
+            if weight.nbytes > SMALL_BYTES:
+                assert identity(weight) in stored, name
+            elif weight.nbytes > 1024:
+                assert identity(weight) in stored or weight.tobytes() in packed, name

@@ -1,17 +1,14 @@
 """Costs against counts made in other ways: by NumPy, by ONNX's own expansions, and on a real run."""
 
-import itertools
-
 import numpy as np
-import onnx
 import pytest
 
 import ingest
 from ingest import ops
 from ingest.cost import cost_of, count_parameters
 from ingest.ir import dims
-from tests.support.judge import run
-from tests.support.models import exported, model, parse
+from tests.support.memory import simulated_peak
+from tests.support.models import model, parse
 from tests.support.node_cases import cases, in_form
 from tests.support.rewrites import floats
 
@@ -238,21 +235,6 @@ def test_parameters(body, weights, expected, simplify):
 def test_weight_bytes_are_as_stored():
     body, weights, _ = PARAMETERS["packed and tied"]
     assert cost_of(graph("int64[n] i", body, **weights)).weight_bytes == 1600 + 800
-
-
-def simulated_peak(made, feed):
-    """The most bytes held at once, from the arrays of a real run."""
-    probe = exported(made)
-    del probe.graph.output[:]
-    names = [value.name for node in made.nodes for value in node.outputs if value.name]
-    probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    held = {name: array.nbytes for name, array in (*feed.items(), *zip(names, run(probe, feed), strict=True))}
-    peak, born = 0, set(feed)
-    for step, node in enumerate(made.nodes):
-        born |= {value.name for value in node.outputs}
-        ahead = itertools.chain(node.outputs, made.outputs, *(later.inputs for later in made.nodes[step:]))
-        peak = max(peak, sum(held.get(name, 0) for name in born & {value.name for value in ahead}))
-    return peak
 
 
 @pytest.mark.parametrize(("n", "m"), [(1, 1), (3, 50), (40, 2)])
