@@ -31,7 +31,13 @@ def identity(op: ops.Identity, node: Node, editor: Editor) -> Outcome:
 
 
 def same_shape(op: ops.Op, node: Node, editor: Editor) -> Value | None:
-    """A view, a repetition or a reduction of single elements changes nothing if the shape stays."""
+    """A view, a repetition or a reduction of single elements changes nothing if the shape stays.
+
+    One with computed sizes goes only when simplifying, since tools that match patterns expect it.
+    """
+    is_computed = any(not (value.is_constant or value.is_omitted) for value in node.inputs[1:])
+    if is_computed and "fold-shapes" not in editor.builder.passes:
+        return None
     return node.inputs[0] if keeps_shape(node, node.inputs[0]) else None
 
 

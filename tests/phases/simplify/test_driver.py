@@ -163,3 +163,11 @@ def test_large_constants_are_hashed_only_if_they_start_alike():
     found = [pool.first_like(Value.constant(str(index), data), data).name for index, data in enumerate(datas)]
     assert found == ["0", "1", "2", "3", "4", "0", "4"]
     assert [data.hashed for data in datas] == [True, False, False, False, True, True, True]
+
+
+@pytest.mark.parametrize("node", ["Reshape(x, s)", "Slice(x, zeros, s)"])
+def test_a_no_op_with_computed_sizes_stays_unless_simplifying(node):
+    """onnxruntime's transformer optimiser finds T5's attention by such a Slice of the mask."""
+    proto = graph_of(X, f"s = Shape(x) a = {node} y = Neg(a)", zeros=[0, 0])
+    assert op_types(parse(proto)) == ["Neg"]
+    assert op_types(parse(proto, simplify=False)) == ["Shape", node.partition("(")[0], "Neg"]
