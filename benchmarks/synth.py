@@ -7,6 +7,8 @@ inline    the same with the weights inside (under 2048 MiB)
 single    one external tensor of SIZE MiB
 chain     SIZE nodes in attention-like blocks with computed shapes and tiny weights
 branches  an If whose two branches are such chains
+loops     sixteen independent Loops whose bodies are such chains
+experts   a chain of MatMuls with SIZE weights of 2.3 kB
 many      SIZE small models in the folder PATH, 100 to a subfolder
 """
 
@@ -36,7 +38,10 @@ def _square():
 
 def _matmuls(weights):
     nodes = [helper.make_node("MatMul", [f"x{i}", w.name], [f"x{i + 1}"]) for i, w in enumerate(weights)]
-    first, last = _floats("x0", ["batch", SIDE]), _floats(f"x{len(nodes)}", ["batch", weights[-1].dims[1]])
+    first, last = (
+        _floats("x0", ["batch", weights[0].dims[0]]),
+        _floats(f"x{len(nodes)}", ["batch", weights[-1].dims[1]]),
+    )
     return helper.make_graph(nodes, "matmuls", [first], [last], weights)
 
 
@@ -106,12 +111,30 @@ def branches(path, count):
     _save(helper.make_graph([node], "branches", inputs, [_floats("y", ["batch", "seq", 16])]), path)
 
 
+def loops(path, count):
+    info, nodes = helper.make_tensor_value_info, []
+    for i in range(16):
+        body = _blocks(f"b{i}_", count // 16)
+        body.input.extend([info(f"trip{i}", TensorProto.INT64, []), info(f"go{i}", TensorProto.BOOL, [])])
+        body.node.append(helper.make_node("Identity", [f"go{i}"], [f"again{i}"]))
+        body.output.insert(0, info(f"again{i}", TensorProto.BOOL, []))
+        nodes.append(helper.make_node("Loop", ["trips", ""], [f"y{i}"], body=body))
+    nodes.append(helper.make_node("Sum", [node.output[0] for node in nodes], ["y"]))
+    inputs = [_floats("x", ["batch", "seq", 16]), info("trips", TensorProto.INT64, [])]
+    _save(helper.make_graph(nodes, "loops", inputs, [_floats("y", ["trips", "batch", "seq", 16])]), path)
+
+
+def experts(path, count):
+    arrays = (RNG.random((24, 24), np.float32) / 12 for _ in range(count))
+    _save(_matmuls([numpy_helper.from_array(array, f"w{i}") for i, array in enumerate(arrays)]), path)
+
+
 def many(folder, count):
     for index in range(count):
         chain(folder / f"group{index // 100}" / f"model{index}.onnx", 45)
 
 
-KINDS = {write.__name__: write for write in (external, inline, single, chain, branches, many)}
+KINDS = {write.__name__: write for write in (external, inline, single, chain, branches, loops, experts, many)}
 
 if __name__ == "__main__":
     KINDS[sys.argv[1]](Path(sys.argv[2]), int(sys.argv[3]))

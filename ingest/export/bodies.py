@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import onnx
@@ -15,8 +14,8 @@ from ingest.phases.builder import Builder
 from ingest.phases.context import NEWEST_OPSETS, Context
 from ingest.phases.conversion import Conversion
 from ingest.phases.inlining import inline_functions
-from ingest.phases.steps import build_graph
-from ingest.phases.subgraphs import SectionBody
+from ingest.phases.steps import type_subgraph
+from ingest.phases.subgraphs import Subgraphs
 from ingest.wire.proto import FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto
 from ingest.wire.values import ValueReader
 
@@ -39,11 +38,10 @@ def function_body(node: Node, builder: Builder) -> Sequence[Value] | None:
     section = GraphProto(node=[call], output=[{"name": name} for name in outputs])
     model = ModelProto(graph=section, functions=[function])
     options = Options()
-    origins = inline_functions(model, {"": opset}, options.limits)
-    context = Context(options, builder.passes, onnx.IR_VERSION, origins, ValueReader((), options.limits))
+    inlined, _ = inline_functions(model, {"": opset}, options.limits)
+    context = Context(options, builder.passes, onnx.IR_VERSION, ValueReader((), options.limits))
     scope = {name: value for name, value in zip(call.input, node.inputs, strict=True) if name}
-    make_body = partial(SectionBody, build_graph, None, 1)
-    results = iter(Conversion(model.graph, scope, context, builder, make_body).run(inlined=True))
+    results = iter(Conversion(inlined, scope, context, builder, Subgraphs(type_subgraph)).run(inlined=True))
     return [next(results) if name else OMITTED for name in call.output]
 
 

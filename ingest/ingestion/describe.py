@@ -12,7 +12,8 @@ from ingest.cost.parameters import weights_of
 from ingest.errors import ModelWarning
 from ingest.ir import Graph, Value
 from ingest.ir.encode import encode_type
-from ingest.ir.summary import SealedGraph, summarize
+from ingest.ir.sealed import SealedGraph
+from ingest.ir.summary import summarize
 from ingest.options import Options
 from ingest.registry.documents import digest_of
 from ingest.registry.manifest import (

@@ -183,7 +183,9 @@ class _Stager:
         tensors = document.tensors
         if model is None:
             self._sources += {data.source for data in tensors.values() if isinstance(data, SourceData)}
-            self._progress.total += len(document.text) + sum(data.nbytes for data in tensors.values())
+            self._progress.total += len(document.bound(lambda data: data.key)) + sum(
+                data.nbytes for data in tensors.values()
+            )
         else:  # those that came back from another process are copies of scanned ones
             tensors.update(
                 {k: model.tensors[d.index] for k, d in tensors.items() if isinstance(d, SourceData)}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import struct
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,7 +14,8 @@ from ingest.ir.data import INLINE_BYTES, SparseData, TensorData, to_bytes
 from ingest.ir.expr import Expr
 from ingest.ir.graph import OMITTED, Graph, Spelling, Value
 from ingest.ir.operator import Attribute, Operator, compares_exactly
-from ingest.ir.summary import SealedGraph
+from ingest.ir.records import Document
+from ingest.ir.sealed import SealedGraph
 from ingest.ir.types import (
     MapType,
     OpaqueType,
@@ -26,39 +26,28 @@ from ingest.ir.types import (
     Type,
 )
 
-# Quotes are escaped inside JSON strings, so no text from a model can match this.
-_STORED = re.compile(rb'(?<=\{"stored":")[^"]+')
-
-
-class Document(msgspec.Struct):
-    """The JSON form of a graph, still naming its large tensors by key.
-
-    The graph is encoded while the weights are being hashed, so their digests are filled in last.
-    """
-
-    text: bytes
-    tensors: dict[str, TensorData]
-    """The tensors that must be in the store, by key."""
-
-    def bound(self, digest_of: Callable[[TensorData], str] = lambda data: data.digest) -> bytes:
-        """The finished JSON."""
-        digests = {key.encode(): digest_of(data).encode() for key, data in self.tensors.items()}
-        return _STORED.sub(lambda found: digests[found[0]], self.text) if digests else self.text
+__all__ = ["Document", "encode", "encode_dim", "encode_graph", "encode_type"]
 
 
 def encode(graph: Graph) -> Document:
     """The JSON form of a whole model."""
     body = encode_graph(graph)
     passes = dict(sorted(graph.passes.items()))
-    model = records.ModelRecord(records.FORMAT, graph.info, graph.warnings, passes, msgspec.Raw(body.text))
-    return Document(msgspec.json.encode(model), body.tensors)
+    model = records.ModelRecord(records.FORMAT, graph.info, graph.warnings, passes, body.content)
+    return Document(model, body.tensors)
 
 
 def encode_graph(graph: Graph) -> Document:
     if isinstance(graph, SealedGraph) and not graph.is_open:
-        return Document(graph.encoded, graph.tensors)
+        return graph.document
     encoder = _Encoder()
-    return Document(msgspec.json.encode(encoder.graph(graph)), encoder.tensors)
+    record = encoder.graph(graph)
+    return Document(record if encoder.tensors else _written(record), encoder.tensors)
+
+
+def _written(record: object) -> Any:
+    """Records that wait for no digest, as text, which is smaller and passes between processes at once."""
+    return msgspec.Raw(msgspec.json.encode(record))
 
 
 def encode_dim(dim: Any) -> Any:
@@ -151,7 +140,7 @@ class _Encoder:
             inputs=[numbers[value] for value in graph.inputs],
             captures=[numbers[value] for value in graph.captures],
             outputs=[numbers[value] for value in graph.outputs],
-            nodes=nodes,
+            nodes=_written(nodes),
         )
 
     def _value(self, value: Value, captured: bool) -> records.ValueRecord:
@@ -174,8 +163,8 @@ class _Encoder:
     def _tensor(self, data: TensorData) -> records.TensorRecord:
         if data.nbytes <= INLINE_BYTES:
             return records.TensorRecord(dtype=str(data.dtype), shape=data.shape, inline=data.tobytes())
-        self.tensors[data.base.key] = data.base
-        return records.TensorRecord(stored=data.base.key, dtype=str(data.dtype), shape=data.shape)
+        base: Any = self.tensors.setdefault(data.base.key, data.base)
+        return records.TensorRecord(stored=base, dtype=str(data.dtype), shape=data.shape)
 
     def _operator(self, op: Operator) -> int:
         key = op if compares_exactly(type(op)) else id(op)
@@ -183,7 +172,7 @@ class _Encoder:
             domain, name = op.identity
             record = records.OperatorRecord(name, domain, op.is_opaque, self._attributes(op.attributes()))
             # By text and not by ==, which takes -0.0 for 0.0.
-            number = self._by_text.setdefault(msgspec.json.encode(record), len(self._operators))
+            number = self._by_text.setdefault(records.with_keys(record), len(self._operators))
             if number == len(self._operators):
                 self._operators.append(record)
             self._seen[key] = number
@@ -202,7 +191,7 @@ class _Encoder:
                 spelling.shared,
                 None if spelling.inputs is None else [entry for entry in inputs if entry is not None],
             )
-            seen[id(spelling)] = seen.setdefault(msgspec.json.encode(record), len(self._spellings))
+            seen[id(spelling)] = seen.setdefault(records.with_keys(record), len(self._spellings))
             if seen[id(spelling)] == len(self._spellings):
                 self._spellings.append(record)
         return seen[id(spelling)]
@@ -216,12 +205,7 @@ class _Encoder:
         return None if data is None else records.EarlierRecord(name=entry.name, data=self._tensor(data))
 
     def _attributes(self, attributes: Iterable[Attribute]) -> list[records.AttributeRecord]:
-        return [
-            records.AttributeRecord(
-                a.name, a.kind, msgspec.Raw(msgspec.json.encode(self._attribute(a.kind, a.value)))
-            )
-            for a in attributes
-        ]
+        return [records.AttributeRecord(a.name, a.kind, self._attribute(a.kind, a.value)) for a in attributes]
 
     def _attribute(self, kind: str, value: Any) -> Any:
         if _is_plain_list(kind, value):
@@ -231,7 +215,7 @@ class _Encoder:
         if isinstance(value, Graph):
             document = encode_graph(value)
             self.tensors.update(document.tensors)
-            return msgspec.Raw(document.text)
+            return document.content
         if isinstance(value, SparseData):
             return {
                 "values": self._tensor(value.values),

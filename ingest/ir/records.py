@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 
 from ingest.errors import ModelWarning
+from ingest.ir.data import TensorData
 from ingest.ir.graph import Metadata, ModelInfo, Notes
 
 FORMAT = 1
@@ -26,7 +29,7 @@ class TypeRecord(_Record):
 
 
 class TensorRecord(_Record, kw_only=True):
-    stored: str | None = None  # first, so that `Document.bound` can find it in the text
+    stored: str | None = None
     dtype: str
     shape: tuple[int, ...]
     inline: bytes | None = None
@@ -106,3 +109,23 @@ class ModelRecord(_Record):
     warnings: list[ModelWarning]
     passes: dict[str, int]
     graph: msgspec.Raw
+
+
+class Document(msgspec.Struct):
+    """The JSON form of a graph, with each stored tensor still in the place of its digest.
+
+    The graph is encoded while the weights are being hashed, so the text is written last.
+    """
+
+    content: Any
+    tensors: dict[str, TensorData]
+    """The tensors that must be in the store, by key."""
+
+    def bound(self, digest_of: Callable[[TensorData], str] = attrgetter("digest")) -> bytes:
+        """The finished JSON."""
+        return msgspec.json.encode(self.content, enc_hook=digest_of)
+
+
+def with_keys(content: object) -> bytes:
+    """The JSON of records, with the tensors' keys for their digests."""
+    return msgspec.json.encode(content, enc_hook=attrgetter("key"))

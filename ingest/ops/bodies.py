@@ -20,11 +20,23 @@ from ingest.ir import (
     Value,
     dims,
 )
-from ingest.ops.base import Fact, InvalidNode, Tensor
+from ingest.ops.base import Draft, Fact, InvalidNode, Op, Tensor
 
 # Each pass over a body repeats the passes over the bodies inside it, so deep ones start out wider.
 _EXACT_DEPTH, _RANKED_DEPTH = 3, 6
 _EXACT_PASSES = 6
+
+
+class Call(msgspec.Struct, frozen=True):
+    """What an operator passes to a body: `before`, `carried` and `after`, in this order.
+
+    Each trip gives the next one's `carried` values, after `skip` other outputs.
+    """
+
+    before: Sequence[Type | None] = ()
+    carried: Sequence[Type | None] = ()
+    after: Sequence[Type | None] = ()
+    skip: int = 0
 
 
 class Body(ABC):
@@ -37,13 +49,35 @@ class Body(ABC):
     def build(self, inputs: Sequence[Type | None]) -> Graph:
         """The finished graph for inputs of these types. It may be built again for others."""
 
-    def build_beside(self, sibling: Body) -> tuple[Graph, Graph]:
-        """This branch and another, in two processes if that is worth it."""
-        return self.build([]), sibling.build([])
+    def called(self, call: Call) -> Graph:
+        """The graph, with types that hold in every trip."""
+        return fixed_point(self.build, call, self.depth)
 
     def inline(self) -> Sequence[Value] | None:
         """Add the nodes of a branch to the outer graph instead, if the options allow it."""
         return None
+
+
+class Control(Op):
+    """An operator that tells what it passes to its bodies, so that several can be built at once."""
+
+    @classmethod
+    def calls(cls, node: Draft) -> dict[str, Call]:
+        """By attribute, the calls that `upgrade` is sure to make. This changes nothing."""
+        raise NotImplementedError
+
+    @classmethod
+    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
+        for name, call in cls.calls(node).items():
+            node.attributes[name] = body_of(node, name).called(call)
+        return None
+
+
+def body_of(node: Draft, name: str) -> Body:
+    body = node.attributes.get(name)
+    if not isinstance(body, Body):
+        raise InvalidNode(f"it needs a graph as its attribute `{name}`")
+    return body
 
 
 def join(a: Type | None, b: Type | None) -> Type | None:
@@ -107,21 +141,13 @@ def without_locals(body: Graph, inputs: Iterable[Fact]) -> Callable[[Type | None
     return lambda kind: kind and kind.map_dims(hide)
 
 
-def fixed_point(
-    body: Body,
-    before: Sequence[Type | None],
-    carried: Sequence[Type | None],
-    after: Sequence[Type | None],
-    skip: int,
-) -> Graph:
-    """Build a loop's body for types of the carried values that hold in every trip.
-
-    The body's inputs are `before`, `carried` and `after`; its first `skip` outputs are not carried.
-    """
-    if body.depth > _EXACT_DEPTH:
-        carried = [*map(unranked if body.depth > _RANKED_DEPTH else unsized, carried)]
+def fixed_point(build: Callable[[Sequence[Type | None]], Graph], call: Call, depth: int) -> Graph:
+    """Build a body again and again, with wider types of the carried values, until they hold in every trip."""
+    before, carried, after, skip = call.before, call.carried, call.after, call.skip
+    if depth > _EXACT_DEPTH:
+        carried = [*map(unranked if depth > _RANKED_DEPTH else unsized, carried)]
     for passes in range(1, 2 * _EXACT_PASSES):
-        graph = body.build([*before, *carried, *after])
+        graph = build([*before, *carried, *after])
         results = graph.outputs[skip : skip + len(carried)]
         if len(results) < len(carried):
             raise InvalidNode(f"its body has {len(graph.outputs)} outputs for {len(carried)} carried values")
@@ -132,7 +158,20 @@ def fixed_point(
         if joined == [*carried]:
             return graph
         carried = joined if passes < _EXACT_PASSES else [*map(unranked, joined)]
-    return body.build([*before, *(None for _ in carried), *after])
+    return build([*before, *(None for _ in carried), *after])
+
+
+def widened_like(kind: Type | None, start: Type | None, end: Type | None) -> Type | None:
+    """`kind` without what an earlier fixed point had to give up of `start` to reach `end`."""
+    if kind == start:
+        return end
+    if isinstance(kind, TensorType) and isinstance(start, TensorType) and isinstance(end, TensorType):
+        if start.shape is not None and end.shape is None:
+            return unranked(kind)
+        if kind.shape and start.shape and end.shape and kind.rank == start.rank:
+            triples = zip(kind.shape, start.shape, end.shape, strict=True)
+            return TensorType(kind.dtype, tuple(dim if old == new else new for dim, old, new in triples))
+    return kind
 
 
 def _of_any_trip(start: Type, result: Type | None) -> Type | None:

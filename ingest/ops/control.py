@@ -5,15 +5,14 @@ from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ingest.ir import OMITTED, Dim, DType, Graph, OptionalType, SequenceType, TensorType, Type, Value, dims
+from ingest.ir.sealed import Trail, trails
 from ingest.ops.arithmetic import Sub
 from ingest.ops.base import Draft, Emitter, Fact, InvalidNode, Op, Tensor, fact_of, type_of
-from ingest.ops.bodies import Body, as_tensor, fixed_point, join, without_locals
+from ingest.ops.bodies import Body, Call, Control, as_tensor, body_of, join, without_locals
 from ingest.ops.casting import Cast
 from ingest.ops.catalog import configure
-from ingest.ops.constants import Identity
 from ingest.ops.reshaping import Expand, Reshape, Shape
 from ingest.ops.rules import normal_axis, replaced, require, same_dim
-from ingest.ops.sequences import SequenceInsert
 from ingest.ops.slicing import Concat, Pad, Slice
 
 __all__ = ["If", "Loop", "Scan", "SequenceMap"]
@@ -22,18 +21,11 @@ Traceable: TypeAlias = Graph | Callable[..., Any]
 """A body is a graph in the IR, and a Python function in a trace."""
 
 
-def _body(node: Draft, name: str) -> Body:
-    body = node.attributes.get(name)
-    if not isinstance(body, Body):
-        raise InvalidNode(f"it needs a graph as its attribute `{name}`")
-    return body
-
-
 def _check_runs(body: Graph) -> None:
     require(not body.fault, f"in its body, {body.fault}")
 
 
-class If(Op):
+class If(Control):
     then_branch: Graph
     else_branch: Graph
 
@@ -60,16 +52,21 @@ class If(Op):
         return tuple(fact_of(reduce(join, (value.type for value in values))) for values in results)
 
     @classmethod
+    def calls(cls, node: Draft) -> dict[str, Call]:
+        is_known = node.input(0).elements in ((0,), (1,))
+        return {} if is_known else {"then_branch": Call(), "else_branch": Call()}
+
+    @classmethod
     def upgrade(cls, node: Draft) -> Sequence[Value] | None:
-        then, otherwise = _body(node, "then_branch"), _body(node, "else_branch")
+        then, otherwise = body_of(node, "then_branch"), body_of(node, "else_branch")
         known = node.input(0).elements
         if known in ((0,), (1,)) and (values := (then if known == (1,) else otherwise).inline()) is not None:
             return values
-        node.attributes["then_branch"], node.attributes["else_branch"] = then.build_beside(otherwise)
+        node.attributes |= {"then_branch": then.called(Call()), "else_branch": otherwise.called(Call())}
         return None
 
 
-class Loop(Op):
+class Loop(Control):
     body: Graph
 
     if TYPE_CHECKING:
@@ -84,8 +81,10 @@ class Loop(Op):
         outside = without_locals(self.body, (M, *v_initial))
         trips = self._trips(M, cond)
         finals = []
-        for start, inner, result in zip(v_initial, self.body.inputs[2:], self.body.outputs[1:], strict=False):
-            kind = outside(_grown(type_of(start), inner, result, trips))
+        ends = zip(self.body.inputs[2:], self.body.outputs[1:], trails(self.body)[1:], strict=False)
+        for index, (start, (inner, result, trail)) in enumerate(zip(v_initial, ends, strict=False)):
+            added = trail.inserts if trail and trail.input == index + 2 else None
+            kind = outside(_grown(type_of(start), inner.type, result.type, added, trips))
             unwrapped = isinstance(kind, OptionalType) and not isinstance(result.type, OptionalType)
             finals.append(fact_of(kind.element if isinstance(kind, OptionalType) and unwrapped else kind))
         for result in self.body.outputs[1 + len(v_initial) :]:
@@ -101,38 +100,39 @@ class Loop(Op):
         return self._trips(M, cond)
 
     def _trips(self, M: Tensor | None, cond: Tensor | None) -> Dim:
-        going_on = self.body.outputs[0]
-        if going_on.producer is not None and isinstance(going_on.producer.op, Identity):
-            going_on = going_on.producer.inputs[0]
-        never_stops = going_on is self.body.inputs[1] or going_on.elements == (1,)
+        never_stops = trails(self.body)[0] == Trail(1, 0) or self.body.outputs[0].elements == (1,)
         if M is None or M.size != 1 or not never_stops or (cond is not None and cond.ints() != (1,)):
             return dims.unknown()
         (most,) = M.sizes()
         return dims.unknown() if most is None else dims.maximum(most, 0)
 
     @classmethod
-    def upgrade(cls, node: Draft) -> None:
-        body = _body(node, "body")
+    def calls(cls, node: Draft) -> dict[str, Call]:
+        body = body_of(node, "body")
         # onnxruntime passes the trip number and the condition as vectors to a body that declares them so.
         ranks = [getattr(kind, "rank", 0) for kind in (*body.declared_inputs, None, None)]
         counters = [
             TensorType(dtype, (1,) if rank else ())
             for dtype, rank in zip((DType.INT64, DType.BOOL), ranks, strict=False)
         ]
-        graph = fixed_point(body, counters, [value.type for value in node.inputs[2:]], [], skip=1)
-        require(graph.outputs, "its body gives no condition")
-        node.attributes["body"] = graph
+        return {"body": Call(counters, [value.type for value in node.inputs[2:]], skip=1)}
+
+    @classmethod
+    def upgrade(cls, node: Draft) -> None:
+        super().upgrade(node)
+        require(node.attributes["body"].outputs, "its body gives no condition")
 
 
-def _grown(start: Type | None, inner: Value, result: Value, trips: Dim) -> Type | None:
-    """The type of a carried value after the last trip. Each trip may lengthen it by a fixed amount."""
-    kind = inner.type
+def _grown(
+    start: Type | None, kind: Type | None, result: Type | None, added: int | None, trips: Dim
+) -> Type | None:
+    """The type of a carried value after the last trip. Each trip may lengthen it by a fixed amount.
+
+    `kind` and `result` are its types before and after one trip, which adds `added` items to a sequence.
+    """
     if isinstance(start, SequenceType) and isinstance(kind, SequenceType) and start.length is not None:
-        added = 0
-        while result.producer is not None and isinstance(result.producer.op, SequenceInsert):
-            result, added = result.producer.inputs[0], added + 1
-        return SequenceType(kind.element, start.length + added * trips) if result is inner else kind
-    shapes = [getattr(each, "shape", None) or () for each in (start, kind, result.type)]
+        return kind if added is None else SequenceType(kind.element, start.length + added * trips)
+    shapes = [getattr(each, "shape", None) or () for each in (start, kind, result)]
     if isinstance(kind, TensorType) and all(len(shape) == kind.rank for shape in shapes):
         return TensorType(kind.dtype, tuple(map(partial(_grown_size, trips), *shapes)))
     return kind
@@ -143,7 +143,7 @@ def _grown_size(trips: Dim, start: Dim, before: Dim, after: Dim) -> Dim:
     return start + trips * step if step != 0 and dims.is_resolved(step) else before
 
 
-class Scan(Op):
+class Scan(Control):
     body: Graph
     num_scan_inputs: int
     scan_input_axes: tuple[int, ...] | None = None
@@ -182,19 +182,21 @@ class Scan(Op):
         return inputs[-1].shape[_axes(self.scan_input_axes, self.num_scan_inputs)[-1]]
 
     @classmethod
-    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
-        body = _body(node, "body")
-        scanned = node.attributes.get("num_scan_inputs")
-        batched = node.opset < 9
-        inputs = node.inputs[batched:]
-        if not isinstance(scanned, int) or not 0 < scanned <= len(inputs):
-            raise InvalidNode(f"`num_scan_inputs` must be from 1 to {len(inputs)}")
-        if batched:
-            return _scan_batches(node, body, scanned)
+    def calls(cls, node: Draft) -> dict[str, Call]:
+        if node.opset < 9:
+            return {}
+        scanned = _scanned(node, node.inputs)
         given = configure(cls, {**node.attributes, "body": Graph()})
         assert isinstance(given, Scan)
-        node.attributes["body"] = _scan_body(body, inputs, _axes(given.scan_input_axes, scanned))
-        return None
+        slices = map(_slice_type, node.inputs[-scanned:], _axes(given.scan_input_axes, scanned))
+        return {"body": Call([], [value.type for value in node.inputs[:-scanned]], [*slices])}
+
+    @classmethod
+    def upgrade(cls, node: Draft) -> Sequence[Value] | None:
+        body = body_of(node, "body")
+        if node.opset < 9:
+            return _scan_batches(node, body, _scanned(node, node.inputs[1:]))
+        return super().upgrade(node)
 
     def lower(self, node: Draft) -> None:
         """Only a source of opset 8 is exported at it, so this is the outer Scan of `_scan_batches`."""
@@ -218,9 +220,11 @@ def _slice_type(value: Value, *axes: int) -> TensorType:
     return TensorType(kind.dtype, None if kind.shape is None else reduce(replaced, axes, kind.shape))
 
 
-def _scan_body(body: Body, inputs: Sequence[Value], axes: Sequence[int]) -> Graph:
-    slices = [_slice_type(value, axis) for value, axis in zip(inputs[-len(axes) :], axes, strict=True)]
-    return fixed_point(body, [], [value.type for value in inputs[: -len(axes)]], slices, skip=0)
+def _scanned(node: Draft, inputs: Sequence[Value]) -> int:
+    scanned = node.attributes.get("num_scan_inputs")
+    if not isinstance(scanned, int) or not 0 < scanned <= len(inputs):
+        raise InvalidNode(f"`num_scan_inputs` must be from 1 to {len(inputs)}")
+    return scanned
 
 
 def _scan_batches(node: Draft, body: Body, scanned: int) -> Sequence[Value]:
@@ -228,7 +232,7 @@ def _scan_batches(node: Draft, body: Body, scanned: int) -> Sequence[Value]:
     lengths, *inputs = node.inputs
     states = len(inputs) - scanned
     slices = [_slice_type(value, 0, 0) for value in inputs[states:]]
-    step = fixed_point(body, [], [_slice_type(value, 0) for value in inputs[:states]], slices, skip=0)
+    step = body.called(Call([], [_slice_type(value, 0) for value in inputs[:states]], slices))
     attributes = {
         "body": step,
         "num_scan_inputs": scanned,
@@ -283,7 +287,7 @@ def _scan_unless_empty(
     return emit.add_many(choice, [emit.add(Cast(to=DType.BOOL), length)], count)
 
 
-class SequenceMap(Op):
+class SequenceMap(Control):
     body: Graph
 
     if TYPE_CHECKING:
@@ -298,8 +302,8 @@ class SequenceMap(Op):
         return input_sequence.length
 
     @classmethod
-    def upgrade(cls, node: Draft) -> None:
-        node.attributes["body"] = _body(node, "body").build([_item_type(value.type) for value in node.inputs])
+    def calls(cls, node: Draft) -> dict[str, Call]:
+        return {"body": Call([_item_type(value.type) for value in node.inputs])}
 
 
 def _item_type(kind: Type | None) -> Type | None:

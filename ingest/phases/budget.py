@@ -13,7 +13,7 @@ SCALED_BYTES = 1 << 30
 
 
 class Budget(msgspec.Struct):
-    """A subgraph gets its share before it is built, so no result depends on where or when that happens."""
+    """Subgraphs that are built together get their shares first, so no result depends on where or when."""
 
     limits: Limits
     folded: int = FOLDED_BYTES
@@ -28,15 +28,19 @@ class Budget(msgspec.Struct):
         if isinstance(data, DenseData):
             self._add_dense(data.least_bytes)
 
-    def share(self, parts: int = 1) -> Budget:
+    def share(self, parts: int) -> Budget:
         """The budget of one of so many subgraphs that may be built at the same time."""
         return Budget(self.limits, self.folded // parts, self.scaled // parts, self.dense)
 
     def charge(self, before: Budget, after: Budget) -> None:
-        """Take off what a subgraph has spent of its share. With the two exchanged, give it back."""
+        """Take off what a subgraph has spent of its share."""
         self.folded -= before.folded - after.folded
         self.scaled -= before.scaled - after.scaled
         self._add_dense(after.dense - before.dense)
+
+    def restore(self, earlier: Budget) -> None:
+        """Give back what was spent on a graph that is thrown away."""
+        self.folded, self.scaled, self.dense = earlier.folded, earlier.scaled, earlier.dense
 
     def _add_dense(self, size: int) -> None:
         self.dense += size

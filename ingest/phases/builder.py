@@ -46,6 +46,8 @@ class Builder:
         self.fault = ""
         self.bound: dict[Graph, list[Value]] = {}
         """The outer values of each subgraph that waits for its node."""
+        self.unfinished: dict[Graph, Callable[[], None]] = {}
+        """What finishes each subgraph that has only its types, as long as this graph may be built again."""
         self.hint = "value"
         """What new values are named after."""
         self.unnamed: set[Value] = set()
@@ -120,9 +122,30 @@ class Builder:
 
     def _adopt(self, graph: Graph) -> list[Value]:
         """Take over a subgraph's reports, and give the values that it captures."""
-        self.counts.update(graph.passes)
+        if graph not in self.unfinished:
+            self.counts.update(graph.passes)
         self.warnings += graph.warnings
         return self.bound.pop(graph)
+
+    def finish_subgraphs(self) -> None:
+        """Take those that are `unfinished` through their remaining phases."""
+        for node in self.nodes if self.unfinished else ():
+            if waiting := [graph for graph in node.op.subgraphs() if graph in self.unfinished]:
+                kept = [value for graph, outer in [*node.bindings()] for value in self._finish(graph, outer)]
+                node.detach()
+                node.captures = kept
+                for value in (*node.inputs, *kept):
+                    if value is not OMITTED:
+                        value.users[node] = value.users.get(node, 0) + 1
+                for graph in waiting:
+                    self.counts.update(graph.passes)
+
+    def _finish(self, graph: Graph, outer: Sequence[Value]) -> list[Value]:
+        """Those of a subgraph's `outer` values that it still captures when it is finished."""
+        behind = dict(zip(graph.captures, outer, strict=True))
+        if finish := self.unfinished.pop(graph, None):
+            finish()
+        return [behind[value] for value in graph.captures]
 
     def settle(self, kind: Type | None, renamed: dict[Dim, Dim] | None = None) -> Type | None:
         """`kind` with a lasting name for each new unknown and each oversized expression."""
@@ -223,7 +246,7 @@ class _NestedBuilder(Builder):
         holder: Builder = self
         while graph not in holder.bound and isinstance(holder, _NestedBuilder):
             holder = holder._parent
-        return holder.bound.pop(graph)
+        return holder._finish(graph, holder.bound.pop(graph))
 
     def constant(self, values: ArrayLike | TensorData, dtype: DType | None = None) -> Value:
         return self.own(super().constant(values, dtype))

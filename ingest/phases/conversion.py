@@ -5,30 +5,38 @@ Nodes go to the builder one by one, so an upgrade sees the inferred types of its
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, Protocol
 
 import msgspec
 
 from ingest.errors import Code, IngestError
-from ingest.ir import OMITTED, Attribute, SparseData, Value
+from ingest.ir import OMITTED, Attribute, Node, SparseData, Value
 from ingest.ir.graph import Spelling
 from ingest.ops import catalog
 from ingest.ops.base import Draft, InvalidNode, Op, Opaque
-from ingest.ops.bodies import Body
+from ingest.ops.bodies import Body, Call, Control, body_of
 from ingest.ops.constants import Constant, Identity
 from ingest.ops.dropped import DROPPED, Dropped
 from ingest.ops.slicing import Split
 from ingest.phases.annotations import attach, notes_of, spelling_of
 from ingest.phases.builder import Builder
-from ingest.phases.context import NEWEST_OPSETS, Context, Origin, plain_domain
+from ingest.phases.context import NEWEST_OPSETS, Context, Origin, Section, plain_domain
 from ingest.phases.declared_types import Hints
 from ingest.phases.ordering import SourceNode, SubgraphNames, is_sorted, sort, source_nodes
+from ingest.phases.scheduling import waves
 from ingest.wire.proto import GraphProto, text
 
-BodyMaker: TypeAlias = Callable[["Conversion", GraphProto, SubgraphNames], Body]
-
 _UNVERSIONED = "com.microsoft"  # its operators gain attributes and inputs under one opset number
+
+
+class BodyMaker(Protocol):
+    """What conversion needs of `subgraphs.py`."""
+
+    def body(self, outer: Conversion, section: Section, names: SubgraphNames) -> Body: ...
+
+    def build_together(self, outer: Conversion, calls: Sequence[tuple[Body, Call]]) -> None: ...
 
 
 class _Written(msgspec.Struct):
@@ -44,46 +52,92 @@ class Conversion:
     """Converts one section into `builder`, looking names up in `scope` and adding to it."""
 
     def __init__(
-        self,
-        section: GraphProto,
-        scope: dict[str, Value],
-        context: Context,
-        builder: Builder,
-        make_body: BodyMaker,
+        self, section: Section, scope: dict[str, Value], context: Context, builder: Builder, bodies: BodyMaker
     ) -> None:
         self.scope = scope
         self.context = context
         self.builder = builder
-        self.hints = Hints(section, context, builder)
+        self.hints = Hints(section.proto, context, builder)
         self._section = section
-        self._make_body = make_body
+        self._bodies = bodies
         self._node: SourceNode | None = None
-        self._written: dict[tuple[Any, ...], _Written] = {}
+        self._written: dict[Hashable, _Written] = {}
+        self._read_early: dict[int, list[Attribute]] = {}
+        """The attributes of the nodes whose bodies were built together, by the node's identity."""
 
     def run(self, *, inlined: bool = False) -> list[Value]:
         """The values of the section's outputs. The names of an `inlined` section may be taken already."""
-        builder, scope = self.builder, self.scope
+        builder, scope, section = self.builder, self.scope, self._section.proto
         nodes = source_nodes(self._section)
-        within = sum(names.nodes for node in nodes for names in node.subgraph_names or ())
+        within = sum(names.nodes for node in nodes for _, names in node.subgraphs)
         builder.limits.check("nodes", len(nodes) + within, "the number of nodes")
         if not is_sorted(nodes, set(scope)):
             nodes = sort(nodes, scope)
-            builder.warn(
-                Code.UNSORTED_NODES, f"the nodes of graph {text(self._section.name)!r} were not in order"
-            )
+            builder.warn(Code.UNSORTED_NODES, f"the nodes of graph {text(section.name)!r} were not in order")
         if not inlined:
             builder.names.taken.update(scope, [name for node in nodes for name in node.outputs])
         scope[""] = OMITTED
-        for node in nodes:
-            names = [name and builder.names.claim(name) for name in node.outputs] if inlined else node.outputs
-            values = self._guarded(node, names)
-            for index, value in enumerate(values):
-                if name := node.outputs[index]:
-                    scope[name] = value
-                    if name in self.hints.declared:
-                        self.hints.apply(name, value)
+        try:
+            self._convert_all(nodes, inlined)
+        except InvalidNode as error:
+            raise IngestError(Code.INVALID_NODE, self.describe(error)) from None
+        except IngestError as error:
+            raise IngestError(error.code, self.describe(error.message)) from error.__cause__
+        except Exception as error:
+            error.add_note(self.describe("raised while converting it"))
+            raise
         del scope[""]
-        return [self._output(text(entry.name)) for entry in self._section.output]
+        return [self._output(text(entry.name)) for entry in section.output]
+
+    def _convert_all(self, nodes: list[SourceNode], inlined: bool) -> None:
+        """Large subgraphs wait for each other, and the graph still gets its nodes in the source's order."""
+        planned, made = waves(nodes), self.builder.nodes
+        if not planned[0][1]:
+            for node in nodes:
+                self._add(node, inlined)
+            return
+        start, by_source = len(made), dict[int, list[Node]]()
+
+        def add_all(some: list[SourceNode]) -> None:
+            for node in some:
+                first = len(made)
+                self._add(node, inlined)
+                by_source[id(node)] = made[first:]
+
+        for small, together in planned:
+            add_all(small)
+            self._bodies.build_together(self, [pair for node in together for pair in self._calls(node)])
+            add_all(together)
+        made[start:] = [new for node in nodes for new in by_source[id(node)]]
+
+    def _calls(self, node: SourceNode) -> list[tuple[Body, Call]]:
+        """The node's bodies, each with what it will be passed, as far as that is known before the upgrade."""
+        self._node, domain = node, plain_domain(node.proto.domain)
+        self._read_early[id(node)] = self._attributes(node)
+        given = {attribute.name: attribute.value for attribute in self._read_early[id(node)]}
+        if (cls := catalog.find(domain, node.proto.op_type)) is None:
+            return [(body, self._declared_call(body)) for body in given.values() if isinstance(body, Body)]
+        if issubclass(cls, Control) and (opset := node.origin.opsets.get(domain)):
+            draft = Draft(opset, given, [self.scope[name] for name in node.inputs], [], self.builder)
+            with suppress(InvalidNode):  # the upgrade will say so
+                return [(body_of(draft, name), call) for name, call in cls.calls(draft).items()]
+        return []
+
+    def _add(self, node: SourceNode, inlined: bool) -> None:
+        self._node = node
+        builder, outputs = self.builder, node.outputs
+        first = len(builder.nodes)
+        values = self._convert(
+            node, [name and builder.names.claim(name) for name in outputs] if inlined else outputs
+        )
+        if len(builder.nodes) > first and (notes := notes_of(node.proto)):
+            for made in builder.nodes[first:]:
+                made.notes = made.notes or notes
+        for index, value in enumerate(values):
+            if name := outputs[index]:
+                self.scope[name] = value
+                if name in self.hints.declared:
+                    self.hints.apply(name, value)
 
     def _output(self, name: str) -> Value:
         if name not in self.scope:
@@ -93,32 +147,14 @@ class Conversion:
 
     def describe(self, problem: object) -> str:
         """`problem`, said of the node that is being converted."""
-        function = self.builder.function
+        function = self._node and self._node.origin.function
         return f"{self._node}{f' in function {function!r}' if function else ''}: {problem}"
 
-    def _guarded(self, node: SourceNode, names: list[str]) -> Sequence[Value]:
-        self._node = node
-        try:
-            first = len(self.builder.nodes)
-            values = self._convert(node, names)
-            if notes := notes_of(node.proto):
-                for made in self.builder.nodes[first:]:
-                    made.notes = made.notes or notes
-            return values
-        except InvalidNode as error:
-            raise IngestError(Code.INVALID_NODE, self.describe(error)) from None
-        except IngestError as error:
-            raise IngestError(error.code, self.describe(error.message)) from error.__cause__
-        except Exception as error:
-            error.add_note(self.describe("raised while converting it"))
-            raise
-
     def _convert(self, node: SourceNode, names: list[str]) -> Sequence[Value]:
-        proto, builder, origins = node.proto, self.builder, self.context.origins
-        origin = origins[int(proto.overload or 0)] if len(origins) > 1 else origins[0]
+        proto, builder, origin = node.proto, self.builder, node.origin
         builder.function = origin.function
         domain = proto.domain and plain_domain(proto.domain)
-        inputs = [self.scope[name] for name in node.inputs]
+        inputs = [*map(self.scope.__getitem__, node.inputs)]
         cls = catalog.find(domain, proto.op_type) or (None if domain else DROPPED.get(proto.op_type))
         if cls is None or cls.ir_only:
             if not domain:
@@ -150,39 +186,41 @@ class Conversion:
         return opset
 
     def _attributes(self, node: SourceNode) -> list[Attribute]:
+        if node.subgraphs and id(node) in self._read_early:
+            return self._read_early.pop(id(node))
         attributes = []
-        subgraph_names = iter(node.subgraph_names or ())
-        for proto in node.proto.attribute:
+        subgraphs = iter(node.subgraphs)
+        for proto in node.attributes:
             if proto.ref_attr_name:
                 raise InvalidNode(f"its attribute {text(proto.name)!r} is a reference outside any function")
             attribute = self.context.values.attribute(proto)
             if attribute.kind.startswith("graph"):
                 sections = attribute.value if attribute.kind == "graphs" else [attribute.value]
-                bodies = tuple(self._body(section, next(subgraph_names, None)) for section in sections)
+                bodies = tuple(self._body(section, subgraphs) for section in sections)
                 attribute = Attribute(
                     attribute.name, attribute.kind, bodies if attribute.kind == "graphs" else bodies[0]
                 )
             attributes.append(attribute)
         return attributes
 
-    def _body(self, section: GraphProto, names: SubgraphNames | None) -> Body:
-        if names is None:
+    def _body(self, proto: GraphProto, subgraphs: Iterator[tuple[Section, SubgraphNames]]) -> Body:
+        section, names = next((pair for pair in subgraphs if pair[0].proto is proto), (None, None))
+        if section is None or names is None:
             raise InvalidNode("a graph attribute has no graph")
         for name in sorted(name for name in names.defined if name in self.scope):
             self.builder.warn(
                 Code.SHADOWED_NAME, self.describe(f"its subgraph's {name!r} hides an outer value")
             )
-        return self._make_body(self, section, names)
+        return self._bodies.body(self, section, names)
 
     def _finished(self, value: Any) -> Any:
         """An attribute's value, with any subgraph that no rule has built taken at its word."""
         if isinstance(value, tuple) and value and isinstance(value[0], Body):
             return tuple(map(self._finished, value))
-        return (
-            value.build([*map(self.hints.adopted, value.declared_inputs)])
-            if isinstance(value, Body)
-            else value
-        )
+        return value.called(self._declared_call(value)) if isinstance(value, Body) else value
+
+    def _declared_call(self, body: Body) -> Call:
+        return Call([*map(self.hints.adopted, body.declared_inputs)])
 
     def _place_opaque(
         self, node: SourceNode, domain: str, origin: Origin, inputs: list[Value], names: list[str]
@@ -227,12 +265,12 @@ class Conversion:
                 settings["sparse_value"] = self.context.values.dense(next(iter(node.outputs), ""), sparse)
             return _Written(settings, None)
         key: tuple[Any, ...] = (cls, opset)
-        if node.has_attributes and not node.subgraph_names:
-            key += tuple([attribute.SerializeToString() for attribute in node.proto.attribute])
-        if node.subgraph_names or (written := self._written.get(key)) is None:
+        if node.attributes and not node.subgraphs:
+            key += tuple([attribute.SerializeToString() for attribute in node.attributes])
+        if node.subgraphs or (written := self._written.get(key)) is None:
             attributes = self._settings(node)
             written = _Written({a.name: a.value for a in attributes}, spelling_of(cls, opset, attributes))
-            if not node.subgraph_names:
+            if not node.subgraphs:
                 self._written[key] = written
         return written
 

@@ -11,26 +11,28 @@ from ingest.errors import Code, IngestError
 from ingest.ir.names import Names
 from ingest.ops import catalog
 from ingest.options import Limits
-from ingest.phases.context import Origin, plain_domain
-from ingest.phases.ordering import given_names, subgraphs_of
+from ingest.phases.context import Inlined, Origin, Section, plain_domain
+from ingest.phases.ordering import given_names, graphs_in, subgraphs_of
 from ingest.wire.proto import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, text
 
 _Key: TypeAlias = tuple[str, str, str]
+_Attributes: TypeAlias = dict[str, tuple[AttributeProto, "_Instance"]]
+"""Those of a call by name, each with the instance in whose text it stands."""
 _COUNTED = "the number of nodes after inlining"
 _WEIGHED = "the size of the graph after inlining"
 
 
-def inline_functions(model: ModelProto, opsets: dict[str, int], limits: Limits) -> list[Origin]:
-    """Inline every call. The result is `Context.origins`."""
+def inline_functions(
+    model: ModelProto, opsets: dict[str, int], limits: Limits
+) -> tuple[Section, list[Origin]]:
+    """The model's graph with every call inlined, and all the origins of its nodes."""
+    own = Origin("", opsets)
     if not model.functions:
-        return [Origin("", opsets)]
-    inliner = _Inliner(model, opsets, limits)
+        return Section(model.graph, own), [own]
+    inliner = _Inliner(model, own, limits)
     inliner.check_size(model.graph)
-    for node in _all_nodes(model.graph.node):
-        if not inliner.callee(node):
-            node.overload = ""
-    inliner.expand(model.graph, 0)
-    return inliner.origins
+    inlined = inliner.expand(model.graph, inliner.main, 0)
+    return Section(model.graph, own, inlined), [own, *inliner.origins.values()]
 
 
 def _all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
@@ -50,13 +52,13 @@ def _label(key: _Key) -> str:
 
 
 class _Inliner:
-    def __init__(self, model: ModelProto, opsets: dict[str, int], limits: Limits) -> None:
-        self.origins = [Origin("", opsets)]
+    def __init__(self, model: ModelProto, own: Origin, limits: Limits) -> None:
+        self.main = _Instance(self, own)
+        self.origins: dict[_Key, Origin] = {}
         self._limits = limits
         self._nodes = 0
         self._bytes = 0
         self._functions: dict[_Key, FunctionProto] = {}
-        self._origin_numbers: dict[_Key, str] = {}
         for function in model.functions:
             key = plain_domain(function.domain), text(function.name), text(function.overload)
             if key in self._functions:
@@ -103,33 +105,42 @@ class _Inliner:
         self._bytes += size
         self._limits.check("graph_bytes", self._bytes, _WEIGHED)
 
-    def expand(self, graph: GraphProto, depth: int) -> None:
+    def expand(self, graph: GraphProto, within: _Instance, depth: int) -> list[Inlined]:
+        """Replace the calls in a graph that stands in the text of `within`."""
         self._limits.check("depth", depth, "the nesting of subgraphs after inlining")
-        expanded = []
-        pending = list(graph.node)[::-1]
+        expanded, inlined = [], []
+        pending = [(node, within) for node in graph.node][::-1]
         while pending:
-            node = pending.pop()
+            node, instance = pending.pop()
             self._nodes += 1  # a graph that is passed as an attribute may be used many times
             self._limits.check("nodes", self._nodes, _COUNTED)
+            attributes = instance.bind_attributes(node)
             if key := self.callee(node):
-                pending += self._instantiate(key, node, graph)[::-1]
+                given = {attribute.name: (attribute, writer) for attribute, writer in attributes}
+                pending += self._instantiate(key, node, given, graph)[::-1]
                 continue
-            for subgraph in subgraphs_of(node):
-                self.expand(subgraph, depth + 1)
+            inner = [
+                self.expand(subgraph, writer, depth + 1)
+                for attribute, writer in attributes
+                for subgraph in graphs_in(attribute)
+            ]
             expanded.append(node)
+            inlined.append(Inlined(instance.origin, inner))
         del graph.node[:]
         graph.node.extend(expanded)
+        return inlined
 
-    def _origin(self, key: _Key) -> str:
-        if key not in self._origin_numbers:
+    def _origin(self, key: _Key) -> Origin:
+        if key not in self.origins:
             imports = {
                 plain_domain(entry.domain): entry.version for entry in self._functions[key].opset_import
             }
-            self._origin_numbers[key] = str(len(self.origins))
-            self.origins.append(Origin(_label(key), self.origins[0].opsets | imports))
-        return self._origin_numbers[key]
+            self.origins[key] = Origin(_label(key), self.main.origin.opsets | imports)
+        return self.origins[key]
 
-    def _instantiate(self, key: _Key, call: NodeProto, graph: GraphProto) -> list[NodeProto]:
+    def _instantiate(
+        self, key: _Key, call: NodeProto, attributes: _Attributes, graph: GraphProto
+    ) -> list[tuple[NodeProto, _Instance]]:
         function = self._functions[key]
         if len(call.input) > len(function.input) or len(call.output) > len(function.output):
             raise IngestError(Code.INVALID_NODE, f"a call of {_label(key)!r} has too many inputs or outputs")
@@ -142,35 +153,30 @@ class _Inliner:
                 copies.append(NodeProto(op_type="Identity", input=[names[formal]], output=[output]))
             elif output:
                 names[formal] = output
-        attributes = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}
-        instance = _Instance(
-            self, key, self._calls.claim(text(call.name) or key[1]), attributes, self._origin(key)
-        )
+        instance = _Instance(self, self._origin(key), self._calls.claim(text(call.name) or key[1]))
+        instance.attributes = {a.name: (a, instance) for a in function.attribute_proto} | attributes
         instance.rewrite(body, self.fresh_names(instance.prefix, body) | names)
         graph.value_info.extend(body.value_info)
         for node in body.node if call.metadata_props else ():
             own = {entry.key for entry in node.metadata_props}
             node.metadata_props.extend(entry for entry in call.metadata_props if entry.key not in own)
-        return [*body.node, *copies]
+        return [(node, instance) for node in body.node] + [(node, self.main) for node in copies]
 
     def fresh_names(self, prefix: str, graph: GraphProto) -> dict[str, str]:
         return {name: self._names.claim(f"{prefix}/{name}") for name in _defined_names(graph)}
 
 
 class _Instance:
-    """One call of a function."""
+    """One call of a function, or the model's own graph."""
 
-    def __init__(
-        self, inliner: _Inliner, key: _Key, prefix: str, attributes: dict[str, AttributeProto], origin: str
-    ) -> None:
+    def __init__(self, inliner: _Inliner, origin: Origin, prefix: str = "") -> None:
+        self.origin = origin
         self.prefix = prefix
+        self.attributes: _Attributes = {}
         self._inliner = inliner
-        self._key = key
-        self._attributes = attributes
-        self._origin = origin
 
     def rewrite(self, graph: GraphProto, names: MutableMapping[str, str]) -> None:
-        """Give a copy of the function's body, or a graph within it, this call's names and attributes."""
+        """Give a copy of the function's body, or a graph within it, this call's names."""
         sparse = [tensor.values for tensor in graph.sparse_initializer]
         for entries in (graph.input, graph.output, graph.initializer, sparse):
             for entry in entries:
@@ -181,25 +187,29 @@ class _Instance:
             node.input[:] = [self._renamed(name, names) for name in node.input]
             node.output[:] = [self._renamed(name, names) for name in node.output]
             if not self._inliner.callee(node):
-                node.overload = self._origin
                 node.name = f"{self.prefix}/{text(node.name)}" if node.name else ""
             for subgraph in subgraphs_of(node):
                 self.rewrite(subgraph, ChainMap(self._inliner.fresh_names(self.prefix, subgraph), names))
-            self._bind_attributes(node)
 
     def _renamed(self, name: str, names: MutableMapping[str, str]) -> str:
         if (renamed := names.get(text(name))) is None:
-            problem = f"the function {_label(self._key)!r} reads {text(name)!r}, which nothing defines"
+            problem = f"the function {self.origin.function!r} reads {text(name)!r}, which nothing defines"
             raise IngestError(Code.INVALID_GRAPH, problem)
         return renamed
 
-    def _bind_attributes(self, node: NodeProto) -> None:
+    def bind_attributes(self, node: NodeProto) -> list[tuple[AttributeProto, _Instance]]:
+        """Put this call's attributes where the node refers to them. Gives each with who wrote it."""
+        bound = []
         for index in reversed(range(len(node.attribute))):
             attribute = node.attribute[index]
-            if attribute.ref_attr_name in self._attributes and attribute.ref_attr_name:
-                name = text(attribute.name)
-                self._inliner.weigh(self._attributes[attribute.ref_attr_name].ByteSize())
-                attribute.CopyFrom(self._attributes[attribute.ref_attr_name])
+            if not attribute.ref_attr_name or self is self._inliner.main:
+                bound.append((attribute, self))
+            elif attribute.ref_attr_name in self.attributes:
+                name, (given, writer) = text(attribute.name), self.attributes[attribute.ref_attr_name]
+                self._inliner.weigh(given.ByteSize())
+                attribute.CopyFrom(given)
                 attribute.name = name
-            elif attribute.ref_attr_name:
+                bound.append((attribute, writer))
+            else:
                 del node.attribute[index]
+        return bound[::-1]

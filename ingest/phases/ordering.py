@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Container, Iterator
+from collections.abc import Container, Sequence
+from itertools import repeat
 
 import msgspec
 
 from ingest.errors import Code, IngestError
+from ingest.phases.context import Origin, Section
 from ingest.wire.proto import AttributeProto, GraphProto, NodeProto, text
 
 _MAY_BE_GRAPH = (AttributeProto.GRAPH, AttributeProto.UNDEFINED)
@@ -20,13 +22,14 @@ class SourceNode(msgspec.Struct, gc=False):
     proto: NodeProto
     inputs: list[str]
     outputs: list[str]
-    has_attributes: bool
-    subgraph_names: list[SubgraphNames] | None = None
+    attributes: Sequence[AttributeProto]
+    origin: Origin
+    subgraphs: Sequence[tuple[Section, SubgraphNames]] = ()
 
     def reads(self) -> list[str]:
-        if self.subgraph_names is None:
+        if not self.subgraphs:
             return self.inputs
-        return self.inputs + [name for names in self.subgraph_names for name in names.free]
+        return self.inputs + [name for _, names in self.subgraphs for name in names.free]
 
     def __str__(self) -> str:
         label = (
@@ -46,12 +49,14 @@ class SubgraphNames(msgspec.Struct):
     nodes: int
 
 
-def subgraphs_of(node: NodeProto) -> Iterator[GraphProto]:
-    for attribute in node.attribute:
-        if (kind := attribute.type) in _MAY_BE_GRAPH and attribute.HasField("g"):
-            yield attribute.g
-        elif kind in _MAY_BE_GRAPHS:
-            yield from attribute.graphs
+def graphs_in(attribute: AttributeProto) -> Sequence[GraphProto]:
+    if (kind := attribute.type) in _MAY_BE_GRAPH and attribute.HasField("g"):
+        return (attribute.g,)
+    return attribute.graphs if kind in _MAY_BE_GRAPHS else ()
+
+
+def subgraphs_of(node: NodeProto) -> list[GraphProto]:
+    return [graph for attribute in node.attribute[:] for graph in graphs_in(attribute)]
 
 
 def given_names(graph: GraphProto) -> list[str]:
@@ -60,16 +65,21 @@ def given_names(graph: GraphProto) -> list[str]:
     return [text(entry.name) for group in (graph.input, graph.initializer, sparse) for entry in group]
 
 
-def source_nodes(graph: GraphProto) -> list[SourceNode]:
+def source_nodes(section: Section) -> list[SourceNode]:
     nodes = []
-    for proto in graph.node:
-        node = SourceNode(proto, proto.input[:], proto.output[:], bool(proto.attribute))
+    for proto, inlined in zip(section.proto.node[:], section.inlined or repeat(None), strict=False):
+        # protobuf slices far faster than it iterates.
+        inputs, outputs, attributes = proto.input[:], proto.output[:], proto.attribute[:]
         try:
-            "".join(node.inputs + node.outputs)
+            "".join(inputs + outputs)
         except TypeError:  # a name is not UTF-8
-            node.inputs, node.outputs = [*map(text, node.inputs)], [*map(text, node.outputs)]
-        if node.has_attributes:
-            node.subgraph_names = [_subgraph_names(subgraph) for subgraph in subgraphs_of(proto)] or None
+            inputs, outputs = [*map(text, inputs)], [*map(text, outputs)]
+        node = SourceNode(proto, inputs, outputs, attributes, inlined.origin if inlined else section.origin)
+        if attributes and (graphs := [graph for attribute in attributes for graph in graphs_in(attribute)]):
+            node.subgraphs = [
+                (Section(graph, section.origin, inner), _subgraph_names(graph))
+                for graph, inner in zip(graphs, inlined.subgraphs if inlined else repeat(None), strict=False)
+            ]
         nodes.append(node)
     return nodes
 
@@ -79,11 +89,11 @@ def _subgraph_names(graph: GraphProto) -> SubgraphNames:
     read: list[str] = []
     made: list[str] = []
     within = []
-    for proto in graph.node:
+    for proto in graph.node[:]:
         read += proto.input[:]
         made += proto.output[:]
-        if proto.attribute:
-            for subgraph in subgraphs_of(proto):
+        for attribute in proto.attribute[:]:
+            for subgraph in graphs_in(attribute):
                 within.append(_subgraph_names(subgraph))
                 read += within[-1].free
     read += [output.name for output in graph.output]
@@ -102,7 +112,7 @@ def is_sorted(nodes: list[SourceNode], given: set[str]) -> bool:
     defined = given | {""}
     ordered = True
     for node in nodes:
-        if ordered and not defined.issuperset(node.reads()):
+        if ordered and not defined.issuperset(node.reads() if node.subgraphs else node.inputs):
             ordered = False
         for name in node.outputs:
             if name in defined and name:

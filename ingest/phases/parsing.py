@@ -60,9 +60,9 @@ def run(
     check_options(options)
     skeleton = model.skeleton
     opsets = {plain_domain(entry.domain): entry.version for entry in skeleton.opset_import} or {"": 1}
-    origins = inline_functions(skeleton, opsets, options.limits)
-    context = Context(options, active_passes(options), skeleton.ir_version, origins, model.values)
-    graph = build_graph(skeleton.graph, context, None, helpers, on_phase or (lambda phase: None))
+    section, origins = inline_functions(skeleton, opsets, options.limits)
+    context = Context(options, active_passes(options), skeleton.ir_version, model.values)
+    graph = build_graph(section, context, helpers, on_phase or (lambda phase: None))
     graph.info = _model_info(skeleton, origins)
     graph.warnings = _condensed(_model_warnings(skeleton, graph.info) + graph.warnings)
     graph.passes = dict(graph.passes)

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from ingest.errors import Code
 from ingest.ir import OMITTED, Dim, Expr, Graph, Node, TensorType, Type, Value, dims
-from ingest.ir.summary import SealedGraph
+from ingest.ir.sealed import SealedGraph
 from ingest.ir.types import Element
 from ingest.ops.base import Draft, InvalidNode, Op
 from ingest.ops.bodies import Body, unranked, unsized
@@ -80,7 +80,7 @@ class _Stating:
         """State the node's subgraphs, and give those that had to be looked at."""
         opened = []
         for graph, outer in [*node.bindings()]:
-            if graph.fault or (_has_nothing_open(graph) and not _any_assumed(outer)):
+            if graph.fault or (_has_nothing_open(graph) and not _any_assumed([*node.inputs, *outer])):
                 continue
             _ = graph.nodes  # opens a sealed graph, which gives it new captures
             opened.append(graph)
@@ -169,10 +169,11 @@ def _may_change(value: Value) -> bool:
 
 
 def _has_nothing_open(graph: Graph) -> bool:
-    """Whether this is a branch from another process that need not be decoded."""
+    """Whether this is a subgraph from another process that need not be decoded."""
     if not isinstance(graph, SealedGraph) or graph.is_open:
         return False
-    return graph.summary.ranked == graph.summary.values and not graph.summary.opaque
+    is_ranked = graph.summary.ranked == graph.summary.values and not any(map(_is_open, graph.inputs))
+    return is_ranked and not graph.summary.opaque
 
 
 def _forget_floats(node: Node) -> None:

@@ -13,7 +13,7 @@ import msgspec
 from ingest.ir import Graph, Value
 from ingest.phases.annotations import annotate
 from ingest.phases.builder import Builder
-from ingest.phases.context import Context
+from ingest.phases.context import Context, Section
 from ingest.phases.conversion import Conversion
 from ingest.phases.finalization import finalize
 from ingest.phases.initialization import (
@@ -24,55 +24,62 @@ from ingest.phases.initialization import (
 )
 from ingest.phases.post_processing import post_process
 from ingest.phases.stating import state_types
-from ingest.phases.subgraphs import Helpers, Nesting, SectionBody
+from ingest.phases.subgraphs import Helpers, Nesting, Subgraphs, Typed
 from ingest.wire.proto import GraphProto, text
 
 
 def build_graph(
-    section: GraphProto,
-    context: Context,
-    nesting: Nesting | None = None,
-    helpers: Helpers | None = None,
-    on_phase: Callable[[str], None] = lambda phase: None,
+    section: Section, context: Context, helpers: Helpers | None, on_phase: Callable[[str], None]
 ) -> Graph:
-    """Run the phases on the main graph, or on a subgraph."""
+    """Run the phases on the main graph."""
     on_phase("initialization")
-    builder = Builder(
-        context.passes,
-        context.options.limits,
-        path=nesting.path if nesting else "",
-        taken_symbols=context.symbols,
-        budget=nesting.budget if nesting else None,
-    )
-    constants = read_constants(section, context, builder)
-    if nesting is None:
-        (inputs, input_dims), captures = model_inputs(section, constants, context, builder), []
-        context = msgspec.structs.replace(context, symbols=input_dims.written)
-    else:
-        inputs, captures = body_inputs(section, constants, nesting.inputs, context, builder), nesting.captures
-    scope = initial_scope(captures, constants, inputs)
+    builder = Builder(context.passes, context.options.limits)
+    constants = read_constants(section.proto, context, builder)
+    inputs, input_dims = model_inputs(section.proto, constants, context, builder)
+    context = msgspec.structs.replace(context, symbols=input_dims.written)
+    scope = initial_scope([], constants, inputs)
 
     on_phase("conversion")
-    make_body = partial(SectionBody, build_graph, helpers, nesting.depth + 1 if nesting else 1)
-    conversion = Conversion(section, scope, context, builder, make_body)
-    if nesting is not None:
-        builder.on_fault = conversion.describe
-    outputs = _named_outputs(section, conversion.run(), builder, {*inputs, *captures} if nesting else None)
-    graph = builder.graph(text(section.name), inputs, outputs, captures)
-    annotate(graph, section)
+    results = Conversion(section, scope, context, builder, Subgraphs(type_subgraph, helpers)).run()
+    graph = builder.graph(text(section.proto.name), inputs, _named_outputs(section.proto, results, builder))
+    annotate(graph, section.proto)
 
-    on_phase("post-processing")
-    post_process(graph, builder)
-
-    on_phase("finalization")
-    finalize(graph, drop_dead="dead-code" in context.passes)
-    if nesting is None:
-        state_types(graph, input_dims, builder)
+    _finish(graph, builder, on_phase)
+    state_types(graph, input_dims, builder)
     return graph
 
 
+def type_subgraph(section: Section, context: Context, nesting: Nesting, subgraphs: Subgraphs) -> Typed:
+    """Run the phases on a subgraph as far as its types."""
+    builder = Builder(
+        context.passes,
+        context.options.limits,
+        path=nesting.path,
+        taken_symbols=context.symbols,
+        budget=nesting.budget,
+    )
+    constants, captures = read_constants(section.proto, context, builder), nesting.captures
+    inputs = body_inputs(section.proto, constants, nesting.inputs, context, builder)
+
+    conversion = Conversion(section, initial_scope(captures, constants, inputs), context, builder, subgraphs)
+    builder.on_fault = conversion.describe
+    outputs = _named_outputs(section.proto, conversion.run(), builder, {*inputs, *captures})
+    graph = builder.graph(text(section.proto.name), inputs, outputs, captures)
+    annotate(graph, section.proto)
+    return Typed(graph, partial(_finish, graph, builder))
+
+
+def _finish(graph: Graph, builder: Builder, on_phase: Callable[[str], None] = lambda phase: None) -> None:
+    on_phase("post-processing")
+    builder.finish_subgraphs()
+    post_process(graph, builder)
+
+    on_phase("finalization")
+    finalize(graph, drop_dead="dead-code" in builder.passes)
+
+
 def _named_outputs(
-    section: GraphProto, values: list[Value], builder: Builder, passed: set[Value] | None
+    section: GraphProto, values: list[Value], builder: Builder, passed: set[Value] | None = None
 ) -> list[Value]:
     """`passed` is what a subgraph gets from outside, and None for the main graph."""
     names = [text(entry.name) for entry in section.output]

@@ -1,19 +1,18 @@
 """A worker's end of its channel, and what a task can say through it."""
 
-import itertools
 import os
 import pickle
 import socket
 import threading
 import time
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from ingest.processes import messages
 from ingest.progress import BytesDone, PhaseBegun
 
-_T = TypeVar("_T")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 _PROGRESS_SECONDS = 0.1
 
@@ -38,12 +37,9 @@ class Channel:
 class Conversation:
     """One task's use of the channel: its progress, and the `Helpers` of its phases."""
 
-    _tickets = itertools.count()
-
     def __init__(self, channel: Channel, progress: bool) -> None:
         self._channel = channel
         self._progress = progress
-        self._answers: dict[int, bytes] = {}
         self._next_report = 0.0
 
     def on_phase(self, phase: str) -> None:
@@ -56,38 +52,27 @@ class Conversation:
             self._next_report = now + _PROGRESS_SECONDS
             self._channel.send(BytesDone(done, total))
 
-    def submit(self, make_task: Callable[[], Callable[[], _T]]) -> Callable[[], _T] | None:
-        ticket = next(self._tickets)
-        self._channel.send(messages.Borrow(ticket))
-        while not isinstance(reply := self._receive(), messages.Grant):
-            pass
-        if not reply.granted:
-            return None
-        self._channel.send(messages.Errand(ticket, pickle.dumps(make_task(), pickle.HIGHEST_PROTOCOL)))
-        return lambda: self._wait(ticket)
+    def map(self, function: Callable[[_Item, Any], _Result], items: Sequence[_Item]) -> list[_Result]:
+        self._channel.send(messages.Offer(_pickled(function), [b"", *map(_pickled, items[1:])]))
+        results = {0: function(items[0], self)}
+        while len(results) < len(items):
+            self._channel.send(messages.Next())
+            turn: messages.Turn = self._channel.receive()
+            index = turn.index
+            results[index] = (
+                function(items[index], self) if turn.result is None else pickle.loads(turn.result)
+            )
+        return [results[index] for index in range(len(items))]
 
-    def _receive(self) -> object:
-        if isinstance(message := self._channel.receive(), messages.Answer):
-            self._answers[message.ticket] = message.pickled
-        return message
 
-    def _wait(self, ticket: int) -> Any:
-        while ticket not in self._answers:
-            self._receive()
-        value, error = pickle.loads(self._answers.pop(ticket))
-        if error is not None:
-            raise error
-        return value
+def _pickled(value: object) -> bytes:
+    return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
 
 
 def call_alone(function: Callable[[], object], _: Conversation) -> object:
     return function()
 
 
-def help_with(task: bytes, _: Conversation) -> bytes:
-    """The task's value or its error, for the worker that asked to return or raise."""
-    try:
-        return pickle.dumps((pickle.loads(task)(), None), pickle.HIGHEST_PROTOCOL)
-    except Exception as error:
-        error.add_note(traceback.format_exc())
-        return pickle.dumps((None, error))
+def help_with(function: bytes, item: bytes, conversation: Conversation) -> bytes:
+    """One item of another worker's offer. The pool passes the result on without looking into it."""
+    return _pickled(pickle.loads(function)(pickle.loads(item), conversation))

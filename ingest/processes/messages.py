@@ -40,31 +40,34 @@ class Request(msgspec.Struct, frozen=True):
     """Whether anybody listens."""
 
 
-class Grant(msgspec.Struct, frozen=True):
-    granted: bool
+class Turn(msgspec.Struct, frozen=True):
+    """The answer to `Next`: an item of the latest offer that is not done with."""
 
-
-class Answer(msgspec.Struct, frozen=True):
-    ticket: int
-    pickled: bytes
+    index: int
+    result: bytes | None = None
+    """What a helper made of it. None: nobody has taken it, so the worker does it itself."""
 
 
 # From a worker
+
+
+class Loaded(msgspec.Struct, frozen=True):
+    """The worker's first message: it has done its imports."""
 
 
 class Started(msgspec.Struct, frozen=True):
     """The worker has taken the request: from here on, its death is the model's failure."""
 
 
-class Borrow(msgspec.Struct, frozen=True):
-    """Is a worker free? `Grant` answers, and after a yes comes the `Errand`."""
+class Offer(msgspec.Struct, frozen=True):
+    """Pickled items for a pickled function. The worker keeps the first, and others may take the rest."""
 
-    ticket: int
+    function: bytes
+    items: list[bytes]
 
 
-class Errand(msgspec.Struct, frozen=True):
-    ticket: int
-    task: bytes
+class Next(msgspec.Struct, frozen=True):
+    """The worker has nothing to do until it gets a `Turn`."""
 
 
 class Done(msgspec.Struct, frozen=True):

@@ -6,7 +6,7 @@ import logging
 import pickle
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar, cast
 
@@ -17,8 +17,9 @@ from ingest.errors import Code, IngestError
 from ingest.options import Limits
 from ingest.processes import messages, operators
 from ingest.processes.conversation import Conversation, call_alone, help_with
+from ingest.processes.lending import Lending
 from ingest.processes.process import WorkerGone, WorkerProcess
-from ingest.progress import OnProgress
+from ingest.progress import OnProgress, Progress
 from ingest.tasks import background
 
 log = logging.getLogger("ingest")
@@ -151,43 +152,44 @@ class WorkerPool:
                 if not engaged:
                     await worker.aclose()
 
-    async def _attend(self, guard: _Guard, task: Task) -> messages.Done:
-        """Serve a busy worker until it is done.
-
-        A job borrows only a slot that is free, and never waits for one, so jobs cannot deadlock.
-        """
-        worker = guard.worker
-        borrowed: set[int] = set()
-
-        async def lend(errand: messages.Errand) -> None:
-            answer = await self.run(msgspec.structs.replace(task, call=partial(help_with, errand.task)))
-            assert isinstance(answer, bytes)
-            borrowed.remove(errand.ticket)
-            self.slots.release()
-            worker.send(messages.Answer(errand.ticket, answer))
-
-        async def next_request() -> messages.Done | messages.Errand:
-            while not isinstance(message := await guard.receive(), messages.Done | messages.Errand):
-                if isinstance(message, messages.Borrow):
-                    if free := self.slots.value > 0:
-                        self.slots.acquire_nowait()
-                        borrowed.add(message.ticket)
-                    worker.send(messages.Grant(free))
-                elif task.on_progress and not isinstance(message, messages.Started):
-                    task.on_progress(message)
-            return message
-
+    async def _warm_worker(self) -> None:
+        """Have the idle worker that is taken next be one that has loaded, or has died trying."""
+        worker = self._idle.pop() if self._idle else WorkerProcess(self._preload)
         try:
-            if isinstance(message := await next_request(), messages.Done):
-                return message  # as most jobs do, which so save the cost of a task group
-            async with background() as tasks:
-                while isinstance(message, messages.Errand):
-                    tasks.start_soon(lend, message)
+            with suppress(WorkerGone):
+                await worker.connect()
+        finally:
+            self._idle.append(worker)
+
+    async def _attend(self, guard: _Guard, task: Task) -> messages.Done:
+        """Serve a busy worker until it is done."""
+
+        async def next_request() -> messages.Done | messages.Offer | messages.Next:
+            while isinstance(message := await guard.receive(), messages.Started | Progress):
+                if task.on_progress and not isinstance(message, messages.Started):
+                    task.on_progress(message)
+            return cast(messages.Done | messages.Offer | messages.Next, message)
+
+        async def run_item(function: bytes, item: bytes) -> bytes:
+            call = partial(help_with, function, item)
+            return cast(bytes, await self.run(msgspec.structs.replace(task, call=call, on_progress=None)))
+
+        if isinstance(message := await next_request(), messages.Done):
+            return message  # as most jobs do, which so save the cost of a task group
+        lending = Lending(self.slots, guard.worker.send, self._warm_worker, run_item)
+        try:
+            async with background() as helpers:
+                while not isinstance(message, messages.Done):
+                    if isinstance(message, messages.Next):
+                        lending.give_turn()
+                    else:
+                        help_out = lending.open(message)
+                        for _ in range(min(len(message.items) - 1, self.jobs)):
+                            helpers.start_soon(help_out)
                     message = await next_request()
             return message
         finally:
-            for _ in borrowed:
-                self.slots.release()
+            lending.close()
 
 
 class _Guard:

@@ -42,6 +42,7 @@ class WorkerProcess:
     def __init__(self, preload: str) -> None:
         self._writer: asyncio.StreamWriter | None = None
         self._announced = 0
+        self._is_loaded = False
         try:
             # A file and not a pipe, so that nothing has to drain it.
             self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
@@ -61,8 +62,12 @@ class WorkerProcess:
             raise IngestError(Code.WORKER_CRASHED, f"cannot start a worker process: {error}") from error
 
     async def connect(self) -> None:
+        """Wait until the worker can take a request. After a cancelled call, another may follow."""
         if self._writer is None:
-            self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
+            with anyio.CancelScope(shield=True):
+                self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
+        if not self._is_loaded:
+            self._is_loaded = isinstance(await self.receive(), messages.Loaded)
 
     def send(self, message: object) -> None:
         """A worker that has died takes nothing, and `receive` reports it."""

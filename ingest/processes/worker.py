@@ -65,10 +65,9 @@ def serve(descriptor: int, parent: int, preload: str) -> None:
     gc.enable()
     sys.setswitchinterval(_SWITCH_SECONDS)
     channel = Channel(descriptor)
+    channel.send(messages.Loaded())
     while True:
         request = channel.receive()
-        if isinstance(request, messages.Answer):
-            continue  # to a job that failed before it asked
         channel.send(messages.Started())
         gc.disable()  # a graph is garbage only once its job is done
         try:

@@ -43,7 +43,7 @@ def save_graph(graph: Graph, folder: Path, checkpoint: Callable[[], None]) -> No
                 file.write(chunk)
             places[key] = _Place(data.shape, start, file.tell() - start)
     (folder / "places.json").write_bytes(msgspec.json.encode(places))
-    (folder / "graph.json").write_bytes(document.text)
+    (folder / "graph.json").write_bytes(document.bound(lambda data: data.key))
 
 
 def load_graph(folder: Path) -> Graph:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, TypeAlias
 
 from ingest.errors import Code, IngestError
@@ -64,6 +65,14 @@ class ValueReader:
     def __init__(self, payloads: Sequence[TensorData], limits: Limits) -> None:
         self._payloads = payloads
         self._limits = limits
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Each of many subgraphs takes it along, so the payloads are pickled and unpickled only once."""
+        return _unpickled_reader, (self._pickled,)
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        return pickle.dumps((self._payloads, self._limits), pickle.HIGHEST_PROTOCOL)
 
     def tensor(self, proto: TensorProto) -> TensorData:
         if not proto.external_data or proto.external_data[0].key != "location":
@@ -132,6 +141,11 @@ class ValueReader:
         if kind == "string":
             return to_text(value)
         return self.tensor(value) if kind == "tensor" else self.sparse(value)
+
+
+@lru_cache(maxsize=1)
+def _unpickled_reader(pickled: bytes) -> ValueReader:
+    return ValueReader(*pickle.loads(pickled))
 
 
 def _untyped_kind(proto: AttributeProto) -> tuple[str, str]:

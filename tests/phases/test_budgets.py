@@ -11,11 +11,10 @@ import ingest
 from ingest import phases
 from ingest.ir.encode import encode
 from ingest.ir.summary import summarize
-from ingest.phases import budget, subgraphs
+from ingest.phases import budget, scheduling
 from ingest.wire import model as reading
 from ingest.wire.sources import BytesSource
-from tests.phases.test_subgraphs import PicklingHelpers
-from tests.support.models import model, parse, refusal
+from tests.support.models import PicklingHelpers, model, parse, refusal
 
 TABLE = 64 << 10
 
@@ -34,11 +33,12 @@ def built(proto, helpers=None, **limits):
 
 
 def test_folding_has_one_budget_for_all_branches(monkeypatch):
-    monkeypatch.setattr(subgraphs, "WORTH_A_PROCESS", 0)
     proto = branching(600, "t = ConstantOfShape<value = float[1] {2}>(size)")
+    assert sum(data.nbytes for _, data in summarize(built(proto)).weights) == budget.FOLDED_BYTES
+    monkeypatch.setattr(scheduling, "WORTH_A_PROCESS", 0)  # so that 64 branches at a time get equal shares
     near, far = built(proto), built(proto, PicklingHelpers())
     folded = sum(data.nbytes for _, data in summarize(near).weights)
-    assert budget.FOLDED_BYTES - 2 * TABLE <= folded <= budget.FOLDED_BYTES
+    assert budget.FOLDED_BYTES - 64 * TABLE <= folded <= budget.FOLDED_BYTES
     assert encode(far).bound() == encode(near).bound()
 
 
@@ -52,7 +52,7 @@ def sparse_constant(name):
 
 @pytest.mark.parametrize("helpers", [None, PicklingHelpers()])
 def test_sparse_constants_count_together(monkeypatch, helpers):
-    monkeypatch.setattr(subgraphs, "WORTH_A_PROCESS", 0)
+    monkeypatch.setattr(scheduling, "WORTH_A_PROCESS", 0)
     proto = branching(2, "")
     for node in proto.graph.node:
         then, otherwise = (attribute.g for attribute in node.attribute)

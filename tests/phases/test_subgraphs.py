@@ -1,15 +1,7 @@
-import pickle
-
 import numpy as np
 import pytest
 
-import ingest
-from benchmarks import synth
-from ingest import phases
-from ingest.ir.encode import encode
 from ingest.ir.summary import summarize
-from ingest.wire.model import read_model
-from ingest.wire.sources import FileSource
 from tests.support.judge import assert_faithful, run
 from tests.support.models import model, op_types, output_types, parse, refusal, round_trip, warning_codes
 
@@ -222,25 +214,3 @@ def test_opset_8_scans_a_batch(lengths, direction):
         k=np.float32(3),
     )
     assert_faithful(proto, {"lengths": np.array([4, 1, 2]), "a": floats(3, 2), "x": floats(3, 4, 2)})
-
-
-class PicklingHelpers:
-    def __init__(self):
-        self.tasks = 0
-
-    def submit(self, make_task):
-        self.tasks += 1
-        answer = pickle.dumps(pickle.loads(pickle.dumps(make_task()))())
-        return lambda: pickle.loads(answer)
-
-
-def test_a_subgraph_built_elsewhere_is_the_same(tmp_path):
-    synth.branches(tmp_path / "m.onnx", 4100)
-    helpers, options = PicklingHelpers(), ingest.Options()
-    near, far = (
-        phases.run(read_model(FileSource(tmp_path / "m.onnx"), options), options, h) for h in (None, helpers)
-    )
-    assert helpers.tasks == 1
-    assert (summarize(far), encode(far).bound()) == (summarize(near), encode(near).bound())
-    assert str(far) == str(near)  # which opens it
-    assert encode(far).bound() == encode(near).bound()

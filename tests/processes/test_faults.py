@@ -2,6 +2,7 @@ import asyncio
 import os
 
 import anyio
+import onnx
 import psutil
 import pytest
 
@@ -69,18 +70,19 @@ async def test_workers_are_reused_and_replaced_if_they_die_idle(pipeline, tmp_pa
 
 
 async def test_large_branches_borrow_a_free_worker_and_give_the_same_digest(pipeline, tmp_path):
-    path = branching_model(tmp_path / "branches.onnx", LARGE_BRANCH, mark=str(mark := tmp_path / "mark"))
+    mark = tmp_path / "mark"
+    path = branching_model(tmp_path / "branches.onnx", LARGE_BRANCH, how="meet", mark=str(mark))
     helped = await pipeline.add(path)
     assert len(set(pids_in(mark))) == 2
 
     blocker = custom_model(tmp_path / "blocker.onnx", "Misbehave", how="wait", mark=str(tmp_path / "busy"))
     blocking = asyncio.create_task(pipeline.add(blocker))
     await until(lambda: pids_in(tmp_path / "busy"))
-    mark.unlink()
+    mark.write_text("0\n")
     alone = await pipeline.add(path, name="alone")
     (tmp_path / "busy.go").touch()
     await blocking
-    assert len(set(pids_in(mark))) == 1
+    assert len(set(pids_in(mark)) - {0}) == 1
     assert alone.digest == helped.digest
 
 
@@ -88,7 +90,21 @@ async def test_many_jobs_that_want_help_stay_within_the_budget(pipeline, tmp_pat
     path = branching_model(tmp_path / "b.onnx", LARGE_BRANCH, mark=str(mark := tmp_path / "mark"))
     results = await asyncio.gather(*(pipeline.add(path, name=f"crowd/{index}") for index in range(5)))
     assert len({result.digest for result in results}) == 1
-    assert len(set(pids_in(mark))) == pipeline.jobs
+    assert len(set(pids_in(mark))) == pipeline.jobs == pipeline.pool.slots.value
+
+
+async def test_a_worker_that_waits_for_its_helper_gives_up_its_slot(pipeline, tmp_path):
+    mark = tmp_path / "mark"
+    model = onnx.load(branching_model(path := tmp_path / "m.onnx", LARGE_BRANCH, how="meet", mark=str(mark)))
+    helpers_branch = next(a.g for a in model.graph.node[0].attribute if a.name == "else_branch")
+    next(a for a in helpers_branch.node[-1].attribute if a.name == "how").s = b"wait"
+    onnx.save(model, path)
+    waiting = asyncio.create_task(pipeline.add(path, name="waiting"))
+    await until(lambda: len(pids_in(mark)) == 2)
+    assert (await pipeline.add(add_model(tmp_path / "other.onnx"), name="between")).status == "published"
+    (tmp_path / "mark.go").touch()
+    assert (await waiting).status == "published"
+    assert pipeline.pool.slots.value == pipeline.jobs
 
 
 @pytest.mark.parametrize(("how", "code"), [("raise_error", "internal"), ("exit", "worker-crashed")])
@@ -96,10 +112,7 @@ async def test_a_fault_in_a_branch_gives_every_slot_back(pipeline, tmp_path, how
     with pytest.raises(ingest.IngestError) as caught:
         await pipeline.add(branching_model(tmp_path / "faulty.onnx", LARGE_BRANCH, how=how))
     assert caught.value.code == code
-    await pipeline.add(
-        branching_model(tmp_path / "b.onnx", LARGE_BRANCH, mark=str(mark := tmp_path / "mark"))
-    )
-    assert len(set(pids_in(mark))) == 2
+    assert pipeline.pool.slots.value == pipeline.jobs
 
 
 @pytest.mark.parametrize("way", ["task", "scope"])

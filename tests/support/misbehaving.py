@@ -7,6 +7,7 @@ import re
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 from ingest.ops import Op, Tensor
 
@@ -39,6 +40,11 @@ class Misbehave(Op):
 
     def wait(self):
         while not os.path.exists(f"{self.mark}.go"):
+            time.sleep(0.02)
+
+    def meet(self):
+        """Wait for a second process, since a worker takes back what no helper has begun."""
+        while len(set(Path(self.mark).read_text().split())) < 2:
             time.sleep(0.02)
 
     def hoard(self):

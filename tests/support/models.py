@@ -1,5 +1,7 @@
 """Small models from ONNX's text syntax, and their way through the IR."""
 
+import pickle
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -23,6 +25,20 @@ def model(text, opset=21, ir_version=10, domains=(), **weights):
 
 def parse(proto, **options):
     return ingest.parse(proto.SerializeToString(), ingest.Options(**options))
+
+
+class PicklingHelpers:
+    """Stands in for other workers, which take every item, the last one first."""
+
+    def __init__(self):
+        self.offers = []
+
+    def map(self, function, items):
+        def copied(value):
+            return pickle.loads(pickle.dumps(value))
+
+        self.offers.append(len(items))
+        return [copied(copied(function)(copied(item), self)) for item in items[::-1]][::-1]
 
 
 def refusal(proto, **options):

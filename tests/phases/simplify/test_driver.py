@@ -1,6 +1,5 @@
 """What holds whichever rule applies: names, types, subgraphs, constants and the table of passes."""
 
-import pickle
 import re
 from pathlib import Path
 
@@ -11,14 +10,14 @@ import ingest
 from ingest import ops, phases
 from ingest.ir import MemoryData, Value
 from ingest.ir.encode import encode
-from ingest.phases import subgraphs
+from ingest.phases import scheduling
 from ingest.phases.passes import PASSES
 from ingest.phases.simplify import driver
 from ingest.phases.simplify.constants import ConstantPool
 from ingest.phases.simplify.rule import Instead, Rule
 from ingest.wire.model import read_model
 from ingest.wire.sources import BytesSource
-from tests.support.models import op_types, output_types, parse, refusal, through_json
+from tests.support.models import PicklingHelpers, op_types, output_types, parse, refusal, through_json
 from tests.support.rewrites import assert_becomes, floats, graph_of
 
 X = "float[n,m] x"
@@ -105,12 +104,6 @@ def test_a_capture_that_turns_out_constant_stays_dynamic():
     assert_becomes(graph_of("bool d, float[200] z", body, **LATE_CONSTANTS), "Identity If")
 
 
-class Elsewhere:
-    def submit(self, make_task):
-        answer = pickle.dumps(make_task()())
-        return lambda: pickle.loads(answer)
-
-
 @pytest.mark.parametrize(("negation", "expected"), [("Not", "Mul Exp"), ("Identity", "Neg")])
 def test_a_condition_that_turns_out_constant_picks_its_branch(monkeypatch, negation, expected):
     branches = BRANCHES.format("p = Neg(x)", "k = Constant<value_float=2.0>() j = Mul(x, k) q = Exp(j)")
@@ -118,9 +111,9 @@ def test_a_condition_that_turns_out_constant_picks_its_branch(monkeypatch, negat
         f"{X}, float[200] z", f"{LATE} d = {negation}(c) y = If<{branches}>(d)", **LATE_CONSTANTS
     )
     near = assert_becomes(proto, expected)
-    monkeypatch.setattr(subgraphs, "WORTH_A_PROCESS", 0)
+    monkeypatch.setattr(scheduling, "WORTH_A_PROCESS", 0)
     options = ingest.Options()
-    far = phases.run(read_model(BytesSource(proto.SerializeToString()), options), options, Elsewhere())
+    far = phases.run(read_model(BytesSource(proto.SerializeToString()), options), options, PicklingHelpers())
     assert encode(far).bound() == encode(near).bound()
 
 
