@@ -1,13 +1,16 @@
 """Stream ONNX models into a typed, opset-unified IR and a zarr-backed registry."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from ingest.lazy import load
 
 if TYPE_CHECKING:
     from ingest import codegen as codegen
     from ingest import ir as ir
     from ingest import ops as ops
     from ingest import testing as testing
+    from ingest.check.report import Report as Report
+    from ingest.cost import Cost as Cost
     from ingest.errors import Code as Code
     from ingest.errors import IngestError as IngestError
     from ingest.errors import ModelWarning as ModelWarning
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
     from ingest.registry.accounts import Problem as Problem
     from ingest.registry.collection import Collection as Collection
     from ingest.registry.difference import Change as Change
+    from ingest.registry.labels import Labels as Labels
+    from ingest.registry.original import OriginalFile as OriginalFile
     from ingest.registry.part import Part as Part
     from ingest.registry.usage import Usage as Usage
     from ingest.registry.verification import Verification as Verification
@@ -53,6 +58,10 @@ _HOMES = {
     "MirrorStep": "ingest.registry",
     "Usage": "ingest.registry.usage",
     "Part": "ingest.registry.part",
+    "Report": "ingest.check.report",
+    "Cost": "ingest.cost",
+    "OriginalFile": "ingest.registry.original",
+    "Labels": "ingest.registry.labels",
     "trace": "ingest.tracing",
     "Traced": "ingest.tracing",
     "codegen": "ingest.codegen",
@@ -64,10 +73,7 @@ __all__ = list(_HOMES)
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'ingest' has no attribute {name!r}")
-        home = import_module(_HOMES[name])
-        return home if home.__name__.endswith(f".{name}") else getattr(home, name)
+        return load(__name__, _HOMES, name)
 
     def __dir__() -> list[str]:
         return __all__

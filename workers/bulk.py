@@ -7,10 +7,8 @@ from typing import Any
 
 import msgspec
 
-from ingest.errors import Code, IngestError
-from ingest.pipeline.calls import OnEvent
-from ingest.pipeline.events import Result
-from ingest.pipeline.pipeline import Pipeline
+from ingest import Code, IngestError, Pipeline, Result
+from ingest.toolkit import OnEvent
 from workers.config import Settings
 
 log = logging.getLogger("workers")

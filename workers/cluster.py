@@ -17,16 +17,18 @@ from typing import Any
 import anyio
 import distributed
 
-from ingest.errors import Code, IngestError
-from ingest.pipeline import shipping
-from ingest.pipeline.events import Result
-from ingest.pipeline.orders import Order
-from ingest.pipeline.runner import LocalRunner
-from ingest.pipeline.shipping import Parcel
-from ingest.processes.cores import usable_cores
-from ingest.processes.pool import WorkerPool
-from ingest.progress import OnProgress, PhaseBegun
-from ingest.version import VERSION
+from ingest import Code, IngestError, Result
+from ingest.toolkit import (
+    VERSION,
+    LocalRunner,
+    OnProgress,
+    Order,
+    Parcel,
+    PhaseBegun,
+    WorkerPool,
+    shipping,
+    usable_cores,
+)
 
 _FIRST_WORKER_SECONDS = 60
 _CHECK_SECONDS = 1

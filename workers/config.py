@@ -14,13 +14,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 import msgspec
 from msgspec.structs import fields
 
-from ingest.errors import Code, IngestError
-from ingest.options import Options, Positive, checked_opset
-from ingest.registry.names import check_name
-from ingest.storage.places import check_local, registry_scheme
+from ingest import Code, IngestError, Options
+from ingest.toolkit import Positive, check_local, check_name, checked_opset, registry_scheme
 
 if TYPE_CHECKING:
-    from ingest.registry import Registry
+    from ingest import Registry
 
 _PREFIX = "ONNX_INGEST_"
 
@@ -77,7 +75,7 @@ class Settings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def open_registry(self, location: str | None = None, token: str | None = None) -> "Registry":
         """The settings' own registry, or another one."""
-        from ingest.registry import Registry
+        from ingest import Registry
 
         return Registry(
             self.registry if location is None else location,

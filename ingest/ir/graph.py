@@ -12,6 +12,7 @@ from ingest.errors import ModelWarning
 from ingest.ir.data import TensorData
 from ingest.ir.dtypes import Array, DType
 from ingest.ir.operator import Attribute, Operator, formal_inputs
+from ingest.ir.text import graph_lines, node_line
 from ingest.ir.types import Element, TensorType, Type
 
 MOST_ELEMENTS = 128
@@ -210,8 +211,6 @@ class Node:
         return [value for index, value in enumerate(self.inputs) if index not in lifted]
 
     def __repr__(self) -> str:
-        from ingest.ir.text import node_line
-
         return node_line(self)
 
 
@@ -296,8 +295,6 @@ class Graph:
                 yield from graph.walk()
 
     def __str__(self) -> str:
-        from ingest.ir.text import graph_lines
-
         return "\n".join(graph_lines(self))
 
     def __repr__(self) -> str:

@@ -1,26 +1,30 @@
 """The IR as text for people to read."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ingest.errors import printable
 from ingest.ir.data import TensorData
 from ingest.ir.dtypes import DType
-from ingest.ir.graph import OMITTED, Graph, Node, Value
+
+if TYPE_CHECKING:
+    from ingest.ir.graph import Graph, Node, Value
 
 _SHOWN = 8  # elements of a tensor or a list
 _BARE = re.compile(r"[\w./:-]+")
 
 
 def _name(value: Value) -> str:
-    if value is OMITTED:
+    if value.is_omitted:
         return "_"
     return f"%{value.name}" if _BARE.fullmatch(value.name) else f"%{value.name!r}"
 
 
 def _typed(value: Value) -> str:
-    return "_" if value is OMITTED else f"{_name(value)}: {value.type or '?'}"
+    return "_" if value.is_omitted else f"{_name(value)}: {value.type or '?'}"
 
 
 def _literal(value: Any) -> str:

@@ -1,6 +1,7 @@
 """What workers do for a bundle: one divides it, several stage a share each, and one makes the version."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -52,15 +53,14 @@ def open_files(
     order: Order, bundle: Bundle, share: Share, *, mapped: bool
 ) -> tuple[dict[str, FileSource], list[str]]:
     """A share's files, and the folders in which its data files may lie."""
-    roots = _roots(order, bundle)
+    named = map(os.path.realpath, (bundle.within, *order.options.data_roots))
+    roots = [*map(str, roots_of(Path(bundle.folder))), *named]
     opened = {
         path: FileSource(Path(bundle.folder, path), mapped=mapped) for path in (*share.parts, *share.files)
     }
-    for path, file in opened.items():
+    for file in opened.values():
         check_stamp(file, bundle.stamps)
-        if path not in share.parts and not any(map(file.real_path.is_relative_to, roots)):
-            remedy = "exclude it, or allow its folder as a data root"
-            raise IngestError(Code.DATA_OUTSIDE, f"{path} is a link that leads out of the folder: {remedy}")
+    _check_links(bundle, {path: opened[path] for path in share.files}, roots)
     return opened, roots
 
 
@@ -81,12 +81,23 @@ def stage_share(order: Order, bundle: Bundle, share: Share, lease: str, talk: Co
     )
 
 
-def _roots(order: Order, bundle: Bundle) -> list[str]:
-    """Where the files may really lie. Else a link in a folder from elsewhere could publish any secret."""
-    parts = (f"{bundle.folder}/{path}" for path in bundle.files if is_onnx(path))
-    beside_parts = {os.path.dirname(os.path.realpath(part)) for part in parts}
-    named = (bundle.within, *order.options.data_roots)
-    return [*map(str, roots_of(Path(bundle.folder))), *beside_parts, *map(os.path.realpath, named)]
+def _check_links(bundle: Bundle, files: dict[str, FileSource], roots: list[str]) -> None:
+    """Else a link in a folder from elsewhere could publish any secret."""
+    if strays := {
+        path: file.real_path for path, file in files.items() if not _is_within(file.real_path, roots)
+    }:
+        parts = (f"{bundle.folder}/{path}" for path in bundle.files if is_onnx(path))
+        beside_parts = {os.path.dirname(os.path.realpath(part)) for part in parts}
+        for path, target in strays.items():
+            if not _is_within(target, beside_parts):
+                remedy = "exclude it, or allow its folder as a data root"
+                raise IngestError(
+                    Code.DATA_OUTSIDE, f"{path} is a link that leads out of the folder: {remedy}"
+                )
+
+
+def _is_within(path: Path, folders: Iterable[str]) -> bool:
+    return any(map(path.is_relative_to, folders))
 
 
 def conclude(

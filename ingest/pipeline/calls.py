@@ -17,7 +17,7 @@ from ingest.registry.names import check_alias, check_tag
 from ingest.registry.registry import Registry
 from ingest.sources.entries import Entry
 from ingest.sources.inputs import Bundle
-from ingest.sources.remote.files import RemoteBundle
+from ingest.sources.remote_files import RemoteBundle
 from ingest.sources.selection import LeftOut, strings
 
 log = logging.getLogger("ingest")

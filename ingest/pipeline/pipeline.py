@@ -33,7 +33,7 @@ from ingest.sources.entries import Entry, Given, expand
 from ingest.sources.fetch import fetch
 from ingest.sources.inputs import Bundle, Input
 from ingest.sources.remote.clients import Clients
-from ingest.sources.remote.files import AllowUrl, RemoteBundle, RemoteFile, is_unchanged
+from ingest.sources.remote_files import AllowUrl, RemoteBundle, RemoteFile, is_unchanged
 from ingest.sources.selection import LeftOut, Selection
 from ingest.storage.files import writing
 from ingest.tasks import background, entered_in_thread

@@ -11,7 +11,7 @@ from ingest.sources.entries import Entry, Given, is_url, no_onnx_file
 from ingest.sources.folders import Found, files_in, walk
 from ingest.sources.inputs import Bundle
 from ingest.sources.naming import is_cached, name_of_bundle, name_of_folder
-from ingest.sources.remote.files import Member, RemoteBundle, RemoteFolder, no_model
+from ingest.sources.remote_files import Member, RemoteBundle, RemoteFolder, no_model
 from ingest.sources.selection import Selection, home_above, homes_of
 from ingest.storage.places import scheme_of
 from ingest.wire.stamp import Stamp

@@ -16,7 +16,7 @@ from ingest.errors import Code, IngestError, printable, unreadable
 from ingest.sources.folders import note_beside_models, walk
 from ingest.sources.inputs import Bundle
 from ingest.sources.naming import name_in_folder, name_of_file
-from ingest.sources.remote.files import RemoteBundle, RemoteFile
+from ingest.sources.remote_files import RemoteBundle, RemoteFile
 from ingest.sources.selection import USUAL_DATA_SUFFIXES, Selection
 from ingest.wire.stamp import Stamp
 

@@ -11,7 +11,7 @@ from ingest.options import Limits
 from ingest.progress import BytesDone, OnProgress
 from ingest.sources.entries import Content
 from ingest.sources.inputs import Bundle, Input
-from ingest.sources.remote.files import RemoteBundle, RemoteFile
+from ingest.sources.remote_files import RemoteBundle, RemoteFile
 
 _FILE = "model.onnx"
 

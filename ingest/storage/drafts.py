@@ -44,6 +44,8 @@ class Drafts:
 def write_folder(out: str | os.PathLike[str], files: Mapping[str, Iterable[bytes | memoryview]]) -> None:
     """Make `out`, which must be missing or empty, a folder of these files by their relative paths."""
     check_local(out, "an export")
+    if not os.fspath(out):
+        raise IngestError(Code.INVALID_OPTION, "an export needs the path of a folder")
     target = Path(os.path.realpath(out))
     taken = IngestError(
         Code.NAME_CONFLICT, f"{os.fspath(out)} exists, and is no empty folder: export to a new one"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import click
 
-from ingest.registry.names import check_name
+from ingest.toolkit import check_name
 from workers.cli.common import Choices, command, option_flags, parse_tags, source_flags
 from workers.config import Settings
 

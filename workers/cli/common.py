@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypedDict, TypeVar
 
 import click
 
-from ingest.errors import Code, IngestError
+from ingest import Code, IngestError
 from workers.cli.output import report_error
 from workers.config import CHOICES, Settings, load_settings, parse_dims
 from workers.logs import configure_logging

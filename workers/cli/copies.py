@@ -5,10 +5,8 @@ from collections import Counter
 
 import click
 
-from ingest.errors import IngestError
-from ingest.pipeline.events import Result
-from ingest.registry import MirrorStep, Registry
-from ingest.registry.names import check_alias, check_name
+from ingest import IngestError, MirrorStep, Registry, Result
+from ingest.toolkit import check_alias, check_name
 from workers.cli.common import FAILED, command
 from workers.cli.output import note, plural, report_error, say, say_json, size
 from workers.config import Settings

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ingest.registry import Registry
+from ingest import Registry
 from workers.cli.common import command, part_flag
 from workers.cli.output import plural, say, say_json, say_table, size
 from workers.config import Settings, parse_dims
 
 if TYPE_CHECKING:
-    from ingest.cost import Cost
+    from ingest import Cost
     from ingest.ir import Dim
 
 _LARGEST_OPERATORS = 10

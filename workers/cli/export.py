@@ -2,7 +2,7 @@
 
 import click
 
-from ingest.options import checked_opset
+from ingest.toolkit import checked_opset
 from workers.cli.common import command, part_flag
 from workers.cli.output import say, say_json
 from workers.config import Settings

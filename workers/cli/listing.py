@@ -2,8 +2,7 @@
 
 import click
 
-from ingest.errors import IngestError
-from ingest.registry import Manifest
+from ingest import IngestError, Manifest
 from workers.cli.common import FAILED, command
 from workers.cli.output import note, report_error, say_json, say_table, size
 from workers.config import Settings

@@ -10,7 +10,8 @@ import msgspec
 from rich.cells import cell_len
 from rich.filesize import decimal
 
-from ingest.errors import IngestError, printable
+from ingest import IngestError
+from ingest.toolkit import printable
 from workers.logs import logs_are_json
 
 log = logging.getLogger("workers")

@@ -10,9 +10,8 @@ from rich import progress
 from rich.console import Console
 from rich.table import Column
 
-from ingest.errors import printable
-from ingest.pipeline import events
-from ingest.tasks import background
+from ingest import events
+from ingest.toolkit import background, printable
 
 _REFRESH_SECONDS = 0.1
 _MOST_BARS = 8

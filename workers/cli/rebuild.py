@@ -10,14 +10,12 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
-from ingest.errors import IngestError
-from ingest.options import Options
-from ingest.pipeline.events import Result
+from ingest import IngestError, Options, Result
 from workers.cli.common import FAILED, command, option_flags
 from workers.config import Settings
 
 if TYPE_CHECKING:
-    from ingest.processes.pool import WorkerPool
+    from ingest.toolkit import WorkerPool
 
 
 @command()
@@ -28,7 +26,7 @@ def rebuild(settings: Settings, as_json: bool, refs: tuple[str, ...], defaults: 
     """Ingest versions again from the registry alone."""
     import anyio
 
-    from ingest.phases import check_options
+    from ingest.toolkit import check_options
     from workers.cli.reporter import Reporter
 
     settings.open_registry().check_direct("`rebuild`")
@@ -41,7 +39,7 @@ def rebuild(settings: Settings, as_json: bool, refs: tuple[str, ...], defaults: 
 async def _rebuild_all(
     refs: tuple[str, ...], settings: Settings, defaults: bool, report: Callable[[Result], None]
 ) -> None:
-    from ingest.processes.pool import WorkerPool
+    from ingest.toolkit import WorkerPool
 
     async with aclosing(WorkerPool(1)) as pool:
         for ref in refs:

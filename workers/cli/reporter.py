@@ -5,8 +5,8 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 
-from ingest.errors import printable
-from ingest.pipeline.events import Result
+from ingest import Result
+from ingest.toolkit import printable
 from workers.bulk import Tally, log_result
 from workers.cli.output import json_line, note, plural, size
 from workers.config import Settings

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 
 import anyio
 
-from ingest.tasks import background
+from ingest.toolkit import background
 from workers.bulk import make_pipeline
 from workers.cli.common import FAILED, SIGNALLED, Choices
 from workers.cli.reporter import Reporter

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from ingest.errors import Code, IngestError
+from ingest import Code, IngestError
 from workers.cli.common import command, option_flags, source_flags
 from workers.cli.output import say, say_json
 from workers.config import Settings

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import click
 import msgspec
 
-from ingest.registry import Manifest, Model
-from ingest.registry.part import Part
+from ingest import Manifest, Model, Part
 from workers.cli.common import command, part_flag
 from workers.cli.output import plural, say, say_json, say_table, size
 from workers.config import Settings

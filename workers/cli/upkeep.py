@@ -2,8 +2,8 @@
 
 import click
 
-from ingest.errors import IngestError
-from ingest.registry.names import check_alias
+from ingest import IngestError
+from ingest.toolkit import check_alias
 from workers.cli.common import FAILED, command, parse_tags, part_flag
 from workers.cli.output import note, plural, report_error, say, say_json, say_table, size
 from workers.config import Settings

@@ -43,7 +43,7 @@ async def _watch_until_signal(settings: Settings, as_json: bool, folder: str) ->
     import anyio
 
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        from ingest.tasks import background
+        from ingest.toolkit import background
         from workers.bulk import make_pipeline
         from workers.cli.reporter import Reporter
         from workers.watch import watch as watching

@@ -5,8 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from fastapi import Depends, FastAPI
 
-from ingest.tasks import background, entered_in_thread
-from ingest.version import VERSION
+from ingest.toolkit import VERSION, background, entered_in_thread
 from workers.bulk import make_pipeline
 from workers.config import Settings
 from workers.service import download_routes, job_routes, model_routes, operation_routes, storage_routes

@@ -8,9 +8,8 @@ from datetime import UTC, datetime
 import anyio
 import msgspec
 
-from ingest.errors import Code, IngestError
-from ingest.pipeline import events
-from ingest.storage.files import unique_name
+from ingest import Code, IngestError, events
+from ingest.toolkit import unique_name
 from workers.service.metrics import Metrics
 from workers.service.schema import Job, Problem, Status
 

@@ -5,8 +5,7 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from ingest.errors import Code, IngestError
-from ingest.registry import Registry
+from ingest import Code, IngestError, Registry
 from workers.config import Settings
 from workers.service.board import Board
 from workers.service.jobs import Jobs

@@ -13,10 +13,9 @@ from fastapi.responses import StreamingResponse
 from starlette.concurrency import iterate_in_threadpool
 from starlette.types import Message, Send
 
-from ingest.errors import IngestError
-from ingest.options import checked_opset
-from ingest.store.reading import StoredData
-from ingest.version import VERSION as RELEASE
+from ingest import IngestError
+from ingest.toolkit import VERSION as RELEASE
+from ingest.toolkit import StoredData, checked_opset
 from workers.service import downloads, reading
 from workers.service.conditions import Conditions
 from workers.service.context import Parts, Running

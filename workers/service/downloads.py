@@ -5,10 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from ingest.errors import Code, IngestError
-from ingest.ir.data import Buffer
-from ingest.registry import Model
-from ingest.registry.original import OriginalFile, relative_path
+from ingest import Code, IngestError, Model, OriginalFile
+from ingest.toolkit import Buffer, relative_path
 from workers.service.schema import Form
 
 CHUNK_BYTES = 1 << 20

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from ingest.errors import Code, IngestError
+from ingest import Code, IngestError
 from workers.config import Settings
 
 _TICKET_SECONDS = 300

@@ -9,8 +9,8 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
-from ingest.errors import Code, IngestError
-from ingest.registry.names import check_name
+from ingest import Code, IngestError
+from ingest.toolkit import check_name
 from workers.service import uploads
 from workers.service.context import Running
 from workers.service.description import gives

@@ -12,10 +12,8 @@ import msgspec
 from anyio import from_thread, to_thread
 from anyio.abc import TaskGroup
 
-from ingest.errors import Code, IngestError
-from ingest.pipeline.events import Result
-from ingest.pipeline.pipeline import Pipeline
-from ingest.tasks import clean_up_in_thread
+from ingest import Code, IngestError, Pipeline, Result
+from ingest.toolkit import clean_up_in_thread
 from workers.bulk import log_result
 from workers.config import ServiceSettings
 from workers.service import uploads

@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ingest.errors import Code, IngestError
+from ingest import Code, IngestError
 from workers.service.schema import Failure, Problem
 
 log = logging.getLogger("workers")

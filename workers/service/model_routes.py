@@ -10,10 +10,7 @@ from anyio import to_thread
 from fastapi import APIRouter, Depends, Query, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from ingest.errors import Code, IngestError
-from ingest.registry import Manifest, Model
-from ingest.registry.difference import Change
-from ingest.registry.labels import Labels
+from ingest import Change, Code, IngestError, Labels, Manifest, Model
 from workers.config import parse_dims
 from workers.service import reading
 from workers.service.context import Running

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from ingest.errors import Code, IngestError
+from ingest import Code, IngestError
 from workers.service.context import Running
 from workers.service.description import describe, gives, streams
 from workers.service.messages import reply

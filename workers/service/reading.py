@@ -8,12 +8,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from ingest.errors import Code, IngestError
+from ingest import Code, IngestError, Model, Part, Registry
 from ingest.ir import TensorData
-from ingest.options import Opset
-from ingest.registry import Model, Registry
-from ingest.registry.part import Part
-from ingest.store.reading import StoredData
+from ingest.toolkit import Opset, StoredData
 from workers.service.downloads import MODEL_FILE, Download, Label, as_tar, evenly, of_bytes
 from workers.service.schema import Form, Sharer, Sharing, Tensor
 
@@ -57,8 +54,11 @@ def ir(version: Pinned) -> Download:
 
 
 def export(version: Pinned, form: Form, opset: Opset) -> Download:
-    from ingest.export import linked_onnx, stream_onnx  # the server loads this module, and needs no onnx
-    from ingest.registry.exports import exported_files
+    from ingest.toolkit import (
+        exported_files,
+        linked_onnx,
+        stream_onnx,  # the server loads this module, and needs no onnx
+    )
 
     if form in ("auto", "tar") and version.part is None and (model := _open(version)).manifest.is_bundle:
         made = exported_files(model.parts, model.files, opset=opset)

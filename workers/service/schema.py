@@ -7,8 +7,7 @@ from typing import Annotated, Literal, TypeAlias
 import msgspec
 from msgspec import Struct
 
-from ingest.errors import IngestError, ModelWarning
-from ingest.registry import Manifest
+from ingest import IngestError, Manifest, ModelWarning
 
 Status: TypeAlias = Literal["queued", "running", "published", "unchanged", "failed", "cancelled"]
 Form: TypeAlias = Literal["auto", "file", "tar", "graph"]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import uvicorn
 
-from ingest.errors import Code, IngestError
+from ingest import Code, IngestError
 from workers.config import Settings
 from workers.service.app import Service
 from workers.service.guard import is_loopback

@@ -8,7 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import StreamingResponse
 
-from ingest.storage.base import Entry, Storage
+from ingest.toolkit import Entry, Storage
 from workers.service.context import Running
 from workers.service.description import gives, streams
 from workers.service.downloads import BYTES

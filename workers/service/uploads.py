@@ -17,11 +17,8 @@ import msgspec
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, MultipartState, parse_options_header
 
-from ingest.errors import Code, IngestError, ModelWarning
-from ingest.registry.splicing import HEADER, Splicing
-from ingest.sources.selection import Selection, is_onnx_or_data
-from ingest.storage.files import sync, writing
-from ingest.store.arrays import Store
+from ingest import Code, IngestError, ModelWarning
+from ingest.toolkit import HEADER, Selection, Splicing, Store, is_onnx_or_data, sync, writing
 from workers.service.downloads import CHUNK_BYTES, MODEL_FILE, TAR
 from workers.service.messages import invalid
 

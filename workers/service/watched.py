@@ -5,10 +5,8 @@ from contextlib import asynccontextmanager
 
 import anyio
 
-from ingest.errors import printable
-from ingest.pipeline import events
-from ingest.pipeline.pipeline import Pipeline
-from ingest.tasks import background
+from ingest import Pipeline, events
+from ingest.toolkit import background, printable
 from workers.bulk import log_result
 from workers.config import Settings
 from workers.service.board import Board, ended, new_job

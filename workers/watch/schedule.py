@@ -7,7 +7,7 @@ import math
 import anyio
 import msgspec
 
-from workers.watch.files import Stamps
+from ingest.toolkit import Stamps
 
 
 class Watched(msgspec.Struct, eq=False):

@@ -11,20 +11,22 @@ from pathlib import Path
 import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
-from ingest.errors import Code, IngestError, unreadable
-from ingest.pipeline.calls import OnEvent
-from ingest.pipeline.events import Result
-from ingest.pipeline.pipeline import Pipeline
-from ingest.sources.naming import prefixed
-from ingest.sources.scans import data_files_of
-from ingest.sources.selection import Selection
-from ingest.storage.places import check_local
-from ingest.tasks import background
+from ingest import Code, IngestError, Pipeline, Result
+from ingest.toolkit import (
+    OnEvent,
+    Selection,
+    Stamps,
+    WatchedBundles,
+    WatchedModels,
+    background,
+    check_local,
+    data_files_of,
+    seems_unfinished,
+    unreadable,
+)
 from workers.config import WatchSettings
 from workers.watch.changes import follow_changes
-from workers.watch.files import Stamps, seems_unfinished
 from workers.watch.schedule import Alarm, Schedule, Watched
-from workers.watch.subjects import Bundles, LoneModels
 
 log = logging.getLogger("workers")
 
@@ -70,10 +72,10 @@ async def watch(
         raise IngestError(Code.NOT_FOUND, f"there is no folder {folder}")
     send, results = anyio.create_memory_object_stream[Result](_RESULTS_AHEAD)
     root = Path(await anyio.to_thread.run_sync(os.path.abspath, os.fspath(folder)))
-    subjects = (Bundles if bundle else LoneModels)(
-        root, Selection(include, exclude), pipeline.registry.scratch
+    subjects = (WatchedBundles if bundle else WatchedModels)(
+        root, Selection(include, exclude), prefix, pipeline.registry.scratch
     )
-    run = _Run(pipeline, root, settings or WatchSettings(), prefix, subjects, on_event, send)
+    run = _Run(pipeline, root, settings or WatchSettings(), subjects, on_event, send)
     with send, results:
         async with background() as tasks:
             tasks.start_soon(run.until_stopped)
@@ -106,8 +108,7 @@ class _Run:
         pipeline: Pipeline,
         root: Path,
         settings: WatchSettings,
-        prefix: str,
-        subjects: LoneModels,
+        subjects: WatchedModels,
         on_event: OnEvent | None,
         results: MemoryObjectSendStream[Result],
     ) -> None:
@@ -116,7 +117,6 @@ class _Run:
         self._pipeline = pipeline
         self._root = root
         self._settings = settings
-        self._prefix = prefix
         self._subjects = subjects
         self._on_event = on_event
         self._results = results
@@ -179,7 +179,7 @@ class _Run:
         for relative, error in self._subjects.find():
             anyio.from_thread.check_cancelled()
             if error is None:
-                name = prefixed(self._prefix, self._subjects.name(relative))
+                name = self._subjects.name(relative)
                 found[relative] = name, self._subjects.stamps(relative, known.get(relative, ()))
             elif not (relative and isinstance(error, FileNotFoundError)):  # else it was removed just now
                 path = self._subjects.path(relative)

@@ -12,7 +12,7 @@ import anyio
 from ingest.errors import IngestError
 from ingest.sources.entries import Entry
 from ingest.sources.naming import name_of_file, name_of_key
-from ingest.sources.remote.files import AllowUrl, Body, Member, RemoteFile, RemoteFolder, no_model, vet
+from ingest.sources.remote_files import AllowUrl, Body, Member, RemoteFile, RemoteFolder, no_model, vet
 from ingest.sources.selection import Selection
 from ingest.storage.clouds import BucketClient, explained, list_objects
 from ingest.storage.places import BucketUrl

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from ingest.errors import Code, IngestError
 from ingest.sources.entries import Entry
 from ingest.sources.naming import name_of_file
-from ingest.sources.remote.files import AllowUrl, RemoteFolder
+from ingest.sources.remote_files import AllowUrl, RemoteFolder
 from ingest.sources.selection import Selection
 from ingest.storage.places import BUCKET_SCHEMES, BucketUrl, needs_extra, scheme_of
 

@@ -13,7 +13,7 @@ from ingest.errors import Code, IngestError, naming
 from ingest.options import Limits
 from ingest.progress import BytesDone, OnProgress
 from ingest.sources.inputs import Bundle, Input, path_in_bundle
-from ingest.sources.remote.files import RemoteBundle, RemoteFile, Transfer, with_retries
+from ingest.sources.remote_files import RemoteBundle, RemoteFile, Transfer, with_retries
 from ingest.sources.selection import is_onnx
 from ingest.storage.faults import Backoff, StartOver
 from ingest.storage.files import unique_name

@@ -19,7 +19,8 @@ from huggingface_hub import constants, get_token
 from ingest.errors import Code, IngestError
 from ingest.sources.entries import Entry
 from ingest.sources.naming import name_of_key
-from ingest.sources.remote.files import (
+from ingest.sources.remote.web import WebFile
+from ingest.sources.remote_files import (
     AllowUrl,
     Body,
     Member,
@@ -28,7 +29,6 @@ from ingest.sources.remote.files import (
     no_model,
     with_retries,
 )
-from ingest.sources.remote.web import WebFile
 from ingest.sources.selection import Selection
 from ingest.storage.faults import denied
 

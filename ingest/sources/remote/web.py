@@ -11,7 +11,7 @@ from urllib.parse import quote
 import httpx2
 
 from ingest.errors import Code, IngestError
-from ingest.sources.remote.files import AllowUrl, Body, RemoteFile, vet
+from ingest.sources.remote_files import AllowUrl, Body, RemoteFile, vet
 from ingest.storage.faults import StartOver, refusal
 from ingest.storage.http import client_settings, explained, number, seconds_to_wait, unlogged
 

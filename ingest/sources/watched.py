@@ -1,34 +1,40 @@
-"""What counts as one model in the watched folder: an ONNX file, or a bundle. All of it blocks."""
+"""What counts as one model in a watched folder: an ONNX file, or a bundle. All of it blocks."""
 
+import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeAlias
 
 from ingest.sources.bundles import bundle_at, find_bundles, note_loose_files
 from ingest.sources.entries import Given, StampedPath
 from ingest.sources.folders import Found, files_in, note_beside_models, walk
-from ingest.sources.naming import name_in_folder, name_of_bundle
-from ingest.sources.selection import Selection
-from workers.watch.files import Stamps, stamps_of
+from ingest.sources.naming import name_in_folder, name_of_bundle, prefixed
+from ingest.sources.selection import Selection, is_temporary
+from ingest.wire.stamp import Stamp
+
+Stamps: TypeAlias = dict[str, Stamp | None]
+"""By path. None stands for a file that is not there."""
 
 
-class LoneModels:
+class WatchedModels:
     """Each model goes by its path below `root`."""
 
-    def __init__(self, root: Path, selection: Selection, avoid: Path) -> None:
-        self._root, self._selection, self._avoid = root, selection, avoid
+    def __init__(self, root: Path, selection: Selection, prefix: str, avoid: Path) -> None:
+        self._root, self._selection, self._prefix, self._avoid = root, selection, prefix, avoid
 
     def find(self) -> Iterable[Found]:
         return walk(self._root, self._selection, self._avoid)
 
     def name(self, model: str) -> str:
-        return name_in_folder(self._root, model)
+        return prefixed(self._prefix, name_in_folder(self._root, model))
 
     def path(self, model: str) -> str:
         return str(self._root / model)
 
     def stamps(self, model: str, known: Iterable[str]) -> Stamps:
         """Of the files that can be seen to be the model's, and of the `known` ones."""
-        return stamps_of([self.path(model), *known])
+        return _stamps_of([self.path(model), *known])
 
     def graphs(self, model: str) -> list[str]:
         """The model's ONNX files."""
@@ -44,16 +50,16 @@ class LoneModels:
         return self._selection.left_out.files()
 
 
-class Bundles(LoneModels):
+class WatchedBundles(WatchedModels):
     def find(self) -> Iterable[Found]:
         return find_bundles(self._root, self._selection, self._avoid)
 
     def name(self, model: str) -> str:
-        return name_of_bundle(self._root, model)
+        return prefixed(self._prefix, name_of_bundle(self._root, model))
 
     def stamps(self, model: str, known: Iterable[str]) -> Stamps:
         """Hidden and temporary files count too, since a copy under way writes to those."""
-        return stamps_of([*map(self.path, self._files(model)), *known])
+        return _stamps_of([*map(self.path, self._files(model)), *known])
 
     def graphs(self, model: str) -> list[str]:
         return [self.path(file) for file in self._files(model) if self._selection.wants(file)]
@@ -71,3 +77,27 @@ class Bundles(LoneModels):
             return not self._selection.excludes(relative)
 
         return (relative for relative, _ in files_in(self._root, model, counts, counts, self._avoid))
+
+
+def _stamps_of(paths: Iterable[str]) -> Stamps:
+    stamps: Stamps = dict.fromkeys(paths)
+    for path in stamps:
+        with suppress(OSError, ValueError):
+            stamps[path] = Stamp.of(os.stat(path))
+    return stamps
+
+
+def seems_unfinished(stamps: Stamps) -> bool:
+    """Whether a file is temporary, or has a hole, as a preallocated one has until it is full."""
+    for path, stamp in stamps.items():
+        if stamp and is_temporary(path):
+            return True
+        if stamp and stamp.size:
+            with suppress(OSError):
+                descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+                try:
+                    if os.lseek(descriptor, 0, os.SEEK_HOLE) < stamp.size:
+                        return True
+                finally:
+                    os.close(descriptor)
+    return False
