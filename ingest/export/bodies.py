@@ -7,8 +7,10 @@ from typing import Any
 
 import onnx
 
+from ingest.errors import IngestError
 from ingest.export.types import TypeWriter
 from ingest.ir import OMITTED, Graph, Node, Value
+from ingest.ops.base import Inexpressible
 from ingest.options import Options
 from ingest.phases.builder import Builder
 from ingest.phases.context import NEWEST_OPSETS, Context
@@ -41,7 +43,12 @@ def function_body(node: Node, builder: Builder) -> Sequence[Value] | None:
     inlined, _ = inline_functions(model, {"": opset}, options.limits)
     context = Context(options, builder.passes, onnx.IR_VERSION, ValueReader((), options.limits))
     scope = {name: value for name, value in zip(call.input, node.inputs, strict=True) if name}
-    results = iter(Conversion(inlined, scope, context, builder, Subgraphs(type_subgraph)).run(inlined=True))
+    try:
+        results = iter(
+            Conversion(inlined, scope, context, builder, Subgraphs(type_subgraph)).run(inlined=True)
+        )
+    except IngestError as error:
+        raise Inexpressible(f"ONNX's body does not fit its inputs: {error.message}") from None
     return [next(results) if name else OMITTED for name in call.output]
 
 

@@ -11,6 +11,7 @@ from ingest.ops.base import Draft, Emitter, Fact, InvalidNode, Op, Tensor, fact_
 from ingest.ops.bodies import Body, Call, Control, as_tensor, body_of, join, without_locals
 from ingest.ops.casting import Cast
 from ingest.ops.catalog import configure
+from ingest.ops.indexing import Gather
 from ingest.ops.reshaping import Expand, Reshape, Shape
 from ingest.ops.rules import normal_axis, replaced, require, same_dim
 from ingest.ops.slicing import Concat, Pad, Slice
@@ -270,7 +271,7 @@ def _scan_unless_empty(
     count, x = len(scan.subgraphs()[0].outputs), inputs[-1]
     if None in shapes or (x.shape and dims.at_most(1, x.shape[0])):
         return emit.add_many(scan, inputs, count)
-    length = emit.add(Shape(end=1), x)
+    length = emit.add(Gather(), emit.add(Shape(), x), emit.constant([0]))
 
     def nothing(emit: Emitter) -> list[Value]:
         targets = (
