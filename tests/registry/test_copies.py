@@ -1,6 +1,9 @@
 """`copy` and `mirror`."""
 
+import itertools
+import operator
 import shutil
+import signal
 import threading
 from pathlib import Path
 
@@ -9,16 +12,32 @@ import pytest
 
 import ingest
 from ingest.registry import copying, mirroring
+from tests.support import faults
+from tests.support.buckets import new_url
 from tests.support.registries import add, chunk_file, flip, layers, original, refused, square, tree
-from tests.support.running import rows_of, run_cli
+from tests.support.running import PATIENCE, rows_of, run_cli
 
 SIDE = 300
 WEIGHT_BYTES = 4 * SIDE * SIDE
 
 
+any_kinds = pytest.mark.parametrize(
+    ("source", "target"),
+    [("folder", "folder"), ("folder", "bucket"), ("bucket", "folder"), ("bucket", "bucket")],
+    indirect=True,
+)
+
+
+def registry_for(request, folder):
+    if getattr(request, "param", "folder") == "folder":
+        return ingest.Registry(folder)
+    request.getfixturevalue("proxy")
+    return ingest.Registry(new_url())
+
+
 @pytest.fixture
-def source(tmp_path):
-    registry = ingest.Registry(tmp_path / "source")
+def source(request, tmp_path):
+    registry = registry_for(request, tmp_path / "source")
     for seed in (2, 3, 4):
         add(registry, layers(1, seed, side=SIDE))
     add(registry, layers(*range(20)), "small/ones")
@@ -28,8 +47,8 @@ def source(tmp_path):
 
 
 @pytest.fixture
-def target(tmp_path):
-    return ingest.Registry(tmp_path / "target")
+def target(request, tmp_path):
+    return registry_for(request, tmp_path / "target")
 
 
 def state(registry):
@@ -41,6 +60,7 @@ def steps_of(steps):
     return [(step.name, step.version, step.status) for step in steps]
 
 
+@any_kinds
 def test_a_copy_has_the_digest_and_the_tags_and_moves_only_what_is_missing(source, target):
     source.copy("m@1", target, name="live")
     outcome = source.copy("m@prod", target.url, name="live", aliases="stable")
@@ -81,6 +101,7 @@ def test_a_version_that_is_collected_meanwhile_leaves_nothing_broken(source, tar
     assert target.verify().ok
 
 
+@any_kinds
 def test_a_mirror_follows_numbers_labels_and_removals(source, target):
     source.remove("m@1")
     assert steps_of(source.mirror(target)) == [
@@ -89,8 +110,7 @@ def test_a_mirror_follows_numbers_labels_and_removals(source, target):
         ("m", None, "labelled"),
         ("small/ones", 1, "copied"),
     ]
-    before = tree(target.path)
-    assert (source.mirror(target), tree(target.path)) == ([], before)
+    assert source.mirror(target) == []
     add(source, layers(1, 5, side=SIDE))
     source.alias("m@4", "prod")
     source.remove("m@2")
@@ -164,6 +184,8 @@ def test_a_mirror_heals_its_target(source, target):
     source.mirror(target)
     flip(chunk_file(target, "m@1", 1), 9)
     shutil.rmtree(chunk_file(target, "m@2", 1).parent)
+    chunk_file(target, "m@3", 1).unlink()
+    chunk_file(target, "m@1", 0).unlink()
     for file in ("3", "labels.json"):
         flip(target.path / "models/m" / file, 30)
     assert not target.verify().ok
@@ -171,20 +193,33 @@ def test_a_mirror_heals_its_target(source, target):
     assert (state(target), target.verify().ok) == (state(source), True)
 
 
-def test_an_interrupted_mirror_is_sound_and_goes_on(source, target):
-    def interrupt(step):
-        raise KeyboardInterrupt
-
+def test_a_mirror_that_is_killed_at_any_step_is_sound_and_goes_on(source, target, tmp_path):
     source.mirror(target)
     add(source, layers(1, 5, side=SIDE))
     source.alias("m@4", "prod")
     source.remove("m@2")
-    for _ in range(3):
-        with pytest.raises(KeyboardInterrupt):
-            source.mirror(target, on_step=interrupt)
-        assert target.verify().ok
-        assert target.open("m@prod").version in (2, 4)
-    assert (source.mirror(target), state(target)) == ([], state(source))
+    promoted = set()
+    for step in itertools.count():
+        copy = ingest.Registry(shutil.copytree(target.path, tmp_path / str(step)))
+        arguments = step, faults.kill, source.path, operator.methodcaller("mirror", copy.url)
+        (process := faults.processes.Process(target=faults.fail_at, args=arguments)).start()
+        process.join(PATIENCE)
+        assert copy.verify().ok, step
+        promoted.add(copy.open("m@prod").version)
+        source.mirror(copy)
+        assert state(copy) == state(source), step
+        if process.exitcode == faults.FINISHED:
+            break
+        assert process.exitcode == -signal.SIGKILL
+    assert promoted == {2, 4}
+
+
+@pytest.mark.parametrize(("source", "target"), [("bucket", "bucket")], indirect=True)
+def test_a_mirror_gets_through_an_unreliable_network(source, target, proxy):
+    source.remove("m@1")
+    proxy.be_unreliable(0.05)
+    source.mirror(target)
+    assert (state(target), target.verify().ok) == (state(source), True)
 
 
 def test_mirrors_run_beside_writers_collectors_and_each_other(source, target):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import ingest
+from tests.support.buckets import new_url, proxy, s3_server  # noqa: F401
 from tests.support.clouds import no_cloud_settings  # noqa: F401
 from tests.support.registries import add, chunk_file, flip, layers, refused, save, square, tree
 from tests.support.relay import relaying
@@ -40,8 +41,12 @@ def remote(relay):
 
 @pytest.fixture
 def cli(served, tmp_path):
-    variables = {"ONNX_INGEST_REGISTRY": served.url, "ONNX_INGEST_CACHE_DIR": str(tmp_path / "cache")}
+    variables = {"ONNX_INGEST_REGISTRY": served.url, **cache(tmp_path / "cache")}
     return lambda *words, token=TOKEN: run_cli(tmp_path, *words, **variables, ONNX_INGEST_TOKEN=token)
+
+
+def cache(folder):
+    return {"ONNX_INGEST_CACHE_DIR": str(folder)}
 
 
 async def pushed(registry, source, name, **arguments):
@@ -81,6 +86,21 @@ def test_a_bundle_is_pushed_and_copied_whole(cli, served, tmp_path):
     assert cli("copy", "b2", "--to", "last").returncode == 0
     assert cli("export", "b2", "out", "--original", "--registry", "last").returncode == 0
     assert tree(tmp_path / "out") == tree(folder)
+
+
+def test_push_from_ci_and_pull_on_deploy(proxy, tmp_path):  # noqa: F811
+    save(layers(40, side=SIDE), tmp_path / "build/model.onnx", "model.data")
+    (tmp_path / "build/config.json").write_text("{}")
+    production = new_url()
+    with serving(tmp_path, "--registry", new_url(), token=TOKEN) as served:
+        ci = {"ONNX_INGEST_REGISTRY": served.url, "ONNX_INGEST_TOKEN": TOKEN, **cache(tmp_path / "ci")}
+        assert run_cli(tmp_path, "add", "build", "--bundle", "--name", "ranker", **ci).returncode == 0
+        assert (
+            run_cli(tmp_path, "copy", "ranker", "--to", production, "--alias", "prod", **ci).returncode == 0
+        )
+    pull = "export", "ranker@prod", "out", "--original", "--registry", production
+    assert run_cli(tmp_path, *pull, **cache(tmp_path / "fresh")).returncode == 0
+    assert tree(tmp_path / "out") == tree(tmp_path / "build")
 
 
 def test_a_service_is_a_source_and_a_target_of_copies(remote, relay, tmp_path):

@@ -39,8 +39,8 @@ def replace_a_version(registry):
     registry.gc()
 
 
-def fail_at(step, fault, path):
-    """Run `replace_a_version`, with `fault` just before its change to the file system of that number."""
+def fail_at(step, fault, path, work=replace_a_version):
+    """Run `work`, with `fault` just before its change to the file system of that number."""
     steps = itertools.count()
 
     def hook(event, arguments):
@@ -50,7 +50,7 @@ def fail_at(step, fault, path):
     sys.dont_write_bytecode = True
     sys.addaudithook(hook)
     try:
-        replace_a_version(ingest.Registry(path))
+        work(ingest.Registry(path))
     except ingest.IngestError as error:
         os._exit(REFUSED if error.code == "disk-full" else 1)
     os._exit(FINISHED if next(steps) <= step else 0)
