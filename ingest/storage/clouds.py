@@ -192,12 +192,19 @@ def _list_s3(prefix: BucketUrl) -> Iterator[Listed]:
         raise _meaning(str(prefix), f"{error} {error.kwargs.get('error')}", None) from None
 
 
+def _quoted(tag: str | None) -> str | None:
+    """Azure lists a tag without the quotes that it has in a header."""
+    return tag if not tag or tag.endswith('"') else f'"{tag}"'
+
+
 def _list_other(prefix: BucketUrl) -> Iterator[Listed]:
     with explained(str(prefix)):
         pages = obstore_for(prefix._replace(key=""), retries=TRIES - 1).list(
             prefix.key or None, chunk_size=_PAGE
         )
-        objects = (Listed(found["path"], found["size"], found["e_tag"]) for page in pages for found in page)
+        objects = (
+            Listed(found["path"], found["size"], _quoted(found["e_tag"])) for page in pages for found in page
+        )
         # obstore drops the `/` that ends a folder's mark.
         for found, following in pairwise(chain(objects, [Listed("", 0, None)])):
             if found.size or not (following.key.startswith(f"{found.key}/") or f"{found.key}/" == prefix.key):

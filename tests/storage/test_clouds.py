@@ -9,7 +9,7 @@ import httpx2
 import pytest
 
 from ingest import IngestError
-from ingest.storage.clouds import explained, obstore_for
+from ingest.storage.clouds import explained, list_objects, obstore_for
 from ingest.storage.http import seconds_to_wait
 from ingest.storage.places import BucketUrl, registry_scheme
 from tests.support.clouds import no_cloud_settings  # noqa: F401
@@ -137,6 +137,20 @@ def test_google_and_azure_take_their_tools_variables(configure, site):
     site.script["/b/k"] = [lambda handler: handler.answer(200, headers, b"content")] * 2
     assert [fetch("gs"), fetch("az")] == [b"content"] * 2
     assert site.requests[1].headers["authorization"].startswith("SharedKey team:")
+
+
+def test_azure_is_listed_without_folders_and_with_the_tags_of_its_headers(configure, site):
+    configure(AZURE_STORAGE_CONNECTION_STRING="AccountName=team;AccountKey=a2V5;BlobEndpoint={}")
+    blobs = "".join(
+        f"<Blob><Name>{name}</Name><Properties><Last-Modified>Sun, 06 Nov 1994 08:49:37 GMT</Last-Modified>"
+        f"<Etag>0x1</Etag><Content-Length>0</Content-Length><Content-Type>a/b</Content-Type></Properties></Blob>"
+        for name in ("zoo/", "zoo/deep/", "zoo/deep/m.onnx", "zoo/empty")
+    )
+    site.files["/b"] = f"<EnumerationResults><Blobs>{blobs}</Blobs></EnumerationResults>".encode()
+    assert [*list_objects(BucketUrl("az", "b", "zoo/"))] == [
+        ("zoo/deep/m.onnx", 0, '"0x1"'),
+        ("zoo/empty", 0, '"0x1"'),
+    ]
 
 
 @pytest.mark.parametrize("place", ["ftp://host/r", "file:///r", "hf://org/repo", Path("s3://bucket/r")])

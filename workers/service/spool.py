@@ -39,7 +39,7 @@ class Spool:
 
     def __enter__(self) -> Self:
         with writing(self._area):
-            self._area.mkdir(exist_ok=True)
+            self._area.mkdir(parents=True, exist_ok=True)
             with open(self._area / _LOCK, "ab") as turn:
                 fcntl.flock(turn, fcntl.LOCK_EX)  # or another would take this folder before it is locked
                 others = [folder for folder in self._area.iterdir() if folder.is_dir()]
