@@ -75,19 +75,20 @@ class Served:
     def _upload(self, files: list[OriginalFile], name: str, *, is_bundle: bool) -> RemoteJob:
         """At first without the large tensors that the service has. If that fails, it gets all, and heals."""
 
-        def send(known: set[str]) -> RemoteJob:
+        def upload_without(known: set[str]) -> Upload:
             sent = [_sent(file, known) for file in files]
-            return Upload(self.service, name, sent, is_bundle=is_bundle, on_progress=lambda _: None).run()
+            return Upload(self.service, name, sent, is_bundle=is_bundle, on_progress=lambda _: None)
 
         segments = (segment for file in files for segment in file.recipe.segments)
         large = [*{each.array for each in segments if each.array and each.length >= LEAST_BYTES}]
         if known := set(compress(large, self.service.map(self._catalog.store.holds, large))):
+            upload = upload_without(known)
             try:
-                return send(known)
+                return upload.run()
             except IngestError as error:
-                if error.code not in (Code.INVALID_REQUEST, Code.UNAVAILABLE):
+                if upload.job or error.code not in (Code.INVALID_REQUEST, Code.UNAVAILABLE):
                     raise
-        return send(set())
+        return upload_without(set()).run()
 
 
 def _sent(file: OriginalFile, known: set[str]) -> Sent:

@@ -17,7 +17,7 @@ import msgspec
 from ingest.errors import Code, IngestError, ModelWarning
 from ingest.progress import BytesDone, OnProgress, PhaseBegun
 from ingest.registry.splicing import HEADER, Splicing
-from ingest.storage.faults import CONNECT_SECONDS, STALL_SECONDS, PassingFault
+from ingest.storage.faults import CONNECT_SECONDS, STALL_SECONDS, Backoff, PassingFault
 from ingest.storage.service import Busy, Problem, Service
 
 log = logging.getLogger("ingest")
@@ -76,11 +76,13 @@ class Upload:
                 raise IngestError(Code.DATA_OUTSIDE, problem)
         self._service, self._name, self._files, self._on_progress = service, name, files, on_progress
         self._query = {"wait": "true"} | ({"bundle": "true"} if is_bundle else {"file": files[0].path})
-        self._job: RemoteJob | None = None
+        self.job: RemoteJob | None = None
+        """Its last state, once the service has accepted the files."""
+        self._backoff = Backoff(service.url, Code.UNAVAILABLE)
 
     def run(self) -> RemoteJob:
         """The job once it has succeeded."""
-        job = self._service.retried(self._attempt)
+        job = self._service.retried(self._attempt, self._backoff)
         if job.status == "cancelled":
             raise IngestError(Code.UNAVAILABLE, f"the job was cancelled at {self._service.url}")
         if job.error:
@@ -89,20 +91,20 @@ class Upload:
 
     def cancel(self) -> None:
         """Have the job end, if the service can be reached at once and knows it. Any thread may call this."""
-        if self._job is not None:
+        if self.job is not None:
             with suppress(IngestError, PassingFault):
                 self._service.call_once(
-                    "DELETE", f"/v1/jobs/{self._job.id}", RemoteJob, timeout=_CANCEL_SECONDS
+                    "DELETE", f"/v1/jobs/{self.job.id}", RemoteJob, timeout=_CANCEL_SECONDS
                 )
 
     def _attempt(self) -> RemoteJob:
-        if self._job is not None:
+        if self.job is not None:
             try:
-                return self._follow("GET", f"/v1/jobs/{self._job.id}/events")
+                return self._follow("GET", f"/v1/jobs/{self.job.id}/events")
             except IngestError as error:
                 if error.code is not Code.UNKNOWN_JOB:
                     raise
-                self._job = None
+                self.job = None
         headers = [*map(_header, (None, *self._files))]
         size = sum(map(len, headers)) + sum(_padded(file.size) for file in self._files) + len(_END)
         spliced = sum(file.splicing.nbytes for file in self._files if file.splicing)
@@ -142,10 +144,12 @@ class Upload:
 
     def _note(self, event: bytes) -> RemoteJob | None:
         """The job, if it has ended."""
-        before, job = self._job, self._service.decoded(event, RemoteJob)
-        self._job = job
+        before, job = self.job, self._service.decoded(event, RemoteJob)
+        self.job = job
         if job.status not in ("queued", "running"):
             return job
+        if before is not None:  # a proxy may end every answer long before the job does
+            self._backoff.failures = 0
         if before is None or before.phase != job.phase:
             self._on_progress(PhaseBegun(job.phase or "queued"))
         return None

@@ -117,8 +117,8 @@ class Service(ReadOnlyStorage):
         with self.request(method, path, **arguments) as response:
             return self.decoded(response.read(), kind)
 
-    def retried(self, attempt: Callable[[], _T]) -> _T:
-        backoff = Backoff(self.url, Code.UNAVAILABLE)
+    def retried(self, attempt: Callable[[], _T], backoff: Backoff | None = None) -> _T:
+        backoff = backoff or Backoff(self.url, Code.UNAVAILABLE)
         while True:
             try:
                 return attempt()

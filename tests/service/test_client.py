@@ -229,6 +229,40 @@ async def test_replicas_need_not_know_each_others_jobs(served, tmp_path):
         assert (result.version, balancer.breaks, registry.aliases("spread")) == (1, [], {"prod": 1})
 
 
+async def test_a_refusal_in_mid_upload_is_heard_and_a_full_queue_is_waited_out(tmp_path, caplog):
+    with serving(tmp_path, *PLUGIN, upload_bytes=1 << 20, queue=1) as small:
+        with refused("limit-exceeded", "upload_bytes"):
+            await pushed(small.url, layers(1, side=2500).SerializeToString(), "large")
+        blocker = custom_model(tmp_path / "slow.onnx", "Misbehave", how="wait", mark=str(tmp_path / "mark"))
+        small.upload("blocker", blocker.read_bytes())
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(pushed, small.url, layers(1).SerializeToString(), "patient")
+            await until(lambda: "waiting for the service" in caplog.text)
+            (tmp_path / "mark.go").touch()
+        assert ingest.Registry(small.url).open("patient").version == 1
+
+
+def test_a_folder_is_no_object_and_an_object_no_folder(served):
+    served.publish("plain", layers(1))
+    assert served.get("/v1/storage/object?key=models").status_code == 204
+    assert served.get("/v1/storage/object?key=models/plain/1/x").status_code == 204
+    assert served.get("/v1/storage/entries?folder=registry.json").json() == []
+    assert served.get("/v1/storage/object?key=registry.json&start=999999999999").content == b""
+
+
+async def test_a_job_is_followed_through_many_broken_answers(remote, relay, tmp_path):
+    mark = tmp_path / "mark"
+    path = custom_model(tmp_path / "long.onnx", "Misbehave", how="wait", mark=str(mark))
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(pushed, remote, path, "outlasting")
+        await until(lambda: pids_in(mark))
+        for _ in range(7):
+            await anyio.sleep(0.2)
+            relay.hang_up()
+        (tmp_path / "mark.go").touch()
+    assert remote.open("outlasting").version == 1
+
+
 async def test_cancelling_the_call_cancels_the_job(remote, served, tmp_path):
     async with anyio.create_task_group() as tasks:
         path = custom_model(tmp_path / "slow.onnx", "Misbehave", how="wait", mark=str(tmp_path / "mark"))

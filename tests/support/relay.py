@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 class _Handler(socketserver.BaseRequestHandler):
     def handle(self):
         relay = self.server
+        relay.clients.append(self.request)
         with suppress(OSError), socket.create_connection(next(relay.turns)) as upstream:
             threading.Thread(target=self._pump, args=(self.request, upstream, "up"), daemon=True).start()
             self._pump(upstream, self.request, "down")
@@ -39,8 +40,14 @@ class Relay(socketserver.ThreadingTCPServer):
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
         self.turns = itertools.cycle([("127.0.0.1", urlsplit(url).port) for url in urls])
         self.moved = {"up": 0, "down": 0}
+        self.clients = []
         self.breaks = []
         """The first is asked about each piece, with its way. If it says so, that ends the connection."""
+
+    def hang_up(self):
+        while self.clients:
+            with suppress(OSError):
+                self.clients.pop().shutdown(socket.SHUT_RDWR)
 
     def break_after(self, way, count):
         self.breaks.append(lambda now, _: now == way and self.moved[way] > count)
