@@ -1,7 +1,8 @@
-"""Ingests a folder of models into ./registry and shows the result. With no folder, it makes three samples."""
+"""Ingests a folder of models into ./registry and shows the result. With no folder, it makes some samples."""
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 import onnx
 import onnx.parser
 
-SAMPLES = Path(".cache/samples")
+SAMPLES, BUNDLE = Path(".cache/samples"), Path(".cache/tagger")
 
 CLASSIFIER = """
 <ir_version: 7, opset_import: ["": 11]>
@@ -48,6 +49,15 @@ def write_samples() -> None:
         onnx.save(model, path, save_as_external_data=text is PROJECTION, location="projection.data")
 
 
+def write_bundle() -> None:
+    """A folder as exporters leave it. Its graphs are two of the samples, whose weights are stored once."""
+    (BUNDLE / "onnx").mkdir(parents=True, exist_ok=True)
+    for name in ("classifier.onnx", "projection.onnx", "projection.data"):
+        shutil.copyfile(SAMPLES / name, BUNDLE / "onnx" / name)
+    (BUNDLE / "config.json").write_text('{"hidden_size": 64, "num_labels": 100}\n')
+    (BUNDLE / "labels.txt").write_text("".join(f"label {index}\n" for index in range(100)))
+
+
 def command(*arguments: str) -> int:
     print(f"\n$ onnx-ingest {shlex.join(arguments)}", flush=True)
     return subprocess.run([sys.executable, "-m", "workers.cli", *arguments], check=False).returncode
@@ -57,7 +67,15 @@ def main(folder: str | None = None) -> int:
     if folder is not None:
         return max(command("add", os.path.expanduser(folder)), command("list"))
     write_samples()
-    steps = [("add", str(SAMPLES)), ("list",), ("show", "classifier"), ("show", "switch", "--graph")]
+    write_bundle()
+    steps = [
+        ("add", str(SAMPLES)),
+        ("add", str(BUNDLE), "--bundle", "--alias", "prod"),
+        ("list",),
+        ("show", "classifier"),
+        ("show", "switch", "--graph"),
+        ("show", "tagger@prod"),
+    ]
     return max(command(*step) for step in steps)
 
 

@@ -10,6 +10,7 @@ DEMO = [sys.executable, ROOT / "examples/demo.py"]
 def test_the_samples(tmp_path):
     ran = run_program(DEMO, tmp_path)
     assert ran.returncode == 0 and "3 published" in ran.stderr
+    assert "published  tagger@1" in ran.stdout and "labels.txt" in ran.stdout
     assert "= If(%repeat)" in ran.stdout and "bin/onnx-ingest" in ran.stdout
 
 
