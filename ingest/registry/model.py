@@ -102,7 +102,8 @@ class Model(Part):
     ) -> Report:
         """Check each part, though `inputs` fit only one. `on_error` hears of those that cannot be checked."""
         if len(self.parts) == 1 or inputs:
-            return super().check(inputs, sizes=sizes, tolerance=tolerance, seed=seed, opset=opset)
+            # Not `super()`, since a check exports, and a bundle's own export is a folder.
+            return self.part().check(inputs, sizes=sizes, tolerance=tolerance, seed=seed, opset=opset)
         from ingest.check.parts import check_parts
 
         return check_parts(self.parts, sizes or {}, tolerance, seed, opset, on_error)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 import msgspec
 
 from ingest.errors import Code, IngestError, printable, unreadable
-from ingest.sources.folders import note_beside_models, walk
+from ingest.sources.folders import note_beside_models, note_companions, walk
 from ingest.sources.inputs import Bundle
 from ingest.sources.naming import name_in_folder, name_of_file
 from ingest.sources.remote_files import RemoteBundle, RemoteFile
@@ -85,7 +85,12 @@ def expand(source: Given, selection: Selection, registry: Path, expand_url: Expa
         yield msgspec.structs.replace(_file(source.path), stamps=source.stamps)
     elif isinstance(source, str | os.PathLike):
         given = os.fsdecode(source)
-        yield from _folder(given, selection, registry) if os.path.isdir(given) else [_file(given)]
+        if os.path.isdir(given):
+            yield from _folder(given, selection, registry)
+        else:
+            yield (entry := _file(given))
+            if entry.place:
+                note_companions(entry.place, selection)
     elif isinstance(source, bytes | bytearray | memoryview):
         yield Entry("<bytes>", "", content := bytes(source), len(content), in_memory=True)
     elif isinstance(source, AsyncIterable):

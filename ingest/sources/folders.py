@@ -13,6 +13,15 @@ Found: TypeAlias = tuple[str, OSError | None]
 """The path of a file below the root, or that of a folder which cannot be listed, with the reason."""
 _Wanted: TypeAlias = Callable[[str], bool]
 
+_COMPANIONS = (
+    "config.json",
+    "genai_config.json",
+    "preprocessor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.txt",
+)
+
 
 def walk(root: Path, selection: Selection, avoid: Path | None = None) -> Iterator[Found]:
     """The wanted ONNX files below `root`.
@@ -57,6 +66,12 @@ def note_beside_models(root: Path, models: Iterable[str], selection: Selection, 
     for home in homes_of(models):
         beside = files_in(root, home, selection.takes, selection.enters, avoid)
         selection.left_out.found(f"{root}/{relative}" for relative, error in beside if not error)
+
+
+def note_companions(model: str, selection: Selection) -> None:
+    """A file that is given alone may lie anywhere, so only the usual names beside it count as left out."""
+    [home] = homes_of([model])
+    selection.left_out.found(filter(os.path.isfile, (f"{home}/{name}" for name in _COMPANIONS)))
 
 
 def _barred(root: Path, avoid: Path | None) -> set[tuple[int, int]]:

@@ -172,6 +172,17 @@ async def test_without_the_flag_what_is_left_out_is_told(pipeline, tmp_path):
         assert (len(results), left_out) == (3, [f"{folder}/empty", f"{folder}/tokenizer.json"])
 
 
+async def test_beside_a_file_that_is_given_alone_only_the_usual_names_count(pipeline, tmp_path):
+    _, left_out = await run(pipeline, make_bundle(tmp_path) / "onnx/twin.onnx")
+    assert left_out == [f"{tmp_path}/tokenizer.json"]
+
+
+async def test_a_bundle_of_one_part_answers_for_it(pipeline, tmp_path):
+    await run(pipeline, make_bundle(tmp_path / "single"), bundle=True, exclude="onnx")
+    model = pipeline.registry.open("single")
+    assert model.check() and list(model.tensors) == ["bias"] and model.session().get_inputs()[0].name == "x"
+
+
 async def test_a_kill_in_mid_bundle_publishes_nothing_and_the_next_run_all(tmp_path):
     folder, mark = make_bundle(tmp_path / "m"), tmp_path / "mark"
     custom_model(folder / "last.onnx", "Misbehave", how="wait", mark=str(mark))
