@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import NamedTuple, TypeAlias, cast
 
 from ingest import ops
@@ -16,10 +17,12 @@ Use: TypeAlias = tuple[Node, int]
 """A node, and the index of its input."""
 
 # These hand on the elements of their first input, or of any, so what reads the result decides what they are.
-_MOVES_FIRST = (
+_MOVES_FIRST = {
     *(ops.Cast, ops.Expand, ops.Flatten, ops.Gather, ops.GatherElements, ops.GatherND, ops.Identity),
     *(ops.Reshape, ops.Slice, ops.Split, ops.Squeeze, ops.Tile, ops.Transpose, ops.Unsqueeze),
-)
+}
+_COMPARISONS = (ops.Equal, ops.Greater, ops.Less)
+_PRODUCTS = (ops.Mul, ops.MatMul, ops.Linear)
 _MOST_MOVES = 12
 _ATTRIBUTE_BYTES = 4
 
@@ -86,13 +89,10 @@ class _Reader:
         constant = Tensor(data.dtype, data.shape)
         if not (ends := self._final_uses(value)):  # it only leaves the model, as from a table of embeddings
             return data.size if data.dtype.is_float and data.size > 1 else 0
-        return max(
-            (
-                cast(Op, node.op).parameter_count(index, constant)
-                for node, index in ends
-                if not self._is_auxiliary(node, index, constant)
-            ),
-            default=0,
+        counts = [(cast(Op, node.op).parameter_count(index, constant), node, index) for node, index in ends]
+        counts.sort(key=itemgetter(0), reverse=True)
+        return next(
+            (n for n, node, index in counts if not n or not self._is_auxiliary(node, index, constant)), 0
         )
 
     def _final_uses(self, value: Value, moves: int = 0) -> list[Use]:
@@ -111,9 +111,9 @@ class _Reader:
 
     def _is_auxiliary(self, node: Node, index: int, constant: Tensor) -> bool:
         """Whether plain arithmetic uses the constant as a mask, a scale or a position cache."""
-        if isinstance(node.op, ops.Equal | ops.Greater | ops.Less) or node.inputs[index].dtype is DType.BOOL:
+        if isinstance(node.op, _COMPARISONS) or node.inputs[index].dtype is DType.BOOL:
             return True
-        if not isinstance(node.op, ops.Mul | ops.MatMul | ops.Linear) or index > 1:
+        if not isinstance(node.op, _PRODUCTS) or index > 1:
             return False
         other, readers = node.inputs[1 - index], self._final_uses(node.outputs[0])
         if other.producer and isinstance(other.producer.op, ops.DynamicQuantizeLinear):
@@ -125,7 +125,7 @@ class _Reader:
 
 
 def _moves(node: Node, index: int) -> bool:
-    return isinstance(node.op, ops.Concat) or (index == 0 and isinstance(node.op, _MOVES_FIRST))
+    return type(node.op) is ops.Concat or (index == 0 and type(node.op) in _MOVES_FIRST)
 
 
 def _rotates(node: Node) -> bool:

@@ -56,7 +56,8 @@ class _Copier:
             try:
                 found = infer_outputs(op, inputs, len(node.outputs), self._limits)
             except InvalidNode as error:
-                fault = fault or f"{op.op_type} {node.name or node.outputs[0].name!r}: {error}"
+                if all(value.proven is None for value in node.inputs):  # a declared type may be stale
+                    fault = fault or f"{op.op_type} {node.name or node.outputs[0].name!r}: {error}"
                 found = [Inferred(None)] * len(node.outputs)
             outputs = [*map(self._output, node.outputs, found)]
             nodes.append(Node(op, inputs, outputs, [self._copies[value] for value in node.captures]))

@@ -62,6 +62,16 @@ class TypeWriter:
 
         return self.proto(kind.map_dims(safe))
 
+    def as_declared(self, value: Value) -> TypeProto | None:
+        """The type of `value`, but only those of its dims that the source declared alike."""
+        kind, declared = value.type, value.declared
+        if value.proven or not isinstance(kind, TensorType) or not isinstance(declared, TensorType):
+            return declared and self.declaration(value)
+        if kind.shape is None or declared.shape is None or kind.rank != declared.rank:
+            return self.proto(TensorType(kind.dtype))
+        pairs = zip(kind.shape, declared.shape, strict=True)
+        return self.proto(TensorType(kind.dtype, tuple(a if a == b else dims.symbol("?") for a, b in pairs)))
+
     def proto(self, kind: Type | None) -> TypeProto | None:
         """None if too little is known: ONNX has no way to say a shape without a dtype."""
         if kind not in self._written:

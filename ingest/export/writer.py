@@ -34,7 +34,7 @@ _LONGEST_PARAMETER = 8192  # onnxruntime cannot read sizes or axes from a data f
 
 
 def model_rope(graph: Graph, locate: Locator, opset: Opset = None, *, inferred_types: bool = True) -> Rope:
-    """Without `inferred_types`, an inner value is declared only if the source declared it."""
+    """Without `inferred_types`, no more is declared of an inner value than the source did."""
     lowered, opsets = at_opset(graph, opset)
     writer, info = _Writer(lowered, locate, inferred_types), graph.info
     body = writer.graph(lowered)
@@ -125,9 +125,10 @@ class _Writer:
             encoded.add_field(NodeProto.ATTRIBUTE_FIELD_NUMBER, self._attribute(attribute))
         rope.add_field(GraphProto.NODE_FIELD_NUMBER, encoded)
         for value in node.outputs:
-            is_wanted = self._inferred_types or value.declared is not None
-            if is_wanted and not value.is_output and self.types.proto(value.type) is not None:
-                rope.add_field(GraphProto.VALUE_INFO_FIELD_NUMBER, self._value_info(value))
+            kind = self.types.declaration(value) if self._inferred_types else self.types.as_declared(value)
+            if kind is not None and not value.is_output:
+                info = ValueInfoProto(name=self._name(value), type=kind)
+                rope.add_field(GraphProto.VALUE_INFO_FIELD_NUMBER, info.SerializeToString())
 
     def _attribute(self, attribute: Attribute) -> Rope:
         number, field = _ATTRIBUTE_TYPES[attribute.kind]

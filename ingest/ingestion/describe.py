@@ -27,7 +27,7 @@ from ingest.registry.manifest import (
 )
 from ingest.version import VERSION
 
-_MOST_COUNTED_NODES = 10_000  # the parameters of a larger graph are counted when somebody asks
+_MOST_COUNTED_NODES = 5_000  # the parameters of a larger graph are counted when somebody asks
 
 
 class Outline(NamedTuple):

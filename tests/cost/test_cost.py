@@ -264,3 +264,9 @@ def test_the_peak_within_a_branch():
 def test_unfit_sizes(sizes, message):
     with pytest.raises(ingest.IngestError, match=message):
         cost_of(graph("float[n] a, float[m] b", "y = Add(a, b)"), sizes)
+
+
+def test_a_stale_declaration_rules_out_no_sizes():
+    text = """g (float[n,4] x) => (y) <float[2,4] t> {
+        t = custom.Op(x) y = Concat<axis = 1>(t, x) }"""
+    assert cost_of(parse(model(text, domains=DOMAINS)), {"n": 3}).uncounted[-1] == "custom.Op"

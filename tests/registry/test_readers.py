@@ -106,10 +106,11 @@ def test_a_session_leaves_the_environment_alone(registry, monkeypatch):
 
 
 def test_a_session_has_the_sources_opset_and_declarations(registry):
-    proto = model("g (float[N,4] x) => (y) <float[N,4] a> { a = Sin(x) b = Cos(a) y = Softmax(b) }", 11)
+    proto = model("g (float[N,4] x) => (y) <float[some,4] a> { a = Sin(x) b = Cos(a) y = Softmax(b) }", 11)
     add(registry, proto)
     loaded = onnx.load_from_string(registry.open("m").session()._model_bytes)
     assert (loaded.opset_import[0].version, [info.name for info in loaded.graph.value_info]) == (11, ["a"])
+    assert onnx.helper.printable_type(loaded.graph.value_info[0].type) == "FLOAT, ?x4"
 
 
 def test_a_session_of_an_opset_that_onnxruntime_lacks(registry):
