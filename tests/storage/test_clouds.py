@@ -8,6 +8,7 @@ from pathlib import Path
 import httpx2
 import pytest
 
+import ingest
 from ingest import IngestError
 from ingest.storage.clouds import explained, list_objects, obstore_for
 from ingest.storage.http import seconds_to_wait
@@ -123,11 +124,21 @@ def test_a_private_authority_is_trusted_by_its_bundle(configure, tmp_path):
         assert fetch() == b"content"
 
 
-def test_a_proxy_that_wants_a_login_is_named(configure, site):
-    site.script["127.0.0.1:1"] = [lambda handler: handler.wfile.write(b"HTTP/1.1 407 Log in\r\n\r\n")]
+@pytest.mark.parametrize(
+    "request_through",
+    [
+        fetch,
+        lambda: [*list_objects(BucketUrl("s3", "b"))],
+        lambda: ingest.Registry("https://127.0.0.1:1").check(),
+    ],
+    ids=["obstore", "botocore", "httpx"],
+)
+def test_a_proxy_that_wants_a_login_is_named(configure, site, request_through):
+    answer = b"HTTP/1.1 407 Proxy Authentication Required\r\n\r\n"
+    site.script["127.0.0.1:1"] = [lambda handler: handler.wfile.write(answer)] * 5
     configure(**KEYS, AWS_ENDPOINT_URL="https://127.0.0.1:1", HTTPS_PROXY="{}")
     with pytest.raises(IngestError, match="proxy wants a login"):
-        fetch()
+        request_through()
 
 
 def test_google_and_azure_take_their_tools_variables(configure, site):
