@@ -11,7 +11,6 @@ from ingest.ops.base import Draft, Emitter, Fact, InvalidNode, Op, Tensor, fact_
 from ingest.ops.bodies import Body, Call, Control, as_tensor, body_of, join, without_locals
 from ingest.ops.casting import Cast
 from ingest.ops.catalog import configure
-from ingest.ops.indexing import Gather
 from ingest.ops.reshaping import Expand, Reshape, Shape
 from ingest.ops.rules import normal_axis, replaced, require, same_dim
 from ingest.ops.slicing import Concat, Pad, Slice
@@ -269,9 +268,10 @@ def _scan_unless_empty(
         for v in stacked
     ]
     count, x = len(scan.subgraphs()[0].outputs), inputs[-1]
-    if None in shapes or (x.shape and dims.at_most(1, x.shape[0])):
+    has_ranks = all(value.rank is not None for value in inputs)  # which it wants of an If in a Scan
+    if None in shapes or not has_ranks or dims.at_most(1, (x.shape or (1,))[0]):
         return emit.add_many(scan, inputs, count)
-    length = emit.add(Gather(), emit.add(Shape(), x), emit.constant([0]))
+    length = emit.add(Shape(end=1), x)
 
     def nothing(emit: Emitter) -> list[Value]:
         targets = (
