@@ -1,0 +1,76 @@
+"""What a large registry costs those who want little of it: `python -m benchmarks.scale [COUNT]`.
+
+`list NAME` and `show` are whole processes, and a page is one request to a running service. Each should cost
+at most twice what it does on 1,000 models. The models are copies of one version under many names.
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import ingest
+from benchmarks import synth
+from ingest.registry.publishing import Pending, publish
+from tests.support.registries import add
+from tests.support.running import CLI
+from tests.support.serving import Served, serving
+
+FEW, GROUP, ROUNDS, TARGET = 1000, 1000, 9, 2
+
+
+def filled(folder: Path, count: int) -> ingest.Registry:
+    synth.chain(path := folder / "model.onnx", 45)
+    add(registry := ingest.Registry(folder / str(count) / "registry"), path, "group0/model0")
+    draft = registry.catalog.history("group0/model0").draft(1)
+    with registry.staging() as staging:
+        for start in range(1, count, GROUP):
+            names = (f"group{n // 100}/model{n}" for n in range(start, min(start + GROUP, count)))
+            publish(registry.catalog, [Pending.of(draft.named(name), 1, staging.job) for name in names])
+    return registry
+
+
+def works(registry: ingest.Registry, service: Served) -> dict[str, Callable[[], object]]:
+    def command(verb: str) -> Callable[[], object]:
+        line = [*CLI, verb, "group5/model555", "--registry", registry.url]
+        return partial(subprocess.run, line, check=True, capture_output=True)
+
+    return {
+        "`list NAME`": command("list"),
+        "`show`": command("show"),
+        "the first page": partial(service.get, "/v1/models"),
+        "a later page": partial(service.get, "/v1/models?after=group5/model555"),
+    }
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def main(count: int = 100_000) -> int:
+    ratios = []
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as services:
+        registries = [filled(Path(folder), size) for size in (count, FEW)]
+        many, few = (
+            works(registry, services.enter_context(serving(registry.path.parent))) for registry in registries
+        )
+        for title in many:
+            rounds = [(seconds(many[title]), seconds(few[title])) for _ in range(ROUNDS)]
+            large, small = (statistics.median(times) * 1000 for times in zip(*rounds, strict=True))
+            ratios.append(large / small)
+            print(
+                f"{title}: {large:.1f} ms on {count:,} models, {small:.1f} ms on {FEW:,}, "
+                f"ratio {ratios[-1]:.2f} (the first time: {rounds[0][0] * 1000:.0f} ms)"
+            )
+    return 0 if max(ratios) <= TARGET else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
