@@ -23,9 +23,9 @@ _FIRST_FIELDS = {
     },
     "graph": {"name", "doc", "fault", "operators", "values", "inputs", "captures", "outputs", "nodes"},
     "node": {"op", "inputs", "outputs", "captures", "name", "function"},
-    "value": {"name", "type", "declared", "data", "default", "elements"},
+    "value": {"name", "type", "data", "default", "elements"},
 }
-"""What the IR's JSON had in format 1. Later fields only annotate it."""
+"""What the IR's JSON had in format 1. Later fields only annotate it, as does what the source `declared`."""
 
 
 class _Ir(msgspec.Struct):
@@ -60,7 +60,8 @@ def _common_graph(graph: dict[str, Any]) -> dict[str, Any]:
     """Annotations add to the table of types, so a type stands here as itself, not as its index."""
     values = [_only("value", value) for value in graph["values"]]
     for value in values:
-        value.update({key: graph["types"][value[key]] for key in ("type", "declared") if key in value})
+        if "type" in value:
+            value["type"] = graph["types"][value["type"]]
     for attribute in (each for operator in graph["operators"] for each in operator.get("attributes", ())):
         if attribute["kind"] == "graph":
             attribute["value"] = _common_graph(attribute["value"])
