@@ -10,7 +10,7 @@ from ingest import ops
 from ingest.errors import Code, IngestError, printable
 from ingest.export import schemas
 from ingest.export.lowering import Form, Obstacle, Target, lower, named_outputs
-from ingest.export.quirks import fails_from_opset_21, without_shape
+from ingest.export.quirks import fails_from_opset_21, fails_from_opset_22, without_shape
 from ingest.ir import OMITTED, Attribute, Graph, Node, Value
 from ingest.ir.graph import Spelling
 from ingest.ops.base import Inexpressible
@@ -34,7 +34,8 @@ def at_opset(graph: Graph, opset: Opset) -> tuple[Graph, dict[str, int]]:
     elif opset == "source" and source:
         targets = [_OpsetTarget(graph, source, trusts_source=True)]
     else:
-        versions = range(max(_LOWEST_DEFAULT, source or 0), newest + 1)
+        first = max(_LOWEST_DEFAULT, source or 0)
+        versions = range(first, (first if fails_from_opset_22(graph) else newest) + 1)
         targets = [_OpsetTarget(graph, version, writes_out=False) for version in versions]
         targets.append(_OpsetTarget(graph, versions[0], trusts_source=True))
     problem = f"opset {source} cannot be written, since it is below {_LOWEST_SOURCE}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ingest import ops
 from ingest.ir import DType, Graph, Node, TensorType, Value
+from ingest.ops import random
 from ingest.ops.movement import Movement
 from ingest.phases.builder import Builder
 
@@ -26,6 +27,11 @@ def fails_from_opset_21(graph: Graph) -> bool:
             if producer and _moves(producer) and not _is_dequantized(producer.input(0)):
                 return True
     return False
+
+
+def fails_from_opset_22(graph: Graph) -> bool:
+    """Whether the graph draws random numbers, for which onnxruntime has no kernels from then on."""
+    return any(node.op.op_type in random.__all__ for node in graph.walk())
 
 
 def _moves(node: Node) -> bool:

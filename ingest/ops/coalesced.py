@@ -58,9 +58,10 @@ class CoalescedAttention(Attention):
     """Whether an export writes the standard operator where the opset has it, and not the steps."""
 
     def lower(self, node: Draft) -> Sequence[Value]:
-        if not self.as_standard or node.opset < _FIRST_STANDARD:
-            return self.write_out(node)
         q, k, v, *masks = node.inputs
+        # A half-float mask rounds the scores of a hidden row away in one kernel, and not in another.
+        if not self.as_standard or node.opset < _FIRST_STANDARD or any(m.dtype.bits == 16 for m in masks):
+            return self.write_out(node)
         standard = Attention(
             scale=self.scale,
             q_num_heads=self.q_num_heads,

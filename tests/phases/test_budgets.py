@@ -42,6 +42,16 @@ def test_folding_has_one_budget_for_all_branches(monkeypatch):
     assert encode(far).bound() == encode(near).bound()
 
 
+def test_declared_shapes_are_stated_alike_wherever_a_branch_is_built(monkeypatch):
+    monkeypatch.setattr(scheduling, "WORTH_A_PROCESS", 0)  # so that 64 branches at a time get equal shares
+    proto = branching(1, "o = custom.Op(x) s = Shape(o) f = Cast<to=1>(s) t = Mul(o, f)")
+    proto.opset_import.append(helper.make_opsetid("custom", 1))
+    for attribute in proto.graph.node[0].attribute:
+        attribute.g.value_info.append(helper.make_tensor_value_info("o", onnx.TensorProto.FLOAT, [7]))
+    near, far = built(proto), built(proto, PicklingHelpers())
+    assert far.outputs[0].shape == (7,) and encode(far).bound() == encode(near).bound()
+
+
 def sparse_constant(name):
     values, indices = (
         numpy_helper.from_array(np.ones(1, np.float32), name),

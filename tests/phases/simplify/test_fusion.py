@@ -141,6 +141,8 @@ def test_a_normalization_of_another_axis_is_done_between_transposes():
 def test_casts_around_a_normalization_become_its_own():
     body = f"x = Cast<to=1>(h) sq = Pow(x, two) {ROOT} z = Div(x, r) c = Cast<to=10>(z) y = Mul(gamma, c)"
     assert op_types(fused("float16[n,8] h", body, gamma=floats(8).astype(np.float16))) == ["RMSNormalization"]
+    body = f"{MEAN} w = Cast<to=11>(d) sq = Mul(w, w) {ROOT} z = Div(w, r) y = Cast<to=10>(z)"
+    assert op_types(fused("float16[n,8] x", body, eps=np.array(1e-3))) == ["LayerNormalization"]
 
 
 GROUPED = (
@@ -205,6 +207,16 @@ def test_near_misses_stay(body):
 
 def test_float64_keeps_its_precision():
     assert "fuse" not in fused("double[n] x", "s = Sigmoid(x) y = Mul(s, x)").passes
+    body = f"x = Cast<to=11>(h) sq = Mul(x, x) {ROOT} z = Div(x, r) y = Cast<to=1>(z)"
+    assert "fuse" not in fused("float[n,8] h", body, eps=np.array(1e-3)).passes
+
+
+def test_the_default_opset_rises_only_if_the_model_still_loads():
+    for first, opset in (("Neg", 24), ("RandomNormalLike", 21)):
+        proto = graph_of("float[n] w", f"x = {first}(w) s = Sigmoid(x) y = Mul(s, x)")
+        export = exported(parse(proto, enable=("fuse",)))
+        assert export.opset_import[0].version == opset
+        assert judge(proto, export, feeds(proto)).faults == []
 
 
 def test_fuse_is_off_by_default():

@@ -27,7 +27,7 @@ _HIGHEST_POWER = 3
 
 
 def is_about(number: float, exact: float, dtype: DType) -> bool:
-    return math.isclose(number, exact, rel_tol=ROUNDING[dtype])
+    return math.isclose(number, exact, rel_tol=ROUNDING.get(dtype, ROUNDING[DType.FLOAT32]))
 
 
 class Product(msgspec.Struct):

@@ -176,14 +176,18 @@ def _reshaped(value: Value) -> _Norm | None:
 
 
 def _narrowed(value: Value) -> _Norm | None:
-    """The operators work in float32 themselves."""
+    """The operators widen half floats themselves."""
     if (narrowing := made_by(value, ops.Cast)) is None:
         return _reshaped(value)
     norm = _bare(narrowing.inputs[0], _core)
-    widening = norm and norm.x.dtype is DType.FLOAT32 and made_by(norm.x, ops.Cast)
-    if not norm or not widening or widening.inputs[0].dtype is not value.dtype:
+    widening = norm and made_by(norm.x, ops.Cast)
+    if not norm or not widening or (narrow := widening.inputs[0]).dtype is not value.dtype:
         return None
-    return replace(norm, narrow=widening.inputs[0])
+    if value.dtype.bits != 16 or norm.x.dtype not in (DType.FLOAT32, DType.FLOAT64):
+        return None
+    if not norm.centred and (x := deviating(narrow, tuple(norm.channels))) is not None:
+        return replace(norm, x=x, centred=True)  # PyTorch widens only once the mean is off
+    return replace(norm, narrow=narrow)
 
 
 def _scaled(value: Value) -> _Norm | None:
