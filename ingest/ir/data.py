@@ -19,6 +19,8 @@ Buffer: TypeAlias = bytes | memoryview
 
 INLINE_BYTES = 1024
 """A tensor of at most this many bytes stays in the graph; a larger one goes to the store."""
+START_BYTES = 32
+"""So much of a tensor's `head` is usually at hand with no read."""
 WINDOW_BYTES = 16 << 20
 """The most that `TensorData.chunks` holds or maps at a time."""
 

@@ -112,13 +112,13 @@ class _Encoder:
         values = graph.values()
         numbers = {value: number for number, value in enumerate(values)}
         slots: dict[Value, int | None] = {**numbers, OMITTED: None}
-        captured = set(graph.captures)
+        captured, slot_of = set(graph.captures), slots.__getitem__
         nodes = [
             records.NodeRecord(
                 self._operator(node.op),
-                [slots[value] for value in node.inputs],
-                [slots[value] for value in node.outputs],
-                [numbers[value] for value in node.captures],
+                [*map(slot_of, node.inputs)],
+                [*map(slot_of, node.outputs)],
+                [numbers[value] for value in node.captures] if node.captures else [],
                 node.name,
                 node.function,
                 None if node.spelling is None else self._spelling(node.spelling, numbers),
@@ -167,6 +167,8 @@ class _Encoder:
         return records.TensorRecord(stored=base, dtype=str(data.dtype), shape=data.shape)
 
     def _operator(self, op: Operator) -> int:
+        if (number := self._seen.get(id(op))) is not None:
+            return number
         key = op if compares_exactly(type(op)) else id(op)
         if (number := self._seen.get(key)) is None:
             domain, name = op.identity
@@ -175,7 +177,7 @@ class _Encoder:
             number = self._by_text.setdefault(records.with_keys(record), len(self._operators))
             if number == len(self._operators):
                 self._operators.append(record)
-            self._seen[key] = number
+        self._seen[key] = self._seen[id(op)] = number
         return number
 
     def _spelling(self, spelling: Spelling, numbers: dict[Value, int]) -> int | None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import struct
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
 import msgspec
-import numpy as np
 
 from ingest.errors import ModelWarning
 from ingest.ir.data import TensorData
@@ -25,6 +27,14 @@ def tracks_elements(dtype: DType, size: int) -> bool:
     if dtype is DType.FLOAT32 or dtype is DType.FLOAT64 or dtype is DType.FLOAT16:
         return size <= MOST_FLOAT_ELEMENTS
     return size <= MOST_ELEMENTS and (dtype is DType.BOOL or (dtype.is_integer and dtype.is_native))
+
+
+@lru_cache(maxsize=1 << 12)
+def _constant_form(dtype: DType, shape: tuple[int, ...]) -> tuple[TensorType, struct.Struct | None]:
+    """The type of such a constant, and what reads its elements if they are tracked."""
+    if not tracks_elements(dtype, size := math.prod(shape)):
+        return TensorType(dtype, shape), None
+    return TensorType(dtype, shape), struct.Struct(f"{size}{dtype.numpy.char}")
 
 
 class Value:
@@ -63,11 +73,12 @@ class Value:
 
     @classmethod
     def constant(cls, name: str, data: TensorData) -> Value:
-        value = cls(name, TensorType(data.dtype, data.shape))
+        kind, layout = _constant_form(data.dtype, data.shape)
+        value = cls(name, kind)
         value.data = data
-        if tracks_elements(data.dtype, data.size):
-            flat = np.frombuffer(data.tobytes(), data.dtype.numpy)
-            value.elements = tuple((flat.astype(int) if data.dtype is DType.BOOL else flat).tolist())
+        if layout is not None:
+            elements = layout.unpack(data.tobytes())
+            value.elements = tuple(map(int, elements)) if elements and type(elements[0]) is bool else elements
         return value
 
     @property
@@ -182,7 +193,7 @@ class Node:
                 value.producer = self
 
     def detach(self) -> None:
-        for value in (*self.inputs, *self.captures):
+        for value in (*self.inputs, *self.captures) if self.captures else self.inputs:
             value.users.pop(self, None)
 
     def input(self, index: int) -> Value:
@@ -277,10 +288,16 @@ class Graph:
     @property
     def constants(self) -> list[Value]:
         """The constants of this graph itself, in the order of their first use."""
-        used = [value for node in self.nodes for value in (*node.inputs, *node.captures)]
-        captured = set(self.captures)
-        found = (value for value in used + self.outputs if value.data is not None and value not in captured)
-        return list(dict.fromkeys(found))
+        used = [
+            value
+            for node in self.nodes
+            for value in ((*node.inputs, *node.captures) if node.captures else node.inputs)
+            if value.data is not None
+        ]
+        found = dict.fromkeys(used + [value for value in self.outputs if value.data is not None])
+        for value in self.captures:
+            found.pop(value, None)
+        return list(found)
 
     def values(self) -> list[Value]:
         """Every value of this graph itself: inputs, captures, constants, then the nodes' outputs."""

@@ -69,7 +69,9 @@ class _KeywordsOnly(msgspec.StructMeta):
         return super().__new__(cls, name, bases, namespace, **{**config, "kw_only": True})
 
 
-class _Frozen(msgspec.Struct, frozen=True, forbid_unknown_fields=True, metaclass=_KeywordsOnly):
+class _Frozen(
+    msgspec.Struct, frozen=True, cache_hash=True, forbid_unknown_fields=True, metaclass=_KeywordsOnly
+):
     pass
 
 
@@ -115,7 +117,7 @@ class Operator(_Base):
 
     def subgraphs(self) -> list[Graph]:
         names = _graph_fields(type(self))
-        return [graph for name in names if (graph := getattr(self, name)) is not None]
+        return [graph for name in names if (graph := getattr(self, name)) is not None] if names else []
 
 
 def _is_other_zero(value: object, default: object) -> bool:

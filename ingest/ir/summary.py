@@ -23,13 +23,13 @@ def summarize(graph: Graph) -> Summary:
     if isinstance(graph, SealedGraph) and not graph.is_open:
         return graph.summary
     summary = Summary()
-    for op, count in Counter(node.op for node in graph.nodes).items():
+    for op, count in Counter([node.op for node in graph.nodes]).items():
         summary.operators[qualified_name(op)] += count
         if op.is_opaque:
             summary.opaque.add(qualified_name(op))
         for subgraph in op.subgraphs():
             _include(summary, summarize(subgraph))
-    types = Counter(value.type for node in graph.nodes for value in node.outputs if value is not OMITTED)
+    types = Counter([value.type for node in graph.nodes for value in node.outputs if value is not OMITTED])
     for kind, count in types.items():
         _grade(summary, kind, count)
     summary.weights[:0] = _weights([*graph.inputs, *graph.constants])
@@ -37,8 +37,11 @@ def summarize(graph: Graph) -> Summary:
 
 
 def _weights(values: list[Value]) -> list[tuple[str, TensorData]]:
-    named = ((value.name, value.data or value.default) for value in values)
-    return [(name, data) for name, data in named if data is not None and data.nbytes > INLINE_BYTES]
+    return [
+        (value.name, data)
+        for value in values
+        if (data := value.data or value.default) is not None and data.nbytes > INLINE_BYTES
+    ]
 
 
 def _grade(summary: Summary, kind: Type | None, count: int) -> None:

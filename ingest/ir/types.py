@@ -27,7 +27,7 @@ Element: TypeAlias = int | float | Expr | Ratio | None
 """What is known of one element of a small tensor: None if nothing. Booleans are 0 and 1."""
 
 
-class Type(msgspec.Struct, frozen=True):
+class Type(msgspec.Struct, frozen=True, cache_hash=True):
     """The base of all types. A value whose type is not known has None."""
 
     def dims(self) -> Iterator[Dim]:

@@ -17,15 +17,12 @@ _LONGEST_REPEATED = 64
 
 
 def metadata_of(proto: ModelProto | GraphProto | NodeProto | ValueInfoProto) -> Metadata:
-    return tuple((text(entry.key), text(entry.value)) for entry in proto.metadata_props)
+    return tuple([(text(entry.key), text(entry.value)) for entry in proto.metadata_props[:]])
 
 
 def notes_of(proto: NodeProto | ValueInfoProto) -> Notes | None:
-    return (
-        Notes(text(proto.doc_string), metadata_of(proto))
-        if proto.metadata_props or proto.doc_string
-        else None
-    )
+    has_notes = proto.doc_string or proto.metadata_props
+    return Notes(text(proto.doc_string), metadata_of(proto)) if has_notes else None
 
 
 def annotate(graph: Graph, section: GraphProto) -> None:

@@ -88,7 +88,7 @@ class Builder:
         while inputs and inputs[-1] is OMITTED and not op.is_opaque:
             inputs.pop()
         subgraphs = op.subgraphs() if self.bound else ()
-        inferred = self.infer(op, inputs, len(names), remember=not subgraphs)
+        inferred = self.infer(op, inputs, len(names), not subgraphs)
         if not subgraphs and (folded := self.folder.fold(op, inputs, inferred)) is not None:
             self.counts[folded[0]] += 1
             return [
@@ -106,8 +106,10 @@ class Builder:
         return list(outputs)
 
     def infer(self, op: Op, inputs: Sequence[Value], outputs: int, remember: bool = True) -> list[Inferred]:
-        facts = [None if value is OMITTED else (value.type, value.elements) for value in inputs]
-        if (inferred := self._memo.recall(key := (op, outputs, self.limits.rank, *facts))) is not None:
+        facts: list[object] = [op, outputs, self.limits.rank]
+        for value in inputs:
+            facts += (value, None) if value is OMITTED else (value.type, value.elements)
+        if (inferred := self._memo[key := tuple(facts)]) is not None:
             return inferred
         try:
             inferred = infer_outputs(op, inputs, outputs, self.limits)

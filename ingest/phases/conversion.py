@@ -5,6 +5,8 @@ Nodes go to the builder one by one, so an upgrade sees the inferred types of its
 
 from __future__ import annotations
 
+import inspect
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
@@ -12,8 +14,9 @@ from typing import Any, Protocol
 import msgspec
 
 from ingest.errors import Code, IngestError
-from ingest.ir import OMITTED, Attribute, Node, SparseData, Value
+from ingest.ir import OMITTED, Attribute, Node, SparseData, TensorData, Value
 from ingest.ir.graph import Spelling
+from ingest.ir.operator import per_class
 from ingest.ops import catalog
 from ingest.ops.base import Draft, InvalidNode, Op, Opaque
 from ingest.ops.bodies import Body, Call, Control, body_of
@@ -26,7 +29,7 @@ from ingest.phases.context import NEWEST_OPSETS, Context, Origin, Section, plain
 from ingest.phases.declared_types import Hints
 from ingest.phases.ordering import SourceNode, SubgraphNames, is_sorted, sort, source_nodes
 from ingest.phases.scheduling import waves
-from ingest.wire.proto import GraphProto, text
+from ingest.wire.proto import AttributeProto, GraphProto, text
 
 _UNVERSIONED = "com.microsoft"  # its operators gain attributes and inputs under one opset number
 
@@ -46,6 +49,16 @@ class _Written(msgspec.Struct):
     spelling: Spelling | None
     op: Op | None = None
     """The operator, once a node has shown that its upgrade leaves the attributes alone."""
+    is_final: bool = False
+    """Whether no upgrade applies at this opset, so that `op` serves any inputs."""
+
+
+@per_class
+def _last_change(cls: type[Op]) -> float:
+    """The opset from which the class has nothing to upgrade."""
+    if inspect.getattr_static(cls, "upgrade") is not vars(Op)["upgrade"]:
+        return math.inf
+    return max((change.since for change in cls.opset_changes), default=0)
 
 
 class Conversion:
@@ -153,9 +166,9 @@ class Conversion:
     def _convert(self, node: SourceNode, names: list[str]) -> Sequence[Value]:
         proto, builder, origin = node.proto, self.builder, node.origin
         builder.function = origin.function
-        domain = proto.domain and plain_domain(proto.domain)
+        domain, op_type = proto.domain and plain_domain(proto.domain), proto.op_type
         inputs = [*map(self.scope.__getitem__, node.inputs)]
-        cls = catalog.find(domain, proto.op_type) or (None if domain else DROPPED.get(proto.op_type))
+        cls = catalog.find(domain, op_type) or (None if domain else DROPPED.get(op_type))
         if cls is None or cls.ir_only:
             if not domain:
                 builder.warn(Code.UNKNOWN_OPERATOR, self.describe("ONNX has no such operator"))
@@ -236,14 +249,21 @@ class Conversion:
     def _place(
         self, node: SourceNode, cls: type[Op], opset: int, inputs: list[Value], names: list[str]
     ) -> Sequence[Value]:
+        if cls is Constant and len(names) == 1 and (data := self._plain_constant(node)) is not None:
+            return [Value.constant(names[0], data)]
         builder, written = self.builder, self._as_written(node, cls, opset)
         given = written.settings
         if not all(names) and cls is not Split:  # which counts its outputs, named or not
             names = names[: max((index + 1 for index, name in enumerate(names) if name), default=0)]
         if not names:
             return ()
-        draft = Draft(opset, given.copy(), inputs.copy(), [*map(bool, names)], builder)
         builder.hint, first = names[0] or names[-1], len(builder.nodes)
+        if written.is_final and written.op is not None:
+            values = builder.place(written.op, inputs, names, text(node.proto.name))
+            if written.spelling and len(builder.nodes) > first:
+                attach(written.spelling, builder.nodes[-1], inputs, values, given, False)
+            return values
+        draft = Draft(opset, given.copy(), inputs.copy(), [*map(bool, names)], builder)
         if (replacement := cls.upgrade(draft)) is not None:
             values = self._named(replacement, names, node)
         else:
@@ -258,6 +278,14 @@ class Conversion:
             attach(written.spelling, builder.nodes[-1], inputs, values, given, replacement is not None)
         return values
 
+    def _plain_constant(self, node: SourceNode) -> TensorData | None:
+        """The tensor of a Constant as nearly all are written. They are a third of an exporter's nodes."""
+        if len(node.attributes) != 1 or node.inputs or not node.outputs[0]:
+            return None
+        [proto] = node.attributes
+        is_plain = proto.name == "value" and proto.type == AttributeProto.TENSOR and not proto.ref_attr_name
+        return self.context.values.tensor(proto.t) if is_plain else None
+
     def _as_written(self, node: SourceNode, cls: type[Op], opset: int) -> _Written:
         if cls is Constant:
             settings = {attribute.name: attribute.value for attribute in self._settings(node)}
@@ -271,6 +299,7 @@ class Conversion:
             attributes = self._settings(node)
             written = _Written({a.name: a.value for a in attributes}, spelling_of(cls, opset, attributes))
             if not node.subgraphs:
+                written.is_final = opset >= _last_change(cls)
                 self._written[key] = written
         return written
 

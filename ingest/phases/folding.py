@@ -44,9 +44,10 @@ class Folder:
             if value.data is None and value is not OMITTED:
                 is_constant = False
                 break
-        if outputs[0].elements is not None:
+        if outputs[0].contents is not None:
             name = "fold" if is_constant else "fold-shapes"
-            if name in self._passes and (known := _from_elements(outputs)) is not None:
+            known: list[TensorData] = [output.contents for output in outputs if output.contents]
+            if name in self._passes and len(known) == len(outputs):
                 return name, known
         return self._evaluate(op, inputs, outputs, is_freed) if is_constant else None
 
@@ -95,18 +96,6 @@ def only_moves(op: Op) -> bool:
 
 def is_plain(dtype: DType) -> bool:
     return dtype.is_native and dtype is not DType.STRING
-
-
-def _from_elements(outputs: list[Inferred]) -> list[TensorData] | None:
-    known: list[TensorData] = []
-    for output in outputs:
-        kind, elements = output.type, output.elements
-        if elements is None or not isinstance(kind, TensorType) or not all(type(e) is int for e in elements):
-            return None
-        known.append(
-            MemoryData(kind.dtype, kind.static_shape or (), np.array(elements, kind.dtype.numpy).tobytes())
-        )
-    return known
 
 
 def compute(

@@ -17,6 +17,7 @@ from ingest.ir import (
     DType,
     Expr,
     MapType,
+    MemoryData,
     OptionalType,
     SequenceType,
     TensorType,
@@ -59,6 +60,8 @@ class Inferred(msgspec.Struct, gc=False):
     elements: tuple[Element, ...] | None = None
     settled: bool = True
     """Whether every dim can stand as it is."""
+    contents: MemoryData | None = None
+    """The tensor itself, if every element is a known integer."""
 
 
 def needs_name(dim: Dim) -> bool:
@@ -151,6 +154,9 @@ def _add_elements(op: Op, facts: list[Fact], outputs: list[Inferred]) -> None:
             if len(flat) == _tracked_size(output.type):
                 elements = tuple([_held(entry, output.type.dtype) for entry in flat])
                 output.elements = elements if any(entry is not None for entry in elements) else None
+                if all(type(entry) is int for entry in elements):
+                    dtype, shape = output.type.dtype, output.type.static_shape or ()
+                    output.contents = MemoryData(dtype, shape, np.array(elements, dtype.numpy).tobytes())
 
 
 @cache

@@ -12,20 +12,17 @@ _LIGHT_KINDS = ("int", "float", "string", "ints", "floats")
 _shared: dict[Hashable, list[Inferred]] = {}
 
 
-class Memo:
-    """One graph's findings. The small ones also serve the later graphs of this process."""
+class Memo(dict[Hashable, list[Inferred] | None]):
+    """One graph's findings, with None for what is new. The small ones serve later graphs too."""
 
-    def __init__(self) -> None:
-        self._own: dict[Hashable, list[Inferred]] = {}
-
-    def recall(self, key: Hashable) -> list[Inferred] | None:
-        if (found := self._own.get(key)) is None and (found := _shared.get(key)) is not None:
-            self._own[key] = found
+    def __missing__(self, key: Hashable) -> list[Inferred] | None:
+        if (found := _shared.get(key)) is not None:
+            self[key] = found
         return found
 
     def note(self, key: tuple[Hashable, ...], op: Op, found: list[Inferred]) -> None:
-        self._own[key] = found
-        if len(key) + len(found) <= _LONGEST_SHARED and _is_light(op) and all(map(_is_exact, found)):
+        self[key] = found
+        if len(key) // 2 + len(found) <= _LONGEST_SHARED and _is_light(op) and all(map(_is_exact, found)):
             if len(_shared) >= _MOST_SHARED:
                 _shared.clear()
             _shared[key] = found

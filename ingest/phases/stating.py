@@ -47,9 +47,13 @@ class _Stating:
         for value, kind in zip(graph.inputs, inputs, strict=False):
             self._state(value, kind)
         for node in graph.nodes:
-            if graph is not self._main:
-                _forget_floats(node)
-            if node.op.subgraphs() or _any_assumed(node.inputs) or any(map(_may_change, node.outputs)):
+            may_change = bool(node.op.subgraphs() or (self._before and _any_assumed(node.inputs)))
+            for value in node.outputs:
+                if value.proven is not None or (value.declared is not None and value.shape is None):
+                    may_change = True
+                if value.elements is not None and graph is not self._main:
+                    _forget_floats(value)
+            if may_change:
                 self._node(graph, node, meaning)
         return graph
 
@@ -164,10 +168,6 @@ def _is_open(value: Value) -> bool:
     return value.declared is not None and value.shape is None
 
 
-def _may_change(value: Value) -> bool:
-    return value.proven is not None or _is_open(value)
-
-
 def _has_nothing_open(graph: Graph) -> bool:
     """Whether this is a subgraph from another process that need not be decoded."""
     if not isinstance(graph, SealedGraph) or graph.is_open:
@@ -176,11 +176,10 @@ def _has_nothing_open(graph: Graph) -> bool:
     return is_ranked and not graph.summary.opaque
 
 
-def _forget_floats(node: Node) -> None:
+def _forget_floats(value: Value) -> None:
     """A graph from another process has no such elements, and results must not depend on that."""
-    for value in node.outputs:
-        if value.elements is not None and value.proven is None and value.dtype.is_float:
-            value.elements = None
+    if value.proven is None and value.dtype.is_float:
+        value.elements = None
 
 
 def _bound(declared: Type | None, meaning: _Meaning) -> Type | None:

@@ -5,7 +5,9 @@ from contextlib import suppress
 from ingest.options import Limits
 from ingest.wire.framing import DELIMITED, FIXED32, FIXED64, VARINT, read_varint
 
-_SMALLEST_NODE = 2  # bytes
+_NODE_TAGS = (
+    b"\x0a\x3a\x8a\xba"  # the first byte of a node in a graph or a function, however its tag is padded
+)
 _ATTRIBUTE_TAG = 5 << 3 | DELIMITED
 _FIXED_LENGTHS = {FIXED32: 4, FIXED64: 8}
 _CHILDREN = {
@@ -21,7 +23,7 @@ _LIST_FIELDS = (7, 8, 9)  # an attribute with one of these is no graph, and may 
 
 def check_node_count(skeleton: bytes, limits: Limits) -> None:
     """Refuse a model with too many nodes in all its graphs and functions together."""
-    if len(skeleton) <= _SMALLEST_NODE * limits.nodes:
+    if len(skeleton) <= limits.nodes or sum(map(skeleton.count, _NODE_TAGS)) <= limits.nodes:
         return
     count, most = 0, limits.nodes
     pending = [("model", 0, len(skeleton))]

@@ -5,6 +5,8 @@ MOST_VARINT_BYTES = 10
 
 
 def varint(number: int) -> bytes:
+    if number < 0x80:
+        return bytes((number,))
     encoded = bytearray()
     while number > 0x7F:
         encoded.append(number & 0x7F | 0x80)
@@ -15,6 +17,10 @@ def varint(number: int) -> bytes:
 
 def read_varint(buffer: bytes, start: int) -> tuple[int, int]:
     """The number at `start` and the position after it. IndexError if cut off, ValueError if overlong."""
+    if (number := buffer[start]) < 0x80:
+        return number, start + 1
+    if (second := buffer[start + 1]) < 0x80:
+        return number - 0x80 | second << 7, start + 2
     number = 0
     for count in range(MOST_VARINT_BYTES):
         byte = buffer[start + count]

@@ -14,7 +14,7 @@ from typing import TypeAlias, TypeVar
 import msgspec
 
 from ingest.errors import Code, IngestError
-from ingest.ir.data import INLINE_BYTES
+from ingest.ir.data import INLINE_BYTES, START_BYTES
 from ingest.options import Limits
 from ingest.wire.framing import (
     DELIMITED,
@@ -50,6 +50,9 @@ _GRAPH_SIZE = "the size of the graph without its weights"
 _NAME, _EXTERNAL_DATA = 8, 13
 _INITIALIZER_TAG = 5 << 3 | DELIMITED
 _NUMBERS = {VARINT: rb"[\x80-\xff]{0,9}[\x00-\x7f]", FIXED32: b".{4}", FIXED64: b".{8}"}
+_USUAL_TENSOR = re.compile(rb"(?:[\x08\x10]%s)*+(?=\x42[\x00-\x7f]|\x4a)" % _NUMBERS[VARINT])
+"""The dims and the element type, before a short name or the raw data."""
+_NAME_TAG, _RAW_TAG = _NAME << 3 | DELIMITED, RAW_DATA << 3 | DELIMITED
 
 # The fields that can lead to a tensor.
 _CHILDREN = {
@@ -78,9 +81,11 @@ class Piece(msgspec.Struct, frozen=True, gc=False):
     offset: int
     length: int
     packed: bool
+    start: bytes = b""
+    """Its first bytes, as far as the scanner had them."""
 
 
-class Payload(msgspec.Struct, frozen=True):
+class Payload(msgspec.Struct, frozen=True, gc=False):
     """A large or external tensor."""
 
     header: bytes
@@ -220,6 +225,9 @@ class Scanner:
             yield from self._load(position, _HEADER)
             if end == UNKNOWN_SIZE and position == self._base + len(self._buffer):
                 break
+            if kind == "graph" and (stop := self._take_weights(position, end, kept)) > position:
+                position = stop
+                continue
             if (stop := self._skip_small(position, end, kind)) == position:
                 number, wire, body, stop = self._field(position, end)
                 if wire == DELIMITED and number in merged:
@@ -244,17 +252,41 @@ class Scanner:
         yield from self._load(start, end - start)
         return self._next_marker(start) < end
 
+    def _usual_tensor(self, start: int, stop: int) -> tuple[int, int, int] | None:
+        """Where the name, the raw data's field and its body start in the buffer, if there is no more."""
+        buffer = self._buffer
+        if (numbers := _USUAL_TENSOR.match(buffer, start, stop)) is None:
+            return None
+        name = field = numbers.end()
+        if buffer[name] == _NAME_TAG:
+            field += 2 + buffer[name + 1]
+        try:
+            length, body = read_varint(buffer, field + 1)
+        except (IndexError, ValueError):
+            return None
+        return (name, field, body) if buffer[field] == _RAW_TAG and body + length == stop else None
+
     def _is_small(self, start: int, stop: int) -> bool:
         """Whether the tensor in this part of the buffer is surely small, as the common 256 floats are."""
-        position, end = self._base + start, self._base + stop
-        while INLINE_BYTES < end - position <= 2 * INLINE_BYTES:
-            number, wire, body, stop = self._field(position, end)
-            if number == RAW_DATA and stop == end:
-                return end - body <= INLINE_BYTES
-            if number in (RAW_DATA, STRING_DATA) or number in TYPED_DATA or wire == START_GROUP:
-                return False
-            position = stop
-        return False
+        return (places := self._usual_tensor(start, stop)) is not None and stop - places[2] <= INLINE_BYTES
+
+    def _take_weights(self, position: int, end: int, kept: bytearray) -> int:
+        """Do for a buffered run of the usual large initializers what `_tensor` would, with fewer steps."""
+        buffer, here, base = self._buffer, position - self._base, self._base
+        while here + _HEADER < len(buffer) and base + here < end and buffer[here] == _INITIALIZER_TAG:
+            start, stop = (place - base for place in self._field(base + here, end)[2:])
+            if stop - start <= INLINE_BYTES or (places := self._usual_tensor(start, stop)) is None:
+                break
+            name, field, body = places
+            if stop - body <= INLINE_BYTES:
+                break
+            self._keep(field - start + _PIECE_COST)
+            piece = Piece(RAW_DATA, base + body, stop - body, True, buffer[body : body + START_BYTES])
+            inner = buffer[name:field] + _reference(len(self.payloads))
+            self.payloads.append(Payload(buffer[start:field], [piece]))
+            kept += field_header(_INITIALIZER_TAG >> 3, len(inner)) + inner
+            here = stop
+        return base + here
 
     def _tensor(self, spans: list[Span]) -> Reading[bytes]:
         header, pieces, name, external = bytearray(), [], b"", False
@@ -314,6 +346,11 @@ def _run_pattern(number: int, wire: int) -> re.Pattern[bytes]:
 
 
 def _reference(index: int) -> bytes:
-    location = str(index).encode()
-    entry = field_header(1, len(_EXTERNAL_KEY)) + _EXTERNAL_KEY + field_header(2, len(location)) + location
-    return field_header(_EXTERNAL_DATA, len(entry)) + entry
+    location = b"%d" % index
+    return _reference_start(len(location)) + location
+
+
+@cache
+def _reference_start(digits: int) -> bytes:
+    entry = field_header(1, len(_EXTERNAL_KEY)) + _EXTERNAL_KEY + field_header(2, digits)
+    return field_header(_EXTERNAL_DATA, len(entry) + digits) + entry

@@ -23,6 +23,7 @@ _OTHER_FORMATS = {
     rb"(?s)(?!\x08.\x12).{4}\x00{4}\{\"": "a safetensors file",
     rb"[\t\n\r -~]+\Z": "plain text",
 }
+_SIGNATURES = [(re.compile(pattern), what) for pattern, what in _OTHER_FORMATS.items()]
 
 
 def refuse_other_formats(start: bytes) -> None:
@@ -31,8 +32,8 @@ def refuse_other_formats(start: bytes) -> None:
         raise IngestError(Code.EMPTY_FILE, "the file is empty")
     if start.startswith(_LFS_POINTER):
         raise IngestError(Code.LFS_POINTER, f"the file is {_LFS_REMEDY}")
-    for pattern, what in _OTHER_FORMATS.items():
-        if re.match(pattern, start):
+    for pattern, what in _SIGNATURES:
+        if pattern.match(start):
             raise IngestError(Code.NOT_ONNX, f"the file is no ONNX model: it is {what}")
     if start[0] < 8 or start[0] & 7 not in (0, 1, 2, 3, 5):
         raise IngestError(Code.NOT_ONNX, "the file is no ONNX model: it does not start as protobuf does")

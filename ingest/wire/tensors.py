@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -39,6 +40,8 @@ _ENTRIES = {
 }
 _DECODE_BYTES = 1 << 20  # a varint can grow eightfold
 _DTYPES = {int(dtype): dtype for dtype in DType if dtype}
+# One graph may hold tensors of several models, even from other processes, so each key is unique.
+_SALT, _serials = os.urandom(8).hex(), itertools.count()
 _MOST_ELEMENTS = 1 << 59  # beyond it NumPy cannot shape even an empty array
 
 
@@ -110,8 +113,9 @@ def small_tensor(proto: TensorProto, limits: Limits) -> MemoryData:
     dtype, shape = _checked_type(proto, limits)
     if proto.data_location == TensorProto.EXTERNAL:
         raise invalid(proto.name, "is external, but names no location")
-    if (content := proto.raw_data) and dtype is not DType.STRING:
-        _check_size(proto.name, dtype, shape, len(content))
+    if (content := proto.raw_data) and (bits := dtype.bits):  # strings have none, and no raw form
+        if len(content) * 8 != math.prod(shape) * bits:
+            _check_size(proto.name, dtype, shape, len(content))
     else:
         content = b"".join(_typed_bytes([proto], proto.name, dtype, shape))
     return MemoryData(dtype, shape, content)
@@ -126,7 +130,7 @@ class SourceData(TensorData):
         super().__init__(dtype, shape)
         self.source = source
         self.index = index
-        self._key = f"@{os.urandom(12).hex()}"  # one graph may hold tensors of several models
+        self._key = f"@{_SALT}-{os.getpid()}-{next(_serials)}"
 
     @property
     def key(self) -> str:
@@ -136,17 +140,33 @@ class SourceData(TensorData):
 class RangeData(SourceData):
     """Its bytes are one range of the file, at `offset`."""
 
-    __slots__ = ("offset",)
+    __slots__ = ("_nbytes", "_start", "offset")
 
-    def __init__(self, dtype: DType, shape: tuple[int, ...], source: Source, index: int, offset: int) -> None:
+    def __init__(
+        self,
+        dtype: DType,
+        shape: tuple[int, ...],
+        source: Source,
+        index: int,
+        offset: int,
+        start: bytes = b"",
+    ) -> None:
         super().__init__(dtype, shape, source, index)
         self.offset = offset
+        self._start = start
+        self._nbytes = (math.prod(shape) * dtype.bits + 7) // 8
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
 
     def chunks(self) -> Iterator[Buffer]:
-        return self.source.windows(self.offset, self.nbytes)
+        return self.source.windows(self.offset, self._nbytes)
 
     def head(self, count: int) -> bytes:
-        return self.source.read(self.offset, min(count, self.nbytes))
+        if count <= len(self._start):
+            return self._start[:count]
+        return self.source.read(self.offset, min(count, self._nbytes))
 
 
 class EncodedData(SourceData):
@@ -209,7 +229,7 @@ def payload_tensor(
             sum(map(len, data.chunks()))
         return data
     _check_size(header.name, dtype, shape, whole.length)
-    return RangeData(dtype, shape, source, index, whole.offset)
+    return RangeData(dtype, shape, source, index, whole.offset, whole.start)
 
 
 def external_location(header: TensorProto) -> str:

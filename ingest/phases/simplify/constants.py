@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from ingest.ir import TensorData, Value
-from ingest.ir.data import INLINE_BYTES
+from ingest.ir.data import INLINE_BYTES, START_BYTES
 
 
 class ConstantPool:
@@ -18,13 +18,17 @@ class ConstantPool:
         if data.nbytes <= INLINE_BYTES:
             return self._first.setdefault((key, data.tobytes()), value)
         # Each test files both rivals one level down, so no tensor is compared with more than one other.
-        for mark in (_head, _digest):
+        for mark in (_start, _head, _digest):
             rival = self._first.setdefault(key, value)
             if rival is value or rival.data is None or rival.data.base is data.base:
                 return rival
             self._first.setdefault((key, mark(rival.data)), rival)
             key = (key, mark(data))
         return self._first.setdefault(key, value)
+
+
+def _start(data: TensorData) -> bytes:
+    return data.head(START_BYTES)
 
 
 def _head(data: TensorData) -> bytes:

@@ -74,22 +74,20 @@ def _index(passes: frozenset[str], first: int, last: int) -> _Index:
 
 
 def _run(stage: Stage, editor: Editor, steps: int) -> None:
-    passes, places, queue = editor.builder.passes, editor.places, editor.queue
+    passes, places, queue, queued = editor.builder.passes, editor.places, editor.queue, editor.queued
     joining, active = _index(passes, stage, stage), _index(passes, 0, stage)
     starts = sorted([node for node in places if joining[type(node.op)]], key=places.__getitem__)
-    waiting = [*queue]
-    queue.clear()
-    editor.queued.clear()
-    editor.revisit(starts + waiting)
+    queue.extendleft(reversed(starts))  # not as `queued`: the earlier rules have had their look at these
     while queue and steps > 0:
         node = queue.popleft()
-        editor.queued.discard(node)
+        rules = active if node in queued else joining
+        queued.discard(node)
         if node not in places:
             continue
         steps -= len(node.inputs) + len(node.outputs)
         for value in node.outputs:
             if value.users or value.is_output:
-                _visit(node, active[type(node.op)], editor)
+                _visit(node, rules[type(node.op)], editor)
                 break
         else:
             if "dead-code" in passes:
@@ -100,8 +98,9 @@ def _visit(node: Node, rules: tuple[Rule, ...], editor: Editor) -> None:
     builder = editor.builder
     first = node.outputs[0]
     builder.hint, builder.function = first.name or node.outputs[-1].name, node.function
+    is_computed = node.inputs and node.inputs[0].producer is not None
     for rule in rules:
-        if rule.needs_elements and first.elements is None:
+        if (rule.needs_elements and first.elements is None) or (rule.needs_constant and is_computed):
             continue
         try:
             outcome = rule.apply(node.op, node, editor)
@@ -179,13 +178,16 @@ def _can_stand_for(new: Value, old: Value) -> bool:
 
 def _merge_constants(graph: Graph, editor: Editor) -> None:
     apart = set(graph.captures)
+    used = {}
     for node in editor.places:
         if isinstance(node.op, BatchNormalization) and node.op.training_mode:
             apart.update(node.inputs[3:])  # onnxruntime updates the statistics in place
-    used = dict.fromkeys(value for node in editor.places for value in (*node.inputs, *node.captures))
-    for value in used:
-        if value.data is None or value in apart:
+        for value in (*node.inputs, *node.captures) if node.captures else node.inputs:
+            if value.data is not None:
+                used[value] = value.data
+    for value, data in used.items():
+        if value in apart:
             continue
-        if (first := editor.constants.first_like(value, value.data)) is not value:
+        if (first := editor.constants.first_like(value, data)) is not value:
             editor.redirect(value, first)
             editor.builder.counts["equal-constants"] += 1

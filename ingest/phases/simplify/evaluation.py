@@ -78,4 +78,7 @@ def _copied(branch: Graph, outer: list[Value], editor: Editor) -> list[Value]:
     return [copies[value] for value in branch.outputs]
 
 
-RULES = [Rule("known-branch", known_branch, ops.If), Rule("fold", constant_inputs, ops.Op)]
+RULES = [
+    Rule("known-branch", known_branch, ops.If),
+    Rule("fold", constant_inputs, ops.Op, needs_constant=True),
+]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import cast
 
 from ingest import ops
@@ -34,11 +33,10 @@ def has_one_use(value: Value) -> bool:
     return len(value.users) == 1 and not value.is_output
 
 
-def either_way(node: Node) -> Iterator[tuple[Value, Value]]:
+def either_way(node: Node) -> tuple[tuple[Value, Value], ...]:
     """The two inputs of a commutative operator, in both orders."""
     a, b = node.inputs
-    yield a, b
-    yield b, a
+    return (a, b), (b, a)
 
 
 def keeps_shape(node: Node, value: Value) -> bool:
@@ -59,6 +57,9 @@ def is_number(dtype: DType) -> bool:
     return dtype in FLOATS or dtype is DType.BOOL or (dtype.is_integer and dtype.is_native)
 
 
+_NUMBERS = frozenset(filter(is_number, DType))
+
+
 def filling(value: Value) -> float | None:
     """The number that every element of `value` equals, if that is cheap to see."""
     data = value.data
@@ -70,7 +71,7 @@ def filling(value: Value) -> float | None:
                 return 0
         elif not isinstance(node.op, ops.Expand) or (data := node.inputs[0].data) is None:
             return None
-    if not is_number(data.dtype) or not 0 < data.nbytes <= _MOST_COMPARED_BYTES:
+    if data.dtype not in _NUMBERS or not 0 < data.nbytes <= _MOST_COMPARED_BYTES:
         return None
     width = data.dtype.bits // 8
     head = data.head(2 * width)

@@ -31,6 +31,7 @@ _BROADCASTING = (
     *(ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Min, ops.Max, ops.Where),
     *(ops.And, ops.Or, ops.Xor, ops.Equal, ops.Less, ops.LessOrEqual, ops.Greater, ops.GreaterOrEqual),
 )
+_SUMS = (ops.Add, ops.Sub)
 _MOST_OPERANDS = 3
 
 
@@ -44,7 +45,7 @@ def _beside_neutral(op: ops.Op, node: Node) -> Value | None:
 
 
 def _may_unsign_zero(op: ops.Op, node: Node) -> bool:
-    return isinstance(op, ops.Add | ops.Sub) and not node.outputs[0].dtype.is_integer
+    return isinstance(op, _SUMS) and not node.outputs[0].dtype.is_integer
 
 
 def neutral_operand(op: ops.Op, node: Node, editor: Editor) -> Value | None:
@@ -117,7 +118,7 @@ def with_itself(op: ops.Op, node: Node, editor: Editor) -> Value | None:
 
 RULES = [
     Rule("neutral", neutral_operand, tuple(_NEUTRAL)),
-    Rule("add-zero", float_zero, (ops.Add, ops.Sub)),
+    Rule("add-zero", float_zero, _SUMS),
     Rule("neutral", settled_choice, ops.Where),
     Rule("broadcast", needless_expand, _BROADCASTING),
     Rule("idempotent", twice, (ops.Relu, ops.Abs, ops.Sign, ops.Clip, *_ROUNDING)),

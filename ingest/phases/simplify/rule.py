@@ -48,3 +48,5 @@ class Rule(msgspec.Struct, frozen=True):
     sees_impure: bool = False
     needs_elements: bool = False
     """Whether it holds only where elements of the first output are known, which spares most nodes a call."""
+    needs_constant: bool = False
+    """Likewise, whether it holds only where no node computes the first input."""
