@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ingest.phases import check_options as check_options
     from ingest.pipeline import shipping as shipping
     from ingest.pipeline.calls import OnEvent as OnEvent
+    from ingest.pipeline.head_start import start_workers_ahead as start_workers_ahead
     from ingest.pipeline.orders import Order as Order
     from ingest.pipeline.runner import LocalRunner as LocalRunner
     from ingest.pipeline.shipping import Parcel as Parcel
@@ -72,6 +73,7 @@ _HOMES = {
     "check_options": "ingest.phases",
     "shipping": "ingest.pipeline",
     "OnEvent": "ingest.pipeline.calls",
+    "start_workers_ahead": "ingest.pipeline.head_start",
     "Order": "ingest.pipeline.orders",
     "LocalRunner": "ingest.pipeline.runner",
     "Parcel": "ingest.pipeline.shipping",

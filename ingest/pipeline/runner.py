@@ -5,6 +5,7 @@ from typing import Protocol
 
 from ingest.pipeline.bundle_runs import BundleRun
 from ingest.pipeline.events import Result
+from ingest.pipeline.head_start import WORK
 from ingest.pipeline.leases import Leases
 from ingest.pipeline.orders import Order, Written
 from ingest.pipeline.publisher import GROUP_SIZE, Publisher
@@ -13,8 +14,6 @@ from ingest.processes.pool import WorkerPool
 from ingest.progress import OnProgress
 from ingest.registry.registry import Registry
 from ingest.sources.inputs import Bundle
-
-_WORK = "ingest.pipeline.work"
 
 
 class Runner(Protocol):
@@ -42,7 +41,7 @@ class LocalRunner:
 
     def __init__(self, jobs: int) -> None:
         self.jobs = jobs
-        self.pool = WorkerPool(jobs, preload=_WORK)
+        self.pool = WorkerPool(jobs, preload=WORK)
         self._leases = Leases()
         self._publisher = Publisher()
         self._unpublished = 0
@@ -59,7 +58,7 @@ class LocalRunner:
             if isinstance(bundle := order.input.form, Bundle):
                 result = await BundleRun(self.pool, order, bundle, staging.job, on_progress).run(free_slot)
             else:
-                call = Named(_WORK, "ingest_model", (order, staging.job))
+                call = Named(WORK, "ingest_model", (order, staging.job))
                 result = await self.pool.run(order.task(call, on_progress))
             if isinstance(result, Written):
                 result = await self._publish(order.registry, result, free_slot)

@@ -10,7 +10,6 @@ import sys
 import threading
 from contextlib import suppress
 from functools import lru_cache
-from pathlib import Path
 from types import MemberDescriptorType
 from typing import Any, get_type_hints
 
@@ -18,15 +17,11 @@ import msgspec
 from blake3 import blake3
 
 from ingest.errors import Code, IngestError
+from ingest.processes.launching import import_path
 from ingest.processes.messages import Operators
 
 _CONFIG = ("frozen", "eq", "order", "forbid_unknown_fields")
 _packing = threading.Lock()  # cloudpickle's list of modules to send by value is global
-
-
-def import_path() -> tuple[str, ...]:
-    """The caller's import path, made to hold wherever its working directory goes."""
-    return (*(os.path.abspath(entry) for entry in sys.path), str(Path(__file__).parents[2]))
 
 
 def packed() -> Operators:

@@ -17,6 +17,7 @@ from ingest.errors import Code, IngestError
 from ingest.options import Limits
 from ingest.processes import messages, operators
 from ingest.processes.conversation import Conversation, call_alone, help_with
+from ingest.processes.launching import STARTED_EARLY
 from ingest.processes.lending import Lending
 from ingest.processes.process import WorkerGone, WorkerProcess
 from ingest.progress import OnProgress, Progress
@@ -26,7 +27,6 @@ log = logging.getLogger("ingest")
 
 _T = TypeVar("_T")
 
-_STARTED_EARLY = 2
 _SPARE = 2  # idle workers beyond `jobs`, for work that holds no slot
 _START_SECONDS = 300
 _WATCH_SECONDS = 0.05
@@ -67,7 +67,7 @@ class WorkerPool:
     def start(self) -> None:
         """Have the first workers load before there is work for them."""
         self._is_closed = False
-        for _ in range(min(self.jobs, _STARTED_EARLY)):
+        for _ in range(min(self.jobs, STARTED_EARLY)):
             self._idle.append(WorkerProcess(self._preload))
 
     async def aclose(self) -> None:

@@ -7,10 +7,7 @@ import logging
 import os
 import pickle
 import signal
-import socket
 import subprocess
-import sys
-import tempfile
 from contextlib import suppress
 from typing import Any
 
@@ -19,18 +16,11 @@ import psutil
 
 from ingest.errors import Code, IngestError
 from ingest.processes import messages
-from ingest.processes.operators import import_path
+from ingest.processes.launching import launch
 from ingest.tasks import clean_up_in_thread
 
 log = logging.getLogger("ingest")
 
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[4:]; "
-    "from ingest.processes.worker import serve; serve(*map(int, sys.argv[1:3]), sys.argv[3])"
-)
-_ONE_THREAD = dict.fromkeys(
-    ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"], "1"
-)
 _OUTPUT_KEPT = 1 << 14
 
 
@@ -43,23 +33,7 @@ class WorkerProcess:
         self._writer: asyncio.StreamWriter | None = None
         self._announced = 0
         self._is_loaded = False
-        try:
-            # A file and not a pipe, so that nothing has to drain it.
-            self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
-            self._socket, theirs = socket.socketpair()
-            with theirs:
-                arguments = [str(theirs.fileno()), str(os.getpid()), preload, *import_path()]
-                self._process = subprocess.Popen(
-                    [sys.executable, "-c", _BOOT, *arguments],
-                    stdin=subprocess.PIPE,
-                    stdout=self._output,
-                    stderr=self._output,
-                    pass_fds=[theirs.fileno()],
-                    env=os.environ | _ONE_THREAD,
-                    start_new_session=True,  # out of reach of the terminal's Ctrl-C
-                )
-        except OSError as error:
-            raise IngestError(Code.WORKER_CRASHED, f"cannot start a worker process: {error}") from error
+        self._process, self._socket, self._output = launch(preload)
 
     async def connect(self) -> None:
         """Wait until the worker can take a request. After a cancelled call, another may follow."""

@@ -66,7 +66,8 @@ def workers_of(pid=None):
     found = []
     for child in psutil.Process(pid).children(recursive=True):
         try:
-            if "ingest.processes.worker" in " ".join(child.cmdline()):
+            command = child.cmdline()  # a forked worker has that of its parent
+            if "ingest.processes.worker" in " ".join(command) or command == psutil.Process(pid).cmdline():
                 found.append(child)
         except psutil.NoSuchProcess:
             pass

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import click
 
-from ingest.toolkit import check_name
+from ingest.toolkit import check_name, start_workers_ahead
 from workers.cli.common import Choices, command, option_flags, parse_tags, source_flags
 from workers.config import Settings
 
@@ -36,7 +36,9 @@ def add(
             raise click.UsageError("--name takes one SOURCE: use --prefix for several")
         check_name(name)
     choices = Choices(name=name, force=force, aliases=aliases, tags=parse_tags(tags))
-    gc.disable()  # imports make no garbage, and the workers start only after them
+    gc.disable()  # imports make no garbage
+    if not settings.scheduler and not settings.plugins:
+        start_workers_ahead(settings.jobs)
     import anyio
 
     from workers.cli.run import add_sources
