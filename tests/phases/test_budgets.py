@@ -43,7 +43,7 @@ def test_folding_has_one_budget_for_all_branches(monkeypatch):
 
 
 def test_declared_shapes_are_stated_alike_wherever_a_branch_is_built(monkeypatch):
-    monkeypatch.setattr(scheduling, "WORTH_A_PROCESS", 0)  # so that 64 branches at a time get equal shares
+    monkeypatch.setattr(scheduling, "WORTH_A_PROCESS", 0)
     proto = branching(1, "o = custom.Op(x) s = Shape(o) f = Cast<to=1>(s) t = Mul(o, f)")
     proto.opset_import.append(helper.make_opsetid("custom", 1))
     for attribute in proto.graph.node[0].attribute:
