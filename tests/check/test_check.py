@@ -285,6 +285,14 @@ def test_the_command(opened, cli, tmp_path):
     assert (row["passed"], row["outputs"][0]["largest"], row["runs"][0]["inputs"]) == (True, 0, {"x": [4, 9]})
 
 
+def test_the_export_at_another_opset_is_checked(opened, cli):
+    version = opened(graph_of("float[n,4] x", "y = LayerNormalization(x, k)", k=[1.0, 2.0, 3.0, 4.0]))
+    assert version.check(opset=13).passed
+    assert cli("m", "--opset", "source", "--tolerance", 0, "--json")["passed"]
+    opened(graph_of("string[n] x", "y = StringConcat(x, x)"))
+    assert "opset 13 cannot hold StringConcat" in cli("m", "--opset", 13, status=1)
+
+
 def test_the_command_fails_on_a_difference(opened, cli):
     proto = graph_of("float[n,1,9] x", "c = Conv(x, w) y = Div(c, k)", w=[[[0.1, 0.7]]], k=3.0)
     opened(proto, enable=("fold-into-conv",))

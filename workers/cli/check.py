@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ingest import IngestError
+from ingest.toolkit import checked_opset
 from workers.cli.common import FAILED, command, part_flag
 from workers.cli.output import note, plural, report_error, say, say_json, say_table
 from workers.config import Settings, parse_dims
@@ -41,6 +42,7 @@ _SHOWN_INPUTS = 4
     help="The difference allowed, as a share of an output's magnitude.",
 )
 @click.option("--seed", type=click.IntRange(0), default=0, help="For the generated inputs.")
+@click.option("--opset", metavar="N|source", help="Check the export at this opset.")
 def check(
     settings: Settings,
     as_json: bool,
@@ -50,6 +52,7 @@ def check(
     sizes: tuple[str, ...],
     tolerance: float,
     seed: int,
+    opset: str | None,
 ) -> int:
     """Run a version's original and its IR in onnxruntime, and compare them."""
     from ingest.toolkit import read_feed
@@ -58,13 +61,14 @@ def check(
         raise click.UsageError("--size applies only to generated inputs, not to --inputs")
     model = settings.open_registry().open(ref)
     feeds, fixed, errors = [*map(read_feed, files)], parse_dims(sizes, "--size"), list[IngestError]()
+    chosen = checked_opset(settings.export_opset if opset is None else opset)
     if part is None and len(model.parts) > 1:
         reports = model.check(
-            feeds, sizes=fixed, tolerance=tolerance, seed=seed, on_error=errors.append
+            feeds, sizes=fixed, tolerance=tolerance, seed=seed, opset=chosen, on_error=errors.append
         ).parts
     else:
         one = model.part(part)
-        reports = {one.path: one.check(feeds, sizes=fixed, tolerance=tolerance, seed=seed)}
+        reports = {one.path: one.check(feeds, sizes=fixed, tolerance=tolerance, seed=seed, opset=chosen)}
     for path, report in reports.items():
         named = {"part": path} if model.manifest.is_bundle else {}
         if as_json:
