@@ -1,7 +1,6 @@
 """What the IR needs to know of an operator: its name, attributes and inputs."""
 
-from __future__ import annotations
-
+# No postponed annotations: msgspec would evaluate those of this base again for each of 200 operators.
 import inspect
 from collections.abc import Callable
 from functools import cache
@@ -36,7 +35,7 @@ PARAMETER = "parameter"
 _T = TypeVar("_T")
 
 
-def per_class(function: Callable[[Any], _T]) -> Callable[[type[Operator]], _T]:
+def per_class(function: Callable[[Any], _T]) -> Callable[["type[Operator]"], _T]:
     """`functools.cache`, typed for operator classes, which mypy does not take for hashable."""
     return cast(Callable[[Any], _T], cache(function))
 
@@ -115,7 +114,7 @@ class Operator(_Base):
             and (value != default or _is_other_zero(value, default))
         ]
 
-    def subgraphs(self) -> list[Graph]:
+    def subgraphs(self) -> "list[Graph]":
         names = _graph_fields(type(self))
         return [graph for name in names if (graph := getattr(self, name)) is not None] if names else []
 

@@ -1,7 +1,6 @@
 """What an operator class is made of."""
 
-from __future__ import annotations
-
+# No postponed annotations: msgspec would evaluate those of `Op` again for each of 200 operators.
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -61,10 +60,10 @@ class Tensor(msgspec.Struct, frozen=True):
     def type(self) -> TensorType:
         return TensorType(self.dtype, self.dims)
 
-    def with_shape(self, shape: Iterable[Dim] | None) -> Tensor:
+    def with_shape(self, shape: Iterable[Dim] | None) -> "Tensor":
         return Tensor(self.dtype, None if shape is None else tuple(shape))
 
-    def with_dtype(self, dtype: DType) -> Tensor:
+    def with_dtype(self, dtype: DType) -> "Tensor":
         return Tensor(dtype, self.dims)
 
     @property
@@ -122,9 +121,9 @@ def type_of(fact: Fact) -> Type | None:
 class Emitter(Protocol):
     """Adds nodes to a graph. Their outputs have their types at once."""
 
-    def add(self, op: Op, *inputs: Value) -> Value: ...
+    def add(self, op: "Op", *inputs: Value) -> Value: ...
 
-    def add_many(self, op: Op, inputs: Sequence[Value], outputs: int) -> list[Value]: ...
+    def add_many(self, op: "Op", inputs: Sequence[Value], outputs: int) -> list[Value]: ...
 
     def constant(self, values: ArrayLike | TensorData, dtype: DType | None = None) -> Value: ...
 
@@ -249,7 +248,7 @@ class Op(Operator):
         """A copy with other values for some attributes."""
         return cast(Self, msgspec.structs.replace(cast(Any, self), **attributes))
 
-    def refine(self, *inputs: Any, **_: Any) -> Op:
+    def refine(self, *inputs: Any, **_: Any) -> "Op":
         """The special kind of this operator for these inputs, such as Conv2d for Conv."""
         return self
 

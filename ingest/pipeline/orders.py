@@ -8,7 +8,7 @@ from ingest.errors import ModelWarning
 from ingest.options import Options
 from ingest.pipeline.events import Result
 from ingest.processes.messages import Named, Operators
-from ingest.processes.pool import Task
+from ingest.processes.task import Task
 from ingest.progress import OnProgress
 from ingest.registry.publishing import Pending
 from ingest.registry.registry import Registry

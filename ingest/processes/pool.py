@@ -16,11 +16,12 @@ import msgspec
 from ingest.errors import Code, IngestError
 from ingest.options import Limits
 from ingest.processes import messages, operators
-from ingest.processes.conversation import Conversation, call_alone, help_with
+from ingest.processes.conversation import call_alone, help_with
 from ingest.processes.launching import STARTED_EARLY
 from ingest.processes.lending import Lending
 from ingest.processes.process import WorkerGone, WorkerProcess
-from ingest.progress import OnProgress, Progress
+from ingest.processes.task import Task
+from ingest.progress import Progress
 from ingest.tasks import background
 
 log = logging.getLogger("ingest")
@@ -32,17 +33,6 @@ _START_SECONDS = 300
 _WATCH_SECONDS = 0.05
 _LONGEST_STEP = 0.5  # a longer gap between two looks means that this process was stopped, as by Ctrl-Z
 _BLOATED_BYTES = 512 << 20  # a process seldom gives memory back, so one that has grown this far is replaced
-
-
-class Task(msgspec.Struct, frozen=True):
-    """Something for a worker to do, and the limits that it is held to."""
-
-    call: Callable[[Conversation], object]
-    name: str
-    """The model, for the log."""
-    limits: Limits
-    operators: messages.Operators
-    on_progress: OnProgress | None = None
 
 
 class Call(Protocol):
