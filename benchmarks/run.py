@@ -3,7 +3,7 @@
 It prints the table of docs/benchmarks.md, and needs about 15 GB in the temporary folder.
 """
 
-import compileall
+import os
 import subprocess
 import sys
 import sysconfig
@@ -20,6 +20,7 @@ from tests.support import zoo
 COMMAND = Path(sysconfig.get_path("scripts"), "onnx-ingest")
 PEERS = {"stock": "onnx's load, infer and save", "symbolic": "onnx-shape-inference"}
 CHARTED = ("the zoo, 560 MB", "100,000 nodes", "1,000 small models", "4 GiB of external weights")
+NODE_CASES = 2000
 
 Race = tuple[str, list[Contender]]
 """A title, and the product followed by what it is held against."""
@@ -33,7 +34,7 @@ class Works:
         self._registry = folder / "registry"
 
     def _made(self, kind: str, size: int) -> Path:
-        path = self._folder / f"{kind}{size}" / ("" if kind == "many" else "model.onnx")
+        path = self._folder / f"{kind}{size}" / ("" if kind in ("many", "cases") else "model.onnx")
         synth.KINDS[kind](path, size)
         return path
 
@@ -50,7 +51,16 @@ class Works:
 
     def _copy(self, source: Path) -> Contender:
         output = self._folder / "copy"
-        return Contender("`cp` and `sync`", ["cp", "-r", "--reflink=never", source, output], output)
+        return Contender("`cp`", ["cp", "-r", source, output], output)
+
+    def _copies(self, model: Path) -> list[Contender]:
+        """`cp`, and a copy of the data file that passes the page cache as ours does."""
+        output = self._folder / "direct"
+        direct = ["dd", f"if={model}.data", f"of={output}", "bs=16M", "oflag=direct"]
+        return [self._copy(model.parent), Contender("`dd oflag=direct`", direct, output)]
+
+    def _one_job_less(self, title: str, path: Path) -> Race:
+        return f"{title}, `--jobs 2`", [self._add(path, "-j2"), self._add(path, "-j1", label="`--jobs 1`")]
 
     def _filled(self, source: Path, name: str = "filled") -> Path:
         subprocess.run(
@@ -63,36 +73,44 @@ class Works:
         peers = [self._peer(peer, folder) for peer in ("stock", "onnxsim", "onnxslim")]
         yield "the zoo, 560 MB", [self._add(folder), *peers, self._copy(folder)]
 
+    def cold(self) -> Iterator[Race]:
+        path = zoo.path("magika")
+        yield "one model of 3 MB (magika)", [self._add(path), self._peer("stock", path)]
+
     def chain(self) -> Iterator[Race]:
         long, short = self._made("chain", 100_000), self._made("chain", 10_000)
-        yield (
-            "100,000 nodes",
-            [self._add(long), self._peer("symbolic", long), self._add(short, label="10,000 nodes")],
-        )
+        peers = [self._peer(peer, long) for peer in ("stock", "symbolic")]
+        yield "100,000 nodes", [self._add(long), *peers, self._add(short, label="10,000 nodes")]
 
-    def branches(self) -> Iterator[Race]:
-        path = self._made("branches", 60_000)
-        yield (
-            "60,000 nodes in two branches, `--jobs 2`",
-            [self._add(path, "--jobs", 2), self._add(path, "--jobs", 1, label="`--jobs 1`")],
-        )
+    def experts(self) -> Iterator[Race]:
+        path = self._made("experts", 20_000)
+        yield "20,000 weights of 2.3 kB", [self._add(path), self._peer("stock", path)]
+
+    def subgraphs(self) -> Iterator[Race]:
+        yield self._one_job_less("60,000 nodes in two branches", self._made("branches", 60_000))
+        yield self._one_job_less("64,000 nodes in 16 loops", self._made("loops", 64_000))
 
     def many(self) -> Iterator[Race]:
         folder = self._made("many", 1000)
-        yield (
-            "1,000 small models",
-            [self._add(folder), self._peer("onnxsim", folder), self._peer("stock", folder)],
-        )
+        peers = [self._peer(peer, folder) for peer in ("stock", "onnxsim")]
+        yield "1,000 small models", [self._add(folder), *peers]
+
+    def cases(self) -> Iterator[Race]:
+        folder = self._made("cases", NODE_CASES)
+        yield f"{NODE_CASES:,} of ONNX's node cases", [self._add(folder), self._peer("stock", folder)]
 
     def external(self) -> Iterator[Race]:
         path = self._made("external", 4096)
-        yield "4 GiB of external weights", [self._add(path), self._copy(path.parent)]
-        again = [COMMAND, "add", path, "--registry", self._filled(path), "--name", "again{run}"]
+        yield "4 GiB of external weights", [self._add(path), *self._copies(path)]
+        registry, output = self._filled(path), self._folder / "export"
+        again = [COMMAND, "add", path, "--registry", registry, "--name", "again{run}"]
         yield "the same under a new name", [Contender("onnx-ingest", again), self._copy(path.parent)]
+        export = [COMMAND, "export", "model", output / "model.onnx", "--original", "--registry", registry]
+        yield "`export --original` of it", [Contender("onnx-ingest", export, output), *self._copies(path)]
 
     def single(self) -> Iterator[Race]:
         path = self._made("single", 3072)
-        yield "one tensor of 3 GiB", [self._add(path), self._copy(path.parent)]
+        yield "one tensor of 3 GiB", [self._add(path), *self._copies(path)]
 
     def inline(self) -> Iterator[Race]:
         path = self._made("inline", 1024)
@@ -163,8 +181,7 @@ def _chart(races: list[Race], path: Path) -> None:
 @click.option("--rounds", default=5, show_default=True)
 @click.option("--chart", type=click.Path(path_type=Path))
 def main(works: tuple[str, ...], rounds: int, chart: Path | None) -> None:
-    for package in ("ingest", "workers", "benchmarks", sysconfig.get_path("purelib")):  # as an install would
-        compileall.compile_dir(package, quiet=2, workers=0)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # so that each contender's untimed first run compiles it
     print("| work | onnx-ingest | against | theirs | our time ÷ theirs |\n| --- | --- | --- | --- | --- |")
     races = []
     for name in works or WORKS:

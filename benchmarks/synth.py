@@ -10,9 +10,11 @@ branches  an If whose two branches are such chains
 loops     sixteen independent Loops whose bodies are such chains
 experts   a chain of MatMuls with SIZE weights of 2.3 kB
 many      SIZE small models in the folder PATH, 100 to a subfolder
+cases     the first SIZE of ONNX's node cases, which are all different, in the folder PATH
 """
 
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -134,7 +136,20 @@ def many(folder, count):
         chain(folder / f"group{index // 100}" / f"model{index}.onnx", 45)
 
 
-KINDS = {write.__name__: write for write in (external, inline, single, chain, branches, loops, experts, many)}
+def cases(folder, count):
+    from onnx.backend.test.case.node import collect_testcases
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with warnings.catch_warnings(action="ignore"):
+        found = sorted(collect_testcases(None), key=lambda case: case.name)
+    for case in found[:count]:
+        onnx.save(case.model, folder / f"{case.name}.onnx")
+
+
+KINDS = {
+    write.__name__: write
+    for write in (external, inline, single, chain, branches, loops, experts, many, cases)
+}
 
 if __name__ == "__main__":
     KINDS[sys.argv[1]](Path(sys.argv[2]), int(sys.argv[3]))

@@ -49,7 +49,7 @@ class Contender:
                 errors.seek(0)
                 raise RuntimeError(f"{self.label} failed: {errors.read()}")
         if self.output:
-            shutil.rmtree(self.output)
+            shutil.rmtree(self.output) if self.output.is_dir() else self.output.unlink()
         return seconds
 
     def _watch(self, process: subprocess.Popen[bytes]) -> None:
