@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ingest.errors import ModelWarning as ModelWarning
     from ingest.options import Limits as Limits
     from ingest.options import Options as Options
+    from ingest.options import Policy as Policy
     from ingest.phases import parse as parse
     from ingest.pipeline import events as events
     from ingest.pipeline.events import Result as Result
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from ingest.registry.collection import Collection as Collection
     from ingest.registry.difference import Change as Change
     from ingest.registry.labels import Labels as Labels
+    from ingest.registry.log import LogEntry as LogEntry
     from ingest.registry.original import OriginalFile as OriginalFile
     from ingest.registry.part import Part as Part
     from ingest.registry.usage import Usage as Usage
@@ -43,6 +45,7 @@ _HOMES = {
     "ModelWarning": "ingest.errors",
     "Limits": "ingest.options",
     "Options": "ingest.options",
+    "Policy": "ingest.options",
     "parse": "ingest.phases",
     "events": "ingest.pipeline.events",
     "Result": "ingest.pipeline.events",
@@ -56,6 +59,7 @@ _HOMES = {
     "Problem": "ingest.registry.accounts",
     "Change": "ingest.registry.difference",
     "MirrorStep": "ingest.registry",
+    "LogEntry": "ingest.registry.log",
     "Usage": "ingest.registry.usage",
     "Part": "ingest.registry.part",
     "Report": "ingest.check.report",

@@ -32,6 +32,7 @@ class Code(StrEnum):
     RECURSIVE_FUNCTION = "recursive-function"
     UNSUPPORTED = "unsupported"
     LIMIT_EXCEEDED = "limit-exceeded"
+    POLICY = "policy"
     # Repairs: warnings, or errors under `strict`
     UNSORTED_NODES = "unsorted-nodes"
     SHADOWED_NAME = "shadowed-name"
@@ -56,6 +57,7 @@ class Code(StrEnum):
     NEWER_FORMAT = "newer-format"
     NO_ORIGINAL = "no-original"
     ALIASED = "aliased"
+    ALIAS_MOVED = "alias-moved"
     DIVERGED = "diverged"
     OTHER_DIGEST = "other-digest"
     DAMAGED = "damaged"

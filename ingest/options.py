@@ -11,6 +11,9 @@ Positive = Annotated[int, msgspec.Meta(gt=0)]
 Opset: TypeAlias = int | Literal["source"] | None
 """The opset of an export. None is the default: the lowest from 21 up that holds the graph."""
 
+Layout: TypeAlias = Literal["triton", "mlflow"]
+"""The model server whose folder an export is written as."""
+
 LOWEST_CHOSEN_OPSET = 11
 
 
@@ -43,6 +46,28 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         """Refuse `amount` of `what` if it is past the limit with the name `limit`."""
         if amount > (allowed := getattr(self, limit)):
             raise IngestError(Code.LIMIT_EXCEEDED, f"{what} is over the limit of {allowed} (limits.{limit})")
+
+
+class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What a model must be like to be published. The default allows all."""
+
+    max_opset: Positive | None = None
+    domains: tuple[str, ...] | None = None
+    """Those, beside ONNX's default one, whose operators it may use."""
+    denied_operators: tuple[str, ...] = ()
+    allow_opaque: bool = True
+    max_bytes: Positive | None = None
+    keep_signature: bool = False
+    """Refuse a version that would break the callers of the one before it."""
+    check: bool = False
+    """Refuse a version whose IR does not agree with its original in onnxruntime."""
+
+    @property
+    def reads_source(self) -> bool:
+        return self.max_opset is not None or self.domains is not None or bool(self.denied_operators)
+
+
+NO_POLICY = Policy()
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ingest.export import linked_onnx as linked_onnx
     from ingest.export import stream_onnx as stream_onnx
     from ingest.ir.data import Buffer as Buffer
+    from ingest.options import Layout as Layout
     from ingest.options import Opset as Opset
     from ingest.options import Positive as Positive
     from ingest.options import checked_opset as checked_opset
@@ -27,9 +28,14 @@ if TYPE_CHECKING:
     from ingest.processes.pool import WorkerPool as WorkerPool
     from ingest.progress import OnProgress as OnProgress
     from ingest.progress import PhaseBegun as PhaseBegun
+    from ingest.registry.documents import digest_of as digest_of
     from ingest.registry.exports import exported_files as exported_files
+    from ingest.registry.feed import Feed as Feed
+    from ingest.registry.feed import Place as Place
+    from ingest.registry.manifest import local_user as local_user
     from ingest.registry.names import check_alias as check_alias
     from ingest.registry.names import check_name as check_name
+    from ingest.registry.names import parse_ref as parse_ref
     from ingest.registry.original import relative_path as relative_path
     from ingest.registry.splicing import HEADER as HEADER
     from ingest.registry.splicing import Splicing as Splicing
@@ -49,6 +55,9 @@ if TYPE_CHECKING:
     from ingest.storage.files import sync as sync
     from ingest.storage.files import unique_name as unique_name
     from ingest.storage.files import writing as writing
+    from ingest.storage.http import client_settings as client_settings
+    from ingest.storage.http import seconds_to_wait as seconds_to_wait
+    from ingest.storage.http import unlogged as unlogged
     from ingest.storage.places import check_local as check_local
     from ingest.storage.places import registry_scheme as registry_scheme
     from ingest.store.arrays import Store as Store
@@ -67,6 +76,7 @@ _HOMES = {
     "linked_onnx": "ingest.export",
     "stream_onnx": "ingest.export",
     "Buffer": "ingest.ir.data",
+    "Layout": "ingest.options",
     "Opset": "ingest.options",
     "Positive": "ingest.options",
     "checked_opset": "ingest.options",
@@ -81,9 +91,14 @@ _HOMES = {
     "WorkerPool": "ingest.processes.pool",
     "OnProgress": "ingest.progress",
     "PhaseBegun": "ingest.progress",
+    "digest_of": "ingest.registry.documents",
     "exported_files": "ingest.registry.exports",
+    "Feed": "ingest.registry.feed",
+    "Place": "ingest.registry.feed",
+    "local_user": "ingest.registry.manifest",
     "check_alias": "ingest.registry.names",
     "check_name": "ingest.registry.names",
+    "parse_ref": "ingest.registry.names",
     "relative_path": "ingest.registry.original",
     "HEADER": "ingest.registry.splicing",
     "Splicing": "ingest.registry.splicing",
@@ -103,6 +118,9 @@ _HOMES = {
     "sync": "ingest.storage.files",
     "unique_name": "ingest.storage.files",
     "writing": "ingest.storage.files",
+    "client_settings": "ingest.storage.http",
+    "seconds_to_wait": "ingest.storage.http",
+    "unlogged": "ingest.storage.http",
     "check_local": "ingest.storage.places",
     "registry_scheme": "ingest.storage.places",
     "Store": "ingest.store.arrays",

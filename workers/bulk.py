@@ -32,6 +32,7 @@ def make_pipeline(settings: Settings, on_event: OnEvent | None = None) -> Pipeli
         compress=settings.compress,
         on_event=on_event,
         runner=runner,
+        policy=settings.policy,
     )
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 import msgspec
 from msgspec.structs import fields
 
-from ingest import Code, IngestError, Options
+from ingest import Code, IngestError, Options, Policy
 from ingest.toolkit import Positive, check_local, check_name, checked_opset, registry_scheme
 
 if TYPE_CHECKING:
@@ -26,7 +26,9 @@ Location = Annotated[str, msgspec.Meta(min_length=1, description="a path")]
 """It may start with `~`. In a file, it is relative to the file's folder."""
 LogLevel = Literal["debug", "info", "warning", "error"]
 LogFormat = Literal["console", "json"]
-CHOICES = {"log_level": get_args(LogLevel), "log_format": get_args(LogFormat)}
+Role = Literal["read", "write", "admin"]
+_Variable = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]*\Z")]
+CHOICES = {"log_level": get_args(LogLevel), "log_format": get_args(LogFormat), "role": get_args(Role)}
 
 
 class WatchSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -36,6 +38,20 @@ class WatchSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     """Use no change events."""
     interval: Annotated[float, msgspec.Meta(gt=0)] | None = None
     """The seconds between two scans of the folder: by default 30, or 2 when polling."""
+
+
+class TokenSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    name: Annotated[str, msgspec.Meta(min_length=1)]
+    """What the log calls whoever has it. Two tokens may share a name while one replaces the other."""
+    role: Role
+    env: _Variable
+    """The variable that holds it."""
+
+
+class WebhookSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    url: str
+    env: _Variable
+    """The variable that holds the secret with which its messages are signed."""
 
 
 class ServiceSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -51,6 +67,8 @@ class ServiceSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_
     queue: Positive = 1000
     upload_bytes: Positive = 64 << 30
     stall_seconds: Annotated[float, msgspec.Meta(gt=0)] = 60.0
+    tokens: tuple[TokenSettings, ...] = ()
+    webhooks: tuple[WebhookSettings, ...] = ()
 
 
 class Settings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -69,6 +87,7 @@ class Settings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     exclude: tuple[str, ...] = ()
     scheduler: str | None = None
     export_opset: int | str | None = None
+    policy: Policy = Policy()
     watch: WatchSettings = WatchSettings()
     token: Annotated[str, msgspec.Meta(pattern=r"\A[!-~]+\Z")] | None = None
     service: ServiceSettings = ServiceSettings()
@@ -101,12 +120,24 @@ def load_settings(
     if file is None and (named := environ.get(f"{_PREFIX}CONFIG")):
         file = Path(named)
     merged = _from_file(file) if file else {}
-    for variable, layer in _from_environment(Settings, _PREFIX, environ):
-        merged = _merged(merged, msgspec.to_builtins(_given(layer, _checked(layer, variable, strict=False))))
-    merged = _merged(merged, flags or {})
+    for variable, layer in _from_environment(Settings, _PREFIX, _without_service_links(environ)):
+        merged = _overlaid(
+            merged, msgspec.to_builtins(_given(layer, _checked(layer, variable, strict=False)))
+        )
+    merged = _overlaid(merged, flags or {})
     if prefix := _checked(merged, "the flags").prefix:
         check_name(prefix)
     return msgspec.convert(_anchored(merged, Settings, Path()), Settings)
+
+
+def secret_of(variable: str, what: str) -> str:
+    """A secret that was read from a file often ends in a line break."""
+    secret = os.environ.get(variable, "").strip()
+    if not re.fullmatch("[!-~]+", secret):
+        raise _invalid(
+            what, f"{variable} {'may have only printable ASCII, and no blank' if secret else 'is not set'}"
+        )
+    return secret
 
 
 def parse_dims(pairs: list[str] | tuple[str, ...], where: str) -> dict[str, int]:
@@ -125,13 +156,20 @@ def _is_table(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, msgspec.Struct)
 
 
+def _member_table(kind: Any) -> Any:
+    """The kind of each table, if `kind` is an array of tables."""
+    return next(filter(_is_table, get_args(kind)), None) if get_origin(kind) is tuple else None
+
+
 def _checked(layer: Mapping[str, Any], where: object, *, strict: bool = True) -> Settings:
     try:
         return msgspec.convert(layer, Settings, strict=strict)
     except msgspec.ValidationError as error:
         problem, _, key = str(error).partition(" - at `$.")
-        if choices := CHOICES.get(key.rstrip("`")):
+        if choices := CHOICES.get(key.rstrip("`").rpartition(".")[2]):
             problem = f"choose from {', '.join(choices)}"
+        elif key.endswith(".env`"):
+            problem = "give the name of the variable that holds the secret"
         raise _invalid(where, f"bad value for `{key}: {problem}" if key else problem) from None
 
 
@@ -139,6 +177,16 @@ def _given(layer: Mapping[str, Any], typed: Any) -> dict[str, Any]:
     """The keys of `layer`, with the values that they have in `typed`."""
     values = {key: getattr(typed, key) for key in layer}
     return {k: _given(layer[k], v) if isinstance(v, msgspec.Struct) else v for k, v in values.items()}
+
+
+def _overlaid(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """A pass that `upper` turns on is no longer off by `lower`, and the other way round."""
+    kept = {
+        key: [name for name in lower[key] if name not in upper.get(opposite, ())]
+        for key, opposite in (("enable", "disable"), ("disable", "enable"))
+        if key in lower
+    }
+    return _merged({**lower, **kept}, upper)
 
 
 def _merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
@@ -180,9 +228,20 @@ def _check_keys(table: dict[str, Any], kind: Any, file: Path, lead: str) -> None
     for key, value in table.items():
         if key not in known:
             hint = "".join(f": did you mean `{near}`?" for near in get_close_matches(key.lower(), known, 1))
-            raise _invalid(file, f"unknown key `{lead}{key}`{_home(key) or hint}")
+            if "env" in known and key in ("token", "secret", "value"):
+                hint = ": keep the secret in a variable, and give its name as `env`"
+            else:
+                hint = _home(key) or hint
+            raise _invalid(file, f"unknown key `{lead}{key}`{hint}")
         if _is_table(known[key]) and isinstance(value, dict):
             _check_keys(value, known[key], file, f"{lead}{key}.")
+        elif member := _member_table(known[key]):
+            if not (isinstance(value, list) and all(isinstance(each, dict) for each in value)):
+                raise _invalid(
+                    file, f"give each of `{lead}{key}` as a table, in double brackets: [[{lead}{key}]]"
+                )
+            for each in value:
+                _check_keys(each, member, file, f"{lead}{key}.")
         elif key == "dims" and isinstance(value, dict):
             _check_dims(value, file)
 
@@ -218,6 +277,18 @@ def _anchored(value: Any, kind: Any, folder: Path, key: str = "") -> Any:
     return str(folder / os.path.expanduser(value))
 
 
+def _without_service_links(environ: Mapping[str, str]) -> dict[str, str]:
+    """Kubernetes describes a Service NAME as NAME_PORT=tcp://HOST:PORT, and NAME_SERVICE_HOST and _PORT."""
+    links: dict[str, str] = {}
+    for variable, text in environ.items():
+        if variable.endswith("_PORT") and (
+            link := re.fullmatch(r"(?:tcp|udp|sctp)://\[?(.*?)]?:([0-9]+)", text)
+        ):
+            name = variable.removesuffix("_PORT")
+            links |= {variable: text, f"{name}_SERVICE_HOST": link[1], f"{name}_SERVICE_PORT": link[2]}
+    return {variable: text for variable, text in environ.items() if links.get(variable) != text}
+
+
 def _from_environment(
     kind: Any, prefix: str, environ: Mapping[str, str]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -227,9 +298,10 @@ def _from_environment(
         if _is_table(field.type):
             for inner, layer in _from_environment(field.type, f"{variable}_", environ):
                 yield inner, {field.name: layer}
-        elif text := environ.get(variable):
+        elif (text := environ.get(variable)) and not _member_table(field.type):
             items = [item.strip() for item in text.split(",") if item.strip()]
             if get_origin(field.type) is dict:
                 yield variable, {field.name: parse_dims(items, variable)}
             else:
-                yield variable, {field.name: items if get_origin(field.type) is tuple else text}
+                is_list = any(get_origin(each) is tuple for each in (field.type, *get_args(field.type)))
+                yield variable, {field.name: items if is_list else text}

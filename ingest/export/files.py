@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ingest.errors import Code, IngestError
@@ -62,6 +62,19 @@ def linked_onnx(graph: Graph, locate: Locator, *, opset: Opset = None, inferred_
     return b"".join(map(bytes, rope.chunks()))
 
 
+def onnx_files(
+    graph: Graph, name: str, *, single_file: bool = False, opset: Opset = None
+) -> dict[str, Iterable[Buffer]]:
+    """The model as the file `name`, and then large weights as `name.data`."""
+    data_file = DataFile()
+    embeds = single_file or sum(data.nbytes for _, data in summarize(graph).weights) <= EMBEDDED_BYTES
+    model = _checked(
+        model_rope(graph, (lambda data: None) if embeds else data_file.locator(f"{name}.data"), opset)
+    )
+    ropes = {name: model, f"{name}.data": data_file.rope}
+    return {file: rope.chunks() for file, rope in ropes.items() if rope.size}
+
+
 def write_onnx(
     graph: Graph,
     path: str | os.PathLike[str],
@@ -72,11 +85,7 @@ def write_onnx(
 ) -> None:
     """Write the model to `path`, and large weights to `path.data`. A failure leaves older files alone."""
     path = Path(path)
-    data_file = DataFile()
-    embeds = single_file or sum(data.nbytes for _, data in summarize(graph).weights) <= EMBEDDED_BYTES
-    locate: Locator = (lambda data: None) if embeds else data_file.locator(f"{path.name}.data")
-    model = _checked(model_rope(graph, locate, opset, inferred_types=inferred_types))
+    files = onnx_files(graph, path.name, single_file=single_file, opset=opset)
     with Drafts.beside(path) as drafts:
-        drafts.write(path, model.chunks())
-        if data_file.rope.size:
-            drafts.write(Path(f"{path}.data"), data_file.rope.chunks())
+        for name, chunks in files.items():
+            drafts.write(path.with_name(name), chunks)

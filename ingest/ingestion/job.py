@@ -11,7 +11,7 @@ from ingest.errors import Code, IngestError
 from ingest.ingestion.describe import provenance_of, together
 from ingest.ingestion.staging import Staged, stage
 from ingest.ir import Graph
-from ingest.options import Options
+from ingest.options import NO_POLICY, Options, Policy
 from ingest.phases.subgraphs import Helpers
 from ingest.registry.contents import Contents
 from ingest.registry.documents import digest_of
@@ -19,7 +19,8 @@ from ingest.registry.identity import common_ir_digest, version_digest
 from ingest.registry.manifest import File, Manifest, Outcome
 from ingest.registry.model import Model
 from ingest.registry.names import check_name
-from ingest.registry.publishing import Pending, next_version, publish
+from ingest.registry.policy import check_reasons, refuse_for, signature_reasons, size_reasons
+from ingest.registry.publishing import Pending, latest_if_sound, next_version, publish
 from ingest.registry.recipe import MODEL_FILE
 from ingest.registry.records import Draft, Record
 from ingest.registry.registry import Registry
@@ -45,6 +46,7 @@ def prepare_model(
     files: DataFiles | None = None,
     rebuilt_from: int | None = None,
     actor: str | None = None,
+    policy: Policy = NO_POLICY,
 ) -> tuple[Outcome, Pending | None]:
     """Store a lone model, and make the next version of `name` unless the latest one is the same.
 
@@ -63,8 +65,11 @@ def prepare_model(
         on_phase=on_phase,
         on_bytes=on_bytes,
         data_files=lambda path, model: files,
+        policy=policy,
     )
-    return _prepare(registry, name, [staged], options, origin, job, rebuilt_from, actor, is_bundle=False)
+    return _prepare(
+        registry, name, [staged], options, origin, job, rebuilt_from, actor, policy, is_bundle=False
+    )
 
 
 def prepare_bundle(
@@ -77,12 +82,13 @@ def prepare_bundle(
     job: str,
     rebuilt_from: int | None = None,
     actor: str | None = None,
+    policy: Policy = NO_POLICY,
 ) -> tuple[Outcome, Pending | None]:
     """As `prepare_model`, for all that jobs have staged under the one lease of `job`."""
     check_name(name)
     if not any(share.parts for share in staged):
         raise IngestError(Code.NOT_ONNX, "a bundle needs an ONNX file")
-    return _prepare(registry, name, staged, options, origin, job, rebuilt_from, actor, is_bundle=True)
+    return _prepare(registry, name, staged, options, origin, job, rebuilt_from, actor, policy, is_bundle=True)
 
 
 def _prepare(
@@ -94,10 +100,15 @@ def _prepare(
     job: str,
     rebuilt_from: int | None,
     actor: str | None,
+    policy: Policy,
     *,
     is_bundle: bool,
 ) -> tuple[Outcome, Pending | None]:
     parts = dict(sorted((path, part) for share in staged for path, part in share.parts.items()))
+    if refusals := [reason for share in staged for reason in share.refusals]:
+        if policy.keep_signature and (before := latest_if_sound(registry.catalog.history(name))):
+            refusals += signature_reasons(before.manifest, parts)  # no share knows which parts are gone
+        refuse_for(refusals)
     files = _each_once(staged) if is_bundle else staged[0].files
     recipes = list(dict.fromkeys(file.recipe for file in files))
     source_bytes = sum(share.source_bytes for share in staged)
@@ -120,7 +131,11 @@ def _prepare(
         blobs={digest: blob for share in staged for digest, blob in share.blobs.items()},
     )
     draft = Draft(record, list(dict.fromkeys(text for share in staged for text in share.documents)))
-    latest, pending = next_version(registry.catalog, draft, job, partial(_equals_first_format, draft))
+    refuse_for(size_reasons(policy, manifest.logical_bytes))
+    catalog, is_same = registry.catalog, partial(_equals_first_format, draft)
+    latest, pending = next_version(catalog, draft, job, is_same, keep_signature=policy.keep_signature)
+    if policy.check:
+        refuse_for(check_reasons(Model(Contents(catalog.store, catalog.history(name), record, draft))))
     outcome = Outcome(
         status="published" if pending else "unchanged",
         manifest=latest,

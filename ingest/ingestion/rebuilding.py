@@ -4,7 +4,7 @@ import posixpath
 
 from ingest.errors import Code, IngestError
 from ingest.ingestion.job import prepare_bundle, prepare_model, publish_prepared, stage
-from ingest.options import Options
+from ingest.options import Options, Policy
 from ingest.registry.manifest import Outcome
 from ingest.registry.model import Model
 from ingest.registry.original import OriginalFile
@@ -27,7 +27,7 @@ class _OriginalDataFiles(DataFiles):
         return file
 
 
-def rebuild(registry: Registry, model: Model, options: Options, *, compress: bool) -> Outcome:
+def rebuild(registry: Registry, model: Model, options: Options, *, compress: bool, policy: Policy) -> Outcome:
     def data_files(path: str, source: Source) -> DataFiles:
         return _OriginalDataFiles(source, posixpath.dirname(path), model.files)
 
@@ -48,9 +48,17 @@ def rebuild(registry: Registry, model: Model, options: Options, *, compress: boo
                 files={path: file for path, file in model.files.items() if path not in parts},
                 compress=compress,
                 data_files=data_files,
+                policy=policy,
             )
             prepared = prepare_bundle(
-                registry, name, [staged], options, origin=origin, job=staging.job, rebuilt_from=number
+                registry,
+                name,
+                [staged],
+                options,
+                origin=origin,
+                job=staging.job,
+                rebuilt_from=number,
+                policy=policy,
             )
         else:
             prepared = prepare_model(
@@ -63,5 +71,6 @@ def rebuild(registry: Registry, model: Model, options: Options, *, compress: boo
                 compress=compress,
                 files=data_files("", main),
                 rebuilt_from=number,
+                policy=policy,
             )
         return publish_prepared(registry, *prepared)

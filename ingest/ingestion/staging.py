@@ -18,8 +18,9 @@ from ingest.ingestion.cutting import CutFile, Cutter, Digest, range_key
 from ingest.ingestion.describe import Outline, outline_of
 from ingest.ir import DType, Graph, MemoryData, TensorData
 from ingest.ir.encode import Document, encode
-from ingest.options import Options
+from ingest.options import NO_POLICY, Options, Policy
 from ingest.phases.subgraphs import Helpers
+from ingest.registry import policy as rules
 from ingest.registry.documents import digest_of
 from ingest.registry.identity import ir_digest
 from ingest.registry.manifest import File, PartManifest, own_path
@@ -52,6 +53,8 @@ class Staged(msgspec.Struct):
     source_bytes: int = 0
     new_bytes: int = 0
     stamps: dict[str, Stamp] = {}
+    refusals: list[str] = []
+    """The policy's reasons. If there are any, nothing was stored, and `parts` name no tensors."""
 
     @property
     def paths(self) -> list[str]:
@@ -77,10 +80,13 @@ def stage(
     on_phase: Callable[[str], None] | None = None,
     on_bytes: Callable[[int, int], None] | None = None,
     data_files: Callable[[str, Source], DataFiles | None] = lambda path, source: None,
+    policy: Policy = NO_POLICY,
+    bundle_bytes: int = 0,
 ) -> Staged:
     """Store these `models` with their data files, and other `files`, all by their paths in a bundle.
 
     A lone model has the empty path. The caller holds the lease of `job` until the version is published.
+    `bundle_bytes` is the size of the whole of which this is a share.
     """
     registry.check()
     history = registry.catalog.history(name)
@@ -89,7 +95,7 @@ def stage(
         """What the latest version has in arrays of their own stays there, and is healed there."""
         return set(latest.holds) if (latest := latest_if_sound(history)) else set()
 
-    progress = _Progress(on_bytes)
+    progress, refusals = _Progress(on_bytes), list[str]()
     batch = Batch(registry.catalog.store, job, compress=compress, loose=loose, on_read=progress.advance)
     with _Stager(batch, progress).running() as stager:
         scanned = {}
@@ -100,7 +106,13 @@ def stage(
                     if isinstance(model, Graph)
                     else stager.scan(path, model, options, data_files(path, model))
                 )
-        stager.begin_cutting(files)
+        stager.take_others(files)
+        for path, found in scanned.items():
+            if isinstance(found, ScannedModel):
+                refusals += rules.of_part(path, rules.source_reasons(policy, found.skeleton))
+            del found
+        if not (refusals or any(rules.size_reasons(policy, max(progress.total, bundle_bytes)))):
+            stager.begin_cutting()
         for path in models:
             with naming(path):
                 found = scanned.pop(path)
@@ -109,6 +121,18 @@ def stage(
                 else:
                     stager.add_graph(path, phases.run(found, options, helpers, on_phase), found)
                 del found
+        parts = stager.outlines()
+        for path, part in parts.items():
+            if isinstance(models[path], Graph):
+                opset = part.opsets.get("", 0)
+                refusals += rules.of_part(path, rules.operator_reasons(policy, opset, part.operators))
+            refusals += rules.of_part(path, rules.opaque_reasons(policy, part))
+        refusals += rules.size_reasons(policy, max(progress.total, bundle_bytes))
+        if policy.keep_signature and (latest := latest_if_sound(history)):
+            refusals += rules.signature_reasons(latest.manifest, parts, are_all=MODEL_FILE in parts)
+        if refusals:
+            stager.check_sources()
+            return Staged(parts=parts, refusals=refusals)
         staged = stager.finish()
     progress.advance(2 * progress.total)
     return staged
@@ -140,10 +164,10 @@ class _Stager:
                 finally:
                     self._batch.abandon()
         except Exception:
-            self._check_sources()
+            self.check_sources()
             raise
 
-    def _check_sources(self) -> None:
+    def check_sources(self) -> None:
         for source in self._sources:
             source.check_unchanged()
 
@@ -162,10 +186,12 @@ class _Stager:
             self._tensors[self._locations[id(data.source)]].append(data)
         return model
 
-    def begin_cutting(self, others: Mapping[str, Source]) -> None:
+    def take_others(self, others: Mapping[str, Source]) -> None:
         for path, file in others.items():
             self._take(path, file)
         self._progress.total = sum(file.size for file in self._files.values())
+
+    def begin_cutting(self) -> None:
         if self._progress.total < _WORTH_A_THREAD:
             self._cutting.set_result(self._cut())
         else:
@@ -193,6 +219,9 @@ class _Stager:
         locations = sorted({_beside(path, location) for location in model.data_files}) if model else []
         self._encoded[path] = _Encoded(outline_of(graph), document, locations)
 
+    def outlines(self) -> dict[str, PartManifest]:
+        return {path: encoded.outline.part for path, encoded in self._encoded.items()}
+
     def finish(self) -> Staged:
         cut, staged = self._cutting.result(), self._staged
         digests = {
@@ -219,7 +248,7 @@ class _Stager:
         if self._batch.packs:
             staged.packs = [self._keep(msgspec.json.encode(self._batch.packs))]
         staged.holds = self._batch.secure()
-        self._check_sources()  # else the version might be of no one state of its files
+        self.check_sources()  # else the version might be of no one state of its files
         staged.new_bytes = self._batch.commit()
         staged.source_bytes = self._progress.total
         staged.stamps = {str(file.path): file.stamp for file in self._sources if isinstance(file, FileSource)}

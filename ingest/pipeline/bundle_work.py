@@ -78,6 +78,8 @@ def stage_share(order: Order, bundle: Bundle, share: Share, lease: str, talk: Co
         on_phase=talk.on_phase,
         on_bytes=talk.on_bytes,
         data_files=lambda path, _: StampedFiles(opened[path], roots, bundle.stamps),
+        policy=order.policy,
+        bundle_bytes=bundle.size_of(bundle.files),
     )
 
 
@@ -109,6 +111,13 @@ def conclude(
                 continue
         raise IngestError(Code.SOURCE_CHANGED, f"{path} changed while the bundle was being read")
     prepared = prepare_bundle(
-        order.registry, order.name, staged, order.options, origin=order.origin, job=lease
+        order.registry,
+        order.name,
+        staged,
+        order.options,
+        origin=order.origin,
+        job=lease,
+        actor=order.actor,
+        policy=order.policy,
     )
     return concluded(order, *prepared, started_ns)

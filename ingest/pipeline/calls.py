@@ -38,14 +38,14 @@ class Labelling:
     def __bool__(self) -> bool:
         return bool(self._aliases or self._tags)
 
-    def apply(self, registry: Registry, result: Result) -> None:
+    def apply(self, registry: Registry, result: Result, actor: str | None) -> None:
         """The tags come first, so that whoever follows an alias finds them. This blocks."""
         ref = f"{result.name}@{result.version}"
         try:
             if self._tags:
-                registry.tag(ref, self._tags)
+                registry.tag(ref, self._tags, actor=actor)
             for alias in self._aliases:
-                registry.alias(ref, alias)
+                registry.alias(ref, alias, actor=actor)
         except IngestError as error:
             raise IngestError(error.code, f"{ref} is stored, but not labelled: {error.message}") from None
 
@@ -60,6 +60,7 @@ class Intake(msgspec.Struct, frozen=True):
     listeners: list[OnEvent]
     labelling: Labelling
     left_out: LeftOut
+    actor: str | None
 
     def settings_for(self, entry: Entry) -> str:
         """All, other than the content of its files, that decides what becomes of this model."""

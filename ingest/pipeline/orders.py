@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from ingest.errors import ModelWarning
-from ingest.options import Options
+from ingest.options import NO_POLICY, Options, Policy
 from ingest.pipeline.events import Result
 from ingest.processes.messages import Named, Operators
 from ingest.processes.task import Task
@@ -33,6 +33,8 @@ class Order(msgspec.Struct, frozen=True, kw_only=True):
     """The settings under which a later run may skip the model, if its files outlast the job."""
     progress: bool
     """Whether anybody listens. Reports cost the pipeline more than all else about a small model."""
+    policy: Policy = NO_POLICY
+    actor: str | None = None
 
     def lasting(self, files: Iterable[str]) -> tuple[str, ...]:
         """The files that were read, unless they were only a download or a spool."""

@@ -15,7 +15,7 @@ import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream
 
 from ingest.errors import Code, IngestError
-from ingest.options import Options
+from ingest.options import NO_POLICY, Options, Policy
 from ingest.pipeline import events
 from ingest.pipeline.calls import Intake, Labelling, OnEvent, Results, checked
 from ingest.pipeline.events import Result
@@ -26,6 +26,7 @@ from ingest.processes import operators
 from ingest.processes.cores import usable_cores
 from ingest.processes.pool import WorkerPool
 from ingest.progress import OnProgress, PhaseBegun, Progress
+from ingest.registry.policy import checked_policy
 from ingest.registry.registry import Registry
 from ingest.sources.batch import entries_of, next_batch
 from ingest.sources.bundles import bundle_entries
@@ -49,7 +50,7 @@ class Pipeline:
     """Ingests models into a registry in up to `jobs` worker processes. Use it in `async with`.
 
     Leaving the block ends the workers, and whatever other tasks are still adding.
-    `on_event` is called on the event loop, and must not block.
+    `on_event` is called on the event loop, and must not block. No call can loosen the `policy`.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Pipeline:
         compress: bool = False,
         on_event: OnEvent | None = None,
         runner: Runner | None = None,
+        policy: Policy | None = None,
     ) -> None:
         if jobs is not None and jobs < 1:
             raise IngestError(Code.INVALID_OPTION, f"jobs must be at least 1, not {jobs}")
@@ -68,11 +70,14 @@ class Pipeline:
         self._local = LocalRunner(jobs or usable_cores())
         self._runner = runner or self._local
         self._options = options or Options()
+        self._policy = checked_policy(policy)
         if self.registry.served:
             from ingest.pipeline.sending import ServiceRunner, check_defaults
 
             if runner is not None:
                 self.registry.check_direct("a cluster")
+            if self._policy != NO_POLICY:
+                self.registry.check_direct("a policy")
             check_defaults(self._options, compress)
             self._runner = ServiceRunner(self.registry.served.service, self._local.pool)
         self._compress = compress
@@ -136,6 +141,7 @@ class Pipeline:
         bundle: bool = False,
         aliases: Iterable[str] = (),
         tags: Mapping[str, str] | None = None,
+        actor: str | None = None,
     ) -> Result:
         """Ingest one model, or raise IngestError. Cancelling the call leaves nothing behind.
 
@@ -145,10 +151,11 @@ class Pipeline:
         and data files too. It is called on the event loop, and a no fails the model with `url-refused`.
         `bundle` takes a folder with all its files: with a `name`, whatever its layout.
         `aliases` and `tags` label the version that results, an unchanged one too.
+        `actor` is who the log names, in place of the local user.
         """
 
         def prepare() -> tuple[Intake, Entry, Result | None]:
-            call = self._prepare(options, force, on_event, Labelling(aliases, tags), LeftOut())
+            call = self._prepare(options, force, on_event, Labelling(aliases, tags), LeftOut(), actor)
             entries = entries_of([source], self._expander(Selection(), allow_url, bundle, name), name)
             entry, *others = itertools.islice(entries, 2)
             if others:
@@ -180,6 +187,7 @@ class Pipeline:
         bundle: bool = False,
         aliases: Iterable[str] = (),
         tags: Mapping[str, str] | None = None,
+        actor: str | None = None,
     ) -> AsyncIterator[Results]:
         """Ingest files and folders. The results, failures too, come in the order in which they are done.
 
@@ -188,7 +196,7 @@ class Pipeline:
         self._check_open()
         selection, labelling = Selection(include, exclude), Labelling(aliases, tags)
         call = await anyio.to_thread.run_sync(
-            self._prepare, options, force, on_event, labelling, selection.left_out
+            self._prepare, options, force, on_event, labelling, selection.left_out, actor
         )
         many = [sources] if isinstance(sources, str | os.PathLike | bytes) else sources
         entries = entries_of(many, self._expander(selection, allow_url, bundle, name), name, prefix)
@@ -265,10 +273,12 @@ class Pipeline:
         on_event: OnEvent | None,
         labelling: Labelling,
         left_out: LeftOut,
+        actor: str | None,
     ) -> Intake:
         options, classes = checked(options or self._options), operators.packed()
         listeners = [listener for listener in (self._on_event, on_event) if listener]
-        return Intake(options, classes, settings_key(options, classes), force, listeners, labelling, left_out)
+        settings = settings_key(options, classes, self._policy)
+        return Intake(options, classes, settings, force, listeners, labelling, left_out, actor)
 
     def _settled(self, entry: Entry, call: Intake) -> Result | None:
         """The result, if it takes no worker to know it. This blocks."""
@@ -296,7 +306,7 @@ class Pipeline:
             result = result or await self._ingest(entry, call, on_progress)
             call.left_out.taken(result.files)
             if call.labelling and result.error is None:
-                await anyio.to_thread.run_sync(call.labelling.apply, self.registry, result)
+                await anyio.to_thread.run_sync(call.labelling.apply, self.registry, result, call.actor)
         except IngestError as error:
             result = _failure(entry, error)
         except Exception as error:
@@ -320,6 +330,8 @@ class Pipeline:
                 operators=call.operators,
                 receipt=receipt,
                 progress=bool(call.listeners),
+                policy=self._policy,
+                actor=call.actor,
             )
 
         assert not isinstance(entry.content, IngestError)

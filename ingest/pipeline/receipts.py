@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from ingest.errors import IngestError, ModelWarning
-from ingest.options import Options
+from ingest.options import NO_POLICY, Options, Policy
 from ingest.pipeline.events import Result
 from ingest.pipeline.orders import Order, Receipt
 from ingest.processes.messages import Operators
@@ -29,9 +29,9 @@ _FILES = 128
 _WORTH_TIDYING = 1 << 16
 
 
-def settings_key(options: Options, operators: Operators) -> str:
+def settings_key(options: Options, operators: Operators, policy: Policy = NO_POLICY) -> str:
     """Covers all, other than its files, that decides what becomes of a model."""
-    return digest_of(ascii((VERSION, options, operators.fingerprint)).encode())
+    return digest_of(ascii((VERSION, options, operators.fingerprint, policy)).encode())
 
 
 def receipt_for(order: Order, outcome: Outcome, started_ns: int) -> Receipt | None:

@@ -67,6 +67,8 @@ def ingest_model(order: Order, lease: str, talk: Conversation) -> Result | Writt
         on_phase=talk.on_phase,
         on_bytes=talk.on_bytes,
         files=files,
+        actor=order.actor,
+        policy=order.policy,
     )
     return concluded(order, outcome, pending, started_ns)
 

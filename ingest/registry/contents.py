@@ -12,7 +12,7 @@ import msgspec
 from ingest.errors import Code, IngestError
 from ingest.registry.documents import digest_of
 from ingest.registry.history import History
-from ingest.registry.records import Record
+from ingest.registry.records import Draft, Record
 from ingest.store.arrays import Store
 
 if TYPE_CHECKING:
@@ -24,14 +24,16 @@ if TYPE_CHECKING:
 class Contents:
     """Nothing is read until it is needed."""
 
-    def __init__(self, store: Store, history: History, record: Record) -> None:
+    def __init__(self, store: Store, history: History, record: Record, draft: Draft | None = None) -> None:
+        """`draft` stands in for a version that is not published yet."""
         self.store = store
         self.history = history
         self.record = record
+        self._draft = draft
 
     @cached_property
     def _small_documents(self) -> dict[str, bytes]:
-        return self.history.draft(self.record.manifest.version).by_digest()
+        return (self._draft or self.history.draft(self.record.manifest.version)).by_digest()
 
     def document(self, digest: str) -> bytes:
         number = self.record.manifest.version

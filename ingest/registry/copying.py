@@ -25,7 +25,13 @@ def sound_draft(history: History, number: int) -> Draft:
 
 
 def copy_stored(
-    source: Catalog, manifest: Manifest, target: Catalog, name: str, actor: str | None
+    source: Catalog,
+    manifest: Manifest,
+    target: Catalog,
+    name: str,
+    actor: str | None,
+    *,
+    keep_signature: bool,
 ) -> Outcome:
     """Its provenance stays, but for when and by whom it was published."""
     draft = sound_draft(source.history(manifest.name), manifest.version)
@@ -33,7 +39,12 @@ def copy_stored(
     provenance = msgspec.structs.replace(manifest.provenance, time=now, actor=actor, rebuilt_from=None)
     with target.staging() as staging:
         added = transfer(source.store, target, draft.record.holds, staging.job)
-        copy, pending = next_version(target, draft.changed(name=name, provenance=provenance), staging.job)
+        copy, pending = next_version(
+            target,
+            draft.changed(name=name, provenance=provenance),
+            staging.job,
+            keep_signature=keep_signature,
+        )
         if pending is None:
             return outcome_of(copy, is_new=False, added=added)
         [placed] = publish(target, [pending])

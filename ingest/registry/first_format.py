@@ -1,9 +1,13 @@
 """A version of format 1, which is a folder. It is read and removed in place, and never written."""
 
+from contextlib import suppress
+
+import msgspec
+
 from ingest.errors import Code, IngestError
 from ingest.registry.documents import digest_of, unsealed
 from ingest.registry.manifest import Manifest
-from ingest.registry.records import Draft, Record
+from ingest.registry.records import Draft, Record, Tombstone
 from ingest.storage.base import Storage
 
 _MANIFEST, _GRAPH, _RECIPE, _TOMBSTONE = "manifest.json", "graph.json", "recipe.json", "removed"
@@ -29,18 +33,23 @@ class VersionFolder:
         manifest = unsealed(text, Manifest)
         return Record(manifest, manifest.arrays)
 
-    def is_removed(self) -> bool:
+    def tombstone(self, name: str, number: int) -> Tombstone | None:
+        """None unless the version is removed. Format 1 itself left the file empty."""
         names = self._storage.names(self._key)
-        return _TOMBSTONE in names and _MANIFEST not in names
+        if _TOMBSTONE not in names or _MANIFEST in names:
+            return None
+        with suppress(ValueError):
+            return msgspec.json.decode(self._storage.get(f"{self._key}/{_TOMBSTONE}") or b"", type=Tombstone)
+        return Tombstone(name, number)
 
     def draft(self, record: Record) -> Draft:
         documents = (self._storage.get(f"{self._key}/{name}") for name in (_GRAPH, _RECIPE))
         return Draft(record, [document for document in documents if document])
 
-    def bury(self) -> None:
+    def bury(self, tombstone: Tombstone) -> None:
         """The tombstone keeps the number from being given out again."""
         try:
-            self._storage.put(f"{self._key}/{_TOMBSTONE}", b"")
+            self._storage.put(f"{self._key}/{_TOMBSTONE}", msgspec.json.encode(tombstone))
         except IngestError as error:
             if error.code is not Code.DISK_FULL:
                 raise

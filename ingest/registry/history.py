@@ -69,7 +69,7 @@ class History:
                 except CutShort:
                     head = _long_head(self.storage, key, start)
             elif (head := (old := VersionFolder(self.storage, key)).record()) is None:
-                return Tombstone(self.name, number) if old.is_removed() else None
+                return old.tombstone(self.name, number)
         except ValueError as error:
             raise self.damaged(number, str(error)) from None
         owner = head.manifest if isinstance(head, Record) else head
@@ -192,6 +192,6 @@ class History:
         """Put a tombstone in a version's place, whatever is there."""
         key = self.key(number)
         if self.storage.names(key) or (self.storage.path and (self.storage.path / key).is_dir()):
-            VersionFolder(self.storage, key).bury()
+            VersionFolder(self.storage, key).bury(tombstone)
         else:
             self.storage.put(key, encode_tombstone(tombstone))

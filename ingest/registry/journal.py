@@ -41,7 +41,7 @@ def note(storage: Storage, models: Mapping[str, Extent]) -> None:
             _write(storage, models, durable=False)
         if len(entries := list(storage.walk(JOURNAL))) > _MOST_ENTRIES:
             small = [entry.key for entry in entries if entry.size < _SMALL_BYTES]
-            if len(small) > _MOST_ENTRIES and (known := _read(storage, small)) is not None:
+            if len(small) > _MOST_ENTRIES and (known := read_entries(storage, small)) is not None:
                 _replace(storage, small, known)
 
 
@@ -49,7 +49,7 @@ def read(storage: Storage) -> tuple[list[str], dict[str, Extent]]:
     """The keys of all entries, and what they tell together."""
     while True:
         keys = [entry.key for entry in storage.walk(JOURNAL)]
-        if (known := _read(storage, keys)) is not None:
+        if (known := read_entries(storage, keys)) is not None:
             return keys, known
 
 
@@ -73,7 +73,7 @@ def _write(storage: Storage, models: Mapping[str, Extent], *, durable: bool) -> 
     storage.put(key, sealed(_Entry(dict(models))), durable=durable)
 
 
-def _read(storage: Storage, keys: list[str]) -> dict[str, Extent] | None:
+def read_entries(storage: Storage, keys: list[str]) -> dict[str, Extent] | None:
     """None if another process has replaced an entry meanwhile."""
     known: dict[str, Extent] = {}
     for text in storage.map(storage.get, keys):

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from ingest.errors import Code, IngestError
 from ingest.registry.documents import unsealed
 from ingest.registry.manifest import local_user
 
@@ -53,6 +54,14 @@ class Labels(msgspec.Struct):
     def events(self) -> list[LabelEvent]:
         """Oldest first."""
         return [msgspec.json.decode(event, type=LabelEvent) for event in self.history]
+
+    def check_at(self, name: str, alias: str, expect: int | None) -> None:
+        """Raise unless the alias points at the version `expect`, or with 0 does not exist."""
+        if expect is not None and (found := self.aliases.get(alias, 0)) != expect:
+            now, then = (f"at {name}@{number}" if number else "nowhere" for number in (found, expect))
+            raise IngestError(
+                Code.ALIAS_MOVED, f"{name}@{alias} points {now}, and was expected to point {then}"
+            )
 
     def set_alias(self, alias: str, version: int, actor: str | None) -> None:
         if (previous := self.aliases.get(alias)) != version:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from ingest.errors import Code, IngestError
-from ingest.options import Opset, Options
+from ingest.options import Layout, Opset, Options
 from ingest.registry.contents import Contents
 from ingest.registry.manifest import MODEL_PATH, Description, Manifest, PartManifest
 from ingest.registry.part import Part, is_original
@@ -127,10 +127,11 @@ class Model(Part):
         original: bool = False,
         single_file: bool = False,
         opset: Opset = None,
+        layout: Layout | None = None,
     ) -> None:
         """Write the IR as ONNX, or with `original` the source's files. For a bundle, `path` is a folder."""
-        if not self.manifest.is_bundle:
-            super().export(path, original=original, single_file=single_file, opset=opset)
+        if layout is not None or not self.manifest.is_bundle:
+            self.part().export(path, original=original, single_file=single_file, opset=opset, layout=layout)
         elif is_original(original, single_file, opset):
             write_folder(path, {name: file.chunks() for name, file in self.files.items()})
         else:

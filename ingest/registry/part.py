@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ingest.errors import Code, IngestError
-from ingest.options import Opset
+from ingest.options import Layout, Opset
 from ingest.registry.contents import Contents
 from ingest.registry.manifest import Description, PartManifest
 from ingest.storage.places import check_local
@@ -149,16 +149,25 @@ class Part:
         original: bool = False,
         single_file: bool = False,
         opset: Opset = None,
+        layout: Layout | None = None,
     ) -> None:
-        """Write the IR as ONNX, or with `original` the source's files, byte for byte."""
-        target = replaceable(path)
-        if is_original(original, single_file, opset):
+        """Write the IR as ONNX, or with `original` the source's files. A `layout` is a folder."""
+        original = is_original(original, single_file, opset)
+        if layout is not None:
+            from ingest.registry.deployment import write_layout
+
+            manifest = self._contents.record.manifest
+            write_layout(
+                layout, self, manifest, path, original=original, single_file=single_file, opset=opset
+            )
+        elif original:
             from ingest.registry.original import write_original
 
-            write_original(self.original_files(), target)
+            write_original(self.original_files(), replaceable(path))
         else:
             from ingest.export import write_onnx
 
+            target = replaceable(path)
             with self.fetching():
                 write_onnx(self.graph, target, single_file=single_file, opset=opset)
 

@@ -14,6 +14,7 @@ from ingest.registry.contents import Contents
 from ingest.registry.first_format import has_first_digest
 from ingest.registry.history import History
 from ingest.registry.manifest import Manifest
+from ingest.registry.policy import parts_of, refuse_for, signature_reasons
 from ingest.registry.records import Draft, Record
 from ingest.storage.base import Commit
 from ingest.store.arrays import Store
@@ -26,10 +27,13 @@ class Pending(msgspec.Struct, frozen=True):
     version: int
     content: bytes
     job: str
+    keep_signature: bool = False
+    """If a rival takes its number, it is held against that one too."""
 
     @classmethod
-    def of(cls, draft: Draft, number: int, job: str) -> Pending:
-        return cls(draft.record.manifest.name, number, draft.changed(version=number).encode(), job)
+    def of(cls, draft: Draft, number: int, job: str, keep_signature: bool = False) -> Pending:
+        content = draft.changed(version=number).encode()
+        return cls(draft.record.manifest.name, number, content, job, keep_signature)
 
 
 class Placed(msgspec.Struct, frozen=True):
@@ -50,7 +54,12 @@ def transfer(origin: Store, catalog: Catalog, digests: Collection[str], job: str
 
 
 def next_version(
-    catalog: Catalog, draft: Draft, job: str, is_same: Callable[[Contents], bool] = lambda latest: False
+    catalog: Catalog,
+    draft: Draft,
+    job: str,
+    is_same: Callable[[Contents], bool] = lambda latest: False,
+    *,
+    keep_signature: bool = False,
 ) -> tuple[Manifest, Pending | None]:
     """The next version, to be published; or the latest one, healed if need be, if it is the same.
 
@@ -69,7 +78,14 @@ def next_version(
         if same:
             catalog.storage.settle(history.key(latest.manifest.version))
             return latest.manifest, None
-    return msgspec.structs.replace(draft.record.manifest, version=number), Pending.of(draft, number, job)
+    pending = _following(latest, draft, number, job, keep_signature)
+    return msgspec.structs.replace(draft.record.manifest, version=number), pending
+
+
+def _following(latest: Record | None, draft: Draft, number: int, job: str, keep_signature: bool) -> Pending:
+    if keep_signature and latest:
+        refuse_for(signature_reasons(latest.manifest, parts_of(draft.record.manifest)))
+    return Pending.of(draft, number, job, keep_signature)
 
 
 def latest_if_sound(history: History, numbers: list[int] | None = None) -> Record | None:
@@ -157,7 +173,7 @@ def _settled(
     if latest and latest.manifest.digest == draft.record.manifest.digest:
         catalog.storage.settle(history.key(latest.manifest.version))
         return Placed(latest.manifest.version, is_new=False)
-    return Pending.of(draft, max(number, pending.version + 1), pending.job)
+    return _following(latest, draft, max(number, pending.version + 1), pending.job, pending.keep_signature)
 
 
 def _secure_or_retract(catalog: Catalog, history: History, pending: Pending) -> None:

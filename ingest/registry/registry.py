@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ingest.errors import Code, IngestError
-from ingest.options import Options
+from ingest.options import Options, Policy
 from ingest.registry import journal
 from ingest.registry.accounts import account_of
 from ingest.registry.catalog import Catalog
@@ -22,11 +22,15 @@ from ingest.registry.copying import copy_stored
 from ingest.registry.history import History
 from ingest.registry.labels import Labels
 from ingest.registry.locations import open_catalog
+from ingest.registry.log import LogEntry, whole_log
 from ingest.registry.manifest import Manifest, Outcome
 from ingest.registry.mirroring import MirrorStep, mirror
 from ingest.registry.model import Model
 from ingest.registry.names import check_alias, check_name, check_tag, parse_ref
+from ingest.registry.policy import admit_stored, checked_policy
+from ingest.registry.publishing import latest_if_sound
 from ingest.registry.records import Record
+from ingest.registry.retention import Pruning
 from ingest.registry.usage import Usage
 from ingest.registry.verification import Verification, verify
 from ingest.storage.leases import Staging
@@ -180,26 +184,46 @@ class Registry:
         """The version that each alias of a model stands for."""
         return dict(sorted(self._resolve(name)[0].labels().aliases.items()))
 
-    def alias(self, ref: str, alias: str, *, actor: str | None = None) -> Manifest:
-        """Make `name@alias` stand for this version, wherever it pointed before."""
+    def log(
+        self, name: str, *, on_error: Callable[[IngestError], None] | None = None
+    ) -> builtins.list[LogEntry]:
+        """Every change of a model, oldest first. With `on_error`, damage is reported and passed over."""
+        check_name(name)
+        self.check()
+        if not (numbers := (history := self.catalog.history(name)).numbers()):
+            raise self._unknown(name)
+        return whole_log(history, numbers, on_error)
+
+    def alias(self, ref: str, alias: str, *, expect: int | None = None, actor: str | None = None) -> Manifest:
+        """Make `name@alias` stand for this version.
+
+        With `expect`, the alias must be at that version, or with 0 not exist, or be at this one already.
+        """
+
+        def change(labels: Labels, number: int) -> None:
+            if labels.aliases.get(alias) != number:
+                labels.check_at(manifest.name, alias, expect)
+            labels.set_alias(alias, number, actor)
+
         check_alias(alias)
         manifest = self.open(ref).manifest
         if self.served:
-            self.served.alias(manifest.ref, alias)
+            self.served.alias(manifest.ref, alias, expect)
         else:
-            self._label(manifest.ref, lambda labels, number: labels.set_alias(alias, number, actor))
+            self._label(manifest.ref, change)
         return manifest
 
-    def unalias(self, name: str, alias: str, *, actor: str | None = None) -> None:
+    def unalias(self, name: str, alias: str, *, expect: int | None = None, actor: str | None = None) -> None:
         def change(labels: Labels) -> None:
             if alias not in labels.aliases:
                 raise self._unknown(f"{name}@{alias}")
+            labels.check_at(name, alias, expect)
             labels.delete_alias(alias, actor)
 
         check_alias(alias)
         change(self.labels(name))
         if self.served:
-            self.served.unalias(name, alias)
+            self.served.unalias(name, alias, expect)
         else:
             self.catalog.prepare()
             self.catalog.history(name).relabel(change)
@@ -248,6 +272,34 @@ class Registry:
         history.remove(numbers, force=force, actor=actor)
         return refs
 
+    def prune(
+        self,
+        pattern: str | None = None,
+        *,
+        keep: int,
+        older_than: float | None = None,
+        dry_run: bool = False,
+        actor: str | None = None,
+        on_removed: Callable[[str], None] | None = None,
+        on_error: Callable[[IngestError], None] | None = None,
+    ) -> builtins.list[str]:
+        """Remove all but each model's `keep` newest versions, and return their refs.
+
+        The latest one stays, as do those with an alias and those not `older_than` so many days.
+        With `on_error`, a damaged model is reported there and left as it is.
+        """
+
+        def remove(history: History, numbers: builtins.list[int]) -> None:
+            if self.served:
+                self.served.remove([f"{history.name}@{numbers[0]}"], all_versions=False, force=False)
+            else:
+                self.catalog.prepare()
+                history.remove(numbers, force=False, actor=actor)
+
+        self.check()
+        pruning = Pruning(keep, older_than, None if dry_run else remove, one_by_one=bool(self.served))
+        return pruning.run(self.catalog.histories(pattern), on_removed, on_error)
+
     def gc(self, *, dry_run: bool = False) -> Collection:
         """Delete the tensors that no version needs, and what dead jobs left. Safe while others ingest."""
         self.check_direct("`gc`")
@@ -266,13 +318,22 @@ class Registry:
 
         return [*changes(self.open(first), self.open(second), part)]
 
-    def rebuild(self, ref: str, options: Options | None = None, *, compress: bool = False) -> Outcome:
+    def rebuild(
+        self,
+        ref: str,
+        options: Options | None = None,
+        *,
+        compress: bool = False,
+        policy: Policy | None = None,
+    ) -> Outcome:
         """Ingest a version's source again from the registry alone, by default with the same options."""
         from ingest.ingestion.rebuilding import rebuild
 
         self.check_direct("`rebuild`")
         model = self.open(ref)
-        return rebuild(self, model, options or model.options, compress=compress)
+        return rebuild(
+            self, model, options or model.options, compress=compress, policy=checked_policy(policy)
+        )
 
     def copy(
         self,
@@ -282,6 +343,7 @@ class Registry:
         name: str | None = None,
         aliases: Iterable[str] = (),
         actor: str | None = None,
+        policy: Policy | None = None,
     ) -> Outcome:
         """Publish a version in another registry, with its tags, unless the latest there is the same."""
         target, aliases = self._other(to), [aliases] if isinstance(aliases, str) else [*aliases]
@@ -290,12 +352,22 @@ class Registry:
         model = self.open(ref)
         name, tags = model.name if name is None else name, model.tags
         check_name(name)
+        policy = checked_policy(policy)
         target.create()
         try:
+            before = latest_if_sound(target.catalog.history(name)) if policy.keep_signature else None
+            admit_stored(policy, model, before.manifest if before else None)
             if target.served:
                 outcome = target.served.receive(model, name)
             else:
-                outcome = copy_stored(self.catalog, model.manifest, target.catalog, name, actor)
+                outcome = copy_stored(
+                    self.catalog,
+                    model.manifest,
+                    target.catalog,
+                    name,
+                    actor,
+                    keep_signature=policy.keep_signature,
+                )
         except IngestError as error:
             history = self.catalog.history(model.name)
             raise error if history.is_live(model.version) else history.removed(model.version) from None

@@ -36,12 +36,12 @@ class Served:
         self._catalog = catalog
         self.service = cast(Service, catalog.storage)
 
-    def alias(self, ref: str, alias: str) -> None:
-        self.service.call("PUT", _alias_route(ref, alias), dict[str, int])
+    def alias(self, ref: str, alias: str, expect: int | None) -> None:
+        self.service.call("PUT", _alias_route(ref, alias, expect), dict[str, int])
 
-    def unalias(self, name: str, alias: str) -> None:
+    def unalias(self, name: str, alias: str, expect: int | None) -> None:
         with _unless_gone():
-            self.service.call("DELETE", _alias_route(f"{name}@{alias}", alias), dict[str, int])
+            self.service.call("DELETE", _alias_route(f"{name}@{alias}", alias, expect), dict[str, int])
 
     def tag(self, ref: str, tags: Mapping[str, str | None]) -> dict[str, str]:
         return self.service.call("PATCH", f"{model_route(ref)}/-/tags", dict[str, str], json=dict(tags))
@@ -97,8 +97,10 @@ def _sent(file: OriginalFile, known: set[str]) -> Sent:
     return Sent(file.path, file.size - splicing.nbytes, chunks, splicing)
 
 
-def _alias_route(ref: str, alias: str) -> str:
-    return f"{model_route(ref)}/-/aliases/{quote(alias, safe='')}"
+def _alias_route(ref: str, alias: str, expect: int | None) -> str:
+    return f"{model_route(ref)}/-/aliases/{quote(alias, safe='')}" + f"?expect={expect}" * (
+        expect is not None
+    )
 
 
 @contextmanager

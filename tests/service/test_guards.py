@@ -97,7 +97,7 @@ def test_with_a_token_every_route_but_health_needs_it(tmp_path):
 
 def test_a_ticket_expires(monkeypatch):
     guard = Guard(Settings(token=TOKEN))
-    assert guard.honours(ticket := guard.ticket("m"), "m")
+    assert guard.honours(ticket := guard.ticket("m", guard.identify(None, TOKEN)), "m")
     later = time.time() + 301
     monkeypatch.setattr(time, "time", lambda: later)
     assert not guard.honours(ticket, "m")

@@ -54,9 +54,11 @@ class Served(httpx2.Client):
 
 
 @contextmanager
-def serving(folder, *flags, token=None, **settings):
+def serving(folder, *flags, token=None, variables=(), **settings):
     """Keywords are keys of the table `service`."""
-    variables = {f"ONNX_INGEST_SERVICE_{key.upper()}": str(value) for key, value in settings.items()}
+    variables = dict(variables) | {
+        f"ONNX_INGEST_SERVICE_{key.upper()}": str(value) for key, value in settings.items()
+    }
     variables |= {"ONNX_INGEST_TOKEN": token or "", "no_proxy": "*"}
     command = [*CLI, "serve", "--port", "0", "--json", "--jobs", "1", *map(str, flags)]
     with (

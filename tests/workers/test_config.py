@@ -37,6 +37,33 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path):
     assert settings.options() == ingest.Options(strict=False, dims={"a": 1, "b": 2, "c": 3}, limits=limits)
 
 
+def test_a_pass_is_on_or_off_as_the_highest_layer_says(tmp_path):
+    settings = loaded(tmp_path, 'disable = ["a", "b"]\nenable = ["c"]', {"enable": ("a",)})
+    assert (settings.enable, settings.disable) == (("a",), ("b",))
+    settings = loaded(tmp_path, 'enable = ["a", "b"]', {"disable": ("a",)}, DISABLE="c")
+    assert (settings.enable, settings.disable) == (("b",), ("a",))
+    assert loaded(tmp_path, 'enable = ["a"]', DISABLE="a").enable == ()
+
+
+@pytest.mark.parametrize(
+    ("link", "host"), [("tcp://10.0.0.7:80", "10.0.0.7"), ("tcp://[fd00::7]:80", "fd00::7")]
+)
+def test_what_kubernetes_says_of_a_service_is_no_setting(tmp_path, link, host):
+    def address(**variables):
+        service = loaded(tmp_path, "", **variables).service
+        return service.host, service.port
+
+    assert address(PORT=link, SERVICE_HOST=host, SERVICE_PORT="80") == ("127.0.0.1", 8000)
+    assert address(PORT=link, SERVICE_HOST="::", SERVICE_PORT="81") == ("::", 81)
+    assert address(SERVICE_HOST=host, SERVICE_PORT="80") == (host, 80)
+    assert address(SERVICE_PORT=link) == ("127.0.0.1", 8000)
+
+
+def test_a_policy_can_come_from_variables(tmp_path):
+    settings = loaded(tmp_path, "[policy]\ncheck = true", POLICY_DOMAINS="a, b", POLICY_MAX_OPSET="17")
+    assert settings.policy == ingest.Policy(check=True, domains=("a", "b"), max_opset=17)
+
+
 def test_paths_in_a_file_start_from_its_folder(tmp_path):
     settings = loaded(tmp_path, 'registry = "r"\ndata_roots = ["/abs", "~/w"]')
     assert (settings.registry, settings.data_roots) == (str(tmp_path / "r"), ("/abs", str(Path.home() / "w")))
@@ -76,6 +103,14 @@ def test_a_variable_can_name_the_file(tmp_path):
         ("\njobs =\N{NO-BREAK SPACE}1", {}, r"line 2, column 7): it has '\xa0' there"),
         ("jobs = 1".encode("utf-16"), {}, "UTF-8"),
         ("", {"LOG_LEVEL": "DEBUG"}, "choose from debug, info"),
+        ("[policy]\nmax_op = 13", {}, "did you mean `max_opset`?"),
+        ("[policy]\ndenied_operators = 'Loop'", {}, "`policy.denied_operators`"),
+        ("[service.tokens]\nname = 'a'", {}, "in double brackets: [[service.tokens]]"),
+        ("[[service.tokens]]\nname = 'a'\nrole = 'Admin'\nenv = 'T'", {}, "choose from read, write, admin"),
+        ("[[service.tokens]]\nname = 'a'\nrole = 'read'", {}, "missing required field `env`"),
+        ("[[service.tokens]]\ntoken = 'a'", {}, "give its name as `env`"),
+        ("[[service.webhooks]]\nurl = 'u'\nenv = '$S'", {}, "give the name of the variable"),
+        ("[[tokens]]\nname = 'a'", {}, "belongs in [service]"),
         ("", {"JOBS": "many"}, "ONNX_INGEST_JOBS"),
         ("", {"LIMITS_SECONDS": "0"}, "ONNX_INGEST_LIMITS_SECONDS"),
         ("", {"DIMS": "batch"}, "ONNX_INGEST_DIMS: 'batch' is not NAME=SIZE"),

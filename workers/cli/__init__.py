@@ -18,6 +18,8 @@ _COMMANDS = {
     "alias": "workers.cli.upkeep:alias",
     "tag": "workers.cli.upkeep:tag",
     "rm": "workers.cli.upkeep:rm",
+    "log": "workers.cli.history:log",
+    "prune": "workers.cli.history:prune",
     "gc": "workers.cli.upkeep:gc",
     "verify": "workers.cli.upkeep:verify",
     "rebuild": "workers.cli.rebuild:rebuild",

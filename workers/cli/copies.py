@@ -46,7 +46,7 @@ def copy(
     source.check()
     for ref in dict.fromkeys(refs):
         try:
-            outcome = source.copy(ref, target, name=name, aliases=aliases)
+            outcome = source.copy(ref, target, name=name, aliases=aliases, policy=settings.policy)
         except IngestError as error:
             reporter.report(
                 Result(source=ref, name=name or ref.partition("@")[0], status="failed", error=error)

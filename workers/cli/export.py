@@ -1,8 +1,10 @@
 """`onnx-ingest export`."""
 
+from typing import get_args
+
 import click
 
-from ingest.toolkit import checked_opset
+from ingest.toolkit import Layout, checked_opset
 from workers.cli.common import command, part_flag
 from workers.cli.output import say, say_json
 from workers.config import Settings
@@ -17,6 +19,7 @@ from workers.config import Settings
     "--opset", metavar="N|source", help="The opset: from 11 up, or the source's, as is best for deployment."
 )
 @click.option("--single-file", is_flag=True, help="Keep large weights in the ONNX file too.")
+@click.option("--layout", type=click.Choice(get_args(Layout)), help="Write a folder for this model server.")
 def export(
     settings: Settings,
     as_json: bool,
@@ -26,14 +29,15 @@ def export(
     original: bool,
     single_file: bool,
     opset: str | None,
+    layout: Layout | None,
 ) -> None:
-    """Write a version's IR as ONNX, or its source files. For a bundle, OUT is a new folder."""
+    """Write a version's IR as ONNX, or its source files. For a bundle or a layout, OUT is a new folder."""
     if out == "-":
         raise click.UsageError("an export may be several files, so it cannot go to standard output")
     chosen = checked_opset(settings.export_opset if opset is None and not original else opset)
     model = settings.open_registry().open(ref)
     (model if part is None else model.part(part)).export(
-        out, original=original, single_file=single_file, opset=chosen
+        out, original=original, single_file=single_file, opset=chosen, layout=layout
     )
     if as_json:
         say_json({"name": model.name, "version": model.version, "path": out})

@@ -51,7 +51,9 @@ async def _rebuilt(pool: WorkerPool, ref: str, settings: Settings, defaults: boo
     try:
         options = _overridden(Options() if defaults else registry.open(ref).options, settings)
         async with pool.worker(name, options.limits) as call:
-            outcome = await call(partial(registry.rebuild, ref, options, compress=settings.compress))
+            outcome = await call(
+                partial(registry.rebuild, ref, options, compress=settings.compress, policy=settings.policy)
+            )
     except IngestError as error:
         return Result(source=ref, name=name, status="failed", error=error)
     return Result.of(ref, outcome)

@@ -20,19 +20,29 @@ def _print(as_json: bool, row: object, line: str) -> None:
 @click.argument("ref")
 @click.argument("aliases", metavar="[ALIAS]...", nargs=-1)
 @click.option("--delete", is_flag=True, help="Delete these aliases of the model.")
-def alias(settings: Settings, as_json: bool, ref: str, aliases: tuple[str, ...], delete: bool) -> None:
+@click.option(
+    "--expect",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Only if the alias points at version N now, or with 0 does not exist.",
+)
+def alias(
+    settings: Settings, as_json: bool, ref: str, aliases: tuple[str, ...], delete: bool, expect: int | None
+) -> None:
     """Point aliases at a version, and print all of its model's."""
     if delete and not aliases:
         raise click.UsageError("--delete needs an ALIAS")
+    if expect is not None and len(aliases) != 1:
+        raise click.UsageError("--expect needs exactly one ALIAS")
     for label in aliases:  # before any is set
         check_alias(label)
     registry = settings.open_registry()
     manifest = registry.open(ref).manifest
     for label in aliases:
         if delete:
-            registry.unalias(manifest.name, label)
+            registry.unalias(manifest.name, label, expect=expect)
         else:
-            registry.alias(manifest.ref, label)
+            registry.alias(manifest.ref, label, expect=expect)
     for label, version in registry.aliases(manifest.name).items():
         row = {"name": manifest.name, "alias": label, "version": version}
         _print(as_json, row, f"{manifest.name}@{label} -> {manifest.name}@{version}")

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from anyio import to_thread
 from fastapi import Depends, FastAPI
 
 from ingest.toolkit import VERSION, background, entered_in_thread
@@ -10,6 +11,7 @@ from workers.bulk import make_pipeline
 from workers.config import Settings
 from workers.service import download_routes, job_routes, model_routes, operation_routes, storage_routes
 from workers.service.board import Board
+from workers.service.changes import Changes
 from workers.service.conditions import AnswerHead
 from workers.service.context import Parts
 from workers.service.description import json_content
@@ -21,6 +23,7 @@ from workers.service.readers import Readers
 from workers.service.schema import Failure
 from workers.service.spool import Spool
 from workers.service.watched import watching
+from workers.service.webhooks import Webhook
 
 __all__ = ["Service"]
 
@@ -34,6 +37,7 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         settings.open_registry().check_direct("`serve`")
         self._settings = settings
+        self._webhooks = [Webhook(each) for each in settings.service.webhooks]
         self.app = app = FastAPI(
             title="onnx-ingest",
             version=VERSION,
@@ -66,11 +70,16 @@ class Service:
             board = Board(pipeline.registry.url)
             spool = await stack.enter_async_context(entered_in_thread(Spool(pipeline.registry.scratch)))
             tasks = await stack.enter_async_context(background())
+            for webhook in self._webhooks:
+                await to_thread.run_sync(webhook.subscribe, pipeline.registry, board.metrics)
+                tasks.start_soon(webhook.run)
             jobs = Jobs(settings.service, pipeline, spool, board, tasks)
             await jobs.resume()
             if folder := settings.service.watch:
                 await stack.enter_async_context(watching(folder, settings, pipeline, board, jobs))
-            self.app.state.parts = Parts(settings, pipeline.registry, board, jobs, Readers(pipeline))
+            self.app.state.parts = Parts(
+                settings, pipeline.registry, board, jobs, Readers(pipeline), Changes()
+            )
             try:
                 yield
             finally:

@@ -17,10 +17,10 @@ _KEPT = 1000
 _PACE_SECONDS = 0.1
 
 
-def new_job(name: str, source: str) -> Job:
+def new_job(name: str, source: str, actor: str | None = None) -> Job:
     """Ids sort by age."""
     identity = f"{time.time_ns():016x}{unique_name()[:8]}"
-    return Job(id=identity, name=name, source=source, created=datetime.now(UTC))
+    return Job(id=identity, name=name, source=source, actor=actor, created=datetime.now(UTC))
 
 
 def ended(job: Job, result: events.Result | None) -> Job:

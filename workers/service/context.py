@@ -8,19 +8,21 @@ from fastapi import Depends, Request
 from ingest import Code, IngestError, Registry
 from workers.config import Settings
 from workers.service.board import Board
+from workers.service.changes import Changes
 from workers.service.jobs import Jobs
 from workers.service.readers import Readers
 
 
 @dataclass(frozen=True)
 class Parts:
-    """Those of a running service."""
+    """The state that the routes of a running service share."""
 
     settings: Settings
     registry: Registry
     board: Board
     jobs: Jobs
     readers: Readers
+    changes: Changes
 
 
 async def _parts(request: Request) -> Parts:

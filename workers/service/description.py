@@ -5,6 +5,8 @@ from typing import Any
 import msgspec
 from fastapi import Request, Response
 
+from workers.service.roles import STATED
+
 _schemas: dict[str, Any] = {}
 
 
@@ -29,5 +31,8 @@ def streams(*media_types: str) -> dict[str, Any]:
 
 def describe(request: Request) -> dict[str, Any]:
     described = request.app.openapi()
+    roles = {endpoint.__name__: need for endpoint, need in STATED.items()}
+    for operation in (operation for path in described["paths"].values() for operation in path.values()):
+        operation["x-role"] = roles.get(operation["operationId"])
     servers = [{"url": request.scope.get("root_path") or "/"}]
     return {**described, "servers": servers, "components": {**described["components"], "schemas": _schemas}}

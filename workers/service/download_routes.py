@@ -22,6 +22,7 @@ from workers.service.context import Parts, Running
 from workers.service.description import streams
 from workers.service.downloads import BYTES, CHUNK_BYTES, TAR, Download, Label, evenly
 from workers.service.model_routes import VERSION, Opened, PartPath, Pinned
+from workers.service.roles import needs
 from workers.service.schema import Form
 
 log = logging.getLogger("workers")
@@ -113,6 +114,7 @@ def _tensor_download(content: StoredData | bytes) -> Download:
 
 
 @router.get(f"{VERSION}/-/tensors/{{tensor:any_text}}", **streams(BYTES))
+@needs("read")
 async def get_tensor(version: Pinned, tensor: str, request: Request, parts: Running) -> Response:
     """A tensor's bytes as in ONNX's `raw_data`."""
     found, content = await parts.readers.ask(partial(reading.tensor, version, tensor))
@@ -123,6 +125,7 @@ async def get_tensor(version: Pinned, tensor: str, request: Request, parts: Runn
 
 
 @router.get(f"{VERSION}/-/files/{{path:any_text}}", **streams(BYTES))
+@needs("read")
 async def get_file(model: Opened, path: str, request: Request) -> Response:
     """One of the source's files, byte for byte. A browser saves it, and never renders it."""
     asked = _conditions(request, model.manifest.digest, "file")
@@ -132,6 +135,7 @@ async def get_file(model: Opened, path: str, request: Request) -> Response:
 
 
 @router.get(f"{VERSION}/-/ir", **streams("application/json"))
+@needs("read")
 async def get_ir(version: Pinned, request: Request, parts: Running, stack: _UntilSent) -> Response:
     """The IR in its JSON form."""
     asked = _conditions(request, version.digest, "ir")
@@ -139,6 +143,7 @@ async def get_ir(version: Pinned, request: Request, parts: Running, stack: _Unti
 
 
 @router.get(f"{VERSION}/-/onnx", **streams(BYTES, TAR))
+@needs("read")
 async def get_export(
     version: Pinned,
     request: Request,
@@ -156,6 +161,7 @@ async def get_export(
 
 
 @router.get(f"{VERSION}/-/original", **streams(BYTES, TAR))
+@needs("read")
 async def get_original(
     model: Opened, request: Request, form: Literal["auto", "file", "tar"] = "auto", part: PartPath = None
 ) -> Response:

@@ -11,9 +11,13 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from ingest import Code, IngestError
-from workers.config import Settings
+from ingest.toolkit import local_user
+from workers.config import Settings, secret_of
+from workers.service.roles import need_of, suffices
+from workers.service.schema import Caller
 
 _TICKET_SECONDS = 300
+_ADMIN = "admin"
 
 _scheme = HTTPBearer(auto_error=False, description="The service's token, if it has one.")
 _Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(_scheme)]
@@ -27,28 +31,46 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def callers_of(settings: Settings) -> dict[str, Caller]:
+    """By token."""
+    callers = {settings.token: Caller(_ADMIN, "admin")} if settings.token else {}
+    for entry in settings.service.tokens:
+        token = secret_of(entry.env, f"the token {entry.name!r}")
+        if other := callers.get(token):
+            problem = f"the tokens {other.name!r} and {entry.name!r} are the same: give each its own"
+            raise IngestError(Code.INVALID_OPTION, problem)
+        callers[token] = Caller(entry.name, entry.role)
+    return callers
+
+
 class Guard:
     def __init__(self, settings: Settings) -> None:
-        self._token = settings.token
+        self._callers = callers_of(settings)
         self._host_names = {name.lower() for name in settings.service.host_names}
         self._key = secrets.token_bytes(32)
+        self._own_user = Caller(local_user(), "admin")
 
-    def check(self, request: Request, bearer: str | None) -> None:
-        if self._token is None:
+    def identify(self, request: Request, bearer: str | None) -> Caller:
+        if not self._callers:
             self._check_site(request)
-        elif not (bearer and self._same(bearer.encode("latin-1"), self._token.encode())):
-            raise IngestError(Code.UNAUTHORIZED, "send the service's token as `Authorization: Bearer TOKEN`")
+            return self._own_user
+        given = (bearer or "").encode("latin-1")
+        if found := [caller for token, caller in self._callers.items() if self._same(given, token.encode())]:
+            return found[0]
+        raise IngestError(Code.UNAUTHORIZED, "send the service's token as `Authorization: Bearer TOKEN`")
 
-    def ticket(self, ref: str) -> str:
-        """Lets a link or a frame, which can send no header, download one version for a few minutes."""
-        return self._signed(ref, str(int(time.time()) + _TICKET_SECONDS))
+    def ticket(self, ref: str, caller: Caller) -> str:
+        """Lets a link or a frame, which can send no header, download one version for a few minutes.
+
+        The caller's token signs it, so every replica honours it for as long as it honours the token.
+        """
+        key = next((token.encode() for token, owner in self._callers.items() if owner is caller), self._key)
+        return _signed(key, ref, str(int(time.time()) + _TICKET_SECONDS))
 
     def honours(self, ticket: str, ref: str) -> bool:
-        expiry = ticket.partition(".")[0]
-        return self._same(ticket.encode(), self._signed(ref, expiry).encode()) and int(expiry) > time.time()
-
-    def _signed(self, ref: str, expiry: str) -> str:
-        return f"{expiry}.{hmac.digest(self._key, f'{expiry} {ref}'.encode(), 'sha256').hex()}"
+        expiry, keys = ticket.partition(".")[0], [self._key, *map(str.encode, self._callers)]
+        is_ours = any(self._same(ticket.encode(), _signed(key, ref, expiry).encode()) for key in keys)
+        return is_ours and int(expiry) > time.time()
 
     def _same(self, given: bytes, secret: bytes) -> bool:
         """Compares hashes, so that the time does not even tell the length."""
@@ -70,10 +92,22 @@ class Guard:
             raise IngestError(Code.FORBIDDEN, "a page of another origin may not call the service")
 
 
-async def admit(request: Request, bearer: _Bearer) -> None:
-    request.app.state.guard.check(request, bearer.credentials if bearer else None)
+def _signed(key: bytes, ref: str, expiry: str) -> str:
+    return f"{expiry}.{hmac.digest(key, f'{expiry} {ref}'.encode(), 'sha256').hex()}"
+
+
+async def admit(request: Request, bearer: _Bearer) -> Caller:
+    caller: Caller = request.app.state.guard.identify(request, bearer.credentials if bearer else None)
+    if not suffices(caller.role, need := need_of(request.scope["endpoint"])):
+        problem = f"this needs the role {need}, and the token {caller.name!r} has the role {caller.role}"
+        raise IngestError(Code.FORBIDDEN, problem)
+    return caller
+
+
+Admitted = Annotated[Caller, Depends(admit)]
 
 
 async def admit_download(request: Request, bearer: _Bearer, ref: str, ticket: str = "") -> None:
-    if not request.app.state.guard.honours(ticket, ref):
+    is_download = need_of(request.scope["endpoint"]) == "read"
+    if not (ticket and is_download and request.app.state.guard.honours(ticket, ref)):
         await admit(request, bearer)

@@ -15,8 +15,10 @@ from workers.service import uploads
 from workers.service.context import Running
 from workers.service.description import gives
 from workers.service.downloads import BYTES, CHUNK_BYTES, TAR
+from workers.service.guard import Admitted
 from workers.service.messages import invalid, json_body, reply
 from workers.service.model_routes import VERSION
+from workers.service.roles import needs
 from workers.service.schema import Job, JobPage, JobRequest, Status
 
 router = APIRouter(tags=["jobs"])
@@ -56,10 +58,12 @@ def _gives_job(**more: Any) -> dict[str, Any]:
 
 
 @router.put(VERSION, **_gives_job(), openapi_extra={"requestBody": _UPLOAD})
+@needs("write")
 async def upload_model(
     ref: str,
     request: Request,
     parts: Running,
+    caller: Admitted,
     file: Annotated[str | None, Query(description="The model's file, among several.")] = None,
     bundle: Annotated[bool, Query(description="Keep all the files, as one version.")] = False,
     wait: _Wait = False,
@@ -89,23 +93,28 @@ async def upload_model(
         return b"".join(chunks)
 
     job = await parts.jobs.upload(
-        ref, pull, uploads.Wish(request.headers.get("content-type", ""), file, bundle)
+        ref, pull, uploads.Wish(request.headers.get("content-type", ""), file, bundle), caller.name
     )
     return _accepted(job, request, parts, wait)
 
 
 @router.post("/v1/jobs", **_gives_job(takes=JobRequest))
-async def create_job(request: Request, parts: Running, wait: _Wait = False) -> Response:
+@needs("write")
+async def create_job(request: Request, parts: Running, caller: Admitted, wait: _Wait = False) -> Response:
     """Ingest a file on the server, or a URL, where the configuration allows it."""
     wish = await json_body(request, JobRequest)
     if wish.name is not None:
         _check_addressable(wish.name)
     return _accepted(
-        await parts.jobs.submit(wish.source, wish.name, bundle=wish.bundle), request, parts, wait
+        await parts.jobs.submit(wish.source, wish.name, bundle=wish.bundle, actor=caller.name),
+        request,
+        parts,
+        wait,
     )
 
 
 @router.get("/v1/jobs", **gives(JobPage))
+@needs("read")
 async def list_jobs(
     parts: Running,
     status: Status | None = None,
@@ -130,6 +139,7 @@ _Found = Annotated[Job, Depends(_find)]
 
 
 @router.get("/v1/jobs/events", response_class=EventSourceResponse)
+@needs("read")
 async def follow_jobs(parts: Running) -> AsyncIterator[ServerSentEvent]:
     """Every job, and again whenever it changes, as server-sent events without end."""
     async for job in parts.board.follow():
@@ -137,11 +147,13 @@ async def follow_jobs(parts: Running) -> AsyncIterator[ServerSentEvent]:
 
 
 @router.get("/v1/jobs/{job}", **gives(Job))
+@needs("read")
 async def get_job(found: _Found) -> Response:
     return reply(found)
 
 
 @router.get("/v1/jobs/{job}/events", response_class=EventSourceResponse)
+@needs("read")
 async def follow_job(found: _Found, parts: Running) -> AsyncIterator[ServerSentEvent]:
     """The job as server-sent events, whenever it changes and until it has ended."""
     async for job in parts.board.follow(found.id):
@@ -149,6 +161,7 @@ async def follow_job(found: _Found, parts: Running) -> AsyncIterator[ServerSentE
 
 
 @router.delete("/v1/jobs/{job}", **gives(Job))
+@needs("write")
 async def cancel_job(job: str, parts: Running) -> Response:
     """Cancel a job and give its last state. One that has ended stays as it is."""
     return reply(await parts.jobs.cancel(job))

@@ -61,7 +61,7 @@ class Jobs:
                 self._start(record)
 
     async def upload(
-        self, name: str, pull: Callable[[], Coroutine[Any, Any, bytes]], wish: uploads.Wish
+        self, name: str, pull: Callable[[], Coroutine[Any, Any, bytes]], wish: uploads.Wish, actor: str
     ) -> Job:
         def receive() -> Record:
             folder, limit = self._spool.folder(job.id), self._settings.upload_bytes
@@ -75,15 +75,15 @@ class Jobs:
             return record
 
         with self._place_in_queue():
-            job = new_job(name, _UPLOAD)
+            job = new_job(name, _UPLOAD, actor)
             return self._start(await to_thread.run_sync(receive, limiter=self._upload_threads))
 
-    async def submit(self, source: str, name: str | None, *, bundle: bool) -> Job:
+    async def submit(self, source: str, name: str | None, *, bundle: bool, actor: str) -> Job:
         with self._place_in_queue():
             allowed = await to_thread.run_sync(self._allowance.check, source, bundle)
             if not (name or allowed.name):
                 raise IngestError(Code.INVALID_NAME, f"{allowed.shown} needs a `name`")
-            record = Record(new_job(name or allowed.name, allowed.shown), source=source, bundle=bundle)
+            record = Record(new_job(name or allowed.name, allowed.shown, actor), source=source, bundle=bundle)
             await to_thread.run_sync(self._spool.save, record)
             return self._start(record)
 
@@ -136,6 +136,7 @@ class Jobs:
             self._pipeline.add,
             name=job.name,
             bundle=record.bundle,
+            actor=job.actor,
             on_event=partial(self._board.advance, job),
         )
         try:

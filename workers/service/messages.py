@@ -28,6 +28,7 @@ _STATUSES = {
     Code.UNKNOWN_JOB: 404,
     Code.NO_ORIGINAL: 404,
     Code.ALIASED: 409,
+    Code.ALIAS_MOVED: 409,
     Code.LIMIT_EXCEEDED: 413,
     Code.QUEUE_FULL: 429,
     Code.UNAVAILABLE: 503,

@@ -18,6 +18,9 @@ class Metrics:
         )
         self.queued = Gauge("onnx_ingest_queue_depth", "Jobs that wait for a worker.", registry=registry)
         self.running = Gauge("onnx_ingest_running_jobs", "Jobs under way.", registry=registry)
+        self.webhooks = Counter(
+            "onnx_ingest_webhooks", "Attempts to deliver.", ["receiver", "outcome"], registry=registry
+        )
         for outcome in ("published", "unchanged", "failed", "cancelled"):
             self.models.labels(outcome)
         for kind in ("read", "stored", "saved"):

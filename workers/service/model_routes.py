@@ -1,6 +1,7 @@
 """The routes that read and label the registry. Those that are not `async` run on a thread."""
 
 import glob
+import logging
 from functools import partial
 from itertools import islice
 from typing import Annotated, Any
@@ -10,12 +11,15 @@ from anyio import to_thread
 from fastapi import APIRouter, Depends, Query, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from ingest import Change, Code, IngestError, Labels, Manifest, Model
+from ingest import Change, Code, IngestError, Labels, LogEntry, Manifest, Model
+from ingest.toolkit import parse_ref
 from workers.config import parse_dims
 from workers.service import reading
 from workers.service.context import Running
 from workers.service.description import gives
+from workers.service.guard import Admitted
 from workers.service.messages import invalid, json_body, reply
+from workers.service.roles import needs
 from workers.service.schema import ModelPage, Problem, Removal, Row, Sharing, Tensor, Ticket, Version
 
 
@@ -27,8 +31,13 @@ register_url_convertor("any_text", _AnyText())
 
 VERSION = "/v1/models/{ref:any_text}"
 
+log = logging.getLogger("workers")
+
 router = APIRouter(tags=["models"])
 
+_Expected = Annotated[
+    int | None, Query(ge=0, description="Only if the alias is at this version, or with 0 does not exist.")
+]
 _Search = Annotated[str | None, Query(max_length=256)]
 
 
@@ -72,6 +81,7 @@ def _containing(text: str) -> str:
 
 
 @router.get("/v1/models", **gives(ModelPage))
+@needs("read")
 def list_models(
     parts: Running,
     search: _Search = None,
@@ -102,6 +112,7 @@ def list_models(
 
 
 @router.get(f"{VERSION}/-/versions", **gives(list[Row]))
+@needs("read")
 def list_versions(model: Opened, parts: Running) -> Response:
     """Every version of the model, oldest first."""
     labels = parts.registry.labels(model.name)
@@ -109,18 +120,21 @@ def list_versions(model: Opened, parts: Running) -> Response:
 
 
 @router.get(f"{VERSION}/-/tensors", **gives(list[Tensor]))
+@needs("read")
 async def list_tensors(version: Pinned, parts: Running) -> Response:
     """Every constant and input default."""
     return reply(await parts.readers.ask(partial(reading.tensors, version)))
 
 
 @router.get(f"{VERSION}/-/sharing", **gives(Sharing))
+@needs("read")
 async def get_sharing(version: Pinned, parts: Running) -> Response:
     """The versions that have the same weights. `users` counts them by a weight's digest."""
     return reply(await parts.readers.ask(partial(reading.sharing, version)))
 
 
 @router.get(f"{VERSION}/-/diff", **gives(list[Change]))
+@needs("read")
 async def get_diff(version: Pinned, base: str, parts: Running) -> Response:
     """What changed from the version `base` to this one."""
     first = await _pin(await to_thread.run_sync(parts.registry.open, base), parts)
@@ -128,6 +142,7 @@ async def get_diff(version: Pinned, base: str, parts: Running) -> Response:
 
 
 @router.get(f"{VERSION}/-/cost", **gives(dict[str, Any]))
+@needs("read")
 async def get_cost(
     version: Pinned,
     parts: Running,
@@ -138,30 +153,49 @@ async def get_cost(
 
 
 @router.post(f"{VERSION}/-/ticket", **gives(Ticket))
-async def make_ticket(ref: str, request: Request) -> Response:
+@needs("read")
+async def make_ticket(ref: str, request: Request, caller: Admitted) -> Response:
     """With `?ticket=`, a browser can download this version for five minutes, without the token."""
-    return reply(Ticket(request.app.state.guard.ticket(ref)))
+    return reply(Ticket(request.app.state.guard.ticket(ref, caller)))
+
+
+@router.get(f"{VERSION}/-/log", **gives(list[LogEntry]))
+@needs("read")
+def get_log(ref: str, parts: Running) -> Response:
+    """Who changed the model and when, oldest first. It outlasts the versions, and omits what is damaged."""
+    return reply(parts.registry.log(parse_ref(ref)[0], on_error=lambda error: log.warning(error.message)))
 
 
 @router.put(f"{VERSION}/-/aliases/{{alias}}", **gives(dict[str, int]))
-def set_alias(model: Opened, alias: str, parts: Running) -> Response:
+@needs("write")
+async def set_alias(
+    model: Opened, alias: str, request: Request, parts: Running, caller: Admitted, expect: _Expected = None
+) -> Response:
     """Point an alias at this version. Gives all of the model's aliases."""
-    parts.registry.alias(model.manifest.ref, alias)
-    return reply(parts.registry.aliases(model.name))
+    change = partial(parts.registry.alias, model.manifest.ref, alias, expect=expect, actor=caller.name)
+    await parts.changes.make(model.name, request, change)
+    return reply(await to_thread.run_sync(parts.registry.aliases, model.name))
 
 
 @router.delete(f"{VERSION}/-/aliases/{{alias}}", **gives(dict[str, int]))
-def delete_alias(model: Opened, alias: str, parts: Running) -> Response:
+@needs("write")
+async def delete_alias(
+    model: Opened, alias: str, request: Request, parts: Running, caller: Admitted, expect: _Expected = None
+) -> Response:
     """Delete an alias of the model. Gives those that are left."""
-    parts.registry.unalias(model.name, alias)
-    return reply(parts.registry.aliases(model.name))
+    change = partial(parts.registry.unalias, model.name, alias, expect=expect, actor=caller.name)
+    await parts.changes.make(model.name, request, change)
+    return reply(await to_thread.run_sync(parts.registry.aliases, model.name))
 
 
 @router.patch(f"{VERSION}/-/tags", **gives(dict[str, str], takes=dict[str, str | None]))
-async def change_tags(ref: str, request: Request, parts: Running) -> Response:
+@needs("write")
+async def change_tags(ref: str, request: Request, parts: Running, caller: Admitted) -> Response:
     """Set tags, and delete those given as null. Gives all that the version now has."""
-    changes = await json_body(request, dict[str, str | None])
-    return reply(await to_thread.run_sync(parts.registry.tag, ref, changes))
+    change = partial(
+        parts.registry.tag, ref, await json_body(request, dict[str, str | None]), actor=caller.name
+    )
+    return reply(await parts.changes.make(ref, request, change))
 
 
 async def _refuse_resource(ref: str, request: Request) -> None:
@@ -174,6 +208,7 @@ async def _refuse_resource(ref: str, request: Request) -> None:
 
 
 @router.get(VERSION, **gives(Version), dependencies=[Depends(_refuse_resource)])
+@needs("read")
 def get_version(model: Opened, part: PartPath = None) -> Response:
     """A version's manifest. `ref` is `name`, `name@3` or `name@alias`."""
     return reply(
@@ -182,6 +217,15 @@ def get_version(model: Opened, part: PartPath = None) -> Response:
 
 
 @router.delete(VERSION, **gives(Removal), dependencies=[Depends(_refuse_resource)])
-def delete_version(ref: str, parts: Running, all_versions: bool = False, force: bool = False) -> Response:
+@needs("admin")
+async def delete_version(
+    ref: str,
+    request: Request,
+    parts: Running,
+    caller: Admitted,
+    all_versions: bool = False,
+    force: bool = False,
+) -> Response:
     """Remove a version for good. One with an alias takes `force`."""
-    return reply(Removal(parts.registry.remove(ref, all_versions=all_versions, force=force)))
+    change = partial(parts.registry.remove, ref, all_versions=all_versions, force=force, actor=caller.name)
+    return reply(Removal(await parts.changes.make(ref, request, change)))

@@ -9,6 +9,8 @@ from fastapi.staticfiles import StaticFiles
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from workers.service.roles import needs
+
 _POLICY = "default-src 'self'; object-src 'none'; base-uri 'none'; form-action 'none'; frame-ancestors 'self'"
 _VIEWER_POLICY = f"{_POLICY}; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:"
 _HEADERS = {
@@ -36,10 +38,12 @@ class OwnOrigin:
         await self._app(scope, receive, send_with_headers)
 
 
+@needs("nothing")
 def _page() -> Response:
     return FileResponse(str(files("workers.service") / "static" / "index.html"))
 
 
+@needs("nothing")
 def _viewer() -> Response:
     """Netron sends telemetry only with a version, urges updates only with a date, and asks only once."""
     html = (files("netron") / "index.html").read_text("utf-8")

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from ingest import IngestError, Manifest, ModelWarning
+from workers.config import Role
 
 Status: TypeAlias = Literal["queued", "running", "published", "unchanged", "failed", "cancelled"]
 Form: TypeAlias = Literal["auto", "file", "tar", "graph"]
@@ -34,6 +35,13 @@ class Health(Struct):
     status: str
 
 
+class Caller(Struct, frozen=True):
+    """Whose token a request has. If the service has no tokens, it is its own user, who may do all."""
+
+    name: str
+    role: Role
+
+
 class Ticket(Struct):
     ticket: str
 
@@ -50,6 +58,8 @@ class Job(Struct, kw_only=True):
     id: str
     name: str
     source: str
+    actor: str | None = None
+    """The name of the token that started it."""
     status: Status = "queued"
     phase: str | None = None
     done_bytes: int = 0

@@ -16,7 +16,7 @@ _GRACE_SECONDS = 5
 
 
 def check_address(settings: Settings) -> None:
-    if settings.token is None and not is_loopback(host := settings.service.host):
+    if not (settings.token or settings.service.tokens) and not is_loopback(host := settings.service.host):
         message = f"other machines could reach the service on {host!r}: set ONNX_INGEST_TOKEN"
         raise IngestError(Code.INVALID_OPTION, message)
 

@@ -13,6 +13,7 @@ from workers.service.context import Running
 from workers.service.description import gives, streams
 from workers.service.downloads import BYTES
 from workers.service.messages import invalid, reply
+from workers.service.roles import needs
 
 router = APIRouter(tags=["storage"])
 
@@ -40,6 +41,7 @@ def _pieces(storage: Storage, key: str, start: int, stop: int) -> Iterator[bytes
 
 
 @router.get("/v1/storage/object", **streams(BYTES))
+@needs("read")
 def get_object(parts: Running, key: str, start: _Count = 0, length: _Count = (1 << 50) - 1) -> Response:
     """An object of the registry's format, or a range of it, unchecked. 204 if there is none."""
     pieces = _pieces(_storage(parts, key), key, start, start + length)
@@ -51,12 +53,14 @@ def get_object(parts: Running, key: str, start: _Count = 0, length: _Count = (1 
 
 
 @router.get("/v1/storage/names", **gives(list[str]))
+@needs("read")
 def list_names(parts: Running, folder: str) -> Response:
     """The objects and folders right under `folder`."""
     return reply(_storage(parts, folder).names(folder), 200, _UNCACHED)
 
 
 @router.get("/v1/storage/entries", **gives(list[Entry]))
+@needs("read")
 def list_entries(parts: Running, folder: str) -> Response:
     """The key and the size of every object under `folder`."""
     return reply([*_storage(parts, folder).walk(folder)], 200, _UNCACHED)

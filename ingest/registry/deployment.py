@@ -1,0 +1,62 @@
+"""Writes one ONNX file of a version in a model server's layout."""
+
+import os
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from ingest.errors import Code, IngestError
+from ingest.export import linked_onnx
+from ingest.export.files import onnx_files
+from ingest.export.layouts import LAYOUTS, MODEL_FILE, Deployed
+from ingest.ir import Graph
+from ingest.ir.data import Buffer
+from ingest.options import Limits, Opset
+from ingest.registry.manifest import Manifest
+from ingest.registry.original import OriginalFile, relative_path
+from ingest.storage.drafts import write_folder
+from ingest.wire.model import scan
+from ingest.wire.proto import ModelProto
+
+
+class _Part(Protocol):
+    @property
+    def graph(self) -> Graph: ...
+
+    def original_files(self) -> list[OriginalFile]: ...
+
+    def fetching(self) -> AbstractContextManager[None]: ...
+
+
+def write_layout(
+    layout: str,
+    part: _Part,
+    manifest: Manifest,
+    out: str | os.PathLike[str],
+    *,
+    original: bool,
+    single_file: bool,
+    opset: Opset,
+) -> None:
+    if layout not in LAYOUTS:
+        raise IngestError(Code.INVALID_OPTION, f"the layout must be {' or '.join(LAYOUTS)}, not {layout!r}")
+    files: dict[str, Iterable[Buffer]]
+    with part.fetching():
+        if original:
+            own, *data_files = part.original_files()
+            files = {MODEL_FILE: own.chunks()}
+            for file in data_files:
+                path = str(relative_path(file.location, MODEL_FILE))
+                if path == MODEL_FILE or path.startswith(f"{MODEL_FILE}.outside/"):
+                    problem = (
+                        f"a server would not find the data file {file.location!r}: export the IR instead"
+                    )
+                    raise IngestError(Code.DATA_OUTSIDE, problem)
+                files[path] = file.chunks()
+            skeleton = scan(own, Limits()).skeleton
+        else:
+            files = onnx_files(part.graph, MODEL_FILE, single_file=single_file, opset=opset)
+            skeleton = linked_onnx(part.graph, lambda data: (MODEL_FILE, 0), opset=opset)
+        folder, graph = os.path.basename(os.path.abspath(out)), ModelProto.FromString(skeleton).graph
+        model = Deployed(manifest.name, manifest.version, manifest.digest, folder, graph, files)
+        write_folder(out, LAYOUTS[layout](model))

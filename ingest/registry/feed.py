@@ -1,0 +1,169 @@
+"""The changes of a registry, by any writer, that one reader has yet to get. All of it blocks.
+
+The reader's place is kept in the registry. The journal tells at once which models have changed, but may lack
+an entry, so now and then a listing of all models is held against the place.
+"""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import msgspec
+
+from ingest.errors import Code, IngestError
+from ingest.registry import journal
+from ingest.registry.catalog import Catalog
+from ingest.registry.documents import digest_of, sealed, unsealed
+from ingest.registry.history import MODELS, History
+from ingest.registry.labels import Labels
+from ingest.registry.log import LogEntry, log_of
+from ingest.registry.names import escaped
+
+log = logging.getLogger("ingest")
+
+_FEEDS = "feeds"
+_SWEEP_SECONDS = 300
+_WORTH_A_SWEEP = 64
+
+
+class Place(msgspec.Struct, omit_defaults=True):
+    """How far the reader has got with one model."""
+
+    sizes: dict[int, int] = {}
+    """Of each version's object. A tombstone is smaller, so a listing shows a removal."""
+    labels_size: int = 0
+    last_event: str = ""
+    """The digest of the last change of the labels."""
+
+
+class _Places(msgspec.Struct):
+    models: dict[str, Place] = {}
+
+
+class Feed:
+    """All processes that name the same `reader` share its place, and take turns."""
+
+    def __init__(self, catalog: Catalog, reader: str) -> None:
+        self._catalog, self._storage = catalog, catalog.storage
+        self._key = f"{_FEEDS}/{digest_of(reader.encode())[:32]}"
+        self._places = _Places()
+        self._is_saved = True
+        self._job = ""
+        self._journal: set[str] = set()
+        self._swept = -float("inf")
+
+    def subscribe(self) -> None:
+        """A new reader starts from now."""
+        if self._storage.get(self._key, 0, 1) is None:
+            listed = self._listing(MODELS)
+
+            def now(history: History) -> tuple[str, Place]:
+                place = listed[escaped(history.name)]
+                if place.labels_size:
+                    place.last_event = _last_event(self._labels(history)[0])
+                return history.name, place
+
+            places = _Places(dict(self._storage.map(now, self._catalog.histories())))
+            self._storage.put_if_absent(self._key, sealed(places))
+
+    @contextmanager
+    def turn(self) -> Iterator[bool]:
+        """Gives False while another process has the turn, which ends with its lease."""
+        leases, key = self._storage.leases, f"{self._key}.turn"
+        holder, tag = self._storage.get_tagged(key) or (b"", None)
+        if holder and not leases.is_lost(holder.decode(errors="replace")):
+            leases.sweep()
+            yield False
+            return
+        with self._catalog.staging() as staging:
+            if not self._storage.put_if_unchanged(key, staging.job.encode(), tag):
+                yield False
+                return
+            self._job, self._journal, self._swept = staging.job, set(), -float("inf")
+            self._load()
+            try:
+                yield True
+            finally:
+                with suppress(IngestError):  # then some changes are given again
+                    self.save()
+
+    def _load(self) -> None:
+        self.subscribe()
+        try:
+            self._places = unsealed(self._storage.get(self._key) or b"", _Places)
+        except ValueError:
+            log.warning(f"{self._key} is damaged, so all changes of the registry are given again")
+            self._places = _Places()
+
+    def changed(self) -> list[str]:
+        """The models that may have news which no earlier call in this turn has told of."""
+        keys = {entry.key for entry in self._storage.walk(journal.JOURNAL)}
+        is_due = time.monotonic() - self._swept > _SWEEP_SECONDS
+        names = None if is_due else journal.read_entries(self._storage, sorted(keys - self._journal))
+        self._journal = keys
+        if names is not None and len(names) < _WORTH_A_SWEEP:
+            return list(names)
+        self._swept, listed = time.monotonic(), self._listing(MODELS)
+
+        def differs(name: str) -> bool:
+            now, then = listed[escaped(name)], self._places.models.get(name, Place())
+            return now.labels_size != then.labels_size or not now.sizes.items() <= then.sizes.items()
+
+        return [history.name for history in self._catalog.histories() if differs(history.name)]
+
+    def news(self, name: str) -> tuple[list[LogEntry], Place]:
+        """What is new of a model, and the place to `advance` to once the reader has it."""
+        if self._storage.leases.is_lost(self._job):
+            raise self._storage.leases.lost()
+        history, then = self._catalog.history(name), self._places.models.get(name, Place())
+        labels, labels_size = self._labels(history)  # first, so that each version that they name is listed
+        sizes = self._listing(f"{MODELS}/{escaped(name)}")[escaped(name)].sizes
+        digests = [digest_of(bytes(event)) for event in labels.history]
+        start = digests.index(then.last_event) + 1 if then.last_event in digests else 0
+
+        def pass_over(number: int, error: IngestError) -> None:
+            log.warning(error.message)
+            del sizes[number]
+
+        numbers = sorted(number for number, size in sizes.items() if then.sizes.get(number) != size)
+        entries = log_of(history, numbers, labels.events()[start:], pass_over)
+        return (
+            [entry for entry in entries if entry.action != "publish" or entry.version not in then.sizes],
+            Place(then.sizes | sizes, labels_size, _last_event(labels) or then.last_event),
+        )
+
+    def advance(self, name: str, place: Place) -> None:
+        if self._places.models.get(name) != place:
+            self._places.models[name], self._is_saved = place, False
+
+    def save(self) -> None:
+        if not self._is_saved:
+            self._storage.put(self._key, sealed(self._places))
+            self._is_saved = True
+
+    def _labels(self, history: History) -> tuple[Labels, int]:
+        text = self._storage.get(history.labels_key)
+        try:
+            return history.decode_labels(text), len(text or b"")
+        except IngestError as error:
+            if error.code is not Code.DAMAGED:
+                raise
+            log.warning(error.message)
+            return Labels(), 0
+
+    def _listing(self, folder: str) -> dict[str, Place]:
+        """The sizes in each model's folder. A version of format 1 is a folder, which counts as a whole."""
+        places: dict[str, Place] = defaultdict(Place)
+        for key, size in self._storage.walk(folder):
+            _, model, child, *_ = *key.split("/"), ""
+            if child == "labels.json":
+                places[model].labels_size = size
+            elif child.isascii() and child.isdigit():
+                places[model].sizes[int(child)] = places[model].sizes.get(int(child), 0) + size
+        return places
+
+
+def _last_event(labels: Labels) -> str:
+    return digest_of(bytes(labels.history[-1])) if labels.history else ""

@@ -1,0 +1,156 @@
+"""The receivers are the test's own, on loopback, and verify with the specification's reference library."""
+
+import json
+import shutil
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from standardwebhooks import Webhook
+
+import ingest
+from ingest.registry.feed import Feed
+from tests.support.registries import add, layers, refused, tree
+from tests.support.running import ROOT, wait_until
+from tests.support.serving import model_url, serving
+from workers.config import ServiceSettings, Settings, WebhookSettings
+from workers.service.app import Service
+
+SECRET = "whsec_" + "MDEyMzQ1" * 4
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        message = Webhook(SECRET).verify(body, dict(self.headers))
+        status = self.server.answer(message)
+        self.server.tries.append((self.path, self.headers["webhook-id"], time.monotonic()))
+        if status == 204:
+            self.server.taken.append((message["type"], message["data"]["name"], message["data"]["version"]))
+        self.send_response(status)
+        self.send_header("Location", "/elsewhere")
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def receiving(answer=lambda message: 204):
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.answer, server.tries, server.taken = answer, [], []
+        server.url = f"http://127.0.0.1:{server.server_address[1]}/hush"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+def hooked(folder, *receivers):
+    tables = (f'[[service.webhooks]]\nurl = "{receiver.url}"\nenv = "SECRET"\n' for receiver in receivers)
+    (folder / "c.toml").write_text("".join(tables))
+    return serving(folder, "--config", "c.toml", "--log-level", "debug", variables={"SECRET": SECRET})
+
+
+def test_every_writers_changes_come_in_order_while_another_receiver_hangs(tmp_path):
+    registry, released = ingest.Registry(tmp_path / "registry"), threading.Event()
+    add(registry, layers(0))
+    registry.alias("m", "prod")
+    with (
+        receiving(lambda _: released.wait() and 204) as hanging,
+        receiving() as receiver,
+        hooked(tmp_path, hanging, receiver) as served,
+        hooked(tmp_path, hanging, receiver) as replica,
+    ):
+        replica.publish("m", layers(1))
+        served.put(model_url("m", "aliases/prod")).raise_for_status()
+        add(registry, layers(2))
+        registry.tag("m", {"k": "v"})
+        registry.remove("m@3")
+        registry.remove("m@2", force=True)
+        wait_until(lambda: len(receiver.taken) == 6)
+        released.set()
+        wait_until(lambda: ("version.removed", "m", 2) in hanging.taken)
+        assert 'outcome="delivered"' in served.get("/metrics").text + replica.get("/metrics").text
+    assert [(kind, number) for kind, _, number in receiver.taken] == [
+        ("version.published", 2),
+        ("alias.moved", 2),
+        ("version.published", 3),
+        ("version.removed", 3),
+        ("alias.deleted", 2),
+        ("version.removed", 2),
+    ]
+    assert [name for name, text in tree(tmp_path).items() if b"hush" in text or b"whsec" in text] == [
+        "c.toml"
+    ]
+
+
+def test_failures_back_off_hold_up_no_other_model_and_outlast_a_kill(tmp_path):
+    registry = ingest.Registry(tmp_path / "registry")
+    with receiving(lambda message: 307) as receiver:
+        with hooked(tmp_path, receiver) as served:
+            add(registry, layers(1), "refused")
+            wait_until(lambda: len(receiver.tries) == 3)
+        (_, identity, first), (*_, second), (*_, third) = receiver.tries
+        assert {tried[:2] for tried in receiver.tries} == {("/hush", identity)}
+        assert second - first >= 1 and third - second >= 2
+        assert "status 307" in served.log.read_text() and "hush" not in served.log.read_text()
+
+        add(registry, layers(1), "while-down")
+        shutil.rmtree(registry.path / "journal")
+        receiver.answer = lambda message: (
+            400 if message["data"]["name"] == "refused" and not receiver.taken else 204
+        )
+        with hooked(tmp_path, receiver):
+            wait_until(lambda: len(receiver.taken) == 2)
+    assert [name for _, name, _ in receiver.taken] == ["while-down", "refused"]
+    assert receiver.tries[-1][1] == identity
+
+
+def drained(feed):
+    found = []
+    for name in feed.changed():
+        entries, place = feed.news(name)
+        found += [(entry.action, entry.name, entry.version) for entry in entries]
+        feed.advance(name, place)
+    return found
+
+
+def test_a_feed_gives_each_change_once_in_any_format(tmp_path):
+    registry = ingest.Registry(shutil.copytree(ROOT / "tests/registry/format-1", tmp_path / "old"))
+    feed, long_name = Feed(registry.catalog, "reader"), "Long" * 50
+    with feed.turn() as is_ours, Feed(registry.catalog, "reader").turn() as is_theirs:
+        assert (is_ours, is_theirs, drained(feed)) == (True, False, [])
+        for number in range(70):  # the journal is folded on the way
+            registry.alias("Org/net@2", f"a{number}")
+        assert drained(feed) == [("alias", "Org/net", 2)] * 70
+    registry.remove("Org/net@1", force=True)
+    add(registry, layers(1), long_name)
+    with feed.turn():
+        assert {("remove", "Org/net", 1), ("publish", long_name, 1)} <= set(drained(feed))
+    with feed.turn():
+        assert drained(feed) == []
+    assert registry.verify().ok
+
+
+@pytest.mark.parametrize(
+    ("url", "secret", "words"),
+    [
+        ("http://127.0.0.1:1", "", "SECRET is not set"),
+        ("http://127.0.0.1:1", "pass-word", "whsec_"),
+        ("127.0.0.1:1/hook", SECRET, "needs a `url`"),
+    ],
+)
+def test_a_wrong_webhook_is_refused_at_the_start(tmp_path, monkeypatch, url, secret, words):
+    monkeypatch.setenv("SECRET", secret)
+    service = ServiceSettings(webhooks=(WebhookSettings(url=url, env="SECRET"),))
+    with refused("invalid-option", words):
+        Service(Settings(registry=str(tmp_path), service=service))
+
+
+def test_the_documented_message_has_the_fields_of_a_real_one():
+    example = json.loads((ROOT / "docs/webhooks.md").read_text().split("```json")[1].split("```")[0])
+    assert tuple(example["data"]) == ingest.LogEntry.__struct_fields__
