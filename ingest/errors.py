@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+from ingest.plain import Plain
+
 
 class Code(StrEnum):
     # The source
@@ -104,7 +106,7 @@ def naming(part: str) -> Iterator[None]:
         raise IngestError(error.code, f"{part}: {error.message}") from error.__cause__
 
 
-class ModelWarning(msgspec.Struct, frozen=True):
+class ModelWarning(Plain, msgspec.Struct, frozen=True):
     """Something in a model that was repaired or set aside."""
 
     code: str

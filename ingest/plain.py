@@ -11,8 +11,11 @@ class Plain:
 
     __slots__ = ()
 
+    def as_json(self) -> dict[str, Any]:
+        return dict(msgspec.to_builtins(self))
+
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        yield from msgspec.to_builtins(self).items()
+        return iter(self.as_json().items())
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: object) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 import msgspec
 
+from ingest.plain import Plain
+
 
 class Difference(msgspec.Struct):
     """How far one value of the IR is from the original's."""
@@ -55,7 +57,7 @@ class Run(msgspec.Struct):
         return agrees and not (self.failure or self.default_failure or self.contradictions)
 
 
-class Report(msgspec.Struct):
+class Report(Plain, msgspec.Struct):
     """The runs of one check. It is true if it passed."""
 
     runs: list[Run]

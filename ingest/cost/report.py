@@ -12,6 +12,7 @@ from ingest.cost.memory import PeakFinder
 from ingest.cost.parameters import weights_of
 from ingest.cost.sizes import at_sizes, dim_names
 from ingest.ir import Dim, Graph, dims
+from ingest.plain import Plain
 
 _TYPICAL_SIZE = 128  # for a dim that is not given, only to put formulas in order
 
@@ -34,7 +35,7 @@ class Gap(msgspec.Struct):
     reason: str
 
 
-class Cost(msgspec.Struct):
+class Cost(Plain, msgspec.Struct):
     """What one run of a model costs. A figure is an int if the given dims decide it, and else a formula."""
 
     parameters: int

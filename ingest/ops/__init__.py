@@ -1,5 +1,8 @@
 """One class per operator. A family module's `__all__` is the list of the operators that it adds."""
 
+import typing as _typing
+from inspect import ismodule as _is_module
+
 from ingest.ops import catalog as _catalog
 from ingest.ops import microsoft as microsoft
 from ingest.ops.base import Draft as Draft
@@ -48,3 +51,9 @@ _catalog.include(
     for cls in (*globals().values(), *vars(microsoft).values())
     if isinstance(cls, type) and issubclass(cls, Op) and cls not in (Op, Opaque)
 )
+
+if not _typing.TYPE_CHECKING:  # a type checker follows the imports above, and could not read this
+    __all__ = [
+        "microsoft",
+        *(name for name, it in globals().items() if name[0] != "_" and not _is_module(it)),
+    ]

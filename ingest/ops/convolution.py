@@ -5,7 +5,7 @@ from typing import Any, Literal
 from ingest.ir import Dim, DType, dims
 from ingest.ops.base import Op, SameDtype, Tensor
 from ingest.ops.rules import common_dtype, require, same_dim, shaped
-from ingest.ops.windows import Axis, Convolution, Ints, checked_size
+from ingest.ops.windows import Axis, Convolution, Ints, Spelled, checked_size
 
 __all__ = [
     "CausalConvWithState",
@@ -36,15 +36,15 @@ class Conv(Convolution):
         return self.as_kind((Conv1d, Conv2d, Conv3d), count, kernel_shape=_static_kernel(w))
 
 
-class Conv1d(Conv):
+class Conv1d(Spelled, Conv):
     op_type, ir_only = "Conv", True
 
 
-class Conv2d(Conv):
+class Conv2d(Spelled, Conv):
     op_type, ir_only = "Conv", True
 
 
-class Conv3d(Conv):
+class Conv3d(Spelled, Conv):
     op_type, ir_only = "Conv", True
 
 
@@ -77,15 +77,15 @@ class ConvTranspose(Convolution):
         return self.as_kind(kinds, self.spatial_rank(x, w) or 0, kernel_shape=_static_kernel(w), **implied)
 
 
-class ConvTranspose1d(ConvTranspose):
+class ConvTranspose1d(Spelled, ConvTranspose):
     op_type, ir_only = "ConvTranspose", True
 
 
-class ConvTranspose2d(ConvTranspose):
+class ConvTranspose2d(Spelled, ConvTranspose):
     op_type, ir_only = "ConvTranspose", True
 
 
-class ConvTranspose3d(ConvTranspose):
+class ConvTranspose3d(Spelled, ConvTranspose):
     op_type, ir_only = "ConvTranspose", True
 
 

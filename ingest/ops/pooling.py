@@ -10,7 +10,7 @@ from ingest.ops.catalog import configure
 from ingest.ops.elementwise import Abs
 from ingest.ops.operands import given_shape
 from ingest.ops.rules import require, shaped
-from ingest.ops.windows import Ints, Pool, checked_size, window_axes
+from ingest.ops.windows import Ints, Pool, Spelled, checked_size, window_axes
 
 __all__ = [
     "AveragePool",
@@ -49,15 +49,15 @@ class MaxPool(Pool):
         return emitting.computed_as(DType.FLOAT32, self, node) if takes_bytes else None
 
 
-class MaxPool1d(MaxPool):
+class MaxPool1d(Spelled, MaxPool):
     op_type, ir_only = "MaxPool", True
 
 
-class MaxPool2d(MaxPool):
+class MaxPool2d(Spelled, MaxPool):
     op_type, ir_only = "MaxPool", True
 
 
-class MaxPool3d(MaxPool):
+class MaxPool3d(Spelled, MaxPool):
     op_type, ir_only = "MaxPool", True
 
 
@@ -72,15 +72,15 @@ class AveragePool(Pool):
         return self.as_kind((AveragePool1d, AveragePool2d, AveragePool3d), len(self.kernel_shape))
 
 
-class AveragePool1d(AveragePool):
+class AveragePool1d(Spelled, AveragePool):
     op_type, ir_only = "AveragePool", True
 
 
-class AveragePool2d(AveragePool):
+class AveragePool2d(Spelled, AveragePool):
     op_type, ir_only = "AveragePool", True
 
 
-class AveragePool3d(AveragePool):
+class AveragePool3d(Spelled, AveragePool):
     op_type, ir_only = "AveragePool", True
 
 
@@ -114,15 +114,15 @@ class LpPool(Pool):
         return _upgrade_norm(node, lambda x: node.emit.add(configure(cls, node.attributes | {"p": 1}), x))
 
 
-class LpPool1d(LpPool):
+class LpPool1d(Spelled, LpPool):
     op_type, ir_only = "LpPool", True
 
 
-class LpPool2d(LpPool):
+class LpPool2d(Spelled, LpPool):
     op_type, ir_only = "LpPool", True
 
 
-class LpPool3d(LpPool):
+class LpPool3d(Spelled, LpPool):
     op_type, ir_only = "LpPool", True
 
 

@@ -1,7 +1,7 @@
 """What convolutions and pools share: a window that slides over the axes after batch and channels."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -92,6 +92,19 @@ class Window(SameDtype):
         pads = (0, 0) * count if self.auto_pad == "NOTSET" else None
         defaults = {"strides": (1,) * count, "dilations": (1,) * count, "pads": pads, **known}
         return kinds[count - 1](**fields | {name: fields[name] or value for name, value in defaults.items()})
+
+
+if TYPE_CHECKING:
+
+    class Spelled(Window):
+        """A window whose rank is known, so that `as_kind` has put numbers in the place of None."""
+
+        strides: Ints = ()
+        dilations: Ints = ()
+else:
+
+    class Spelled:
+        __slots__ = ()
 
 
 class Convolution(Window):

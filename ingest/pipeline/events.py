@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import msgspec
 
 from ingest.errors import IngestError, ModelWarning
+from ingest.plain import Plain
 
 if TYPE_CHECKING:
     from ingest.registry.manifest import Outcome
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 __all__ = ["Bytes", "Event", "Finished", "Phase", "Queued", "Result"]
 
 
-class Result(msgspec.Struct, frozen=True, kw_only=True):
+class Result(Plain, msgspec.Struct, frozen=True, kw_only=True):
     """What became of one model."""
 
     source: str
@@ -50,6 +51,9 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
             saved_bytes=max(0, weight_bytes - outcome.new_bytes),
             files=files,
         )
+
+    def as_json(self) -> dict[str, Any]:
+        return self.row()
 
     def row(self) -> dict[str, Any]:
         """The result as `add --json` prints it."""

@@ -30,7 +30,7 @@ from ingest.registry.policy import checked_policy
 from ingest.registry.registry import Registry
 from ingest.sources.batch import entries_of, next_batch
 from ingest.sources.bundles import bundle_entries
-from ingest.sources.entries import Entry, Given, expand
+from ingest.sources.entries import Entry, Given, expand, is_open_file
 from ingest.sources.fetch import fetch
 from ingest.sources.inputs import Bundle, Input
 from ingest.sources.remote.clients import Clients
@@ -198,7 +198,9 @@ class Pipeline:
         call = await anyio.to_thread.run_sync(
             self._prepare, options, force, on_event, labelling, selection.left_out, actor
         )
-        many = [sources] if isinstance(sources, str | os.PathLike | bytes) else sources
+        many: Iterable[Given] = (
+            [sources] if is_open_file(sources) or isinstance(sources, str | os.PathLike | bytes) else sources
+        )
         entries = entries_of(many, self._expander(selection, allow_url, bundle, name), name, prefix)
         found = ((entry, self._settled(entry, call)) for entry in entries)
         async with self._results(found, call) as results:

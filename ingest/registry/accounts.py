@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from ingest.errors import Code, IngestError
+from ingest.plain import Plain
 from ingest.registry.catalog import Catalog
 from ingest.registry.history import History
 from ingest.registry.journal import Extent
@@ -15,7 +16,7 @@ from ingest.registry.records import Record
 _MOST_MISSING = 1000  # of one model: a stray file's number could be any
 
 
-class Problem(msgspec.Struct, frozen=True):
+class Problem(Plain, msgspec.Struct, frozen=True):
     code: str
     message: str
     versions: list[str]

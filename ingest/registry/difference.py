@@ -7,6 +7,7 @@ from typing import Literal, get_args
 import msgspec
 
 from ingest.ir import TensorData, TensorType
+from ingest.plain import Plain
 from ingest.registry.documents import digest_of
 from ingest.registry.first_format import has_first_digest
 from ingest.registry.identity import common_ir_digest, ir_digest, recipe_digest
@@ -20,7 +21,7 @@ _Facts = dict[Section, dict[str, str | None]]
 _DIGITS = 16  # of a digest, to show
 
 
-class Change(msgspec.Struct, frozen=True, omit_defaults=True):
+class Change(Plain, msgspec.Struct, frozen=True, omit_defaults=True):
     """One thing that differs. It is None on the side that lacks it."""
 
     section: Section

@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from ingest.errors import Code, IngestError
+from ingest.plain import Plain
 from ingest.registry.history import History
 from ingest.registry.labels import LabelEvent
 from ingest.registry.records import Act, Record, Tombstone
@@ -14,7 +15,7 @@ from ingest.registry.records import Act, Record, Tombstone
 _LONG_AGO = datetime.min.replace(tzinfo=UTC)
 
 
-class LogEntry(msgspec.Struct, frozen=True, kw_only=True):
+class LogEntry(Plain, msgspec.Struct, frozen=True, kw_only=True):
     """One change of a model."""
 
     name: str

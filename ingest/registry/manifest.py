@@ -9,13 +9,14 @@ from typing import Any, Literal
 import msgspec
 
 from ingest.errors import ModelWarning
+from ingest.plain import Plain
 from ingest.wire.stamp import Stamp
 
 MODEL_PATH = "model.onnx"
 """The path of a lone model's own file, whose name is no part of its content."""
 
 
-class Port(msgspec.Struct, frozen=True):
+class Port(Plain, msgspec.Struct, frozen=True):
     """An input or an output of the model."""
 
     name: str
@@ -26,7 +27,7 @@ class Port(msgspec.Struct, frozen=True):
     has_default: bool = False
 
 
-class Weight(msgspec.Struct, frozen=True, gc=False):
+class Weight(Plain, msgspec.Struct, frozen=True, gc=False):
     """A constant or an input's default that is in the store."""
 
     name: str
@@ -37,7 +38,7 @@ class Weight(msgspec.Struct, frozen=True, gc=False):
     """The stored tensor that has its bytes, perhaps under another shape."""
 
 
-class Provenance(msgspec.Struct, frozen=True, kw_only=True):
+class Provenance(Plain, msgspec.Struct, frozen=True, kw_only=True):
     """Where a version came from. None of it counts toward the digest."""
 
     source: str
@@ -53,7 +54,7 @@ class Provenance(msgspec.Struct, frozen=True, kw_only=True):
     """Who published it. Format 1 does not say."""
 
 
-class File(msgspec.Struct, frozen=True, gc=False):
+class File(Plain, msgspec.Struct, frozen=True, gc=False):
     """One of a version's source files."""
 
     path: str
@@ -64,7 +65,7 @@ class File(msgspec.Struct, frozen=True, gc=False):
     """The digest of the recipe that has it."""
 
 
-class Description(msgspec.Struct, frozen=True, kw_only=True):
+class Description(Plain, msgspec.Struct, frozen=True, kw_only=True):
     """An IR in brief."""
 
     graph_digest: str

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 import sys
-from collections.abc import AsyncIterable, Callable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, TypeGuard
+from typing import IO, TYPE_CHECKING, TypeAlias, TypeGuard
 
+import anyio
 import msgspec
 
 from ingest.errors import Code, IngestError, printable, unreadable
@@ -22,14 +24,15 @@ from ingest.wire.stamp import Stamp
 
 if TYPE_CHECKING:
     from ingest.ir import Graph
+    from ingest.wire.proto import ModelProto
 
 ExpandUrl: TypeAlias = "Callable[[str, Selection], Iterator[Entry]]"
 Content: TypeAlias = "Path | Bundle | RemoteFile | RemoteBundle | bytes | AsyncIterable[bytes] | Graph"
-Given: TypeAlias = (
-    "str | Bundle | os.PathLike[str] | bytes | bytearray | memoryview | AsyncIterable[bytes] | Graph"
-)
+_Bytes: TypeAlias = "bytes | bytearray | memoryview | IO[bytes] | AsyncIterable[bytes]"
+Given: TypeAlias = "str | Bundle | os.PathLike[str] | _Bytes | ModelProto | Graph"
 """A source as a caller gives it."""
 
+_CHUNK_BYTES = 1 << 20
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
 
@@ -97,9 +100,50 @@ def expand(source: Given, selection: Selection, registry: Path, expand_url: Expa
         yield Entry("<stream>", "", source)
     elif (ir := sys.modules.get("ingest.ir")) and isinstance(source, ir.Graph):
         yield Entry("<graph>", "", source, in_memory=True)
+    elif is_proto(source):
+        yield _proto(source)
+    elif is_open_file(source):
+        yield _open_file(source)
     else:
-        kinds = "a path, a URL, bytes, an async byte stream or a Graph"
+        kinds = "a path, a URL, bytes, a file in binary mode, an async byte stream, a ModelProto or a Graph"
         raise TypeError(f"a source is {kinds}, not {type(source).__name__}")
+
+
+def is_proto(source: object) -> TypeGuard[ModelProto]:
+    return getattr(getattr(source, "DESCRIPTOR", None), "full_name", None) == "onnx.ModelProto"
+
+
+def is_open_file(source: object) -> TypeGuard[IO[bytes]]:
+    return (
+        hasattr(source, "read") and not hasattr(source, "encoding") and not isinstance(source, AsyncIterable)
+    )
+
+
+def _proto(model: ModelProto) -> Entry:
+    from google.protobuf.message import EncodeError
+
+    try:
+        content = model.SerializeToString()
+    except (EncodeError, ValueError):
+        problem = (
+            "a ModelProto of over 2 GiB cannot be serialised: save it with external data, and add the file"
+        )
+        return Entry("<proto>", "", IngestError(Code.LIMIT_EXCEEDED, problem))
+    return Entry("<proto>", "", content, len(content), in_memory=True)
+
+
+def _open_file(file: IO[bytes]) -> Entry:
+    """One that is just a whole file on disk is read there, with its data files."""
+
+    async def chunks() -> AsyncIterator[bytes]:
+        while chunk := await anyio.to_thread.run_sync(file.read, _CHUNK_BYTES, abandon_on_cancel=True):
+            yield chunk
+
+    with suppress(OSError, ValueError):
+        is_plain = isinstance(file, io.BufferedReader | io.FileIO) and isinstance(file.name, str)
+        if is_plain and file.tell() == 0 and os.path.samestat(os.fstat(file.fileno()), os.stat(file.name)):
+            return _file(file.name)
+    return Entry("<stream>", "", chunks())
 
 
 def _file(given: str, name: str | None = None) -> Entry:
