@@ -1,6 +1,6 @@
 # From the repository's root: docker build -f docker/Dockerfile -t onnx-ingest .
 FROM python:3.11-slim AS build
-ARG EXTRAS=serve,remote,cluster
+ARG EXTRAS=serve,remote,cluster,check
 COPY . /src
 RUN python -m venv /opt/venv && /opt/venv/bin/pip install --no-cache-dir "/src[$EXTRAS]"
 
@@ -19,4 +19,5 @@ EXPOSE 8000
 HEALTHCHECK --interval=15s --timeout=5s --start-period=30s \
     CMD ["python", "-c", "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.getenv('ONNX_INGEST_SERVICE_PORT', 8000))); c.request('GET', '/healthz'); assert c.getresponse().status == 200"]
 ENTRYPOINT ["onnx-ingest"]
-CMD ["serve"]
+# Kubernetes may put a Service's address in the place of ONNX_INGEST_SERVICE_HOST.
+CMD ["serve", "--host", "0.0.0.0"]
