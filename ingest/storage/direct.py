@@ -1,4 +1,4 @@
-"""Writes large files past the page cache, at a third of the processor time and with nothing left to flush."""
+"""Large files past the page cache: it takes a third of the processor time, and leaves nothing to flush."""
 
 import errno
 import fcntl
@@ -35,6 +35,25 @@ def write_direct(descriptor: int, chunks: Iterable[Buffer]) -> None:
                 written = os.write(descriptor, piece.data)
             piece = piece[written:]
         del piece  # or its window stays mapped
+
+
+def read_direct(descriptor: int, length: int) -> Iterator[memoryview]:
+    """The start of a file as the disk has it. Each part is valid until the next is asked for."""
+    flags, buffer, position = fcntl.fcntl(descriptor, fcntl.F_GETFL), _buffer().data, 0
+    with suppress(OSError):
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | _DIRECT)
+    while position < length:
+        try:
+            count = os.preadv(descriptor, [buffer], position)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+            count = os.preadv(descriptor, [buffer], position)
+        if not count:
+            return
+        yield buffer[: min(count, length - position)]
+        position += count
 
 
 def _aligned(chunks: Iterable[Buffer]) -> Iterator[Array]:

@@ -13,7 +13,7 @@ from ingest.store.layout import Layout
 from ingest.store.packs import FEWEST_MEMBERS, SMALL_BYTES, OpenPack, Pack
 from ingest.store.reading import StoredData, can_reuse, checked
 
-_HELD_BYTES = 3 * WINDOW_BYTES  # of content that waits for a thread
+_HELD_BYTES = 2 * WINDOW_BYTES  # of content that waits for a thread
 _LEAST_HELD_BYTES = 1 << 20
 
 
@@ -199,7 +199,7 @@ class Batch:
 
         def chunks() -> Iterable[Buffer]:
             changed = IngestError(Code.SOURCE_CHANGED, "the source changed while it was being read")
-            return self._counted(held or checked(data.chunks(), data.hasher(), digest, changed))
+            return self._counted(held or _one_ahead(checked(data.chunks(), data.hasher(), digest, changed)))
 
         scratch = self._store.storage.leases.scratch(self._job)
         self._written[digest] = self._store.write(digest, layout, chunks, scratch, compress=compress)
@@ -224,3 +224,12 @@ class Batch:
         for digest in self._arrays.keys() & self._suspects if self._arrays else ():
             self._store.acquit(digest)
         return added
+
+
+def _one_ahead(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Each chunk is read and hashed while the one before it is written."""
+    with ThreadPoolExecutor(1, "read") as reader:
+        following = reader.submit(next, chunks, None)
+        while (chunk := following.result()) is not None:
+            following = reader.submit(next, chunks, None)
+            yield chunk
