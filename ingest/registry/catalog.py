@@ -17,11 +17,11 @@ from ingest.registry.history import MODELS, History
 from ingest.registry.names import check_name, unescaped
 from ingest.registry.records import Record
 from ingest.storage.base import Storage
+from ingest.storage.files import MARKER
 from ingest.storage.leases import Staging
 from ingest.store.arrays import VALUES, Store
 
 FORMAT = 2
-_MARKER = "registry.json"
 _FOREIGN = {"lost+found"}
 _LITERAL = re.compile(r"[^*?\[]*")
 _MANY_MODELS = 2000
@@ -59,16 +59,16 @@ class Catalog:
     def _format(self) -> int | None:
         """None for a missing or empty folder. Raises for all else that is no registry of a known format."""
         storage = self.storage
-        if (text := storage.get(_MARKER)) is None:
+        if (text := storage.get(MARKER)) is None:
             if set(storage.names("")) <= _FOREIGN and not (storage.path and storage.path.is_file()):
                 return None
-            if (text := storage.get(_MARKER)) is None:  # unless it was made just now
-                problem = f"{storage.url} is neither a registry nor an empty folder: it has no {_MARKER}"
+            if (text := storage.get(MARKER)) is None:  # unless it was made just now
+                problem = f"{storage.url} is neither a registry nor an empty folder: it has no {MARKER}"
                 raise IngestError(Code.NOT_A_REGISTRY, problem)
         try:
             version = msgspec.json.decode(text, type=_Marker).format
         except ValueError as error:
-            raise IngestError(Code.NOT_A_REGISTRY, f"{storage.url}/{_MARKER} is invalid: {error}") from None
+            raise IngestError(Code.NOT_A_REGISTRY, f"{storage.url}/{MARKER} is invalid: {error}") from None
         if version > FORMAT:
             message = f"{storage.url} has format {version}, and this release reads up to {FORMAT}"
             raise IngestError(Code.NEWER_FORMAT, f"the registry {message}: upgrade onnx-ingest")
@@ -84,7 +84,7 @@ class Catalog:
         if version != FORMAT:
             if lost := self.lost_models():
                 raise lost
-            self.storage.put(_MARKER, msgspec.json.encode(_Marker(FORMAT)))
+            self.storage.put(MARKER, msgspec.json.encode(_Marker(FORMAT)))
             listings = ((history.name, history.listing()) for history in self.histories())
             extents = {
                 name: journal.Extent(max(found.numbers, default=0), found.has_labels)

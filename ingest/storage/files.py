@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ingest.errors import Code, IngestError, unreadable
 
+MARKER = "registry.json"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SYNC_THREADS = 16
 
@@ -119,16 +120,19 @@ def size_of(path: str | Path) -> int:
 
 
 class Owner:
-    """Gives what root makes in a folder to the folder's owner, who could otherwise not change it again."""
+    """Gives what root makes in a registry to its owner, who could otherwise not change it again."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
 
     def adopt(self, *paths: str | Path) -> None:
-        if os.geteuid() == 0 and (status := os.stat(self._root)).st_uid != 0:
-            with suppress(PermissionError):  # as where NFS squashes root
-                for path in paths:
-                    os.lchown(path, status.st_uid, status.st_gid)
+        """In a volume that root made for all to write in, the owner is whoever made the registry there."""
+        for sign in (self._root, f"{self._root}/{MARKER}") if os.geteuid() == 0 else ():
+            with suppress(PermissionError, FileNotFoundError):  # NFS may squash root
+                if (status := os.stat(sign)).st_uid != 0:
+                    for path in paths:
+                        os.lchown(path, status.st_uid, status.st_gid)
+                    return
 
     def make_folder(self, path: Path) -> list[Path]:
         """Make a folder and its parents if need be. Returns the folders whose entries this changed."""

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, cached_property, partial
 from typing import Self
 
@@ -222,7 +223,8 @@ class Batch:
         """Make the secured arrays a durable part of the store. Returns the bytes that this added."""
         added = self._store.enter(self._written, self._arrays.keys() - self._written.keys())
         for digest in self._arrays.keys() & self._suspects if self._arrays else ():
-            self._store.acquit(digest)
+            with suppress(IngestError):  # a stale mark costs only another look
+                self._store.acquit(digest)
         return added
 
 

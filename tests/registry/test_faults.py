@@ -218,9 +218,12 @@ def test_lesser_file_systems(registry, monkeypatch, call, number, applies):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
-def test_what_root_writes_belongs_to_the_registrys_owner(registry, tmp_path):
+@pytest.mark.parametrize("owned", [".", "registry.json"], ids=["folder", "volume of root's"])
+def test_what_root_writes_belongs_to_the_registrys_owner(registry, tmp_path, owned):
     registry.path.mkdir()
-    os.chown(registry.path, 1234, 1234)
+    if owned != ".":
+        registry.create()
+    os.chown(registry.path / owned, 1234, 1234)
     assert run_cli(tmp_path, "add", save(layers(*range(20)), tmp_path / "m.onnx")).returncode == 0
     add(registry, layers(50))
     registry.tag("m", {"by": "root"})

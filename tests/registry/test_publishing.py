@@ -34,6 +34,8 @@ def test_the_digest_covers_source_and_ir_only(registry, tmp_path):
     assert digest(save(layers(1), tmp_path / "elsewhere.onnx"), "b") == plain
     assert digest(layers(1), "c", options=ingest.Options(strict=True)) == plain
     assert digest(layers(1), "d", options=ingest.Options(dims={"N": 2})) != plain
+    unused = add(registry, layers(1), "a", options=ingest.Options(dims={"other": 2}))
+    assert (unused.status, [warning.code for warning in unused.warnings]) == ("unchanged", ["unused-dim"])
     noted = layers(1)
     noted.graph.initializer[0].doc_string = "not in the IR"
     assert digest(noted, "e") != plain

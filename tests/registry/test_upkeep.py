@@ -2,12 +2,15 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import numpy as np
 import pytest
 
 import ingest
 from ingest.ingestion import job as ingestion
+from ingest.registry.history import History
+from ingest.storage.folder import Folder
 from ingest.storage.folder_leases import FolderLeases
 from tests.support.models import model
 from tests.support.registries import add, chunk_file, flip, layers, original, refused, square, tree
@@ -232,3 +235,43 @@ def test_rebuild_equals_adding_the_source(filled):
     )
     assert rebuilt.manifest.digest == add(filled, layers(1, 2), "direct", options).manifest.digest
     assert filled.rebuild("m").status == "unchanged"
+
+
+def test_a_listing_reads_only_what_it_shows(registry, monkeypatch):
+    for name in ("a", "b1", "b2", "b3", "c", "b2", "b2"):
+        registry.tag(add(registry, layers(len(tree(registry.path)), side=2), name).manifest.ref, {"k": "v"})
+    read, get = [], Folder.get
+    monkeypatch.setattr(Folder, "get", lambda self, key, *part: (read.append(key), get(self, key, *part))[1])
+
+    def reads(listing):
+        read.clear()
+        list(listing)
+        return [key.removeprefix("models/") for key in read if key.startswith("models/")]
+
+    assert reads(registry.list("b2")) == ["b2/3"]
+    assert reads(islice(registry.list("b*", after="b1"), 1)) == ["b2/3"]
+    assert reads(registry.list("b2", tags={"k": "v"}, all_versions=True)).count("b2/labels.json") == 1
+
+
+def test_labels_keep_their_history(filled):
+    filled.alias("m@1", "prod", actor="ci")
+    for _ in range(2):
+        filled.alias("m@2", "prod", actor="deploy")
+    filled.tag("m@2", {"a": "b"}, actor="ci")
+    filled.remove("m@2", force=True, actor="admin")
+    events = [(each.actor, each.action, each.version, each.previous) for each in filled.labels("m").events()]
+    assert events == [
+        ("ci", "alias", 1, None),
+        ("deploy", "alias", 2, 1),
+        ("ci", "tag", 2, None),
+        ("admin", "unalias", 2, None),
+    ]
+
+
+def test_an_alias_cannot_slip_in_while_its_version_is_removed(filled, monkeypatch):
+    def alias():
+        with refused("unknown-model", "being removed"):
+            filled.alias("m@2", "prod")
+
+    before_each_call(monkeypatch, History, "bury", alias)
+    assert (filled.remove("m@2"), filled.aliases("m"), filled.verify().ok) == (["m@2"], {}, True)

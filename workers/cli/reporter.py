@@ -38,10 +38,13 @@ class Reporter:
             self._print(line, error=not self._json_log)
         else:
             self._print(f"{result.status}  {result.name}@{result.version}", error=False)
-            if result.status == "published" and not self._json_log:
-                for warning in result.warnings[:_WARNINGS_SHOWN]:
+            warnings = result.warnings
+            if result.status == "unchanged":  # the model's own were shown when it was published
+                warnings = [warning for warning in warnings if warning.code == "unused-dim"]
+            if not self._json_log:
+                for warning in warnings[:_WARNINGS_SHOWN]:
                     self._print(f"  warning: {warning.message} [{warning.code}]", error=True)
-                if (more := len(result.warnings) - _WARNINGS_SHOWN) > 0:
+                if (more := len(warnings) - _WARNINGS_SHOWN) > 0:
                     self._print(f"  and {more} more, which `show` lists", error=True)
 
     def summarize(self) -> None:
