@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ingest.registry import Registry as Registry
     from ingest.registry.accounts import Problem as Problem
     from ingest.registry.collection import Collection as Collection
+    from ingest.registry.compaction import Compaction as Compaction
     from ingest.registry.difference import Change as Change
     from ingest.registry.labels import Labels as Labels
     from ingest.registry.log import LogEntry as LogEntry
@@ -55,6 +56,7 @@ _HOMES = {
     "Code": "ingest.errors",
     "Manifest": "ingest.registry",
     "Collection": "ingest.registry.collection",
+    "Compaction": "ingest.registry.compaction",
     "Verification": "ingest.registry.verification",
     "Problem": "ingest.registry.accounts",
     "Change": "ingest.registry.difference",

@@ -5,13 +5,15 @@ from collections.abc import Callable
 import msgspec
 
 from ingest.errors import Code, IngestError
+from ingest.plain import Plain
 from ingest.registry import journal
 from ingest.registry.accounts import accounts
 from ingest.registry.catalog import Catalog
-from ingest.store.arrays import DAMAGED, key_of
+from ingest.store.arrays import DAMAGED, DELTAS, key_of
+from ingest.store.residues import Sizes, bases_of, residue_sizes
 
 
-class Collection(msgspec.Struct):
+class Collection(Plain, msgspec.Struct):
     """What `gc` deleted, or would delete."""
 
     dry_run: bool
@@ -28,17 +30,28 @@ def collect(catalog: Catalog, *, dry_run: bool) -> Collection:
     sizes = store.sizes()
     entries, witnessed = journal.read(storage)
     needed, extents = _needed(catalog, witnessed)
-    doomed = sizes.keys() - needed
+    doomed = _sparing_bases(sizes.keys() - needed, residue_sizes(storage))
     if not dry_run:
         with leases.condemning(doomed) as (on_progress, delete):
             if doomed:
                 store.begin_epoch()
                 doomed -= _needed(catalog, witnessed, on_progress)[0]
-                list(storage.map(delete, map(key_of, sorted(doomed))))
-    freed = sum(dead) + sum(sizes[digest] for digest in doomed) + _drop_suspects(catalog, needed, dry_run)
+                # After the claims: a compactor claims a base until the residue on it is there.
+                doomed = _sparing_bases(doomed, residues := residue_sizes(storage))
+                folders = [key_of(digest, DELTAS) for digest in doomed & residues.keys()]
+                list(storage.map(delete, [*folders, *map(key_of, sorted(doomed))]))
+    freed = (
+        sum(dead)
+        + sum(sizes[digest] for digest in doomed)
+        + _drop_suspects(catalog, needed | (sizes.keys() - doomed), dry_run)
+    )
     if not dry_run:
         journal.tidy(storage, entries, witnessed, extents)
     return Collection(dry_run, len(doomed), len(dead), freed)
+
+
+def _sparing_bases(doomed: set[str], residues: Sizes) -> set[str]:
+    return doomed - bases_of(residues.keys() - doomed, residues)
 
 
 def _needed(

@@ -19,6 +19,7 @@ from ingest.registry.catalog import Catalog
 from ingest.registry.collection import Collection, collect
 from ingest.registry.contents import Contents
 from ingest.registry.copying import copy_stored
+from ingest.registry.exchanging import warm
 from ingest.registry.history import History
 from ingest.registry.labels import Labels
 from ingest.registry.locations import open_catalog
@@ -37,6 +38,7 @@ from ingest.storage.leases import Staging
 from ingest.storage.places import SERVICE_SCHEMES, scheme_of
 
 if TYPE_CHECKING:
+    from ingest.registry.compaction import Compaction
     from ingest.registry.difference import Change
     from ingest.registry.served import Served
 
@@ -104,10 +106,13 @@ class Registry:
             yield staging
 
     def open(self, ref: str) -> Model:
+        return Model(self._contents(ref))
+
+    def _contents(self, ref: str) -> Contents:
         history, numbers = self._candidates(ref)
         if (record := history.latest(numbers)) is None:
             raise self._unknown(ref)
-        return Model(Contents(self.catalog.store, history, record))
+        return Contents(self.catalog.store, history, record)
 
     def _candidates(self, ref: str) -> tuple[History, builtins.list[int]]:
         """`ref` is the last of these numbers that is a version."""
@@ -206,11 +211,12 @@ class Registry:
             labels.set_alias(alias, number, actor)
 
         check_alias(alias)
-        manifest = self.open(ref).manifest
+        manifest = (record := self._contents(ref).record).manifest
         if self.served:
             self.served.alias(manifest.ref, alias, expect)
         else:
             self._label(manifest.ref, change)
+            warm(self.catalog, record.holds)
         return manifest
 
     def unalias(self, name: str, alias: str, *, expect: int | None = None, actor: str | None = None) -> None:
@@ -305,6 +311,26 @@ class Registry:
         self.check_direct("`gc`")
         self.check()
         return collect(self.catalog, dry_run=dry_run)
+
+    def compact(
+        self,
+        pattern: str | None = None,
+        *,
+        base: str | None = None,
+        undo: bool = False,
+        dry_run: bool = False,
+    ) -> Compaction:
+        """Store what only cold versions of the matching models use as deltas. Safe while others use them.
+
+        A version is cold if it is neither the latest nor has an alias. Its deltas are against a newer
+        version, or against the version `base`. `undo` restores plain arrays.
+        """
+        from ingest.registry.compaction import compact
+
+        self.check_direct("`compact`")
+        self.check()
+        given = None if base is None else self._contents(base)
+        return compact(self.catalog, pattern, given, undo=undo, dry_run=dry_run)
 
     def verify(self) -> Verification:
         """Hash everything again. A damaged tensor is noted, so that adding its source again heals it."""

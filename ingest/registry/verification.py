@@ -8,18 +8,20 @@ from functools import partial
 import msgspec
 
 from ingest.errors import Code, IngestError
+from ingest.plain import Plain
 from ingest.registry import journal
 from ingest.registry.accounts import Problem, accounts
 from ingest.registry.catalog import Catalog
 from ingest.registry.contents import Contents
 from ingest.registry.history import History
 from ingest.store.arrays import Store
+from ingest.store.residues import bases_of, residue_sizes
 
 _THREADS = 4
 _Users = dict[str, list[tuple[History, int]]]
 
 
-class Verification(msgspec.Struct):
+class Verification(Plain, msgspec.Struct):
     versions: int = 0
     arrays: int = 0
     problems: list[Problem] = []
@@ -44,6 +46,10 @@ def verify(catalog: Catalog) -> Verification:
             error = Contents(catalog.store, history, record).problem()
             if error and history.is_live(record.manifest.version):
                 report.problems.append(Problem(error.code, error.message, [record.manifest.ref]))
+    residues = residue_sizes(catalog.storage)
+    for digest, own in [(digest, [*users[digest]]) for digest in residues.keys() & users.keys()]:
+        for base in () if catalog.store.holds(digest) else bases_of([digest], residues):
+            users[base] += own
     digests = sorted({*users, *catalog.store.sizes()})
     report.arrays = len(digests)
     with catalog.store.uncached() as store:
@@ -64,9 +70,8 @@ def _check(store: Store, users: _Users, suspects: set[str], digest: str) -> Prob
             with suppress(IngestError):
                 store.acquit(digest)
         return None
-    refs = [
-        f"{history.name}@{number}" for history, number in users.get(digest, ()) if history.is_live(number)
-    ]
+    affected = dict.fromkeys(users.get(digest, ()))
+    refs = [f"{history.name}@{number}" for history, number in affected if history.is_live(number)]
     if not refs and not (store.holds(digest) and _failure(store, digest)):  # it is coming or going
         return None
     with suppress(IngestError):  # a read-only registry can still be checked

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from ingest.errors import Code, IngestError
-from ingest.storage.files import rename_if_absent, sync, unique_name, writing
+from ingest.storage.files import rename_if_absent, sync, unique_name, write_new, writing
 from ingest.storage.places import check_local
 
 
@@ -37,8 +37,7 @@ class Drafts:
     def write(self, target: Path, chunks: Iterable[bytes | memoryview]) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         self.paths[target] = target.with_name(f".{unique_name()}")
-        with open(self.paths[target], "xb") as file:
-            file.writelines(chunks)
+        write_new(self.paths[target], chunks)
 
 
 def write_folder(out: str | os.PathLike[str], files: Mapping[str, Iterable[bytes | memoryview]]) -> None:
@@ -81,7 +80,6 @@ def _fill(folder: Path, files: Mapping[str, Iterable[bytes | memoryview]]) -> No
         if (path := PurePosixPath(name)).is_absolute() or ".." in path.parts or "\0" in name:
             raise IngestError(Code.DATA_OUTSIDE, f"the file {name!r} would lie outside the export's folder")
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        with open(folder / path, "xb") as file:
-            file.writelines(chunks)
+        write_new(folder / path, chunks)
         written.update((path, *path.parents))
     sync(folder / path for path in written)

@@ -1,25 +1,43 @@
-"""Has several slow requests under way at once."""
+"""Has several slow calls under way at once."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache
 from typing import TypeVar
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 
-_THREADS = 8
 
-
-def in_parallel(function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_R]:
+def in_parallel(function: Callable[[_T], _R], items: Iterable[_T], threads: int = 8) -> Iterator[_R]:
     """As `map`, and only a few items ahead of the caller."""
-    pool, started = ThreadPoolExecutor(_THREADS, "request"), deque[Future[_R]]()
+    with ThreadPoolExecutor(threads, "request") as pool:
+        yield from _in_order(pool, function, items, threads)
+
+
+def on_all_cores(function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_R]:
+    """As `in_parallel`, for many short runs. They share their threads, so `function` must not start one."""
+    return _in_order(_shared_pool(os.getpid()), function, items, min(os.cpu_count() or 1, 4) + 1)
+
+
+@cache
+def _shared_pool(process: int) -> ThreadPoolExecutor:
+    """A fork has none of its parent's threads."""
+    return ThreadPoolExecutor(8, "shared")
+
+
+def _in_order(
+    pool: ThreadPoolExecutor, function: Callable[[_T], _R], items: Iterable[_T], ahead: int
+) -> Iterator[_R]:
+    started = deque[Future[_R]]()
     try:
         for item in items:
             started.append(pool.submit(function, item))
-            if len(started) > _THREADS:
+            if len(started) > ahead:
                 yield started.popleft().result()
         while started:
             yield started.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)  # a collector's deletes must not outlast its lease
+    finally:  # a collector's deletes must not outlast its lease
+        wait([future for future in started if not future.cancel()])

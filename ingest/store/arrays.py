@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from ingest.storage.files import read_file, rename_if_absent, sync, unique_name,
 from ingest.storage.folder import Folder
 from ingest.store.layout import METADATA, Layout
 
-VALUES, DAMAGED = "values", "damaged"
+VALUES, DELTAS, DAMAGED = "values", "deltas", "damaged"
 _DIGEST = re.compile("[0-9a-f]{64}")
 
 
@@ -25,18 +26,21 @@ def damaged(digest: str, problem: str) -> IngestError:
     return IngestError(Code.DAMAGED, f"the stored tensor {digest} {problem}: {remedy}")
 
 
-def key_of(digest: str) -> str:
-    """The folder of an array."""
+def key_of(digest: str, root: str = VALUES) -> str:
+    """The folder of an array, or under `DELTAS` that of its residues."""
     if not _DIGEST.fullmatch(digest):
         raise IngestError(Code.DAMAGED, f"{digest!r} is not the digest of a tensor")
-    return f"{VALUES}/{digest[:2]}/{digest}"
+    return f"{root}/{digest[:2]}/{digest}"
+
+
+_parsed = lru_cache(256)(Layout.parse)  # a model has many arrays of few shapes
 
 
 def parse_layout(digest: str, text: bytes | None) -> Layout:
     if text is None:
         raise damaged(digest, "is missing")
     try:
-        return Layout.parse(text)
+        return _parsed(text)
     except ValueError:
         raise damaged(digest, "has invalid metadata") from None
 
@@ -74,7 +78,7 @@ class Store(ABC):
 
     @abstractmethod
     def holds(self, digest: str) -> bool:
-        """Whether the storage has the array's files, at their full size."""
+        """Whether the storage has the plain array's files, at their full size."""
 
     @abstractmethod
     def write(self, digest: str, layout: Layout, chunks: Chunks, scratch: Path, *, compress: bool) -> Written:
@@ -102,9 +106,10 @@ class Store(ABC):
         yield self
 
     def sizes(self, digests: Collection[str] | None = None) -> Counter[str]:
-        """The bytes that each of these arrays takes, or each that there is."""
+        """The bytes that each of these arrays takes, or each that there is, residues included."""
         sizes: Counter[str] = Counter()
-        folders = [VALUES] if digests is None else [*map(key_of, digests)]
+        roots = [VALUES, DELTAS] if self.storage.names(DELTAS) else [VALUES]
+        folders = roots if digests is None else [key_of(digest, root) for digest in digests for root in roots]
         for entries in self.storage.map(lambda folder: [*self.storage.walk(folder)], folders):
             for entry in entries:
                 _, prefix, digest, *_ = *entry.key.split("/"), ""
@@ -132,10 +137,10 @@ class FolderStore(Store):
         self.path = storage.path / VALUES
 
     def layout(self, digest: str) -> Layout:
-        folder = self.folder(digest)
-        layout = parse_layout(digest, read_file(folder / METADATA))
+        folder = f"{self.storage.url}/{key_of(digest)}"
+        layout = parse_layout(digest, read_file(f"{folder}/{METADATA}"))
         try:
-            size = os.stat(folder / layout.chunk_name).st_size
+            size = os.stat(f"{folder}/{layout.chunk_name}").st_size
         except FileNotFoundError:
             raise damaged(digest, "has lost its data") from None
         except OSError as error:

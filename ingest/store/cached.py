@@ -3,7 +3,7 @@
 import shutil
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, takewhile
@@ -19,6 +19,7 @@ from ingest.storage.leases import COLLECTOR, STAGING
 from ingest.store.arrays import Store, Written, damaged, key_of, parse_layout
 from ingest.store.cache import Cache, Download
 from ingest.store.layout import METADATA, Layout
+from ingest.store.residues import Residue, Vanished, plain_or_residue
 
 _EPOCH = "collected"
 
@@ -52,14 +53,28 @@ class CachedStore(Store):
         return parse_layout(digest, self.storage.get(f"{key_of(digest)}/{METADATA}"))
 
     def local(self, digest: str) -> Layout:
-        layout = self.cache.get(digest, partial(self._download, digest))
+        try:
+            layout = self.cache.get(digest, partial(self._download, digest))
+        except Vanished:
+            layout = self.cache.get(digest, partial(self._download, digest))
         with self._moved:
             if self._ahead.pop(digest, 0):
                 self._moved.notify_all()
         return layout
 
-    def _download(self, digest: str, layout: Layout | None = None) -> Download:
-        layout = layout or self._stored_layout(digest)
+    def _download(self, digest: str, admit: Callable[[Layout], None] = lambda layout: None) -> Download:
+        """A residue is decoded on its way, so that the cache has only plain arrays. `admit` may refuse."""
+        from ingest.store.reading import read_range
+
+        found = plain_or_residue(self.storage, digest, partial(self._download_plain, digest, admit))
+        if not isinstance(found, Residue):
+            return found
+        admit(layout := found.layout)
+        windows = found.windows(self.storage, partial(read_range, self), 0, found.nbytes)
+        return layout, chain(windows, [layout.ending()])
+
+    def _download_plain(self, digest: str, admit: Callable[[Layout], None]) -> Download:
+        admit(layout := self._stored_layout(digest))
         if (chunks := self.storage.stream(f"{key_of(digest)}/{layout.chunk_name}")) is None:
             raise damaged(digest, "has lost its data")
         return layout, chunks
@@ -87,13 +102,15 @@ class CachedStore(Store):
     def _fetch_ahead(self, queue: deque[str], ended: threading.Event) -> None:
         """It keeps to a part of the cache, or it would push out what is yet to be read."""
 
-        def download(digest: str) -> Download:
-            layout = self._stored_layout(digest)
+        def admit(digest: str, layout: Layout) -> None:
             with self._moved:
                 if digest not in self._ahead or sum(self._ahead.values()) + layout.file_bytes > room:
                     raise _NoRoom
                 self._ahead[digest] = layout.file_bytes
-            return layout, takewhile(lambda _: not ended.is_set(), self._download(digest, layout)[1])
+
+        def download(digest: str) -> Download:
+            layout, chunks = self._download(digest, partial(admit, digest))
+            return layout, takewhile(lambda _: not ended.is_set(), chunks)
 
         room = self.cache.limit // 2
         while True:

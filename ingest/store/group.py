@@ -62,8 +62,14 @@ class _NamedTensors(Store):
             return msgspec.json.encode(_layout(data).metadata())[_part(request)]
         if not _is_an_array(data):
             return data.tobytes()[_part(request)]
-        start, stop, _ = _part(request).indices(data.layout.file_bytes)
-        return data.read_encoded(start, max(0, stop - start))
+        layout = _layout(data)
+        start, stop, _ = _part(request).indices(layout.file_bytes)
+        ending = (
+            layout.ending()[max(start - layout.nbytes, 0) : stop - layout.nbytes]
+            if stop > layout.nbytes
+            else b""
+        )
+        return data.read(start, stop - start) + ending
 
     async def get(
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
@@ -105,7 +111,8 @@ def _is_an_array(data: TensorData) -> TypeGuard[StoredData]:
 
 
 def _layout(data: TensorData) -> Layout:
-    return data.layout if _is_an_array(data) else Layout(str(data.dtype), data.shape, data.nbytes)
+    """Never compressed, since the stored form may change between two of zarr's requests."""
+    return (Layout.plan if _is_an_array(data) else Layout)(str(data.dtype), data.shape, data.nbytes)
 
 
 def _part(request: ByteRequest | None) -> slice:

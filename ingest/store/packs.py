@@ -87,6 +87,10 @@ class PackedData(StoredData):
     def path(self) -> Path:
         return self._pack.path
 
+    @property
+    def step(self) -> int | None:
+        return self._pack.step
+
     def mapped_at(self) -> tuple[Path, int] | None:
         return self._pack.mapped_at() and (self.path, self._member.offset)
 

@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from mmap import mmap
 from pathlib import Path
 
@@ -15,8 +16,9 @@ from ingest.errors import Code, IngestError, unreadable
 from ingest.ir.data import Buffer, TensorData, decode_array
 from ingest.ir.dtypes import Array, DType
 from ingest.storage.mapping import map_file
-from ingest.store.arrays import Store, damaged
+from ingest.store.arrays import Store, damaged, key_of
 from ingest.store.layout import INDEX_ENTRY, Layout
+from ingest.store.residues import ALONE, Residue, Vanished, plain_or_residue
 
 _WINDOW_BYTES = 4 << 20
 _TRIES = 5
@@ -40,6 +42,8 @@ def can_reuse(store: Store, digest: str, suspects: Container[str]) -> bool:
     """Whether a new version may rely on what the store has under this digest."""
     if not store.checks_reuse:
         return digest not in suspects and store.holds(digest)
+    if not store.holds(digest):  # a residue will not do, since what is new is hot
+        return False
     try:
         StoredData.open(store, digest).check()
     except IngestError as error:
@@ -49,17 +53,23 @@ def can_reuse(store: Store, digest: str, suspects: Container[str]) -> bool:
     return True
 
 
+def read_range(store: Store, digest: str, offset: int, length: int) -> Iterator[bytes]:
+    """As much of a range as an array has, unchecked."""
+    data = StoredData.open(store, digest)
+    return data.windows(offset, min(length, data.layout.nbytes - offset))
+
+
 class StoredData(TensorData):
     """The array `address` of a store, seen with `shape`. Nothing is read until it is needed."""
 
-    __slots__ = ("_is_local", "_layout", "_mapping", "_store", "address")
+    __slots__ = ("_form", "_layout", "_mapping", "_store", "address")
 
     def __init__(self, store: Store, address: str, dtype: DType, shape: tuple[int, ...]) -> None:
         super().__init__(dtype, shape)
         self._store = store
         self.address = address
         self._layout: Layout | None = None
-        self._is_local = False
+        self._form: Layout | Residue | None = None
         self._mapping: weakref.ref[mmap] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -68,24 +78,41 @@ class StoredData(TensorData):
     @classmethod
     def open(cls, store: Store, digest: str) -> StoredData:
         """The array with the dtype and shape under which it was stored."""
-        layout = store.layout(digest)
+        layout = (data := cls(store, digest, DType.UNDEFINED, ())).layout
         if (dtype := DType.__members__.get(layout.dtype.upper())) is None:
             raise damaged(digest, "has invalid metadata")
-        data = cls(store, digest, dtype, layout.shape)
-        data._layout = layout
+        data.dtype, data.shape = dtype, layout.shape
         return data
 
     @property
     def layout(self) -> Layout:
         if self._layout is None:
-            self._layout = self._store.layout(self.address)
+            store = self._store
+            found = plain_or_residue(store.storage, self.address, partial(store.layout, self.address))
+            self._layout = found.layout if isinstance(found, Residue) else found
+            self._form = found if store.storage.path else None  # else it has yet to reach the cache
         return self._layout
+
+    def _located(self) -> Layout | Residue:
+        """The form in which the bytes were last found."""
+        if (form := self._form) is None:
+            form = plain_or_residue(
+                self._store.storage, self.address, partial(self._store.local, self.address)
+            )
+            self._layout, self._form = form.layout if isinstance(form, Residue) else form, form
+        return form
+
+    @property
+    def step(self) -> int | None:
+        """How many bytes must be decoded to get at one. None if they lie as they are."""
+        if isinstance(form := self._located(), Residue):
+            return form.block_bytes
+        return form.chunk_bytes if form.compressed_bytes else None
 
     @property
     def path(self) -> Path:
         """The chunk file. Unless it is compressed, it starts with the tensor's bytes."""
-        if not self._is_local:
-            self._layout, self._is_local = self._store.local(self.address), True
+        self._located()
         return self._store.folder(self.address) / self.layout.chunk_name
 
     @property
@@ -94,9 +121,10 @@ class StoredData(TensorData):
         return self.address
 
     def mapped_at(self) -> tuple[Path, int] | None:
-        """The file and the offset at which the bytes lie as they are, unless they are compressed."""
-        path = self.path
-        return None if self.layout.compressed_bytes else (path, 0)
+        """The file and the offset at which the bytes lie as they are, unless they are encoded."""
+        if not self.step and not self.path.exists():
+            self._form = None
+        return None if self.step else (self.path, 0)
 
     @property
     def nbytes(self) -> int:
@@ -116,69 +144,96 @@ class StoredData(TensorData):
     def chunks(self) -> Iterator[Buffer]:
         """The bytes, checked against the digest before the last of them are given out."""
         mismatch = damaged(self.array, "does not match its digest")
-        yield from checked(self.windows(0, self.layout.nbytes), self.base.hasher(), self.address, mismatch)
+        try:
+            yield from checked(
+                self.windows(0, self.layout.nbytes), self.base.hasher(), self.address, mismatch
+            )
+        except IngestError as error:
+            if error is mismatch and isinstance(self._form, Residue) and self._form.base != ALONE:
+                self.open(self._store, self._form.base).check()  # its error says more
+            raise
 
     def windows(self, offset: int, length: int) -> Iterator[bytes]:
         """A range of any length, unchecked."""
-        with self._descriptor() as descriptor:
-            layout, end = self.layout, offset + length
-            step = layout.chunk_bytes if layout.compressed_bytes else _WINDOW_BYTES
-            while offset < end:
-                count = min(end - offset, step - offset % step)
-                if layout.compressed_bytes:
-                    yield self._decompressed(descriptor, layout, offset // step)[offset % step :][:count]
-                else:
-                    yield os.pread(descriptor, count, offset)
-                offset += count
+        end, tries = offset + length, _TRIES
+        while True:
+            with self._opened() as (form, descriptor):
+                if isinstance(form, Layout):
+                    yield from self._plain_windows(form, descriptor, offset, end)
+                    return
+            try:
+                for window in form.windows(
+                    self._store.storage, partial(read_range, self._store), offset, end - offset
+                ):
+                    offset, tries = offset + len(window), _TRIES
+                    yield window
+                return
+            except Vanished:
+                self._form = None
+                if not (tries := tries - 1):
+                    raise
+
+    def _plain_windows(self, layout: Layout, descriptor: int, offset: int, end: int) -> Iterator[bytes]:
+        step = layout.chunk_bytes if layout.compressed_bytes else _WINDOW_BYTES
+        while offset < end:
+            count = min(end - offset, step - offset % step)
+            if layout.compressed_bytes:
+                yield self._decompressed(descriptor, layout, offset // step)[offset % step :][:count]
+            else:
+                yield os.pread(descriptor, count, offset)
+            offset += count
 
     def check(self) -> None:
         """Raise unless this reader and zarr both get the bytes that the digest stands for."""
         for _ in self.chunks():
             pass
-        if not (layout := self.layout).compressed_bytes:
-            index = self.read_encoded(layout.file_bytes - layout.index_bytes, layout.index_bytes)
-            if index != layout.index():
-                raise damaged(self.address, "has a wrong index, which only zarr needs")
-
-    def read_encoded(self, offset: int, length: int) -> bytes:
-        """A range of the chunk file."""
-        with self._descriptor() as descriptor:
-            return os.pread(descriptor, length, offset)
+        with self._opened() as (form, descriptor):
+            if isinstance(form, Layout) and not form.compressed_bytes:
+                index = os.pread(descriptor, form.index_bytes, form.file_bytes - form.index_bytes)
+                if index != form.index():
+                    raise damaged(self.address, "has a wrong index, which only zarr needs")
 
     def read(self, offset: int, length: int) -> bytes:
         """A range of the tensor's bytes, unchecked."""
         return b"".join(self.windows(offset, min(length, self.layout.nbytes - offset)))
 
     def numpy(self) -> Array:
-        """Mapped, and so unchecked, unless the array is compressed."""
+        """Mapped, and so unchecked, unless the array is compressed or compacted."""
         return decode_array(self.buffer(), self.dtype, self.shape)
 
     def buffer(self) -> memoryview:
-        if self.mapped_at() is None:
-            whole = bytearray()
-            for chunk in self.chunks():
-                whole += chunk
-            return memoryview(whole).toreadonly()
-        if self._mapping is None or (mapping := self._mapping()) is None:
-            with self._descriptor() as descriptor:
-                mapping = map_file(descriptor, self.layout.nbytes)
-            self._mapping = weakref.ref(mapping)
-        return memoryview(mapping)
+        if self._mapping is not None and (mapping := self._mapping()) is not None:
+            return memoryview(mapping)
+        with self._opened() as (form, descriptor):
+            if isinstance(form, Layout) and not form.compressed_bytes:
+                self._mapping = weakref.ref(mapping := map_file(descriptor, form.nbytes))
+                return memoryview(mapping)
+        whole = bytearray()
+        for chunk in self.chunks():
+            whole += chunk
+        return memoryview(whole).toreadonly()
 
     @contextmanager
-    def _descriptor(self) -> Iterator[int]:
-        """The file may have been cut, healed into another encoding or dropped from a cache meanwhile."""
+    def _opened(self) -> Iterator[tuple[Layout | Residue, int]]:
+        """The form, and a plain array's descriptor.
+
+        Its file may have been cut, healed into another encoding, compacted or dropped from a cache meanwhile.
+        """
         for _ in range(_TRIES):
+            if isinstance(form := self._located(), Residue):
+                yield form, -1
+                return
+            path = f"{os.path.dirname(self._store.path)}/{key_of(self.address)}/{form.chunk_name}"
             try:
-                with open(self.path, "rb", buffering=0) as file:
-                    if os.fstat(file.fileno()).st_size == self.layout.file_bytes:
-                        yield file.fileno()
+                with open(path, "rb", buffering=0) as file:
+                    if os.fstat(file.fileno()).st_size == form.file_bytes:
+                        yield form, file.fileno()
                         return
             except FileNotFoundError:
                 pass
             except OSError as error:
-                raise unreadable(self.path, error) from error
-            self._is_local = False
+                raise unreadable(path, error) from error
+            self._form = None
         raise damaged(self.address, "is missing")
 
     def _decompressed(self, descriptor: int, layout: Layout, number: int) -> bytes:

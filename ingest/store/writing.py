@@ -1,7 +1,7 @@
 """Writes one array a window at a time. Going through zarr would cost 20 times as much for a small one."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
@@ -10,7 +10,7 @@ import msgspec
 
 from ingest.ir.data import WINDOW_BYTES, Buffer
 from ingest.storage.direct import write_direct
-from ingest.store.layout import CHUNK_BYTES, METADATA, Layout
+from ingest.store.layout import CHUNK_BYTES, METADATA, Layout, regrouped
 
 _WORTH_COMPRESSING = 0.95
 """A compressed array cannot be mapped, so it must be smaller than this part of the raw one."""
@@ -51,8 +51,8 @@ def _write_compressed(file: BinaryIO, layout: Layout, chunks: Iterable[Buffer]) 
     from ingest.store.compression import compress
 
     sizes = []
-    for chunk in _regrouped(chunks, layout.chunk_bytes):
-        sizes.append(file.write(compress(chunk, layout.width)))
+    for chunk in regrouped(chunks, layout.chunk_bytes):
+        sizes.append(file.write(compress(chunk.ljust(layout.chunk_bytes, b"\0"), layout.width)))
         _start_writeback(file)
         taken = min(len(sizes) * layout.chunk_bytes, layout.nbytes)
         if taken >= min(_TRIAL_BYTES, layout.nbytes) and file.tell() > taken * _WORTH_COMPRESSING:
@@ -61,17 +61,3 @@ def _write_compressed(file: BinaryIO, layout: Layout, chunks: Iterable[Buffer]) 
             return False
     file.write(layout.index(sizes))
     return True
-
-
-def _regrouped(chunks: Iterable[Buffer], size: int) -> Iterator[bytes]:
-    """The same bytes in parts of `size`, the last one padded with zeros."""
-    waiting = b""
-    for chunk in chunks:
-        start = 0
-        while len(waiting) + len(chunk) - start >= size:
-            stop = start + size - len(waiting)
-            yield waiting + chunk[start:stop]
-            waiting, start = b"", stop
-        waiting += chunk[start:]
-    if waiting:
-        yield waiting.ljust(size, b"\0")

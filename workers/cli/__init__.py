@@ -21,6 +21,7 @@ _COMMANDS = {
     "log": "workers.cli.history:log",
     "prune": "workers.cli.history:prune",
     "gc": "workers.cli.upkeep:gc",
+    "compact": "workers.cli.compact:compact",
     "verify": "workers.cli.upkeep:verify",
     "rebuild": "workers.cli.rebuild:rebuild",
     "copy": "workers.cli.copies:copy",

@@ -1,0 +1,253 @@
+"""Stores the tensors that only cold versions use as deltas, and restores them."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+
+from ingest.errors import Code, IngestError
+from ingest.plain import Plain
+from ingest.registry.accounts import Problem, accounts
+from ingest.registry.catalog import Catalog
+from ingest.registry.chains import Chains
+from ingest.registry.contents import Contents
+from ingest.registry.exchanging import drop_residues, hot_arrays, only_compactor, restore, settle
+from ingest.registry.pairing import Pairing, Places
+from ingest.registry.planning import Planner, Step
+from ingest.storage.leases import Staging
+from ingest.storage.parallel import in_parallel
+from ingest.store.arrays import Store
+from ingest.store.compacting import add_residue, make_durable
+from ingest.store.reading import StoredData
+from ingest.store.residues import ALONE, bases_of, residue_sizes
+
+_BATCH_BYTES = 1 << 30
+"""About how much is kept in both forms at once."""
+
+
+class Compaction(Plain, msgspec.Struct):
+    """What `compact` rewrote, or by its estimate would."""
+
+    dry_run: bool
+    compacted: int = 0
+    """The arrays that became deltas, or were compressed alone."""
+    restored: int = 0
+    """Those that became plain again."""
+    before_bytes: int = 0
+    after_bytes: int = 0
+    saved_bytes: int = 0
+    """Negative if more was restored."""
+    problems: list[Problem] = []
+    """What was damaged, and left as it was."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
+class _Task(NamedTuple):
+    steps: list[Step]
+    written: list[Step]
+
+
+def compact(
+    catalog: Catalog, pattern: str | None, base: Contents | None, *, undo: bool, dry_run: bool
+) -> Compaction:
+    if undo and base:
+        raise IngestError(Code.INVALID_OPTION, "undoing takes no base")
+    names = {history.name for history in catalog.histories(pattern) if history.numbers()}
+    if pattern is not None and not names:
+        hint = ": give a name or a pattern, without @" * ("@" in pattern)
+        raise IngestError(Code.UNKNOWN_MODEL, f"no model in {catalog.storage.url} matches {pattern}{hint}")
+    with nullcontext(lambda: None) if dry_run else only_compactor(catalog) as check_turn:
+        run = _Run(catalog, names, Compaction(dry_run), check_turn)
+        run.restore(everything=undo)
+        if not undo:
+            run.compact(base)
+    run.report.saved_bytes = run.report.before_bytes - run.report.after_bytes
+    return run.report
+
+
+class _Run:
+    def __init__(
+        self, catalog: Catalog, names: set[str], report: Compaction, check_turn: Callable[[], None]
+    ) -> None:
+        self._catalog = catalog
+        self._check_turn = check_turn
+        self.report = report
+        self._threads = catalog.store.threads // 2
+        self._held: set[str] = set()
+        self._models: list[list[Contents]] = []
+        """The versions of each model that matches, newest first."""
+        for account in accounts(catalog, {}):
+            self._held.update(digest for record in account.records for digest in record.holds)
+            if account.history.name in names:
+                report.problems += account.problems
+                self._models.append(
+                    [Contents(catalog.store, account.history, r) for r in account.records[::-1]]
+                )
+        self._hot = hot_arrays(catalog)
+        self._residues = residue_sizes(catalog.storage)
+
+    def _note(self, error: IngestError, digest: str) -> None:
+        """Raises all but damage. An array that was collected meanwhile is not damaged."""
+        if error.code is not Code.DAMAGED:
+            raise error
+        users = (each for versions in self._models for each in versions if digest in each.record.holds)
+        refs = [
+            each.record.manifest.ref for each in users if each.history.is_live(each.record.manifest.version)
+        ]
+        if refs:
+            self.report.problems.append(Problem(error.code, error.message, refs, digest))
+
+    def restore(self, *, everything: bool) -> None:
+        """What is hot again, and what an `add` or an interrupted run has left in two forms."""
+        catalog, residues = self._catalog, self._residues
+        sizes = catalog.store.sizes() if residues else {}
+        chosen = {d for versions in self._models for each in versions for d in each.record.holds}
+        wanted = (chosen if everything else chosen & self._hot) & residues.keys()
+        needed = (self._held | bases_of(self._held, residues)) & residues.keys()
+        wanted |= {digest for digest in needed if sizes.get(digest, 0) > max(residues[digest].values())}
+
+        def restored_size(job: str | None, digest: str) -> int | IngestError:
+            try:
+                if job:
+                    restore(catalog, digest, job)
+                return StoredData.open(catalog.store, digest).layout.file_bytes
+            except IngestError as error:
+                return error
+
+        # Bases come first, so that the rest is decoded from plain arrays.
+        order, restored = sorted(sorted(wanted), key=Chains(residues).length), []
+        with nullcontext() if self.report.dry_run or not order else catalog.staging() as staging:
+            results = in_parallel(partial(restored_size, staging and staging.job), order, self._threads)
+            for digest, result in zip(order, results, strict=True):
+                if isinstance(result, IngestError):
+                    self._note(result, digest)
+                else:
+                    restored.append(digest)
+                    self.report.before_bytes += sizes.get(digest, 0)
+                    self.report.after_bytes += result
+                    del residues[digest]
+            if staging:
+                drop_residues(catalog, restored, self._check_turn)
+        self.report.restored = len(restored)
+
+    def compact(self, base: Contents | None) -> None:
+        # A copy in the cache says nothing of a base in the storage, on which a delta has to rely.
+        with (
+            nullcontext(self._catalog.store)
+            if self.report.dry_run
+            else self._catalog.store.uncached() as store
+        ):
+            planner = Planner(store, Chains(self._residues), self._held)
+            tasks = self._tasks(store, planner, base)
+            if self.report.dry_run:
+                self._count([step for task in tasks for step in task.steps])
+                return
+            chains, is_unfinished = Chains(self._residues), True
+            while is_unfinished:
+                written: list[Step] = []
+                try:
+                    is_unfinished = self._write_batch(store, planner, tasks, written)
+                except IngestError as error:
+                    if error.code is not Code.DISK_FULL or not written:  # else settling makes room
+                        raise
+                    self._settle(planner, chains, written)
+                    raise
+                self._settle(planner, chains, written)
+
+    def _tasks(self, store: Store, planner: Planner, base: Contents | None) -> Iterator[_Task]:
+        """From the newest version back, so that each base has its own place in a chain already."""
+        seen = self._hot | set(base.record.holds if base else ())
+        given = [Places(store, base)] if base else []
+        for versions in self._models:
+            newer: list[Places] = []
+            for version in versions:
+                places = Places(store, version)
+                pairings = [Pairing(places, other) for other in given or newer]
+                newer = [places, *newer[-1:]]  # the next one, and the latest
+                cold = {
+                    d for d in version.record.holds if d not in seen and (base or not planner.is_settled(d))
+                }
+                seen |= cold
+                order = [digest for digest in places.kinds if digest in cold] if cold else []
+                with store.fetching(order):
+                    for digest in order:
+                        try:
+                            if steps := planner.plan(digest, pairings):
+                                yield _Task(steps, [])
+                        except IngestError as error:
+                            self._note(error, digest)
+
+    def _write_batch(
+        self, store: Store, planner: Planner, tasks: Iterator[_Task], written: list[Step]
+    ) -> bool:
+        """Whether tasks are left. The bases stay claimed until the residues are there to speak for them."""
+
+        def finish_one() -> None:
+            task, future = under_way.popleft()
+            try:
+                future.result()
+            except IngestError as error:
+                self._note(error, task.steps[len(task.written)].residue.digest)
+            finally:
+                written.extend(task.written)
+            for step in task.steps[len(task.written) :]:
+                planner.abandon(step)
+
+        under_way, room = deque[tuple[_Task, Future[None]]](), _BATCH_BYTES
+        with self._catalog.staging() as staging, _stoppable(self._threads) as (pool, checkpoint):
+            while room > 0 and (task := next(tasks, None)):
+                under_way.append((task, pool.submit(_write, store, task, staging, checkpoint)))
+                room -= task.steps[-1].residue.nbytes
+                while len(under_way) > 8 * self._threads or (under_way and under_way[0][1].done()):
+                    finish_one()
+            while under_way:
+                finish_one()
+            if self._catalog.storage.leases.is_lost(staging.job):
+                raise self._catalog.storage.leases.lost()
+        return room <= 0
+
+    def _settle(self, planner: Planner, chains: Chains, written: list[Step]) -> None:
+        make_durable(self._catalog.storage, (step.residue for step in written))
+        kept = settle(self._catalog, chains, written, self._check_turn) if written else []
+        for step in set(written) - set(kept):
+            planner.abandon(step)
+        self._count(kept)
+
+    def _count(self, steps: list[Step]) -> None:
+        self.report.compacted += len({step.residue.digest for step in steps})
+        self.report.before_bytes += sum(step.old_size for step in steps)
+        self.report.after_bytes += sum(step.size for step in steps)
+
+
+def _write(store: Store, task: _Task, staging: Staging, checkpoint: Callable[[], None]) -> None:
+    store.storage.leases.claim(staging.job, {step.residue.base for step in task.steps} - {ALONE})
+    for step in task.steps:
+        if (size := add_residue(store, step.residue, staging.path, step.most_bytes, checkpoint)) is None:
+            return
+        task.written.append(step._replace(size=size))
+
+
+@contextmanager
+def _stoppable(threads: int) -> Iterator[tuple[ThreadPoolExecutor, Callable[[], None]]]:
+    """A pool, and a call by which its tasks end as soon as the block is left."""
+
+    def checkpoint() -> None:
+        if is_left.is_set():
+            raise CancelledError
+
+    is_left, pool = threading.Event(), ThreadPoolExecutor(threads, "compact")
+    try:
+        yield pool, checkpoint
+    finally:
+        is_left.set()
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,217 @@
+"""What is kept of a compacted tensor: its difference from a base, or from zeros.
+
+It is read only where the plain array is missing. docs/formats.md specifies it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from contextlib import suppress
+from functools import partial
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+
+from ingest.errors import Code, IngestError
+from ingest.storage.base import Storage
+from ingest.storage.parallel import on_all_cores
+from ingest.store.arrays import DELTAS, damaged, key_of
+from ingest.store.layout import INDEX_ENTRY, METADATA, ZSTD_LEVEL, Layout, regrouped
+
+_T = TypeVar("_T")
+
+ALONE = "alone"
+"""Stands for the base of a residue that has none."""
+CHUNK_NAME = "c.0.0.0"
+ABSENT = (1 << 64) - 1
+"""The offset and the length of a chunk of zeros."""
+LONGEST_CHAIN = 3
+"""The most bases that lie behind a tensor."""
+
+_BLOCK_BYTES = 1 << 19
+_KEY = re.compile(rf"{DELTAS}/(..)/(\1[0-9a-f]{{62}})/([0-9a-f]{{64}}|{ALONE})/[^/]+")
+
+Element = Literal["f1", "f2", "f4", "f8", "i1", "i2", "i4", "i8"]
+"""Whether the numbers are floats or integers, and the bytes of each."""
+Reader = Callable[[str, int, int], Iterable[bytes]]
+"""Gives as much as a stored tensor has of a range."""
+Sizes = Mapping[str, Mapping[str, int]]
+"""The bytes of residues, by tensor and by base."""
+
+
+class Vanished(IngestError):
+    """A residue went while it was read: it may have given way to another, or to the plain array."""
+
+
+class Residue(msgspec.Struct, frozen=True):
+    """The attributes of a residue, from which all its other metadata follows."""
+
+    digest: str
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: Annotated[int, msgspec.Meta(gt=0)]
+    base: str
+    element: Element
+    count: Annotated[int, msgspec.Meta(gt=0, le=1 << 24, multiple_of=8)]
+    """The elements of a block."""
+    file_bytes: int = 0
+
+    @classmethod
+    def plan(cls, digest: str, plain: Layout, base: str, element: Element) -> Residue:
+        blocks = -(-plain.nbytes // _BLOCK_BYTES)
+        count = 8 * -(-plain.nbytes // (blocks * 8 * int(element[1])))
+        return cls(digest, plain.dtype, plain.shape, plain.nbytes, base, element, count)
+
+    @property
+    def key(self) -> str:
+        return residue_key(self.digest, self.base)
+
+    @property
+    def layout(self) -> Layout:
+        """That of the plain array."""
+        return Layout.plan(self.dtype, self.shape, self.nbytes)
+
+    @property
+    def width(self) -> int:
+        return int(self.element[1])
+
+    @property
+    def block_bytes(self) -> int:
+        return self.count * self.width
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.nbytes // self.block_bytes)
+
+    def metadata(self) -> dict[str, Any]:
+        """The content of zarr.json."""
+        shape = [self.blocks, self.width, self.count // 8 + self.count]
+        zstd = {"name": "zstd", "configuration": {"level": ZSTD_LEVEL, "checksum": False}}
+        plain = Layout("uint8", tuple(shape), 1, (1, 1, shape[-1])).metadata()
+        plain["codecs"][0]["configuration"]["codecs"].append(zstd)
+        return plain | {"attributes": msgspec.to_builtins(self)}
+
+    def base_blocks(self, chunks: Iterable[bytes | memoryview]) -> Iterator[bytes]:
+        """The bytes of the base from the start of a block on, in blocks. Past its end, they are empty."""
+        yield from regrouped(chunks, self.block_bytes)
+        while True:
+            yield b""
+
+    def windows(
+        self, storage: Storage, read: Reader, offset: int, length: int, key: str | None = None
+    ) -> Iterator[bytes]:
+        """A range of the tensor's bytes, unchecked. `key` is that of a draft's chunk file."""
+        from ingest.store.planes import decode
+
+        def decoded(task: tuple[int, bytes]) -> bytes:
+            number, base = task
+            at = (number - first) * self.width
+            try:
+                block = decode(_chunks(get, index[at : at + self.width]), base, self.element, self.count)
+            except ValueError:
+                raise damaged(self.digest, "has a delta that cannot be decoded") from None
+            return block[max(offset - number * size, 0) : offset + length - number * size]
+
+        if length <= 0:
+            return
+        get = partial(self._get, storage, key or f"{self.key}/{CHUNK_NAME}")
+        size, entries = self.block_bytes, self.width * INDEX_ENTRY.size
+        first, stop = offset // size, -(-(offset + length) // size)
+        text = get(self.file_bytes - (self.blocks - first) * entries, (stop - first) * entries)
+        index = [*INDEX_ENTRY.iter_unpack(text)]
+        span = first * size, min(stop * size, self.nbytes) - first * size
+        bases = self.base_blocks(() if self.base == ALONE else read(self.base, *span))
+        tasks = zip(range(first, stop), bases, strict=False)
+        yield from (on_all_cores if stop - first > 1 else map)(decoded, tasks)
+
+    def _get(self, storage: Storage, key: str, start: int, length: int) -> bytes:
+        if not 0 <= start <= self.file_bytes - length:
+            raise damaged(self.digest, "has a delta with a wrong index")
+        if (content := storage.get(key, start, length)) is None:
+            raise Vanished(Code.DAMAGED, damaged(self.digest, "has lost the data of its delta").message)
+        if len(content) != length:
+            raise damaged(self.digest, "has a delta that is cut short")
+        return content
+
+
+def _chunks(get: Callable[[int, int], bytes], entries: list[tuple[int, int]]) -> list[memoryview]:
+    """Those of a block lie one after the other."""
+    start = next((at for at, _ in entries if at != ABSENT), 0)
+    sizes = [0 if entry == (ABSENT, ABSENT) else entry[1] for entry in entries]
+    content, chunks = memoryview(get(start, sum(sizes)) if any(sizes) else b""), []
+    for (at, _), size in zip(entries, sizes, strict=True):
+        if size and at != start:
+            raise ValueError("the index is wrong")
+        chunks.append(content[:size])
+        content, start = content[size:], start + size
+    return chunks
+
+
+def residue_key(digest: str, base: str) -> str:
+    return f"{key_of(digest, DELTAS)}/{base}"
+
+
+def find_residue(storage: Storage, digest: str) -> Residue | None:
+    """One that is complete. Any will do, and there are two only while one replaces the other."""
+    for base in sorted(storage.names(key_of(digest, DELTAS))):
+        if (text := storage.get(f"{residue_key(digest, base)}/{METADATA}")) is None:
+            continue
+        with suppress(ValueError):
+            metadata = msgspec.json.decode(text, type=dict[str, Any])
+            residue = msgspec.convert(metadata.get("attributes"), Residue)
+            expected = residue.metadata() | {"attributes": metadata["attributes"]}
+            if (residue.digest, residue.base) == (digest, base) and metadata | expected == metadata:
+                _check_chain(storage, residue)
+                return residue
+        raise damaged(digest, "has a delta with invalid metadata")
+    return None
+
+
+def _check_chain(storage: Storage, residue: Residue) -> None:
+    """Files from two registries could form a circle. The slack is for a chain that changes meanwhile."""
+    bases = {residue.base}
+    for _ in range(4 * LONGEST_CHAIN):
+        bases = {
+            name for base in bases - {ALONE} for name in storage.names(key_of(base, DELTAS)) if _is_base(name)
+        }
+        if not bases:
+            return
+    raise damaged(residue.digest, "is a delta whose bases form a circle")
+
+
+def _is_base(name: str) -> bool:
+    return len(name) == 64 and not name.strip("0123456789abcdef")
+
+
+def plain_or_residue(storage: Storage, digest: str, plain: Callable[[], _T]) -> _T | Residue:
+    """One is written before the other is deleted, so whoever misses both has looked in the wrong order."""
+    for _ in range(2):
+        try:
+            return plain()
+        except IngestError as error:
+            if error.code is not Code.DAMAGED:
+                raise
+        if residue := find_residue(storage, digest):
+            return residue
+    return plain()
+
+
+def residue_sizes(storage: Storage) -> dict[str, dict[str, int]]:
+    """The `Sizes` of all that there are, incomplete ones too."""
+    sizes: dict[str, dict[str, int]] = defaultdict(dict)
+    for entry in storage.walk(DELTAS):
+        if found := _KEY.fullmatch(entry.key):
+            _, digest, base = found.groups()
+            sizes[digest][base] = sizes[digest].get(base, 0) + entry.size
+    return dict(sizes)
+
+
+def bases_of(digests: Iterable[str], residues: Sizes) -> Set[str]:
+    """All that lies behind these tensors."""
+    found, waiting = {ALONE}, list(digests)
+    while waiting:
+        waiting += (new := residues.get(waiting.pop(), {}).keys() - found)
+        found |= new
+    return found - {ALONE}
