@@ -6,44 +6,38 @@ import itertools
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
-from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream
 
 from ingest.errors import Code, IngestError
 from ingest.options import NO_POLICY, Options, Policy
-from ingest.pipeline import events
 from ingest.pipeline.calls import Intake, Labelling, OnEvent, Results, checked
+from ingest.pipeline.dispatch import Dispatcher
 from ingest.pipeline.events import Result
-from ingest.pipeline.orders import Order
-from ingest.pipeline.receipts import recall, recall_with_versions, settings_key
+from ingest.pipeline.receipts import settings_key
 from ingest.pipeline.runner import LocalRunner, Runner, most_under_way
 from ingest.processes import operators
 from ingest.processes.cores import usable_cores
 from ingest.processes.pool import WorkerPool
-from ingest.progress import OnProgress, PhaseBegun, Progress
 from ingest.registry.policy import checked_policy
 from ingest.registry.registry import Registry
 from ingest.sources.batch import entries_of, next_batch
 from ingest.sources.bundles import bundle_entries
 from ingest.sources.entries import Entry, Given, expand, is_open_file
-from ingest.sources.fetch import fetch
-from ingest.sources.inputs import Bundle, Input
+from ingest.sources.inputs import Bundle
 from ingest.sources.remote.clients import Clients
-from ingest.sources.remote_files import AllowUrl, RemoteBundle, RemoteFile, is_unchanged
+from ingest.sources.remote_files import AllowUrl, RemoteBundle, RemoteFile
 from ingest.sources.selection import LeftOut, Selection
-from ingest.storage.files import writing
-from ingest.tasks import background, entered_in_thread
+from ingest.tasks import background
 
 log = logging.getLogger("ingest")
 log.addHandler(logging.NullHandler())  # or Python would print our errors for a host that set up no logging
 
 _RESULTS_AHEAD = 64
-_FETCHES_PER_JOB = 4
 
 
 class Pipeline:
@@ -82,7 +76,6 @@ class Pipeline:
             self._runner = ServiceRunner(self.registry.served.service, self._local.pool)
         self._compress = compress
         self._on_event = on_event
-        self._numbers = itertools.count(1)
         self._clients = Clients()
         self._open = False
         self._under_way: dict[anyio.CancelScope, anyio.Event] = {}
@@ -110,8 +103,7 @@ class Pipeline:
         except BaseException:
             await self.__aexit__()
             raise
-        self._downloads = anyio.Semaphore(_FETCHES_PER_JOB * self.jobs)
-        self._copies = anyio.Semaphore(_FETCHES_PER_JOB * self.jobs)
+        self._dispatcher = Dispatcher(self.registry, self._runner, self._compress, self._policy)
         self._open = True
         return self
 
@@ -162,11 +154,11 @@ class Pipeline:
                 raise IngestError(Code.INVALID_OPTION, "the source holds several models: use add_many")
             if origin is not None and not isinstance(entry.content, RemoteFile | RemoteBundle):
                 entry.source, entry.is_copy = origin, True
-            return call, entry, self._settled(entry, call)
+            return call, entry, self._dispatcher.settled(entry, call)
 
         with self._working():
             call, entry, settled = await anyio.to_thread.run_sync(prepare)
-            result = await self._finish(self._queue(entry, call), entry, settled, call)
+            result = await self._dispatcher.finish(self._dispatcher.queue(entry, call), entry, settled, call)
         if result.error is not None:
             raise result.error
         return result
@@ -202,7 +194,7 @@ class Pipeline:
             [sources] if is_open_file(sources) or isinstance(sources, str | os.PathLike | bytes) else sources
         )
         entries = entries_of(many, self._expander(selection, allow_url, bundle, name), name, prefix)
-        found = ((entry, self._settled(entry, call)) for entry in entries)
+        found = ((entry, self._dispatcher.settled(entry, call)) for entry in entries)
         async with self._results(found, call) as results:
             yield Results(results, selection.left_out)
 
@@ -217,21 +209,21 @@ class Pipeline:
         file_places = anyio.Semaphore(most_under_way(self.jobs), fast_acquire=True)
 
         async def run(number: int, entry: Entry, places: anyio.Semaphore) -> None:
-            await send.send(await self._finish(number, entry, None, call))
+            await send.send(await self._dispatcher.finish(number, entry, None, call))
             places.release()
 
         async def feed() -> None:
             with send, self._working():
                 async with anyio.create_task_group() as running:
                     while batch := await anyio.to_thread.run_sync(next_batch, found, abandon_on_cancel=True):
-                        numbers = [self._queue(entry, call) for entry, _ in batch]
+                        numbers = [self._dispatcher.queue(entry, call) for entry, _ in batch]
                         for number, (entry, settled) in zip(numbers, batch, strict=True):
                             if settled is None:
                                 places = file_places if entry.place else other_places
                                 await places.acquire()
                                 running.start_soon(run, number, entry, places)
                             else:
-                                await send.send(await self._finish(number, entry, settled, call))
+                                await send.send(await self._dispatcher.finish(number, entry, settled, call))
 
         with results:
             async with background() as tasks:
@@ -281,109 +273,3 @@ class Pipeline:
         listeners = [listener for listener in (self._on_event, on_event) if listener]
         settings = settings_key(options, classes, self._policy)
         return Intake(options, classes, settings, force, listeners, labelling, left_out, actor)
-
-    def _settled(self, entry: Entry, call: Intake) -> Result | None:
-        """The result, if it takes no worker to know it. This blocks."""
-        if isinstance(entry.content, IngestError):
-            return _failure(entry, entry.content)
-        if entry.place and not call.force:
-            return recall(
-                self.registry, entry.source, Path(entry.place), entry.name, call.settings_for(entry)
-            )
-        return None
-
-    def _queue(self, entry: Entry, call: Intake) -> int:
-        number = next(self._numbers)
-        call.tell(events.Queued(number, entry.name, entry.source, entry.size))
-        return number
-
-    async def _finish(self, number: int, entry: Entry, result: Result | None, call: Intake) -> Result:
-        def on_progress(progress: Progress) -> None:
-            if isinstance(progress, PhaseBegun):
-                call.tell(events.Phase(number, entry.name, progress.phase))
-            else:
-                call.tell(events.Bytes(number, entry.name, progress.done, progress.total))
-
-        try:
-            result = result or await self._ingest(entry, call, on_progress)
-            call.left_out.taken(result.files)
-            if call.labelling and result.error is None:
-                await anyio.to_thread.run_sync(call.labelling.apply, self.registry, result, call.actor)
-        except IngestError as error:
-            result = _failure(entry, error)
-        except Exception as error:
-            log.exception("internal error", extra={"model": entry.name})
-            result = _failure(
-                entry, IngestError(Code.INTERNAL, f"unexpected {type(error).__name__}: {error}")
-            )
-        call.tell(events.Finished(number, entry.name, result))
-        return result
-
-    async def _ingest(self, entry: Entry, call: Intake, on_progress: OnProgress) -> Result:
-        def order(where: Input, receipt: str | None) -> Order:
-            return Order(
-                registry=self.registry,
-                input=where,
-                source=entry.source,
-                origin=entry.origin,
-                name=entry.name,
-                options=call.options,
-                compress=self._compress,
-                operators=call.operators,
-                receipt=receipt,
-                progress=bool(call.listeners),
-                policy=self._policy,
-                actor=call.actor,
-            )
-
-        assert not isinstance(entry.content, IngestError)
-        settings = call.settings_for(entry)
-        if entry.place:
-            form: Bundle | Literal["files"] = entry.content if isinstance(entry.content, Bundle) else "files"
-            where = Input(entry.place, form, entry.stamps)
-            return await self._runner.run(order(where, None if entry.is_copy else settings), on_progress)
-        # Outside the budget of `jobs`, so that a slow upload holds no worker.
-        async with AsyncExitStack() as stack:
-            if isinstance(entry.content, RemoteFile | RemoteBundle):
-                if known := await self._recall_remote(entry, entry.content, call):
-                    return known
-                await stack.enter_async_context(self._downloads)
-            elif entry.in_memory:
-                await stack.enter_async_context(self._copies)
-            staging = await stack.enter_async_context(entered_in_thread(self.registry.staging()))
-            on_progress(PhaseBegun("fetch"))
-            with writing(self.registry.scratch):
-                await (folder := anyio.Path(staging.path, "source")).mkdir()
-                where = await fetch(entry.content, Path(folder), call.options.limits, on_progress)
-            call.left_out.taken(_beside(entry, where.versions or ()))
-            return await self._runner.run(order(where, settings if where.versions else None), on_progress)
-
-    async def _recall_remote(
-        self, entry: Entry, file: RemoteFile | RemoteBundle, call: Intake
-    ) -> Result | None:
-        if call.force or (isinstance(file, RemoteFile) and not file.has_lasting_version):
-            return None
-        result, versions = await anyio.to_thread.run_sync(
-            recall_with_versions,
-            self.registry,
-            entry.source,
-            entry.origin,
-            entry.name,
-            call.settings_for(entry),
-        )
-        call.left_out.taken(_beside(entry, versions))
-        return result if versions and await is_unchanged(file, versions) else None
-
-
-def _beside(entry: Entry, locations: Iterable[str]) -> list[str]:
-    """The URLs of a remote model's data files."""
-    folder = entry.source if isinstance(entry.content, RemoteBundle) else entry.source.rpartition("/")[0]
-    return [f"{folder}/{location}" for location in locations if location]
-
-
-def _failure(entry: Entry, error: IngestError) -> Result:
-    if entry.source not in error.message:
-        named = IngestError(error.code, f"{entry.source}: {error.message}")
-        named.__cause__ = error.__cause__
-        error = named
-    return Result(source=entry.source, name=entry.name, status="failed", error=error)

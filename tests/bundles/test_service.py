@@ -1,7 +1,9 @@
+import shutil
+
 import pytest
 
 from tests.support.bundles import assert_runs, contents, make_bundle
-from tests.support.running import bias
+from tests.support.running import ROOT, bias
 from tests.support.serving import model_url, refusal, serving, tar_of, untarred
 
 
@@ -99,3 +101,11 @@ def test_a_job_takes_a_folder_under_a_root(served, root, files):
     (make_bundle(root / "allowed/linked") / "log").symlink_to(root / "log")
     for source in (root, root / "allowed/linked"):
         assert refusal(submit(source, bundle=True)) == (403, "forbidden")
+
+
+def test_the_warning_needs_no_list_of_files_in_the_manifest(tmp_path):
+    shutil.copytree(ROOT / "tests/registry/format-1", tmp_path / "registry")
+    with serving(tmp_path, "--disable", "linear") as old:  # as the versions were made
+        source = untarred(old.get(model_url("Org/net", "original"), params={"form": "tar"}).content)
+        job = old.outcome(old.upload("Org/net", tar_of(*source.items(), ("notes.txt", b""))))
+    assert job["status"] == "unchanged" and "not stored: notes.txt." in job["warnings"][-1]["message"]

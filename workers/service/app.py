@@ -13,7 +13,7 @@ from workers.service import download_routes, job_routes, model_routes, operation
 from workers.service.board import Board
 from workers.service.changes import Changes
 from workers.service.conditions import AnswerHead
-from workers.service.context import Parts
+from workers.service.context import Shared
 from workers.service.description import json_content
 from workers.service.guard import Guard, admit, admit_download
 from workers.service.jobs import Jobs
@@ -45,7 +45,7 @@ class Service:
             openapi_url=None,  # its own route would be open, and its pages load scripts from elsewhere
             generate_unique_id_function=lambda route: route.name,
         )
-        app.state.guard, app.state.parts = Guard(settings), None
+        app.state.guard, app.state.shared = Guard(settings), None
         app.add_middleware(AnswerHead)
         app.include_router(operation_routes.open_router)
         failure = {"description": "A failure", **json_content(Failure)}
@@ -77,16 +77,16 @@ class Service:
             await jobs.resume()
             if folder := settings.service.watch:
                 await stack.enter_async_context(watching(folder, settings, pipeline, board, jobs))
-            self.app.state.parts = Parts(
+            self.app.state.shared = Shared(
                 settings, pipeline.registry, board, jobs, Readers(pipeline), Changes()
             )
             try:
                 yield
             finally:
                 self.drain()
-                self.app.state.parts = None
+                self.app.state.shared = None
 
     def drain(self) -> None:
         """Take no more jobs, and end the event streams, for which a server would wait when it stops."""
-        if parts := self.app.state.parts:
-            parts.board.close()
+        if shared := self.app.state.shared:
+            shared.board.close()

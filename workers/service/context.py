@@ -14,7 +14,7 @@ from workers.service.readers import Readers
 
 
 @dataclass(frozen=True)
-class Parts:
+class Shared:
     """The state that the routes of a running service share."""
 
     settings: Settings
@@ -25,11 +25,11 @@ class Parts:
     changes: Changes
 
 
-async def _parts(request: Request) -> Parts:
-    parts: Parts | None = request.app.state.parts
-    if parts is None:
+async def _shared(request: Request) -> Shared:
+    shared: Shared | None = request.app.state.shared
+    if shared is None:
         raise IngestError(Code.UNAVAILABLE, "the service is not running")
-    return parts
+    return shared
 
 
-Running = Annotated[Parts, Depends(_parts)]
+Running = Annotated[Shared, Depends(_shared)]

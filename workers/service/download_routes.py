@@ -18,7 +18,7 @@ from ingest.toolkit import VERSION as RELEASE
 from ingest.toolkit import StoredData, checked_opset
 from workers.service import downloads, reading
 from workers.service.conditions import Conditions
-from workers.service.context import Parts, Running
+from workers.service.context import Running, Shared
 from workers.service.description import streams
 from workers.service.downloads import BYTES, CHUNK_BYTES, TAR, Download, Label, evenly
 from workers.service.model_routes import VERSION, Opened, PartPath, Pinned
@@ -84,11 +84,11 @@ async def _attachment(
 
 
 async def _from_reader(
-    name: str, task: Callable[[], Download], asked: Conditions, parts: Parts, stack: AsyncExitStack
+    name: str, task: Callable[[], Download], asked: Conditions, shared: Shared, stack: AsyncExitStack
 ) -> Response:
-    download = parts.readers.download(partial(downloads.narrowed, task, asked.wanted))
+    download = shared.readers.download(partial(downloads.narrowed, task, asked.wanted))
     response = await _attachment(name, *await stack.enter_async_context(download), asked)
-    response.stall_seconds = parts.settings.service.stall_seconds  # since others wait for its process
+    response.stall_seconds = shared.settings.service.stall_seconds  # since others wait for its process
     return response
 
 
@@ -115,9 +115,9 @@ def _tensor_download(content: StoredData | bytes) -> Download:
 
 @router.get(f"{VERSION}/-/tensors/{{tensor:any_text}}", **streams(BYTES))
 @needs("read")
-async def get_tensor(version: Pinned, tensor: str, request: Request, parts: Running) -> Response:
+async def get_tensor(version: Pinned, tensor: str, request: Request, shared: Running) -> Response:
     """A tensor's bytes as in ONNX's `raw_data`."""
-    found, content = await parts.readers.ask(partial(reading.tensor, version, tensor))
+    found, content = await shared.readers.ask(partial(reading.tensor, version, tensor))
     task = partial(_tensor_download, content)
     response = await _from_thread(tensor, task, _conditions(request, version.digest, "tensor"))
     response.headers.update({"Tensor-Dtype": found.dtype, "Tensor-Shape": ",".join(map(str, found.shape))})
@@ -136,10 +136,10 @@ async def get_file(model: Opened, path: str, request: Request) -> Response:
 
 @router.get(f"{VERSION}/-/ir", **streams("application/json"))
 @needs("read")
-async def get_ir(version: Pinned, request: Request, parts: Running, stack: _UntilSent) -> Response:
+async def get_ir(version: Pinned, request: Request, shared: Running, stack: _UntilSent) -> Response:
     """The IR in its JSON form."""
     asked = _conditions(request, version.digest, "ir")
-    return await _from_reader(version.ref, partial(reading.ir, version), asked, parts, stack)
+    return await _from_reader(version.ref, partial(reading.ir, version), asked, shared, stack)
 
 
 @router.get(f"{VERSION}/-/onnx", **streams(BYTES, TAR))
@@ -147,16 +147,16 @@ async def get_ir(version: Pinned, request: Request, parts: Running, stack: _Unti
 async def get_export(
     version: Pinned,
     request: Request,
-    parts: Running,
+    shared: Running,
     stack: _UntilSent,
     form: Form = "auto",
     opset: _Opset = None,
 ) -> Response:
     """The IR as ONNX: one file if it fits, or else a tar. `graph` leaves the weights out."""
-    chosen = checked_opset(opset or parts.settings.export_opset)
+    chosen = checked_opset(opset or shared.settings.export_opset)
     asked = _conditions(request, version.digest, "onnx", RELEASE, str(chosen))
     return await _from_reader(
-        version.ref, partial(reading.export, version, form, chosen), asked, parts, stack
+        version.ref, partial(reading.export, version, form, chosen), asked, shared, stack
     )
 
 

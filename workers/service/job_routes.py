@@ -42,11 +42,11 @@ def _check_addressable(name: str) -> None:
         )
 
 
-def _accepted(job: Job, request: Request, parts: Running, wait: bool) -> Response:
+def _accepted(job: Job, request: Request, shared: Running, wait: bool) -> Response:
     headers = {"Location": f"{request.scope.get('root_path', '')}/v1/jobs/{job.id}"}
     if not wait:
         return reply(job, 202, headers)
-    states = parts.board.follow(job.id, repeat_seconds=_REPEAT_SECONDS)
+    states = shared.board.follow(job.id, repeat_seconds=_REPEAT_SECONDS)
     events = (b"data: %s\n\n" % msgspec.json.encode(state) async for state in states)
     return StreamingResponse(events, 202, {**headers, "X-Accel-Buffering": "no"}, _EVENTS)
 
@@ -62,7 +62,7 @@ def _gives_job(**more: Any) -> dict[str, Any]:
 async def upload_model(
     ref: str,
     request: Request,
-    parts: Running,
+    shared: Running,
     caller: Admitted,
     file: Annotated[str | None, Query(description="The model's file, among several.")] = None,
     bundle: Annotated[bool, Query(description="Keep all the files, as one version.")] = False,
@@ -70,7 +70,7 @@ async def upload_model(
 ) -> Response:
     """Upload a model under the name `ref`: one file, or with its data files a tar or a form."""
     _check_addressable(ref)
-    settings = parts.settings.service
+    settings = shared.settings.service
     uploads.check_size(int(request.headers.get("content-length", 0)), settings.upload_bytes)
     if request.headers.get("content-encoding", "identity") not in ("identity", "gzip"):
         raise invalid("an upload can have no Content-Encoding but gzip")
@@ -82,7 +82,7 @@ async def upload_model(
         chunks: list[bytes] = []
         size = 0
         while size < CHUNK_BYTES:
-            with parts.board.while_open(), anyio.move_on_after(settings.stall_seconds) as wait:
+            with shared.board.while_open(), anyio.move_on_after(settings.stall_seconds) as wait:
                 chunk = await anext(body, b"")
             if wait.cancelled_caught:
                 raise invalid(f"nothing came for {settings.stall_seconds:g} s (service.stall_seconds)")
@@ -92,23 +92,23 @@ async def upload_model(
             uploads.check_size(size := size + len(chunk), settings.upload_bytes)
         return b"".join(chunks)
 
-    job = await parts.jobs.upload(
+    job = await shared.jobs.upload(
         ref, pull, uploads.Wish(request.headers.get("content-type", ""), file, bundle), caller.name
     )
-    return _accepted(job, request, parts, wait)
+    return _accepted(job, request, shared, wait)
 
 
 @router.post("/v1/jobs", **_gives_job(takes=JobRequest))
 @needs("write")
-async def create_job(request: Request, parts: Running, caller: Admitted, wait: _Wait = False) -> Response:
+async def create_job(request: Request, shared: Running, caller: Admitted, wait: _Wait = False) -> Response:
     """Ingest a file on the server, or a URL, where the configuration allows it."""
     wish = await json_body(request, JobRequest)
     if wish.name is not None:
         _check_addressable(wish.name)
     return _accepted(
-        await parts.jobs.submit(wish.source, wish.name, bundle=wish.bundle, actor=caller.name),
+        await shared.jobs.submit(wish.source, wish.name, bundle=wish.bundle, actor=caller.name),
         request,
-        parts,
+        shared,
         wait,
     )
 
@@ -116,13 +116,13 @@ async def create_job(request: Request, parts: Running, caller: Admitted, wait: _
 @router.get("/v1/jobs", **gives(JobPage))
 @needs("read")
 async def list_jobs(
-    parts: Running,
+    shared: Running,
     status: Status | None = None,
     after: Annotated[str, Query(description="The `next` of the page before.")] = "",
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Response:
     """The jobs, newest first."""
-    newest = (job for _, job in sorted(parts.board.jobs.items(), reverse=True))
+    newest = (job for _, job in sorted(shared.board.jobs.items(), reverse=True))
     jobs = [job for job in newest if status in (None, job.status) and (not after or job.id < after)]
     return reply(JobPage(jobs[:limit], jobs[limit - 1].id if len(jobs) > limit else None))
 
@@ -131,8 +131,8 @@ def _event(job: Job) -> ServerSentEvent:
     return ServerSentEvent(raw_data=msgspec.json.encode(job).decode())
 
 
-async def _find(job: str, parts: Running) -> Job:
-    return parts.board.get(job)
+async def _find(job: str, shared: Running) -> Job:
+    return shared.board.get(job)
 
 
 _Found = Annotated[Job, Depends(_find)]
@@ -140,9 +140,9 @@ _Found = Annotated[Job, Depends(_find)]
 
 @router.get("/v1/jobs/events", response_class=EventSourceResponse)
 @needs("read")
-async def follow_jobs(parts: Running) -> AsyncIterator[ServerSentEvent]:
+async def follow_jobs(shared: Running) -> AsyncIterator[ServerSentEvent]:
     """Every job, and again whenever it changes, as server-sent events without end."""
-    async for job in parts.board.follow():
+    async for job in shared.board.follow():
         yield _event(job)
 
 
@@ -154,14 +154,14 @@ async def get_job(found: _Found) -> Response:
 
 @router.get("/v1/jobs/{job}/events", response_class=EventSourceResponse)
 @needs("read")
-async def follow_job(found: _Found, parts: Running) -> AsyncIterator[ServerSentEvent]:
+async def follow_job(found: _Found, shared: Running) -> AsyncIterator[ServerSentEvent]:
     """The job as server-sent events, whenever it changes and until it has ended."""
-    async for job in parts.board.follow(found.id):
+    async for job in shared.board.follow(found.id):
         yield _event(job)
 
 
 @router.delete("/v1/jobs/{job}", **gives(Job))
 @needs("write")
-async def cancel_job(job: str, parts: Running) -> Response:
+async def cancel_job(job: str, shared: Running) -> Response:
     """Cancel a job and give its last state. One that has ended stays as it is."""
-    return reply(await parts.jobs.cancel(job))
+    return reply(await shared.jobs.cancel(job))

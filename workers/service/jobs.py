@@ -159,9 +159,11 @@ class Jobs:
 
     def _warned(self, result: Result, record: Record) -> Result:
         """`result` with a warning if its version lacks files of the upload."""
-        _, *data_files = self._pipeline.registry.open(f"{result.name}@{result.version}").manifest.files
-        folder = self._spool.folder(record.job.id)
-        more = uploads.left_out(folder, record.upload or "", (file.path for file in data_files))
+
+        def data_files() -> list[str]:
+            return list(self._pipeline.registry.open(f"{result.name}@{result.version}").files)[1:]
+
+        more = uploads.left_out(self._spool.folder(record.job.id), record.upload or "", data_files)
         return msgspec.structs.replace(result, warnings=[*result.warnings, *more])
 
     def _keep(self, job: Job) -> None:

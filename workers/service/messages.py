@@ -73,9 +73,9 @@ def _failure(request: Request, error: Exception) -> Response:
         error = IngestError(Code.INTERNAL, f"unexpected {type(error).__name__}")
     if (status := _STATUSES.get(error.code, 500)) == 500:
         log.error(error.message, extra={"code": str(error.code)})
-    problem, parts = Problem.of(error), request.app.state.parts
+    problem, shared = Problem.of(error), request.app.state.shared
     return reply(
-        Failure(problem.hiding(parts.registry.url) if parts else problem), status, _HEADERS.get(status)
+        Failure(problem.hiding(shared.registry.url) if shared else problem), status, _HEADERS.get(status)
     )
 
 

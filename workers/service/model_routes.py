@@ -41,8 +41,8 @@ _Expected = Annotated[
 _Search = Annotated[str | None, Query(max_length=256)]
 
 
-def _open(ref: str, parts: Running) -> Model:
-    return parts.registry.open(ref)
+def _open(ref: str, shared: Running) -> Model:
+    return shared.registry.open(ref)
 
 
 Opened = Annotated[Model, Depends(_open)]
@@ -51,8 +51,8 @@ Opened = Annotated[Model, Depends(_open)]
 PartPath = Annotated[str | None, Query(description="One ONNX file of a bundle.")]
 
 
-async def _pin(model: Opened, parts: Running, part: PartPath = None) -> reading.Pinned:
-    return reading.Pinned(parts.registry, model.manifest.ref, model.manifest.digest, part)
+async def _pin(model: Opened, shared: Running, part: PartPath = None) -> reading.Pinned:
+    return reading.Pinned(shared.registry, model.manifest.ref, model.manifest.digest, part)
 
 
 Pinned = Annotated[reading.Pinned, Depends(_pin)]
@@ -83,7 +83,7 @@ def _containing(text: str) -> str:
 @router.get("/v1/models", **gives(ModelPage))
 @needs("read")
 def list_models(
-    parts: Running,
+    shared: Running,
     search: _Search = None,
     pattern: _Search = None,
     tag: Annotated[tuple[str, ...], Query(description="KEY or KEY=VALUE")] = (),
@@ -97,59 +97,59 @@ def list_models(
     errors: list[IngestError] = []
     tags = {key: value if equals else None for key, equals, value in (each.partition("=") for each in tag)}
     pattern = _containing(search) if search else pattern or None
-    found = parts.registry.list(pattern, tags=tags, operators=operator, after=after, on_error=errors.append)
+    found = shared.registry.list(pattern, tags=tags, operators=operator, after=after, on_error=errors.append)
     rows = []
     for manifest in islice(found, limit + 1):
         try:
-            labels = parts.registry.labels(manifest.name)
+            labels = shared.registry.labels(manifest.name)
         except IngestError as error:
             labels = Labels()
             errors.append(error)
         rows.append(_row(manifest, labels))
     following = rows[limit - 1].name if len(rows) > limit else None
-    problems = [Problem.of(error).hiding(parts.registry.url) for error in errors[:limit]]
+    problems = [Problem.of(error).hiding(shared.registry.url) for error in errors[:limit]]
     return reply(ModelPage(rows[:limit], following, problems))
 
 
 @router.get(f"{VERSION}/-/versions", **gives(list[Row]))
 @needs("read")
-def list_versions(model: Opened, parts: Running) -> Response:
+def list_versions(model: Opened, shared: Running) -> Response:
     """Every version of the model, oldest first."""
-    labels = parts.registry.labels(model.name)
-    return reply([_row(manifest, labels) for manifest in parts.registry.versions(model.name)])
+    labels = shared.registry.labels(model.name)
+    return reply([_row(manifest, labels) for manifest in shared.registry.versions(model.name)])
 
 
 @router.get(f"{VERSION}/-/tensors", **gives(list[Tensor]))
 @needs("read")
-async def list_tensors(version: Pinned, parts: Running) -> Response:
+async def list_tensors(version: Pinned, shared: Running) -> Response:
     """Every constant and input default."""
-    return reply(await parts.readers.ask(partial(reading.tensors, version)))
+    return reply(await shared.readers.ask(partial(reading.tensors, version)))
 
 
 @router.get(f"{VERSION}/-/sharing", **gives(Sharing))
 @needs("read")
-async def get_sharing(version: Pinned, parts: Running) -> Response:
+async def get_sharing(version: Pinned, shared: Running) -> Response:
     """The versions that have the same weights. `users` counts them by a weight's digest."""
-    return reply(await parts.readers.ask(partial(reading.sharing, version)))
+    return reply(await shared.readers.ask(partial(reading.sharing, version)))
 
 
 @router.get(f"{VERSION}/-/diff", **gives(list[Change]))
 @needs("read")
-async def get_diff(version: Pinned, base: str, parts: Running) -> Response:
+async def get_diff(version: Pinned, base: str, shared: Running) -> Response:
     """What changed from the version `base` to this one."""
-    first = await _pin(await to_thread.run_sync(parts.registry.open, base), parts)
-    return reply(await parts.readers.ask(partial(reading.diff, first, version)))
+    first = await _pin(await to_thread.run_sync(shared.registry.open, base), shared)
+    return reply(await shared.readers.ask(partial(reading.diff, first, version)))
 
 
 @router.get(f"{VERSION}/-/cost", **gives(dict[str, Any]))
 @needs("read")
 async def get_cost(
     version: Pinned,
-    parts: Running,
+    shared: Running,
     dim: Annotated[tuple[str, ...], Query(description="NAME=SIZE")] = (),
 ) -> Response:
     """`parameters`, `weight_bytes`, `macs`, `peak_bytes` and `uncounted` and the rest of `cost --json`."""
-    return reply(await parts.readers.ask(partial(reading.cost, version, parse_dims(dim, "dim"))))
+    return reply(await shared.readers.ask(partial(reading.cost, version, parse_dims(dim, "dim"))))
 
 
 @router.post(f"{VERSION}/-/ticket", **gives(Ticket))
@@ -161,41 +161,41 @@ async def make_ticket(ref: str, request: Request, caller: Admitted) -> Response:
 
 @router.get(f"{VERSION}/-/log", **gives(list[LogEntry]))
 @needs("read")
-def get_log(ref: str, parts: Running) -> Response:
+def get_log(ref: str, shared: Running) -> Response:
     """Who changed the model and when, oldest first. It outlasts the versions, and omits what is damaged."""
-    return reply(parts.registry.log(parse_ref(ref)[0], on_error=lambda error: log.warning(error.message)))
+    return reply(shared.registry.log(parse_ref(ref)[0], on_error=lambda error: log.warning(error.message)))
 
 
 @router.put(f"{VERSION}/-/aliases/{{alias}}", **gives(dict[str, int]))
 @needs("write")
 async def set_alias(
-    model: Opened, alias: str, request: Request, parts: Running, caller: Admitted, expect: _Expected = None
+    model: Opened, alias: str, request: Request, shared: Running, caller: Admitted, expect: _Expected = None
 ) -> Response:
     """Point an alias at this version. Gives all of the model's aliases."""
-    change = partial(parts.registry.alias, model.manifest.ref, alias, expect=expect, actor=caller.name)
-    await parts.changes.make(model.name, request, change)
-    return reply(await to_thread.run_sync(parts.registry.aliases, model.name))
+    change = partial(shared.registry.alias, model.manifest.ref, alias, expect=expect, actor=caller.name)
+    await shared.changes.make(model.name, request, change)
+    return reply(await to_thread.run_sync(shared.registry.aliases, model.name))
 
 
 @router.delete(f"{VERSION}/-/aliases/{{alias}}", **gives(dict[str, int]))
 @needs("write")
 async def delete_alias(
-    model: Opened, alias: str, request: Request, parts: Running, caller: Admitted, expect: _Expected = None
+    model: Opened, alias: str, request: Request, shared: Running, caller: Admitted, expect: _Expected = None
 ) -> Response:
     """Delete an alias of the model. Gives those that are left."""
-    change = partial(parts.registry.unalias, model.name, alias, expect=expect, actor=caller.name)
-    await parts.changes.make(model.name, request, change)
-    return reply(await to_thread.run_sync(parts.registry.aliases, model.name))
+    change = partial(shared.registry.unalias, model.name, alias, expect=expect, actor=caller.name)
+    await shared.changes.make(model.name, request, change)
+    return reply(await to_thread.run_sync(shared.registry.aliases, model.name))
 
 
 @router.patch(f"{VERSION}/-/tags", **gives(dict[str, str], takes=dict[str, str | None]))
 @needs("write")
-async def change_tags(ref: str, request: Request, parts: Running, caller: Admitted) -> Response:
+async def change_tags(ref: str, request: Request, shared: Running, caller: Admitted) -> Response:
     """Set tags, and delete those given as null. Gives all that the version now has."""
     change = partial(
-        parts.registry.tag, ref, await json_body(request, dict[str, str | None]), actor=caller.name
+        shared.registry.tag, ref, await json_body(request, dict[str, str | None]), actor=caller.name
     )
-    return reply(await parts.changes.make(ref, request, change))
+    return reply(await shared.changes.make(ref, request, change))
 
 
 async def _refuse_resource(ref: str, request: Request) -> None:
@@ -221,11 +221,11 @@ def get_version(model: Opened, part: PartPath = None) -> Response:
 async def delete_version(
     ref: str,
     request: Request,
-    parts: Running,
+    shared: Running,
     caller: Admitted,
     all_versions: bool = False,
     force: bool = False,
 ) -> Response:
     """Remove a version for good. One with an alias takes `force`."""
-    change = partial(parts.registry.remove, ref, all_versions=all_versions, force=force, actor=caller.name)
-    return reply(Removal(await parts.changes.make(ref, request, change)))
+    change = partial(shared.registry.remove, ref, all_versions=all_versions, force=force, actor=caller.name)
+    return reply(Removal(await shared.changes.make(ref, request, change)))

@@ -31,13 +31,13 @@ async def get_health() -> Response:
 
 @router.get("/readyz", **gives(Health))
 @needs("read")
-def get_readiness(parts: Running) -> Response:
+def get_readiness(shared: Running) -> Response:
     """The service takes jobs, and the registry is there. Otherwise 503."""
     try:
-        parts.registry.check()
+        shared.registry.check()
     except IngestError as error:
         raise IngestError(Code.UNAVAILABLE, error.message) from None
-    parts.board.check_open()
+    shared.board.check_open()
     return reply(Health("ready"))
 
 
@@ -50,9 +50,9 @@ async def get_caller(caller: Admitted) -> Response:
 
 @router.get("/metrics", **streams("text/plain"))
 @needs("read")
-async def get_metrics(parts: Running) -> Response:
+async def get_metrics(shared: Running) -> Response:
     """In Prometheus' text format."""
-    return Response(generate_latest(parts.board.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest(shared.board.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/openapi.json", include_in_schema=False)

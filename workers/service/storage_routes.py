@@ -26,10 +26,10 @@ _UNCACHED = {"Cache-Control": "no-store"}
 _Count = Annotated[int, Query(ge=0, lt=1 << 50)]
 
 
-def _storage(parts: Running, key: str) -> Storage:
+def _storage(shared: Running, key: str) -> Storage:
     if not _SHARED.fullmatch(key) or _OLD_RECEIPT.fullmatch(key):
         raise invalid(f"{key!r} is none of the keys that a client can read")
-    return parts.registry.catalog.storage
+    return shared.registry.catalog.storage
 
 
 def _pieces(storage: Storage, key: str, start: int, stop: int) -> Iterator[bytes]:
@@ -42,9 +42,9 @@ def _pieces(storage: Storage, key: str, start: int, stop: int) -> Iterator[bytes
 
 @router.get("/v1/storage/object", **streams(BYTES))
 @needs("read")
-def get_object(parts: Running, key: str, start: _Count = 0, length: _Count = (1 << 50) - 1) -> Response:
+def get_object(shared: Running, key: str, start: _Count = 0, length: _Count = (1 << 50) - 1) -> Response:
     """An object of the registry's format, or a range of it, unchecked. 204 if there is none."""
-    pieces = _pieces(_storage(parts, key), key, start, start + length)
+    pieces = _pieces(_storage(shared, key), key, start, start + length)
     if (first := next(pieces, None)) is None:
         return Response(None, 204, _UNCACHED)
     if len(first) < _PIECE_BYTES:
@@ -54,13 +54,13 @@ def get_object(parts: Running, key: str, start: _Count = 0, length: _Count = (1 
 
 @router.get("/v1/storage/names", **gives(list[str]))
 @needs("read")
-def list_names(parts: Running, folder: str) -> Response:
+def list_names(shared: Running, folder: str) -> Response:
     """The objects and folders right under `folder`."""
-    return reply(_storage(parts, folder).names(folder), 200, _UNCACHED)
+    return reply(_storage(shared, folder).names(folder), 200, _UNCACHED)
 
 
 @router.get("/v1/storage/entries", **gives(list[Entry]))
 @needs("read")
-def list_entries(parts: Running, folder: str) -> Response:
+def list_entries(shared: Running, folder: str) -> Response:
     """The key and the size of every object under `folder`."""
-    return reply([*_storage(parts, folder).walk(folder)], 200, _UNCACHED)
+    return reply([*_storage(shared, folder).walk(folder)], 200, _UNCACHED)

@@ -152,11 +152,12 @@ def receive(pull: Callable[[], bytes], path: Path, limit: int, wish: Wish, store
     return str(model)
 
 
-def left_out(path: Path, model: str, data_files: Iterable[str]) -> list[ModelWarning]:
+def left_out(path: Path, model: str, data_files: Callable[[], Iterable[str]]) -> list[ModelWarning]:
     """A warning about the files of the upload in `path` that the version of `model` lacks, if any."""
-    taken = {model, *(posixpath.normpath(PurePosixPath(model).parent / file) for file in data_files)}
     found = (str(file.relative_to(path)) for file in path.rglob("*") if file.is_file())
-    if not (files := sorted(file for file in found if file not in taken and _ANY.takes(file))):
+    if others := {file for file in found if file != model and _ANY.takes(file)}:
+        others -= {posixpath.normpath(PurePosixPath(model).parent / file) for file in data_files()}
+    if not (files := sorted(others)):
         return []
     more = f" and {len(files) - _FILES_LISTED} more" * (len(files) > _FILES_LISTED)
     message = f"not stored: {', '.join(files[:_FILES_LISTED])}{more}. ?bundle=true keeps all of an upload"
