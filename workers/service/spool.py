@@ -14,7 +14,7 @@ from typing import Self
 
 import msgspec
 
-from ingest.storage.files import replace_file, sync, unique_name, writing
+from ingest.toolkit import replace_file, sync, unique_name, writing
 from workers.service.schema import Job
 
 log = logging.getLogger("workers")
