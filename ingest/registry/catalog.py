@@ -44,6 +44,7 @@ class Catalog:
     def __init__(self, storage: Storage, store: Store) -> None:
         self.storage = storage
         self.store = store
+        self.witness = journal.Witness(storage)
         self._is_created = False
         self._checked = -float("inf")
         self._names = _Names(None, -float("inf"), {}, [])

@@ -34,6 +34,25 @@ class _Entry(msgspec.Struct):
     models: dict[str, Extent]
 
 
+class Witness:
+    """Tells a publisher which numbers have been given out. It reads each entry once."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._entries: dict[str, dict[str, Extent]] = {}
+
+    def highest(self, names: Iterable[str]) -> dict[str, int]:
+        def entry(key: str) -> dict[str, Extent]:
+            return before.get(key) or read_entries(self._storage, [key]) or {}
+
+        before, keys = self._entries, [f"{JOURNAL}/{name}" for name in self._storage.names(JOURNAL)]
+        entries = self._entries = dict(zip(keys, self._storage.map(entry, keys), strict=True))
+        return {
+            name: max((models[name].highest for models in entries.values() if name in models), default=0)
+            for name in names
+        }
+
+
 def note(storage: Storage, models: Mapping[str, Extent]) -> None:
     """The deed is done, so a failure to note it is none of the caller's."""
     with suppress(IngestError):

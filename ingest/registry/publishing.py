@@ -134,11 +134,10 @@ def publish(
         # Of rivals for one name, only one can win a round.
         entrants = {each.name: index for index, each in reversed(waiting.items())}
         turn = {index: waiting.pop(index) for index in sorted(entrants.values())}
-        commits = [Commit(catalog.history(p.name).key(p.version), p.content, p.job) for p in turn.values()]
         try:
-            answers = catalog.storage.commit(commits)
+            answers = _commit(catalog, list(turn.values()), renumber)
         except IngestError as error:
-            answers = [error] * len(commits)
+            answers = [error] * len(turn)
         for (index, pending), answer in zip(turn.items(), answers, strict=True):
             try:
                 result = _settled(catalog, pending, answer, renumber)
@@ -156,6 +155,15 @@ def publish(
     if extents:
         journal.note(catalog.storage, extents)
     return [results[index] for index in range(len(versions))]
+
+
+def _commit(catalog: Catalog, versions: list[Pending], renumber: bool) -> list[bool | IngestError]:
+    """A number that the journal has seen counts as taken, even if its version has been lost."""
+    highest = catalog.witness.highest(each.name for each in versions) if renumber else {}
+    free = [each for each in versions if each.version > highest.get(each.name, 0)]
+    commits = [Commit(catalog.history(each.name).key(each.version), each.content, each.job) for each in free]
+    answers = dict(zip((each.name for each in free), catalog.storage.commit(commits), strict=True))
+    return [answers.get(each.name, False) for each in versions]
 
 
 def _settled(

@@ -41,6 +41,9 @@ class Bucket(Storage):
         self._place = BucketUrl.parse(url)
         self._scratch = scratch
         self.url = str(self._place).rstrip("/")
+        if {"", ".", ".."} & {*self.url.split("/")[3:]} or not self.url.isprintable():
+            problem = "a registry's prefix cannot have an empty part, a dot as a part, or a control character"
+            raise IngestError(Code.INVALID_URL, problem)
         self._leases = BucketLeases(self, scratch)
         self._multipart = threading.Semaphore(2)  # each holds several parts in memory
 

@@ -112,6 +112,8 @@ def test_what_is_no_registry(in_bucket):
         in_bucket.open("m")
     with refused("not-found", "bucket that does not exist"):
         ingest.Registry("s3://no-such-bucket/r").create()
+    with refused("invalid-url", "empty part"):
+        ingest.Registry("s3://models/a//b")
     in_bucket.catalog.storage.put("notes.txt", b"")
     with refused("not-a-registry"):
         in_bucket.create()

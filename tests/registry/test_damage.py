@@ -99,10 +99,14 @@ def test_a_lost_version_stops_gc_until_it_is_removed(anywhere, lost):
     assert add(anywhere, layers(3)).manifest.version == 3
 
 
-def test_an_alias_of_a_lost_version_never_comes_to_mean_another(registry):
+@pytest.mark.parametrize("lost", ["journal", "models/m/labels.json"], ids=["by its alias", "by the journal"])
+def test_a_lost_versions_number_is_not_given_out_again(registry, lost):
     registry.alias(add(registry, layers(1)).manifest.ref, "prod")
     (registry.path / "models/m/1").unlink()
+    (registry.path / lost).rename(registry.path / ".away")
     assert add(registry, layers(2)).manifest.version == 2
+    if lost != "journal":
+        (registry.path / ".away").rename(registry.path / lost)
     with refused("damaged", "m@prod"):
         registry.open("m@prod")
 

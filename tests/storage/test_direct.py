@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from ingest.storage.direct import write_direct
+from ingest.storage.direct import read_direct, write_direct
 
 MIB = 1 << 20
 CUTS = {
@@ -25,7 +25,11 @@ def test_the_file_holds_the_chunks_wherever_they_lie(tmp_path, cuts):
     memory.write(np.random.default_rng(0).bytes(len(memory)))
     with open(tmp_path / "file", "wb") as file:
         write_direct(file.fileno(), (memoryview(memory)[a:b] for a, b in pairwise(cuts)))
-    assert (tmp_path / "file").read_bytes() == memory[cuts[0] : cuts[-1]]
+    content = memory[cuts[0] : cuts[-1]]
+    assert (tmp_path / "file").read_bytes() == content
+    for length in (len(content) // 2, len(content) + 1):
+        with open(tmp_path / "file", "rb") as file:
+            assert b"".join(map(bytes, read_direct(file.fileno(), length))) == content[:length]
 
 
 @pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs a file that is on no disk")
