@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, NamedTuple, NoReturn
 
 from ingest.errors import Code, IngestError
+from ingest.processes.paths import import_path
 
 STARTED_EARLY = 2
 """So many workers load before there is work for them."""
@@ -38,11 +39,6 @@ class Launched(NamedTuple):
 
 
 _forked: dict[str, list[Launched]] = {}
-
-
-def import_path() -> tuple[str, ...]:
-    """The caller's import path, made to hold wherever its working directory goes."""
-    return (*(os.path.abspath(entry) for entry in sys.path), str(Path(__file__).parents[2]))
 
 
 def launch(preload: str) -> Launched:

@@ -17,8 +17,8 @@ import msgspec
 from blake3 import blake3
 
 from ingest.errors import Code, IngestError
-from ingest.processes.launching import import_path
 from ingest.processes.messages import Operators
+from ingest.processes.paths import import_path
 
 _CONFIG = ("frozen", "eq", "order", "forbid_unknown_fields")
 _packing = threading.Lock()  # cloudpickle's list of modules to send by value is global
