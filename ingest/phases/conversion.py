@@ -220,7 +220,7 @@ class Conversion:
         section, names = next((pair for pair in subgraphs if pair[0].proto is proto), (None, None))
         if section is None or names is None:
             raise InvalidNode("a graph attribute has no graph")
-        for name in sorted(name for name in names.defined if name in self.scope):
+        for name in sorted(self.scope.keys() & names.defined):
             self.builder.warn(
                 Code.SHADOWED_NAME, self.describe(f"its subgraph's {name!r} hides an outer value")
             )

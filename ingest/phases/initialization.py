@@ -10,6 +10,7 @@ from ingest.ir.expr import Expr
 from ingest.phases.builder import Builder
 from ingest.phases.context import Context
 from ingest.phases.input_dims import InputDims
+from ingest.phases.ordering import passed_names
 from ingest.wire.proto import GraphProto, ValueInfoProto, text
 
 _FIRST_IR_WITH_DEFAULTS = 4
@@ -17,7 +18,7 @@ _FIRST_IR_WITH_DEFAULTS = 4
 
 def read_constants(section: GraphProto, context: Context, builder: Builder) -> dict[str, TensorData]:
     reader = context.values
-    named = [(text(tensor.name), reader.tensor(tensor)) for tensor in section.initializer]
+    named = [(text(tensor.name), reader.tensor(tensor)) for tensor in section.initializer[:]]
     for sparse in section.sparse_initializer:
         name = text(sparse.values.name)
         named.append((name, dense := reader.dense(name, reader.sparse(sparse))))
@@ -90,9 +91,9 @@ def body_inputs(
     builder: Builder,
 ) -> list[Value]:
     """The inputs of a subgraph, with the types that its node passes."""
-    names = passed_names(section)
-    if len(section.input) == len(types):
-        names = [text(entry.name) for entry in section.input]
+    names = [text(entry.name) for entry in section.input]
+    if len(names) != len(types):
+        names = passed_names(names, [text(tensor.name) for tensor in section.initializer])
     if len(names) != len(types):
         problem = f"its subgraph {text(section.name)!r} has {len(names)} inputs, but is given {len(types)}"
         raise IngestError(Code.INVALID_NODE, problem)
@@ -104,12 +105,6 @@ def body_inputs(
         if value.shape is None:
             value.declared = context.values.type(entries[value.name].type)
     return inputs
-
-
-def passed_names(section: GraphProto) -> list[str]:
-    """The inputs of a subgraph, but for those that only repeat an initializer, as old IR versions require."""
-    initialized = {tensor.name for tensor in section.initializer} if section.input else ()
-    return [text(entry.name) for entry in section.input if entry.name not in initialized]
 
 
 def initial_scope(

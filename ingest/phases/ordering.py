@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Container, Sequence
-from itertools import repeat
+from collections.abc import Container, Iterable, Sequence
+from itertools import filterfalse, repeat
 
 import msgspec
 
@@ -46,6 +46,8 @@ class SubgraphNames(msgspec.Struct):
     free: list[str]
     """Those that an outer graph must define, in the order of their first use."""
     defined: set[str]
+    passed: list[str]
+    """Its own inputs that its node passes."""
     nodes: int
 
 
@@ -65,15 +67,26 @@ def given_names(graph: GraphProto) -> list[str]:
     return [text(entry.name) for group in (graph.input, graph.initializer, sparse) for entry in group]
 
 
+def passed_names(inputs: list[str], constants: Iterable[str]) -> list[str]:
+    """The inputs of a subgraph, but for those that only repeat an initializer, as old IR versions require."""
+    repeated = set(inputs).intersection(constants)
+    return [name for name in inputs if name not in repeated]
+
+
+def _texts(names: list[str]) -> list[str]:
+    """`text` of each, with no call for each where all are UTF-8."""
+    try:
+        "".join(names)
+    except TypeError:
+        return [*map(text, names)]
+    return names
+
+
 def source_nodes(section: Section) -> list[SourceNode]:
     nodes = []
     for proto, inlined in zip(section.proto.node[:], section.inlined or repeat(None), strict=False):
         # protobuf slices far faster than it iterates.
-        inputs, outputs, attributes = proto.input[:], proto.output[:], proto.attribute[:]
-        try:
-            "".join(inputs + outputs)
-        except TypeError:  # a name is not UTF-8
-            inputs, outputs = [*map(text, inputs)], [*map(text, outputs)]
+        inputs, outputs, attributes = _texts(proto.input[:]), _texts(proto.output[:]), proto.attribute[:]
         node = SourceNode(proto, inputs, outputs, attributes, inlined.origin if inlined else section.origin)
         if attributes and (graphs := [graph for attribute in attributes for graph in graphs_in(attribute)]):
             node.subgraphs = [
@@ -97,9 +110,16 @@ def _subgraph_names(graph: GraphProto) -> SubgraphNames:
                 within.append(_subgraph_names(subgraph))
                 read += within[-1].free
     read += [output.name for output in graph.output]
-    defined = {*map(text, made), *given_names(graph), ""}
-    free = dict.fromkeys(map(text, [name for name in read if name not in defined]))
-    names = SubgraphNames([name for name in free if name not in defined], defined, len(graph.node))
+    constants = [tensor.name for tensor in graph.initializer[:]]
+    sparse = [tensor.values.name for tensor in graph.sparse_initializer]
+    inputs = [entry.name for entry in graph.input]
+    defined = {*_texts(made + constants + sparse + inputs), ""}
+    free = [
+        name
+        for name in dict.fromkeys(_texts([*filterfalse(defined.__contains__, read)]))
+        if name not in defined
+    ]
+    names = SubgraphNames(free, defined, _texts(passed_names(inputs, constants)), len(graph.node))
     for inner in within:
         names.defined |= inner.defined
         names.nodes += inner.nodes

@@ -25,7 +25,7 @@ from ingest.phases.budget import Budget
 from ingest.phases.builder import stand_in
 from ingest.phases.context import Context, Section
 from ingest.phases.conversion import Conversion
-from ingest.phases.initialization import passed_names, read_constants
+from ingest.phases.initialization import read_constants
 from ingest.phases.ordering import SubgraphNames
 from ingest.wire.proto import GraphProto, text
 
@@ -144,7 +144,7 @@ class _SectionBody(Body):
         self.size = names.nodes
         self.ready: tuple[_Outcome, Budget] | None = None
         """What came of building it beside others, and the share of the budget that it had."""
-        passed, read_type = set(passed_names(section.proto)), outer.context.values.type
+        passed, read_type = set(names.passed), outer.context.values.type
         self.declared_inputs = [read_type(e.type) for e in section.proto.input if text(e.name) in passed]
         self._subgraphs = subgraphs
         self._outer = outer
