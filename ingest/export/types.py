@@ -66,7 +66,7 @@ class TypeWriter:
         """The type of `value`, but only those of its dims that the source declared alike."""
         kind, declared = value.type, value.declared
         if value.proven or not isinstance(kind, TensorType) or not isinstance(declared, TensorType):
-            return declared and self.declaration(value)
+            return None if declared is None else self.declaration(value)
         if kind.shape is None or declared.shape is None or kind.rank != declared.rank:
             return self.proto(TensorType(kind.dtype))
         pairs = zip(kind.shape, declared.shape, strict=True)

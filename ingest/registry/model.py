@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
     from ingest.check import Report
+    from ingest.ir import Graph
     from ingest.registry.original import OriginalFile
 
 
@@ -89,6 +90,11 @@ class Model(Part):
         from ingest.registry.original import files_of
 
         return files_of(self._contents)
+
+    @cached_property
+    def graph(self) -> Graph:
+        """The IR of the only part, and the same object, so that an export or a check sees an edit of it."""
+        return self.part().graph
 
     def check(
         self,
