@@ -31,6 +31,8 @@ class Account(NamedTuple):
     damaged: list[int]
     missing: list[int]
     problems: list[Problem]
+    dangling: list[Problem]
+    """Aliases of removed versions. They hide nothing that `gc` must keep."""
 
 
 def accounts(catalog: Catalog, witnessed: Mapping[str, Extent]) -> Iterator[Account]:
@@ -58,7 +60,7 @@ def account_of(history: History, witnessed: Extent) -> Account:
     expected = sorted(
         {*numbers, *labels.versions(), *range(1, min(highest, len(numbers) + _MOST_MISSING) + 1)}
     )
-    account = Account(history, Extent(highest, has_labels), [], [], [], problems)
+    account = Account(history, Extent(highest, has_labels), [], [], [], problems, [])
     for number in expected:
         ref, aliases = f"{name}@{number}", labels.aliases_of(number)
         try:
@@ -78,5 +80,5 @@ def account_of(history: History, witnessed: Extent) -> Account:
             problems.append(Problem(Code.DAMAGED, problem, [ref]))
         elif aliases and (aliases := history.labels().aliases_of(number)):  # unless it was removed just now
             problem = f"the alias {name}@{aliases[0]} points at the removed {ref}: move or delete it"
-            problems.append(Problem(Code.DAMAGED, problem, [ref]))
+            account.dangling.append(Problem(Code.DAMAGED, problem, [ref]))
     return account

@@ -39,7 +39,7 @@ def verify(catalog: Catalog) -> Verification:
     for account in accounts(catalog, journal.read(catalog.storage)[1]):
         history = account.history
         report.versions += len(account.records) + len(account.damaged)
-        report.problems += account.problems
+        report.problems += account.problems + account.dangling
         for record in account.records:
             for digest in record.holds:
                 users[digest].append((history, record.manifest.version))

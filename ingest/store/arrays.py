@@ -62,6 +62,8 @@ class Store(ABC):
     """The local folder in which arrays are read."""
     checks_reuse: bool
     """Whether reading an array back is cheap enough to do before a new version relies on it."""
+    small_bytes = 1 << 16
+    """A tensor of fewer bytes may be packed."""
     threads = 4
     """How many arrays to write at once."""
 

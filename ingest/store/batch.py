@@ -11,7 +11,7 @@ from ingest.errors import Code, IngestError
 from ingest.ir.data import WINDOW_BYTES, Buffer, MemoryData, TensorData
 from ingest.store.arrays import Store, Written
 from ingest.store.layout import Layout
-from ingest.store.packs import FEWEST_MEMBERS, SMALL_BYTES, OpenPack, Pack
+from ingest.store.packs import FEWEST_MEMBERS, OpenPack, Pack
 from ingest.store.reading import StoredData, can_reuse, checked
 
 _HELD_BYTES = 2 * WINDOW_BYTES  # of content that waits for a thread
@@ -80,13 +80,13 @@ class Batch:
 
     def add(self, data: TensorData) -> Callable[[], str]:
         """Take a tensor. The result gives its digest, and may wait for it."""
-        if data.size < SMALL_BYTES and (nbytes := data.nbytes) < SMALL_BYTES:
+        if data.size < self._store.small_bytes and (nbytes := data.nbytes) < self._store.small_bytes:
             return self.add_read(data, nbytes, data.chunks())
         return self._submit(self._hash_and_keep, data).result
 
     def add_read(self, data: TensorData, nbytes: int, chunks: Iterable[Buffer]) -> Callable[[], str]:
         """Take a tensor whose bytes the caller is reading anyway. Nobody may change these `chunks`."""
-        if nbytes < SMALL_BYTES:
+        if nbytes < self._store.small_bytes:
             content = b"".join(chunks)
             digest, _ = self._hash(data, [content])
             self._add_small(digest, data, content)

@@ -22,6 +22,7 @@ from ingest.store.layout import METADATA, Layout
 from ingest.store.residues import Residue, Vanished, plain_or_residue
 
 _EPOCH = "collected"
+_STOP_SECONDS = 0.5
 
 
 class _NoRoom(Exception):
@@ -30,6 +31,7 @@ class _NoRoom(Exception):
 
 class CachedStore(Store):
     checks_reuse = False
+    small_bytes = 1 << 18  # an array costs three requests, which take longer than sending this much
     threads = 8
 
     def __init__(self, storage: Storage, cache: Cache) -> None:
@@ -88,9 +90,13 @@ class CachedStore(Store):
                 yield
             return
         queue, ended = deque(wanted), threading.Event()
+        threads = [
+            threading.Thread(target=self._fetch_ahead, args=(queue, ended), daemon=True)
+            for _ in range(min(self.threads, len(wanted) - 1))
+        ]
+        for thread in threads:
+            thread.start()
         try:
-            for _ in range(min(self.threads, len(wanted) - 1)):
-                threading.Thread(target=self._fetch_ahead, args=(queue, ended), daemon=True).start()
             yield
         finally:
             with self._moved:
@@ -98,6 +104,8 @@ class CachedStore(Store):
                 for digest in wanted:
                     self._ahead.pop(digest, None)
                 self._moved.notify_all()
+            for thread in set(threads) - {threading.current_thread()}:
+                thread.join(_STOP_SECONDS)  # or the program might end in the middle of a download
 
     def _fetch_ahead(self, queue: deque[str], ended: threading.Event) -> None:
         """It keeps to a part of the cache, or it would push out what is yet to be read."""

@@ -12,8 +12,6 @@ from ingest.ir.dtypes import DType
 from ingest.store.layout import Layout
 from ingest.store.reading import StoredData
 
-SMALL_BYTES = 1 << 16
-"""A tensor of fewer bytes may be packed."""
 FEWEST_MEMBERS = 8
 _ALIGNMENT = 64
 _USUAL_BYTES, _MOST_BYTES = 2 << 20, 8 << 20

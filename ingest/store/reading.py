@@ -15,6 +15,7 @@ from blake3 import blake3
 from ingest.errors import Code, IngestError, unreadable
 from ingest.ir.data import Buffer, TensorData, decode_array
 from ingest.ir.dtypes import Array, DType
+from ingest.storage.direct import read_direct
 from ingest.storage.mapping import map_file
 from ingest.store.arrays import Store, damaged, key_of
 from ingest.store.layout import INDEX_ENTRY, Layout
@@ -185,13 +186,21 @@ class StoredData(TensorData):
 
     def check(self) -> None:
         """Raise unless this reader and zarr both get the bytes that the digest stands for."""
-        for _ in self.chunks():
-            pass
         with self._opened() as (form, descriptor):
             if isinstance(form, Layout) and not form.compressed_bytes:
                 index = os.pread(descriptor, form.index_bytes, form.file_bytes - form.index_bytes)
+                hasher, is_large = self.base.hasher(), form.split and self._store.checks_reuse
+                for window in (
+                    read_direct(descriptor, form.nbytes) if is_large else self.windows(0, form.nbytes)
+                ):
+                    hasher.update(window)
+                if hasher.hexdigest() != self.address:
+                    raise damaged(self.address, "does not match its digest")
                 if index != form.index():
                     raise damaged(self.address, "has a wrong index, which only zarr needs")
+                return
+        for _ in self.chunks():
+            pass
 
     def read(self, offset: int, length: int) -> bytes:
         """A range of the tensor's bytes, unchecked."""

@@ -193,3 +193,16 @@ def test_the_original_is_checked_against_its_files_digest(registry):
     segments[segments.index(first)] = second  # each tensor is sound, but not the file
     with refused("damaged", "model.onnx does not match"):
         model.files["model.onnx"].read_bytes()
+
+
+def test_an_alias_of_a_removed_version_is_reported_and_does_not_stop_gc(registry):
+    for seed in (1, 2):
+        add(registry, layers(seed))
+    registry.remove("m@1")
+    registry.catalog.history("m").relabel(lambda labels: labels.set_alias("prod", 1, None))
+    assert (registry.gc().arrays, [problem.versions for problem in registry.verify().problems]) == (
+        1,
+        [["m@1"]],
+    )
+    registry.unalias("m", "prod")
+    assert registry.verify().ok
