@@ -2,14 +2,20 @@
 
 Each checkpoint becomes an ONNX file whose tensors have other names, and another order, than in its partner's.
 A size is all that the older version adds to a registry that has the newer one, over the size of its file.
-A speed is that file's size over the median time of the whole command, with its output made durable.
+A speed is that file's size over the median time of the call in Python, which makes its output durable.
+Beside it is the time of the whole command, in a process of its own.
 """
 
 import filecmp
 import json
+import os
 import shutil
+import statistics
 import sys
 import tempfile
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +29,7 @@ from benchmarks.timing import Contender, race
 from ingest.storage.files import size_of
 from tests.support.registries import add
 
-ROUNDS = 5
+ROUNDS = 3
 DISTILBERT = "distilbert/distilbert-base-uncased"
 PAIRS = {
     "distilbert, sst-2 (float32)": (DISTILBERT, f"{DISTILBERT}-finetuned-sst-2-english"),
@@ -91,14 +97,23 @@ def xor_bytes(old: Checkpoint, new: Checkpoint) -> int:
     return total
 
 
+def median_seconds(calls: Iterable[Callable[[], object]]) -> float:
+    seconds = []
+    for call in calls:
+        os.sync()
+        start = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
 def measure(label: str, old: Checkpoint, new: Checkpoint, folder: Path) -> str:
     first, second = save(old, folder / "old.onnx", 1), save(new, folder / "new.onnx", 2)
     size = first.stat().st_size
     add(newer := ingest.Registry(folder / "newer"), second)
     add(both := ingest.Registry(folder / "weighed"), first)
     add(both, second)
-    for number in range(ROUNDS):
-        shutil.copytree(both.path, folder / str(number))
+    copies = [shutil.copytree(both.path, folder / str(number)) for number in range(2 * ROUNDS)]
     estimate = both.compact(dry_run=True).after_bytes
 
     program, exported = [sys.executable, "-m", "workers.cli"], folder / "out/model.onnx"
@@ -107,13 +122,19 @@ def measure(label: str, old: Checkpoint, new: Checkpoint, folder: Path) -> str:
     exporting = Contender("export", export, exported.parent)
     race([compacting], ROUNDS)
     race([exporting], ROUNDS)
-    both.open("m@1").export(exported, original=True)
-    if not filecmp.cmp(first, exported, shallow=False):
+    calls = [
+        median_seconds(ingest.Registry(copy).compact for copy in copies[ROUNDS:]),
+        median_seconds(
+            partial(both.open("m@1").export, folder / f"{n}.onnx", original=True) for n in range(ROUNDS)
+        ),
+    ]
+    if not filecmp.cmp(first, folder / "0.onnx", shallow=False):
         raise RuntimeError(f"{label}: the original did not come back")
 
     sizes = [size_of(both.path) - size_of(newer.path), estimate, xor_bytes(old, new)]
     cells = [f"{size / 1e6:.0f}", *(f"{each / size:.2%}" for each in sizes)]
-    cells += [f"{size / 1e6 / each.median:.0f}" for each in (compacting, exporting)]
+    for seconds, command in zip(calls, (compacting, exporting), strict=True):
+        cells.append(f"{size / 1e6 / seconds:.0f} MB/s, {command.median:.2f} s")
     cells.append(f"{max(compacting.peak_bytes, exporting.peak_bytes) / 1e6:.0f}")
     return f"| {label} | {' | '.join(cells)} |"
 
@@ -121,7 +142,7 @@ def measure(label: str, old: Checkpoint, new: Checkpoint, folder: Path) -> str:
 def main() -> None:
     pairs = {label: (download(old), download(new)) for label, (old, new) in PAIRS.items()}
     pairs["distilbert, one embedding row"] = (base := download(DISTILBERT)), with_another_row(base)
-    print("| older, newer | MB | compacted | `--dry-run` | XOR | compact MB/s | export MB/s | peak MB |")
+    print("| older, newer | MB | compacted | `--dry-run` | XOR | compact | export | peak MB |")
     print("| --- |" + " ---: |" * 7)
     for label, (old, new) in pairs.items():
         with tempfile.TemporaryDirectory() as folder:

@@ -55,6 +55,8 @@ class Compaction(Plain, msgspec.Struct):
 class _Task(NamedTuple):
     steps: list[Step]
     written: list[Step]
+    likely_bases: list[str]
+    """Those that the next tasks may need. They are claimed at once, since each claim costs requests."""
 
 
 def compact(
@@ -173,6 +175,7 @@ class _Run:
             for version in versions:
                 places = Places(store, version)
                 pairings = [Pairing(places, other) for other in given or newer]
+                likely_bases = [digest for other in given or newer for digest in other.contents.record.holds]
                 newer = [places, *newer[-1:]]  # the next one, and the latest
                 cold = {
                     d for d in version.record.holds if d not in seen and (base or not planner.is_settled(d))
@@ -183,7 +186,7 @@ class _Run:
                     for digest in order:
                         try:
                             if steps := planner.plan(digest, pairings):
-                                yield _Task(steps, [])
+                                yield _Task(steps, [], likely_bases)
                         except IngestError as error:
                             self._note(error, digest)
 
@@ -203,9 +206,12 @@ class _Run:
             for step in task.steps[len(task.written) :]:
                 planner.abandon(step)
 
-        under_way, room = deque[tuple[_Task, Future[None]]](), _BATCH_BYTES
+        under_way, room, claimed = deque[tuple[_Task, Future[None]]](), _BATCH_BYTES, {ALONE}
         with self._catalog.staging() as staging, _stoppable(self._threads) as (pool, checkpoint):
             while room > 0 and (task := next(tasks, None)):
+                if bases := {step.residue.base for step in task.steps} - claimed:
+                    claimed |= (bases := bases.union(task.likely_bases) - claimed)
+                    store.storage.leases.claim(staging.job, bases)
                 under_way.append((task, pool.submit(_write, store, task, staging, checkpoint)))
                 room -= task.steps[-1].residue.nbytes
                 while len(under_way) > 8 * self._threads or (under_way and under_way[0][1].done()):
@@ -230,7 +236,6 @@ class _Run:
 
 
 def _write(store: Store, task: _Task, staging: Staging, checkpoint: Callable[[], None]) -> None:
-    store.storage.leases.claim(staging.job, {step.residue.base for step in task.steps} - {ALONE})
     for step in task.steps:
         if (size := add_residue(store, step.residue, staging.path, step.most_bytes, checkpoint)) is None:
             return

@@ -30,18 +30,16 @@ class Places:
 
     def __init__(self, store: Store, contents: Contents) -> None:
         self.store = store
-        self._contents = contents
+        self.contents = contents
 
     @cached_property
     def kinds(self) -> dict[str, _Kind]:
-        record, store = self._contents.record, self.store
+        record, store = self.contents.record, self.store
         held = set(record.holds)
         kinds = {w.digest: _Kind(w.dtype, w.shape) for w in record.manifest.weights if w.digest in held}
         filed: list[str | None] = []
         with suppress(IngestError):  # then they are in no order
-            filed = [
-                part.array for file in files_of(self._contents).values() for part in file.recipe.segments
-            ]
+            filed = [part.array for file in files_of(self.contents).values() for part in file.recipe.segments]
         others = [d for d in dict.fromkeys([*filed, *record.holds]) if d and d in held and d not in kinds]
 
         def kind_of(digest: str) -> _Kind:

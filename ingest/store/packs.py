@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
@@ -59,6 +60,12 @@ class OpenPack(TensorData):
             position = member.offset + member.nbytes
 
 
+@lru_cache(32)
+def _decoded(pack: StoredData, offset: int, length: int) -> bytes:
+    """A block of a compacted pack has hundreds of members, and would be decoded for each."""
+    return pack.read(offset, length)
+
+
 class PackedData(StoredData):
     """A member of the array `pack`, seen with `shape`."""
 
@@ -93,7 +100,12 @@ class PackedData(StoredData):
         return self._pack.mapped_at() and (self.path, self._member.offset)
 
     def windows(self, offset: int, length: int) -> Iterator[bytes]:
-        return self._pack.windows(self._member.offset + offset, length)
+        start = self._member.offset + offset
+        if not (step := self.step):
+            yield from self._pack.windows(start, length)
+            return
+        for first in range(start - start % step, start + length, step):
+            yield _decoded(self._pack, first, step)[max(start - first, 0) : start + length - first]
 
     def check(self) -> None:
         self.tobytes()

@@ -7,8 +7,9 @@ from ingest.store import planes
 from ingest.store.reading import StoredData
 from ingest.store.residues import Element, Residue
 
-_SHARE = 64
-_SPOT_BYTES, _FEWEST_SPOTS, _MOST_SPOTS = 1 << 13, 4, 16
+_SHARE = 128
+_FEWEST_SPOTS, _MOST_SPOTS = 2, 64
+_LEAST_SPOT_BYTES, _MOST_SPOT_BYTES = 1 << 13, 1 << 15
 _PROBE_BYTES = 1 << 12
 _METADATA_BYTES = 800
 _FLOATS: dict[int, Element] = {8: "f1", 16: "f2", 32: "f4", 64: "f8"}
@@ -24,10 +25,9 @@ class Sample:
     def __init__(self, data: StoredData) -> None:
         self.data = data
         self.nbytes = data.layout.nbytes
-        wanted = max(self.nbytes // _SHARE, _FEWEST_SPOTS * _SPOT_BYTES)
-        count = min(wanted // (4 * _SPOT_BYTES) or 1, _MOST_SPOTS)
-        count = max(count, _FEWEST_SPOTS) if wanted < self.nbytes else 1
-        self._length = min(wanted // count, 8 * _SPOT_BYTES, self.nbytes) // 8 * 8
+        count = min(max(self.nbytes >> 20, _FEWEST_SPOTS), _MOST_SPOTS)
+        length = min(max(self.nbytes // (_SHARE * count), _LEAST_SPOT_BYTES), _MOST_SPOT_BYTES)
+        self._length = min(length, self.nbytes // count) // 8 * 8
         step = self.nbytes // count
         self._starts = [(number * step + (step - self._length) // 2) // 8 * 8 for number in range(count)]
         self._own = self._spots(data)

@@ -15,7 +15,9 @@ from ingest.registry.chains import Chains
 from ingest.storage.files import size_of
 from ingest.store.residues import LONGEST_CHAIN, residue_sizes
 from tests.support.commands import invoke_cli
+from tests.support.models import model
 from tests.support.registries import add, save, sources, tree
+from tests.support.serving import model_url, serving
 from tests.support.tuning import (
     add_all,
     afresh,
@@ -240,7 +242,7 @@ def test_copy_and_mirror_from_and_to_compacted_registries(anywhere, tmp_path):
     assert_whole(mirror, expected)
 
 
-def test_packs_folded_weights_and_compressed_arrays(registry):
+def test_packs_and_compressed_arrays(registry):
     old = weights(12, 64)
     expected = {}
     for tensors in (old, tuned(old, 0)):
@@ -250,6 +252,19 @@ def test_packs_folded_weights_and_compressed_arrays(registry):
     model = registry.open("m@1")
     np.testing.assert_array_equal([data.numpy() for data in model.tensors.values()], old)
     np.testing.assert_array_equal(model.zarr()["w3"][:], old[3])
+    assert_whole(registry, expected)
+
+
+def test_a_weight_that_only_the_source_has_is_paired_too(registry):
+    text = "g (float[N, 160] x) => (float[N, 160] y) { y = MatMul(x, w) }"
+    expected = add_all(
+        registry, [model(text, w=w, unused=other) for w, other in (weights(), tuned(weights(), 0))]
+    )
+    old, new = (registry.open(ref).manifest for ref in expected)
+    assert (len(old.arrays), len(old.weights), registry.compact().compacted) == (2, 1, 2)
+    assert {base for found in residue_sizes(registry.catalog.storage).values() for base in found} == {
+        *new.arrays
+    }
     assert_whole(registry, expected)
 
 
@@ -309,6 +324,21 @@ def test_stock_zarr_and_the_specification_decode_a_residue(registry):
     base = zarr.open_array(registry.catalog.store.folder(residue.attrs["base"]), mode="r")[:]
     numbers = np.concatenate(blocks)[: old.size] + mirrored(base.ravel().view(np.int32))
     assert mirrored(numbers.astype(np.int32)).tobytes() == old.tobytes()
+
+
+def test_a_service_and_its_clients_read_deltas(registry, tmp_path):
+    expected = add_all(registry, nightly(3, side=600))
+    registry.compact()
+    with serving(tmp_path) as served:
+        part = served.get(f"{model_url('m@1')}/-/tensors/w1", headers={"Range": "bytes=479000-481000"})
+        assert part.content == weights(side=600)[1].tobytes()[479000:481001]
+        assert served.get(f"{model_url('m@2')}/-/original").content == expected["m@2"]
+        client = ingest.Registry(served.url, cache_bytes=1 << 20)
+        assert sources(client) == expected
+        with pytest.raises(ingest.IngestError, match="compact"):
+            client.compact()
+        client.alias("m@1", "prod")
+    assert "plain" in forms(registry, "m@1")
 
 
 def test_the_command(registry):

@@ -108,7 +108,7 @@ def _tensor_download(content: StoredData | bytes) -> Download:
     if isinstance(content, bytes):
         download = downloads.of_bytes(content)
     else:
-        step = content.layout.chunk_bytes if content.layout.compressed_bytes else CHUNK_BYTES
+        step = content.step or CHUNK_BYTES
         download = downloads.of_stored(content.nbytes, content.chunks(), content.read, step)
     return download._replace(label=Label(download.label.size, ".bin"))
 
