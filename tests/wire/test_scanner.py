@@ -258,14 +258,14 @@ def test_a_lazy_weight_is_not_read_from_a_changed_file(tmp_path):
     assert caught.value.code == "source-changed"
 
 
-def test_a_file_that_cannot_be_mapped_is_blamed_and_not_the_registry(tmp_path, monkeypatch):
+def test_a_file_that_cannot_be_mapped_is_blamed(tmp_path, monkeypatch):
     def refuse(*arguments, **keywords):
         raise OSError(errno.ENODEV, os.strerror(errno.ENODEV))
 
     monkeypatch.setattr(mmap, "mmap", refuse)
     onnx.save(weights_everywhere(), path := tmp_path / "m.onnx")
     with refused("unreadable", "m.onnx"):
-        add(ingest.Registry(tmp_path / "registry"), FileSource(path, mapped=True))
+        read_model(FileSource(path, mapped=True), ingest.Options()).tensors[0].tobytes()
 
 
 def test_a_run_of_numeric_fields_is_passed_at_once(monkeypatch):
