@@ -4,6 +4,7 @@ It prints the table of docs/benchmarks.md, and needs about 15 GB in the temporar
 """
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -69,7 +70,9 @@ class Works:
         return self._folder / name
 
     def zoo(self) -> Iterator[Race]:
-        (folder,) = {zoo.path(name).parent for name in zoo.NAMES}
+        (folder := self._folder / "zoo").mkdir()
+        for name in zoo.NAMES:
+            shutil.copy(zoo.path(name), folder)
         peers = [self._peer(peer, folder) for peer in ("stock", "onnxsim", "onnxslim")]
         yield "the zoo, 560 MB", [self._add(folder), *peers, self._copy(folder)]
 

@@ -48,10 +48,10 @@ def weights_of(graphs: Sequence[Graph]) -> dict[str, Weight]:
     """Each distinct tensor that is more than a size or an axis, by its key."""
     found: dict[str, Weight] = {}
     for graph in graphs:
-        for node in graph.walk():
+        reader = _Reader(graph)
+        for node in reader.nodes:
             if count := cast(Op, node.op).own_parameters:
                 found[f"attributes {len(found)}"] = Weight(qualified_name(node.op), count, None)
-        reader = _Reader(graph)
         for value, data in reader.constants:
             if data.dtype is DType.INT64 and data.nbytes <= INLINE_BYTES:
                 continue
@@ -66,14 +66,17 @@ def weights_of(graphs: Sequence[Graph]) -> dict[str, Weight]:
 
 class _Reader:
     def __init__(self, main: Graph) -> None:
-        graphs = [main, *(graph for node in main.walk() for graph in node.op.subgraphs())]
+        self.nodes = [*main.walk()]
+        parents = [node for node in self.nodes if node.op.subgraphs()]
+        graphs = [main, *(graph for node in parents for graph in node.op.subgraphs())]
         held = ((value, value.data or value.default) for g in graphs for value in (*g.inputs, *g.constants))
         self.constants = [(value, data) for value, data in held if data is not None]
         self._uses: dict[Value, list[Use]] = {}
         self._stand_ins: dict[Value, list[Value]] = {}
-        for node in main.walk():
+        for node in self.nodes:
             for index, value in enumerate(node.inputs):
                 self._uses.setdefault(value, []).append((node, index))
+        for node in parents:
             for graph, outer in node.bindings():
                 for inner, value in zip(graph.captures, outer, strict=True):
                     self._stand_ins.setdefault(value, []).append(inner)

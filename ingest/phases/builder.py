@@ -89,7 +89,8 @@ class Builder:
             inputs.pop()
         subgraphs = op.subgraphs() if self.bound else ()
         inferred = self.infer(op, inputs, len(names), not subgraphs)
-        if not subgraphs and (folded := self.folder.fold(op, inputs, inferred)) is not None:
+        may_fold = inferred and (inferred[0].contents or (inputs and inputs[0].producer is None))
+        if may_fold and not subgraphs and (folded := self.folder.fold(op, inputs, inferred)) is not None:
             self.counts[folded[0]] += 1
             return [
                 Value.constant(n, data) if n else OMITTED for n, data in zip(names, folded[1], strict=True)

@@ -140,9 +140,8 @@ class Conversion:
         self._node = node
         builder, outputs = self.builder, node.outputs
         first = len(builder.nodes)
-        values = self._convert(
-            node, [name and builder.names.claim(name) for name in outputs] if inlined else outputs
-        )
+        names = [name and builder.names.claim(name) for name in outputs] if inlined else outputs
+        values = self._convert(node, names)
         if len(builder.nodes) > first and (notes := notes_of(node.proto)):
             for made in builder.nodes[first:]:
                 made.notes = made.notes or notes
@@ -258,6 +257,7 @@ class Conversion:
         if not names:
             return ()
         builder.hint, first = names[0] or names[-1], len(builder.nodes)
+        values: Sequence[Value]
         if written.is_final and written.op is not None:
             values = builder.place(written.op, inputs, names, text(node.proto.name))
             if written.spelling and len(builder.nodes) > first:

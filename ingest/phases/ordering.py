@@ -75,18 +75,16 @@ def passed_names(inputs: list[str], constants: Iterable[str]) -> list[str]:
 
 def _texts(names: list[str]) -> list[str]:
     """`text` of each, with no call for each where all are UTF-8."""
-    try:
-        "".join(names)
-    except TypeError:
-        return [*map(text, names)]
-    return names
+    return [*map(text, names)] if bytes in map(type, names) else names
 
 
 def source_nodes(section: Section) -> list[SourceNode]:
     nodes = []
     for proto, inlined in zip(section.proto.node[:], section.inlined or repeat(None), strict=False):
         # protobuf slices far faster than it iterates.
-        inputs, outputs, attributes = _texts(proto.input[:]), _texts(proto.output[:]), proto.attribute[:]
+        inputs, outputs, attributes = proto.input[:], proto.output[:], proto.attribute[:]
+        if bytes in map(type, inputs + outputs):  # a name is not UTF-8
+            inputs, outputs = _texts(inputs), _texts(outputs)
         node = SourceNode(proto, inputs, outputs, attributes, inlined.origin if inlined else section.origin)
         if attributes and (graphs := [graph for attribute in attributes for graph in graphs_in(attribute)]):
             node.subgraphs = [

@@ -7,14 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import BinaryIO
 
 from ingest.errors import Code, IngestError, unreadable
 
 MARKER = "registry.json"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SYNC_THREADS = 16
-_WORTH_STARTING = 1 << 20  # bytes
 _WRITEBACK_BYTES = 8 << 20
 
 
@@ -99,12 +97,6 @@ def sync(paths: Iterable[str | Path]) -> None:
 def _sync_each(paths: list[str | Path]) -> None:
     for path in paths:
         _sync(path)
-
-
-def start_writeback(file: BinaryIO) -> None:
-    """Have the disk work while the next bytes are read, and not only at the final sync."""
-    if file.tell() >= _WORTH_STARTING and hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def replace_file(path: Path, content: bytes, draft: Path) -> None:

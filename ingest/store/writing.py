@@ -1,5 +1,6 @@
 """Writes one array a window at a time. Going through zarr would cost 20 times as much for a small one."""
 
+import os
 from collections.abc import Callable, Iterable
 from itertools import chain
 from pathlib import Path
@@ -9,7 +10,6 @@ import msgspec
 
 from ingest.ir.data import WINDOW_BYTES, Buffer
 from ingest.storage.direct import write_direct
-from ingest.storage.files import start_writeback
 from ingest.store.layout import CHUNK_BYTES, METADATA, Layout, regrouped
 
 _WORTH_COMPRESSING = 0.95
@@ -33,6 +33,12 @@ def write_array(
     return layout
 
 
+def _start_writeback(file: BinaryIO) -> None:
+    """Have the disk work while the next bytes are read, and not only at the final sync."""
+    if file.tell() >= CHUNK_BYTES and hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _write_raw(file: BinaryIO, layout: Layout, chunks: Iterable[Buffer]) -> None:
     if layout.nbytes > CHUNK_BYTES:
         write_direct(file.fileno(), chain(chunks, [layout.ending()]))
@@ -47,7 +53,7 @@ def _write_compressed(file: BinaryIO, layout: Layout, chunks: Iterable[Buffer]) 
     sizes = []
     for chunk in regrouped(chunks, layout.chunk_bytes):
         sizes.append(file.write(compress(chunk.ljust(layout.chunk_bytes, b"\0"), layout.width)))
-        start_writeback(file)
+        _start_writeback(file)
         taken = min(len(sizes) * layout.chunk_bytes, layout.nbytes)
         if taken >= min(_TRIAL_BYTES, layout.nbytes) and file.tell() > taken * _WORTH_COMPRESSING:
             file.seek(0)

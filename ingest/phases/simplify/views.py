@@ -156,9 +156,10 @@ def transpose_of_ones(op: ops.Transpose, node: Node, editor: Editor) -> Value | 
 def reshape_as_transpose(op: ops.Reshape, node: Node, editor: Editor) -> Outcome:
     """A Reshape that only moves dims of 1 is a Transpose, which needs no target and merges with others."""
     x, shape = node.inputs[0], node.outputs[0].shape
-    if x.shape is None or shape is None or x.shape == shape or not _has_every_view(x.dtype):
+    source = x.shape
+    if source is None or shape is None or 1 not in shape or source == shape or not _has_every_view(x.dtype):
         return None
-    perm = _moved_ones(x.shape, shape)
+    perm = _moved_ones(source, shape)
     return None if perm is None else Instead(ops.Transpose(perm=perm), [x])
 
 
