@@ -72,6 +72,13 @@ def test_the_commands_work_as_on_a_folder(cli, served, tmp_path):
     assert not (tmp_path / "registry").exists()
 
 
+def test_the_token_of_a_configuration_file_counts_for_cost_too(cli, served, tmp_path):
+    served.publish("configured", layers(1))
+    (tmp_path / "client.toml").write_text(f'token = "{TOKEN}"')
+    run = cli("cost", "configured", "--config", "client.toml", "--json", token="")
+    assert rows_of(run.stdout)[0]["parameters"] == 32 * 32
+
+
 def test_a_bundle_is_pushed_and_copied_whole(cli, served, tmp_path):
     folder = save(layers(1, 2), tmp_path / "bundle/onnx/a.onnx", "a.data").parent.parent
     save(layers(2, 3), folder / "onnx/b.onnx")

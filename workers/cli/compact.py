@@ -2,7 +2,6 @@
 
 import click
 
-from ingest import Registry
 from workers.cli.common import FAILED, command
 from workers.cli.output import note, plural, say, say_json, size
 from workers.config import Settings
@@ -17,7 +16,7 @@ def compact(
     settings: Settings, as_json: bool, pattern: str | None, base: str | None, undo: bool, dry_run: bool
 ) -> int:
     """Store cold versions as lossless deltas. Cold is neither the latest nor aliased."""
-    report = Registry(settings.registry).compact(pattern, base=base, undo=undo, dry_run=dry_run)
+    report = settings.open_registry().compact(pattern, base=base, undo=undo, dry_run=dry_run)
     for problem in report.problems:
         note(f"{', '.join(problem.versions) or 'no version'}: {problem.message}")
     verbs = ("would compact", "would restore") if dry_run else ("compacted", "restored")

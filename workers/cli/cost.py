@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ingest import Registry
 from workers.cli.common import command, part_flag
 from workers.cli.output import plural, say, say_json, say_table, size
 from workers.config import Settings, parse_dims
@@ -26,7 +25,7 @@ _LONGEST_FORMULA = 160
 @part_flag
 def cost(settings: Settings, as_json: bool, ref: str, sizes: tuple[str, ...], part: str | None) -> None:
     """Count a version's parameters, multiply-accumulates and activation memory."""
-    model = Registry(settings.registry).open(ref)
+    model = settings.open_registry().open(ref)
     found = model.part(part).cost(parse_dims(sizes, "--dim"))
     if as_json:
         say_json({"name": model.name, "version": model.version, **found.as_json()})
