@@ -38,6 +38,8 @@ _PASSING = {
     Code.UNWRITABLE,
     Code.UNREADABLE,
     Code.NOT_A_REGISTRY,
+    Code.UNAVAILABLE,
+    Code.ACCESS_DENIED,  # as when a bucket's credentials have expired, and are renewed
     Code.CLUSTER_UNAVAILABLE,
     Code.SOURCE_CHANGED,
 }

@@ -11,7 +11,9 @@ import watchfiles
 
 import ingest
 from ingest import events
+from tests.support.buckets import new_url, proxy, s3_server  # noqa: F401
 from tests.support.bundles import contents, make_bundle
+from tests.support.clouds import no_cloud_settings  # noqa: F401
 from tests.support.running import PATIENCE, add_model, until
 from workers.watch import WatchSettings, watch, watcher
 
@@ -178,6 +180,19 @@ async def test_a_passing_fault_is_reported_once_and_retried(scene):
         await until(lambda: sum(isinstance(event, events.Finished) for event in scene.events) >= 2)
         obstacle.unlink()
         assert await scene.reports(2) == [("m", "unwritable"), ("m", 1)]
+
+
+@pytest.mark.parametrize(("answer", "code"), [(503, "unavailable"), (403, "access-denied")])
+async def test_a_model_that_arrives_while_the_bucket_is_out_is_retried(proxy, tmp_path, answer, code):  # noqa: F811
+    def refuse_until_reported(method, key):
+        return answer if method == "GET" and not scene.results else None
+
+    async with ingest.Pipeline(new_url(), jobs=1) as pipeline:
+        scene = Scene(pipeline, tmp_path)
+        scene.drop(scene.model(1), "m.onnx")
+        proxy.before = refuse_until_reported
+        async with scene.watched():
+            assert await scene.reports(2) == [("m", code), ("m", 1)]
 
 
 async def test_a_name_stays_with_its_first_file_until_that_is_gone(scene):
