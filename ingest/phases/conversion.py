@@ -25,7 +25,7 @@ from ingest.ops.dropped import DROPPED, Dropped
 from ingest.ops.slicing import Split
 from ingest.phases.annotations import attach, notes_of, spelling_of
 from ingest.phases.builder import Builder
-from ingest.phases.context import NEWEST_OPSETS, Context, Origin, Section, plain_domain
+from ingest.phases.context import NEWEST_OPSETS, Context, Origin, Section
 from ingest.phases.declared_types import Hints
 from ingest.phases.ordering import SourceNode, SubgraphNames, is_sorted, sort, source_nodes
 from ingest.phases.scheduling import waves
@@ -125,10 +125,10 @@ class Conversion:
 
     def _calls(self, node: SourceNode) -> list[tuple[Body, Call]]:
         """The node's bodies, each with what it will be passed, as far as that is known before the upgrade."""
-        self._node, domain = node, plain_domain(node.proto.domain)
+        self._node, domain = node, node.domain
         self._read_early[id(node)] = self._attributes(node)
         given = {attribute.name: attribute.value for attribute in self._read_early[id(node)]}
-        if (cls := catalog.find(domain, node.proto.op_type)) is None:
+        if (cls := catalog.find(domain, node.op_type)) is None:
             return [(body, self._declared_call(body)) for body in given.values() if isinstance(body, Body)]
         if issubclass(cls, Control) and (opset := node.origin.opsets.get(domain)):
             draft = Draft(opset, given, [self.scope[name] for name in node.inputs], [], self.builder)
@@ -142,7 +142,8 @@ class Conversion:
         first = len(builder.nodes)
         names = [name and builder.names.claim(name) for name in outputs] if inlined else outputs
         values = self._convert(node, names)
-        if len(builder.nodes) > first and (notes := notes_of(node.proto)):
+        if node.has_notes:
+            notes = notes_of(node.proto)
             for made in builder.nodes[first:]:
                 made.notes = made.notes or notes
         for index, value in enumerate(values):
@@ -163,15 +164,14 @@ class Conversion:
         return f"{self._node}{f' in function {function!r}' if function else ''}: {problem}"
 
     def _convert(self, node: SourceNode, names: list[str]) -> Sequence[Value]:
-        proto, builder, origin = node.proto, self.builder, node.origin
+        builder, origin, domain, op_type = self.builder, node.origin, node.domain, node.op_type
         builder.function = origin.function
-        domain, op_type = proto.domain and plain_domain(proto.domain), proto.op_type
         inputs = [*map(self.scope.__getitem__, node.inputs)]
         cls = catalog.find(domain, op_type) or (None if domain else DROPPED.get(op_type))
         if cls is None or cls.ir_only:
             if not domain:
                 builder.warn(Code.UNKNOWN_OPERATOR, self.describe("ONNX has no such operator"))
-            return self._place_opaque(node, domain, origin, inputs, names)
+            return self._place_opaque(node, inputs, names)
         if (
             cls is Identity
             and "identity" in builder.passes
@@ -188,7 +188,7 @@ class Conversion:
             if is_specified and opset <= NEWEST_OPSETS.get(domain, opset):
                 raise
             builder.warn(Code.UNKNOWN_FORM, self.describe(f"kept opaque, since {error}"))
-            return self._place_opaque(node, domain, origin, inputs, names)
+            return self._place_opaque(node, inputs, names)
 
     def _assume_opset(self, domain: str, origin: Origin) -> int:
         if not domain:
@@ -202,7 +202,7 @@ class Conversion:
             return self._read_early.pop(id(node))
         attributes = []
         subgraphs = iter(node.subgraphs)
-        for proto in node.attributes:
+        for proto in node.proto.attribute[:]:
             if proto.ref_attr_name:
                 raise InvalidNode(f"its attribute {text(proto.name)!r} is a reference outside any function")
             attribute = self.context.values.attribute(proto)
@@ -234,16 +234,15 @@ class Conversion:
     def _declared_call(self, body: Body) -> Call:
         return Call([*map(self.hints.adopted, body.declared_inputs)])
 
-    def _place_opaque(
-        self, node: SourceNode, domain: str, origin: Origin, inputs: list[Value], names: list[str]
-    ) -> Sequence[Value]:
-        if not node.proto.op_type:
+    def _place_opaque(self, node: SourceNode, inputs: list[Value], names: list[str]) -> Sequence[Value]:
+        domain, origin = node.domain, node.origin
+        if not node.op_type:
             raise InvalidNode("it names no operator")
         if not origin.opsets.get(domain):
             self._assume_opset(domain, origin)
         attributes = tuple(Attribute(a.name, a.kind, self._finished(a.value)) for a in self._attributes(node))
-        op = Opaque(op_domain=domain, name=text(node.proto.op_type), values=attributes)
-        return self.builder.place(op, inputs, names, text(node.proto.name))
+        op = Opaque(op_domain=domain, name=node.op_type, values=attributes)
+        return self.builder.place(op, inputs, names, node.name)
 
     def _place(
         self, node: SourceNode, cls: type[Op], opset: int, inputs: list[Value], names: list[str]
@@ -259,7 +258,7 @@ class Conversion:
         builder.hint, first = names[0] or names[-1], len(builder.nodes)
         values: Sequence[Value]
         if written.is_final and written.op is not None:
-            values = builder.place(written.op, inputs, names, text(node.proto.name))
+            values = builder.place(written.op, inputs, names, node.name)
             if written.spelling and len(builder.nodes) > first:
                 attach(written.spelling, builder.nodes[-1], inputs, values, given, False)
             return values
@@ -273,16 +272,17 @@ class Conversion:
             )
             if is_unchanged:
                 written.op = op
-            values = builder.place(op, draft.inputs, names, text(node.proto.name))
+            values = builder.place(op, draft.inputs, names, node.name)
         if written.spelling and draft.repeatable and len(builder.nodes) > first:
             attach(written.spelling, builder.nodes[-1], inputs, values, given, replacement is not None)
         return values
 
     def _plain_constant(self, node: SourceNode) -> TensorData | None:
         """The tensor of a Constant as nearly all are written. They are a third of an exporter's nodes."""
-        if len(node.attributes) != 1 or node.inputs or not node.outputs[0]:
+        attributes = node.proto.attribute[:]
+        if len(attributes) != 1 or node.inputs or not node.outputs[0]:
             return None
-        [proto] = node.attributes
+        [proto] = attributes
         is_plain = proto.name == "value" and proto.type == AttributeProto.TENSOR and not proto.ref_attr_name
         return self.context.values.tensor(proto.t) if is_plain else None
 
@@ -292,9 +292,7 @@ class Conversion:
             if isinstance(sparse := settings.get("sparse_value"), SparseData):
                 settings["sparse_value"] = self.context.values.dense(next(iter(node.outputs), ""), sparse)
             return _Written(settings, None)
-        key: tuple[Any, ...] = (cls, opset)
-        if node.attributes and not node.subgraphs:
-            key += tuple([attribute.SerializeToString() for attribute in node.attributes])
+        key: Any = cls, opset, node.attribute_bytes
         if node.subgraphs or (written := self._written.get(key)) is None:
             attributes = self._settings(node)
             written = _Written({a.name: a.value for a in attributes}, spelling_of(cls, opset, attributes))
@@ -322,5 +320,5 @@ class Conversion:
                 self.builder.unnamed.remove(value)
                 value.name = name
                 if value.producer is not None:
-                    value.producer.name = text(node.proto.name)
+                    value.producer.name = node.name
         return values[: len(names)]

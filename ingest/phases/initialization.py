@@ -18,7 +18,7 @@ _FIRST_IR_WITH_DEFAULTS = 4
 
 def read_constants(section: GraphProto, context: Context, builder: Builder) -> dict[str, TensorData]:
     reader = context.values
-    named = [(text(tensor.name), reader.tensor(tensor)) for tensor in section.initializer[:]]
+    named = [(text(tensor.name), reader.tensor(tensor)) for tensor in section.initializer]
     for sparse in section.sparse_initializer:
         name = text(sparse.values.name)
         named.append((name, dense := reader.dense(name, reader.sparse(sparse))))

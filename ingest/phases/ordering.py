@@ -9,7 +9,7 @@ from itertools import filterfalse, repeat
 import msgspec
 
 from ingest.errors import Code, IngestError
-from ingest.phases.context import Origin, Section
+from ingest.phases.context import Origin, Section, plain_domain
 from ingest.wire.proto import AttributeProto, GraphProto, NodeProto, text
 
 _MAY_BE_GRAPH = (AttributeProto.GRAPH, AttributeProto.UNDEFINED)
@@ -17,14 +17,27 @@ _MAY_BE_GRAPHS = (AttributeProto.GRAPHS, AttributeProto.UNDEFINED)
 
 
 class SourceNode(msgspec.Struct, gc=False):
-    """A NodeProto with its names read out once."""
+    """A NodeProto with what every node needs read out once.
 
-    proto: NodeProto
+    It does not hold the proto, since protobuf slows down with each of its objects that is alive.
+    """
+
+    siblings: Sequence[NodeProto]
+    index: int
+    origin: Origin
+    op_type: str
+    domain: str
+    name: str
     inputs: list[str]
     outputs: list[str]
-    attributes: Sequence[AttributeProto]
-    origin: Origin
+    has_notes: bool
+    attribute_bytes: tuple[bytes, ...] = ()
+    """Equal for equal attributes. Empty for a Constant and beside subgraphs, which seldom repeat."""
     subgraphs: Sequence[tuple[Section, SubgraphNames]] = ()
+
+    @property
+    def proto(self) -> NodeProto:
+        return self.siblings[self.index]
 
     def reads(self) -> list[str]:
         if not self.subgraphs:
@@ -32,12 +45,8 @@ class SourceNode(msgspec.Struct, gc=False):
         return self.inputs + [name for _, names in self.subgraphs for name in names.free]
 
     def __str__(self) -> str:
-        label = (
-            repr(text(self.proto.name))
-            if self.proto.name
-            else f"with output {next(filter(None, self.outputs), '')!r}"
-        )
-        return f"{text(self.proto.op_type)} node {label}"
+        label = repr(self.name) if self.name else f"with output {next(filter(None, self.outputs), '')!r}"
+        return f"{self.op_type} node {label}"
 
 
 class SubgraphNames(msgspec.Struct):
@@ -79,18 +88,34 @@ def _texts(names: list[str]) -> list[str]:
 
 
 def source_nodes(section: Section) -> list[SourceNode]:
-    nodes = []
-    for proto, inlined in zip(section.proto.node[:], section.inlined or repeat(None), strict=False):
-        # protobuf slices far faster than it iterates.
-        inputs, outputs, attributes = proto.input[:], proto.output[:], proto.attribute[:]
-        if bytes in map(type, inputs + outputs):  # a name is not UTF-8
-            inputs, outputs = _texts(inputs), _texts(outputs)
-        node = SourceNode(proto, inputs, outputs, attributes, inlined.origin if inlined else section.origin)
-        if attributes and (graphs := [graph for attribute in attributes for graph in graphs_in(attribute)]):
-            node.subgraphs = [
-                (Section(graph, section.origin, inner), _subgraph_names(graph))
-                for graph, inner in zip(graphs, inlined.subgraphs if inlined else repeat(None), strict=False)
-            ]
+    nodes, protos, inlined = [], section.proto.node, section.inlined
+    for index, proto in enumerate(protos):
+        op_type, domain, name = proto.op_type, proto.domain, proto.name
+        inputs, outputs = proto.input[:], proto.output[:]  # protobuf slices far faster than it iterates
+        try:
+            "".join([op_type, name, *inputs, *outputs])
+        except TypeError:  # a name is not UTF-8
+            op_type, name, inputs, outputs = text(op_type), text(name), _texts(inputs), _texts(outputs)
+        node = SourceNode(
+            protos,
+            index,
+            inlined[index].origin if inlined else section.origin,
+            op_type,
+            domain and plain_domain(domain),
+            name,
+            inputs,
+            outputs,
+            bool(proto.doc_string or proto.metadata_props),
+        )
+        if attributes := proto.attribute[:]:
+            if graphs := [graph for attribute in attributes for graph in graphs_in(attribute)]:
+                within = inlined[index].subgraphs if inlined else repeat(None)
+                node.subgraphs = [
+                    (Section(graph, section.origin, inner), _subgraph_names(graph))
+                    for graph, inner in zip(graphs, within, strict=False)
+                ]
+            elif op_type != "Constant" or node.domain:
+                node.attribute_bytes = tuple([attribute.SerializeToString() for attribute in attributes])
         nodes.append(node)
     return nodes
 
@@ -100,7 +125,7 @@ def _subgraph_names(graph: GraphProto) -> SubgraphNames:
     read: list[str] = []
     made: list[str] = []
     within = []
-    for proto in graph.node[:]:
+    for proto in graph.node:
         read += proto.input[:]
         made += proto.output[:]
         for attribute in proto.attribute[:]:
@@ -108,7 +133,7 @@ def _subgraph_names(graph: GraphProto) -> SubgraphNames:
                 within.append(_subgraph_names(subgraph))
                 read += within[-1].free
     read += [output.name for output in graph.output]
-    constants = [tensor.name for tensor in graph.initializer[:]]
+    constants = [tensor.name for tensor in graph.initializer]
     sparse = [tensor.values.name for tensor in graph.sparse_initializer]
     inputs = [entry.name for entry in graph.input]
     defined = {*_texts(made + constants + sparse + inputs), ""}
