@@ -59,7 +59,9 @@ def _publish(registry: Registry, members: dict[str, Written]) -> dict[str, Resul
         if isinstance(placed, IngestError):
             results[key] = placed
         elif placed.is_new:
-            receipts.keep(registry, written.receipt, written.version.name, placed.version)
+            receipts.keep(
+                registry, written.receipt, written.version.name, placed.version, written.version.holds
+            )
             results[key] = msgspec.structs.replace(written.result, version=placed.version)
         else:
             results[key] = msgspec.structs.replace(

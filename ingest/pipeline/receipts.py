@@ -18,7 +18,6 @@ from ingest.processes.messages import Operators
 from ingest.registry.contents import Contents
 from ingest.registry.documents import digest_of, sealed, unsealed
 from ingest.registry.manifest import Outcome
-from ingest.registry.records import Record
 from ingest.registry.registry import Registry
 from ingest.storage.files import Owner, entries, read_file, replace_file, unique_name
 from ingest.storage.folder import is_too_fresh
@@ -54,25 +53,29 @@ def receipt_of(
 def _place(registry: Registry, name: str) -> tuple[Path, bytes]:
     """The file of a model's receipts, and how their lines start."""
     key = digest_of(name.encode())[:24]
-    return registry.scratch / "receipts" / f"{int(key, 16) % _FILES:02x}", f"\n{key} ".encode()
+    return registry.scratch / f"receipts/{int(key, 16) % _FILES:02x}", f"\n{key} ".encode()
 
 
-def _state(registry: Registry, record: Record) -> str:
+def _state(registry: Registry, holds: list[str]) -> str:
     """Changes when an array of a folder is written to, or lost. Elsewhere, only `verify` tells."""
     store = registry.catalog.store
-    folders = map(store.folder, record.holds if store.checks_reuse else ())
+    folders = map(store.folder, holds if store.checks_reuse else ())
     stamps = [Stamp.of(os.stat(f"{folder}/{name}")) for folder in folders for name in sorted(entries(folder))]
     return digest_of(msgspec.json.encode(stamps))[:24]
 
 
-def keep(registry: Registry, receipt: Receipt | None, name: str, number: int) -> None:
-    """Note a receipt, once its version is published."""
+def keep(
+    registry: Registry, receipt: Receipt | None, name: str, number: int, holds: list[str] | None = None
+) -> None:
+    """Note a receipt, once its version is published. `holds` are its arrays, if the caller knows them."""
     if receipt is None:
         return
     (path, start), owner = _place(registry, name), Owner(registry.scratch)
     with suppress(OSError, IngestError):
-        if registry.catalog.store.checks_reuse and (record := registry.catalog.history(name).record(number)):
-            receipt.state = _state(registry, record)
+        if registry.catalog.store.checks_reuse:
+            if holds is None and (record := registry.catalog.history(name).record(number)):
+                holds = record.holds
+            receipt.state = _state(registry, holds or [])
         owner.make_folder(path.parent)
         with open(path, "ab", buffering=0) as file:
             added, size = file.write(start + sealed(receipt)), file.tell()
@@ -103,7 +106,7 @@ def recall_with_versions(
             and all(Stamp.of(os.stat(file)) == stamp for file, stamp in receipt.files)
             and (record := history.latest()) is not None
             and record.manifest.digest == receipt.digest
-            and (not store.checks_reuse or _state(registry, record) == receipt.state)
+            and (not store.checks_reuse or _state(registry, record.holds) == receipt.state)
             and not Contents(store, history, record).problem()
             and not (record.holds and store.suspects().intersection(record.holds))
         ):

@@ -27,13 +27,15 @@ class Pending(msgspec.Struct, frozen=True):
     version: int
     content: bytes
     job: str
+    holds: list[str]
+    """Its arrays."""
     keep_signature: bool = False
     """If a rival takes its number, it is held against that one too."""
 
     @classmethod
     def of(cls, draft: Draft, number: int, job: str, keep_signature: bool = False) -> Pending:
         content = draft.changed(version=number).encode()
-        return cls(draft.record.manifest.name, number, content, job, keep_signature)
+        return cls(draft.record.manifest.name, number, content, job, draft.record.holds, keep_signature)
 
 
 class Placed(msgspec.Struct, frozen=True):
@@ -186,10 +188,9 @@ def _settled(
 
 def _secure_or_retract(catalog: Catalog, history: History, pending: Pending) -> None:
     """The lease ended while the put was under way, so a collector may have seen neither claim nor version."""
-    holds = Draft.decode(pending.content).record.holds
     with catalog.staging() as staging:
-        catalog.storage.leases.claim(staging.job, holds)
-        if all(catalog.storage.map(catalog.store.holds, holds)):
+        catalog.storage.leases.claim(staging.job, pending.holds)
+        if all(catalog.storage.map(catalog.store.holds, pending.holds)):
             return
     history.remove([pending.version], force=True, actor=None)
     raise catalog.storage.leases.lost()
