@@ -189,3 +189,10 @@ def test_the_zoo(registry, tmp_path, name):
     ]
     weights = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)
     assert {weight.tobytes() for weight in weights if weight.nbytes > 1024} <= set(stock)
+
+
+def test_a_large_original_is_the_same_past_the_page_cache(registry, tmp_path, monkeypatch):
+    monkeypatch.setattr("ingest.storage.drafts._LARGE_BYTES", 1)
+    add(registry, save(layers(1, 2, side=700), tmp_path / "in" / "m.onnx", "data"))
+    registry.open("m").export(tmp_path / "out" / "m.onnx", original=True)
+    assert tree(tmp_path / "out") == tree(tmp_path / "in")
