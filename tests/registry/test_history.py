@@ -31,7 +31,8 @@ def set_clock(monkeypatch, module, days):
     monkeypatch.setattr(f"{module}.datetime", Clock)
 
 
-def test_the_log_tells_who_did_what_and_outlasts_the_model(registry):
+def test_the_log_tells_who_did_what_and_outlasts_the_model(anywhere):
+    registry = anywhere
     began = datetime.now(UTC)
     digest = add(registry, layers(1), actor="ann").manifest.digest
     registry.alias("m", "prod", actor="bob")
@@ -52,7 +53,7 @@ def test_the_log_tells_who_did_what_and_outlasts_the_model(registry):
     ]
     assert log[0].digest == log[-2].digest == digest
     assert all(began <= entry.time <= datetime.now(UTC) for entry in log)
-    shown = invoke_cli("log", "m", "--registry", registry.path).stdout
+    shown = invoke_cli("log", "m", "--registry", registry.url).stdout
     assert "moved prod from m@1 to m@2" in shown and "\x1b" not in shown
     with refused("unknown-model"):
         registry.log("other")
@@ -75,7 +76,9 @@ def test_the_log_of_format_1_has_what_is_known(tmp_path):
     assert log["publish", 1].time <= log["publish", 2].time
 
 
-def test_of_deploy_jobs_that_saw_the_same_alias_one_moves_it(registry):
+def test_of_deploy_jobs_that_saw_the_same_alias_one_moves_it(anywhere):
+    registry = anywhere
+
     def move(number):
         try:
             return registry.alias(f"m@{number}", "prod", expect=1).version
@@ -91,12 +94,13 @@ def test_of_deploy_jobs_that_saw_the_same_alias_one_moves_it(registry):
         [winner] = filter(None, threads.map(move, range(2, 8)))
     assert registry.aliases("m") == {"prod": winner} and move(winner) == winner
     for flags in (["m@1", "prod", "--expect", "0"], ["m", "prod", "--delete", "--expect", "1"]):
-        ran = invoke_cli("alias", *flags, "--registry", registry.path)
+        ran = invoke_cli("alias", *flags, "--registry", registry.url)
         assert (ran.exit_code, f"points at m@{winner}" in ran.stderr) == (1, True)
     registry.unalias("m", "prod", expect=winner)
 
 
-def test_prune_spares_the_newest_the_aliased_and_the_young(registry, monkeypatch):
+def test_prune_spares_the_newest_the_aliased_and_the_young(anywhere, monkeypatch):
+    registry = anywhere
     with monkeypatch.context() as past:
         set_clock(past, "ingest.ingestion.describe", -10)
         filled(registry, 3)
@@ -104,7 +108,7 @@ def test_prune_spares_the_newest_the_aliased_and_the_young(registry, monkeypatch
     filled(registry, 4)
     registry.alias("m@2", "prod")
     registry.remove("m@7")
-    ran = invoke_cli("prune", "--keep", 2, "--dry-run", "--json", "--registry", registry.path)
+    ran = invoke_cli("prune", "--keep", 2, "--dry-run", "--json", "--registry", registry.url)
     assert [json.loads(line)["version"] for line in ran.stdout.splitlines()] == [1, 3, 4]
     assert registry.prune("m*", keep=1, older_than=10.5) == []
     assert registry.prune("m*", keep=1, older_than=9.5) == ["m@1", "m@3"]

@@ -49,7 +49,7 @@ async def test_two_replicas_serve_one_bucket(s3_server, tmp_path):  # noqa: F811
             "SECRET": SECRET,
             **s3_variables(s3_server),
         }
-        variables["ONNX_INGEST_CACHE_DIR"] = ""
+        variables |= {"ONNX_INGEST_CACHE_DIR": "", "ONNX_INGEST_LEASE_SECONDS": "8"}
         return serving(
             folder, *arguments, "--host", "127.0.0.1", "--port", 0, token=TOKEN, variables=variables
         )
@@ -65,8 +65,7 @@ async def test_two_replicas_serve_one_bucket(s3_server, tmp_path):  # noqa: F811
         async with ingest.Pipeline(ci, jobs=1) as pipeline:
             await pipeline.add(save(layers(1), tmp_path / "m.onnx"))
             wait_until(lambda: receiver.taken)
-            first.process.terminate()  # it has sent the webhooks so far
-            assert first.process.wait() == 0
+            first.process.kill()  # it has sent the webhooks so far
             await pipeline.add(save(layers(2), tmp_path / "m.onnx"))
             with refused("policy"):
                 await pipeline.add(save(layers(1, 2), tmp_path / "m.onnx"))

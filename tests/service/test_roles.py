@@ -2,6 +2,8 @@ import fcntl
 import os
 import re
 
+import anyio
+import httpx2
 import pytest
 from fastapi.routing import APIRoute
 
@@ -146,6 +148,16 @@ def test_a_held_model_stalls_nothing_else_and_abandoned_changes_are_dropped(repl
         assert served.request(method, path).status_code == 200
     os.close(descriptor)
     assert len(served.put(model_url("held", "aliases/last")).json()) <= 3
+
+
+async def test_health_fails_when_no_request_can_get_a_thread(tmp_path, monkeypatch):
+    monkeypatch.setattr("workers.service.operation_routes._THREAD_SECONDS", 0.05)
+    transport = httpx2.ASGITransport(app.Service(Settings(registry=str(tmp_path))).app)
+    threads = anyio.to_thread.current_default_thread_limiter()
+    for holder in range(int(threads.total_tokens)):
+        threads.acquire_on_behalf_of_nowait(holder + 1)
+    async with httpx2.AsyncClient(transport=transport, base_url="http://localhost") as kubelet:
+        assert refusal(await kubelet.get("/healthz")) == (503, "unavailable")
 
 
 def test_named_tokens_alone_allow_another_address():
