@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from ingest.registry.manifest import local_user as local_user
     from ingest.registry.names import check_alias as check_alias
     from ingest.registry.names import check_name as check_name
-    from ingest.registry.names import parse_ref as parse_ref
     from ingest.registry.original import relative_path as relative_path
     from ingest.registry.splicing import HEADER as HEADER
     from ingest.registry.splicing import Splicing as Splicing
@@ -98,7 +97,6 @@ _HOMES = {
     "local_user": "ingest.registry.manifest",
     "check_alias": "ingest.registry.names",
     "check_name": "ingest.registry.names",
-    "parse_ref": "ingest.registry.names",
     "relative_path": "ingest.registry.original",
     "HEADER": "ingest.registry.splicing",
     "Splicing": "ingest.registry.splicing",

@@ -28,6 +28,8 @@ async def test_a_route_can_return_what_the_library_gives(tmp_path):
         others = [
             registry.log("m"),
             registry.diff("m@1", "m@2"),
+            registry.gc(),
+            registry.verify(),
             model.cost(),
         ]
         return [

@@ -60,7 +60,8 @@ class Intake(msgspec.Struct, frozen=True):
     listeners: list[OnEvent]
     labelling: Labelling
     left_out: LeftOut
-    actor: str | None
+    actor: str
+    """It is settled here, since a cluster's workers may run as another user."""
 
     def settings_for(self, entry: Entry) -> str:
         """All, other than the content of its files, that decides what becomes of this model."""

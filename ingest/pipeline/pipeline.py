@@ -23,6 +23,7 @@ from ingest.pipeline.runner import LocalRunner, Runner, most_under_way
 from ingest.processes import operators
 from ingest.processes.cores import usable_cores
 from ingest.processes.pool import WorkerPool
+from ingest.registry.manifest import local_user
 from ingest.registry.policy import checked_policy
 from ingest.registry.registry import Registry
 from ingest.sources.batch import entries_of, next_batch
@@ -272,4 +273,6 @@ class Pipeline:
         options, classes = checked(options or self._options), operators.packed()
         listeners = [listener for listener in (self._on_event, on_event) if listener]
         settings = settings_key(options, classes, self._policy)
-        return Intake(options, classes, settings, force, listeners, labelling, left_out, actor)
+        return Intake(
+            options, classes, settings, force, listeners, labelling, left_out, actor or local_user()
+        )

@@ -193,7 +193,7 @@ class Registry:
         self, name: str, *, on_error: Callable[[IngestError], None] | None = None
     ) -> builtins.list[LogEntry]:
         """Every change of a model, oldest first. With `on_error`, damage is reported and passed over."""
-        check_name(name)
+        name, _ = parse_ref(name)
         self.check()
         if not (numbers := (history := self.catalog.history(name)).numbers()):
             raise self._unknown(name)

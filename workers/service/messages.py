@@ -59,7 +59,8 @@ async def json_body(request: Request, kind: type[_T]) -> _T:
         raise invalid(f"invalid body: {error}") from None
 
 
-def _failure(request: Request, error: Exception) -> Response:
+async def _failure(request: Request, error: Exception) -> Response:
+    """It takes no thread, so an error is answered even when all of them are stuck."""
     if isinstance(error, HTTPException):
         if error.status_code == 304:
             return Response(None, 304, error.headers)

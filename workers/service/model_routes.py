@@ -12,7 +12,6 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from ingest import Change, Code, IngestError, Labels, LogEntry, Manifest, Model
-from ingest.toolkit import parse_ref
 from workers.config import parse_dims
 from workers.service import reading
 from workers.service.context import Running
@@ -163,7 +162,7 @@ async def make_ticket(ref: str, request: Request, caller: Admitted) -> Response:
 @needs("read")
 def get_log(ref: str, shared: Running) -> Response:
     """Who changed the model and when, oldest first. It outlasts the versions, and omits what is damaged."""
-    return reply(shared.registry.log(parse_ref(ref)[0], on_error=lambda error: log.warning(error.message)))
+    return reply(shared.registry.log(ref, on_error=lambda error: log.warning(error.message)))
 
 
 @router.put(f"{VERSION}/-/aliases/{{alias}}", **gives(dict[str, int]))
