@@ -10,11 +10,14 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple, NoReturn
 
 from ingest.errors import Code, IngestError
+from ingest.processes.cores import usable_cores
 from ingest.processes.paths import import_path
 
 STARTED_EARLY = 2
@@ -43,7 +46,12 @@ _forked: dict[str, list[Launched]] = {}
 
 def launch(preload: str) -> Launched:
     """A worker that imports the module `preload`, and then serves its channel."""
-    return _forked[preload].pop(0) if _forked.get(preload) else _start(preload, by_fork=False)
+    if not _forked.get(preload):
+        return _start(preload, _spawned)
+    launched = _forked[preload].pop()  # the pool uses the last one first
+    if isinstance(launched.process, _Fork):
+        launched.process.release()
+    return launched
 
 
 def fork_ahead(preload: str, jobs: int) -> None:
@@ -53,50 +61,50 @@ def fork_ahead(preload: str, jobs: int) -> None:
     """
     is_alone = _THREADS.is_dir() and len(os.listdir(_THREADS)) == 1
     if is_alone and "numpy" not in sys.modules and sys.stdin and sys.stdout and sys.stderr:
-        for _ in range(min(jobs, STARTED_EARLY)):
-            _forked.setdefault(preload, []).append(_start(preload, by_fork=True))
+        for number in range(min(jobs, STARTED_EARLY)):
+            is_held = number > 0 and number + 1 >= usable_cores()  # until this process has loaded
+            _forked.setdefault(preload, []).append(_start(preload, partial(_Fork, is_held=is_held)))
 
 
-def _start(preload: str, *, by_fork: bool) -> Launched:
+def _start(preload: str, make: Callable[[int, int, str], subprocess.Popen[bytes] | _Fork]) -> Launched:
     try:
         output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         ours, theirs = socket.socketpair()
         with theirs:
-            if by_fork:
-                return Launched(_Fork(theirs.fileno(), output.fileno(), preload), ours, output)
-            process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-c",
-                    _BOOT,
-                    str(theirs.fileno()),
-                    str(os.getpid()),
-                    preload,
-                    *import_path(),
-                ],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | _ONE_THREAD,
-                start_new_session=True,  # out of reach of the terminal's Ctrl-C
-            )
-            return Launched(process, ours, output)
+            return Launched(make(theirs.fileno(), output.fileno(), preload), ours, output)
     except OSError as error:
         raise IngestError(Code.WORKER_CRASHED, f"cannot start a worker process: {error}") from error
 
 
-class _Fork:
-    """A forked worker, with as much of `Popen` as the pool uses."""
+def _spawned(channel: int, output: int, preload: str) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-c", _BOOT, str(channel), str(os.getpid()), preload, *import_path()],
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=output,
+        pass_fds=[channel],
+        env=os.environ | _ONE_THREAD,
+        start_new_session=True,  # out of reach of the terminal's Ctrl-C
+    )
 
-    def __init__(self, channel: int, output: int, preload: str) -> None:
+
+class _Fork:
+    """A forked worker, with as much of `Popen` as the pool uses. One that is held loads only on `release`."""
+
+    def __init__(self, channel: int, output: int, preload: str, *, is_held: bool) -> None:
         parent, (theirs, ours) = os.getpid(), os.pipe()
-        self.stdin = open(ours, "wb")  # noqa: SIM115
+        self.stdin = open(ours, "wb", buffering=0)  # noqa: SIM115
         self.returncode: int | None = None
+        self._is_held = is_held
         self.pid = os.fork()
         if not self.pid:
-            _become_worker((theirs, output, output), channel, parent, preload)
+            _become_worker((theirs, output, output), channel, parent, preload, is_held)
         os.close(theirs)
+
+    def release(self) -> None:
+        if self._is_held:
+            with suppress(BrokenPipeError):
+                self.stdin.write(b"\n")
 
     def kill(self) -> None:
         if self.returncode is None:
@@ -118,7 +126,9 @@ class _Fork:
                 time.sleep(_POLL_SECONDS)
 
 
-def _become_worker(standard: tuple[int, int, int], channel: int, parent: int, preload: str) -> NoReturn:
+def _become_worker(
+    standard: tuple[int, int, int], channel: int, parent: int, preload: str, is_held: bool
+) -> NoReturn:
     """Take on the surroundings of a new interpreter, and never return to the program."""
     try:
         os.setsid()
@@ -127,6 +137,8 @@ def _become_worker(standard: tuple[int, int, int], channel: int, parent: int, pr
         os.closerange(len(standard), channel)
         os.closerange(channel + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
         os.environ |= _ONE_THREAD
+        if is_held and not os.read(0, 1):
+            os._exit(0)
         from ingest.processes.worker import serve
 
         serve(channel, parent, preload)
