@@ -96,6 +96,16 @@ def unreadable(path: object, error: OSError) -> IngestError:
 
 
 @contextmanager
+def tolerating(*codes: Code) -> Iterator[None]:
+    """Like `contextlib.suppress`, for the errors with these codes."""
+    try:
+        yield
+    except IngestError as error:
+        if error.code not in codes:
+            raise
+
+
+@contextmanager
 def naming(part: str) -> Iterator[None]:
     """Puts the path of a bundle's part before the message of an error. A lone model's path is empty."""
     try:

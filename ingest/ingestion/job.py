@@ -7,7 +7,7 @@ from functools import partial
 
 import msgspec
 
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, IngestError, tolerating
 from ingest.ingestion.describe import provenance_of, together
 from ingest.ingestion.staging import Staged, stage
 from ingest.ir import Graph
@@ -168,12 +168,9 @@ def _equals_first_format(draft: Draft, latest: Contents) -> bool:
     graph = StoredData.open(latest.store, blob).tobytes() if blob else draft.by_digest()[new.graph_digest]
     if common_ir_digest(graph) != common_ir_digest(old.graph_json()):
         return False
-    try:
+    with tolerating(Code.DAMAGED):
         return all(file.digest == old.files[file.path].digest for file in new.files)
-    except IngestError as error:
-        if error.code is not Code.DAMAGED:
-            raise
-        return False
+    return False
 
 
 def publish_prepared(registry: Registry, outcome: Outcome, pending: Pending | None) -> Outcome:

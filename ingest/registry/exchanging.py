@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, IngestError, tolerating
 from ingest.registry.catalog import Catalog
 from ingest.registry.history import History
 from ingest.registry.publishing import transfer
@@ -61,23 +61,14 @@ def _hot_in(history: History) -> list[str]:
     """Where damage hides which versions are hot, it errs toward more."""
     numbers, has_labels = history.listing()
     aliased, holds, has_latest = set(numbers), list[str](), False
-    with unless_damaged():
+    with tolerating(Code.DAMAGED):
         aliased = set(history.labels().aliases.values() if has_labels else ())
     for number in reversed(numbers):
-        with unless_damaged():
+        with tolerating(Code.DAMAGED):
             if (number in aliased or not has_latest) and (record := history.record(number)):
                 holds += record.holds
                 has_latest = True
     return holds
-
-
-@contextmanager
-def unless_damaged() -> Iterator[None]:
-    try:
-        yield
-    except IngestError as error:
-        if error.code is not Code.DAMAGED:
-            raise
 
 
 def warm(catalog: Catalog, holds: Collection[str]) -> None:
@@ -119,7 +110,7 @@ def settle(
 
     def is_whole(step: "Step") -> bool:
         """A collector may have taken part of it, while no version needed it."""
-        with unless_damaged():
+        with tolerating(Code.DAMAGED):
             return storage.get(f"{step.residue.key}/{METADATA}") is not None and all(
                 store.holds(base) or find_residue(storage, base) for base in chains.chain(step.residue.base)
             )

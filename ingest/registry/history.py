@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, IngestError, tolerating
 from ingest.registry import journal
 from ingest.registry.documents import sealed
 from ingest.registry.first_format import VersionFolder
@@ -86,12 +86,9 @@ class History:
 
     def is_live(self, number: int) -> bool:
         """Whether the version exists and is not removed. It may be damaged."""
-        try:
+        with tolerating(Code.DAMAGED):
             return self.record(number) is not None
-        except IngestError as error:
-            if error.code is not Code.DAMAGED:
-                raise
-            return True
+        return True
 
     def latest(self, numbers: list[int] | None = None) -> Record | None:
         return next(

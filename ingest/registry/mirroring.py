@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, IngestError, tolerating
 from ingest.registry import journal
 from ingest.registry.catalog import Catalog
 from ingest.registry.copying import sound_draft
@@ -74,13 +74,10 @@ def mirror(source: Catalog, target: Catalog, create: Callable[[], None]) -> Iter
 
 def _is_absent(target: Catalog) -> bool:
     """If it is something else than a registry, `prepare` says so."""
-    try:
+    with tolerating(Code.NOT_A_REGISTRY):
         target.check()
-    except IngestError as error:
-        if error.code is not Code.NOT_A_REGISTRY:
-            raise
-        return True
-    return False
+        return False
+    return True
 
 
 def _read(history: History, sound: set[str] | None = None) -> _Model:
@@ -98,17 +95,12 @@ def _read(history: History, sound: set[str] | None = None) -> _Model:
 
 
 def _version(history: History, number: int, sound: set[str] | None) -> _Version | None:
-    try:
-        head = history.head(number)
-    except IngestError as error:
-        if error.code is not Code.DAMAGED:
-            raise
-        return _Version("damaged")
-    if not isinstance(head, Record):
-        return None if head is None else _Version("removed", head.digest)
-    return _Version(
-        "live" if sound is None or sound.issuperset(head.holds) else "incomplete", head.manifest.digest
-    )
+    with tolerating(Code.DAMAGED):
+        if not isinstance(head := history.head(number), Record):
+            return None if head is None else _Version("removed", head.digest)
+        is_whole = sound is None or sound.issuperset(head.holds)
+        return _Version("live" if is_whole else "incomplete", head.manifest.digest)
+    return _Version("damaged")
 
 
 def _check_descent(name: str, copy: _Model, original: _Model, target: Catalog) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
 from typing import NamedTuple
 
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, IngestError, tolerating
 from ingest.registry.chains import Chains
 from ingest.registry.pairing import Pairing
 from ingest.store.arrays import Store
@@ -106,12 +106,9 @@ class Planner:
                     return
 
     def _tried(self, sample: Sample, base: str) -> Step | None:
-        try:
+        with tolerating(Code.DAMAGED):
             return self._step(sample, base)
-        except IngestError as error:
-            if error.code is not Code.DAMAGED:
-                raise
-            return None
+        return None
 
     def _moves(self, digest: str, base: str) -> list[Step] | None:
         """What it takes for the tensor to have this base. None if that is too much."""
@@ -120,10 +117,7 @@ class Planner:
             return None
         if not all(self.chains.allows(each, base) for each in moved):
             return None
-        try:
+        with tolerating(Code.DAMAGED):
             steps = [self._step(Sample(StoredData.open(self._store, each)), base) for each in moved]
-        except IngestError as error:
-            if error.code is not Code.DAMAGED:
-                raise
-            return None
-        return [step._replace(most_bytes=step.residue.nbytes) for step in steps]
+            return [step._replace(most_bytes=step.residue.nbytes) for step in steps]
+        return None

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, IngestError, tolerating
 from ingest.registry import journal
 from ingest.registry.catalog import Catalog
 from ingest.registry.contents import Contents
@@ -92,12 +92,9 @@ def _following(latest: Record | None, draft: Draft, number: int, job: str, keep_
 
 def latest_if_sound(history: History, numbers: list[int] | None = None) -> Record | None:
     """A damaged version counts as none, so that a sound one follows it."""
-    try:
+    with tolerating(Code.DAMAGED):
         return history.latest(numbers)
-    except IngestError as error:
-        if error.code is not Code.DAMAGED:
-            raise
-        return None
+    return None
 
 
 def _latest_and_next(history: History) -> tuple[Record | None, int]:

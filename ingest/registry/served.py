@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import partial
 from itertools import compress
 from typing import TYPE_CHECKING, cast
@@ -11,7 +10,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from ingest.errors import Code, IngestError, ModelWarning
+from ingest.errors import Code, IngestError, ModelWarning, tolerating
 from ingest.registry.catalog import Catalog
 from ingest.registry.copying import outcome_of
 from ingest.registry.manifest import Outcome
@@ -30,7 +29,11 @@ class _Removal(msgspec.Struct):
 
 
 class Served:
-    """Each `ref` has a number, so that a repeated request cannot meet another version."""
+    """The changes that a client can ask of a service.
+
+    Each `ref` has a number, so that a repeated request cannot meet another version. What is to be deleted was
+    there just now: if it is unknown, a try whose answer was lost has deleted it, or another caller has.
+    """
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -40,7 +43,7 @@ class Served:
         self.service.call("PUT", _alias_route(ref, alias, expect), dict[str, int])
 
     def unalias(self, name: str, alias: str, expect: int | None) -> None:
-        with _unless_gone():
+        with tolerating(Code.UNKNOWN_MODEL):
             self.service.call("DELETE", _alias_route(f"{name}@{alias}", alias, expect), dict[str, int])
 
     def tag(self, ref: str, tags: Mapping[str, str | None]) -> dict[str, str]:
@@ -49,7 +52,7 @@ class Served:
     def remove(self, refs: list[str], *, all_versions: bool, force: bool) -> list[str]:
         route = model_route(refs[0].partition("@")[0] if all_versions else refs[0])
         query = {"all_versions": all_versions, "force": force}
-        with _unless_gone():
+        with tolerating(Code.UNKNOWN_MODEL):
             return self.service.call("DELETE", route, _Removal, params=query).removed
         return refs
 
@@ -98,16 +101,5 @@ def _sent(file: OriginalFile, known: set[str]) -> Sent:
 
 
 def _alias_route(ref: str, alias: str, expect: int | None) -> str:
-    return f"{model_route(ref)}/-/aliases/{quote(alias, safe='')}" + f"?expect={expect}" * (
-        expect is not None
-    )
-
-
-@contextmanager
-def _unless_gone() -> Iterator[None]:
-    """It was there just now, so a try whose answer was lost has deleted it, or another caller has."""
-    try:
-        yield
-    except IngestError as error:
-        if error.code is not Code.UNKNOWN_MODEL:
-            raise
+    route = f"{model_route(ref)}/-/aliases/{quote(alias, safe='')}"
+    return route if expect is None else f"{route}?expect={expect}"

@@ -10,7 +10,7 @@ from typing import IO, TYPE_CHECKING, Annotated, NamedTuple
 import msgspec
 from blake3 import blake3
 
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, tolerating
 from ingest.store.arrays import Store
 
 if TYPE_CHECKING:
@@ -73,20 +73,16 @@ class Splicing(msgspec.Struct, frozen=True):
             hasher.update(chunk)
             return file.write(chunk)
 
-        with store.fetching(splice.array for splice in self.splices):
+        with tolerating(Code.DAMAGED), store.fetching(splice.array for splice in self.splices):
             for splice in self.splices:
                 while (gap := splice.position - file.tell()) > 0 and write(rest.read(min(gap, _CHUNK_BYTES))):
                     pass
-                try:
-                    data = StoredData.open(store, splice.array)
-                    if gap or splice.offset + splice.length > data.nbytes:
-                        return False
-                    for chunk in data.windows(splice.offset, splice.length):
-                        write(chunk)
-                except IngestError as error:
-                    if error.code is not Code.DAMAGED:
-                        raise
+                data = StoredData.open(store, splice.array)
+                if gap or splice.offset + splice.length > data.nbytes:
                     return False
-        while write(rest.read(_CHUNK_BYTES)):
-            pass
-        return hasher.hexdigest() == self.digest
+                for chunk in data.windows(splice.offset, splice.length):
+                    write(chunk)
+            while write(rest.read(_CHUNK_BYTES)):
+                pass
+            return hasher.hexdigest() == self.digest
+        return False

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, tolerating
 from ingest.registry.catalog import Catalog
 from ingest.registry.history import History
 from ingest.registry.manifest import Manifest
@@ -40,12 +40,9 @@ def _versions_of(history: History) -> list[tuple[str, int, int, list[str]]]:
         sizes[entry.key.split("/")[2]] += entry.size
     found = []
     for number in filter(str.isdecimal, sizes):
-        try:
+        with tolerating(Code.DAMAGED, Code.UNREADABLE):
             if record := history.record(int(number)):
                 found.append(
                     (record.manifest.ref, record.manifest.logical_bytes, sizes[number], record.holds)
                 )
-        except IngestError as error:
-            if error.code not in (Code.DAMAGED, Code.UNREADABLE):
-                raise
     return found

@@ -11,7 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ingest.errors import Code, IngestError, unreadable
+from ingest.errors import Code, IngestError, tolerating, unreadable
 from ingest.storage.base import Chunks, Storage
 from ingest.storage.files import read_file, rename_if_absent, sync, unique_name, writing
 from ingest.storage.folder import Folder
@@ -152,13 +152,10 @@ class FolderStore(Store):
         return layout
 
     def holds(self, digest: str) -> bool:
-        try:
+        with tolerating(Code.DAMAGED):
             self.layout(digest)
-        except IngestError as error:
-            if error.code is not Code.DAMAGED:
-                raise
-            return False
-        return True
+            return True
+        return False
 
     def write(self, digest: str, layout: Layout, chunks: Chunks, scratch: Path, *, compress: bool) -> Written:
         from ingest.store.writing import write_array

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, IngestError, tolerating
 from ingest.storage.base import Chunks, Storage
 from ingest.storage.files import unique_name, writing
 from ingest.storage.folder import Folder
@@ -136,14 +136,11 @@ class CachedStore(Store):
             yield CachedStore(self.storage, cache)
 
     def holds(self, digest: str) -> bool:
-        try:
+        with tolerating(Code.DAMAGED):
             layout = self._stored_layout(digest)
-        except IngestError as error:
-            if error.code is not Code.DAMAGED:
-                raise
-            return False
-        size = dict(self.storage.walk(key_of(digest))).get(f"{key_of(digest)}/{layout.chunk_name}", 0)
-        return size > 0 if layout.compressed_bytes else size == layout.file_bytes
+            size = dict(self.storage.walk(key_of(digest))).get(f"{key_of(digest)}/{layout.chunk_name}", 0)
+            return size > 0 if layout.compressed_bytes else size == layout.file_bytes
+        return False
 
     def write(self, digest: str, layout: Layout, chunks: Chunks, scratch: Path, *, compress: bool) -> Written:
         """The metadata goes last. Whichever racing writer's stays, the chunk file that it names is there."""

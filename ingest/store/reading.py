@@ -12,7 +12,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from ingest.errors import Code, IngestError, unreadable
+from ingest.errors import Code, IngestError, tolerating, unreadable
 from ingest.ir.data import Buffer, TensorData, decode_array
 from ingest.ir.dtypes import Array, DType
 from ingest.storage.direct import read_direct
@@ -45,13 +45,10 @@ def can_reuse(store: Store, digest: str, suspects: Container[str]) -> bool:
         return digest not in suspects and store.holds(digest)
     if not store.holds(digest):  # a residue will not do, since what is new is hot
         return False
-    try:
+    with tolerating(Code.DAMAGED):
         StoredData.open(store, digest).check()
-    except IngestError as error:
-        if error.code is not Code.DAMAGED:
-            raise
-        return False
-    return True
+        return True
+    return False
 
 
 def read_range(store: Store, digest: str, offset: int, length: int) -> Iterator[bytes]:

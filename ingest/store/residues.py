@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, IngestError, tolerating
 from ingest.storage.base import Storage
 from ingest.storage.parallel import on_all_cores
 from ingest.store.arrays import DELTAS, damaged, key_of
@@ -188,11 +188,8 @@ def _is_base(name: str) -> bool:
 def plain_or_residue(storage: Storage, digest: str, plain: Callable[[], _T]) -> _T | Residue:
     """One is written before the other is deleted, so whoever misses both has looked in the wrong order."""
     for _ in range(2):
-        try:
+        with tolerating(Code.DAMAGED):
             return plain()
-        except IngestError as error:
-            if error.code is not Code.DAMAGED:
-                raise
         if residue := find_residue(storage, digest):
             return residue
     return plain()
