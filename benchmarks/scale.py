@@ -31,7 +31,9 @@ def filled(folder: Path, count: int) -> ingest.Registry:
     with registry.staging() as staging:
         for start in range(1, count, GROUP):
             names = (f"group{n // 100}/model{n}" for n in range(start, min(start + GROUP, count)))
-            publish(registry.catalog, [Pending.of(draft.named(name), 1, staging.job) for name in names])
+            publish(
+                registry.catalog, [Pending.of(draft.changed(name=name), 1, staging.job) for name in names]
+            )
     return registry
 
 

@@ -20,7 +20,7 @@ from ingest.registry.manifest import File, Manifest, Outcome
 from ingest.registry.model import Model
 from ingest.registry.names import check_name
 from ingest.registry.policy import check_reasons, refuse_for, signature_reasons, size_reasons
-from ingest.registry.publishing import Pending, latest_if_sound, next_version, publish
+from ingest.registry.publishing import Pending, latest_if_sound, next_version, publish_one
 from ingest.registry.recipe import MODEL_FILE
 from ingest.registry.records import Draft, Record
 from ingest.registry.registry import Registry
@@ -177,9 +177,7 @@ def publish_prepared(registry: Registry, outcome: Outcome, pending: Pending | No
     """Publish what `prepare_model` gave, on its own."""
     if pending is None:
         return outcome
-    [placed] = publish(registry.catalog, [pending])
-    if isinstance(placed, IngestError):
-        raise placed
+    placed = publish_one(registry.catalog, pending)
     if placed.is_new:
         manifest = msgspec.structs.replace(outcome.manifest, version=placed.version)
     else:

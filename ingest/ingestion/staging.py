@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import posixpath
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -23,7 +22,7 @@ from ingest.phases.subgraphs import Helpers
 from ingest.registry import policy as rules
 from ingest.registry.documents import digest_of
 from ingest.registry.identity import ir_digest
-from ingest.registry.manifest import File, PartManifest, own_path
+from ingest.registry.manifest import File, PartManifest, own_path, path_in_bundle
 from ingest.registry.publishing import latest_if_sound
 from ingest.registry.recipe import MODEL_FILE, Recipe
 from ingest.registry.registry import Registry
@@ -55,10 +54,6 @@ class Staged(msgspec.Struct):
     stamps: dict[str, Stamp] = {}
     refusals: list[str] = []
     """The policy's reasons. If there are any, nothing was stored, and `parts` name no tensors."""
-
-    @property
-    def paths(self) -> list[str]:
-        return [file.path for file in self.files]
 
 
 class _Encoded(NamedTuple):
@@ -275,8 +270,7 @@ def _beside(path: str, location: str) -> str:
     """Where a data file of the model at `path` stands in the recipe."""
     if path == MODEL_FILE:
         return location
-    joined = posixpath.normpath(posixpath.join(posixpath.dirname(path), location))
-    if joined.partition("/")[0] in ("", ".."):
+    if (joined := path_in_bundle(path, location)) is None:
         raise IngestError(Code.DATA_OUTSIDE, f"the data file {location!r} lies outside the bundle")
     return joined
 

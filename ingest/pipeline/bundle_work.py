@@ -11,7 +11,8 @@ from ingest.pipeline.events import Result
 from ingest.pipeline.orders import Order, Share, Written
 from ingest.pipeline.work import StampedFiles, check_stamp, concluded
 from ingest.processes.conversation import Conversation
-from ingest.sources.inputs import Bundle, path_in_bundle
+from ingest.registry.manifest import path_in_bundle
+from ingest.sources.inputs import Bundle
 from ingest.sources.scans import locations_of
 from ingest.sources.selection import is_onnx
 from ingest.wire.external import roots_of

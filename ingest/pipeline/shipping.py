@@ -16,7 +16,8 @@ from ingest.pipeline.orders import Order
 from ingest.pipeline.sending import chunks_of
 from ingest.processes.messages import Named
 from ingest.processes.pool import WorkerPool
-from ingest.sources.inputs import Bundle, Input, path_in_bundle
+from ingest.registry.manifest import path_in_bundle
+from ingest.sources.inputs import Bundle, Input
 from ingest.storage.files import writing
 from ingest.storage.leases import STAGING
 from ingest.tasks import entered_in_thread

@@ -6,11 +6,10 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from ingest.errors import IngestError
 from ingest.registry.catalog import Catalog
 from ingest.registry.history import History
 from ingest.registry.manifest import Manifest, Outcome, local_user
-from ingest.registry.publishing import next_version, publish, transfer
+from ingest.registry.publishing import next_version, publish_one, transfer
 from ingest.registry.records import Draft
 
 
@@ -47,9 +46,7 @@ def copy_stored(
         )
         if pending is None:
             return outcome_of(copy, is_new=False, added=added)
-        [placed] = publish(target, [pending])
-    if isinstance(placed, IngestError):
-        raise placed
+        placed = publish_one(target, pending)
     written = target.history(name).draft(placed.version).record.manifest
     return outcome_of(written, is_new=placed.is_new, added=added)
 

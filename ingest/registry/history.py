@@ -107,6 +107,12 @@ class History:
                 raise self.damaged(number, str(error)) from None
         raise self.removed(number)
 
+    def heal(self, number: int, draft: Draft) -> None:
+        """Put a sound draft of a version in its place, unless the version has been removed."""
+        content, found = draft.encode(), self.storage.get_tagged(key := self.key(number))
+        if found and found[0] != content and self.is_live(number):
+            self.storage.put_if_unchanged(key, content, found[1])
+
     def damaged(self, number: int, problem: str) -> IngestError:
         return IngestError(Code.DAMAGED, f"{self.name}@{number} ({self.key(number)}) is damaged: {problem}")
 

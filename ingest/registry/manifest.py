@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import posixpath
 from collections.abc import Container
 from datetime import datetime
 from typing import Any, Literal
@@ -150,6 +151,12 @@ def own_path(locations: Container[str]) -> str:
     while path in locations:
         path = f"_{path}"
     return path
+
+
+def path_in_bundle(part: str, location: str) -> str | None:
+    """The path of a data file that `part` names, unless it lies outside the bundle."""
+    path = posixpath.normpath(posixpath.join(posixpath.dirname(part), location))
+    return None if path.partition("/")[0] in ("", "..") else path
 
 
 def local_user() -> str:

@@ -17,7 +17,7 @@ from ingest.registry.catalog import Catalog
 from ingest.registry.copying import sound_draft
 from ingest.registry.history import History
 from ingest.registry.labels import Labels
-from ingest.registry.publishing import Pending, publish, transfer
+from ingest.registry.publishing import Pending, publish_one, transfer
 from ingest.registry.records import Record, Tombstone
 
 _ROUNDS = 5
@@ -187,9 +187,9 @@ class _Update:
                 added = transfer(self._source.store, self._target, draft.record.holds, staging.job)
                 self._sound.update(draft.record.holds)
                 if is_there:
-                    self._heal(number, draft.encode())
+                    self._to.heal(number, draft)
                     return MirrorStep(self._name, number, "healed", added)
-                [placed] = publish(self._target, [Pending.of(draft, number, staging.job)], renumber=False)
+                placed = publish_one(self._target, Pending.of(draft, number, staging.job), renumber=False)
         except IngestError as error:
             if error.code not in (Code.DAMAGED, Code.UNKNOWN_MODEL):
                 raise
@@ -198,11 +198,4 @@ class _Update:
             self._failed.add(number)
             named = IngestError(error.code, f"cannot copy {self._name}@{number}: {error.message}")
             return MirrorStep(self._name, number, "failed", error=named)
-        if isinstance(placed, IngestError):
-            raise placed
         return MirrorStep(self._name, number, "copied", added) if placed.is_new else None
-
-    def _heal(self, number: int, content: bytes) -> None:
-        storage, key = self._target.storage, self._to.key(number)
-        if (found := storage.get_tagged(key)) and found[0] != content and self._to.is_live(number):
-            storage.put_if_unchanged(key, content, found[1])

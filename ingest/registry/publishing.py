@@ -117,9 +117,7 @@ def _healed(latest: Contents, draft: Draft) -> Record:
     if not latest.problem() and all(can_reuse(latest.store, digest, suspects) for digest in others):
         return latest.record
     sound = draft.changed(version=manifest.version, provenance=manifest.provenance)
-    found = history.storage.get_tagged(key := history.key(manifest.version))
-    if found and history.is_live(manifest.version):
-        history.storage.put_if_unchanged(key, sound.encode(), found[1])
+    history.heal(manifest.version, sound)
     return sound.record
 
 
@@ -154,6 +152,14 @@ def publish(
     if extents:
         journal.note(catalog.storage, extents)
     return [results[index] for index in range(len(versions))]
+
+
+def publish_one(catalog: Catalog, version: Pending, *, renumber: bool = True) -> Placed:
+    """Publish a version on its own, or raise."""
+    [placed] = publish(catalog, [version], renumber=renumber)
+    if isinstance(placed, IngestError):
+        raise placed
+    return placed
 
 
 def _commit(catalog: Catalog, versions: list[Pending], renumber: bool) -> list[bool | IngestError]:

@@ -73,9 +73,6 @@ class Draft(msgspec.Struct, frozen=True):
         manifest = msgspec.structs.replace(self.record.manifest, **fields)
         return Draft(msgspec.structs.replace(self.record, manifest=manifest), self.documents)
 
-    def named(self, name: str) -> Draft:
-        return self.changed(name=name)
-
     def encode(self) -> bytes:
         return _member([msgspec.json.encode(_Head(self.record))]) + _member(self.documents)
 

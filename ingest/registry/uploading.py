@@ -17,7 +17,7 @@ import msgspec
 from ingest.errors import Code, IngestError, ModelWarning
 from ingest.progress import BytesDone, OnProgress, PhaseBegun
 from ingest.registry.splicing import HEADER, Splicing
-from ingest.storage.faults import CONNECT_SECONDS, STALL_SECONDS, Backoff, PassingFault
+from ingest.storage.faults import CONNECT_SECONDS, STALL_SECONDS, PassingFault
 from ingest.storage.service import Busy, Problem, Service
 
 log = logging.getLogger("ingest")
@@ -43,8 +43,6 @@ class RemoteJob(msgspec.Struct):
     id: str
     status: str
     phase: str | None = None
-    done_bytes: int = 0
-    total_bytes: int | None = None
     version: int | None = None
     digest: str | None = None
     new_bytes: int = 0
@@ -78,11 +76,11 @@ class Upload:
         self._query = {"wait": "true"} | ({"bundle": "true"} if is_bundle else {"file": files[0].path})
         self.job: RemoteJob | None = None
         """Its last state, once the service has accepted the files."""
-        self._backoff = Backoff(service.url, Code.UNAVAILABLE)
+        self._backoff = service.backoff()
 
     def run(self) -> RemoteJob:
         """The job once it has succeeded."""
-        job = self._service.retried(self._attempt, self._backoff)
+        job = self._backoff.retry(self._attempt)
         if job.status == "cancelled":
             raise IngestError(Code.UNAVAILABLE, f"the job was cancelled at {self._service.url}")
         if job.error:

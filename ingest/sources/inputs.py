@@ -1,7 +1,6 @@
 """A source once it is on the local disk."""
 
 import os
-import posixpath
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Literal
@@ -28,12 +27,6 @@ class Bundle(msgspec.Struct, frozen=True):
             with suppress(OSError, ValueError):  # reading it reports why
                 size += os.stat(f"{self.folder}/{path}").st_size
         return size
-
-
-def path_in_bundle(part: str, location: str) -> str | None:
-    """The path of a data file that `part` names, unless it lies outside the bundle."""
-    path = posixpath.normpath(posixpath.join(posixpath.dirname(part), location))
-    return None if path.partition("/")[0] in ("", "..") else path
 
 
 class Input(msgspec.Struct, frozen=True):

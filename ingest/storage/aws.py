@@ -46,10 +46,10 @@ def store_settings(bucket: str) -> tuple[dict[str, Any], bytes | None]:
         host = f"{bucket}.{host}"
     settings |= dict.fromkeys(["endpoint", "aws_endpoint_url_s3"], f"{scheme}://{host}")
     settings["virtual_hosted_style_request"] = is_virtual
+    if not authorities or scheme != "https":
+        return settings, None
     try:
-        return settings, Path(
-            authorities
-        ).expanduser().read_bytes() if authorities and scheme == "https" else None
+        return settings, Path(authorities).expanduser().read_bytes()
     except OSError as error:
         raise unreadable(f"the CA bundle {authorities}", error) from None
 

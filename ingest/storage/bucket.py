@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -16,7 +15,7 @@ from ingest.errors import Code, IngestError
 from ingest.storage.base import Chunks, Commit, Entry, Storage
 from ingest.storage.bucket_leases import BucketLeases, Dated
 from ingest.storage.clouds import BucketClient, explained, obstore_for
-from ingest.storage.faults import Backoff, PassingFault, StartOver
+from ingest.storage.faults import Backoff, PassingFault
 from ingest.storage.files import unique_name
 from ingest.storage.parallel import in_parallel
 from ingest.storage.places import BucketUrl
@@ -59,13 +58,11 @@ class Bucket(Storage):
         return obstore_for(self._place, retries=_QUICK_RETRIES)
 
     def _request(self, key: str, attempt: Callable[[], _R], code: Code = Code.UNAVAILABLE) -> _R:
-        backoff = Backoff(url := f"{self.url}/{key}", code)
-        while True:
-            try:
-                with explained(url):
-                    return attempt()
-            except (PassingFault, StartOver) as fault:
-                time.sleep(backoff.pause_after(fault))
+        @explained(url := f"{self.url}/{key}")
+        def explained_attempt() -> _R:
+            return attempt()
+
+        return Backoff(url, code).retry(explained_attempt)
 
     def _open(self, key: str, options: GetOptions | None = None) -> GetResult | None:
         try:

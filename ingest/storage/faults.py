@@ -2,11 +2,15 @@
 
 import logging
 import random
+import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from ingest.errors import Code, IngestError
 
 log = logging.getLogger("ingest")
 
+_T = TypeVar("_T")
 CONNECT_SECONDS, STALL_SECONDS = 10, 60
 TRIES = 5
 _FIRST_PAUSE = 0.5
@@ -66,3 +70,11 @@ class Backoff:
             level, "retrying", extra={"url": self._url, "reason": str(fault), "seconds": round(seconds, 1)}
         )
         return seconds
+
+    def retry(self, attempt: Callable[[], _T]) -> _T:
+        """Call `attempt` until it meets no passing fault. This blocks."""
+        while True:
+            try:
+                return attempt()
+            except (PassingFault, StartOver) as fault:
+                time.sleep(self.pause_after(fault))

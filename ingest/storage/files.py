@@ -3,12 +3,11 @@
 import errno
 import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 
 from ingest.errors import Code, IngestError, unreadable
+from ingest.storage.parallel import shared_pool
 
 MARKER = "registry.json"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -79,17 +78,11 @@ def _sync(path: str | Path) -> None:
         os.close(descriptor)
 
 
-@cache
-def _sync_threads(process: int) -> ThreadPoolExecutor:
-    """One pool for each process, since a fork has none of its parent's threads."""
-    return ThreadPoolExecutor(_SYNC_THREADS, "sync")
-
-
 def sync(paths: Iterable[str | Path]) -> None:
     """Make files and folders durable, all at once: a disk serves many such requests in the time of one."""
     paths = list(paths)
     first, *others = [paths[start::_SYNC_THREADS] for start in range(min(len(paths), _SYNC_THREADS) or 1)]
-    waiting = _sync_threads(os.getpid()).map(_sync_each, others)
+    waiting = shared_pool("sync", _SYNC_THREADS, os.getpid()).map(_sync_each, others)
     _sync_each(first)
     list(waiting)
 

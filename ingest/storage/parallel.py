@@ -19,13 +19,13 @@ def in_parallel(function: Callable[[_T], _R], items: Iterable[_T], threads: int 
 
 def on_all_cores(function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_R]:
     """As `in_parallel`, for many short runs. They share their threads, so `function` must not start one."""
-    return _in_order(_shared_pool(os.getpid()), function, items, min(os.cpu_count() or 1, 4) + 1)
+    return _in_order(shared_pool("shared", 8, os.getpid()), function, items, min(os.cpu_count() or 1, 4) + 1)
 
 
 @cache
-def _shared_pool(process: int) -> ThreadPoolExecutor:
-    """A fork has none of its parent's threads."""
-    return ThreadPoolExecutor(8, "shared")
+def shared_pool(name: str, threads: int, process: int) -> ThreadPoolExecutor:
+    """A lasting pool of threads. Each `process` has its own, since a fork has none of its parent's."""
+    return ThreadPoolExecutor(threads, name)
 
 
 def _in_order(

@@ -68,7 +68,7 @@ class Service(ReadOnlyStorage):
             with self._object(key, start, length) as response:
                 return None if response.status_code == 204 else response.read()
 
-        return self.retried(attempt)
+        return self.backoff().retry(attempt)
 
     def stream(self, key: str) -> Iterator[bytes] | None:
         chunks = self._resumed(key)
@@ -76,7 +76,7 @@ class Service(ReadOnlyStorage):
 
     def _resumed(self, key: str) -> Iterator[bytes]:
         """Nothing at all if there is no such object. Whoever reads it checks the whole against its digest."""
-        backoff, done = Backoff(self.url, Code.UNAVAILABLE), 0
+        backoff, done = self.backoff(), 0
         while True:
             try:
                 with self._object(key, done, None) as response:
@@ -111,19 +111,14 @@ class Service(ReadOnlyStorage):
 
     def call(self, method: str, path: str, kind: type[_T], **arguments: Any) -> _T:
         """The JSON answer to a request that does no harm if it is repeated."""
-        return self.retried(partial(self.call_once, method, path, kind, **arguments))
+        return self.backoff().retry(partial(self.call_once, method, path, kind, **arguments))
 
     def call_once(self, method: str, path: str, kind: type[_T], **arguments: Any) -> _T:
         with self.request(method, path, **arguments) as response:
             return self.decoded(response.read(), kind)
 
-    def retried(self, attempt: Callable[[], _T], backoff: Backoff | None = None) -> _T:
-        backoff = backoff or Backoff(self.url, Code.UNAVAILABLE)
-        while True:
-            try:
-                return attempt()
-            except PassingFault as fault:
-                time.sleep(backoff.pause_after(fault))
+    def backoff(self) -> Backoff:
+        return Backoff(self.url, Code.UNAVAILABLE)
 
     def decoded(self, text: bytes | str, kind: type[_T]) -> _T:
         try:

@@ -18,7 +18,7 @@ from ingest.storage.folder import Folder
 from ingest.store.layout import METADATA, Layout
 
 VALUES, DELTAS, DAMAGED = "values", "deltas", "damaged"
-_DIGEST = re.compile("[0-9a-f]{64}")
+DIGEST = re.compile("[0-9a-f]{64}")
 
 
 def damaged(digest: str, problem: str) -> IngestError:
@@ -28,7 +28,7 @@ def damaged(digest: str, problem: str) -> IngestError:
 
 def key_of(digest: str, root: str = VALUES) -> str:
     """The folder of an array, or under `DELTAS` that of its residues."""
-    if not _DIGEST.fullmatch(digest):
+    if not DIGEST.fullmatch(digest):
         raise IngestError(Code.DAMAGED, f"{digest!r} is not the digest of a tensor")
     return f"{root}/{digest[:2]}/{digest}"
 
@@ -115,13 +115,13 @@ class Store(ABC):
         for entries in self.storage.map(lambda folder: [*self.storage.walk(folder)], folders):
             for entry in entries:
                 _, prefix, digest, *_ = *entry.key.split("/"), ""
-                if _DIGEST.fullmatch(digest) and digest[:2] == prefix:
+                if DIGEST.fullmatch(digest) and digest[:2] == prefix:
                     sizes[digest] += entry.size
         return sizes
 
     def suspects(self) -> set[str]:
         """The arrays that `verify` found damaged, and that nothing has healed since."""
-        return {name for name in self.storage.names(DAMAGED) if _DIGEST.fullmatch(name)}
+        return {name for name in self.storage.names(DAMAGED) if DIGEST.fullmatch(name)}
 
     def suspect(self, digest: str) -> None:
         self.storage.put(f"{DAMAGED}/{digest}", b"", durable=False)

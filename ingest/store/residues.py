@@ -17,7 +17,7 @@ import msgspec
 from ingest.errors import Code, IngestError, tolerating
 from ingest.storage.base import Storage
 from ingest.storage.parallel import on_all_cores
-from ingest.store.arrays import DELTAS, damaged, key_of
+from ingest.store.arrays import DELTAS, DIGEST, damaged, key_of
 from ingest.store.layout import INDEX_ENTRY, METADATA, ZSTD_LEVEL, Layout, regrouped
 
 _T = TypeVar("_T")
@@ -173,16 +173,10 @@ def _check_chain(storage: Storage, residue: Residue) -> None:
     """Files from two registries could form a circle. The slack is for a chain that changes meanwhile."""
     bases = {residue.base}
     for _ in range(4 * LONGEST_CHAIN):
-        bases = {
-            name for base in bases - {ALONE} for name in storage.names(key_of(base, DELTAS)) if _is_base(name)
-        }
-        if not bases:
+        names = (name for base in bases - {ALONE} for name in storage.names(key_of(base, DELTAS)))
+        if not (bases := set(filter(DIGEST.fullmatch, names))):
             return
     raise damaged(residue.digest, "is a delta whose bases form a circle")
-
-
-def _is_base(name: str) -> bool:
-    return len(name) == 64 and not name.strip("0123456789abcdef")
 
 
 def plain_or_residue(storage: Storage, digest: str, plain: Callable[[], _T]) -> _T | Residue:

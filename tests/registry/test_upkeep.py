@@ -127,13 +127,13 @@ def before_each_call(monkeypatch, module, function, action):
     monkeypatch.setattr(module, function, lambda *arguments: (action(), real(*arguments))[1])
 
 
-@pytest.mark.parametrize(("step", "collected"), [("claim", 1), ("publish", 0)])
+@pytest.mark.parametrize(("step", "collected"), [("claim", 1), ("publish_one", 0)])
 def test_gc_in_the_middle_of_an_ingestion(filled, monkeypatch, step, collected):
     filled.remove("m@1")
     reports = []
     before_each_call(
         monkeypatch,
-        {"claim": FolderLeases, "publish": ingestion}[step],
+        {"claim": FolderLeases, "publish_one": ingestion}[step],
         step,
         lambda: reports.append(filled.gc()),
     )
@@ -167,7 +167,7 @@ def test_a_collector_that_is_stuck_loses_its_lease_and_deletes_nothing(filled, m
 
 
 def test_a_job_that_lost_its_folder_cannot_publish(filled, monkeypatch):
-    before_each_call(monkeypatch, ingestion, "publish", lambda: shutil.rmtree(filled.path / "staging"))
+    before_each_call(monkeypatch, ingestion, "publish_one", lambda: shutil.rmtree(filled.path / "staging"))
     with refused("unwritable"):
         add(filled, layers(7))
     assert filled.open("m").version == 2

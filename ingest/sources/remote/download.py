@@ -12,7 +12,8 @@ import anyio
 from ingest.errors import Code, IngestError, naming
 from ingest.options import Limits
 from ingest.progress import BytesDone, OnProgress
-from ingest.sources.inputs import Bundle, Input, path_in_bundle
+from ingest.registry.manifest import path_in_bundle
+from ingest.sources.inputs import Bundle, Input
 from ingest.sources.remote_files import RemoteBundle, RemoteFile, Transfer, with_retries
 from ingest.sources.selection import is_onnx
 from ingest.storage.faults import Backoff, StartOver
