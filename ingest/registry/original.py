@@ -138,10 +138,10 @@ def write_original(files: list[OriginalFile], path: Path) -> None:
     model, *data_files = files
     targets = {file: path.parent / relative_path(file.location, path.name) for file in data_files}
     with Drafts.beside(path) as drafts:
-        drafts.write(path, model.chunks(), model.size)
+        drafts.write(path, model.chunks())
         for file, target in targets.items():
             if _is_needed(file, target, path.parent, drafts.paths.get(target, target)):
-                drafts.write(target, file.chunks(), file.size)
+                drafts.write(target, file.chunks())
 
 
 def _is_needed(file: OriginalFile, target: Path, folder: Path, present: Path) -> bool:

@@ -12,8 +12,6 @@ from ingest.errors import Code, IngestError
 from ingest.storage.files import rename_if_absent, sync, unique_name, write_new, writing
 from ingest.storage.places import check_local
 
-_LARGE_BYTES = 64 << 20
-
 
 class Drafts:
     def __init__(self) -> None:
@@ -36,8 +34,7 @@ class Drafts:
                     draft.unlink(missing_ok=True)
             sync({target.parent for target in drafts.paths})
 
-    def write(self, target: Path, chunks: Iterable[bytes | memoryview], size: int = 0) -> None:
-        """A file whose `size` is known to be large goes past the page cache."""
+    def write(self, target: Path, chunks: Iterable[bytes | memoryview]) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         self.paths[target] = target.with_name(f".{unique_name()}")
         write_new(self.paths[target], chunks)

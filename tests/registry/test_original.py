@@ -180,19 +180,11 @@ def test_damage_is_never_given_out(registry, tmp_path):
 @pytest.mark.parametrize("name", zoo.NAMES)
 def test_the_zoo(registry, tmp_path, name):
     path = zoo.path(name)
-    arrays = add(registry, path).manifest.arrays
+    add(registry, path)
     registry.open("m").export(tmp_path / "out.onnx", original=True)
     assert filecmp.cmp(path, tmp_path / "out.onnx", shallow=False)
     assert registry.rebuild("m").status == "unchanged"
-    stock = [
-        zarr.open_array(registry.catalog.store.folder(digest), mode="r")[...].tobytes() for digest in arrays
-    ]
+    store = registry.catalog.store
+    stock = [zarr.open_array(store.folder(digest), mode="r")[...].tobytes() for digest in store.sizes()]
     weights = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)
-    assert {weight.tobytes() for weight in weights if weight.nbytes > 1024} <= set(stock)
-
-
-def test_a_large_original_is_the_same_past_the_page_cache(registry, tmp_path, monkeypatch):
-    monkeypatch.setattr("ingest.storage.drafts._LARGE_BYTES", 1)
-    add(registry, save(layers(1, 2, side=700), tmp_path / "in" / "m.onnx", "data"))
-    registry.open("m").export(tmp_path / "out" / "m.onnx", original=True)
-    assert tree(tmp_path / "out") == tree(tmp_path / "in")
+    assert {weight.tobytes() for weight in weights if weight.nbytes >= store.small_bytes} <= set(stock)
