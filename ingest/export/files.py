@@ -63,14 +63,13 @@ def linked_onnx(graph: Graph, locate: Locator, *, opset: Opset = None, inferred_
 
 
 def onnx_files(
-    graph: Graph, name: str, *, single_file: bool = False, opset: Opset = None
+    graph: Graph, name: str, *, single_file: bool = False, opset: Opset = None, inferred_types: bool = True
 ) -> dict[str, Iterable[Buffer]]:
     """The model as the file `name`, and then large weights as `name.data`."""
     data_file = DataFile()
     embeds = single_file or sum(data.nbytes for _, data in summarize(graph).weights) <= EMBEDDED_BYTES
-    model = _checked(
-        model_rope(graph, (lambda data: None) if embeds else data_file.locator(f"{name}.data"), opset)
-    )
+    locate = (lambda data: None) if embeds else data_file.locator(f"{name}.data")
+    model = _checked(model_rope(graph, locate, opset, inferred_types=inferred_types))
     ropes = {name: model, f"{name}.data": data_file.rope}
     return {file: rope.chunks() for file, rope in ropes.items() if rope.size}
 
@@ -85,7 +84,7 @@ def write_onnx(
 ) -> None:
     """Write the model to `path`, and large weights to `path.data`. A failure leaves older files alone."""
     path = Path(path)
-    files = onnx_files(graph, path.name, single_file=single_file, opset=opset)
+    files = onnx_files(graph, path.name, single_file=single_file, opset=opset, inferred_types=inferred_types)
     with Drafts.beside(path) as drafts:
         for name, chunks in files.items():
             drafts.write(path.with_name(name), chunks)

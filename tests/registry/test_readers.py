@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 from ingest.registry import session
@@ -105,10 +106,14 @@ def test_a_session_leaves_the_environment_alone(registry, monkeypatch):
     assert os.environ == before
 
 
-def test_a_session_has_the_sources_opset_and_declarations(registry):
+@pytest.mark.parametrize("from_a_file", [False, True])
+def test_a_session_has_the_sources_opset_and_declarations(registry, tmp_path, from_a_file):
     proto = model("g (float[N,4] x) => (y) <float[some,4] a> { a = Sin(x) b = Cos(a) y = Softmax(b) }", 11)
     add(registry, proto)
-    loaded = onnx.load_from_string(registry.open("m").session()._model_bytes)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx") if from_a_file else ""
+    session = registry.open("m").session(options)
+    loaded = onnx.load(session._model_path) if from_a_file else onnx.load_from_string(session._model_bytes)
     assert (loaded.opset_import[0].version, [info.name for info in loaded.graph.value_info]) == (11, ["a"])
     assert onnx.helper.printable_type(loaded.graph.value_info[0].type) == "FLOAT, ?x4"
 
