@@ -51,9 +51,7 @@ def account_of(history: History, witnessed: Extent) -> Account:
         if has_labels:
             labels = history.labels()
         elif witnessed.has_labels:
-            remedy = "restore it, or set any of them again"
-            problem = f"the aliases and tags of {name} ({history.labels_key}) are missing: {remedy}"
-            raise IngestError(Code.DAMAGED, problem)
+            raise history.lost_labels()
     except IngestError as error:
         problems.append(Problem(error.code, error.message, []))
     highest = max(witnessed.highest, *numbers[-1:], *labels.versions(), 0)
@@ -75,9 +73,7 @@ def account_of(history: History, witnessed: Extent) -> Account:
             account.records.append(head)
         elif head is None:
             account.missing.append(number)
-            known = ref + "".join(f", {name}@{alias}" for alias in aliases)
-            problem = f"{known} ({history.key(number)}) is missing: restore it, or remove the version"
-            problems.append(Problem(Code.DAMAGED, problem, [ref]))
+            problems.append(Problem(Code.DAMAGED, history.lost(number, aliases).message, [ref]))
         elif aliases and (aliases := history.labels().aliases_of(number)):  # unless it was removed just now
             problem = f"the alias {name}@{aliases[0]} points at the removed {ref}: move or delete it"
             account.dangling.append(Problem(Code.DAMAGED, problem, [ref]))

@@ -116,6 +116,17 @@ class History:
     def damaged(self, number: int, problem: str) -> IngestError:
         return IngestError(Code.DAMAGED, f"{self.name}@{number} ({self.key(number)}) is damaged: {problem}")
 
+    def lost(self, number: int, aliases: Iterable[str] = ()) -> IngestError:
+        """The error for a version that was published, and of which there is no trace."""
+        refs = ", ".join(f"{self.name}@{which}" for which in (number, *aliases))
+        problem = f"{refs} ({self.key(number)}) is missing: restore it, or remove the version"
+        return IngestError(Code.DAMAGED, problem)
+
+    def lost_labels(self) -> IngestError:
+        remedy = "restore it, or set any of them again"
+        problem = f"the aliases and tags of {self.name} ({self.labels_key}) are missing: {remedy}"
+        return IngestError(Code.DAMAGED, problem)
+
     def removed(self, number: int) -> IngestError:
         return IngestError(Code.UNKNOWN_MODEL, f"{self.name}@{number} has been removed")
 

@@ -302,8 +302,11 @@ class Registry:
                 self.catalog.prepare()
                 history.remove(numbers, force=False, actor=actor)
 
+        if pattern and "@" in pattern:
+            raise IngestError(Code.INVALID_OPTION, f"{pattern} is one version: give a name or a pattern")
         self.check()
-        pruning = Pruning(keep, older_than, None if dry_run else remove, one_by_one=bool(self.served))
+        _, witnessed = journal.read(self.catalog.storage)
+        pruning = Pruning(keep, older_than, None if dry_run else remove, bool(self.served), witnessed)
         return pruning.run(self.catalog.histories(pattern), on_removed, on_error)
 
     def gc(self, *, dry_run: bool = False) -> Collection:

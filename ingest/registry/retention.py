@@ -1,20 +1,26 @@
 """Removes old versions."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from ingest.errors import Code, IngestError
+from ingest.registry.accounts import account_of
 from ingest.registry.history import History
+from ingest.registry.journal import Extent
 
 
 @dataclass
 class Pruning:
+    """The rule of one `prune`, and its way to remove versions."""
+
     keep: int
     older_than: float | None
     remove: Callable[[History, list[int]], None] | None
     """It removes all or none, and fails if one has an alias. A dry run has None."""
     one_by_one: bool
+    witnessed: Mapping[str, Extent]
+    """What the journal knows of each model."""
 
     def __post_init__(self) -> None:
         for name, value in (("keep", self.keep), ("older_than", self.older_than or 0)):
@@ -56,11 +62,13 @@ class Pruning:
                 waiting = waiting[len(some) :]
 
     def _expired(self, history: History) -> list[int]:
-        """Oldest first. Damage raises, since it may hide an alias or spoil the versions that stay."""
-        numbers, keep = history.numbers(), max(self.keep, 1)
-        if len(numbers) <= keep:
+        """Oldest first. Damage or loss raises, as it may hide an alias or spoil the versions that stay."""
+        if len(history.numbers()) <= (keep := max(self.keep, 1)):
             return []
-        live = [*filter(None, history.storage.map(history.manifest, numbers))]
+        account = account_of(history, self.witnessed.get(history.name, Extent()))
+        for problem in account.problems:
+            raise IngestError(Code(problem.code), problem.message)
+        live = [record.manifest for record in account.records]
         aliased, now = set(history.labels().aliases.values()), datetime.now(UTC)
         ages = {old.version: (now - old.provenance.time) / timedelta(days=1) for old in live[:-keep]}
         return [

@@ -139,6 +139,24 @@ def test_damage_is_reported_and_nothing_of_that_model_is_pruned(registry, file):
     assert (ran.exit_code, "published m@1" in ran.stdout) == (1, True)
 
 
+@pytest.mark.parametrize("file", ["3", "labels.json"])
+def test_nothing_is_pruned_of_a_model_that_has_lost_a_file(registry, tmp_path, file):
+    for seed in range(4):
+        add(registry, layers(seed))
+    registry.alias("m@1", "prod")
+    (registry.path / "models/m" / file).rename(tmp_path / "away")
+    with refused("damaged", "missing"):
+        registry.prune(keep=2)
+    (tmp_path / "away").rename(registry.path / "models/m" / file)
+    assert (len(registry.versions("m")), registry.open("m@prod").version) == (4, 1)
+
+
+def test_prune_takes_no_version_for_a_pattern(registry):
+    add(registry, layers(1))
+    with refused("invalid-option", "m@1 is one version"):
+        registry.prune("m@1", keep=1)
+
+
 @pytest.mark.parametrize("flags", [[], ["--keep", "-1"], ["--keep", "1", "--older-than", "nan"]])
 def test_prune_takes_no_doubtful_rule(registry, flags):
     filled(registry, 2)
