@@ -13,7 +13,7 @@ from ingest.registry.journal import Extent
 from ingest.registry.labels import Labels
 from ingest.registry.records import Record
 
-_MOST_MISSING = 1000  # of one model: a stray file's number could be any
+MOST_MISSING = 1000  # of one model: a stray file's number could be any
 
 
 class Problem(Plain, msgspec.Struct, frozen=True):
@@ -56,7 +56,7 @@ def account_of(history: History, witnessed: Extent) -> Account:
         problems.append(Problem(error.code, error.message, []))
     highest = max(witnessed.highest, *numbers[-1:], *labels.versions(), 0)
     expected = sorted(
-        {*numbers, *labels.versions(), *range(1, min(highest, len(numbers) + _MOST_MISSING) + 1)}
+        {*numbers, *labels.versions(), *range(1, min(highest, len(numbers) + MOST_MISSING) + 1)}
     )
     account = Account(history, Extent(highest, has_labels), [], [], [], problems, [])
     for number in expected:

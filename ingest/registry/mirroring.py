@@ -5,14 +5,16 @@ At every step the copy is a registry whose versions are whole and whose labels a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from itertools import compress
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from ingest.errors import Code, IngestError, tolerating
 from ingest.registry import journal
+from ingest.registry.accounts import MOST_MISSING
 from ingest.registry.catalog import Catalog
 from ingest.registry.copying import sound_draft
 from ingest.registry.history import History
@@ -48,6 +50,9 @@ class _Model(NamedTuple):
 def mirror(source: Catalog, target: Catalog, create: Callable[[], None]) -> Iterator[MirrorStep]:
     """Nothing is written, and `create` is not called, unless all of the target's history is the source's."""
     source.check()
+    if _place(source) == _place(target):
+        raise IngestError(Code.INVALID_OPTION, f"{target.storage.url} cannot be a mirror of itself")
+    _, witnessed = journal.read(source.storage)  # first, or it could be ahead of what is found
     is_new = _is_absent(target)
     # The target is read first each time, so that what another run copies meanwhile cannot look like its own.
     copies = [] if is_new else [*target.histories()]
@@ -57,19 +62,34 @@ def mirror(source: Catalog, target: Catalog, create: Callable[[], None]) -> Iter
     def is_behind(name: str) -> bool:
         copy, original = _read(target.history(name), sound), _read(source.history(name))
         _check_descent(name, copy, original, target)
-        return copy != original or _Version("damaged") in original.versions.values()
+        is_damaged = _Version("damaged") in original.versions.values()
+        return copy != original or is_damaged or any(_losses(source.history(name), original, witnessed))
 
-    names = sorted({history.name for history in (*copies, *originals) if history.is_named})
+    names = sorted({*witnessed, *(history.name for history in (*copies, *originals) if history.is_named)})
     if not is_new:
         slower = source if source.storage.path is None else target
         names = [*compress(names, slower.storage.map(is_behind, names))]
     create()
     for name in names:
-        yield from _Update(source, target, name, sound).steps()
+        yield from _Update(source, target, name, sound, witnessed).steps()
     for history in originals:
         if not history.is_named and history.numbers():
             problem = f"no version in {history.key('')} says which model it is of: run `verify`"
             yield MirrorStep(history.name, None, "failed", error=IngestError(Code.DAMAGED, problem))
+
+
+def _place(catalog: Catalog) -> Path | str:
+    return path.resolve() if (path := catalog.storage.path) else catalog.storage.url
+
+
+def _losses(history: History, found: _Model, witnessed: Mapping[str, journal.Extent]) -> Iterator[MirrorStep]:
+    """A failed step for each thing that the source's journal has seen, and the source no longer has."""
+    extent = witnessed.get(history.name, journal.Extent())
+    for number in range(1, min(extent.highest, len(found.versions) + MOST_MISSING) + 1):
+        if number not in found.versions:
+            yield MirrorStep(history.name, number, "failed", error=history.lost(number))
+    if extent.has_labels and found.labels is None:
+        yield MirrorStep(history.name, None, "failed", error=history.lost_labels())
 
 
 def _is_absent(target: Catalog) -> bool:
@@ -124,12 +144,21 @@ def _check_descent(name: str, copy: _Model, original: _Model, target: Catalog) -
 class _Update:
     """Updates one model: new versions, then labels, then removals."""
 
-    def __init__(self, source: Catalog, target: Catalog, name: str, sound: set[str]) -> None:
+    def __init__(
+        self,
+        source: Catalog,
+        target: Catalog,
+        name: str,
+        sound: set[str],
+        witnessed: Mapping[str, journal.Extent],
+    ) -> None:
         self._source, self._target = source, target
         self._from, self._to = source.history(name), target.history(name)
         self._name = name
         self._sound = sound
-        self._failed: set[int] = set()
+        self._witnessed = witnessed
+        self._failed: set[int | None] = set()
+        """The versions that were reported as failed. None stands for the labels."""
 
     def steps(self) -> Iterator[MirrorStep]:
         for _ in range(_ROUNDS):
@@ -143,6 +172,10 @@ class _Update:
         _, tag = self._target.storage.get_tagged(self._to.labels_key) or (None, None)
         copy, original = _read(self._to, self._sound), _read(self._from)
         _check_descent(self._name, copy, original, self._target)
+        for loss in _losses(self._from, original, self._witnessed):
+            if loss.version not in self._failed:
+                self._failed.add(loss.version)
+                yield loss
         kept, removed, is_settled = set(), [], True
         for number, version in original.versions.items():
             ours = copy.versions.get(number)

@@ -180,6 +180,26 @@ def test_damage_does_not_spread_and_does_not_stop_the_rest(source, target):
     assert (target.verify().ok, target.aliases("m")) == (True, {"prod": 2})
 
 
+@pytest.mark.parametrize(
+    ("key", "lost"), [("m/1", [1]), ("m/2", [2]), ("m/labels.json", [None]), ("m", [1, 2, 3, None])]
+)
+def test_a_mirror_says_what_its_source_has_lost(source, target, tmp_path, key, lost):
+    (source.path / "models" / key).rename(tmp_path / "away")
+    for _ in range(2):
+        steps = source.mirror(target, on_step=lambda step: None)
+        assert [step.version for step in steps if step.error and "missing" in step.error.message] == lost
+        assert sum(step.status == "failed" for step in steps) == len(lost)
+    (tmp_path / "away").rename(source.path / "models" / key)
+    source.mirror(target)
+    assert (state(target), target.verify().ok) == (state(source), True)
+
+
+def test_a_registry_is_no_mirror_of_itself(source, tmp_path):
+    (tmp_path / "link").symlink_to(source.path)
+    with refused("invalid-option", "itself"):
+        source.mirror(tmp_path / "link")
+
+
 def test_a_mirror_heals_its_target(source, target):
     source.mirror(target)
     flip(chunk_file(target, "m@1", 1), 9)
