@@ -6,7 +6,7 @@ from ingest.errors import Code, tolerating
 from ingest.registry.catalog import Catalog
 from ingest.registry.history import History
 from ingest.registry.manifest import Manifest
-from ingest.store.residues import bases_of, residue_sizes
+from ingest.store.residues import bases_of, residue_sizes, residues_behind
 
 
 class Usage:
@@ -15,12 +15,13 @@ class Usage:
     def __init__(self, catalog: Catalog, pattern: str | None) -> None:
         self._versions: dict[str, tuple[int, list[str]]] = {}
         self.logical_bytes = 0
-        residues = residue_sizes(catalog.storage)
-        for versions in catalog.storage.map(_versions_of, catalog.histories(pattern)):
+        storage = catalog.storage
+        for versions in storage.map(_versions_of, catalog.histories(pattern)):
             for ref, logical_bytes, own_bytes, holds in versions:
                 self.logical_bytes += logical_bytes
                 self._versions[ref] = own_bytes, [*holds]
-        held = {digest for _, holds in self._versions.values() for digest in holds} if residues else set()
+        held = {digest for _, holds in self._versions.values() for digest in holds}
+        residues = residue_sizes(storage) if pattern is None else residues_behind(storage, held)
         for _, holds in self._versions.values() if residues else ():
             holds += bases_of(holds, residues) - held  # such a base is kept for these versions alone
         self._users = Counter(digest for _, holds in self._versions.values() for digest in holds)

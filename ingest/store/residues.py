@@ -189,14 +189,26 @@ def plain_or_residue(storage: Storage, digest: str, plain: Callable[[], _T]) -> 
     return plain()
 
 
-def residue_sizes(storage: Storage) -> dict[str, dict[str, int]]:
-    """The `Sizes` of all that there are, incomplete ones too."""
+def residue_sizes(storage: Storage, folder: str = DELTAS) -> dict[str, dict[str, int]]:
+    """The `Sizes` of all residues under `folder`, incomplete ones too."""
     sizes: dict[str, dict[str, int]] = defaultdict(dict)
-    for entry in storage.walk(DELTAS):
+    for entry in storage.walk(folder):
         if found := _KEY.fullmatch(entry.key):
             _, digest, base = found.groups()
             sizes[digest][base] = sizes[digest].get(base, 0) + entry.size
     return dict(sizes)
+
+
+def residues_behind(storage: Storage, digests: Set[str]) -> Sizes:
+    """The `Sizes` of these tensors' residues and of their bases', at a cost that no other tensor adds to."""
+    sizes: dict[str, dict[str, int]] = {}
+    seen, waiting = {ALONE}, set(digests) if storage.names(DELTAS) else set()
+    while waiting:
+        seen |= waiting
+        for found in storage.map(lambda digest: residue_sizes(storage, key_of(digest, DELTAS)), waiting):
+            sizes |= found
+        waiting = {base for bases in sizes.values() for base in bases} - seen
+    return sizes
 
 
 def bases_of(digests: Iterable[str], residues: Sizes) -> Set[str]:

@@ -55,6 +55,21 @@ def test_only_cold_versions_are_compacted_and_undo_restores_them(anywhere):
     assert_whole(anywhere, expected)
 
 
+def test_the_usage_of_one_model_lists_only_its_own_deltas(registry, monkeypatch):
+    add_all(registry, nightly(3))
+    registry.compact()
+    registry.remove("m@3")  # it stays as a base
+    alone = registry.usage().stored_bytes
+    add_all(registry, nightly(2, seed=5), "other")
+    registry.compact("other")
+    walked, walk = [], registry.catalog.storage.walk
+    monkeypatch.setattr(
+        registry.catalog.storage, "walk", lambda folder: walked.append(folder) or walk(folder)
+    )
+    assert registry.usage("m").stored_bytes == alone
+    assert not [folder for folder in walked for digest in digests(registry, "other@1") if digest in folder]
+
+
 def test_a_dry_run_estimates_and_changes_nothing(registry):
     add_all(registry, nightly(3, side=400))
     for undo in (False, True):
