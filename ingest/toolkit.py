@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from ingest.registry.exports import exported_files as exported_files
     from ingest.registry.feed import Feed as Feed
     from ingest.registry.feed import Place as Place
+    from ingest.registry.history import History as History
     from ingest.registry.manifest import local_user as local_user
     from ingest.registry.names import check_alias as check_alias
     from ingest.registry.names import check_name as check_name
@@ -94,6 +95,7 @@ _HOMES = {
     "exported_files": "ingest.registry.exports",
     "Feed": "ingest.registry.feed",
     "Place": "ingest.registry.feed",
+    "History": "ingest.registry.history",
     "local_user": "ingest.registry.manifest",
     "check_alias": "ingest.registry.names",
     "check_name": "ingest.registry.names",

@@ -48,8 +48,10 @@ class DataFiles:
                 return found
         if leaves and not folders:
             raise outside
-        hint = "" if folders else ": a model with external data must be given as a path"
-        raise IngestError(Code.DATA_MISSING, f"the data file {location!r} is missing{hint}")
+        hint = (
+            "it must come with the model" if folders else "a model with external data must be given as a path"
+        )
+        raise IngestError(Code.DATA_MISSING, f"the data file {location!r} is missing: {hint}")
 
 
 def roots_of(folder: Path) -> list[Path]:

@@ -9,6 +9,7 @@ from ingest.wire.census import check_node_count
 from ingest.wire.external import DataFiles
 from ingest.wire.proto import ModelProto
 from ingest.wire.scanner import Outline, Scanner
+from ingest.wire.sniff import malformed
 from ingest.wire.sources import Source
 from ingest.wire.tensors import SourceData, payload_tensor
 from ingest.wire.values import ValueReader
@@ -54,7 +55,7 @@ def read_model(source: Source, options: Options, files: DataFiles | None = None)
             for index, payload in enumerate(outline.payloads)
         ]
     except DecodeError as error:
-        raise IngestError(Code.MALFORMED, f"invalid protobuf: {error}") from None
+        raise malformed(f"invalid protobuf: {error}") from None
     return ScannedModel(source, files.found, tensors, skeleton, ValueReader(tensors, options.limits))
 
 
@@ -63,6 +64,12 @@ def _check_complete(model: ModelProto) -> None:
     if model.ir_version <= 0:
         raise IngestError(Code.NOT_ONNX, "the file is no ONNX model: it states no IR version")
     if not model.HasField("graph"):
-        raise IngestError(Code.TRUNCATED, "the file has no graph: it is cut off, or no ONNX model")
+        raise IngestError(
+            Code.TRUNCATED,
+            "the file has no graph: it is cut off, or no ONNX model. Copy or download it again",
+        )
     if not model.opset_import and model.ir_version >= _FIRST_IR_WITH_OPSETS:
-        raise IngestError(Code.TRUNCATED, "the file has no opset imports: it is cut off after its graph")
+        raise IngestError(
+            Code.TRUNCATED,
+            "the file has no opset imports: it is cut off after its graph. Copy or download it again",
+        )

@@ -28,7 +28,7 @@ from ingest.wire.framing import (
     read_varint,
     varint,
 )
-from ingest.wire.sniff import refuse_other_formats
+from ingest.wire.sniff import malformed, refuse_other_formats
 
 _T = TypeVar("_T")
 Reading: TypeAlias = Generator[tuple[int, int], bytes, _T]
@@ -145,7 +145,7 @@ class Scanner:
             if end != UNKNOWN_SIZE:
                 where = f"after {end:,} bytes"
             return IngestError(Code.TRUNCATED, f"the file is cut off {where}: copy or download it again")
-        return IngestError(Code.MALFORMED, f"the field at byte {position} is longer than its section")
+        return malformed(f"the field at byte {position} is longer than its section")
 
     def _field(self, position: int, end: int) -> tuple[int, int, int, int]:
         """The number and wire type of the buffered field at `position`, where its body starts and its end."""
@@ -163,7 +163,7 @@ class Scanner:
         except IndexError:
             raise self._overrun(position, self._size) from None
         except ValueError as error:
-            raise IngestError(Code.MALFORMED, f"invalid protobuf at byte {position}: {error}") from None
+            raise malformed(f"invalid protobuf at byte {position}: {error}") from None
         if (stop := self._base + body + length) > end:
             raise self._overrun(position, end)
         return tag >> 3, wire, self._base + body, stop
@@ -177,7 +177,7 @@ class Scanner:
             _, wire, _, position = self._field(position, end)
             depth += (wire == START_GROUP) - (wire == END_GROUP)
         if depth:
-            raise IngestError(Code.MALFORMED, f"invalid protobuf at byte {start}: no field starts there")
+            raise malformed(f"invalid protobuf at byte {start}: no field starts there")
         return position
 
     def _skip_small(self, position: int, end: int, kind: str) -> int:

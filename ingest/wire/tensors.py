@@ -18,6 +18,7 @@ from ingest.wire.external import DataFiles
 from ingest.wire.framing import VARINT, field_header
 from ingest.wire.proto import TensorProto, text
 from ingest.wire.scanner import RAW_DATA, STRING_DATA, TYPED_DATA, Payload, Piece
+from ingest.wire.sniff import malformed
 from ingest.wire.sources import Source
 
 _FLOAT_DATA, _INT32_DATA, _INT64_DATA, _DOUBLE_DATA, _UINT64_DATA = 4, 5, 7, 10, 11
@@ -188,9 +189,7 @@ class EncodedData(SourceData):
             )
             yield from _typed_bytes(fragments, self._name, self.dtype, self.shape)
         except DecodeError:
-            raise IngestError(
-                Code.MALFORMED, f"the data of tensor {self._name!r} is invalid protobuf"
-            ) from None
+            raise malformed(f"the data of tensor {self._name!r} is invalid protobuf") from None
 
     def _parts(self, piece: Piece) -> Iterator[bytes]:
         """`piece` as serialised TensorProtos."""
@@ -259,6 +258,7 @@ def _external_tensor(
     if offset + data.nbytes > file.size:
         ends = f"tensor {text(header.name)!r} ends at byte {offset + data.nbytes}"
         raise IngestError(
-            Code.DATA_TOO_SHORT, f"the data file {location!r} has {file.size} bytes, but {ends}"
+            Code.DATA_TOO_SHORT,
+            f"the data file {location!r} has {file.size} bytes, but {ends}: copy or download it again",
         )
     return data

@@ -13,13 +13,12 @@ from tests.support.clouds import no_cloud_settings  # noqa: F401
 from tests.support.registries import add, chunk_file, flip, layers, refused, save, square, tree
 from tests.support.relay import relaying
 from tests.support.running import custom_model, pids_in, rows_of, run_cli, until
-from tests.support.serving import TOKEN, refusal, serving, tar_of
+from tests.support.serving import PLUGIN, TOKEN, refusal, serving, tar_of
 from tests.support.web import serving as serving_files
 from tests.support.web import status
 
 SIDE = 600
 WEIGHT_BYTES = 4 * SIDE * SIDE
-PLUGIN = "--plugin", "tests.support.misbehaving_plugin"
 
 
 @pytest.fixture(scope="module")

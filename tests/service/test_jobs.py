@@ -5,20 +5,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.registries import layers
-from tests.support.running import PATIENCE, add_model, custom_model, pids_in, wait_until
-from tests.support.serving import events_of, model_url, refusal, serving
-
-PLUGIN = "--plugin", "tests.support.misbehaving_plugin"
-
-
-def block(served, folder):
-    """Keeps the only worker busy until the function that is returned is called."""
-    mark = folder / "mark"
-    mark.unlink(missing_ok=True)
-    model = custom_model(folder / "blocker.onnx", "Misbehave", how="wait", mark=str(mark))
-    accepted = served.upload("blocker", model.read_bytes())
-    wait_until(lambda: pids_in(mark))
-    return accepted, (folder / "mark.go").touch
+from tests.support.running import PATIENCE, add_model, custom_model, wait_until
+from tests.support.serving import PLUGIN, block, events_of, model_url, refusal, serving
 
 
 def samples(served):

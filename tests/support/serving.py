@@ -10,9 +10,10 @@ from urllib.parse import quote
 
 import httpx2
 
-from tests.support.running import CLI, PATIENCE, environment, wait_until
+from tests.support.running import CLI, PATIENCE, custom_model, environment, pids_in, wait_until
 
 TOKEN = "correct-horse-battery"
+PLUGIN = "--plugin", "tests.support.misbehaving_plugin"
 
 
 class Served(httpx2.Client):
@@ -74,6 +75,16 @@ def serving(folder, *flags, token=None, variables=(), **settings):
                 yield served
         finally:
             process.kill()
+
+
+def block(served, folder):
+    """Keeps the only worker busy until the function that is returned is called."""
+    mark = folder / "mark"
+    mark.unlink(missing_ok=True)
+    model = custom_model(folder / "blocker.onnx", "Misbehave", how="wait", mark=str(mark))
+    accepted = served.upload("blocker", model.read_bytes())
+    wait_until(lambda: pids_in(mark))
+    return accepted, (folder / "mark.go").touch
 
 
 def model_url(ref, resource=None):

@@ -9,7 +9,14 @@ from fastapi import Depends, FastAPI
 from ingest.toolkit import VERSION, background, entered_in_thread
 from workers.bulk import make_pipeline
 from workers.config import Settings
-from workers.service import download_routes, job_routes, model_routes, operation_routes, storage_routes
+from workers.service import (
+    browsing_routes,
+    download_routes,
+    job_routes,
+    model_routes,
+    operation_routes,
+    storage_routes,
+)
 from workers.service.board import Board
 from workers.service.changes import Changes
 from workers.service.conditions import AnswerHead
@@ -53,6 +60,7 @@ class Service:
         for router, check in (
             (operation_routes.router, admit),
             (download_routes.router, admit_download),
+            (browsing_routes.router, admit),
             (model_routes.router, admit),
             (job_routes.router, admit),
             (storage_routes.router, admit),

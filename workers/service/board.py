@@ -11,16 +11,27 @@ import msgspec
 from ingest import Code, IngestError, events
 from ingest.toolkit import unique_name
 from workers.service.metrics import Metrics
-from workers.service.schema import Job, Problem, Status
+from workers.service.schema import Job, JobKind, Problem, Status
 
 _KEPT = 1000
 _PACE_SECONDS = 0.1
 
 
-def new_job(name: str, source: str, actor: str | None = None) -> Job:
+def new_job(
+    name: str, source: str, kind: JobKind, *, bundle: bool, actor: str | None = None, mark: str | None = None
+) -> Job:
     """Ids sort by age."""
     identity = f"{time.time_ns():016x}{unique_name()[:8]}"
-    return Job(id=identity, name=name, source=source, actor=actor, created=datetime.now(UTC))
+    return Job(
+        id=identity,
+        name=name,
+        source=source,
+        kind=kind,
+        bundle=bundle,
+        actor=actor,
+        mark=mark,
+        created=datetime.now(UTC),
+    )
 
 
 def ended(job: Job, result: events.Result | None) -> Job:

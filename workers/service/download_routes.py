@@ -124,6 +124,15 @@ async def get_tensor(version: Pinned, tensor: str, request: Request, shared: Run
     return response
 
 
+@router.get(f"{VERSION}/-/weights/{{digest}}", **streams(BYTES))
+@needs("read")
+async def get_weight(version: Pinned, digest: str, request: Request, shared: Running) -> Response:
+    """A data file of the export with `form=graph`, at the place where that looks for it."""
+    content = await shared.readers.ask(partial(reading.weight, version, digest))
+    asked = _conditions(request, version.digest, "weight")
+    return await _from_thread(digest, partial(_tensor_download, content), asked)
+
+
 @router.get(f"{VERSION}/-/files/{{path:any_text}}", **streams(BYTES))
 @needs("read")
 async def get_file(model: Opened, path: str, request: Request) -> Response:

@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from ingest import Code, IngestError
-from ingest.toolkit import check_name
+from ingest.toolkit import check_name, printable
 from workers.service import uploads
 from workers.service.context import Running
 from workers.service.description import gives
@@ -19,7 +19,7 @@ from workers.service.guard import Admitted
 from workers.service.messages import invalid, json_body, reply
 from workers.service.model_routes import VERSION
 from workers.service.roles import needs
-from workers.service.schema import Job, JobPage, JobRequest, Status
+from workers.service.schema import Job, JobPage, JobRequest, PlannedUpload, Problem, Prospect, Status
 
 router = APIRouter(tags=["jobs"])
 
@@ -66,6 +66,8 @@ async def upload_model(
     caller: Admitted,
     file: Annotated[str | None, Query(description="The model's file, among several.")] = None,
     bundle: Annotated[bool, Query(description="Keep all the files, as one version.")] = False,
+    source: Annotated[str | None, Query(max_length=4096, description="The name of what is sent.")] = None,
+    mark: Annotated[str | None, Query(max_length=64, description="The job gives it back.")] = None,
     wait: _Wait = False,
 ) -> Response:
     """Upload a model under the name `ref`: one file, or with its data files a tar or a form."""
@@ -93,9 +95,32 @@ async def upload_model(
         return b"".join(chunks)
 
     job = await shared.jobs.upload(
-        ref, pull, uploads.Wish(request.headers.get("content-type", ""), file, bundle), caller.name
+        ref,
+        pull,
+        uploads.Wish(
+            request.headers.get("content-type", ""), file, bundle, source and printable(source), mark
+        ),
+        caller.name,
     )
     return _accepted(job, request, shared, wait)
+
+
+@router.post("/v1/plan", **gives(list[Prospect], takes=list[PlannedUpload]))
+@needs("write")
+async def plan_uploads(request: Request, shared: Running) -> Response:
+    """For each upload, whether it would be refused, or which version it would follow. Nothing changes."""
+
+    def prospect(upload: PlannedUpload) -> Prospect:
+        try:
+            _check_addressable(upload.name)
+            uploads.check_size(upload.nbytes, shared.settings.service.upload_bytes)
+        except IngestError as error:
+            return Prospect(error=Problem.of(error))
+        history = shared.registry.catalog.history(upload.name)
+        return Prospect(next(filter(history.is_live, reversed(history.numbers())), None))
+
+    planned = await json_body(request, list[PlannedUpload])
+    return reply(await anyio.to_thread.run_sync(lambda: [*map(prospect, planned)]))
 
 
 @router.post("/v1/jobs", **_gives_job(takes=JobRequest))

@@ -68,6 +68,7 @@ class Jobs:
             store = self._pipeline.registry.catalog.store
             try:
                 model = uploads.receive(partial(from_thread.run, pull), folder, limit, wish, store)
+                job.total_bytes = sum(file.stat().st_size for file in uploads.files_in(folder))
                 self._spool.save(record := Record(job, upload=model, bundle=wish.bundle))
             except BaseException:
                 self._spool.forget(job.id)
@@ -75,7 +76,9 @@ class Jobs:
             return record
 
         with self._place_in_queue():
-            job = new_job(name, _UPLOAD, actor)
+            job = new_job(
+                name, wish.source or _UPLOAD, "upload", bundle=wish.bundle, actor=actor, mark=wish.mark
+            )
             return self._start(await to_thread.run_sync(receive, limiter=self._upload_threads))
 
     async def submit(self, source: str, name: str | None, *, bundle: bool, actor: str) -> Job:
@@ -83,7 +86,11 @@ class Jobs:
             allowed = await to_thread.run_sync(self._allowance.check, source, bundle)
             if not (name or allowed.name):
                 raise IngestError(Code.INVALID_NAME, f"{allowed.shown} needs a `name`")
-            record = Record(new_job(name or allowed.name, allowed.shown, actor), source=source, bundle=bundle)
+            record = Record(
+                new_job(name or allowed.name, allowed.shown, "source", bundle=bundle, actor=actor),
+                source=source,
+                bundle=bundle,
+            )
             await to_thread.run_sync(self._spool.save, record)
             return self._start(record)
 
@@ -102,7 +109,8 @@ class Jobs:
         self._board.check_open()
         if len(self._runs) + self._arriving >= self._settings.queue:
             raise IngestError(
-                Code.QUEUE_FULL, f"the queue is full with {self._settings.queue} jobs (service.queue)"
+                Code.QUEUE_FULL,
+                f"the queue is full with {self._settings.queue} jobs (service.queue): try again later",
             )
         self._arriving += 1
         try:
@@ -143,14 +151,14 @@ class Jobs:
             if record.upload is not None:
                 # What a stranger sent may name no data file but its own.
                 options = msgspec.structs.replace(self._pipeline.options, data_roots=())
-                result = await add(folder / record.upload, options=options, origin=_UPLOAD, force=True)
+                result = await add(folder / record.upload, options=options, origin=job.source, force=True)
                 return result if record.bundle else await to_thread.run_sync(self._warned, result, record)
             # Again, since a link or the configuration may have changed while the job waited.
             allowed = await to_thread.run_sync(self._allowance.check, record.source or "", record.bundle)
             return await add(allowed.source, allow_url=self._allowance.allows_url)
         except IngestError as error:
             problem = IngestError(
-                error.code, error.message.replace(f"{folder}/", "").replace(str(folder), _UPLOAD)
+                error.code, error.message.replace(f"{folder}/", "").replace(str(folder), job.source)
             )
         except Exception as error:
             log.exception("internal error", extra={"model": job.name})

@@ -11,7 +11,7 @@ from anyio import to_thread
 from fastapi import APIRouter, Depends, Query, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from ingest import Change, Code, IngestError, Labels, LogEntry, Manifest, Model
+from ingest import Change, Code, IngestError, Labels, LogEntry, Model
 from workers.config import parse_dims
 from workers.service import reading
 from workers.service.context import Running
@@ -57,20 +57,6 @@ async def _pin(model: Opened, shared: Running, part: PartPath = None) -> reading
 Pinned = Annotated[reading.Pinned, Depends(_pin)]
 
 
-def _row(manifest: Manifest, labels: Labels) -> Row:
-    return Row(
-        name=manifest.name,
-        version=manifest.version,
-        digest=manifest.digest,
-        nodes=manifest.nodes,
-        logical_bytes=manifest.logical_bytes,
-        warnings=len(manifest.warnings),
-        time=manifest.provenance.time,
-        aliases=labels.aliases_of(manifest.version),
-        tags=labels.tags.get(manifest.version, {}),
-    )
-
-
 def _containing(text: str) -> str:
     """The pattern for names that hold `text` in either case."""
     either = (
@@ -104,7 +90,7 @@ def list_models(
         except IngestError as error:
             labels = Labels()
             errors.append(error)
-        rows.append(_row(manifest, labels))
+        rows.append(Row.of(manifest, labels))
     following = rows[limit - 1].name if len(rows) > limit else None
     problems = [Problem.of(error).hiding(shared.registry.url) for error in errors[:limit]]
     return reply(ModelPage(rows[:limit], following, problems))
@@ -115,7 +101,7 @@ def list_models(
 def list_versions(model: Opened, shared: Running) -> Response:
     """Every version of the model, oldest first."""
     labels = shared.registry.labels(model.name)
-    return reply([_row(manifest, labels) for manifest in shared.registry.versions(model.name)])
+    return reply([Row.of(manifest, labels) for manifest in shared.registry.versions(model.name)])
 
 
 @router.get(f"{VERSION}/-/tensors", **gives(list[Tensor]))

@@ -48,6 +48,7 @@ def _viewer() -> Response:
     """Netron sends telemetry only with a version, urges updates only with a date, and asks only once."""
     html = (files("netron") / "index.html").read_text("utf-8")
     html = re.sub(r'<meta name="(version|date)"[^>]*>', "", html)
+    html = html.replace("<head>", '<head><script type="module" src="../static/viewer.js"></script>', 1)
     asked = "consent=unneeded; SameSite=Strict"  # with no path, it is for the viewer's folder alone
     return HTMLResponse(html, headers={"Content-Security-Policy": _VIEWER_POLICY, "Set-Cookie": asked})
 

@@ -104,6 +104,13 @@ def tensor(version: Pinned, name: str) -> tuple[Tensor, StoredData | bytes]:
     return _described(name, data), data if isinstance(data, StoredData) else data.tobytes()
 
 
+def weight(version: Pinned, digest: str) -> StoredData:
+    """A tensor of any part, by the digest under which it is stored."""
+    if all(each.digest != digest for each in _open(version._replace(part=None)).manifest.weights):
+        raise IngestError(Code.NOT_FOUND, f"{version.ref} has no weight with the digest {digest!r}")
+    return StoredData.open(version.registry.catalog.store, digest)
+
+
 def diff(first: Pinned, second: Pinned) -> bytes:
     return msgspec.json.encode(first.registry.diff(first.ref, second.ref, part=second.part))
 

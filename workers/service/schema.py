@@ -7,10 +7,11 @@ from typing import Annotated, Literal, TypeAlias
 import msgspec
 from msgspec import Struct
 
-from ingest import IngestError, Manifest, ModelWarning
+from ingest import IngestError, Labels, Manifest, ModelWarning
 from workers.config import Role
 
 Status: TypeAlias = Literal["queued", "running", "published", "unchanged", "failed", "cancelled"]
+JobKind: TypeAlias = Literal["upload", "source", "watched"]
 Form: TypeAlias = Literal["auto", "file", "tar", "graph"]
 
 
@@ -60,6 +61,10 @@ class Job(Struct, kw_only=True):
     source: str
     actor: str | None = None
     """The name of the token that started it."""
+    kind: JobKind = "upload"
+    bundle: bool = False
+    mark: str | None = None
+    """What the upload's sender gave, to know its job among the events."""
     status: Status = "queued"
     phase: str | None = None
     done_bytes: int = 0
@@ -72,6 +77,18 @@ class Job(Struct, kw_only=True):
     error: Problem | None = None
     created: datetime
     finished: datetime | None = None
+
+
+class PlannedUpload(Struct, forbid_unknown_fields=True):
+    name: str
+    nbytes: int = 0
+
+
+class Prospect(Struct):
+    """What an upload would meet: the model's latest version, or the reason to refuse it."""
+
+    latest: int | None = None
+    error: Problem | None = None
 
 
 class JobPage(Struct):
@@ -91,6 +108,54 @@ class Row(Struct):
     time: datetime
     aliases: list[str]
     tags: dict[str, str]
+
+    @classmethod
+    def of(cls, manifest: Manifest, labels: Labels) -> "Row":
+        return cls(
+            name=manifest.name,
+            version=manifest.version,
+            digest=manifest.digest,
+            nodes=manifest.nodes,
+            logical_bytes=manifest.logical_bytes,
+            warnings=len(manifest.warnings),
+            time=manifest.provenance.time,
+            aliases=labels.aliases_of(manifest.version),
+            tags=labels.tags.get(manifest.version, {}),
+        )
+
+
+class ModelHistory(Struct):
+    """`numbers` has the damaged versions too, and `versions` only the sound ones."""
+
+    numbers: list[int]
+    versions: list[Row]
+    aliases: dict[str, int]
+    errors: list[Problem]
+
+
+class PlacedTag(Struct):
+    key: str
+    value: str
+    version: int
+
+
+class Match(Struct):
+    """The version of a model that a search found, with the labels of all its versions."""
+
+    found: Row
+    latest: int
+    aliases: dict[str, int]
+    tags: list[PlacedTag]
+
+
+class Matches(Struct, kw_only=True):
+    """A page of a search. Unless `is_whole`, there may be more than `total`."""
+
+    matches: list[Match] = []
+    offset: int
+    total: int = 0
+    is_whole: bool = True
+    errors: list[Problem] = []
 
 
 class ModelPage(Struct):

@@ -37,11 +37,13 @@ class Wish(NamedTuple):
     content_type: str
     file: str | None
     bundle: bool
+    source: str | None = None
+    mark: str | None = None
 
 
 def check_size(size: int, limit: int) -> None:
     if size > limit:
-        message = f"the upload is over the limit of {limit} bytes (service.upload_bytes)"
+        message = f"the upload is over the limit of {limit} bytes (service.upload_bytes): have it raised"
         raise IngestError(Code.LIMIT_EXCEEDED, message)
 
 
@@ -106,9 +108,8 @@ class _Folder:
             found = [file for file in found if file.suffix.lower() == ".onnx" and file.name[0] != "."]
         if len(found) != 1:
             what = f"{len(found)} .onnx files" if wanted is None else f"no file {wanted!r}"
-            raise invalid(
-                f"the upload has {what}: name the model's file with ?file=, or keep all with ?bundle=true"
-            )
+            remedy = "send one model at a time, or all as a bundle" if found else "send the model's own file"
+            raise invalid(f"the upload has {what}: {remedy} (in the API: ?file=PATH or ?bundle=true)")
         return found[0]
 
     def bundle(self) -> PurePosixPath:
@@ -152,15 +153,21 @@ def receive(pull: Callable[[], bytes], path: Path, limit: int, wish: Wish, store
     return str(model)
 
 
+def files_in(path: Path) -> list[Path]:
+    return [file for file in path.rglob("*") if file.is_file()]
+
+
 def left_out(path: Path, model: str, data_files: Callable[[], Iterable[str]]) -> list[ModelWarning]:
     """A warning about the files of the upload in `path` that the version of `model` lacks, if any."""
-    found = (str(file.relative_to(path)) for file in path.rglob("*") if file.is_file())
+    found = (str(file.relative_to(path)) for file in files_in(path))
     if others := {file for file in found if file != model and _ANY.takes(file)}:
         others -= {posixpath.normpath(PurePosixPath(model).parent / file) for file in data_files()}
     if not (files := sorted(others)):
         return []
     more = f" and {len(files) - _FILES_LISTED} more" * (len(files) > _FILES_LISTED)
-    message = f"not stored: {', '.join(files[:_FILES_LISTED])}{more}. ?bundle=true keeps all of an upload"
+    message = (
+        f"not stored: {', '.join(files[:_FILES_LISTED])}{more}. A bundle keeps all (in the API: ?bundle=true)"
+    )
     return [ModelWarning(Code.LEFT_OUT, message)]
 
 
@@ -194,7 +201,8 @@ def _unpack_tar(body: _Stream, folder: _Folder, limit: int, store: Store) -> Non
                                 f"the member {member.name!r} does not have the digest that it states"
                             )
                 else:
-                    raise invalid(f"the member {member.name!r} is a link, a device or a sparse file")
+                    kinds = "a link, a device or a sparse file"
+                    raise invalid(f"the member {member.name!r} is {kinds}: pack plain files, with `tar ch`")
                 archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
                 body.headers_end = body.count + CHUNK_BYTES
     except (ValueError, RecursionError) as error:  # from numbers in extended headers, and chains of them

@@ -27,7 +27,7 @@ async def watching(
     unreported: dict[str, Job] = {}
 
     def job_for(name: str, source: str) -> Job:
-        return new_job(printable(name), printable(source))
+        return new_job(printable(name), printable(source), "watched", bundle=settings.bundle)
 
     def on_event(event: events.Event) -> None:
         if isinstance(event, events.Queued):

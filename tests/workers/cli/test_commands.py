@@ -68,7 +68,10 @@ def test_add_prints_a_row_per_model_and_a_summary(first_run):
         "warnings": [],
         "error": None,
     }
-    assert rows["empty"]["error"] == {"code": "empty-file", "message": "zoo/empty.onnx: the file is empty"}
+    assert rows["empty"]["error"] == {
+        "code": "empty-file",
+        "message": "zoo/empty.onnx: the file is empty: copy or download it again",
+    }
     assert "3 published, 1 failed" in ran.stderr
     assert "4.1 kB stored, 4.1 kB saved by sharing" in ran.stderr
     assert "1 empty-file: zoo/empty.onnx" in ran.stderr

@@ -1,27 +1,40 @@
-import { byId, later } from "./dom.js";
-import { followJobs } from "./jobs.js";
-import { modelList, refreshModels } from "./models.js";
-import { acceptUploads } from "./uploads.js";
-import { versionView } from "./version.js";
+import { h, mount } from "./core/dom.js";
+import { caller, forgetUnasked, may } from "./core/loading.js";
+import { route } from "./core/route.js";
+import { signInDialog, signOut } from "./core/signing.js";
+import { token } from "./core/token.js";
+import { chip, linkButton, problem } from "./core/widgets.js";
+import { activityCard } from "./intake/activity.js";
+import { acceptDrops, chooser } from "./intake/choosing.js";
+import { connection, followJobs } from "./intake/jobs.js";
+import { hasPlan, planCard } from "./intake/plan.js";
+import { isSending, rows } from "./intake/transfers.js";
+import { modelList } from "./models.js";
+import { versionView } from "./version/version.js";
 
-function wantedRef() {
-  const text = location.hash.slice(1);
-  try {
-    return decodeURIComponent(text);
-  } catch {
-    return text; // typed, with a % that is no escape
-  }
+function header() {
+  const who = caller().value;
+  return h("header",
+    h("a.brand", { href: "#" }, h("img", { src: "static/icon.svg", alt: "" }), "onnx-ingest"),
+    h("span.connection", { role: "status" }, connection.isLost && "The service does not answer. Reconnecting…"),
+    token() && who && h("span.chips", who.name, chip("role", who.role), linkButton("Sign out", signOut)));
 }
 
-function route() {
-  const ref = wantedRef();
-  document.title = ref ? `${ref} · onnx-ingest` : "onnx-ingest";
-  byId("view").replaceChildren(ref ? later(versionView(ref)) : modelList);
-  if (!ref) refreshModels();
-  scrollTo(0, 0);
+function page() {
+  const { value, error, reload } = caller();
+  const isWide = route.ref && route.query.tab === "graph" && !rows.length; // an upload's outcome is never hidden
+  const content = [
+    header(),
+    h(isWide ? "div.columns.wide" : "div.columns",
+      h("aside.stack", !value && error && problem(error, reload), may("write") && chooser(), activityCard()),
+      h("main.stack", planCard(), route.ref ? versionView(route.ref) : modelList())),
+    signInDialog(),
+  ];
+  forgetUnasked();
+  return content;
 }
 
-addEventListener("hashchange", route);
-acceptUploads();
-followJobs(() => modelList.isConnected && refreshModels());
-route();
+addEventListener("beforeunload", (event) => (isSending() || hasPlan()) && event.preventDefault());
+mount(document.getElementById("page"), page);
+acceptDrops();
+followJobs();

@@ -1,0 +1,194 @@
+"""Getting models in: the plan, transfers and jobs."""
+
+import gzip
+import os
+import shutil
+
+from playwright.sync_api import expect
+
+import ingest
+from tests.page.hands import button, choose, drop, expect_planned, expect_status, job_row, press
+from tests.support.registries import layers, original, save, tree
+from tests.support.serving import block, serving, tar_of
+
+
+def test_every_chosen_file_is_planned_and_ends_with_an_outcome(page, served, tmp_path):
+    for name in ("UP.ONNX", "real.pb", "noext"):
+        save(layers(1), tmp_path / name)
+    (tmp_path / "x.onnx.html").write_text("<!DOCTYPE html><html></html>")
+    (tmp_path / "cut.onnx").write_bytes(layers(1).SerializeToString()[:2000])
+    zipped = save(layers(2), tmp_path / "apart/zipped.onnx", "sub/zipped.bin")
+    (tmp_path / "zipped.onnx.gz").write_bytes(gzip.compress(zipped.read_bytes()))
+    page.goto(served.url)
+    choose(page, *(file for file in tmp_path.iterdir() if file.is_file()))
+    expect_planned(page, "UP", "cut", "noext", "real", "zipped")
+    expect(page.locator(".left-out")).to_contain_text("x.onnx.html")
+    expect(page.locator(".plan")).to_contain_text("It needs the data file sub/zipped.bin")
+    expect(button(page, "Upload 5 models")).to_be_disabled()
+
+    choose(page, tmp_path / "apart/sub/zipped.bin")
+    for name, cause in (("a@b", "cannot hold '@'"), ("UP", "has the same name")):
+        page.get_by_label("Name for noext").fill(name)
+        expect(page.locator(".plan")).to_contain_text(cause)
+    page.get_by_label("Name for noext").fill("team/typed")
+    press(page, "Upload 5 models")
+    for name in ("UP@1", "team/typed@1", "real@1", "zipped@1"):
+        expect_status(page, name, "published")
+    expect(job_row(page, "cut")).to_contain_text("cut.onnx: the file is cut off after 2,000 bytes: copy or")
+    expect(job_row(page, "1 file")).to_contain_text("x.onnx.html: no ONNX model")
+    assert original(ingest.Registry(served.registry), "zipped") == zipped.read_bytes()
+    page.get_by_label("Only the 1 failed").check()
+    expect(page.locator(".activity .name")).to_have_text(["cut"])
+
+    choose(page, tmp_path / "UP.ONNX")
+    expect_planned(page, "UP")
+    expect(page.locator(".verdict")).to_have_text("next version, after UP@1")
+
+
+def test_a_folder_goes_in_as_models_or_as_a_bundle(page, served, tmp_path):
+    folder = tmp_path / "bert"
+    for seed, name in enumerate(("encoder", "decoder")):
+        save(layers(seed), folder / f"onnx/{name}.onnx", "weights/shared.bin")
+    for file in ("tokenizer.json", f'the "{"ü" * 99}".txt', ".git/HEAD", "config.json.part"):
+        (folder / file).parent.mkdir(exist_ok=True)
+        (folder / file).write_text("{}")
+    page.goto(served.url)
+    drop(page, folder)
+    expect_planned(page, "bert/onnx/decoder", "bert/onnx/encoder")
+    expect(page.locator(".left-out li")).to_have_count(4)
+    press(page, "Upload 2 models")
+    for name in ("bert/onnx/decoder@1", "bert/onnx/encoder@1"):
+        expect_status(page, name, "published")
+
+    page.get_by_label("Choose a folder").set_input_files(folder)
+    page.get_by_label("is a bundle").check()
+    expect_planned(page, "bert")
+    expect(page.locator(".left-out li")).to_have_count(2)
+    press(page, "Upload 1 model")
+    job_row(page, "bert@1").get_by_role("link").click()
+    shutil.rmtree(folder / ".git")
+    (folder / "config.json.part").unlink()
+    stored = ingest.Registry(served.registry).open("bert").files
+    assert {path: file.read_bytes() for path, file in stored.items()} == tree(folder)
+
+    page.get_by_role("link", name="onnx/encoder.onnx", exact=True).click()
+    expect(page.locator(".signature var").first).to_have_text("N")
+    page.get_by_role("tab", name="Files").click()
+    with page.expect_download() as download:
+        press(page, "Download tokenizer.json")
+    assert download.value.path().read_text() == "{}"
+
+
+def test_an_archive_of_several_models_can_follow_its_remedy(page, served, tmp_path):
+    content = layers(1).SerializeToString()
+    (tmp_path / "pair.tar.gz").write_bytes(tar_of(("a.onnx", content), ("b.onnx", content), mode="w:gz"))
+    (tmp_path / "huge.onnx").write_bytes(bytes(9 << 20))
+    page.goto(served.url)
+    choose(page, *tmp_path.iterdir())
+    expect(page.locator(".plan")).to_contain_text("over the limit")
+    page.get_by_label("Upload huge.onnx").uncheck()
+    press(page, "Upload 1 model")
+    expect(job_row(page, "1 file")).to_contain_text("huge.onnx: unticked")
+    expect(job_row(page, "pair").get_by_role("alert")).to_have_text(
+        "invalid-request the upload has 2 .onnx files: send one model at a time, or all as a bundle"
+    )
+    press(page, "Send as a bundle")
+    expect_status(page, "pair@1", "published")
+
+
+def test_a_transfer_shows_its_bytes_and_is_cancelled_and_retried(page, served, tmp_path):
+    network = page.context.new_cdp_session(page)
+    network.send("Network.enable")
+    limits = {"offline": False, "latency": 0, "downloadThroughput": -1}
+    page.goto(served.url)
+    choose(page, save(layers(1, side=1024), tmp_path / "slow.onnx"))
+    network.send("Network.emulateNetworkConditions", {**limits, "uploadThroughput": 30_000})
+    press(page, "Upload 1 model")
+    expect(row := job_row(page, "slow")).to_contain_text("kB of 4.2 MB")
+    with page.expect_event("dialog", lambda dialog: dialog.type == "beforeunload"):
+        page.evaluate("setTimeout(() => location.reload())")
+    press(row, "Cancel")
+    expect_status(page, "slow", "cancelled")
+    network.send("Network.emulateNetworkConditions", {**limits, "uploadThroughput": -1})
+    press(row, "Retry")
+    expect_status(page, "slow@1", "published")
+
+
+def test_clicks_focus_and_selections_survive_events(page, served, tmp_path):
+    _, release = block(served, tmp_path)
+    source = save(layers(5), served.registry.parent / "root/named.onnx")
+    served.post("/v1/jobs", json={"source": str(source)}).raise_for_status()
+    page.goto(served.url)
+    (cancel := button(job_row(page, "named"), "Cancel")).focus()
+    job_row(page, "blocker").locator(".name").evaluate("name => getSelection().selectAllChildren(name)")
+    served.delete(served.upload("passing", source.read_bytes()).headers["Location"])
+    expect_status(page, "passing", "cancelled")
+    expect(cancel).to_be_focused()
+    assert page.evaluate("String(getSelection())") == "blocker"
+
+    cancel.hover()
+    page.mouse.down()
+    served.upload("pushing", source.read_bytes())  # its row would push the button away
+    page.wait_for_timeout(250)
+    page.mouse.up()
+    expect_status(page, "named", "cancelled")
+
+    press(job_row(page, "named"), "Retry")
+    expect(job_row(page, "named").locator(".chip")).to_have_text(["queued", "cancelled"])
+    job_row(page, "passing").get_by_label("Choose it again").set_input_files(source)
+    expect_planned(page, "passing")
+    press(page, "Upload 1 model")
+    expect(page.locator(".activity")).to_contain_text("the service's queue is full")
+    release()
+    for name in ("named@1", "passing@1"):
+        expect_status(page, name, "published")
+
+
+def test_the_service_goes_away_and_comes_back(page, tmp_path):
+    (tmp_path / "inbox").mkdir()
+    (tmp_path / "service.toml").write_text("[watch]\nsettle = 1\n")
+    with serving(tmp_path) as served:
+        served.publish("before", layers(1))
+        page.goto(served.url)
+        choose(page, save(layers(2), tmp_path / "during.onnx"))
+        expect(button(page, "Upload 1 model")).to_be_enabled()
+        expect(page.locator("main td a")).to_have_text(["before"])
+        page.route("**/v1/models/during?*", lambda route: (served.process.kill(), route.abort()), times=1)
+        press(page, "Upload 1 model")
+        expect(job_row(page, "during")).to_contain_text("the service is away")
+    expect(page.locator("header")).to_contain_text("Reconnecting")
+    page.locator("main td a").click()
+    expect(page.locator("main").get_by_role("alert")).to_contain_text("The service does not answer")
+    expect(button(page, "Try again")).to_be_visible()
+
+    with serving(tmp_path, "--port", served.base_url.port, "--watch", "inbox", "--config", "service.toml"):
+        expect(page.locator(".signature")).to_be_visible()
+        expect_status(page, "during@1", "published")
+        expect(page.locator("header")).not_to_contain_text("Reconnecting")
+
+        content = layers(3).SerializeToString()
+        (tmp_path / "start").write_bytes(content[:2000])
+        os.rename(tmp_path / "start", arriving := tmp_path / "inbox/arriving.onnx")
+        expect(job_row(page, "arriving").first).to_contain_text("watched folder")
+        expect(job_row(page, "arriving").get_by_role("button")).to_have_count(0)
+        with arriving.open("ab", buffering=0) as file:
+            while job_row(page, "arriving").locator(".chip").all_inner_texts() != ["incomplete"]:
+                assert file.write(content[file.tell() : -1][:1]), "the copy never showed as incomplete"
+                page.wait_for_timeout(50)
+            file.write(content[file.tell() :])
+        expect_status(page, "arriving", "published")
+
+
+def test_hidden_tabs_leave_the_browsers_connections_free(page, served):
+    """A headless browser hides no tab, so the test says so in its place."""
+    hide = """hidden => {
+        Object.defineProperty(document, "hidden", { value: hidden, configurable: true });
+        document.dispatchEvent(new Event("visibilitychange"));
+    }"""
+    for tab in [page, *(page.context.new_page() for _ in range(6))]:
+        with tab.expect_response("**/v1/jobs/events"):
+            tab.goto(served.url)
+        tab.evaluate(hide, True)
+    served.publish("meanwhile", layers(1))
+    page.evaluate(hide, False)
+    expect_status(page, "meanwhile@1", "published")

@@ -1,0 +1,78 @@
+import pytest
+
+import ingest
+from tests.support.models import model
+from tests.support.registries import add, flip, layers, square
+from tests.support.serving import model_url, refusal
+
+
+@pytest.fixture(scope="module", autouse=True)
+def registry(served):
+    registry = ingest.Registry(served.registry)
+    for seed in (1, 2, 3):
+        add(registry, layers(seed), "team/ranker")
+    add(registry, layers(1), "text/MiniLM/model_q8")
+    add(
+        registry,
+        model("g (float[1,1,4,4] x, float[1,1,2,2] w) => (float[1,1,3,3] y) { y = Conv(x, w) }"),
+        "eye",
+    )
+    add(registry, layers(1), "gone")
+    registry.remove("gone")
+    registry.alias("team/ranker@1", "prod")
+    registry.tag("team/ranker@2", {"owner": "Data Science", "run id": "10"})
+    return registry
+
+
+def found(served, text, **more):
+    page = served.get("/v1/search", params={"q": text, **more}).raise_for_status().json()
+    return [f"{match['found']['name']}@{match['found']['version']}" for match in page["matches"]], page
+
+
+@pytest.mark.parametrize(
+    ("texts", "refs"),
+    [
+        (["", " ", "op:", '"', "@"], ["eye@1", "team/ranker@3", "text/MiniLM/model_q8@1"]),
+        (["minilm q8", " Q8  minilm ", "text op:linear"], ["text/MiniLM/model_q8@1"]),
+        (["op:conv", "OP: Conv", "op:Conv2d"], ["eye@1"]),
+        (["op:MatMul", "op:gemm"], ["team/ranker@3", "text/MiniLM/model_q8@1"]),
+        (["prod", "@prod", "alias:prod", "ranker@pro", "team/ranker@1"], ["team/ranker@1"]),
+        (["tag:owner=Data Science", 'tag:owner="data science"', "tag:owner", "science"], ["team/ranker@2"]),
+        (["team/ranker@2", "tag:“run id”=10", "tag:owner=Data Science ranker"], ["team/ranker@2"]),
+        (["op:Mul", "ranker@4", "tag:owner=Data Art", 'tag:"run id"=1', "gone", "[", "*"], []),
+    ],
+)
+def test_the_search_takes_what_people_type(served, texts, refs):
+    assert {text: found(served, text)[0] for text in texts} == dict.fromkeys(texts, refs)
+
+
+def test_a_page_has_the_count_and_the_labels_of_all_versions(served):
+    refs, page = found(served, "", offset=1, limit=1)
+    assert (refs, page["total"], page["is_whole"]) == (["team/ranker@3"], 3, True)
+    assert page["matches"][0]["aliases"] == {"prod": 1}
+    assert page["matches"][0]["tags"][0] == {"key": "owner", "value": "Data Science", "version": 2}
+    assert found(served, "@prod")[1]["matches"][0]["latest"] == 3
+
+
+def test_the_history_and_the_search_go_on_past_damage(served):
+    flip(latest := served.registry / "models/team%2franker/3", 40)
+    history, (refs, page) = served.get(model_url("team/ranker", "history")).json(), found(served, "ranker")
+    flip(latest, 40)
+    assert (history["numbers"], [row["version"] for row in history["versions"]]) == ([1, 2, 3], [1, 2])
+    assert refs == ["team/ranker@2"]
+    assert [error["code"] for error in history["errors"] + page["errors"]] == ["damaged", "damaged"]
+    assert refusal(served.get(model_url("gone", "history"))) == (404, "unknown-model")
+
+
+def test_a_plan_says_what_uploads_would_meet(served):
+    planned = [{"name": name} for name in ("team/ranker", "gone", "a@b")] + [{"name": "a", "nbytes": 1 << 30}]
+    prospects = served.post("/v1/plan", json=planned).json()
+    assert [each["error"]["code"] if each["error"] else each["latest"] for each in prospects] == [
+        *(3, None, "invalid-name", "limit-exceeded")
+    ]
+
+
+def test_the_weights_of_a_version_are_served_and_no_others(served, registry):
+    digest = registry.open("team/ranker@2").manifest.weights[0].digest
+    assert served.get(model_url("team/ranker@2", f"weights/{digest}")).content == square(2).tobytes()
+    assert refusal(served.get(model_url("team/ranker@1", f"weights/{digest}"))) == (404, "not-found")

@@ -1,0 +1,106 @@
+// Sends the models of a plan, one after the other, since a browser has only a few connections.
+
+import { call, modelUrl, pause, upload } from "../core/api.js";
+import { redraw } from "../core/dom.js";
+import { Action } from "../core/loading.js";
+import { awaited, cancelJob, jobs, note } from "./jobs.js";
+import { tarOf } from "./packing.js";
+import { unzipped } from "./peeking.js";
+
+const RETRY_SECONDS = 2;
+const BROKEN = {
+  code: "broke-off",
+  message: "The connection broke while the service was up. If it does so again, a proxy may limit an upload's size or time.",
+};
+
+// Transfers, and notes of files that were left out. The latest plan comes first.
+export const rows = [];
+let queue = Promise.resolve();
+
+const unique = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+
+async function bodyOf({ members, model, isBundle, isPacked }) {
+  if (isPacked) return [model.file, { bundle: isBundle }];
+  if (!isBundle && members.size === 1) return [model.file, {}];
+  const files = [...members].filter(([, chosen]) => chosen !== model).map(([path, { file }]) => [path, file]);
+  if (isBundle) return [tarOf(files), { bundle: true }];
+  const file = `${unique()}.onnx`; // a lone model's own file has no name to keep
+  const graph = model.isGzip ? await new Response(unzipped(model.file)).blob() : model.file;
+  return [tarOf([[file, graph], ...files]), { file }];
+}
+
+const answers = () => call("healthz").then(() => true, () => false);
+
+// A browser does not say why an upload broke off.
+async function causeOfBreak({ members }, error) {
+  for (const { file, path } of members.values()) {
+    if (await file.slice(0, 1).arrayBuffer().then(() => false, () => true)) {
+      return { code: "unreadable", message: `${path} has changed or gone since it was chosen: choose it again` };
+    }
+  }
+  if (error instanceof Error) return { code: "unreadable", message: `${error.message}: copy or download the file again` };
+  return (await answers()) ? BROKEN : error;
+}
+
+class Transfer {
+  key = unique();
+  action = new Action();
+
+  constructor(item) {
+    this.item = item;
+  }
+
+  get isActive() {
+    return !this.job && ["waiting", "uploading"].includes(this.status);
+  }
+
+  start(changes = {}) {
+    const [mark, stop] = [unique(), new AbortController()];
+    Object.assign(this.item, changes);
+    Object.assign(this, { status: "waiting", share: 0, reason: "", error: null, job: null, stop });
+    // The service may have had the last byte by the time that the user cancelled, or the connection broke.
+    awaited.set(mark, (job) => {
+      if (this.stop === stop) this.job = job;
+      if (stop.signal.aborted && !job.finished) this.action.run(() => cancelJob(job));
+    });
+    queue = queue.then(() => this.#seeThrough(mark, stop.signal));
+  }
+
+  cancel() {
+    this.status = "cancelled";
+    this.stop.abort();
+  }
+
+  async #seeThrough(mark, signal) {
+    const show = (state) => signal.aborted || (Object.assign(this, state), redraw());
+    while (!signal.aborted && !this.job) {
+      try {
+        show({ status: "uploading", share: 0 });
+        const [body, query] = await bodyOf(this.item);
+        const url = modelUrl(this.item.name, null, { ...query, source: this.item.source, mark });
+        const job = await upload(url, body, signal, (share) => show({ share }));
+        if (!jobs.has(job.id)) note(job);
+      } catch (thrown) {
+        if (signal.aborted) return;
+        const error = thrown.status ? thrown : await causeOfBreak(this.item, thrown);
+        if (!error.isPassing) return show({ status: "failed", error });
+        show({ status: "waiting", reason: error.status === 429 ? "the service's queue is full" : "the service is away" });
+        await pause(1000 * (error.retrySeconds || RETRY_SECONDS));
+      }
+    }
+  }
+}
+
+export function send(items) {
+  const transfers = items.map((item) => new Transfer(item));
+  rows.unshift(...transfers);
+  for (const transfer of transfers) transfer.start();
+}
+
+export function noteLeftOut(files) {
+  if (files.length) rows.unshift({ key: unique(), leftOut: files });
+}
+
+export const isSending = () => rows.some((row) => row.isActive);
+export const isUnderWay = (name) =>
+  rows.some((row) => row.item?.name === name && (row.isActive || (row.job && !row.job.finished)));
