@@ -12,6 +12,8 @@ from ingest.plain import Plain
 
 class Code(StrEnum):
     # The source
+    """The stable codes of errors and warnings."""
+
     NOT_FOUND = "not-found"
     UNREADABLE = "unreadable"
     EMPTY_FILE = "empty-file"

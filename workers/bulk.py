@@ -44,6 +44,8 @@ def log_result(result: Result) -> None:
 
 
 class Failures(msgspec.Struct):
+    """The models of a run that failed with one code."""
+
     count: int = 0
     examples: list[str] = []
     """The first few sources."""

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _PREFIX = "ONNX_INGEST_"
 
 Location = Annotated[str, msgspec.Meta(min_length=1, description="a path")]
-"""It may start with `~`. In a file, it is relative to the file's folder."""
+"""A path, which may start with `~`. In a file, it is relative to the file's folder."""
 LogLevel = Literal["debug", "info", "warning", "error"]
 LogFormat = Literal["console", "json"]
 Role = Literal["read", "write", "admin"]
@@ -32,6 +32,8 @@ CHOICES = {"log_level": get_args(LogLevel), "log_format": get_args(LogFormat), "
 
 
 class WatchSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The table `[watch]`."""
+
     settle: Annotated[float, msgspec.Meta(ge=0, le=86400)] = 2.0
     """The seconds for which a model's files must be still."""
     poll: bool = False
@@ -41,6 +43,8 @@ class WatchSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
 
 
 class TokenSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """One table `[[service.tokens]]`."""
+
     name: Annotated[str, msgspec.Meta(min_length=1)]
     """What the log calls whoever has it. Two tokens may share a name while one replaces the other."""
     role: Role
@@ -49,12 +53,16 @@ class TokenSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
 
 
 class WebhookSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """One table `[[service.webhooks]]`."""
+
     url: str
     env: _Variable
     """The variable that holds the secret with which its messages are signed."""
 
 
 class ServiceSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The table `[service]`."""
+
     host: str = "127.0.0.1"
     port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = 8000
     host_names: tuple[str, ...] = ()
@@ -72,6 +80,8 @@ class ServiceSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_
 
 
 class Settings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """All that a flag, a variable or the configuration file can set."""
+
     registry: Location = "registry"
     cache_dir: Location | None = None
     cache_bytes: Positive | None = None

@@ -57,7 +57,7 @@ class CacheRules:
             yield from ((a.shape, b.shape) for a, b in zip(pasts, node.outputs[1:], strict=False))
 
     def _grouped(self, node: Node, op: microsoft.GroupQueryAttention) -> Iterator[tuple[Shape, Shape]]:
-        """Its types say little, since its cache may be a buffer with room to spare."""
+        """A decoder's types say little, since its cache may be a buffer with room to spare."""
         result = node.outputs[0].shape
         for past in (node.input(3).shape, node.input(4).shape):
             if past and result:

@@ -38,6 +38,8 @@ class Divergence(msgspec.Struct):
 
 
 class Run(msgspec.Struct):
+    """What the original and the export did on one set of inputs."""
+
     inputs: dict[str, tuple[int, ...]]
     """The shapes of the tensors that were fed."""
     refusal: str | None = None

@@ -25,6 +25,8 @@ class RuntimeRefusal(Exception):
 
 
 class Session:
+    """An onnxruntime session on the CPU, whose failures are all `RuntimeRefusal`."""
+
     def __init__(self, model: onnx.ModelProto, folder: Path, optimised: bool = False) -> None:
         runtime = import_onnxruntime()
         options = runtime.SessionOptions()
@@ -48,7 +50,10 @@ class Session:
 
 
 class Runner:
-    """Random nodes get a seed, and each run a new session if there are any, so that runs can be compared."""
+    """One ONNX file, which it runs for its outputs, its inner values or their shapes.
+
+    Random nodes get a seed, and each run a new session if there are any, so that runs can be compared.
+    """
 
     def __init__(self, path: Path) -> None:
         self._folder = path.parent

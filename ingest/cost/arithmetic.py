@@ -25,6 +25,8 @@ def live_bodies(node: Node) -> list[Graph]:
 
 
 class MacCounter:
+    """Counts a graph's multiply-accumulates by operator, and notes the nodes that it cannot count."""
+
     def __init__(self) -> None:
         self.gaps: Counter[tuple[str, str]] = Counter()
         """How many nodes were left out, by operator and reason."""

@@ -26,6 +26,8 @@ _MOST_CANDIDATES = 24  # moments of which none is proven to need more than anoth
 
 
 class PeakFinder:
+    """Finds the most bytes that a graph's inputs and activations take at once."""
+
     def __init__(self) -> None:
         self.gaps: Counter[tuple[str, str]] = Counter()
         """How many nodes give a size that is not known though their inputs' are, by operator and reason."""

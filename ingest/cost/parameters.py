@@ -28,6 +28,8 @@ _ATTRIBUTE_BYTES = 4
 
 
 class Weight(NamedTuple):
+    """A distinct tensor, or the numbers in a node's attributes, with the parameters that it holds."""
+
     operator: str
     """The first that reads it."""
     parameters: int

@@ -40,7 +40,7 @@ class Deployed(NamedTuple):
     folder: str
     """The name of the folder that is being written."""
     graph: GraphProto
-    """That of the file, since a server holds the signature against what the file declares."""
+    """The file's graph, since a server holds the signature against what the file declares."""
     files: Files
     """`MODEL_FILE` and its data files."""
 
@@ -55,7 +55,7 @@ class _Port(NamedTuple):
 def _ports(
     values: Iterable[ValueInfoProto], kind: str, dtypes: Mapping[str, str]
 ) -> tuple[list[_Port], list[str]]:
-    """Those that a server with these dtypes can describe, and what is wrong with the others."""
+    """The ports that a server with these dtypes can describe, and what is wrong with the others."""
     ports, problems = [], []
     for value in values:
         tensor, name = value.type.tensor_type, text(value.name)

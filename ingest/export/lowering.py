@@ -71,7 +71,10 @@ def lower(graph: Graph, target: Target) -> tuple[Graph, list[Obstacle]]:
 
 
 class _Lowering:
-    """Works from the last node to the first, so that a rule sees the producers of its inputs unchanged."""
+    """One run of `lower`.
+
+    It works from the last node to the first, so that a rule sees the producers of its inputs unchanged.
+    """
 
     def __init__(self, main: Graph, target: Target) -> None:
         sizes = (dim for value in main.inputs if value.type for dim in value.type.dims())

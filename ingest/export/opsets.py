@@ -61,7 +61,10 @@ def _listed(obstacles: list[Obstacle]) -> str:
 
 
 class _OpsetTarget(Target):
-    """With `trusts_source`, what the source wrote is written again even if ONNX's schemas refuse it."""
+    """One opset of the default domain as the target of a lowering.
+
+    With `trusts_source`, what the source wrote is written again even if ONNX's schemas refuse it.
+    """
 
     def __init__(
         self, graph: Graph, opset: int, *, trusts_source: bool = False, writes_out: bool = True

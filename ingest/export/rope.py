@@ -10,6 +10,8 @@ from ingest.wire.framing import field_header
 
 
 class Rope:
+    """Bytes of a known size, of which the tensors are read only when they are written out."""
+
     def __init__(self, start: bytes = b"") -> None:
         self._parts: list[bytearray | TensorData] = [bytearray(start)]
         self.size = len(start)

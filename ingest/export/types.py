@@ -27,6 +27,8 @@ _CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
 
 
 class TypeWriter:
+    """Turns the types of one model's values into those that its export declares."""
+
     def __init__(self, main: Graph) -> None:
         self._spellings = _input_spellings(main)
         self._bracket_names = not all(map(is_plain_name, self._spellings.values()))

@@ -35,11 +35,13 @@ def range_key(data: RangeData) -> Hashable:
 
 
 class CutFile(NamedTuple):
+    """A file that has been read, as segments whose tensors may still be hashing."""
+
     size: int
     digest: str
     segments: list[tuple[Segment, Digest | None]]
     tensors: dict[Hashable, Digest]
-    """Those that became segments, by `range_key`."""
+    """The tensors that became segments, by `range_key`."""
 
     def recipe(self, location: str) -> FileRecipe:
         bound = (
@@ -98,6 +100,8 @@ class _Reader:
 
 
 class Cutter:
+    """Cuts the files of one job into tensors and blobs for the store, and literals for the recipe."""
+
     def __init__(self, batch: Batch, helper: ThreadPoolExecutor) -> None:
         self._batch = batch
         self._helper = helper

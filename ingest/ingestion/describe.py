@@ -113,7 +113,7 @@ def _summed(counts: Iterable[dict[str, int]]) -> dict[str, int]:
 def provenance_of(
     parts: list[PartManifest], options: Options, origin: str, rebuilt_from: int | None, actor: str | None
 ) -> Provenance:
-    """Of parts that differ, it has every producer and the highest versions."""
+    """The provenance of a version. If its parts differ, it has every producer and the highest versions."""
     chosen = replace(options, data_roots=tuple(map(encodable, options.data_roots)))
     domains = dict.fromkeys(domain for part in parts for domain in part.opsets)
     return Provenance(

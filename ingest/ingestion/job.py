@@ -84,7 +84,7 @@ def prepare_bundle(
     actor: str | None = None,
     policy: Policy = NO_POLICY,
 ) -> tuple[Outcome, Pending | None]:
-    """As `prepare_model`, for all that jobs have staged under the one lease of `job`."""
+    """Make the next version of `name` from all that was staged under `job`, unless the latest is equal."""
     check_name(name)
     if not any(share.parts for share in staged):
         raise IngestError(Code.NOT_ONNX, "a bundle needs an ONNX file")

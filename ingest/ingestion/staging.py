@@ -134,6 +134,8 @@ def stage(
 
 
 class _Stager:
+    """The state of one call of `stage`: its files, the graphs made so far, and their cutting."""
+
     def __init__(self, batch: Batch, progress: _Progress) -> None:
         self._batch = batch
         self._progress = progress

@@ -13,7 +13,10 @@ SCALED_BYTES = 1 << 30
 
 
 class Budget(msgspec.Struct):
-    """Subgraphs that are built together get their shares first, so no result depends on where or when."""
+    """The bytes that a model may still spend on new constants.
+
+    Subgraphs that are built together get their shares first, so no result depends on where or when.
+    """
 
     limits: Limits
     folded: int = FOLDED_BYTES

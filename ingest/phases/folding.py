@@ -27,6 +27,8 @@ IsFreed: TypeAlias = Callable[[Value], bool]
 
 
 class Folder:
+    """Computes the outputs of the nodes whose inputs are known."""
+
     def __init__(self, passes: frozenset[str], budget: Budget) -> None:
         self._passes = passes
         self._budget = budget

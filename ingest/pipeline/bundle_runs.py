@@ -20,6 +20,8 @@ from ingest.tasks import first_error
 
 
 class BundleRun:
+    """One bundle on its way through the pool: divided into shares, staged side by side, and concluded."""
+
     def __init__(
         self, pool: WorkerPool, order: Order, bundle: Bundle, lease: str, on_progress: OnProgress
     ) -> None:
@@ -32,7 +34,7 @@ class BundleRun:
         self._result: Result | Written
 
     async def run(self, free_slot: Callable[[], None]) -> Result | Written:
-        """It begins in the caller's slot. Of several shares, each waits for one, and a failure ends all."""
+        """Begins in the caller's slot. Of several shares, each waits for a slot, and a failure ends all."""
         parts = list(filter(is_onnx, self._bundle.files))
         named: dict[str, list[str]] = {
             part: await self._call("data_paths", part, parts=(part,)) if parts[1:] else [] for part in parts

@@ -85,7 +85,7 @@ def stage_share(order: Order, bundle: Bundle, share: Share, lease: str, talk: Co
 
 
 def _check_links(bundle: Bundle, files: dict[str, FileSource], roots: list[str]) -> None:
-    """Else a link in a folder from elsewhere could publish any secret."""
+    """Refuse links that lead out of `roots`, or a folder from elsewhere could publish any secret."""
     if strays := {
         path: file.real_path for path, file in files.items() if not _is_within(file.real_path, roots)
     }:

@@ -61,7 +61,7 @@ class Intake(msgspec.Struct, frozen=True):
     labelling: Labelling
     left_out: LeftOut
     actor: str
-    """It is settled here, since a cluster's workers may run as another user."""
+    """The actor is settled here, since a cluster's workers may run as another user."""
 
     def settings_for(self, entry: Entry) -> str:
         """All, other than the content of its files, that decides what becomes of this model."""

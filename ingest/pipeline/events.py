@@ -75,12 +75,16 @@ class _Event(msgspec.Struct, frozen=True):
 
 
 class Queued(_Event, frozen=True):
+    """A model has been found, and waits for its turn."""
+
     source: str
     size: int | None
     """A first estimate of the model's bytes, if there is one."""
 
 
 class Phase(_Event, frozen=True):
+    """A phase of the work on a model has begun."""
+
     phase: str
 
 
@@ -92,6 +96,8 @@ class Bytes(_Event, frozen=True):
 
 
 class Finished(_Event, frozen=True):
+    """The last event of a model."""
+
     result: Result
 
 

@@ -12,7 +12,10 @@ from ingest.tasks import entered_in_thread
 
 
 class Leases:
-    """Making and removing a folder is dear beside a small model, so jobs leave theirs to those that wait."""
+    """The stagings of a pool's jobs.
+
+    Making and removing a folder is dear beside a small model, so jobs leave theirs to those that wait.
+    """
 
     def __init__(self) -> None:
         self.waiting: Counter[str] = Counter()

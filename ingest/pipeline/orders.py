@@ -22,9 +22,9 @@ class Order(msgspec.Struct, frozen=True, kw_only=True):
     registry: Registry
     input: Input
     source: str
-    """As the caller wrote it."""
+    """The source as the caller wrote it."""
     origin: str
-    """As the manifest records it."""
+    """The source as the manifest records it."""
     name: str
     options: Options
     compress: bool
@@ -66,7 +66,7 @@ class Receipt(msgspec.Struct, omit_defaults=True):
     warnings: list[ModelWarning] | None = None
     """Where they are not the version's own."""
     state: str = ""
-    """Of the version's arrays."""
+    """A digest of the stamps of the version's arrays."""
 
 
 class Written(msgspec.Struct, frozen=True):

@@ -26,6 +26,8 @@ class _Group:
 
 
 class Publisher:
+    """Gathers finished versions for a moment, and publishes each group with one round of syncs."""
+
     def __init__(self) -> None:
         self._gathering: dict[str, _Group] = defaultdict(_Group)
 

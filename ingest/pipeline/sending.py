@@ -45,7 +45,7 @@ def chunks_of(file: FileSource) -> Iterator[bytes]:
 
 
 class ServiceRunner:
-    """`pool` only finds the files that a model names."""
+    """The `Runner` that uploads each model to a service. `pool` only finds the files that a model names."""
 
     def __init__(self, service: Service, pool: WorkerPool) -> None:
         self.jobs = pool.jobs

@@ -25,10 +25,12 @@ from ingest.wire.stamp import Stamp
 
 
 class Parcel(msgspec.Struct, frozen=True):
+    """A source's files in the registry's bucket, on their way to another machine."""
+
     keys: dict[str, str]
     """Each file's object, by its path beside the model or in the bundle. A lone model's own is first."""
     stamps: dict[str, Stamp]
-    """Of the files that were sent, by absolute path."""
+    """The stamps of the files that were sent, by absolute path."""
 
 
 def likeness(order: Order) -> object:

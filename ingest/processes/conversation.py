@@ -18,6 +18,8 @@ _PROGRESS_SECONDS = 0.1
 
 
 class Channel:
+    """A worker's end of the socket to its pool."""
+
     def __init__(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
         self._socket = socket.socket(fileno=descriptor)

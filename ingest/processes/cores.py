@@ -17,7 +17,7 @@ def usable_cores() -> int:
 
 
 def _quotas() -> Iterator[int]:
-    """Of the process's control group and of those above it, in either version of cgroups."""
+    """The CPU quotas of the process's control group and of those above it, in either version of cgroups."""
     try:
         groups = [line.split(":", 2) for line in _MEMBERSHIP.read_text().splitlines()]
     except OSError:

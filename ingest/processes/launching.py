@@ -35,6 +35,8 @@ _POLL_SECONDS = 0.005
 
 
 class Launched(NamedTuple):
+    """A worker process that has been started, with the pool's end of its socket."""
+
     process: subprocess.Popen[bytes] | _Fork
     channel: socket.socket
     output: IO[bytes]

@@ -33,6 +33,8 @@ class Named(msgspec.Struct, frozen=True):
 
 
 class Request(msgspec.Struct, frozen=True):
+    """A task for the worker."""
+
     task: bytes
     """A pickled callable that takes a `Conversation`. It may name the classes of `operators`."""
     operators: Operators
@@ -71,6 +73,8 @@ class Next(msgspec.Struct, frozen=True):
 
 
 class Done(msgspec.Struct, frozen=True):
+    """The worker's last message about a task."""
+
     value: object
     """What the task returned, or an IngestError."""
     traceback: str = ""

@@ -29,6 +29,8 @@ class WorkerGone(Exception):
 
 
 class WorkerProcess:
+    """One worker process, as the pool starts, addresses, measures and ends it."""
+
     def __init__(self, preload: str) -> None:
         self._writer: asyncio.StreamWriter | None = None
         self._announced = 0

@@ -17,14 +17,18 @@ MOST_MISSING = 1000  # of one model: a stray file's number could be any
 
 
 class Problem(Plain, msgspec.Struct, frozen=True):
+    """Something in a registry that is damaged or missing."""
+
     code: str
     message: str
     versions: list[str]
-    """Those that it affects, as `name@3`."""
+    """The versions that it affects, as `name@3`."""
     array: str | None = None
 
 
 class Account(NamedTuple):
+    """What one model has, held against what it should have."""
+
     history: History
     extent: Extent
     records: list[Record]

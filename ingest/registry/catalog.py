@@ -41,6 +41,8 @@ class _Names(NamedTuple):
 
 
 class Catalog:
+    """The storage and the store of one registry, with its format's marker and the names of its models."""
+
     def __init__(self, storage: Storage, store: Store) -> None:
         self.storage = storage
         self.store = store
@@ -112,7 +114,7 @@ class Catalog:
         return History(self.storage, name)
 
     def histories(self, pattern: str | None = None, after: str = "") -> Iterator[History]:
-        """Those whose names match the shell-style `pattern` and sort `after` that one, by name."""
+        """The models whose names match the shell-style `pattern` and sort `after` that one, by name."""
         pattern = "*" if pattern is None else pattern
         start = _LITERAL.findall(pattern)[0]
         if start == pattern:

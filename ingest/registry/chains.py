@@ -7,7 +7,10 @@ from ingest.store.residues import ALONE, LONGEST_CHAIN, Sizes
 
 
 class Chains:
-    """Each compacted tensor has one base. No chain is longer than `LONGEST_CHAIN`, or a circle."""
+    """The bases on which compacted tensors rest.
+
+    Each compacted tensor has one base. No chain is longer than `LONGEST_CHAIN`, or a circle.
+    """
 
     def __init__(self, residues: Sizes) -> None:
         self.bases: dict[str, str] = {}

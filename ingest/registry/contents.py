@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Contents:
-    """Nothing is read until it is needed."""
+    """The documents and the tensors of one version. Nothing is read until it is needed."""
 
     def __init__(self, store: Store, history: History, record: Record, draft: Draft | None = None) -> None:
         """`draft` stands in for a version that is not published yet."""
@@ -91,7 +91,7 @@ class Contents:
 
     @contextmanager
     def fetching(self, tensors: Iterable[str], *, pinned: bool = False) -> Iterator[None]:
-        """As the store's `fetching`, for the digests of tensors."""
+        """The block reads the tensors with these digests, so a remote store may fetch their arrays ahead."""
         arrays = (place[0].address if (place := self._packed.get(each)) else each for each in tensors)
         with self.store.fetching(arrays, pinned=pinned):
             yield

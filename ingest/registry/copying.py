@@ -32,7 +32,7 @@ def copy_stored(
     *,
     keep_signature: bool,
 ) -> Outcome:
-    """Its provenance stays, but for when and by whom it was published."""
+    """Publish a stored version in `target`. Its provenance stays, but for the time and the actor."""
     draft = sound_draft(source.history(manifest.name), manifest.version)
     now, actor = datetime.now(UTC), actor or local_user()
     provenance = msgspec.structs.replace(manifest.provenance, time=now, actor=actor, rebuilt_from=None)

@@ -49,7 +49,7 @@ def only_compactor(catalog: Catalog) -> Iterator[Callable[[], None]]:
 
 
 def hot_arrays(catalog: Catalog, on_progress: Callable[[], None] = lambda: None) -> set[str]:
-    """Those of each model's latest version, and of every version with an alias."""
+    """The arrays of each model's latest version, and of every version with an alias."""
     hot = set[str]()
     for holds in catalog.storage.map(_hot_in, catalog.histories()):
         on_progress()

@@ -17,6 +17,8 @@ from ingest.registry.part import Part
 
 
 class Exported(NamedTuple):
+    """One file of a bundle's export."""
+
     size: int
     chunks: Iterable[Buffer]
 

@@ -32,7 +32,7 @@ class Place(msgspec.Struct, omit_defaults=True):
     """How far the reader has got with one model."""
 
     sizes: dict[int, int] = {}
-    """Of each version's object. A tombstone is smaller, so a listing shows a removal."""
+    """The bytes of each version's object. A tombstone is smaller, so a listing shows a removal."""
     labels_size: int = 0
     last_event: str = ""
     """The digest of the last change of the labels."""
@@ -43,7 +43,10 @@ class _Places(msgspec.Struct):
 
 
 class Feed:
-    """All processes that name the same `reader` share its place, and take turns."""
+    """The changes of a registry that one reader has yet to get.
+
+    All processes that name the same `reader` share its place, and take turns.
+    """
 
     def __init__(self, catalog: Catalog, reader: str) -> None:
         self._catalog, self._storage = catalog, catalog.storage

@@ -19,6 +19,8 @@ def has_first_digest(manifest: Manifest) -> bool:
 
 
 class VersionFolder:
+    """One version as format 1 keeps it: a folder with its manifest, its graph and its recipe."""
+
     def __init__(self, storage: Storage, key: str) -> None:
         self._storage = storage
         self._key = key

@@ -25,8 +25,10 @@ _HEAD_BYTES = 1 << 16
 
 
 class Listing(NamedTuple):
+    """What a model's folder has."""
+
     numbers: list[int]
-    """Those of all versions, removed ones too, in order."""
+    """The numbers of all versions, removed ones too, in order."""
     has_labels: bool
 
 
@@ -36,6 +38,8 @@ def _long_head(storage: Storage, key: str, start: bytes) -> Record | Tombstone:
 
 
 class History:
+    """Reads and changes the versions and the labels of one model. Making one touches nothing."""
+
     def __init__(self, storage: Storage, name: str, folder: str | None = None) -> None:
         self.storage = storage
         self.name = name

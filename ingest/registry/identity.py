@@ -34,7 +34,7 @@ class _Ir(msgspec.Struct):
 
 
 def ir_digest(graph_json: bytes) -> str:
-    """It leaves out the warnings and the counts of passes."""
+    """The digest of an IR, without its warnings and its counts of passes."""
     model = msgspec.json.decode(graph_json, type=_Ir)
     return digest_of(b"%b\n%b\n" % (model.info, model.graph))
 
@@ -46,7 +46,7 @@ def version_digest(files: Iterable[File], irs: Mapping[str, str], *, is_bundle: 
 
 
 def common_ir_digest(graph_json: bytes) -> str:
-    """As `ir_digest`, but of only what format 1 kept, so that its versions compare with today's."""
+    """The digest of as much of an IR as format 1 kept, so that its versions compare with today's."""
     model = msgspec.json.decode(graph_json)
     common = [_only("info", model["info"]), _common_graph(model["graph"])]
     return digest_of(msgspec.json.encode(common, order="sorted"))

@@ -22,6 +22,8 @@ _SMALL_BYTES = 1 << 18  # larger entries are left for `gc` to fold, so that no w
 
 
 class Extent(NamedTuple):
+    """What a model is known to have had."""
+
     highest: int = 0
     """The last number that was given out."""
     has_labels: bool = False

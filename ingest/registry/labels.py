@@ -13,6 +13,8 @@ from ingest.registry.manifest import local_user
 
 
 class LabelEvent(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One change of a model's aliases or tags."""
+
     time: datetime
     actor: str
     action: Literal["alias", "unalias", "tag"]
@@ -21,7 +23,7 @@ class LabelEvent(msgspec.Struct, frozen=True, omit_defaults=True):
     previous: int | None = None
     """The version from which the alias moved."""
     tags: dict[str, str | None] = {}
-    """Those that were set, or with None deleted."""
+    """The tags that were set, or with None deleted."""
 
 
 class _FirstFormat(msgspec.Struct, forbid_unknown_fields=True):
@@ -30,6 +32,8 @@ class _FirstFormat(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Labels(msgspec.Struct):
+    """A model's aliases, the tags of its versions, and every change of either."""
+
     aliases: dict[str, int] = {}
     tags: dict[int, dict[str, str]] = {}
     removing: list[int] = []

@@ -25,12 +25,12 @@ class LogEntry(Plain, msgspec.Struct, frozen=True, kw_only=True):
     """None, as is the actor, where format 1 did not record it."""
     actor: str | None = None
     digest: str | None = None
-    """That of a version that was published or removed."""
+    """The digest of a version that was published or removed."""
     alias: str | None = None
     previous: int | None = None
     """The version from which the alias moved."""
     tags: dict[str, str | None] = {}
-    """Those that were set, or with None deleted."""
+    """The tags that were set, or with None deleted."""
 
 
 def whole_log(

@@ -22,9 +22,9 @@ class Port(Plain, msgspec.Struct, frozen=True):
 
     name: str
     type: str
-    """As text, such as `float32[batch, 3]`."""
+    """The type as text, such as `float32[batch, 3]`."""
     structure: dict[str, Any] | None
-    """As the IR's JSON form has it. None if it is not known."""
+    """The type as the IR's JSON form has it. None if it is not known."""
     has_default: bool = False
 
 
@@ -79,9 +79,9 @@ class Description(Plain, msgspec.Struct, frozen=True, kw_only=True):
     values: int
     """The nodes' outputs that are, or may be, tensors."""
     ranked: int
-    """Those with a known dtype and rank."""
+    """The values with a known dtype and rank."""
     resolved: int
-    """Those whose every dim follows from the inputs' dims."""
+    """The values whose every dim follows from the inputs' dims."""
     weights: list[Weight]
     warnings: list[ModelWarning]
     passes: dict[str, int]
@@ -142,7 +142,7 @@ class Outcome(msgspec.Struct, frozen=True):
     files: dict[str, Stamp]
     """Every file that was read, by absolute path."""
     warnings: list[ModelWarning] = []
-    """Those of this run. An unchanged version keeps its own."""
+    """The warnings of this run. An unchanged version keeps its own."""
 
 
 def own_path(locations: Container[str]) -> str:

@@ -64,7 +64,7 @@ class Model(Part):
         return {path: Part(self._contents, path) for path in self.manifest.parts or [self.path]}
 
     def part(self, path: str | None = None) -> Part:
-        """That part, or with None the only one."""
+        """The part at `path`, or with None the only one."""
         if (found := self.parts.get(self.path if path is None else posixpath.normpath(path))) is None:
             problem = f"{self.manifest.ref} has no part {path!r}: choose one of {', '.join(self.parts)}"
             raise IngestError(Code.NOT_FOUND, problem)
@@ -116,7 +116,7 @@ class Model(Part):
 
     @cached_property
     def parameters(self) -> int:
-        """Those of all parts, with a tensor that they share counted once."""
+        """The parameters of all parts, with a tensor that they share counted once."""
         if len(self.parts) == 1:
             return super().parameters
         from ingest.cost import count_parameters

@@ -99,7 +99,7 @@ class Pairing:
         self._shifts[self._own.kinds[digest]] = self._other.ranks[counterpart] - self._own.ranks[digest]
 
     def _resized(self, kind: _Kind) -> list[str]:
-        """As an embedding is when tokens are added: the same rows, and about as many."""
+        """Tensors with the same kind of row and about as many, as an embedding has after tokens are added."""
         kinds = self._other.kinds
         group = self._other.by_row.get(_Kind(kind.dtype, kind.shape[1:]), []) if kind.shape else []
         new = (each for each in group if kinds[each].shape and kinds[each] not in self._own.by_kind)

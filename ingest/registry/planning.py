@@ -34,7 +34,10 @@ class Step(NamedTuple):
 
 
 class Planner:
-    """`chains` runs ahead of the storage: it has every step that was planned. Versions need `held`."""
+    """Chooses the steps of one compaction.
+
+    `chains` runs ahead of the storage: it has every step that was planned. Versions need `held`.
+    """
 
     def __init__(self, store: Store, chains: Chains, held: Set[str]) -> None:
         self._store = store

@@ -81,7 +81,7 @@ def source_reasons(policy: Policy, model: ModelProto) -> Iterator[str]:
 
 
 def _operators(model: ModelProto) -> set[str]:
-    """Those of all graphs and functions. A local function is none, unless a runtime may prefer its own."""
+    """The operators of all graphs and functions. A local function is none, unless a runtime may have it."""
     from ingest.wire.proto import text
 
     def bodies(attributes: Iterable[AttributeProto]) -> list[Sequence[NodeProto]]:

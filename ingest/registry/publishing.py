@@ -28,7 +28,7 @@ class Pending(msgspec.Struct, frozen=True):
     content: bytes
     job: str
     holds: list[str]
-    """Its arrays."""
+    """The arrays that the version needs."""
     keep_signature: bool = False
     """If a rival takes its number, it is held against that one too."""
 
@@ -39,6 +39,8 @@ class Pending(msgspec.Struct, frozen=True):
 
 
 class Placed(msgspec.Struct, frozen=True):
+    """The number under which a pending version is now found."""
+
     version: int
     is_new: bool
     """False if another publisher came first with the same digest, or without `renumber` at all."""

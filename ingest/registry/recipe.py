@@ -17,11 +17,15 @@ class Segment(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class FileRecipe(msgspec.Struct, frozen=True):
+    """One source file, as the segments that make it up."""
+
     location: str
     size: int
     segments: list[Segment]
 
 
 class Recipe(msgspec.Struct, frozen=True):
+    """The source files that one job stored."""
+
     files: list[FileRecipe]
-    """Of a lone model: its own file, then its data files by location."""
+    """For a lone model, its own file and then its data files by location."""

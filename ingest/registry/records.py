@@ -42,6 +42,8 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Act(msgspec.Struct, frozen=True):
+    """When and by whom a version was published, or removed."""
+
     time: datetime
     actor: str | None
 
@@ -66,7 +68,7 @@ class Draft(msgspec.Struct, frozen=True):
 
     record: Record
     documents: list[bytes]
-    """Those that are no blobs."""
+    """The documents that are no blobs."""
 
     def changed(self, **fields: object) -> Draft:
         """With other values in these fields of the manifest."""
@@ -89,7 +91,7 @@ class Draft(msgspec.Struct, frozen=True):
 
 
 class CutShort(ValueError):
-    pass
+    """The bytes end inside a gzip member."""
 
 
 def encode_tombstone(tombstone: Tombstone) -> bytes:

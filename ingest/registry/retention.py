@@ -17,7 +17,7 @@ class Pruning:
     keep: int
     older_than: float | None
     remove: Callable[[History, list[int]], None] | None
-    """It removes all or none, and fails if one has an alias. A dry run has None."""
+    """Removes all of these versions or none, and fails if one has an alias. A dry run has None."""
     one_by_one: bool
     witnessed: Mapping[str, Extent]
     """What the journal knows of each model."""

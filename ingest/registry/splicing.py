@@ -35,8 +35,10 @@ class Splice(NamedTuple):
 
 
 class Splicing(msgspec.Struct, frozen=True):
+    """The stretches that an upload leaves out of a file, for the receiver to fill from its store."""
+
     digest: str
-    """Of the whole file."""
+    """The digest of the whole file."""
     splices: list[Splice]
 
     @classmethod

@@ -57,10 +57,11 @@ def model_route(ref: str) -> str:
 
 
 class Upload:
-    """`files` are a bundle's, or else a model's own file and then its data files.
+    """One model on its way to a service.
 
-    The job's events come in the answer to the upload. If that breaks off, and the replica that is asked next
-    does not know the job, the files are sent again, which at worst gives `unchanged`.
+    `files` are a bundle's, or else a model's own file and then its data files. The job's events come in the
+    answer to the upload. If that breaks off, and the replica that is asked next does not know the job, the
+    files are sent again, which at worst gives `unchanged`.
     """
 
     def __init__(
@@ -75,7 +76,7 @@ class Upload:
         self._service, self._name, self._files, self._on_progress = service, name, files, on_progress
         self._query = {"wait": "true"} | ({"bundle": "true"} if is_bundle else {"file": files[0].path})
         self.job: RemoteJob | None = None
-        """Its last state, once the service has accepted the files."""
+        """The job's last state, once the service has accepted the files."""
         self._backoff = service.backoff()
 
     def run(self) -> RemoteJob:

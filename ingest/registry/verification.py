@@ -22,6 +22,8 @@ _Users = dict[str, list[tuple[History, int]]]
 
 
 class Verification(Plain, msgspec.Struct):
+    """What `verify` checked, and what it found."""
+
     versions: int = 0
     arrays: int = 0
     problems: list[Problem] = []

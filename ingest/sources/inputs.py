@@ -15,11 +15,11 @@ class Bundle(msgspec.Struct, frozen=True):
 
     folder: str
     files: tuple[str, ...]
-    """Those that were chosen, by their paths in the folder. A part's data files are taken in any case."""
+    """The chosen files, by their paths in the folder. A part's data files are taken in any case."""
     within: str
     """The folder that the caller gave, which a link may lead into."""
     stamps: frozenset[Stamp] | None = None
-    """As an `Input` has them."""
+    """If given, a file whose stamp is none of these has changed since the caller saw it complete."""
 
     def size_of(self, paths: Iterable[str]) -> int:
         size = 0

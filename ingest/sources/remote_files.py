@@ -17,16 +17,20 @@ AllowUrl: TypeAlias = Callable[[str], bool]
 
 
 class Body(msgspec.Struct, frozen=True):
+    """The answer to one request for a remote file."""
+
     chunks: AsyncIterator[bytes]
     start: int
     """Where in the file the chunks begin: at the offset that was asked for, or before it."""
     size: int | None
-    """Of the whole file."""
+    """The size of the whole file."""
     version: str | None
     """Differs whenever the content does. None if the server gives no such mark."""
 
 
 class RemoteFile(ABC):
+    """A file at a URL, which can be read from any offset."""
+
     url: str
     """Without any secret, and with the commit if there is one."""
     has_lasting_version = False
@@ -63,7 +67,7 @@ class RemoteFolder(NamedTuple):
     origin: str
     """With the commit, if there is one."""
     files: Iterable[Member]
-    """All of them, at any depth."""
+    """All its files, at any depth."""
 
 
 class RemoteBundle(msgspec.Struct, frozen=True):
@@ -72,7 +76,7 @@ class RemoteBundle(msgspec.Struct, frozen=True):
     url: str
     """With the commit, if there is one."""
     files: tuple[str, ...]
-    """Those that were chosen, by their paths in the folder."""
+    """The chosen files, by their paths in the folder."""
     listed: dict[str, Member]
     """All that the folder has, since a part's data files are taken in any case."""
 

@@ -18,7 +18,7 @@ Stamps: TypeAlias = dict[str, Stamp | None]
 
 
 class WatchedModels:
-    """Each model goes by its path below `root`."""
+    """The ONNX files of a watched folder, each a model that goes by its path below `root`."""
 
     def __init__(self, root: Path, selection: Selection, prefix: str, avoid: Path) -> None:
         self._root, self._selection, self._prefix, self._avoid = root, selection, prefix, avoid
@@ -33,7 +33,7 @@ class WatchedModels:
         return str(self._root / model)
 
     def stamps(self, model: str, known: Iterable[str]) -> Stamps:
-        """Of the files that can be seen to be the model's, and of the `known` ones."""
+        """The stamps of the files that can be seen to be the model's, and of the `known` ones."""
         return _stamps_of([self.path(model), *known])
 
     def graphs(self, model: str) -> list[str]:
@@ -51,6 +51,8 @@ class WatchedModels:
 
 
 class WatchedBundles(WatchedModels):
+    """The folders in a watched folder that are models, each by its path below `root`."""
+
     def find(self) -> Iterable[Found]:
         return find_bundles(self._root, self._selection, self._avoid)
 

@@ -18,6 +18,8 @@ Chunks = Callable[[], Iterable[bytes | memoryview]]
 
 
 class Entry(NamedTuple):
+    """An object that a listing found."""
+
     key: str
     size: int
 
@@ -81,7 +83,7 @@ class Storage(ABC):
 
     @abstractmethod
     def delete(self, key: str) -> None:
-        """It is no error if there is no such object."""
+        """Delete an object, if there is one."""
 
     @property
     @abstractmethod
@@ -103,6 +105,8 @@ class Storage(ABC):
 
 
 class ReadOnlyStorage(Storage):
+    """A storage that refuses every write."""
+
     def _refusal(self) -> IngestError:
         return IngestError(Code.UNSUPPORTED, f"this cannot be done through {self.url}: run it on the server")
 

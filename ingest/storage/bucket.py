@@ -34,7 +34,7 @@ _ABSENT = (FileNotFoundError, exceptions.NotFoundError)
 
 
 class Bucket(Storage):
-    """`scratch` is the local folder for its jobs' files."""
+    """A prefix in a bucket as a storage. `scratch` is the local folder for its jobs' files."""
 
     def __init__(self, url: str, scratch: Path) -> None:
         self._place = BucketUrl.parse(url)
@@ -103,7 +103,7 @@ class Bucket(Storage):
         return None if found is None else self._resuming(key, found)
 
     def _resuming(self, key: str, found: GetResult) -> Iterator[memoryview]:
-        """Its reader checks the whole against a digest, so it is no matter if the object is replaced."""
+        """An object's bytes, over as many requests as it takes. If it is replaced, its digest will tell."""
         size, position = found.meta["size"], 0
         chunks: Iterator[Any] | None = iter(found.stream(_STREAM_BYTES))
 

@@ -26,6 +26,8 @@ _TICK_SECONDS = 1  # of a store's times
 
 
 class Dated(NamedTuple):
+    """An object, with its tag and its time."""
+
     content: bytes
     tag: object
     time: float
@@ -77,6 +79,8 @@ def _key(job: str, name: str = LEASE) -> str:
 
 
 class BucketLeases(Leases):
+    """The leases of a bucket. Each job has an object that a thread renews, and a local folder."""
+
     def __init__(self, bucket: _Objects, scratch: Path) -> None:
         self._bucket = bucket
         self._root = scratch
@@ -143,7 +147,7 @@ class BucketLeases(Leases):
         return found.time if found else 0
 
     def _has_ended(self, job: str, now: float, *, dry_run: bool = False) -> bool:
-        """It revokes a lease that has expired, unless its holder renews it first."""
+        """Whether a job's lease is gone. One that has expired is revoked, unless its holder is quicker."""
         if not ((found := self._bucket.get_dated(_key(job))) and (seconds := _Lease.of(found).seconds)):
             return True
         if now - found.time <= seconds + _TICK_SECONDS:

@@ -161,6 +161,8 @@ def _meaning(url: str, message: str, status: int | None) -> Exception:
 
 
 class Listed(NamedTuple):
+    """An object below a prefix that is a source."""
+
     key: str
     size: int
     e_tag: str | None

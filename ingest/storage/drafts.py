@@ -14,6 +14,8 @@ from ingest.storage.places import check_local
 
 
 class Drafts:
+    """Files under temporary names, which take their targets' places together."""
+
     def __init__(self) -> None:
         self.paths: dict[Path, Path] = {}
         """The draft of each target."""

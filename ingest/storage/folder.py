@@ -28,6 +28,8 @@ def is_too_fresh(changed_ns: int, now_ns: int) -> bool:
 
 
 class Folder(Storage):
+    """A local folder as a storage, in which each key is the path of a file."""
+
     path: Path
 
     def __init__(self, path: Path) -> None:

@@ -32,6 +32,8 @@ def locked(path: Path, operation: int, flags: int = os.O_RDONLY) -> Iterator[int
 
 
 class FolderLeases(Leases):
+    """The leases of a folder. Each job has a folder of its own, with a file that it keeps locked."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self._area = root / STAGING

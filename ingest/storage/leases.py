@@ -80,7 +80,7 @@ class Leases(ABC):
         """Show that a collector is making progress."""
 
     def claim(self, job: str, digests: Collection[str]) -> None:
-        """Those of these arrays that are there once this returns stay for as long as the lease holds."""
+        """Keep collectors from these arrays. Each that is there on return stays while the lease holds."""
         if digests:
             self._post(job, CLAIMS, "\n".join(digests).encode())
             for collector, text in list(self._posted(CONDEMNED)):

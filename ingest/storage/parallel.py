@@ -12,13 +12,13 @@ _R = TypeVar("_R")
 
 
 def in_parallel(function: Callable[[_T], _R], items: Iterable[_T], threads: int = 8) -> Iterator[_R]:
-    """As `map`, and only a few items ahead of the caller."""
+    """A `map` on threads, which stays only a few items ahead of the caller."""
     with ThreadPoolExecutor(threads, "request") as pool:
         yield from _in_order(pool, function, items, threads)
 
 
 def on_all_cores(function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_R]:
-    """As `in_parallel`, for many short runs. They share their threads, so `function` must not start one."""
+    """A `map` on threads that all such calls share, so `function` must not make one itself."""
     return _in_order(shared_pool("shared", 8, os.getpid()), function, items, min(os.cpu_count() or 1, 4) + 1)
 
 

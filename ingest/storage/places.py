@@ -15,19 +15,19 @@ _BUCKET_URL = re.compile(r"(?i:(s3|gs|az))://(\w[\w.-]*)(?:/([^?]*))?", re.ASCII
 
 
 def scheme_of(place: str | os.PathLike[str]) -> str:
-    """In lower case, and empty for a local path."""
+    """A URL's scheme in lower case. Empty for a local path."""
     found = _SCHEME.match(os.fsdecode(place))
     return (found[1] or found[2]).lower() if found else ""
 
 
 def check_local(place: str | os.PathLike[str], role: str) -> None:
-    """Else a URL would become a folder named `s3:`. Only its scheme is shown, as the rest may be secret."""
+    """Refuse a URL, which would become a folder named `s3:`. All but its scheme may be secret."""
     if scheme := scheme_of(place):
         raise IngestError(Code.INVALID_URL, f"{role} must be a local path, not a URL ({scheme}://…)")
 
 
 def registry_scheme(place: str | os.PathLike[str]) -> str:
-    """As `scheme_of`, but it refuses what no registry can be."""
+    """The scheme of a registry's path or URL. Raises for one at which no registry can be."""
     if (scheme := scheme_of(place)) not in ("", *BUCKET_SCHEMES, *SERVICE_SCHEMES):
         kinds = "a folder, or a URL with s3://, gs://, az://, http:// or https://"
         raise IngestError(Code.INVALID_URL, f"a registry cannot be at {scheme}://…: give {kinds}")

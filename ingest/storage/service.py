@@ -31,6 +31,8 @@ _PASSING_CODES = (Code.QUEUE_FULL, Code.UNAVAILABLE)
 
 
 class Problem(msgspec.Struct):
+    """An error as a service reports it."""
+
     code: str
     message: str
 
@@ -44,7 +46,10 @@ class Busy(PassingFault):
 
 
 class Service(ReadOnlyStorage):
-    """`token` is by default that of ONNX_INGEST_TOKEN. No redirect is followed, so it goes nowhere else."""
+    """A running service, as a storage that can be read and an API that can be called.
+
+    `token` is by default that of ONNX_INGEST_TOKEN. No redirect is followed, so it goes nowhere else.
+    """
 
     def __init__(self, url: str, scratch: Path, token: str | None = None) -> None:
         self._scratch = scratch
@@ -60,7 +65,7 @@ class Service(ReadOnlyStorage):
 
     @property
     def leases(self) -> FolderLeases:
-        """They hold only local folders, for sources that are on their way to the service."""
+        """A client's leases hold only local folders, for sources that are on their way to the service."""
         return FolderLeases(self._scratch)
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:

@@ -72,7 +72,7 @@ class Store(ABC):
 
     @abstractmethod
     def layout(self, digest: str) -> Layout:
-        """It costs no read of the array's bytes."""
+        """An array's layout, which costs no read of its bytes."""
 
     def local(self, digest: str) -> Layout:
         """Have an array's files in `folder(digest)`, in full."""
@@ -131,6 +131,8 @@ class Store(ABC):
 
 
 class FolderStore(Store):
+    """The store of a local folder, whose arrays are read and mapped where they lie."""
+
     storage: Folder
     checks_reuse = True
 

@@ -33,7 +33,7 @@ class _Turn:
 
 
 class Cache:
-    """It holds more than `limit` bytes only while that many are in use at once."""
+    """A local folder of checked arrays. It holds over `limit` bytes only while so many are in use."""
 
     def __init__(self, folder: Path, limit: int) -> None:
         self.store = FolderStore(Folder(folder))

@@ -30,6 +30,8 @@ class _NoRoom(Exception):
 
 
 class CachedStore(Store):
+    """The store of a storage that is no folder. Arrays are written straight to it, and read from `cache`."""
+
     checks_reuse = False
     small_bytes = 1 << 18  # an array costs three requests, which take longer than sending this much
     threads = 8
@@ -108,7 +110,7 @@ class CachedStore(Store):
                 thread.join(_STOP_SECONDS)  # or the program might end in the middle of a download
 
     def _fetch_ahead(self, queue: deque[str], ended: threading.Event) -> None:
-        """It keeps to a part of the cache, or it would push out what is yet to be read."""
+        """Download these arrays into a part of the cache: more would push out what is yet to be read."""
 
         def admit(digest: str, layout: Layout) -> None:
             with self._moved:

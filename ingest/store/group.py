@@ -106,7 +106,7 @@ class _NamedTensors(Store):
 
 
 def _is_an_array(data: TensorData) -> TypeGuard[StoredData]:
-    """Else it is small, or stored under another shape, and is served as one plain chunk."""
+    """Whether a tensor is an array of its own, with its shape. Any other is served as one plain chunk."""
     return isinstance(data, StoredData) and data.array == data.address and data.base is data
 
 

@@ -19,6 +19,8 @@ _USUAL_BYTES, _MOST_BYTES = 2 << 20, 8 << 20
 
 
 class Member(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A small tensor, and where it lies in its pack."""
+
     digest: str
     offset: int
     nbytes: int
@@ -27,6 +29,8 @@ class Member(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Pack(msgspec.Struct, frozen=True):
+    """A stored array that holds small tensors."""
+
     array: str
     nbytes: int
     members: list[Member]

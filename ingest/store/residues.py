@@ -70,7 +70,7 @@ class Residue(msgspec.Struct, frozen=True):
 
     @property
     def layout(self) -> Layout:
-        """That of the plain array."""
+        """The layout of the plain array."""
         return Layout.plan(self.dtype, self.shape, self.nbytes)
 
     @property
@@ -137,7 +137,7 @@ class Residue(msgspec.Struct, frozen=True):
 
 
 def _chunks(get: Callable[[int, int], bytes], entries: list[tuple[int, int]]) -> list[memoryview]:
-    """Those of a block lie one after the other."""
+    """The chunks of a block, which lie one after the other."""
     start = next((at for at, _ in entries if at != ABSENT), 0)
     sizes = [0 if entry == (ABSENT, ABSENT) else entry[1] for entry in entries]
     content, chunks = memoryview(get(start, sum(sizes)) if any(sizes) else b""), []

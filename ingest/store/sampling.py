@@ -22,6 +22,8 @@ def probe(data: StoredData) -> bytes:
 
 
 class Sample:
+    """A few spots of a stored tensor, to be held against the same spots of possible bases."""
+
     def __init__(self, data: StoredData) -> None:
         self.data = data
         self.nbytes = data.layout.nbytes

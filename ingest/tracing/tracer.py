@@ -31,6 +31,8 @@ _LATEST = 1 << 31  # of a domain whose versions we do not know
 
 
 class Tracer:
+    """Builds a graph from the operations of a traced function."""
+
     def __init__(self, options: Options, names: Sequence[str], symbols: frozenset[str]) -> None:
         self.scopes = [Builder(_WHILE_TRACING, options.limits, taken_names=names, taken_symbols=symbols)]
         """The main graph's builder, and then that of each body whose function is running."""

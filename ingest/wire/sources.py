@@ -23,6 +23,8 @@ _WORTH_MAPPING = 1 << 18
 
 
 class Source(ABC):
+    """A file of a known size that can be read at any offset."""
+
     size: int
     folders: tuple[Path, ...] = ()
     """Where a model's external data may lie: beside it, or beside the file that its link names."""
@@ -42,6 +44,8 @@ class Source(ABC):
 
 
 class BytesSource(Source):
+    """A file that is in memory."""
+
     def __init__(self, content: bytes) -> None:
         self._content = content
         self.size = len(content)

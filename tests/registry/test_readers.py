@@ -4,7 +4,6 @@ import os
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 from ingest.registry import session
@@ -110,7 +109,7 @@ def test_a_session_leaves_the_environment_alone(registry, monkeypatch):
 def test_a_session_has_the_sources_opset_and_declarations(registry, tmp_path, from_a_file):
     proto = model("g (float[N,4] x) => (y) <float[some,4] a> { a = Sin(x) b = Cos(a) y = Softmax(b) }", 11)
     add(registry, proto)
-    options = onnxruntime.SessionOptions()
+    options = judge.ort.SessionOptions()
     options.optimized_model_filepath = str(tmp_path / "optimized.onnx") if from_a_file else ""
     session = registry.open("m").session(options)
     loaded = onnx.load(session._model_path) if from_a_file else onnx.load_from_string(session._model_bytes)

@@ -25,7 +25,10 @@ class _Model(msgspec.Struct):
 
 
 class Bars:
-    """Events only change numbers, and a timer draws them: a run may finish thousands of models a second."""
+    """The progress bars of a run.
+
+    Events only change numbers, and a timer draws them: a run may finish thousands of models a second.
+    """
 
     def __init__(self) -> None:
         self._bars = progress.Progress(

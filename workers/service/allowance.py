@@ -15,6 +15,8 @@ _USUAL_PORTS = {"http": ":80", "https": ":443"}
 
 
 class Allowed(NamedTuple):
+    """A source that a job may name."""
+
     source: str | Path
     shown: str
     """The source without its secrets."""
@@ -33,6 +35,8 @@ def _patterns(entry: str) -> list[str]:
 
 
 class Allowance:
+    """Holds the paths and URLs of jobs against `service.roots` and `service.url_hosts`."""
+
     def __init__(self, settings: ServiceSettings) -> None:
         self._roots = settings.roots
         self._hosts = [pattern for host in settings.url_hosts for pattern in _patterns(host)]

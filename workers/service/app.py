@@ -36,9 +36,10 @@ __all__ = ["Service"]
 
 
 class Service:
-    """`app` is the ASGI application, and works while `running` lasts.
+    """The HTTP service.
 
-    A server enters that as the app's lifespan. An application that mounts `app` enters it in its own.
+    `app` is the ASGI application, and works while `running` lasts. A server enters that as the app's
+    lifespan. An application that mounts `app` enters it in its own.
     """
 
     def __init__(self, settings: Settings) -> None:

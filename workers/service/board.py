@@ -45,6 +45,8 @@ def ended(job: Job, result: events.Result | None) -> Job:
 
 
 class Board:
+    """The jobs of one running service, and the waits of those who follow them."""
+
     def __init__(self, registry: str) -> None:
         self._registry = registry
         self.jobs: dict[str, Job] = {}

@@ -17,7 +17,7 @@ _WAIT_SECONDS = 20
 
 
 class Changes:
-    """They have threads of their own, one for a model at a time, so a stuck model holds up no other route."""
+    """Runs changes on threads of their own, one at a time for a model, so a stuck one holds up no route."""
 
     def __init__(self) -> None:
         self._threads = anyio.CapacityLimiter(_THREADS)

@@ -15,6 +15,8 @@ BYTES, TAR = "application/octet-stream", "application/x-tar"
 
 
 class Label(NamedTuple):
+    """What the headers say of a download."""
+
     size: int
     suffix: str = ".onnx"
     media_type: str = BYTES
@@ -23,6 +25,8 @@ class Label(NamedTuple):
 
 
 class Download(NamedTuple):
+    """The content of an answer, which is read only as it is sent."""
+
     label: Label
     chunks: Iterable[Buffer]
     seek: Callable[[range], Iterable[Buffer]] | None = None

@@ -44,6 +44,8 @@ def callers_of(settings: Settings) -> dict[str, Caller]:
 
 
 class Guard:
+    """Tells who a request is from, by its token or its ticket."""
+
     def __init__(self, settings: Settings) -> None:
         self._callers = callers_of(settings)
         self._host_names = {name.lower() for name in settings.service.host_names}

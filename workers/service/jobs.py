@@ -36,7 +36,10 @@ class _Run:
 
 
 class Jobs:
-    """Cancelling `tasks` leaves the unfinished jobs in the spool, for the next start."""
+    """The queue of a service's jobs.
+
+    Cancelling `tasks` leaves the unfinished jobs in the spool, for the next start.
+    """
 
     def __init__(
         self, settings: ServiceSettings, pipeline: Pipeline, spool: Spool, board: Board, tasks: TaskGroup

@@ -6,6 +6,8 @@ _SECONDS = (0.01, 0.05, 0.25, 1, 5, 20, 60, 300, 1800)
 
 
 class Metrics:
+    """The counters and gauges of one service."""
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)

@@ -18,7 +18,7 @@ _MOST_DOWNLOADS = 4  # counted apart, since a slow client keeps its process
 
 
 class Readers:
-    """They take the pipeline's workers and limits, but none of its slots: no read waits for an ingestion."""
+    """Runs reads in the pipeline's workers, under its limits. They take no slot, so wait for no ingestion."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._worker = partial(pipeline.pool.worker, "", pipeline.options.limits)

@@ -23,6 +23,8 @@ _LOCK = "lock"
 
 
 class Record(msgspec.Struct):
+    """A job as it is kept on disk."""
+
     job: Job
     upload: str | None = None
     """The model's file or folder within the job's folder."""
@@ -33,6 +35,8 @@ class Record(msgspec.Struct):
 
 
 class Spool:
+    """The folder in which one running service keeps its jobs."""
+
     def __init__(self, registry: Path) -> None:
         self._area = registry / "jobs"
         self._path = self._area / unique_name()

@@ -11,6 +11,8 @@ from ingest.toolkit import Stamps
 
 
 class Watched(msgspec.Struct, eq=False):
+    """What the watcher knows of one model."""
+
     relative: str
     path: str
     name: str = ""

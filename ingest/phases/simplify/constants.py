@@ -9,6 +9,8 @@ from ingest.ir.data import INLINE_BYTES, START_BYTES
 
 
 class ConstantPool:
+    """The constants of a graph, of which equal ones become one."""
+
     def __init__(self) -> None:
         self._first: dict[Hashable, Value] = {}
 

@@ -19,6 +19,8 @@ _WIDE = 16  # a node with more edges than this gets an index of them
 
 
 class Editor:
+    """Changes a graph for the rules and their driver."""
+
     def __init__(self, graph: Graph, builder: Builder) -> None:
         self.builder = builder
         self.places: dict[Node, tuple[int, ...]] = {node: (n,) for n, node in enumerate(graph.nodes)}

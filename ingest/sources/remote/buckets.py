@@ -26,6 +26,8 @@ _CHUNK_BYTES = 1 << 20
 
 
 class BucketFile(RemoteFile):
+    """An object in a bucket."""
+
     has_lasting_version = True
 
     def __init__(self, client: BucketClient, place: BucketUrl, allow: AllowUrl | None) -> None:

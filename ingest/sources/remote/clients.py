@@ -25,6 +25,8 @@ _BUCKETS_KEPT = 32
 
 
 class Clients:
+    """The connections with which one pipeline reaches remote sources."""
+
     def __init__(self) -> None:
         self._web: httpx2.AsyncClient | None = None
         self._lock = threading.Lock()

@@ -142,7 +142,7 @@ class _Download:
         return versions if len(versions) == len(transfers) else None
 
     async def _check_unchanged(self, transfer: Transfer) -> None:
-        """Else an upload in the meantime could give one version the weights of another."""
+        """Start over if the file has changed, or an upload could give one version the weights of another."""
         file = transfer.file
         async with self._places:
             if transfer.version and await with_retries(file.url, file.version) != transfer.version:

@@ -85,6 +85,8 @@ class _HubPage(WebFile):
 
 
 class HubFile(RemoteFile):
+    """A file in a repository of the Hugging Face hub."""
+
     has_lasting_version = True
 
     def __init__(self, hub: WebFile, repo: str, commit: str, path: str) -> None:

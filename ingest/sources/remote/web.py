@@ -33,6 +33,8 @@ def _origin(url: httpx2.URL) -> tuple[str, str, int | None]:
 
 
 class WebFile(RemoteFile):
+    """A file at an HTTP URL."""
+
     def __init__(
         self,
         client: httpx2.AsyncClient,
