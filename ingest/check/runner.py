@@ -24,7 +24,7 @@ class RuntimeRefusal(Exception):
     """onnxruntime cannot load a model, or cannot run it on some inputs."""
 
 
-class Session:
+class CpuSession:
     """An onnxruntime session on the CPU, whose failures are all `RuntimeRefusal`."""
 
     def __init__(self, model: onnx.ModelProto, folder: Path, optimised: bool = False) -> None:
@@ -49,7 +49,7 @@ class Session:
             raise RuntimeRefusal(str(error).strip()) from None
 
 
-class Runner:
+class FileRunner:
     """One ONNX file, which it runs for its outputs, its inner values or their shapes.
 
     Random nodes get a seed, and each run a new session if there are any, so that runs can be compared.
@@ -65,7 +65,7 @@ class Runner:
                 node.attribute.append(onnx.helper.make_attribute("seed", _SEEDS[node.op_type]))
         self._is_random = bool(random)
         self._optimised = False
-        self._sessions: dict[tuple[str, ...], Session] = {}
+        self._sessions: dict[tuple[str, ...], CpuSession] = {}
 
     @cached_property
     def names(self) -> set[str]:
@@ -84,16 +84,16 @@ class Runner:
         self._sessions.clear()
         self._optimised = optimised
 
-    def load(self) -> Session:
+    def load(self) -> CpuSession:
         if () not in self._sessions:
-            self._sessions[()] = Session(self._model, self._folder, self._optimised)
+            self._sessions[()] = CpuSession(self._model, self._folder, self._optimised)
         return self._sessions[()]
 
     def outputs(self, feed: Feed) -> dict[str, Any]:
         return self._run((), self.load(), feed)
 
     def values(self, names: Sequence[str], feed: Feed) -> dict[str, Any]:
-        return Session(self._exposing(names), self._folder).run(feed)
+        return CpuSession(self._exposing(names), self._folder).run(feed)
 
     def shapes(self, names: tuple[str, ...], feed: Feed) -> dict[str, tuple[int, ...]]:
         """The shapes of these tensors, for which none of them need stay in memory."""
@@ -104,11 +104,11 @@ class Runner:
             measures = [onnx.helper.make_node("Shape", [name], [free.claim("shape")]) for name in names]
             probe = self._exposing(node.output[0] for node in measures)
             probe.graph.node.extend(measures)
-            self._sessions[names] = Session(probe, self._folder)
+            self._sessions[names] = CpuSession(probe, self._folder)
         found = self._run(names, self._sessions[names], feed).values()
         return {name: tuple(shape.tolist()) for name, shape in zip(names, found, strict=True)}
 
-    def _run(self, key: tuple[str, ...], session: Session, feed: Feed) -> dict[str, Any]:
+    def _run(self, key: tuple[str, ...], session: CpuSession, feed: Feed) -> dict[str, Any]:
         if self._is_random:  # a run moves the generators on
             del self._sessions[key]
         return session.run(feed)

@@ -12,7 +12,7 @@ import numpy as np
 from ingest.check.comparison import contradictions, difference
 from ingest.check.inputs import Feed, FeedMaker, checked_feed
 from ingest.check.report import Difference, Divergence, Report, Run
-from ingest.check.runner import Runner, RuntimeRefusal
+from ingest.check.runner import FileRunner, RuntimeRefusal
 from ingest.errors import Code, IngestError
 from ingest.ir import Graph
 from ingest.options import Opset
@@ -60,7 +60,7 @@ def check_model(
         original, export = Path(folder, "original", "model.onnx"), Path(folder, "export", "model.onnx")
         model.export(original, original=True)
         model.export(export, opset=opset)
-        trial = _Trial(graph, Runner(original), Runner(export), tolerance)
+        trial = _Trial(graph, FileRunner(original), FileRunner(export), tolerance)
         try:
             trial.original.load()
         except RuntimeRefusal as error:
@@ -77,7 +77,7 @@ def check_model(
 
 
 class _Trial:
-    def __init__(self, graph: Graph, original: Runner, export: Runner, tolerance: float) -> None:
+    def __init__(self, graph: Graph, original: FileRunner, export: FileRunner, tolerance: float) -> None:
         self.original = original
         self._export = export
         self._tolerance = tolerance

@@ -27,7 +27,7 @@ _MOST_MOVES = 12
 _ATTRIBUTE_BYTES = 4
 
 
-class Weight(NamedTuple):
+class CountedWeight(NamedTuple):
     """A distinct tensor, or the numbers in a node's attributes, with the parameters that it holds."""
 
     operator: str
@@ -46,14 +46,14 @@ def count_parameters(*graphs: Graph) -> int:
     return sum(weight.parameters for weight in weights_of(graphs).values())
 
 
-def weights_of(graphs: Sequence[Graph]) -> dict[str, Weight]:
+def weights_of(graphs: Sequence[Graph]) -> dict[str, CountedWeight]:
     """Each distinct tensor that is more than a size or an axis, by its key."""
-    found: dict[str, Weight] = {}
+    found: dict[str, CountedWeight] = {}
     for graph in graphs:
         reader = _Reader(graph)
         for node in reader.nodes:
             if count := cast(Op, node.op).own_parameters:
-                found[f"attributes {len(found)}"] = Weight(qualified_name(node.op), count, None)
+                found[f"attributes {len(found)}"] = CountedWeight(qualified_name(node.op), count, None)
         for value, data in reader.constants:
             if data.dtype is DType.INT64 and data.nbytes <= INLINE_BYTES:
                 continue
@@ -62,7 +62,7 @@ def weights_of(graphs: Sequence[Graph]) -> dict[str, Weight]:
             count = reader.parameters(value, data)
             if key not in found or count > found[key].parameters:
                 name = next((qualified_name(node.op) for node, _ in reader.uses(value)), "Constant")
-                found[key] = Weight(name, count, data)
+                found[key] = CountedWeight(name, count, data)
     return found
 
 

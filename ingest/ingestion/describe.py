@@ -30,7 +30,7 @@ from ingest.version import VERSION
 _MOST_COUNTED_NODES = 5_000  # the parameters of a larger graph are counted when somebody asks
 
 
-class Outline(NamedTuple):
+class Sketch(NamedTuple):
     """A part's manifest whose weights still have their keys in place of digests."""
 
     part: PartManifest
@@ -50,7 +50,7 @@ class Outline(NamedTuple):
         return replace(part, parameters=sum(distinct.values()))
 
 
-def outline_of(graph: Graph) -> Outline:
+def sketch_of(graph: Graph) -> Sketch:
     summary, info = summarize(graph), graph.info
     part = PartManifest(
         graph_digest="",
@@ -73,8 +73,8 @@ def outline_of(graph: Graph) -> Outline:
         data_files=[],
     )
     if part.nodes > _MOST_COUNTED_NODES or _has_sealed_part(graph):
-        return Outline(part, None)
-    return Outline(part, {key: weight.parameters for key, weight in weights_of([graph]).items()})
+        return Sketch(part, None)
+    return Sketch(part, {key: weight.parameters for key, weight in weights_of([graph]).items()})
 
 
 def _has_sealed_part(graph: Graph) -> bool:

@@ -21,7 +21,7 @@ from ingest.registry.model import Model
 from ingest.registry.names import check_name
 from ingest.registry.policy import check_reasons, refuse_for, signature_reasons, size_reasons
 from ingest.registry.publishing import Pending, latest_if_sound, next_version, publish_one
-from ingest.registry.recipe import MODEL_FILE
+from ingest.registry.recipe import OWN_LOCATION
 from ingest.registry.records import Draft, Record
 from ingest.registry.registry import Registry
 from ingest.store.reading import StoredData
@@ -59,7 +59,7 @@ def prepare_model(
         name,
         options,
         job=job,
-        models={MODEL_FILE: source},
+        models={OWN_LOCATION: source},
         compress=compress,
         helpers=helpers,
         on_phase=on_phase,

@@ -14,7 +14,7 @@ import msgspec
 from ingest import phases
 from ingest.errors import Code, IngestError, naming
 from ingest.ingestion.cutting import CutFile, Cutter, Digest, range_key
-from ingest.ingestion.describe import Outline, outline_of
+from ingest.ingestion.describe import Sketch, sketch_of
 from ingest.ir import DType, Graph, MemoryData, TensorData
 from ingest.ir.encode import Document, encode
 from ingest.options import NO_POLICY, Options, Policy
@@ -24,7 +24,7 @@ from ingest.registry.documents import digest_of
 from ingest.registry.identity import ir_digest
 from ingest.registry.manifest import File, PartManifest, own_path, path_in_bundle
 from ingest.registry.publishing import latest_if_sound
-from ingest.registry.recipe import MODEL_FILE, Recipe
+from ingest.registry.recipe import OWN_LOCATION, Recipe
 from ingest.registry.registry import Registry
 from ingest.store.batch import Batch
 from ingest.wire.external import DataFiles
@@ -57,7 +57,7 @@ class Staged(msgspec.Struct):
 
 
 class _Encoded(NamedTuple):
-    outline: Outline
+    sketch: Sketch
     document: Document
     data_files: list[str]
 
@@ -116,7 +116,7 @@ def stage(
                 else:
                     stager.add_graph(path, phases.run(found, options, helpers, on_phase), found)
                 del found
-        parts = stager.outlines()
+        parts = stager.sketches()
         for path, part in parts.items():
             if isinstance(models[path], Graph):
                 opset = part.opsets.get("", 0)
@@ -124,7 +124,7 @@ def stage(
             refusals += rules.of_part(path, rules.opaque_reasons(policy, part))
         refusals += rules.size_reasons(policy, max(progress.total, bundle_bytes))
         if policy.keep_signature and (latest := latest_if_sound(history)):
-            refusals += rules.signature_reasons(latest.manifest, parts, are_all=MODEL_FILE in parts)
+            refusals += rules.signature_reasons(latest.manifest, parts, are_all=OWN_LOCATION in parts)
         if refusals:
             stager.check_sources()
             return Staged(parts=parts, refusals=refusals)
@@ -214,10 +214,10 @@ class _Stager:
                 {k: model.tensors[d.index] for k, d in tensors.items() if isinstance(d, SourceData)}
             )
         locations = sorted({_beside(path, location) for location in model.data_files}) if model else []
-        self._encoded[path] = _Encoded(outline_of(graph), document, locations)
+        self._encoded[path] = _Encoded(sketch_of(graph), document, locations)
 
-    def outlines(self) -> dict[str, PartManifest]:
-        return {path: encoded.outline.part for path, encoded in self._encoded.items()}
+    def sketches(self) -> dict[str, PartManifest]:
+        return {path: encoded.sketch.part for path, encoded in self._encoded.items()}
 
     def finish(self) -> Staged:
         cut, staged = self._cutting.result(), self._staged
@@ -229,10 +229,10 @@ class _Stager:
         self._batch.close_pack()
         staged.tensors.update(digest() for digest in digests.values())
         own = own_path(cut)
-        for path, (outline, document, locations) in self._encoded.items():
+        for path, (sketch, document, locations) in self._encoded.items():
             text = document.bound(lambda data: digests[data.key]())
             staged.irs[path or own] = ir_digest(text)
-            staged.parts[path or own] = outline.described(
+            staged.parts[path or own] = sketch.described(
                 self._keep(text), locations, lambda key: digests[key]()
             )
         if cut:
@@ -270,7 +270,7 @@ class _Stager:
 
 def _beside(path: str, location: str) -> str:
     """Where a data file of the model at `path` stands in the recipe."""
-    if path == MODEL_FILE:
+    if path == OWN_LOCATION:
         return location
     if (joined := path_in_bundle(path, location)) is None:
         raise IngestError(Code.DATA_OUTSIDE, f"the data file {location!r} lies outside the bundle")

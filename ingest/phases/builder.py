@@ -17,7 +17,7 @@ from ingest.ops.constants import Identity
 from ingest.options import Limits
 from ingest.phases.budget import Budget
 from ingest.phases.finalization import finalize
-from ingest.phases.folding import Folder
+from ingest.phases.folding import ConstantFolder
 from ingest.phases.inference import Inferred, WrongArity, infer_outputs, needs_name
 from ingest.phases.memo import Memo
 
@@ -57,7 +57,7 @@ class Builder:
         self.on_fault: Callable[[InvalidNode], str] | None = None
         """If set, a node that cannot run is kept with unknown outputs, and this words the graph's fault."""
         self.budget = budget or Budget(self.limits)
-        self.folder = Folder(passes, self.budget)
+        self.folder = ConstantFolder(passes, self.budget)
         self._memo = Memo()
         self._oversized: dict[Dim, Dim] = {}
         self._unknowns = (name for n in count() if (name := f"unk{path}{n}") not in self.taken_symbols)

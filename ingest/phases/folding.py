@@ -26,7 +26,7 @@ IsFreed: TypeAlias = Callable[[Value], bool]
 """Whether folding leaves a weight with no user. That is known only once the whole graph is built."""
 
 
-class Folder:
+class ConstantFolder:
     """Computes the outputs of the nodes whose inputs are known."""
 
     def __init__(self, passes: frozenset[str], budget: Budget) -> None:

@@ -10,7 +10,7 @@ import anyio
 
 from ingest.errors import IngestError
 from ingest.pipeline.events import Result
-from ingest.pipeline.orders import Order, Share, Written
+from ingest.pipeline.orders import Order, Share, Unpublished
 from ingest.processes.messages import Named
 from ingest.processes.pool import WorkerPool
 from ingest.progress import BytesDone, OnProgress, Progress
@@ -31,9 +31,9 @@ class BundleRun:
         self._shares: list[Share] = []
         self._staged: dict[Share, object] = {}
         self._bytes: Counter[Share] = Counter()
-        self._result: Result | Written
+        self._result: Result | Unpublished
 
-    async def run(self, free_slot: Callable[[], None]) -> Result | Written:
+    async def run(self, free_slot: Callable[[], None]) -> Result | Unpublished:
         """Begins in the caller's slot. Of several shares, each waits for a slot, and a failure ends all."""
         parts = list(filter(is_onnx, self._bundle.files))
         named: dict[str, list[str]] = {

@@ -8,7 +8,7 @@ from pathlib import Path
 from ingest.errors import Code, IngestError
 from ingest.ingestion.job import Staged, prepare_bundle, stage
 from ingest.pipeline.events import Result
-from ingest.pipeline.orders import Order, Share, Written
+from ingest.pipeline.orders import Order, Share, Unpublished
 from ingest.pipeline.work import StampedFiles, check_stamp, concluded
 from ingest.processes.conversation import Conversation
 from ingest.registry.manifest import path_in_bundle
@@ -105,7 +105,7 @@ def _is_within(path: Path, folders: Iterable[str]) -> bool:
 
 def conclude(
     order: Order, bundle: Bundle, staged: list[Staged], lease: str, started_ns: int, _: Conversation
-) -> Result | Written:
+) -> Result | Unpublished:
     for path, stamp in (item for share in staged for item in share.stamps.items()):
         with suppress(OSError):  # the shares ended at different times, and the version is of one state
             if Stamp.of(os.stat(path)) == stamp:

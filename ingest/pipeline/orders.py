@@ -69,7 +69,7 @@ class Receipt(msgspec.Struct, omit_defaults=True):
     """A digest of the stamps of the version's arrays."""
 
 
-class Written(msgspec.Struct, frozen=True):
+class Unpublished(msgspec.Struct, frozen=True):
     """A new version that the pipeline has yet to publish."""
 
     version: Pending

@@ -9,7 +9,7 @@ import msgspec
 from ingest.errors import IngestError
 from ingest.pipeline import receipts
 from ingest.pipeline.events import Result
-from ingest.pipeline.orders import Written
+from ingest.pipeline.orders import Unpublished
 from ingest.registry.publishing import publish
 from ingest.registry.registry import Registry
 from ingest.tasks import outlasting
@@ -20,7 +20,7 @@ _GATHER_SECONDS = 0.1
 
 class _Group:
     def __init__(self) -> None:
-        self.members: dict[str, Written] = {}
+        self.members: dict[str, Unpublished] = {}
         self.closed = anyio.Event()
         self.results: asyncio.Future[dict[str, Result | IngestError]]
 
@@ -31,7 +31,7 @@ class Publisher:
     def __init__(self) -> None:
         self._gathering: dict[str, _Group] = defaultdict(_Group)
 
-    async def publish(self, registry: Registry, written: Written, *, more_to_come: bool) -> Result:
+    async def publish(self, registry: Registry, written: Unpublished, *, more_to_come: bool) -> Result:
         """If the call is cancelled before its group closes, the version is not published."""
         group, key = self._gathering[registry.url], written.version.job
         group.members[key] = written
@@ -54,7 +54,7 @@ class Publisher:
         return result
 
 
-def _publish(registry: Registry, members: dict[str, Written]) -> dict[str, Result | IngestError]:
+def _publish(registry: Registry, members: dict[str, Unpublished]) -> dict[str, Result | IngestError]:
     results: dict[str, Result | IngestError] = {}
     places = publish(registry.catalog, [written.version for written in members.values()])
     for (key, written), placed in zip(members.items(), places, strict=True):

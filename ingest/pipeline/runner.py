@@ -6,9 +6,9 @@ from typing import Protocol
 from ingest.pipeline.bundle_runs import BundleRun
 from ingest.pipeline.events import Result
 from ingest.pipeline.head_start import WORK
-from ingest.pipeline.leases import Leases
-from ingest.pipeline.orders import Order, Written
+from ingest.pipeline.orders import Order, Unpublished
 from ingest.pipeline.publisher import GROUP_SIZE, Publisher
+from ingest.pipeline.stagings import StagingPool
 from ingest.processes.messages import Named
 from ingest.processes.pool import WorkerPool
 from ingest.progress import OnProgress
@@ -42,7 +42,7 @@ class LocalRunner:
     def __init__(self, jobs: int) -> None:
         self.jobs = jobs
         self.pool = WorkerPool(jobs, preload=WORK)
-        self._leases = Leases()
+        self._stagings = StagingPool()
         self._publisher = Publisher()
         self._unpublished = 0
 
@@ -53,25 +53,27 @@ class LocalRunner:
         await self.pool.aclose()
 
     async def run(self, order: Order, on_progress: OnProgress) -> Result:
-        async with self._leases.behind(self.pool.slots, order.registry) as (staging, free_slot):
+        async with self._stagings.behind(self.pool.slots, order.registry) as (staging, free_slot):
             result: object
             if isinstance(bundle := order.input.form, Bundle):
                 result = await BundleRun(self.pool, order, bundle, staging.job, on_progress).run(free_slot)
             else:
                 call = Named(WORK, "ingest_model", (order, staging.job))
                 result = await self.pool.run(order.task(call, on_progress))
-            if isinstance(result, Written):
+            if isinstance(result, Unpublished):
                 result = await self._publish(order.registry, result, free_slot)
         assert isinstance(result, Result)
         return result
 
-    async def _publish(self, registry: Registry, written: Written, free_slot: Callable[[], None]) -> Result:
+    async def _publish(
+        self, registry: Registry, written: Unpublished, free_slot: Callable[[], None]
+    ) -> Result:
         """Each unpublished version holds a descriptor, so workers stop when the disk falls far behind."""
         self._unpublished += 1
         try:
             more_to_come = False
             if self._unpublished <= most_under_way(self.jobs):
-                more_to_come = self._leases.waiting[registry.url] > 0
+                more_to_come = self._stagings.waiting[registry.url] > 0
                 free_slot()
             return await self._publisher.publish(registry, written, more_to_come=more_to_come)
         finally:

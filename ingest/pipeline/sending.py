@@ -20,7 +20,7 @@ from ingest.processes.pool import WorkerPool
 from ingest.progress import OnProgress, Progress
 from ingest.registry.uploading import RemoteJob, Sent, Upload
 from ingest.sources.inputs import Bundle
-from ingest.storage.service import Service
+from ingest.storage.service import ServiceStorage
 
 if TYPE_CHECKING:
     from ingest.wire.sources import FileSource
@@ -47,7 +47,7 @@ def chunks_of(file: FileSource) -> Iterator[bytes]:
 class ServiceRunner:
     """The `Runner` that uploads each model to a service. `pool` only finds the files that a model names."""
 
-    def __init__(self, service: Service, pool: WorkerPool) -> None:
+    def __init__(self, service: ServiceStorage, pool: WorkerPool) -> None:
         self.jobs = pool.jobs
         self._service = service
         self._pool = pool

@@ -9,7 +9,7 @@ from ingest.ingestion.job import prepare_model
 from ingest.ir import Graph
 from ingest.pipeline import receipts
 from ingest.pipeline.events import Result
-from ingest.pipeline.orders import Order, Written
+from ingest.pipeline.orders import Order, Unpublished
 from ingest.processes.conversation import Conversation
 from ingest.registry.manifest import Outcome
 from ingest.registry.publishing import Pending
@@ -47,7 +47,7 @@ def _opened(where: Input) -> FileSource | Graph:
     return source
 
 
-def ingest_model(order: Order, lease: str, talk: Conversation) -> Result | Written:
+def ingest_model(order: Order, lease: str, talk: Conversation) -> Result | Unpublished:
     """The pipeline holds the `lease`, which an earlier job may have used."""
     registry, started_ns = order.registry, time.time_ns()
     registry.catalog.storage.leases.clear(lease)
@@ -73,10 +73,12 @@ def ingest_model(order: Order, lease: str, talk: Conversation) -> Result | Writt
     return concluded(order, outcome, pending, started_ns)
 
 
-def concluded(order: Order, outcome: Outcome, pending: Pending | None, started_ns: int) -> Result | Written:
+def concluded(
+    order: Order, outcome: Outcome, pending: Pending | None, started_ns: int
+) -> Result | Unpublished:
     receipt = receipts.receipt_for(order, outcome, started_ns)
     if pending is not None:
-        return Written(pending, _result(order, outcome), receipt)
+        return Unpublished(pending, _result(order, outcome), receipt)
     receipts.keep(order.registry, receipt, order.name, outcome.manifest.version)
     return _result(order, outcome)
 

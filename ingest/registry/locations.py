@@ -40,9 +40,9 @@ def open_catalog(
 
 def _remote_storage(scheme: str, url: str, scratch: Path, token: str | None) -> Storage:
     if scheme in SERVICE_SCHEMES:
-        from ingest.storage.service import Service
+        from ingest.storage.service import ServiceStorage
 
-        return Service(url, scratch, token)
+        return ServiceStorage(url, scratch, token)
     from ingest.storage.bucket import Bucket
 
     return Bucket(url, scratch)

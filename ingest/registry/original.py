@@ -16,7 +16,7 @@ from ingest.ir.data import Buffer
 from ingest.registry.contents import Contents
 from ingest.registry.manifest import own_path
 from ingest.registry.names import escaped
-from ingest.registry.recipe import MODEL_FILE, FileRecipe, Recipe, Segment
+from ingest.registry.recipe import OWN_LOCATION, FileRecipe, Recipe, Segment
 from ingest.storage.drafts import Drafts
 from ingest.store.reading import checked
 from ingest.wire.sources import Source
@@ -115,7 +115,7 @@ def files_of(contents: Contents) -> dict[str, OriginalFile]:
         }
     locations = [file.path for file in manifest.files]
     if not manifest.is_bundle:
-        locations[0] = MODEL_FILE
+        locations[0] = OWN_LOCATION
     return {
         file.path: OriginalFile(contents, recipes[file.recipe, location], file.path, file.digest)
         for file, location in zip(manifest.files, locations, strict=True)

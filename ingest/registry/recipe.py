@@ -2,7 +2,7 @@
 
 import msgspec
 
-MODEL_FILE = ""
+OWN_LOCATION = ""
 """The location of a lone model's own file. In a bundle, each file's location is its path."""
 
 

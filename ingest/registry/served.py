@@ -18,7 +18,7 @@ from ingest.registry.model import Model
 from ingest.registry.publishing import latest_if_sound
 from ingest.registry.splicing import LEAST_BYTES, Splicing
 from ingest.registry.uploading import RemoteJob, Sent, Upload, model_route
-from ingest.storage.service import Service
+from ingest.storage.service import ServiceStorage
 
 if TYPE_CHECKING:
     from ingest.registry.original import OriginalFile
@@ -37,7 +37,7 @@ class Served:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self.service = cast(Service, catalog.storage)
+        self.service = cast(ServiceStorage, catalog.storage)
 
     def alias(self, ref: str, alias: str, expect: int | None) -> None:
         self.service.call("PUT", _alias_route(ref, alias, expect), dict[str, int])

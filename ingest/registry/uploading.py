@@ -18,7 +18,7 @@ from ingest.errors import Code, IngestError, ModelWarning
 from ingest.progress import BytesDone, OnProgress, PhaseBegun
 from ingest.registry.splicing import HEADER, Splicing
 from ingest.storage.faults import CONNECT_SECONDS, STALL_SECONDS, PassingFault
-from ingest.storage.service import Busy, Problem, Service
+from ingest.storage.service import Busy, Problem, ServiceStorage
 
 log = logging.getLogger("ingest")
 
@@ -65,7 +65,13 @@ class Upload:
     """
 
     def __init__(
-        self, service: Service, name: str, files: Sequence[Sent], *, is_bundle: bool, on_progress: OnProgress
+        self,
+        service: ServiceStorage,
+        name: str,
+        files: Sequence[Sent],
+        *,
+        is_bundle: bool,
+        on_progress: OnProgress,
     ) -> None:
         for file in files:
             if (path := PurePosixPath(file.path)).is_absolute() or ".." in path.parts:

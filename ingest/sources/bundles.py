@@ -11,7 +11,7 @@ from ingest.sources.entries import Entry, Given, is_url, no_onnx_file
 from ingest.sources.folders import Found, files_in, walk
 from ingest.sources.inputs import Bundle
 from ingest.sources.naming import is_cached, name_of_bundle, name_of_folder
-from ingest.sources.remote_files import Member, RemoteBundle, RemoteFolder, no_model
+from ingest.sources.remote_files import ListedFile, RemoteBundle, RemoteFolder, no_model
 from ingest.sources.selection import Selection, home_above, homes_of
 from ingest.storage.places import scheme_of
 from ingest.wire.stamp import Stamp
@@ -105,7 +105,7 @@ def _remote(
         is_file = not members and folder.source.lower().endswith(".onnx")
         yield Entry(folder.source, "", (_no_folder if is_file else no_model)(folder.source))
         return
-    by_home: dict[str | None, list[Member]] = defaultdict(list)
+    by_home: dict[str | None, list[ListedFile]] = defaultdict(list)
     for member in members:
         by_home["" if whole else home_above(member.path, homes)].append(member)
     loose = (member.path for member in by_home.pop(None, ()) if selection.takes(member.path))
@@ -114,7 +114,7 @@ def _remote(
         yield _remote_entry(folder, home or "", own, selection)
 
 
-def _remote_entry(folder: RemoteFolder, home: str, members: list[Member], selection: Selection) -> Entry:
+def _remote_entry(folder: RemoteFolder, home: str, members: list[ListedFile], selection: Selection) -> Entry:
     source, origin = (f"{url}/{home}".rstrip("/") for url in (folder.source, folder.origin))
     is_hub = scheme_of(source) == "hf"
     name = name_of_folder(f"{folder.name}/{home}".rstrip("/") if is_hub or not home else home)

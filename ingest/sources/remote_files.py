@@ -49,7 +49,7 @@ class RemoteFile(ABC):
             return body.version
 
 
-class Member(NamedTuple):
+class ListedFile(NamedTuple):
     """A file of a remote folder, with what the listing says of it."""
 
     path: str
@@ -66,7 +66,7 @@ class RemoteFolder(NamedTuple):
     name: str
     origin: str
     """With the commit, if there is one."""
-    files: Iterable[Member]
+    files: Iterable[ListedFile]
     """All its files, at any depth."""
 
 
@@ -77,7 +77,7 @@ class RemoteBundle(msgspec.Struct, frozen=True):
     """With the commit, if there is one."""
     files: tuple[str, ...]
     """The chosen files, by their paths in the folder."""
-    listed: dict[str, Member]
+    listed: dict[str, ListedFile]
     """All that the folder has, since a part's data files are taken in any case."""
 
 

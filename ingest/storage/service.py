@@ -45,7 +45,7 @@ class Busy(PassingFault):
     """The service works, and asks for patience."""
 
 
-class Service(ReadOnlyStorage):
+class ServiceStorage(ReadOnlyStorage):
     """A running service, as a storage that can be read and an API that can be called.
 
     `token` is by default that of ONNX_INGEST_TOKEN. No redirect is followed, so it goes nowhere else.
@@ -61,7 +61,7 @@ class Service(ReadOnlyStorage):
         self._client: httpx2.Client | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Service, (self.url, self._scratch, self._token)
+        return ServiceStorage, (self.url, self._scratch, self._token)
 
     @property
     def leases(self) -> FolderLeases:

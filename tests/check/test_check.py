@@ -8,7 +8,7 @@ import ingest
 from ingest import ops
 from ingest.check import check_model
 from ingest.check.comparison import difference
-from ingest.check.runner import Runner
+from ingest.check.runner import FileRunner
 from ingest.ir import DType, MemoryData, TensorType
 from tests.support.commands import invoke_cli
 from tests.support.models import model, parse
@@ -142,14 +142,14 @@ def test_an_export_that_only_a_default_session_refuses():
 
 
 def test_an_export_that_differs_only_in_a_default_session(opened, cli, monkeypatch):
-    outputs = Runner.outputs
+    outputs = FileRunner.outputs
 
     def miscompiled(runner, feed):
         is_hit = runner._optimised and runner._folder.name == "export"
         return {name: result + is_hit for name, result in outputs(runner, feed).items()}
 
     opened(STEPS)
-    monkeypatch.setattr(Runner, "outputs", miscompiled)
+    monkeypatch.setattr(FileRunner, "outputs", miscompiled)
     printed = cli("m", status=1)
     assert "in a default session, these differ: y" in printed
     assert "DIFFERS" in printed

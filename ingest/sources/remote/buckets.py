@@ -12,7 +12,7 @@ import anyio
 from ingest.errors import IngestError
 from ingest.sources.entries import Entry
 from ingest.sources.naming import name_of_file, name_of_key
-from ingest.sources.remote_files import AllowUrl, Body, Member, RemoteFile, RemoteFolder, no_model, vet
+from ingest.sources.remote_files import AllowUrl, Body, ListedFile, RemoteFile, RemoteFolder, no_model, vet
 from ingest.sources.selection import Selection
 from ingest.storage.clouds import BucketClient, explained, list_objects
 from ingest.storage.places import BucketUrl
@@ -68,7 +68,9 @@ def bucket_folder(connect: Connect, place: BucketUrl, allow: AllowUrl | None) ->
     client, folder = _client_for(connect, place, allow), place.key.rstrip("/")
     prefix = place._replace(key=folder and f"{folder}/")
     files = (
-        Member(key.removeprefix(prefix.key), BucketFile(client, place._replace(key=key), allow), size, e_tag)
+        ListedFile(
+            key.removeprefix(prefix.key), BucketFile(client, place._replace(key=key), allow), size, e_tag
+        )
         for key, size, e_tag in list_objects(prefix)
     )
     source = str(prefix).rstrip("/")

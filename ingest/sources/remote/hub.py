@@ -23,7 +23,7 @@ from ingest.sources.remote.web import WebFile
 from ingest.sources.remote_files import (
     AllowUrl,
     Body,
-    Member,
+    ListedFile,
     RemoteFile,
     RemoteFolder,
     no_model,
@@ -130,14 +130,14 @@ class _Snapshot:
     def file(self, path: str) -> HubFile:
         return HubFile(self._hub, self._id, self.commit, path)
 
-    def below(self) -> list[Member]:
+    def below(self) -> list[ListedFile]:
         """The files below the URL's path, which has none if it is a file."""
         if self.path in self._known:
             return []
         lead = self.path and f"{self.path}/"
         sizes = dict.fromkeys(self._known) | self._tree()
         return [
-            Member(path.removeprefix(lead), self.file(path), size, self.commit)
+            ListedFile(path.removeprefix(lead), self.file(path), size, self.commit)
             for path, size in sorted(sizes.items())
             if path.startswith(lead)
         ]

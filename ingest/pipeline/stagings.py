@@ -11,7 +11,7 @@ from ingest.storage.leases import Staging
 from ingest.tasks import entered_in_thread
 
 
-class Leases:
+class StagingPool:
     """The stagings of a pool's jobs.
 
     Making and removing a folder is dear beside a small model, so jobs leave theirs to those that wait.
