@@ -29,3 +29,9 @@ def test_the_commands_run_and_their_registry_can_be_read(folder):
     run_commands("cli.md", folder)
     run_commands("passes.md", folder)
     run_page("registry.md", folder)
+
+
+@pytest.mark.parametrize("guide", ["zoo.md", "old-runtime.md", "backup.md", "space.md"])
+def test_a_guide_starts_with_commands_that_run(guide, folder):
+    run_commands("passes.md", folder)  # for a registry with a model
+    run_commands(f"guides/{guide}", folder)
