@@ -228,9 +228,9 @@ def _culprit(text: str, error: tomllib.TOMLDecodeError) -> str:
     found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
     if not found.isascii():
         return f": it has {found!r} there"
-    return ": text needs quotes, and true and false are in lower case" * str(error).startswith(
-        "Invalid value"
-    )
+    if str(error).startswith("Invalid value"):
+        return ": text needs quotes, and true and false are in lower case"
+    return ""
 
 
 def _check_keys(table: dict[str, Any], kind: Any, file: Path, lead: str) -> None:

@@ -112,7 +112,8 @@ def _mlflow(model: Deployed) -> Files:
         return None if problems or not specs else json.dumps(specs)
 
     inputs = _required_inputs(model.graph)
-    _refuse("MLflow", ["it has no input"] * (not inputs))
+    if not inputs:
+        _refuse("MLflow", ["it has no input"])
     signature = {"inputs": schema(inputs), "outputs": schema(list(model.graph.output))}
     python, packages = platform.python_version(), ["mlflow", "numpy", "onnx", "onnxruntime", "pandas"]
     loader = {"loader_module": "mlflow.onnx", "data": MODEL_FILE, "python_version": python}

@@ -31,10 +31,12 @@ _LOCAL_OPTIONS = ("data_roots", "limits")
 
 
 def check_defaults(options: Options, compress: bool) -> None:
+    """Refuse the options that would change a version, since a service ingests with its own."""
     default = Options()
-    names = [name for name in Options.__struct_fields__ if getattr(options, name) != getattr(default, name)]
-    if given := [name for name in [*names, *["compress"] * compress] if name not in _LOCAL_OPTIONS]:
-        problem = f"a service ingests with its own options, so `{given[0]}` cannot be given here"
+    names = (name for name in Options.__struct_fields__ if name not in _LOCAL_OPTIONS)
+    changed = (name for name in names if getattr(options, name) != getattr(default, name))
+    if given := next(changed, "compress" if compress else None):
+        problem = f"a service ingests with its own options, so `{given}` cannot be given here"
         raise IngestError(Code.INVALID_OPTION, f"{problem}: set it where the service runs")
 
 

@@ -120,10 +120,11 @@ class Catalog:
         if start == pattern:
             with suppress(IngestError):
                 check_name(pattern)
-                return iter([self.history(pattern)] * (pattern > after))
+                return iter([self.history(pattern)] if pattern > after else [])
             return iter(())
         ordered = self._ordered(is_continued=bool(after))
-        first = bisect.bisect_left(ordered, (max(start, after + "\0" * bool(after)), ""))
+        lowest = max(start, f"{after}\0") if after else start
+        first = bisect.bisect_left(ordered, (lowest, ""))
         found = takewhile(
             lambda entry: entry[0].startswith(start), map(ordered.__getitem__, range(first, len(ordered)))
         )

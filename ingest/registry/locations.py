@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from ingest.errors import Code, IngestError
 from ingest.registry.catalog import Catalog
@@ -14,16 +15,26 @@ from ingest.store.arrays import FolderStore
 DEFAULT_CACHE_BYTES = 20 << 30
 
 
+class Opened(NamedTuple):
+    """What a registry's path or URL stands for."""
+
+    catalog: Catalog
+    scratch: Path
+    cache_dir: Path | None = None
+    """With `cache_bytes`, what was given for the cache, in a form that holds in another process too."""
+    cache_bytes: int | None = None
+
+
 def open_catalog(
     location: str | os.PathLike[str],
     cache_dir: str | os.PathLike[str] | None,
     cache_bytes: int | None,
     token: str | None,
-) -> tuple[Catalog, Path, tuple[Path | None, int | None]]:
-    """The catalog, its local scratch folder, and the settings of its cache. Nothing is touched."""
+) -> Opened:
+    """Nothing is touched, and no request is made."""
     if not (scheme := registry_scheme(location)):
         folder = Folder(Path(location))
-        return Catalog(folder, FolderStore(folder)), folder.path, (None, None)
+        return Opened(Catalog(folder, FolderStore(folder)), folder.path)
     from ingest.store.cache import Cache
     from ingest.store.cached import CachedStore
 
@@ -35,7 +46,7 @@ def open_catalog(
     except ModuleNotFoundError as error:
         raise needs_extra(scheme, error) from None
     catalog = Catalog(storage, CachedStore(storage, Cache(home / "tensors", limit)))
-    return catalog, scratch, (home if cache_dir else None, cache_bytes)
+    return Opened(catalog, scratch, home if cache_dir else None, cache_bytes)
 
 
 def _remote_storage(scheme: str, url: str, scratch: Path, token: str | None) -> Storage:

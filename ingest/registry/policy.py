@@ -42,7 +42,7 @@ def refuse_for(reasons: Iterable[str]) -> None:
 
 
 def of_part(path: str, reasons: Iterable[str]) -> list[str]:
-    """A lone model has the empty path."""
+    """The reasons, each after the path of its part. A lone model has the empty path."""
     return [f"{path}: {reason}" if path else reason for reason in reasons]
 
 
@@ -114,7 +114,10 @@ def opaque_reasons(policy: Policy, part: Description) -> Iterator[str]:
 def signature_reasons(
     before: Manifest | None, parts: Mapping[str, Description], *, are_all: bool = True
 ) -> Iterator[str]:
-    """Parts are matched by their paths, unless each version has only one."""
+    """How `parts` would break the callers of `before`. Unless they `are_all`, a missing one is not gone.
+
+    Parts are matched by their paths, unless each version has only one.
+    """
     if before is None:
         return
     from ingest.registry.signatures import breaches
@@ -122,9 +125,9 @@ def signature_reasons(
     for path, old in (earlier := parts_of(before)).items():
         is_only = are_all and len(parts) == len(earlier) == 1
         if (new := next(iter(parts.values())) if is_only else parts.get(path)) is not None:
-            found = of_part(path * (len(earlier) > 1), breaches(old, new))
+            found = of_part(path if len(earlier) > 1 else "", breaches(old, new))
         else:
-            found = [f"the part {path} is gone"] * are_all
+            found = [f"the part {path} is gone"] if are_all else []
         yield from (f"{breach} since {before.ref} (policy.keep_signature)" for breach in found)
 
 
@@ -141,7 +144,8 @@ def check_reasons(model: Model) -> Iterator[str]:
                 raise
             cause = "it has no source files" if error.code is Code.NO_ORIGINAL else error.message
             problem = f"it cannot be checked: {cause}"
-        yield from of_part(path * model.manifest.is_bundle, [f"{problem} (policy.check)"] * bool(problem))
+        if problem:
+            yield from of_part(path if model.manifest.is_bundle else "", [f"{problem} (policy.check)"])
 
 
 def _failure(report: Report) -> str:
@@ -166,7 +170,8 @@ def admit_stored(policy: Policy, model: Model, before: Manifest | None) -> None:
             found = operator_reasons(
                 policy, manifest.provenance.opsets.get("", 0), part.description.operators
             )
-        reasons += of_part(path * manifest.is_bundle, [*found, *opaque_reasons(policy, part.description)])
+        opaque = opaque_reasons(policy, part.description)
+        reasons += of_part(path if manifest.is_bundle else "", [*found, *opaque])
     if policy.keep_signature:
         reasons += signature_reasons(before, parts_of(manifest))
     refuse_for(reasons)

@@ -59,8 +59,11 @@ class Registry:
         cache_bytes: int | None = None,
         token: str | None = None,
     ) -> None:
-        self.catalog, self.scratch, self._cache = open_catalog(path, cache_dir, cache_bytes, token)
-        """`scratch` is a local folder: the registry itself, or its place in the cache's folder."""
+        opened = open_catalog(path, cache_dir, cache_bytes, token)
+        self._cache_dir, self._cache_bytes = opened.cache_dir, opened.cache_bytes
+        self.catalog = opened.catalog
+        self.scratch = opened.scratch
+        """A local folder: the registry itself, or its place in the cache's folder."""
         self.url = self.catalog.storage.url
         self._token = token
         self.served = _served(self.catalog)
@@ -69,7 +72,7 @@ class Registry:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker opens a registry once for all its jobs."""
-        return _reopened, (type(self), self.url, *self._cache, self._token)
+        return _reopened, (type(self), self.url, self._cache_dir, self._cache_bytes, self._token)
 
     @property
     def path(self) -> Path:
@@ -106,6 +109,7 @@ class Registry:
             yield staging
 
     def open(self, ref: str) -> Model:
+        """The version that `ref` names now. Only its manifest is read."""
         return Model(self._contents(ref))
 
     def _contents(self, ref: str) -> Contents:
@@ -220,6 +224,8 @@ class Registry:
         return manifest
 
     def unalias(self, name: str, alias: str, *, expect: int | None = None, actor: str | None = None) -> None:
+        """Delete an alias. With `expect`, it must be at that version."""
+
         def change(labels: Labels) -> None:
             if alias not in labels.aliases:
                 raise self._unknown(f"{name}@{alias}")
@@ -426,7 +432,7 @@ class Registry:
     def _other(self, to: Registry | str | os.PathLike[str]) -> Registry:
         if isinstance(to, Registry):
             return to
-        return Registry(to, cache_dir=self._cache[0], cache_bytes=self._cache[1])
+        return Registry(to, cache_dir=self._cache_dir, cache_bytes=self._cache_bytes)
 
     def __repr__(self) -> str:
         return f"Registry({self.url!r})"

@@ -193,7 +193,8 @@ class FolderStore(Store):
         if is_needed := heals or not self.holds(digest):
             for name in (layout.chunk_name, METADATA):  # file by file, so that no reader finds it gone
                 os.replace(folder / name, target / name)
-            sync([target] * durable)
+            if durable:
+                sync([target])
             for name in set(os.listdir(target)) - {layout.chunk_name, METADATA}:
                 with suppress(OSError):
                     os.unlink(target / name)

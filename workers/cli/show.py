@@ -44,7 +44,9 @@ def _graph(part: Part, as_json: bool, is_named: bool) -> None:
     if as_json:
         say_json(({"part": part.path} if is_named else {}) | json.loads(part.graph_json()))
     else:
-        for line in [f"# {part.path}"] * is_named + str(part.graph).split("\n"):
+        if is_named:
+            say(f"# {part.path}")
+        for line in str(part.graph).split("\n"):
             say(line)
 
 
