@@ -28,7 +28,7 @@ from ingest.store.reading import StoredData
 from ingest.wire.external import DataFiles
 from ingest.wire.sources import Source
 
-__all__ = ["Staged", "prepare_bundle", "prepare_model", "publish_prepared", "stage"]
+__all__ = ["Staged", "prepare_model", "prepare_version", "publish_prepared", "stage"]
 
 
 def prepare_model(
@@ -44,7 +44,6 @@ def prepare_model(
     on_phase: Callable[[str], None] | None = None,
     on_bytes: Callable[[int, int], None] | None = None,
     files: DataFiles | None = None,
-    rebuilt_from: int | None = None,
     actor: str | None = None,
     policy: Policy = NO_POLICY,
 ) -> tuple[Outcome, Pending | None]:
@@ -67,17 +66,18 @@ def prepare_model(
         data_files=lambda path, model: files,
         policy=policy,
     )
-    return _prepare(
-        registry, name, [staged], options, origin, job, rebuilt_from, actor, policy, is_bundle=False
+    return prepare_version(
+        registry, name, [staged], options, is_bundle=False, origin=origin, job=job, actor=actor, policy=policy
     )
 
 
-def prepare_bundle(
+def prepare_version(
     registry: Registry,
     name: str,
     staged: Sequence[Staged],
     options: Options,
     *,
+    is_bundle: bool,
     origin: str,
     job: str,
     rebuilt_from: int | None = None,
@@ -88,22 +88,6 @@ def prepare_bundle(
     check_name(name)
     if not any(share.parts for share in staged):
         raise IngestError(Code.NOT_ONNX, "a bundle needs an ONNX file")
-    return _prepare(registry, name, staged, options, origin, job, rebuilt_from, actor, policy, is_bundle=True)
-
-
-def _prepare(
-    registry: Registry,
-    name: str,
-    staged: Sequence[Staged],
-    options: Options,
-    origin: str,
-    job: str,
-    rebuilt_from: int | None,
-    actor: str | None,
-    policy: Policy,
-    *,
-    is_bundle: bool,
-) -> tuple[Outcome, Pending | None]:
     parts = dict(sorted((path, part) for share in staged for path, part in share.parts.items()))
     if refusals := [reason for share in staged for reason in share.refusals]:
         if policy.keep_signature and (before := latest_if_sound(registry.catalog.history(name))):
@@ -174,7 +158,7 @@ def _equals_first_format(draft: Draft, latest: Contents) -> bool:
 
 
 def publish_prepared(registry: Registry, outcome: Outcome, pending: Pending | None) -> Outcome:
-    """Publish what `prepare_model` gave, on its own."""
+    """Publish what `prepare_version` gave, on its own."""
     if pending is None:
         return outcome
     placed = publish_one(registry.catalog, pending)

@@ -3,11 +3,12 @@
 import posixpath
 
 from ingest.errors import Code, IngestError
-from ingest.ingestion.job import prepare_bundle, prepare_model, publish_prepared, stage
+from ingest.ingestion.job import prepare_version, publish_prepared, stage
 from ingest.options import Options, Policy
 from ingest.registry.manifest import Outcome
 from ingest.registry.model import Model
 from ingest.registry.original import OriginalFile
+from ingest.registry.recipe import OWN_LOCATION
 from ingest.registry.registry import Registry
 from ingest.wire.external import DataFiles
 from ingest.wire.sources import Source
@@ -35,42 +36,32 @@ def rebuild(registry: Registry, model: Model, options: Options, *, compress: boo
     for file in files:  # damage must not be published as a new source
         for _chunk in file.chunks():
             pass
-    name, origin, number = model.name, model.manifest.provenance.source, model.version
+    if is_bundle := model.manifest.is_bundle:
+        models = {path: model.files[path] for path in model.parts}
+        others = {path: file for path, file in model.files.items() if path not in models}
+    else:
+        models, others = {OWN_LOCATION: main}, {}
     with registry.staging() as staging:
-        if model.manifest.is_bundle:
-            parts = {path: model.files[path] for path in model.parts}
-            staged = stage(
-                registry,
-                name,
-                options,
-                job=staging.job,
-                models=parts,
-                files={path: file for path, file in model.files.items() if path not in parts},
-                compress=compress,
-                data_files=data_files,
-                policy=policy,
-            )
-            prepared = prepare_bundle(
-                registry,
-                name,
-                [staged],
-                options,
-                origin=origin,
-                job=staging.job,
-                rebuilt_from=number,
-                policy=policy,
-            )
-        else:
-            prepared = prepare_model(
-                registry,
-                main,
-                name,
-                options,
-                origin=origin,
-                job=staging.job,
-                compress=compress,
-                files=data_files("", main),
-                rebuilt_from=number,
-                policy=policy,
-            )
+        staged = stage(
+            registry,
+            model.name,
+            options,
+            job=staging.job,
+            models=models,
+            files=others,
+            compress=compress,
+            data_files=data_files,
+            policy=policy,
+        )
+        prepared = prepare_version(
+            registry,
+            model.name,
+            [staged],
+            options,
+            is_bundle=is_bundle,
+            origin=model.manifest.provenance.source,
+            job=staging.job,
+            rebuilt_from=model.version,
+            policy=policy,
+        )
         return publish_prepared(registry, *prepared)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ingest.errors import Code, IngestError
-from ingest.ingestion.job import Staged, prepare_bundle, stage
+from ingest.ingestion.job import Staged, prepare_version, stage
 from ingest.pipeline.events import Result
 from ingest.pipeline.orders import Order, Share, Unpublished
 from ingest.pipeline.work import StampedFiles, check_stamp, concluded
@@ -111,11 +111,12 @@ def conclude(
             if Stamp.of(os.stat(path)) == stamp:
                 continue
         raise IngestError(Code.SOURCE_CHANGED, f"{path} changed while the bundle was being read")
-    prepared = prepare_bundle(
+    prepared = prepare_version(
         order.registry,
         order.name,
         staged,
         order.options,
+        is_bundle=True,
         origin=order.origin,
         job=lease,
         actor=order.actor,

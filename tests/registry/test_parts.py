@@ -7,7 +7,7 @@ import pytest
 from blake3 import blake3
 
 import ingest
-from ingest.ingestion.job import prepare_bundle, publish_prepared, stage
+from ingest.ingestion.job import prepare_version, publish_prepared, stage
 from ingest.wire.sources import FileSource
 from tests.support.registries import add, layers, refused, save, square, tree
 
@@ -22,7 +22,9 @@ def add_bundle(registry, folder, *jobs):
             files = {path: FileSource(folder / path) for path in paths if path not in models}
             share = stage(registry, "b", options, job=staging.job, models=models, files=files)
             staged.append(pickle.loads(pickle.dumps(share)))
-        prepared = prepare_bundle(registry, "b", staged, options, origin="test", job=staging.job)
+        prepared = prepare_version(
+            registry, "b", staged, options, is_bundle=True, origin="test", job=staging.job
+        )
         return publish_prepared(registry, *prepared)
 
 
