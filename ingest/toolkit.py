@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from ingest.export import linked_onnx as linked_onnx
     from ingest.export import stream_onnx as stream_onnx
     from ingest.ir.data import Buffer as Buffer
-    from ingest.options import Layout as Layout
     from ingest.options import Opset as Opset
     from ingest.options import Positive as Positive
+    from ingest.options import ServingLayout as ServingLayout
     from ingest.options import checked_opset as checked_opset
     from ingest.phases import check_options as check_options
     from ingest.pipeline import shipping as shipping
@@ -49,8 +49,8 @@ if TYPE_CHECKING:
     from ingest.sources.watched import WatchedBundles as WatchedBundles
     from ingest.sources.watched import WatchedModels as WatchedModels
     from ingest.sources.watched import seems_unfinished as seems_unfinished
-    from ingest.storage.base import Entry as Entry
     from ingest.storage.base import Storage as Storage
+    from ingest.storage.base import StoredObject as StoredObject
     from ingest.storage.files import replace_file as replace_file
     from ingest.storage.files import sync as sync
     from ingest.storage.files import unique_name as unique_name
@@ -76,7 +76,7 @@ _HOMES = {
     "linked_onnx": "ingest.export",
     "stream_onnx": "ingest.export",
     "Buffer": "ingest.ir.data",
-    "Layout": "ingest.options",
+    "ServingLayout": "ingest.options",
     "Opset": "ingest.options",
     "Positive": "ingest.options",
     "checked_opset": "ingest.options",
@@ -112,7 +112,7 @@ _HOMES = {
     "WatchedBundles": "ingest.sources.watched",
     "WatchedModels": "ingest.sources.watched",
     "seems_unfinished": "ingest.sources.watched",
-    "Entry": "ingest.storage.base",
+    "StoredObject": "ingest.storage.base",
     "Storage": "ingest.storage.base",
     "replace_file": "ingest.storage.files",
     "sync": "ingest.storage.files",

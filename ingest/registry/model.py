@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from ingest.errors import Code, IngestError
-from ingest.options import Layout, Opset, Options
+from ingest.options import Opset, Options, ServingLayout
 from ingest.registry.contents import Contents
 from ingest.registry.manifest import MODEL_PATH, Description, Manifest, PartManifest
 from ingest.registry.part import Part, is_original
@@ -133,7 +133,7 @@ class Model(Part):
         original: bool = False,
         single_file: bool = False,
         opset: Opset = None,
-        layout: Layout | None = None,
+        layout: ServingLayout | None = None,
     ) -> None:
         """Write the IR as ONNX, or with `original` the source's files. For a bundle, `path` is a folder."""
         if layout is not None or not self.manifest.is_bundle:

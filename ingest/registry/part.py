@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ingest.errors import Code, IngestError
-from ingest.options import Layout, Opset
+from ingest.options import Opset, ServingLayout
 from ingest.registry.contents import Contents
 from ingest.registry.manifest import Description, PartManifest
 from ingest.storage.places import check_local
@@ -149,7 +149,7 @@ class Part:
         original: bool = False,
         single_file: bool = False,
         opset: Opset = None,
-        layout: Layout | None = None,
+        layout: ServingLayout | None = None,
     ) -> None:
         """Write the IR as ONNX, or with `original` the source's files. A `layout` is a folder."""
         original = is_original(original, single_file, opset)

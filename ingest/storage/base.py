@@ -17,7 +17,7 @@ Chunks = Callable[[], Iterable[bytes | memoryview]]
 """Gives some bytes from their start, each time that it is called."""
 
 
-class Entry(NamedTuple):
+class StoredObject(NamedTuple):
     """An object that a listing found."""
 
     key: str
@@ -55,7 +55,7 @@ class Storage(ABC):
         """The objects and folders right under `folder`, in any order. The root is the empty string."""
 
     @abstractmethod
-    def walk(self, folder: str) -> Iterator[Entry]:
+    def walk(self, folder: str) -> Iterator[StoredObject]:
         """Every object under `folder`, in any order."""
 
     @abstractmethod

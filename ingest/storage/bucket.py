@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from obstore import exceptions
 
 from ingest.errors import Code, IngestError
-from ingest.storage.base import Chunks, Commit, Entry, Storage
+from ingest.storage.base import Chunks, Commit, Storage, StoredObject
 from ingest.storage.bucket_leases import BucketLeases, Dated
 from ingest.storage.clouds import BucketClient, explained, obstore_for
 from ingest.storage.faults import Backoff, PassingFault
@@ -128,10 +128,10 @@ class Bucket(Storage):
         names = (path.rpartition("/")[2] for path in paths if path != folder)
         return [name for name in dict.fromkeys(names) if name and name[0] != "."]
 
-    def walk(self, folder: str) -> Iterator[Entry]:
-        def attempt() -> list[Entry]:
+    def walk(self, folder: str) -> Iterator[StoredObject]:
+        def attempt() -> list[StoredObject]:
             pages = self._client.list(folder or None, chunk_size=1000)
-            return [Entry(meta["path"], meta["size"]) for page in pages for meta in page]
+            return [StoredObject(meta["path"], meta["size"]) for page in pages for meta in page]
 
         return (entry for entry in self._request(folder, attempt) if "/." not in f"/{entry.key}")
 

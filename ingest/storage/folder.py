@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from ingest.errors import Code, IngestError, unreadable
-from ingest.storage.base import Commit, Entry, Storage
+from ingest.storage.base import Commit, Storage, StoredObject
 from ingest.storage.files import NO_ROOM, Owner, entries, read_file, sync, unique_name, writing
 from ingest.storage.folder_leases import FolderLeases, locked
 
@@ -61,14 +61,14 @@ class Folder(Storage):
     def names(self, folder: str) -> list[str]:
         return [name for name in entries(f"{self.url}/{folder}") if name[0] != "."]
 
-    def walk(self, folder: str) -> Iterator[Entry]:
+    def walk(self, folder: str) -> Iterator[StoredObject]:
         for name in self.names(folder):
             key = f"{folder}/{name}" if folder else name
             if os.path.isdir(path := f"{self.url}/{key}"):
                 yield from self.walk(key)
             else:
                 with suppress(FileNotFoundError):
-                    yield Entry(key, os.stat(path).st_size)
+                    yield StoredObject(key, os.stat(path).st_size)
 
     def stamp(self, folder: str) -> Hashable | None:
         try:

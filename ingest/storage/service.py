@@ -17,7 +17,7 @@ import httpx2
 import msgspec
 
 from ingest.errors import Code, IngestError
-from ingest.storage.base import Entry, ReadOnlyStorage
+from ingest.storage.base import ReadOnlyStorage, StoredObject
 from ingest.storage.faults import Backoff, PassingFault, refusal
 from ingest.storage.folder_leases import FolderLeases
 from ingest.storage.http import client_settings, explained, seconds_to_wait, unlogged
@@ -108,8 +108,8 @@ class ServiceStorage(ReadOnlyStorage):
     def names(self, folder: str) -> list[str]:
         return self.call("GET", "/v1/storage/names", list[str], params={"folder": folder})
 
-    def walk(self, folder: str) -> Iterator[Entry]:
-        return iter(self.call("GET", "/v1/storage/entries", list[Entry], params={"folder": folder}))
+    def walk(self, folder: str) -> Iterator[StoredObject]:
+        return iter(self.call("GET", "/v1/storage/entries", list[StoredObject], params={"folder": folder}))
 
     def map(self, function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_R]:
         return in_parallel(function, items)

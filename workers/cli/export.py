@@ -4,7 +4,7 @@ from typing import get_args
 
 import click
 
-from ingest.toolkit import Layout, checked_opset
+from ingest.toolkit import ServingLayout, checked_opset
 from workers.cli.common import command, part_flag
 from workers.cli.output import say, say_json
 from workers.config import Settings
@@ -19,7 +19,9 @@ from workers.config import Settings
     "--opset", metavar="N|source", help="The opset: from 11 up, or the source's, as is best for deployment."
 )
 @click.option("--single-file", is_flag=True, help="Keep large weights in the ONNX file too.")
-@click.option("--layout", type=click.Choice(get_args(Layout)), help="Write a folder for this model server.")
+@click.option(
+    "--layout", type=click.Choice(get_args(ServingLayout)), help="Write a folder for this model server."
+)
 def export(
     settings: Settings,
     as_json: bool,
@@ -29,7 +31,7 @@ def export(
     original: bool,
     single_file: bool,
     opset: str | None,
-    layout: Layout | None,
+    layout: ServingLayout | None,
 ) -> None:
     """Write a version's IR as ONNX, or its source files. For a bundle or a layout, OUT is a new folder."""
     if out == "-":

@@ -8,7 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import StreamingResponse
 
-from ingest.toolkit import Entry, Storage
+from ingest.toolkit import Storage, StoredObject
 from workers.service.context import Running
 from workers.service.description import gives, streams
 from workers.service.downloads import BYTES
@@ -59,7 +59,7 @@ def list_names(shared: Running, folder: str) -> Response:
     return reply(_storage(shared, folder).names(folder), 200, _UNCACHED)
 
 
-@router.get("/v1/storage/entries", **gives(list[Entry]))
+@router.get("/v1/storage/entries", **gives(list[StoredObject]))
 @needs("read")
 def list_entries(shared: Running, folder: str) -> Response:
     """The key and the size of every object under `folder`."""
