@@ -2,7 +2,7 @@ import httpx2
 import pytest
 
 import ingest
-from tests.support.registries import chunk_file, flip, layers
+from tests.support.registries import add, chunk_file, flip, layers
 from tests.support.running import add_model
 from tests.support.serving import model_url, refusal, serving, tar_of
 
@@ -45,6 +45,15 @@ def test_a_download_is_never_resumed_from_another_version(served, resource):
     )
     assert (resumed.status_code, resumed.content == new.content) == (200, True)
     assert resumed.headers["ETag"] == new.headers["ETag"] != old.headers["ETag"]
+
+
+def test_two_irs_that_differ_only_in_a_warning_have_two_tags(served):
+    registry = ingest.Registry(served.registry)
+    plain = add(registry, layers(9), "plain").manifest
+    warned = add(registry, layers(9), "warned", ingest.Options(dims={"unused": 1})).manifest
+    first, second = (served.get(model_url(name, "ir")) for name in ("plain", "warned"))
+    assert (plain.digest, first.content == second.content) == (warned.digest, False)
+    assert first.headers["ETag"] != second.headers["ETag"]
 
 
 def test_each_resource_has_its_own_tag(served):

@@ -98,7 +98,7 @@ async def _from_thread(name: str, task: Callable[[], Download], asked: Condition
 
 
 def _conditions(request: Request, digest: str, *more: str) -> Conditions:
-    """A route's bytes follow from the version's digest and the request's parameters."""
+    """A route's bytes follow from a digest and the request's parameters."""
     given = [*request.path_params.items(), *request.query_params.multi_items()]
     chosen = sorted((key, value) for key, value in given if key not in ("ref", "ticket"))
     return Conditions(request, digest, chosen, *more)
@@ -145,9 +145,12 @@ async def get_file(model: Opened, path: str, request: Request) -> Response:
 
 @router.get(f"{VERSION}/-/ir", **streams("application/json"))
 @needs("read")
-async def get_ir(version: Pinned, request: Request, shared: Running, stack: _UntilSent) -> Response:
+async def get_ir(
+    model: Opened, version: Pinned, request: Request, shared: Running, stack: _UntilSent
+) -> Response:
     """The IR in its JSON form."""
-    asked = _conditions(request, version.digest, "ir")
+    # Not the version's digest, which leaves out the warnings that the JSON has.
+    asked = _conditions(request, model.manifest.graph_digest, "ir")
     return await _from_reader(version.ref, partial(reading.ir, version), asked, shared, stack)
 
 
