@@ -6,7 +6,7 @@ import builtins
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,11 +17,11 @@ from ingest.registry import journal
 from ingest.registry.accounts import account_of
 from ingest.registry.catalog import Catalog
 from ingest.registry.collection import Collection, collect
-from ingest.registry.contents import Contents
 from ingest.registry.copying import copy_stored
 from ingest.registry.exchanging import warm
 from ingest.registry.history import History
 from ingest.registry.labels import Labels
+from ingest.registry.listing import listed
 from ingest.registry.locations import open_catalog
 from ingest.registry.log import LogEntry, whole_log
 from ingest.registry.manifest import Manifest, Outcome
@@ -30,7 +30,7 @@ from ingest.registry.model import Model
 from ingest.registry.names import check_alias, check_name, check_tag, parse_ref
 from ingest.registry.policy import admit_stored, checked_policy
 from ingest.registry.publishing import latest_if_sound
-from ingest.registry.records import Record
+from ingest.registry.refs import candidates_of, contents_of, resolve, unknown
 from ingest.registry.retention import Pruning
 from ingest.registry.usage import Usage
 from ingest.registry.verification import Verification, verify
@@ -110,43 +110,11 @@ class Registry:
 
     def open(self, ref: str) -> Model:
         """The version that `ref` names now. Only its manifest is read."""
-        return Model(self._contents(ref))
-
-    def _contents(self, ref: str) -> Contents:
-        history, numbers = self._candidates(ref)
-        if (record := history.latest(numbers)) is None:
-            raise self._unknown(ref)
-        return Contents(self.catalog.store, history, record)
-
-    def _candidates(self, ref: str) -> tuple[History, builtins.list[int]]:
-        """`ref` is the last of these numbers that is a version."""
-        name, which = parse_ref(ref)
-        self.check()
-        history = self.catalog.history(name)
-        if isinstance(which, str):
-            return history, [*filter(None, [history.labels().aliases.get(which)])]
-        return history, history.numbers() if which is None else [which]
-
-    def _resolve(self, ref: str) -> tuple[History, int]:
-        """A version that exists, though it may be damaged."""
-        history, numbers = self._candidates(ref)
-        if (number := next(filter(history.is_live, reversed(numbers)), None)) is None:
-            raise self._unknown(ref)
-        return history, number
-
-    def _unknown(self, ref: str) -> IngestError:
-        name, which = parse_ref(ref)
-        history, problem = self.catalog.history(name), f"there is no model {ref} in {self.url}"
-        if isinstance(which, str) and (number := history.labels().aliases.get(which)):
-            return history.damaged(number, f"{ref} points at it, but it is missing")
-        if which is not None and (latest := next(filter(history.is_live, reversed(history.numbers())), 0)):
-            kind = "alias" if isinstance(which, str) else "version"
-            problem = f"there is no {kind} {ref}: the latest version is {name}@{latest}"
-        return IngestError(Code.UNKNOWN_MODEL, problem)
+        return Model(contents_of(self.catalog, ref))
 
     def versions(self, name: str) -> builtins.list[Manifest]:
         """Every version of a model, oldest first."""
-        history, _ = self._resolve(name)
+        history, _ = resolve(self.catalog, name)
         return [*filter(None, history.storage.map(history.manifest, history.numbers()))]
 
     def list(
@@ -167,16 +135,14 @@ class Registry:
         """
         self.check()
         wanted = {operators} if isinstance(operators, str) else set(operators)
-        matching = partial(_matching, tags=tags or {}, all_versions=all_versions)
-        for found in self.catalog.storage.map(matching, self.catalog.histories(pattern, after)):
-            for each in found:
-                if isinstance(each, Record):
-                    if wanted <= each.manifest.operators.keys():
-                        yield each.manifest
-                elif on_error is None:
-                    raise each
-                else:
-                    on_error(each)
+        for found in listed(self.catalog, pattern, after, tags or {}, all_versions=all_versions):
+            if isinstance(found, Manifest):
+                if wanted <= found.operators.keys():
+                    yield found
+            elif on_error is None:
+                raise found
+            else:
+                on_error(found)
 
     def usage(self, pattern: str | None = None) -> Usage:
         """What sharing and compression save among the models that match. It reads all their manifests."""
@@ -191,7 +157,7 @@ class Registry:
 
     def aliases(self, name: str) -> dict[str, int]:
         """The version that each alias of a model stands for."""
-        return dict(sorted(self._resolve(name)[0].labels().aliases.items()))
+        return dict(sorted(resolve(self.catalog, name)[0].labels().aliases.items()))
 
     def log(
         self, name: str, *, on_error: Callable[[IngestError], None] | None = None
@@ -200,7 +166,7 @@ class Registry:
         name, _ = parse_ref(name)
         self.check()
         if not (numbers := (history := self.catalog.history(name)).numbers()):
-            raise self._unknown(name)
+            raise unknown(self.catalog, name)
         return whole_log(history, numbers, on_error)
 
     def alias(self, ref: str, alias: str, *, expect: int | None = None, actor: str | None = None) -> Manifest:
@@ -215,7 +181,7 @@ class Registry:
             labels.set_alias(alias, number, actor)
 
         check_alias(alias)
-        manifest = (record := self._contents(ref).record).manifest
+        manifest = (record := contents_of(self.catalog, ref).record).manifest
         if self.served:
             self.served.alias(manifest.ref, alias, expect)
         else:
@@ -228,7 +194,7 @@ class Registry:
 
         def change(labels: Labels) -> None:
             if alias not in labels.aliases:
-                raise self._unknown(f"{name}@{alias}")
+                raise unknown(self.catalog, f"{name}@{alias}")
             labels.check_at(name, alias, expect)
             labels.delete_alias(alias, actor)
 
@@ -254,7 +220,7 @@ class Registry:
             history.check_labelled(number, labels)
             change(labels, number)
 
-        history, number = self._resolve(ref)
+        history, number = resolve(self.catalog, ref)
         self.catalog.prepare()
         return history.relabel(checked_change), number
 
@@ -268,7 +234,7 @@ class Registry:
         """
         if all_versions and "@" in ref:
             raise IngestError(Code.INVALID_OPTION, f"{ref} is one version: to remove all, give only the name")
-        history, candidates = self._candidates(ref)
+        history, candidates = candidates_of(self.catalog, ref)
         live = filter(history.is_live, reversed(candidates))
         numbers = sorted(live if all_versions else islice(live, 1))
         if all_versions or (not numbers and "@" in ref):
@@ -276,7 +242,7 @@ class Registry:
             missing = account_of(history, witnessed).missing
             numbers = sorted(numbers + [number for number in missing if all_versions or number in candidates])
         if not numbers:
-            raise self._unknown(ref)
+            raise unknown(self.catalog, ref)
         refs = [f"{history.name}@{number}" for number in numbers]
         if self.served:
             return self.served.remove(refs, all_versions=all_versions, force=force)
@@ -338,7 +304,7 @@ class Registry:
 
         self.check_direct("`compact`")
         self.check()
-        given = None if base is None else self._contents(base)
+        given = None if base is None else contents_of(self.catalog, base)
         return compact(self.catalog, pattern, given, undo=undo, dry_run=dry_run)
 
     def verify(self) -> Verification:
@@ -451,29 +417,3 @@ def _reopened(
     kind: type[Registry], url: str, cache_dir: Path | None, cache_bytes: int | None, token: str | None
 ) -> Registry:
     return kind(url, cache_dir=cache_dir, cache_bytes=cache_bytes, token=token)
-
-
-def _matching(
-    history: History, tags: Mapping[str, str | None], all_versions: bool
-) -> list[Record | IngestError]:
-    """The versions of one model that a listing with these tags shows, and what cannot be read."""
-
-    def has_tags(number: int) -> bool:
-        own = labelled.get(number, {})
-        return all(key in own and value in (None, own[key]) for key, value in tags.items())
-
-    found: list[Record | IngestError] = []
-    try:
-        numbers, has_labels = history.listing()
-        labelled = history.labels().tags if tags and has_labels else {}
-        if not all_versions:
-            latest = history.latest(numbers) if labelled or not tags else None
-            return [latest] if latest and has_tags(latest.manifest.version) else []
-    except IngestError as error:
-        return [error]
-    for number in filter(has_tags, numbers):
-        try:
-            found += filter(None, [history.record(number)])
-        except IngestError as error:
-            found.append(error)
-    return found
