@@ -114,13 +114,29 @@ def test_a_transfer_shows_its_bytes_and_is_cancelled_and_retried(page, served, t
     expect_status(page, "slow@1", "published")
 
 
+def test_a_cancel_reaches_a_job_whose_answer_has_not_come(page, served, tmp_path):
+    _, release = block(served, tmp_path)
+    content = (source := save(layers(6), tmp_path / "late.onnx")).read_bytes()
+    page.route("**/v1/models/late?*", lambda route: None)
+    page.goto(served.url)
+    choose(page, source)
+    with page.expect_request("**/v1/models/late?*") as sent:
+        press(page, "Upload 1 model")
+    press(job_row(page, "late"), "Cancel")
+    with page.expect_response(lambda response: response.request.method == "DELETE"):
+        accepted = served.put(sent.value.url, content=content)  # the bytes had left the browser
+    release()
+    assert served.outcome(accepted)["status"] == "cancelled"
+    expect_status(page, "late", "cancelled")
+
+
 def test_clicks_focus_and_selections_survive_events(page, served, tmp_path):
     _, release = block(served, tmp_path)
     source = save(layers(5), served.registry.parent / "root/named.onnx")
     served.post("/v1/jobs", json={"source": str(source)}).raise_for_status()
     page.goto(served.url)
     (cancel := button(job_row(page, "named"), "Cancel")).focus()
-    job_row(page, "blocker").locator(".name").evaluate("name => getSelection().selectAllChildren(name)")
+    job_row(page, "blocker").first.locator(".name").evaluate("name => getSelection().selectAllChildren(name)")
     served.delete(served.upload("passing", source.read_bytes()).headers["Location"])
     expect_status(page, "passing", "cancelled")
     expect(cancel).to_be_focused()

@@ -64,6 +64,6 @@ async def test_a_platform_mounts_it(tmp_path):
 def test_the_wheel_has_the_page(tmp_path):
     ran = run_program([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], ROOT)
     assert ran.returncode == 0, ran.stderr
-    page = {str(path.relative_to(ROOT)) for path in (ROOT / "workers/service/static").iterdir()}
+    page = {str(path.relative_to(ROOT)) for path in (ROOT / "workers/service/static").rglob("*.*")}
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert "workers/service/static/index.html" in page <= set(wheel.namelist())

@@ -1,3 +1,4 @@
+import onnx
 import pytest
 
 import ingest
@@ -73,6 +74,23 @@ def test_a_plan_says_what_uploads_would_meet(served):
 
 
 def test_the_weights_of_a_version_are_served_and_no_others(served, registry):
-    digest = registry.open("team/ranker@2").manifest.weights[0].digest
-    assert served.get(model_url("team/ranker@2", f"weights/{digest}")).content == square(2).tobytes()
-    assert refusal(served.get(model_url("team/ranker@1", f"weights/{digest}"))) == (404, "not-found")
+    add(registry, layers(*range(8)), "packed")
+    graph = onnx.load_from_string(
+        served.get(model_url("packed", "onnx"), params={"form": "graph"}).content
+    ).graph
+    places = [onnx.external_data_helper.ExternalDataInfo(each).location for each in graph.initializer]
+    contents = [served.get(model_url("packed", place)).content for place in places]
+    registry.remove("packed")
+    assert contents == [square(seed).tobytes() for seed in range(8)]
+    assert refusal(served.get(model_url("team/ranker@1", places[0]))) == (404, "not-found")
+
+
+def test_a_failed_upload_is_named_as_its_sender_named_it(served):
+    by_query = served.upload("bad", b"GGUF", params={"source": "dir/a.onnx", "mark": "mine"})
+    jobs = [
+        served.outcome(by_query),
+        served.outcome(served.upload("bad", files={"files": ("b.onnx", b"GGUF")})),
+    ]
+    cause = "the file is no ONNX model: it is a GGUF file: export the model to ONNX"
+    assert [job["error"]["message"] for job in jobs] == [f"dir/a.onnx: {cause}", f"b.onnx: {cause}"]
+    assert [(job["kind"], job["mark"]) for job in jobs] == [("upload", "mine"), ("upload", None)]

@@ -19,6 +19,7 @@ from workers.config import ServiceSettings
 from workers.service import uploads
 from workers.service.allowance import Allowance
 from workers.service.board import Board, ended, new_job
+from workers.service.downloads import MODEL_FILE
 from workers.service.messages import invalid
 from workers.service.schema import Job
 from workers.service.spool import Record, Spool
@@ -160,9 +161,10 @@ class Jobs:
             allowed = await to_thread.run_sync(self._allowance.check, record.source or "", record.bundle)
             return await add(allowed.source, allow_url=self._allowance.allows_url)
         except IngestError as error:
-            problem = IngestError(
-                error.code, error.message.replace(f"{folder}/", "").replace(str(folder), job.source)
-            )
+            message = error.message.replace(f"{folder}/", "").replace(str(folder), job.source)
+            if record.upload not in (None, MODEL_FILE) and not record.bundle:  # a tar or a form has named it
+                message = message.replace(_UPLOAD, str(record.upload))
+            problem = IngestError(error.code, message)
         except Exception as error:
             log.exception("internal error", extra={"model": job.name})
             problem = IngestError(Code.INTERNAL, f"unexpected {type(error).__name__}")

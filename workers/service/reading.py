@@ -106,9 +106,12 @@ def tensor(version: Pinned, name: str) -> tuple[Tensor, StoredData | bytes]:
 
 def weight(version: Pinned, digest: str) -> StoredData:
     """A tensor of any part, by the digest under which it is stored."""
-    if all(each.digest != digest for each in _open(version._replace(part=None)).manifest.weights):
-        raise IngestError(Code.NOT_FOUND, f"{version.ref} has no weight with the digest {digest!r}")
-    return StoredData.open(version.registry.catalog.store, digest)
+    for part in _open(version._replace(part=None)).parts.values():
+        if any(each.digest == digest for each in part.description.weights):
+            for data in part.tensors.values():
+                if isinstance(data, StoredData) and data.address == digest:
+                    return data
+    raise IngestError(Code.NOT_FOUND, f"{version.ref} has no weight with the digest {digest!r}")
 
 
 def diff(first: Pinned, second: Pinned) -> bytes:

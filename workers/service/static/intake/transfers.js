@@ -10,8 +10,9 @@ import { unzipped } from "./peeking.js";
 const RETRY_SECONDS = 2;
 const BROKEN = {
   code: "broke-off",
-  message: "The connection broke while the service was up. If it does so again, a proxy may limit an upload's size or time.",
+  message: "The connection broke twice while the service was up. A proxy may limit an upload's size or time.",
 };
+const REASONS = { "queue-full": "the service's queue is full", [BROKEN.code]: "the connection broke" };
 
 // Transfers, and notes of files that were left out. The latest plan comes first.
 export const rows = [];
@@ -73,6 +74,7 @@ class Transfer {
 
   async #seeThrough(mark, signal) {
     const show = (state) => signal.aborted || (Object.assign(this, state), redraw());
+    let last = null;
     while (!signal.aborted && !this.job) {
       try {
         show({ status: "uploading", share: 0 });
@@ -83,8 +85,10 @@ class Transfer {
       } catch (thrown) {
         if (signal.aborted) return;
         const error = thrown.status ? thrown : await causeOfBreak(this.item, thrown);
-        if (!error.isPassing) return show({ status: "failed", error });
-        show({ status: "waiting", reason: error.status === 429 ? "the service's queue is full" : "the service is away" });
+        // One break proves nothing: the service may have come back just after it.
+        if (error === BROKEN ? last === BROKEN : !error.isPassing) return show({ status: "failed", error });
+        show({ status: "waiting", reason: REASONS[error.code] ?? "the service is away" });
+        last = error;
         await pause(1000 * (error.retrySeconds || RETRY_SECONDS));
       }
     }
