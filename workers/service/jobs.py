@@ -22,7 +22,7 @@ from workers.service.board import Board, ended, new_job
 from workers.service.downloads import MODEL_FILE
 from workers.service.messages import invalid
 from workers.service.schema import Job
-from workers.service.spool import Record, Spool
+from workers.service.spool import Spool, SpooledJob
 
 log = logging.getLogger("workers")
 
@@ -67,13 +67,13 @@ class Jobs:
     async def upload(
         self, name: str, pull: Callable[[], Coroutine[Any, Any, bytes]], wish: uploads.Wish, actor: str
     ) -> Job:
-        def receive() -> Record:
+        def receive() -> SpooledJob:
             folder, limit = self._spool.folder(job.id), self._settings.upload_bytes
             store = self._pipeline.registry.catalog.store
             try:
                 model = uploads.receive(partial(from_thread.run, pull), folder, limit, wish, store)
                 job.total_bytes = sum(file.stat().st_size for file in uploads.files_in(folder))
-                self._spool.save(record := Record(job, upload=model, bundle=wish.bundle))
+                self._spool.save(record := SpooledJob(job, upload=model, bundle=wish.bundle))
             except BaseException:
                 self._spool.forget(job.id)
                 raise
@@ -90,7 +90,7 @@ class Jobs:
             allowed = await to_thread.run_sync(self._allowance.check, source, bundle)
             if not (name or allowed.name):
                 raise IngestError(Code.INVALID_NAME, f"{allowed.shown} needs a `name`")
-            record = Record(
+            record = SpooledJob(
                 new_job(name or allowed.name, allowed.shown, "source", bundle=bundle, actor=actor),
                 source=source,
                 bundle=bundle,
@@ -122,13 +122,13 @@ class Jobs:
         finally:
             self._arriving -= 1
 
-    def _start(self, record: Record) -> Job:
+    def _start(self, record: SpooledJob) -> Job:
         self._runs[record.job.id] = run = _Run()
         self._board.post(record.job)
         self._tasks.start_soon(self._see_through, record, run)
         return msgspec.structs.replace(record.job)
 
-    async def _see_through(self, record: Record, run: _Run) -> None:
+    async def _see_through(self, record: SpooledJob, run: _Run) -> None:
         job, result = record.job, None
         # Versions of one name are published in the order in which they were accepted.
         turn = self._turns.setdefault(job.name, anyio.Lock())
@@ -142,7 +142,7 @@ class Jobs:
         run.over.set()
         await self.finish(run.outcome)
 
-    async def _ingest(self, record: Record) -> Result:
+    async def _ingest(self, record: SpooledJob) -> Result:
         job, folder = record.job, self._spool.folder(record.job.id)
         add = partial(
             self._pipeline.add,
@@ -170,7 +170,7 @@ class Jobs:
             problem = IngestError(Code.INTERNAL, f"unexpected {type(error).__name__}")
         return Result(source=job.source, name=job.name, status="failed", error=problem)
 
-    def _warned(self, result: Result, record: Record) -> Result:
+    def _warned(self, result: Result, record: SpooledJob) -> Result:
         """`result` with a warning if its version lacks files of the upload."""
 
         def data_files() -> list[str]:
@@ -181,7 +181,7 @@ class Jobs:
 
     def _keep(self, job: Job) -> None:
         try:
-            self._spool.save(Record(job))
+            self._spool.save(SpooledJob(job))
         except IngestError as error:  # a full disk, which the upload's removal relieves
             log.warning("the end of a job was not recorded", extra={"job": job.id, "cause": error.message})
             self._spool.forget(job.id)

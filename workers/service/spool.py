@@ -22,7 +22,7 @@ log = logging.getLogger("workers")
 _LOCK = "lock"
 
 
-class Record(msgspec.Struct):
+class SpooledJob(msgspec.Struct):
     """A job as it is kept on disk."""
 
     job: Job
@@ -70,12 +70,12 @@ class Spool:
         sync([self._path])
         shutil.rmtree(folder)
 
-    def recover(self) -> list[Record]:
+    def recover(self) -> list[SpooledJob]:
         """The jobs as they were accepted, or ended. Uploads that no job waits for are deleted."""
         records = []
         for file in self._path.glob("*.json"):
             try:
-                records.append(msgspec.json.decode(file.read_bytes(), type=Record))
+                records.append(msgspec.json.decode(file.read_bytes(), type=SpooledJob))
             except (OSError, ValueError) as error:
                 log.error("a job's record is damaged", extra={"file": str(file), "cause": str(error)})
         needed = {record.job.id for record in records if record.upload}
@@ -89,7 +89,7 @@ class Spool:
     def folder(self, job: str) -> Path:
         return self._path / job
 
-    def save(self, record: Record) -> None:
+    def save(self, record: SpooledJob) -> None:
         file = self._path / f"{record.job.id}.json"
         with writing(self._area):
             replace_file(file, msgspec.json.encode(record), file.with_suffix(".draft"))
