@@ -22,7 +22,7 @@ from ingest.registry.labels import Labels
 from ingest.registry.publishing import Pending, publish_one, transfer
 from ingest.registry.records import Record, Tombstone
 
-_ROUNDS = 5
+_ROUNDS = 100  # a busy writer can outrun a mirror many times in a row
 
 
 class MirrorStep(msgspec.Struct, frozen=True):
