@@ -164,7 +164,17 @@ class Absorbed(msgspec.Struct, frozen=True, array_like=True):
 class Node:
     """One use of an operator. Making a node links it to its values; `detach` unlinks it."""
 
-    __slots__ = ("captures", "function", "inputs", "name", "notes", "op", "outputs", "spelling")
+    __slots__ = (
+        "_spelled_op",
+        "_spelling",
+        "captures",
+        "function",
+        "inputs",
+        "name",
+        "notes",
+        "op",
+        "outputs",
+    )
 
     def __init__(
         self,
@@ -184,13 +194,23 @@ class Node:
         self.function = function
         """The local function that the node was inlined from, if any."""
         self.notes: Notes | None = None
-        self.spelling: Spelling | None = None
+        self._spelling: Spelling | None = None
+        self._spelled_op = op
         for value in (*inputs, *captures) if captures else inputs:
             if value is not OMITTED:
                 value.users[self] = value.users.get(self, 0) + 1
         for value in outputs:
             if value is not OMITTED:
                 value.producer = self
+
+    @property
+    def spelling(self) -> Spelling | None:
+        """How the source wrote the node. It lapses when the node is given another operator."""
+        return self._spelling if self.op is self._spelled_op else None
+
+    @spelling.setter
+    def spelling(self, spelling: Spelling | None) -> None:
+        self._spelling, self._spelled_op = spelling, self.op
 
     def detach(self) -> None:
         for value in (*self.inputs, *self.captures) if self.captures else self.inputs:

@@ -19,6 +19,6 @@ def _remap(graph: Graph, builder: Builder) -> None:
     for node in graph.nodes:
         op = node.op
         if isinstance(op, Op) and type(op).refine is not Op.refine:
-            node.op = op.refine(*input_facts(op, node.inputs))
+            node.op, node.spelling = op.refine(*input_facts(op, node.inputs)), node.spelling
             if node.op is not op:
                 builder.counts["remap"] += 1

@@ -6,7 +6,7 @@ import pytest
 
 import ingest
 from tests.support.formulas import build
-from tests.support.judge import judge
+from tests.support.judge import judge, run
 from tests.support.models import exported, model, parse, through_json, warning_codes
 
 SIZES = [(2, 3, 4), (1, 1, 4), (0, 3, 4), (2, 0, 4)]
@@ -177,6 +177,14 @@ def test_an_ir_without_spellings_is_right_at_the_sources_opset(opset, formula):
     for node in graph.walk():
         node.spelling = None
     assert judge(original, exported(graph, "source"), [{"x": floats(1, 2, 4, 4)}]).faults == []
+
+
+@pytest.mark.parametrize("opset", [None, "source"])
+def test_an_operator_that_a_program_has_changed_is_exported(opset):
+    graph = parse(build("float[2] x", "LeakyRelu(x, alpha=0.25)"))
+    graph.nodes[0].op = graph.nodes[0].op.replace(alpha=0.5)
+    for edited in (graph, through_json(graph)):
+        assert run(exported(edited, opset), {"x": np.float32([-2, 2])})[0].tolist() == [-1, 2]
 
 
 def test_coalesced_nodes_keep_their_names_and_metadata():

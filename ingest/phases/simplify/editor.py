@@ -77,12 +77,11 @@ class Editor:
     def rewire(self, node: Node, op: ops.Op, inputs: Sequence[Value], absorbs: Sequence[Node]) -> None:
         """Give a node without subgraphs another operator and other inputs."""
         before = node.inputs
-        if node.spelling and not (before == inputs and (op is node.op or op.ir_only)):
-            node.spelling = None
+        spelling = node.spelling if before == inputs and (op is node.op or op.ir_only) else None
         if absorbs:
             node.notes = with_absorbed(node.notes, sorted(absorbs, key=self.places.__getitem__))
         node.detach()
-        node.op, node.inputs = op, list(inputs)
+        node.op, node.inputs, node.spelling = op, list(inputs), spelling
         self._slots.pop(node, None)
         for value in inputs:
             if value is not OMITTED:
