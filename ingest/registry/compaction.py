@@ -214,7 +214,7 @@ class _Run:
                     store.storage.leases.claim(staging.job, bases)
                 under_way.append((task, pool.submit(_write, store, task, staging, checkpoint)))
                 room -= task.steps[-1].residue.nbytes
-                while len(under_way) > 8 * self._threads or (under_way and under_way[0][1].done()):
+                while len(under_way) > 2 * self._threads or (under_way and under_way[0][1].done()):
                     finish_one()
             while under_way:
                 finish_one()
