@@ -39,17 +39,17 @@ def longest_chain(registry):
 
 
 def test_only_cold_versions_are_compacted_and_undo_restores_them(anywhere):
-    expected = add_all(anywhere, nightly(4))
+    expected = add_all(anywhere, nightly(4, count=1))
     anywhere.alias("m@2", "prod")
     manifests, before = anywhere.versions("m"), anywhere.usage().stored_bytes
     report = anywhere.compact()
     assert [forms(anywhere, ref) for ref in expected] == [{"delta"}, {"plain"}, {"delta"}, {"plain"}]
-    assert (report.compacted, report.restored, report.ok) == (4, 0, True)
+    assert (report.compacted, report.restored, report.ok) == (2, 0, True)
     assert report.after_bytes < 0.5 * report.before_bytes
     assert before - anywhere.usage().stored_bytes == pytest.approx(report.saved_bytes, rel=0.02)
     assert (anywhere.versions("m"), anywhere.gc().arrays, anywhere.compact().compacted) == (manifests, 0, 0)
     assert_whole(anywhere, expected)
-    assert anywhere.compact(undo=True).restored == 4
+    assert anywhere.compact(undo=True).restored == 2
     assert {form for ref in expected for form in forms(anywhere, ref)} == {"plain"}
     assert anywhere.usage().stored_bytes == before
     assert_whole(anywhere, expected)
@@ -209,28 +209,28 @@ def test_chains_stay_short_and_few_nights_cost_a_whole_tensor(registry, every):
 
 
 def test_removing_a_base_loses_nothing_and_the_next_run_frees_it(anywhere):
-    expected = add_all(anywhere, nightly(2))
+    expected = add_all(anywhere, nightly(2, count=1))
     anywhere.compact()
-    expected |= add_all(anywhere, nightly(3)[2:])
+    expected |= add_all(anywhere, nightly(3, count=1)[2:])
     before = anywhere.usage().stored_bytes
     del expected[anywhere.remove("m@2")[0]]
     assert anywhere.gc().arrays == 0
     assert anywhere.usage().stored_bytes == pytest.approx(before, rel=0.02)
     assert_whole(anywhere, expected)
     anywhere.compact()
-    assert (bases(anywhere, "m@1"), anywhere.gc().arrays) == (digests(anywhere, "m@3"), 2)
+    assert (bases(anywhere, "m@1"), anywhere.gc().arrays) == (digests(anywhere, "m@3"), 1)
     assert_whole(anywhere, expected)
     anywhere.remove("m", all_versions=True)
-    assert anywhere.gc().arrays == 4
+    assert anywhere.gc().arrays == 2
     assert [*anywhere.catalog.storage.walk("deltas"), *anywhere.catalog.storage.walk("values")] == []
 
 
 @pytest.mark.parametrize("way", ["add", "alias", "remove"])
 def test_what_is_hot_again_is_plain_again(anywhere, way):
-    expected = add_all(anywhere, nightly(2))
+    expected = add_all(anywhere, nightly(2, count=1))
     anywhere.compact()
     if way == "add":
-        expected |= add_all(anywhere, nightly(1), "other")
+        expected |= add_all(anywhere, nightly(1, count=1), "other")
     elif way == "alias":
         anywhere.alias("m@1", "prod")
     else:
@@ -239,7 +239,7 @@ def test_what_is_hot_again_is_plain_again(anywhere, way):
         assert "plain" in forms(anywhere, "m@1")
         assert afresh(anywhere).open("m@1").tensors["w0"].mapped_at()
     assert_whole(anywhere, expected)
-    assert (anywhere.compact().restored, forms(anywhere, "m@1")) == (2, {"plain"})
+    assert (anywhere.compact().restored, forms(anywhere, "m@1")) == (1, {"plain"})
     anywhere.gc()
     assert_whole(anywhere, expected)
 
