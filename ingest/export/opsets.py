@@ -44,7 +44,8 @@ def at_opset(graph: Graph, opset: Opset) -> tuple[Graph, dict[str, int]]:
         if not obstacles:
             return lowered, dict(sorted(target.used.items()))
         problem = f"opset {target.opsets['']} cannot hold {_listed(obstacles)}"
-    others = range(LOWEST_CHOSEN_OPSET, newest + 1)
+    # An operator has only rarely lost a dtype, so the lower opsets are tried last.
+    others = sorted(range(LOWEST_CHOSEN_OPSET, newest + 1), key=lambda other: other <= targets[0].opsets[""])
     lowest = next((version for version in others if not lower(graph, _OpsetTarget(graph, version))[1]), None)
     advice = f"The lowest opset that would do is {lowest}" if lowest else "No opset would do"
     raise IngestError(Code.UNSUPPORTED, printable(f"{problem}. {advice}"))
