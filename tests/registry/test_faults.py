@@ -40,6 +40,7 @@ from tests.support.running import (
     [(faults.kill, {-signal.SIGKILL}), (faults.fill_the_disk, {faults.REFUSED, 0})],
     ids=["kill", "full disk"],
 )
+@pytest.mark.sweep
 def test_a_fault_at_every_step(registry, tmp_path, fault, statuses):
     seeds = {"m@1": (1,), "old@1": (1, 2), "m@2": (1, 3)}
     whole = {ref: layers(*seeds[ref]).SerializeToString() for ref in seeds}
