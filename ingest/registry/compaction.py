@@ -24,7 +24,7 @@ from ingest.registry.planning import Planner, Step
 from ingest.storage.leases import Staging
 from ingest.storage.parallel import in_parallel
 from ingest.store.arrays import Store
-from ingest.store.compacting import add_residue, make_durable
+from ingest.store.compacting import add_residue, make_durable, move_in
 from ingest.store.reading import StoredData
 from ingest.store.residues import ALONE, bases_of, residue_sizes
 
@@ -208,16 +208,19 @@ class _Run:
 
         under_way, room, claimed = deque[tuple[_Task, Future[None]]](), _BATCH_BYTES, {ALONE}
         with self._catalog.staging() as staging, _stoppable(self._threads) as (pool, checkpoint):
-            while room > 0 and (task := next(tasks, None)):
-                if bases := {step.residue.base for step in task.steps} - claimed:
-                    claimed |= (bases := bases.union(task.likely_bases) - claimed)
-                    store.storage.leases.claim(staging.job, bases)
-                under_way.append((task, pool.submit(_write, store, task, staging, checkpoint)))
-                room -= task.steps[-1].residue.nbytes
-                while len(under_way) > 2 * self._threads or (under_way and under_way[0][1].done()):
+            try:
+                while room > 0 and (task := next(tasks, None)):
+                    if bases := {step.residue.base for step in task.steps} - claimed:
+                        claimed |= (bases := bases.union(task.likely_bases) - claimed)
+                        store.storage.leases.claim(staging.job, bases)
+                    under_way.append((task, pool.submit(_write, store, task, staging, checkpoint)))
+                    room -= task.steps[-1].residue.nbytes
+                    while len(under_way) > 2 * self._threads or (under_way and under_way[0][1].done()):
+                        finish_one()
+                while under_way:
                     finish_one()
-            while under_way:
-                finish_one()
+            finally:
+                move_in(store.storage, [step.residue for step in written], staging.path)
             if self._catalog.storage.leases.is_lost(staging.job):
                 raise self._catalog.storage.leases.lost()
         return room <= 0

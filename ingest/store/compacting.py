@@ -1,8 +1,8 @@
 """Makes the residue of one tensor, and proves it before anyone else can see it."""
 
 import shutil
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import msgspec
 from ingest.errors import Code, IngestError
 from ingest.ir import DType
 from ingest.storage.base import Storage
-from ingest.storage.files import sync, unique_name, write_new, writing
+from ingest.storage.files import sync, write_new, writing
 from ingest.storage.folder import Folder
 from ingest.storage.parallel import on_all_cores
 from ingest.store.arrays import Store
@@ -24,10 +24,14 @@ from ingest.store.residues import ABSENT, ALONE, CHUNK_NAME, Residue
 def add_residue(
     store: Store, planned: Residue, scratch: Path, most_bytes: float, checkpoint: Callable[[], None]
 ) -> int | None:
-    """Returns the bytes that it takes. None if they would be too many, and then it is not added."""
-    storage, folder = store.storage, scratch / unique_name()
+    """Returns the bytes that it takes. None if they would be too many, and then it is not added.
+
+    In a folder, it waits in `scratch` for `move_in`.
+    """
+    storage, folder = store.storage, scratch / planned.digest
     draft = Folder(folder)
-    try:
+    with ExitStack() as cleanup:
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         with writing(scratch):
             folder.mkdir()
             file_bytes = write_new(folder / CHUNK_NAME, _shard(store, planned, checkpoint))
@@ -37,15 +41,16 @@ def add_residue(
             return None
         if isinstance(storage, Folder):
             _prove(store, residue, draft, CHUNK_NAME, checkpoint)
-            _move_in(storage, folder, residue.key, metadata)
+            with writing(storage.path):
+                storage.owner.write(folder / METADATA, metadata)
+                storage.owner.adopt(folder, folder / CHUNK_NAME)
+            cleanup.pop_all()
         else:
             key = f"{residue.key}/{CHUNK_NAME}"
             storage.put_stream(key, lambda: draft.stream(CHUNK_NAME) or (), residue.file_bytes)
             _prove(store, residue, storage, key, checkpoint)
             storage.put(f"{residue.key}/{METADATA}", metadata)
         return size
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _shard(store: Store, residue: Residue, checkpoint: Callable[[], None]) -> Iterator[bytes]:
@@ -78,7 +83,7 @@ def _prove(store: Store, residue: Residue, holder: Storage, key: str, checkpoint
 
 
 def make_durable(storage: Storage, residues: Iterable[Residue]) -> None:
-    """In a folder, a residue is whole once it is added, but a power cut could take its name."""
+    """In a folder, a residue is whole once it has moved in, but a power cut could take its name."""
 
     def sync_unless_collected(folder: Path) -> None:
         with writing(root), suppress(FileNotFoundError):
@@ -89,11 +94,11 @@ def make_durable(storage: Storage, residues: Iterable[Residue]) -> None:
         list(on_all_cores(sync_unless_collected, folders))
 
 
-def _move_in(storage: Folder, folder: Path, key: str, metadata: bytes) -> None:
-    target = storage.path / key
-    with writing(storage.path):
-        storage.owner.write(folder / METADATA, metadata)
-        storage.owner.adopt(folder, folder / CHUNK_NAME)
-        sync([folder / CHUNK_NAME, folder / METADATA, folder])
-        storage.owner.make_folder(target.parent)
-        folder.rename(target)
+def move_in(storage: Storage, residues: Sequence[Residue], scratch: Path) -> None:
+    """All at once, since a disk serves many syncs in the time of one."""
+    if isinstance(storage, Folder):
+        with writing(storage.path):
+            sync(scratch / each.digest / name for each in residues for name in (CHUNK_NAME, METADATA, ""))
+            for residue in residues:
+                storage.owner.make_folder((target := storage.path / residue.key).parent)
+                (scratch / residue.digest).rename(target)

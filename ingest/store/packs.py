@@ -64,7 +64,7 @@ class OpenPack(TensorData):
             position = member.offset + member.nbytes
 
 
-@lru_cache(32)
+@lru_cache(16)
 def _decoded(pack: StoredData, offset: int, length: int) -> bytes:
     """A block of a compacted pack has hundreds of members, and would be decoded for each."""
     return pack.read(offset, length)

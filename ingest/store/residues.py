@@ -30,7 +30,7 @@ ABSENT = (1 << 64) - 1
 LONGEST_CHAIN = 3
 """The most bases that lie behind a tensor."""
 
-_BLOCK_BYTES = 1 << 19
+_BLOCK_BYTES = 1 << 20
 _KEY = re.compile(rf"{DELTAS}/(..)/(\1[0-9a-f]{{62}})/([0-9a-f]{{64}}|{ALONE})/[^/]+")
 
 Element = Literal["f1", "f2", "f4", "f8", "i1", "i2", "i4", "i8"]

@@ -316,9 +316,9 @@ def test_versions_of_format_1(tmp_path):
 
 
 def test_stock_zarr_and_the_specification_decode_a_residue(registry):
-    old = weights(1, 501)[0]
+    old = weights(1, 701)[0]
     new = tuned([old], 0)[0]
-    new[:300] = old[:300]
+    new[:400] = old[:400]
     add_all(registry, [net([old]), net([new])])
     registry.compact()
     (folder,) = registry.path.glob("deltas/*/*/*")
