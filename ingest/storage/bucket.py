@@ -33,6 +33,14 @@ _LOST_RACE = (exceptions.AlreadyExistsError, exceptions.PreconditionError)
 _ABSENT = (FileNotFoundError, exceptions.NotFoundError)
 
 
+def _content(found: GetResult) -> bytes:
+    """obstore resumes a broken answer, and then fails if the object has gone. A new request will tell."""
+    try:
+        return bytes(found.bytes())
+    except (FileNotFoundError, exceptions.BaseError):
+        raise PassingFault("the answer was cut short") from None
+
+
 class Bucket(Storage):
     """A prefix in a bucket as a storage. `scratch` is the local folder for its jobs' files."""
 
@@ -81,7 +89,7 @@ class Bucket(Storage):
                 if (found := self._open(key, {"head": True})) is None or found.meta["size"] > start:
                     raise
                 return b""
-            return None if found is None else bytes(found.bytes())[:length]
+            return None if found is None else _content(found)[:length]
 
         return self._request(key, attempt)
 
@@ -91,7 +99,7 @@ class Bucket(Storage):
                 return None
             meta = found.meta
             tag = {name: value for name in ("e_tag", "version") if (value := meta.get(name))}
-            return Dated(bytes(found.bytes()), tag, meta["last_modified"].timestamp())
+            return Dated(_content(found), tag, meta["last_modified"].timestamp())
 
         return self._request(key, attempt)
 
@@ -161,7 +169,7 @@ class Bucket(Storage):
                 # A put whose answer was lost is tried again, and then loses to itself.
                 if (found := self._open(key)) is None and tag is None:
                     raise PassingFault("another write to it is under way") from None
-                return found is not None and bytes(found.bytes()) == content
+                return found is not None and _content(found) == content
             except (NotImplementedError, exceptions.NotSupportedError):
                 raise self._unconditional() from None
             except exceptions.GenericError as error:

@@ -233,3 +233,14 @@ def test_arrays_that_are_collected_before_they_are_claimed_go_up_again(in_bucket
         [1],
         proto.SerializeToString(),
     )
+
+
+def test_an_object_that_goes_while_its_answer_is_cut_short_is_absent(in_bucket, proxy):
+    def cut_and_delete(method, key):
+        proxy.after = lambda method, key: None
+        storage.delete("claims")
+        return "cut"
+
+    (storage := in_bucket.catalog.storage).put("claims", bytes(4096))
+    proxy.after = cut_and_delete
+    assert storage.get("claims") is None
