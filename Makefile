@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-sweeps test-zoo lint docs bench
+.PHONY: install demo test test-slow test-zoo lint docs bench
 
 install: $(VENV)/.installed
 
@@ -22,8 +22,8 @@ demo: $(VENV)/.product
 test: install
 	$(BIN)/python -m pytest -n auto --dist loadfile
 
-test-sweeps: install
-	$(BIN)/python -m pytest -n auto --dist loadfile -m sweep
+test-slow: install
+	$(BIN)/python -m pytest -n auto --dist loadfile -m slow
 
 test-zoo: install
 	$(BIN)/python -m pytest -m zoo

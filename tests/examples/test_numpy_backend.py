@@ -50,6 +50,7 @@ def test_the_node_cases_pass(static_parameters):
     assert set(OPERATORS) - seen <= {ops.Linear, ops.CoalescedAttention}  # they come from passes
 
 
+@pytest.mark.slow
 def test_the_node_cases_of_other_operators_pass_once_lowered():
     faults, lowered = {}, set()
     for case in ingest.testing.cases(dtypes=DTYPES, static_parameters=True):

@@ -15,7 +15,7 @@ from tests.support.judge import REFUSALS, run
 from tests.support.models import exported, parse
 from tests.support.node_cases import cases, gives, groups, in_form, is_random
 
-pytestmark = pytest.mark.sweep
+pytestmark = pytest.mark.slow
 
 OPSETS = {"given": (11, 13, 17, 23), "symbolic": (11, 17)}
 

@@ -10,6 +10,10 @@ from tests.support.judge import GRADES, REFUSALS, agree, grade, input_sizes, run
 from tests.support.models import exported, parse, through_json
 from tests.support.node_cases import FORMS, array, cases, gives, groups, in_form, is_random
 
+MARKED_FORMS = [
+    pytest.param(form, marks=() if form in ("static", "symbolic") else pytest.mark.slow) for form in FORMS
+]
+
 
 def grade_output(declared, expected, given, unknowns):
     if isinstance(expected, list):
@@ -47,7 +51,7 @@ def outcome(name, form):
     return worst, problems, runs
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", MARKED_FORMS)
 @pytest.mark.parametrize("operator", groups())
 def test_types_and_outputs_are_right(operator, form):
     faults = {}
@@ -68,7 +72,7 @@ def test_most_cases_resolve_fully(form, share):
     assert resolved >= share * len(cases())
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", MARKED_FORMS)
 def test_most_exports_are_run(form):
     """A case is left out only if onnxruntime does not give its outputs from the original either."""
     ran = sum(outcome(name, form)[2] for name in cases())

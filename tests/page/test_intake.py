@@ -4,12 +4,15 @@ import gzip
 import os
 import shutil
 
+import pytest
 from playwright.sync_api import expect
 
 import ingest
 from tests.page.hands import button, choose, drop, expect_planned, expect_status, job_row, press
 from tests.support.registries import layers, original, save, tree
 from tests.support.serving import block, serving, tar_of
+
+pytestmark = pytest.mark.slow
 
 
 def test_every_chosen_file_is_planned_and_ends_with_an_outcome(page, served, tmp_path):

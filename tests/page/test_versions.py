@@ -14,6 +14,8 @@ from tests.support.registries import add, chunk_file, flip, layers, save, square
 from tests.support.running import run_cli
 from tests.support.serving import TOKEN, serving
 
+pytestmark = pytest.mark.slow
+
 ROLES = "".join(
     f'[[service.tokens]]\nname = "{role}r"\nrole = "{role}"\nenv = "{role}"\n' for role in ("read", "write")
 )

@@ -145,7 +145,7 @@ def started(function, *arguments):
     return process
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_a_kill_after_each_write(in_bucket, proxy, monkeypatch):
     monkeypatch.setenv("ONNX_INGEST_LEASE_SECONDS", "2")
     seeds = {"m@1": (1,), "old@1": (1, 2), "m@2": (1, 3)}

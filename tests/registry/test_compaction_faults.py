@@ -44,7 +44,7 @@ def assert_recovers(registry, expected, undo):
     [(faults.kill, {-signal.SIGKILL}), (faults.fill_the_disk, {faults.REFUSED, 0})],
     ids=["kill", "full disk"],
 )
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_a_fault_at_every_step(registry, tmp_path, fault, statuses, undo):
     expected = add_all(registry, nightly(2, count=1)) if undo else with_a_full_chain(registry)
     assert registry.compact(dry_run=not undo).compacted == (1 if undo else 2)
@@ -63,7 +63,7 @@ def test_a_fault_at_every_step(registry, tmp_path, fault, statuses, undo):
 
 
 @pytest.mark.parametrize("undo", [False, True], ids=["compact", "undo"])
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_a_kill_after_each_change_to_a_buckets_arrays(proxy, monkeypatch, undo):
     def after(step, method, key):
         is_change = method != "GET" and ("/values/" in key or "/deltas/" in key or "?delete" in key)
@@ -90,7 +90,7 @@ def test_a_kill_after_each_change_to_a_buckets_arrays(proxy, monkeypatch, undo):
     assert step >= 4
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_beside_writers_readers_collectors_and_other_compactors(anywhere, tmp_path):
     expected, stop = add_all(anywhere, nightly(3, count=1)), tmp_path / "stop"
     actions = [tuning.back_and_forth, tuning.back_and_forth, tuning.read_and_verify, faults.collect]

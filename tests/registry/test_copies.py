@@ -213,7 +213,7 @@ def test_a_mirror_heals_its_target(source, target):
     assert (state(target), target.verify().ok) == (state(source), True)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_a_mirror_that_is_killed_at_any_step_is_sound_and_goes_on(source, target, tmp_path):
     source.mirror(target)
     add(source, layers(1, 5, side=SIDE))

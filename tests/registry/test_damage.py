@@ -58,6 +58,7 @@ def varied(tmp_path_factory):
 
 
 @pytest.mark.parametrize("harm", HARMS.values(), ids=HARMS)
+@pytest.mark.slow
 def test_each_file_in_turn(varied, tmp_path, harm):
     registry = ingest.Registry(shutil.copytree(varied, tmp_path / "registry"))
     expected, files = all_that_users_read(registry), tree(registry.path)

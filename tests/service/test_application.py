@@ -4,6 +4,7 @@ import sys
 import zipfile
 
 import httpx2
+import pytest
 from fastapi import FastAPI
 
 from tests.support.registries import layers
@@ -24,6 +25,7 @@ values = ["m", "m@1", "m@2"]
 """
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error_and_no_undescribed_answer(served, tmp_path):
     for seed in (1, 2):
         served.publish("m", layers(seed))

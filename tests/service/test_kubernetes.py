@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 import kubernetes_validate
+import pytest
 import yaml
 
 import ingest
@@ -33,6 +34,7 @@ def test_the_objects_fit_their_schemas_and_each_other():
     )
 
 
+@pytest.mark.slow
 async def test_two_replicas_serve_one_bucket(s3_server, tmp_path):  # noqa: F811
     def replica(folder):
         folder.mkdir()

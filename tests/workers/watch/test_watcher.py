@@ -239,7 +239,7 @@ async def test_a_scan_is_held_to_the_limits_and_delays_no_other_model(tmp_path):
             assert await scene.reports(2) == [("good", 1), ("endless", "limit-exceeded")]
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 async def test_a_burst_is_published_once_each_and_leaves_no_descriptors(scene):
     content = scene.model(1).read_bytes()
     scene.drop(scene.model(2), "first.onnx")
