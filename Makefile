@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-slow test-zoo lint docs bench
+.PHONY: install compiled demo test test-slow test-zoo lint docs bench
 
 install: $(VENV)/.installed
 
@@ -19,13 +19,17 @@ $(VENV)/.installed: $(VENV)/.product
 demo: $(VENV)/.product
 	$(BIN)/python examples/demo.py $(if $(MODELS),"$(MODELS)")
 
-test: install
+# The tests start hundreds of processes, and with PYTHONDONTWRITEBYTECODE each would compile the sources anew.
+compiled: install
+	$(BIN)/python -m compileall -q ingest workers tests/support
+
+test: compiled
 	$(BIN)/python -m pytest -n auto --dist loadfile
 
-test-slow: install
+test-slow: compiled
 	$(BIN)/python -m pytest -n auto --dist loadfile -m slow
 
-test-zoo: install
+test-zoo: compiled
 	$(BIN)/python -m pytest -m zoo
 
 lint: install
