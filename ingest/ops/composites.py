@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from ingest.ir import OMITTED, DType, Value
 from ingest.ops.base import Draft, Inexpressible
 from ingest.ops.emitting import cast, emit, known_dtype, known_numbers, known_rank, scalar_like, size_of
-
-_FAR = (1 << 63) - 1
+from ingest.ops.rules import INT64_MAX
 
 
 def normalized(node: Draft, axis: int, epsilon: float, stash: DType, *, centred: bool) -> list[Value]:
@@ -114,7 +113,7 @@ def last_extreme(node: Draft, name: str, axis: int, keepdims: bool) -> Value:
     """ArgMax or ArgMin that takes the last of equal elements."""
     x = node.input(0)
     first = emit(
-        node, name, emit(node, "Slice", x, [-1], [-_FAR], [axis], [-1]), axis=axis, keepdims=keepdims
+        node, name, emit(node, "Slice", x, [-1], [-INT64_MAX], [axis], [-1]), axis=axis, keepdims=keepdims
     )
     return emit(node, "Sub", emit(node, "Sub", size_of(node, x, axis), 1), first)
 

@@ -7,9 +7,7 @@ from ingest.ir import DType, Value
 from ingest.ops.base import Draft, Op
 from ingest.ops.catalog import configure
 from ingest.ops.emitting import emit, scalar_like
-from ingest.ops.rules import require
-
-_FAR = (1 << 63) - 1
+from ingest.ops.rules import INT64_MAX, require
 
 
 class Dropped(Op):
@@ -86,7 +84,9 @@ class Crop(Dropped):
         )
         left, top, right, bottom = self.border
         ends = (
-            [top + self.scale[0], left + self.scale[1]] if self.scale else [-bottom or _FAR, -right or _FAR]
+            [top + self.scale[0], left + self.scale[1]]
+            if self.scale
+            else [-bottom or INT64_MAX, -right or INT64_MAX]
         )
         return emit(node, "Slice", x, [top, left], ends, [2, 3])
 

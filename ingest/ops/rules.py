@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from ingest.ir import Dim, DType, Expr, Shape, dims
 from ingest.ops.base import InvalidNode, Tensor
 
+INT64_MAX = (1 << 63) - 1
+"""As the end of a Slice, it means all the way."""
+
 
 def require(condition: object, problem: str) -> None:
     if not condition:

@@ -13,6 +13,7 @@ from ingest.ops.base import Draft, Op, Param, SameDtype, Tensor
 from ingest.ops.changes import BecameInput, NegativeAxes, NewDefault, NewValues
 from ingest.ops.movement import Movement, as_size
 from ingest.ops.rules import (
+    INT64_MAX,
     common_dtype,
     normal_axes,
     normal_axis,
@@ -26,7 +27,6 @@ from ingest.ops.rules import (
 __all__ = ["CenterCropPad", "Concat", "Pad", "Slice", "Split"]
 
 _INT32_MAX = (1 << 31) - 1
-_INT64_MAX = (1 << 63) - 1
 
 
 class Concat(Op):
@@ -133,7 +133,7 @@ def _span(length: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
     """The first index of a slice, and how many it takes."""
     first = dims.maximum(_position(start, length), 0)
     # onnxruntime reads these two as "all the way", also when it steps backwards.
-    to_the_end = end in (_INT32_MAX, _INT64_MAX)
+    to_the_end = end in (_INT32_MAX, INT64_MAX)
     if step > 0:
         distance = (length if to_the_end else dims.minimum(_position(end, length), length)) - first
     else:

@@ -12,9 +12,8 @@ from numpy.typing import DTypeLike
 from ingest import ops
 from ingest.errors import Code
 from ingest.ir import DType, Expr, SequenceType, Type, Value, dims
+from ingest.ops.rules import INT64_MAX
 from ingest.tracing.blame import blame
-
-_FAR = (1 << 63) - 1
 
 
 class Traced(NDArrayOperatorsMixin):
@@ -167,7 +166,7 @@ def _sliced(x: Any, part: slice, axis: int) -> Any:
     if part.start is None and part.stop is None and part.step is None:
         return x
     step = 1 if part.step is None else part.step
-    first, last = (0, _FAR) if step > 0 else (-1, -_FAR)
+    first, last = (0, INT64_MAX) if step > 0 else (-1, -INT64_MAX)
     start, stop = first if part.start is None else part.start, last if part.stop is None else part.stop
     return ops.Slice()(x, [start], [stop], [axis], [step])
 
