@@ -1,4 +1,4 @@
-# Three replicas of the service on one bucket. docs/kubernetes.md says what to fill in, and how to make the Secret.
+# Three replicas of the service on one bucket. docs/containers.md says what to fill in, and how to make the Secret.
 apiVersion: v1
 kind: ConfigMap
 metadata:

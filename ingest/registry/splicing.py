@@ -1,4 +1,4 @@
-"""A file in an upload that leaves out what the receiver's store has. docs/service.md specifies it."""
+"""A file in an upload that leaves out what the receiver's store has. docs/http-api.md specifies it."""
 
 from __future__ import annotations
 
