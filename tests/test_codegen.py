@@ -10,7 +10,7 @@ import ingest
 from ingest import codegen, ops
 from ingest.ir import DType
 from ingest.ir.decode import decode
-from ingest.ops.catalog import make_operator
+from ingest.ops.catalog import built_in, make_operator
 from tests.support import models
 from tests.support.formulas import build
 from tests.support.judge import judge
@@ -125,3 +125,22 @@ def test_lowering_writes_out_what_a_back_end_lacks_and_leaves_the_graph_alone():
     assert judge(source, models.exported(lowered), [{"x": np.float32([[1, -2, 3, -1]])}]).faults == []
     with pytest.raises(ingest.IngestError, match=r"lacks these operators: Gelu \(1\), Linear \(1\)$"):
         codegen.lowered(graph, ["Add"])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "formula", "x"),
+    [
+        ("float[4] x", "Softplus(x)", [-200, -1, 2, 200]),
+        ("float[3,2] x", "ReduceLogSumExp(x, [1], keepdims=0)", [[900, 901], [-900, -901], [-np.inf, 1]]),
+        ("float[2,2] x", "ReduceLogSumExp(x, [1])", [[-np.inf, -np.inf], [1, 2]]),
+        ("double[2] x", "ReduceL2(x)", [1e30, 1e40]),
+        ("float x", "QuantizeLinear(x, 0.5)", 3),
+        ("int8 x", "DequantizeLinear(x, 0.5, int8(1))", 3),
+    ],
+)
+def test_an_operator_that_is_written_out_holds_at_the_extremes(inputs, formula, x):
+    source = build(inputs, formula)
+    graph = models.parse(source)
+    others = {cls.__name__ for cls in built_in()} - {graph.nodes[0].op.op_type}
+    feed = {"x": np.array(x, graph.inputs[0].dtype.numpy)}
+    assert judge(source, models.exported(codegen.lowered(graph, others)), [feed]).faults == []

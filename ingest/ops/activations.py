@@ -56,7 +56,9 @@ class Relu(Pointwise, Unary):
 class Sigmoid(Unary): ...
 
 
-class Softplus(Unary): ...
+class Softplus(Unary):
+    def write_out(self, node: Draft) -> Sequence[Value]:
+        return [composites.softplus(node, node.inputs[0])]
 
 
 class Softsign(Unary): ...

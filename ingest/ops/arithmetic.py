@@ -173,9 +173,21 @@ class Pow(Binary):
         if a.dtype.is_float and a.dtype is b.dtype:
             return None
         dtype = emitting.known_dtype(a)
+        if dtype is DType.INT64 and not b.dtype.is_float:
+            return [_repeated_product(node, a, b)]
         fits = dtype.is_float and b.is_constant and np.array_equal(b.numpy().astype(dtype.numpy), b.numpy())
         wide = [emitting.cast(node, value, dtype if fits else DType.FLOAT64) for value in (a, b)]
         return [emitting.cast(node, node.emit.add(self, *wide), dtype)]
+
+
+def _repeated_product(node: Draft, base: Value, exponent: Value) -> Value:
+    """An int64 power, which may have more digits than a float64."""
+    count = exponent.numpy().item() if exponent.data and exponent.data.size == 1 else 0
+    if not 0 < count < DType.INT64.bits or (exponent.rank or 0) > (base.rank or 0):
+        raise Inexpressible(
+            "floats would round an int64 power, so its exponent must be one positive constant"
+        )
+    return reduce(lambda a, b: node.emit.add(Mul(), a, b), [base] * count)
 
 
 class _Variadic(Pointwise):

@@ -16,15 +16,54 @@ def normalized(node: Draft, axis: int, epsilon: float, stash: DType, *, centred:
     """
     x, scale, bias = node.input(0), node.input(1), node.input(2)
     axes = list(range(axis, 0 if axis < 0 else known_rank(x)))
+    standard, means, deviation = _standardized(node, x, axes, epsilon, stash, centred=centred)
+    y = emit(node, "Mul", cast(node, standard, known_dtype(scale)), scale)
+    statistics = (*means, emit(node, "Reciprocal", deviation))
+    return [y if bias is OMITTED else emit(node, "Add", y, bias), *(cast(node, v, stash) for v in statistics)]
+
+
+def normalized_in_groups(node: Draft, groups: int, epsilon: float, stash: DType) -> Value:
+    """Group normalisation, whose body in ONNX cancels as that of layer normalisation does."""
+    x, *parameters = node.inputs
+    rows = emit(node, "Reshape", x, [0, groups, -1])
+    standard = cast(node, _standardized(node, rows, [2], epsilon, stash, centred=True)[0], known_dtype(x))
+    y = emit(node, "Reshape", standard, emit(node, "Shape", x))
+    scale, bias = (emit(node, "Reshape", value, [-1] + [1] * (known_rank(x) - 2)) for value in parameters)
+    return emit(node, "Add", emit(node, "Mul", y, scale), bias)
+
+
+def _standardized(
+    node: Draft, x: Value, axes: list[int], epsilon: float, stash: DType, *, centred: bool
+) -> tuple[Value, list[Value], Value]:
+    """`(x - mean) / deviation`, the mean if it is `centred`, and the deviation."""
     wide = cast(node, x, x.dtype if x.dtype is DType.FLOAT64 else stash)
     means = [emit(node, "ReduceMean", wide, axes)] if centred else []
     if centred:
         wide = emit(node, "Sub", wide, *means)
     variance = emit(node, "ReduceMean", emit(node, "Pow", wide, scalar_like(node, 2, wide)), axes)
     deviation = emit(node, "Sqrt", emit(node, "Add", variance, scalar_like(node, epsilon, wide)))
-    y = emit(node, "Mul", cast(node, emit(node, "Div", wide, deviation), known_dtype(scale)), scale)
-    statistics = (*means, emit(node, "Reciprocal", deviation))
-    return [y if bias is OMITTED else emit(node, "Add", y, bias), *(cast(node, v, stash) for v in statistics)]
+    return emit(node, "Div", wide, deviation), means, deviation
+
+
+def softplus(node: Draft, x: Value) -> Value:
+    """`max(x, 0) + log(1 + exp(-|x|))`, since the `exp(x)` of ONNX's body overflows."""
+    small = emit(node, "Exp", emit(node, "Neg", emit(node, "Abs", x)))
+    rest = emit(node, "Log", emit(node, "Add", small, node.emit.constant(1, known_dtype(x))))
+    return emit(node, "Add", emit(node, "Relu", x), rest)
+
+
+def log_sum_exp(node: Draft) -> Value:
+    """With each row's largest element taken off first, since the `exp(x)` of ONNX's body overflows."""
+    x, *axes = node.inputs
+    zero, kept = node.emit.constant(0, x.dtype), node.attributes | {"keepdims": True}
+    largest = emit(node, "ReduceMax", x, *axes, **kept)
+    is_finite = emit(node, "Equal", emit(node, "Sub", largest, largest), zero)
+    shift = emit(node, "Where", is_finite, largest, zero)
+    total = emit(node, "ReduceSum", emit(node, "Exp", emit(node, "Sub", x, shift)), *axes, **kept)
+    # Each sum is of one element, and drops the axes that the node does.
+    return emit(
+        node, "ReduceSum", emit(node, "Add", emit(node, "Log", total), shift), *axes, **node.attributes
+    )
 
 
 def gelu(node: Draft, x: Value, *, by_tanh: bool) -> Value:
@@ -45,10 +84,9 @@ def triangle(node: Draft, upper: bool) -> Value:
     x, k = node.input(0), node.input(1)
     zero, one = node.emit.constant(0, DType.INT64), node.emit.constant(1, DType.INT64)
     rows, columns = (emit(node, "Range", zero, size_of(node, x, axis), one) for axis in (-2, -1))
-    diagonal = emit(
-        node, "Unsqueeze", rows if k is OMITTED else emit(node, "Add", rows, _scalar(node, k)), [1]
-    )
-    dropped = emit(node, "Less" if upper else "Greater", columns, diagonal)
+    if k is not OMITTED:
+        rows = emit(node, "Add", rows, emit(node, "Min", _scalar(node, k), INT64_MAX // 2))  # or it overflows
+    dropped = emit(node, "Less" if upper else "Greater", columns, emit(node, "Unsqueeze", rows, [1]))
     if x.dtype is DType.BOOL:
         return emit(node, "And", emit(node, "Not", dropped), x)
     nothing = node.emit.constant("" if x.dtype is DType.STRING else 0, known_dtype(x))
@@ -121,7 +159,7 @@ def last_extreme(node: Draft, name: str, axis: int, keepdims: bool) -> Value:
 def per_axis(node: Draft, axis: int) -> list[Value]:
     """The scale and the zero point of a quantisation as floats that broadcast along `axis`."""
     rank = known_rank(node.input(0))
-    shape = [-1] + [1] * (rank - 1 - axis % rank)
+    shape = [-1] + [1] * (rank - 1 - axis % rank) if rank else []
     given = (value for value in node.inputs[1:] if value is not OMITTED)
     return [emit(node, "Reshape", cast(node, value, DType.FLOAT32), shape) for value in given]
 

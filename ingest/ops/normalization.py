@@ -214,6 +214,11 @@ class GroupNormalization(SameDtype):
             node.set_input(index, emit.add(Reshape(), spread, channels))
         return None
 
+    def write_out(self, node: Draft) -> Sequence[Value] | None:
+        if node.inputs[0].rank is None:
+            return None
+        return [composites.normalized_in_groups(node, self.num_groups, self.epsilon, self.stash_type)]
+
 
 class OverTrailingAxes(Op):
     """A normalisation over all the dims from `axis` on."""

@@ -163,6 +163,13 @@ class ReduceL2(_Reduce):
     def reduce(self, rows: Array) -> Any:
         return np.sqrt(np.square(rows).sum(-1)) if rows.dtype.kind == "f" else None
 
+    def write_out(self, node: Draft) -> Sequence[Value] | None:
+        """ONNX's body takes the root in float32."""
+        if node.inputs[0].dtype is not DType.FLOAT64:
+            return None
+        squares = emitting.emit(node, "ReduceSumSquare", *node.inputs, **node.attributes)
+        return [emitting.emit(node, "Sqrt", squares)]
+
 
 class ReduceSumSquare(_Reduce):
     def reduce(self, rows: Array) -> Any:
@@ -172,7 +179,9 @@ class ReduceSumSquare(_Reduce):
 class ReduceLogSum(_Reduce): ...
 
 
-class ReduceLogSumExp(_Reduce): ...
+class ReduceLogSumExp(_Reduce):
+    def write_out(self, node: Draft) -> Sequence[Value] | None:
+        return [composites.log_sum_exp(node)] if node.inputs[0].dtype.is_float else None
 
 
 class _ArgExtreme(Op):
