@@ -100,6 +100,7 @@ class _OpsetTarget(Target):
             form = _spelled(op, draft)
             if reason := self._refusal(form, node):
                 raise Inexpressible(reason)
+        self._import_domain(form, node)
         if in_faulty_branch and all(value.type is None for value in node.outputs):
             form.inputs = [without_shape(value, emit, self.opsets[""]) for value in form.inputs]
         return form
@@ -119,25 +120,33 @@ class _OpsetTarget(Target):
         )
 
     def _refusal(self, form: Form, node: Node) -> str:
-        """Why the default domain's opset does not allow `form`. That of another domain rises instead."""
+        """Why the opset does not allow `form`. Empty if it does, or if another domain's opset can rise."""
         domain, name = form.op.identity
-        opset = self.used.setdefault(domain, self.opsets.get(domain, 1))
         if not schemas.is_standard(domain, name):
             return "the opset lacks it" if name != node.op.op_type else ""
-        inputs, outputs = (
-            tuple([None if value is OMITTED else schemas.type_name(value.type) for value in values])
-            for values in (form.inputs, node.outputs)
-        )
-        signature = schemas.Signature(
-            domain, name, frozenset(a.name for a in form.op.attributes()), inputs, outputs
-        )
-        if domain:
-            self.used[domain] = schemas.lowest_opset(signature, opset) or opset
+        if domain or (opset := self.opsets[""]) > schemas.newest(""):
             return ""
+        signature = _signature(form, node)
         reason = schemas.refusal(signature, opset)
         # A node that no opset allows is the source's own doing, and a runtime may well take it.
         is_hopeless = reason and self._trusts_source and schemas.lowest_opset(signature, 1) is None
-        return "" if is_hopeless or opset > schemas.newest("") else reason
+        return "" if is_hopeless else reason
+
+    def _import_domain(self, form: Form, node: Node) -> None:
+        """Add the node's domain to `used`, at an opset that allows `form`."""
+        domain, name = form.op.identity
+        opset = self.used.setdefault(domain, self.opsets.get(domain, 1))
+        if domain and schemas.is_standard(domain, name):
+            self.used[domain] = schemas.lowest_opset(_signature(form, node), opset) or opset
+
+
+def _signature(form: Form, node: Node) -> schemas.Signature:
+    inputs, outputs = (
+        tuple([None if value is OMITTED else schemas.type_name(value.type) for value in values])
+        for values in (form.inputs, node.outputs)
+    )
+    attributes = frozenset(attribute.name for attribute in form.op.attributes())
+    return schemas.Signature(*form.op.identity, attributes, inputs, outputs)
 
 
 def _spelled(op: ops.Op, draft: ops.Draft) -> Form:
