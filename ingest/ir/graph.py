@@ -165,6 +165,7 @@ class Node:
     """One use of an operator. Making a node links it to its values; `detach` unlinks it."""
 
     __slots__ = (
+        "_spelled_data",
         "_spelled_op",
         "_spelling",
         "captures",
@@ -205,12 +206,27 @@ class Node:
 
     @property
     def spelling(self) -> Spelling | None:
-        """How the source wrote the node. It lapses when the node is given another operator."""
-        return self._spelling if self.op is self._spelled_op else None
+        """How the source wrote the node.
+
+        It lapses when the node is given another operator, or another constant for what was an attribute.
+        """
+        if (spelling := self._spelling) is None or self.op is not self._spelled_op:
+            return None
+        if spelling.inputs is not None:
+            for index, data in self._spelled_data:
+                if (now := self.input(index).data) is not data and not _is_same(now, data):
+                    return None
+        return spelling
 
     @spelling.setter
     def spelling(self, spelling: Spelling | None) -> None:
         self._spelling, self._spelled_op = spelling, self.op
+        if spelling is not None and (written := spelling.inputs) is not None:
+            self._spelled_data = [
+                (index, value.data)
+                for index, value in enumerate(self.inputs)
+                if value.data is not None and index not in written
+            ]
 
     def detach(self) -> None:
         for value in (*self.inputs, *self.captures) if self.captures else self.inputs:
@@ -243,6 +259,10 @@ class Node:
 
     def __repr__(self) -> str:
         return node_line(self)
+
+
+def _is_same(a: TensorData | None, b: TensorData) -> bool:
+    return a is not None and (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
 
 
 def _lifted(value: Value) -> Any:

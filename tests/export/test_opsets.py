@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import ingest
+from ingest.ir import MemoryData, Value
 from tests.support.formulas import build
 from tests.support.judge import judge, run
 from tests.support.models import exported, model, parse, through_json, warning_codes
@@ -77,6 +78,27 @@ def test_einsum_becomes_products(equation, shapes):
     declared = ", ".join(f"float[{shape}] {name}" for name, shape in inputs.items())
     feed = {name: floats(*eval(f"{shape},", {"a": 2, "b": 5, "c": 4})) for name, shape in inputs.items()}
     faithful(build(declared, f"Einsum({', '.join(inputs)}, equation={equation!r})"), 11, feed)
+
+
+def test_a_long_integer_power_is_exact_or_refused():
+    graph = parse(build("int64[2] x", "Pow(x, 2), Pow(x, [3])"))
+    squares, cubes = run(exported(graph, 11), {"x": np.array([2**21 - 1, -3])})
+    assert (squares.tolist(), cubes.tolist()) == ([(2**21 - 1) ** 2, 9], [(2**21 - 1) ** 3, -27])
+    with pytest.raises(ingest.IngestError, match=r"would round.*would do is 12"):
+        exported(parse(build("int64[2] x", "Pow(x, x)")), 11)
+
+
+def test_a_triangle_takes_any_diagonal():
+    export = exported(parse(build("float[3,3] x, int64 k", "Trilu(x, k), Trilu(x, MAX, upper=0)")), 11)
+    upper, lower = run(export, {"x": np.ones((3, 3), np.float32), "k": np.array(2**63 - 1)})
+    assert (upper.sum(), lower.sum()) == (0, 9)
+
+
+def test_a_fused_group_norm_keeps_its_variance_beside_a_large_mean():
+    plain = "InstanceNormalization(Reshape(x, [0, 2, -1]), [1.0, 1.0], [0.0, 0.0])"
+    original = build("float[n,4,8] x", f"Mul(Reshape({plain}, Shape(x)), float32(grid(4, 1)))", 13)
+    assert parse(original, enable=("fuse",)).nodes[-1].op.op_type == "GroupNormalization"
+    faithful(original, "source", {"x": floats(2, 4, 8) + 1000}, enable=("fuse",))
 
 
 def test_subgraphs_are_lowered():
@@ -185,6 +207,19 @@ def test_an_operator_that_a_program_has_changed_is_exported(opset):
     graph.nodes[0].op = graph.nodes[0].op.replace(alpha=0.5)
     for edited in (graph, through_json(graph)):
         assert run(exported(edited, opset), {"x": np.float32([-2, 2])})[0].tolist() == [-1, 2]
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_an_edited_constant_that_was_an_attribute_is_exported(in_place):
+    parsed = parse(build("float[2,2] x", "ReduceSum(x, axes=[0], keepdims=0)", 11))
+    for graph in (through_json(parsed), parsed):
+        [node], axes = graph.nodes, MemoryData.of([1])
+        if in_place:
+            node.inputs[1].data = axes
+        else:
+            node.inputs[1] = Value.constant("axes", axes)
+        for edited in (graph, through_json(graph)):
+            assert run(exported(edited, "source"), {"x": np.float32([[1, 2], [3, 4]])})[0].tolist() == [3, 7]
 
 
 def test_coalesced_nodes_keep_their_names_and_metadata():
