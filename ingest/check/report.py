@@ -60,7 +60,7 @@ class Run(msgspec.Struct):
 
 
 class Report(Plain, msgspec.Struct):
-    """The runs of one check. It is true if it passed."""
+    """The runs of one check. It is true if there are any, and all passed."""
 
     runs: list[Run]
     parts: dict[str, "Report"] = {}
@@ -71,7 +71,7 @@ class Report(Plain, msgspec.Struct):
 
     @property
     def passed(self) -> bool:
-        return all(run.passed for run in self.runs)
+        return bool(self.runs) and all(run.passed for run in self.runs)
 
     @property
     def outputs(self) -> list[Difference]:

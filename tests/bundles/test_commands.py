@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import ingest
+from ingest.errors import Code
 from ingest.storage.drafts import write_folder
 from tests.support import zoo
 from tests.support.bundles import SIDE_FILES, assert_runs, contents, make_bundle
@@ -121,6 +122,16 @@ def test_check_covers_all_parts_or_one(run):
     [row] = run("check m --part onnx/twin.onnx --size batch=2 --json")
     assert row["runs"][0]["inputs"] == {"x": [2, 1024]}
     assert "there is no dim 'other'" in run("check m --size other=2", 2)
+
+
+def test_a_check_of_no_part_has_not_passed(run, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise ingest.IngestError(Code.CANNOT_CHECK, "the original does not run")
+
+    monkeypatch.setattr("ingest.check.parts.check_model", refuse)
+    errors = []
+    assert not ingest.Registry("registry").open("m").check(on_error=errors.append)
+    assert len(errors) == len(PARTS)
 
 
 def test_rebuild_keeps_every_file(run, made, tmp_path):
