@@ -13,6 +13,7 @@ from ingest.options import Options
 from ingest.pipeline.events import Event, Result
 from ingest.processes.messages import Operators
 from ingest.registry.documents import digest_of
+from ingest.registry.labels import labelling_new
 from ingest.registry.names import check_alias, check_tag
 from ingest.registry.registry import Registry
 from ingest.sources.entries import Entry
@@ -41,13 +42,11 @@ class Labelling:
     def apply(self, registry: Registry, result: Result, actor: str | None) -> None:
         """The tags come first, so that whoever follows an alias finds them. This blocks."""
         ref = f"{result.name}@{result.version}"
-        try:
+        with labelling_new(ref):
             if self._tags:
                 registry.tag(ref, self._tags, actor=actor)
             for alias in self._aliases:
                 registry.alias(ref, alias, actor=actor)
-        except IngestError as error:
-            raise IngestError(error.code, f"{ref} is stored, but not labelled: {error.message}") from None
 
 
 class Intake(msgspec.Struct, frozen=True):

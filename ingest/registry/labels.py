@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -85,3 +87,12 @@ class Labels(msgspec.Struct):
     def _note(self, actor: str | None, *fields: Any, **more: Any) -> None:
         event = LabelEvent(datetime.now(UTC), actor or local_user(), *fields, **more)
         self.history.append(msgspec.Raw(msgspec.json.encode(event)))
+
+
+@contextmanager
+def labelling_new(ref: str) -> Iterator[None]:
+    """Has a failure to label the version that was just published say that it is stored all the same."""
+    try:
+        yield
+    except IngestError as error:
+        raise IngestError(error.code, f"{ref} is stored, but not labelled: {error.message}") from None

@@ -20,7 +20,7 @@ from ingest.registry.collection import Collection, collect
 from ingest.registry.copying import copy_stored
 from ingest.registry.exchanging import warm
 from ingest.registry.history import History
-from ingest.registry.labels import Labels
+from ingest.registry.labels import Labels, labelling_new
 from ingest.registry.listing import listed
 from ingest.registry.locations import open_catalog
 from ingest.registry.log import LogEntry, whole_log
@@ -372,10 +372,11 @@ class Registry:
         except IngestError as error:
             history = self.catalog.history(model.name)
             raise error if history.is_live(model.version) else history.removed(model.version) from None
-        if tags:
-            target.tag(outcome.manifest.ref, tags, actor=actor)
-        for alias in aliases:
-            target.alias(outcome.manifest.ref, alias, actor=actor)
+        with labelling_new(copied := outcome.manifest.ref):
+            if tags:
+                target.tag(copied, tags, actor=actor)
+            for alias in aliases:
+                target.alias(copied, alias, actor=actor)
         return outcome
 
     def mirror(

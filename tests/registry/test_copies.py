@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import ingest
+from ingest.errors import Code
 from ingest.registry import copying, mirroring
 from tests.support import faults
 from tests.support.buckets import new_url
@@ -297,3 +298,13 @@ def test_the_commands(source, tmp_path):
     run = cli("mirror", "--to", "backup", "--json")
     assert (run.returncode, len(rows_of(run.stdout))) == (0, 5)
     assert [cli("mirror", "--to", to).returncode for to in ("ftp://host/r", "http://127.0.0.1:1")] == [2, 2]
+
+
+def test_a_copy_that_cannot_be_labelled_says_that_it_is_stored(source, target, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise ingest.IngestError(Code.ACCESS_DENIED, "no labels")
+
+    monkeypatch.setattr(target, "tag", refuse)
+    with pytest.raises(ingest.IngestError, match="m@1 is stored, but not labelled: no labels"):
+        source.copy("m@prod", target)
+    assert target.open("m").version == 1
