@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from operator import itemgetter
 from typing import NamedTuple, TypeAlias, cast
 
@@ -50,23 +51,25 @@ def weights_of(graphs: Sequence[Graph]) -> dict[str, CountedWeight]:
     """Each distinct tensor that is more than a size or an axis, by its key."""
     found: dict[str, CountedWeight] = {}
     for graph in graphs:
-        reader = _Reader(graph)
-        for node in reader.nodes:
+        finder = _UseFinder(graph)
+        for node in finder.nodes:
             if count := cast(Op, node.op).own_parameters:
                 found[f"attributes {len(found)}"] = CountedWeight(qualified_name(node.op), count, None)
-        for value, data in reader.constants:
+        for value, data in finder.constants:
             if data.dtype is DType.INT64 and data.nbytes <= INLINE_BYTES:
                 continue
             # Finding the base of a stored tensor would open it.
             key = data.address if isinstance(data, StoredData) else data.base.key
-            count = reader.parameters(value, data)
+            count = finder.parameters(value, data)
             if key not in found or count > found[key].parameters:
-                name = next((qualified_name(node.op) for node, _ in reader.uses(value)), "Constant")
+                name = next((qualified_name(node.op) for node, _ in finder.uses(value)), "Constant")
                 found[key] = CountedWeight(name, count, data)
     return found
 
 
-class _Reader:
+class _UseFinder:
+    """Follows each constant of a model to the nodes that compute with it."""
+
     def __init__(self, main: Graph) -> None:
         self.nodes = [*main.walk()]
         parents = [node for node in self.nodes if node.op.subgraphs()]
@@ -83,6 +86,8 @@ class _Reader:
                 for inner, value in zip(graph.captures, outer, strict=True):
                     self._stand_ins.setdefault(value, []).append(inner)
         self._ends: dict[Value, list[Use]] = {}
+        self._counts: dict[tuple[int, Tensor], int] = {}
+        """By the identity of the final uses, which all the parts of a Concat share."""
 
     def uses(self, value: Value) -> Iterator[Use]:
         """In subgraphs too."""
@@ -94,6 +99,11 @@ class _Reader:
         constant = Tensor(data.dtype, data.shape)
         if not (ends := self._final_uses(value)):  # it only leaves the model, as from a table of embeddings
             return data.size if data.dtype.is_float and data.size > 1 else 0
+        if (key := (id(ends), constant)) not in self._counts:
+            self._counts[key] = self._count(ends, constant)
+        return self._counts[key]
+
+    def _count(self, ends: list[Use], constant: Tensor) -> int:
         counts = [(cast(Op, node.op).parameter_count(index, constant), node, index) for node, index in ends]
         counts.sort(key=itemgetter(0), reverse=True)
         return next(
@@ -103,15 +113,15 @@ class _Reader:
     def _final_uses(self, value: Value, moves: int = 0) -> list[Use]:
         """The nodes that compute with the elements of `value`, past those that only move them."""
         if value not in self._ends:
-            ends: list[Use] = []
+            lists: list[list[Use]] = []
             for node, index in self.uses(value):
                 if _moves(node, index) and moves < _MOST_MOVES:
                     for result in node.outputs:
                         leaves = result.is_output and not result.users
-                        ends += [(node, index)] if leaves else self._final_uses(result, moves + 1)
+                        lists.append([(node, index)] if leaves else self._final_uses(result, moves + 1))
                 else:
-                    ends.append((node, index))
-            self._ends[value] = list(dict.fromkeys(ends))
+                    lists.append([(node, index)])
+            self._ends[value] = lists[0] if len(lists) == 1 else [*dict.fromkeys(chain(*lists))]
         return self._ends[value]
 
     def _is_auxiliary(self, node: Node, index: int, constant: Tensor) -> bool:
