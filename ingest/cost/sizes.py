@@ -40,6 +40,8 @@ def at_sizes(graph: Graph, sizes: Mapping[str, int]) -> Graph:
 
 
 class _Copier:
+    """Copies a graph, and infers its types for the given sizes."""
+
     def __init__(self, sizes: Mapping[str, int]) -> None:
         self._sizes: dict[Expr, Dim] = {dims.symbol(name): int(size) for name, size in sizes.items()}
         self._copies = {OMITTED: OMITTED}

@@ -18,6 +18,8 @@ def for_back_end(graph: Graph, is_supported: Callable[[Operator], bool]) -> tupl
 
 
 class _BackEnd(Target):
+    """The operators that a back end has, as the target of a lowering."""
+
     def __init__(self, is_supported: Callable[[Operator], bool]) -> None:
         self._is_supported = is_supported
 

@@ -46,6 +46,8 @@ class Deployed(NamedTuple):
 
 
 class _Port(NamedTuple):
+    """An input or an output in a server's terms."""
+
     name: str
     dtype: str
     shape: list[int]

@@ -58,6 +58,8 @@ class Obstacle(msgspec.Struct, frozen=True):
 
 
 class _Pending(msgspec.Struct):
+    """A node that waits to be lowered."""
+
     node: Node
     root: Node
     """The node of the given graph that this one is, or is a step of."""

@@ -75,7 +75,7 @@ class TypeWriter:
         return self.proto(TensorType(kind.dtype, tuple(a if a == b else dims.symbol("?") for a, b in pairs)))
 
     def proto(self, kind: Type | None) -> TypeProto | None:
-        """None if too little is known: ONNX has no way to say a shape without a dtype."""
+        """The type as ONNX writes it. None if it lacks a dtype, without which ONNX cannot say a shape."""
         if kind not in self._written:
             self._written[kind] = self._proto(kind, varies=False)
         return self._written[kind]

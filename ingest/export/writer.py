@@ -34,7 +34,7 @@ _LONGEST_PARAMETER = 8192  # onnxruntime cannot read sizes or axes from a data f
 
 
 def model_rope(graph: Graph, locate: Locator, opset: Opset = None, *, inferred_types: bool = True) -> Rope:
-    """Without `inferred_types`, no more is declared of an inner value than the source did."""
+    """The model as ONNX. Without `inferred_types`, it declares no more of a value than the source did."""
     lowered, opsets = at_opset(graph, opset)
     writer, info = _Writer(lowered, locate, inferred_types), graph.info
     body = writer.graph(lowered)

@@ -138,6 +138,8 @@ class MemoryData(TensorData):
 
 
 class _View(TensorData):
+    """Another tensor's bytes under a shape of its own."""
+
     __slots__ = ("_base",)
 
     def __init__(self, base: TensorData, shape: tuple[int, ...]) -> None:

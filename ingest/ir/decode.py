@@ -95,6 +95,8 @@ def _pass_constants_down(node: Node) -> None:
 
 
 class _Decoder:
+    """Makes graphs of their records."""
+
     def __init__(self, make_operator: OperatorMaker, find_tensor: TensorFinder) -> None:
         self._make_operator = make_operator
         self._find_tensor = find_tensor

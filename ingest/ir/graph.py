@@ -20,7 +20,7 @@ from ingest.ir.types import Element, TensorType, Type
 MOST_ELEMENTS = 128
 """An integer or boolean tensor of up to this size carries its elements through inference."""
 MOST_FLOAT_ELEMENTS = 12
-"""The same for floats, which matter to shapes only as scales and bounds."""
+"""A float tensor of up to this size carries its elements. Shapes need them only as scales and bounds."""
 
 
 def tracks_elements(dtype: DType, size: int) -> bool:
@@ -305,7 +305,7 @@ class Graph:
         self.doc = ""
         self.metadata: Metadata = ()
         self.port_notes: dict[str, Notes] = {}
-        """Those of the inputs and outputs, by name."""
+        """The notes of the inputs and outputs, by name."""
         self.fault = ""
         """Why this branch cannot run with the known shapes, if it cannot."""
         self.info = ModelInfo()

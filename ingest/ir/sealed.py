@@ -25,9 +25,9 @@ class Summary(msgspec.Struct):
     values: int = 0
     """The nodes' outputs that are, or may be, tensors."""
     ranked: int = 0
-    """Those with a known dtype and rank."""
+    """The values with a known dtype and rank."""
     resolved: int = 0
-    """Those whose every dim follows from the inputs' dims."""
+    """The values whose every dim follows from the inputs' dims."""
     weights: list[tuple[str, TensorData]] = []
     """The constants and input defaults that are too large to stay inline, by name."""
 

@@ -67,6 +67,8 @@ class TensorType(Type, frozen=True):
 
 
 class SparseTensorType(Type, frozen=True):
+    """A sparse tensor, which stands for one of the type `dense`."""
+
     dense: TensorType
 
     def dims(self) -> Iterator[Dim]:
@@ -108,11 +110,15 @@ class SequenceType(_Container, frozen=True):
 
 
 class OptionalType(_Container, frozen=True):
+    """A value of the type `element`, or none."""
+
     def __str__(self) -> str:
         return f"optional<{self.element or '?'}>"
 
 
 class MapType(_Container, frozen=True):
+    """A map from keys of the dtype `key` to values of the type `element`."""
+
     key: DType
 
     def __str__(self) -> str:
@@ -120,6 +126,8 @@ class MapType(_Container, frozen=True):
 
 
 class OpaqueType(Type, frozen=True):
+    """A type that only its domain's operators understand."""
+
     domain: str
     name: str
 

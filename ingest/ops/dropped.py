@@ -11,7 +11,7 @@ from ingest.ops.rules import INT64_MAX, require
 
 
 class Dropped(Op):
-    """They are not in the catalog, so that a user's class or a local function may have the same name."""
+    """A dropped operator. It is not in the catalog, so a user's class or a function may have its name."""
 
     def replacement(self, node: Draft, x: Value) -> Value:
         raise NotImplementedError

@@ -45,7 +45,7 @@ def _is_converted(cls: type[Op]) -> bool:
 
 
 def spelling_of(cls: type[Op], opset: int, attributes: Sequence[Attribute]) -> Spelling | None:
-    """None if there is only one way to write the node, or if a user's class decides how it is written."""
+    """How the source wrote a node. None if there is only one way, or if a user's class decides it."""
     if not (cls.__module__.startswith("ingest.") if _is_converted(cls) else attributes):
         return None
     shared = tuple(attribute.name for attribute in attributes if _is_heavy(attribute))

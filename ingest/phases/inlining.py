@@ -52,6 +52,8 @@ def _label(key: _Key) -> str:
 
 
 class _Inliner:
+    """Replaces each call of a model's local functions by the function's nodes."""
+
     def __init__(self, model: ModelProto, own: Origin, limits: Limits) -> None:
         self.main = _Instance(self, own)
         self.origins: dict[_Key, Origin] = {}

@@ -7,6 +7,8 @@ from ingest.options import Options
 
 
 class Pass(msgspec.Struct, frozen=True):
+    """When a pass runs, unless the caller turns it on or off by name."""
+
     simplifies: bool = True
     """Whether turning `simplify` off turns it off."""
     default: bool = True

@@ -35,6 +35,8 @@ def state_types(graph: Graph, input_dims: InputDims, builder: Builder) -> None:
 
 
 class _Stating:
+    """One run of `state_types`, through the main graph and its subgraphs."""
+
     def __init__(self, main: Graph, input_dims: InputDims, builder: Builder) -> None:
         self._main = main
         self._meanings = input_dims.meanings

@@ -108,7 +108,7 @@ def _source(model: Model, by_recipe: bool) -> str | None:
 
 
 def _ports(ports: list[Port]) -> dict[str, str | None]:
-    return {port.name: port.type + " with a default" * port.has_default for port in ports}
+    return {port.name: f"{port.type} with a default" if port.has_default else port.type for port in ports}
 
 
 def _tensor(data: TensorData) -> str:

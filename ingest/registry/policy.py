@@ -189,4 +189,4 @@ def _skeleton(model: Model, path: str) -> ModelProto:
 def _listed(names: Iterable[str]) -> str:
     ordered = sorted(names)
     more = len(ordered) - _MOST_NAMES
-    return ", ".join(ordered[:_MOST_NAMES]) + f" and {more} more" * (more > 0)
+    return ", ".join(ordered[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")

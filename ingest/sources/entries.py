@@ -176,5 +176,5 @@ def _folder(given: str, selection: Selection, registry: Path) -> Iterator[Entry]
 
 
 def no_onnx_file(folder: str, selection: Selection) -> Entry:
-    which = " that the patterns select" * selection.has_patterns
+    which = " that the patterns select" if selection.has_patterns else ""
     return Entry(folder, "", IngestError(Code.NOT_FOUND, f"the folder {folder} has no .onnx file{which}"))

@@ -22,6 +22,8 @@ _USUAL = (DType.BOOL, DType.INT64, DType.FLOAT32, DType.COMPLEX64, DType.STRING)
 
 
 class Operand(msgspec.Struct):
+    """An input of a traced call, while its dtype is being decided."""
+
     content: Traced | Array
     dtype: DType
     is_fixed: bool

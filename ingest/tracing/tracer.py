@@ -163,6 +163,8 @@ class Tracer:
 
 
 class _FunctionBody(Body):
+    """A subgraph that is given as a Python function, and is traced when it is built."""
+
     def __init__(self, tracer: Tracer, name: str, function: Callable[..., Any]) -> None:
         self.depth = len(tracer.scopes)
         self._tracer = tracer

@@ -94,15 +94,19 @@ class Payload(msgspec.Struct, frozen=True, gc=False):
 
 
 class Outline(msgspec.Struct, frozen=True):
+    """What the scanner finds in a file: the model without its payloads, and where those lie."""
+
     skeleton: bytes
     """The ModelProto, with each payload's tensor as an external one whose location is its index."""
     payloads: list[Payload]
 
 
 class Scanner:
+    """One walk over a file of `size` bytes, which is `UNKNOWN_SIZE` for a stream."""
+
     def __init__(self, size: int, limits: Limits) -> None:
         self.payloads: list[Payload] = []
-        """Those found so far."""
+        """The large and external tensors that have been found so far."""
         self._size = size
         self._limits = limits
         self._kept = 0

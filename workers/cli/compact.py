@@ -24,7 +24,7 @@ def compact(
     if as_json:
         say_json(report)
     elif done := [f"{verb} {plural(count, 'tensor')}" for verb, count in counts if count]:
-        about = "about " * (dry_run and report.compacted > 0)
+        about = "about " if dry_run and report.compacted else ""
         say(f"{' and '.join(done)}: {size(report.before_bytes)} -> {about}{size(report.after_bytes)}")
     elif undo:
         say("nothing to restore")

@@ -69,6 +69,6 @@ def prune(
     )
     for error in errors:
         report_error(error)
-    advice = ": `gc` frees their tensors" * bool(refs and not dry_run)
+    advice = ": `gc` frees their tensors" if refs and not dry_run else ""
     note(f"{status.replace('-', ' ')} {plural(len(refs), 'version')}{advice}")
     return FAILED if errors else 0

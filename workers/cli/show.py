@@ -73,16 +73,17 @@ def _files(manifest: Manifest) -> None:
 
     files = sorted(manifest.files, key=lambda file: file.path not in manifest.parts)
     shown = files[: len(manifest.parts) + _OTHER_FILES]
-    title = f"files: {len(files):,}" + "; --json lists all" * (len(shown) < len(files))
+    title = f"files: {len(files):,}" + ("; --json lists all" if len(shown) < len(files) else "")
     _section(title, [(file.path, size(file.size), role(file.path)) for file in shown], right=1)
 
 
 def _sections(manifest: Manifest) -> None:
     is_several = len(manifest.parts) > 1
     for path, part in manifest.parts.items() or [("", manifest)]:
-        whose = f" of {path}" * is_several
+        whose = f" of {path}" if is_several else ""
         _section(
-            f"inputs{whose}", [(p.name, p.type + " (has a default)" * p.has_default) for p in part.inputs]
+            f"inputs{whose}",
+            [(p.name, f"{p.type} (has a default)" if p.has_default else p.type) for p in part.inputs],
         )
         _section(f"outputs{whose}", [(port.name, port.type) for port in part.outputs])
     operators = sorted(manifest.operators.items(), key=lambda item: (-item[1], item[0]))
@@ -93,7 +94,7 @@ def _sections(manifest: Manifest) -> None:
     largest = heapq.nlargest(_LARGEST_WEIGHTS, weights, key=lambda weight: weight.nbytes)
     title = f"weights: {plural(len(weights), 'tensor')}, {size(sum(weight.nbytes for weight in weights))}"
     _section(
-        title + "; the largest" * (len(largest) < len(weights)),
+        f"{title}; the largest" if len(largest) < len(weights) else title,
         [(w.name, f"{w.dtype}{list(w.shape)}", size(w.nbytes)) for w in largest],
         right=2,
     )

@@ -164,7 +164,7 @@ def left_out(path: Path, model: str, data_files: Callable[[], Iterable[str]]) ->
         others -= {posixpath.normpath(PurePosixPath(model).parent / file) for file in data_files()}
     if not (files := sorted(others)):
         return []
-    more = f" and {len(files) - _FILES_LISTED} more" * (len(files) > _FILES_LISTED)
+    more = f" and {len(files) - _FILES_LISTED} more" if len(files) > _FILES_LISTED else ""
     message = (
         f"not stored: {', '.join(files[:_FILES_LISTED])}{more}. A bundle keeps all (in the API: ?bundle=true)"
     )

@@ -46,6 +46,8 @@ async def download(
 
 
 class _Download:
+    """Fetches the files of one model or bundle into `folder`."""
+
     def __init__(self, folder: Path, limits: Limits, on_progress: OnProgress) -> None:
         self._folder = folder
         self._limits = limits

@@ -20,7 +20,7 @@ _RANGE = re.compile(r"bytes ([0-9]{1,18})-[0-9]+/([0-9]{1,18})")
 
 
 def make_client() -> httpx2.AsyncClient:
-    """This blocks."""
+    """A client for downloads. Making it blocks."""
     return httpx2.AsyncClient(**client_settings())
 
 
@@ -54,7 +54,7 @@ class WebFile(RemoteFile):
         return type(self)(self._client, address.copy_with(userinfo=b""), auth, self._allow)
 
     def beside(self, location: str) -> Self:
-        """With the same query, since a token in it may cover the whole folder."""
+        """A file in the same folder. It gets the same query, since a token there may cover the folder."""
         path, mark, query = self.address.raw_path.partition(b"?")
         sibling = path.rpartition(b"/")[0] + b"/" + quote(fsencode(location)).encode() + mark + query
         with explained(self.url):
@@ -119,7 +119,7 @@ def _version(headers: httpx2.Headers) -> str | None:
 
 
 def web_file(client: httpx2.AsyncClient, url: str, allow: AllowUrl | None) -> WebFile:
-    """This blocks."""
+    """The file at `url`, with the login that the URL or .netrc gives. This blocks."""
     try:
         address = httpx2.URL(url)
         if not address.host or not 0 <= (address.port or 0) < 1 << 16:
@@ -132,7 +132,7 @@ def web_file(client: httpx2.AsyncClient, url: str, allow: AllowUrl | None) -> We
 
 
 def _netrc_login(host: str) -> tuple[str, str] | None:
-    """Not the file's `default` entry, which would go to any host."""
+    """The host's own login in .netrc, and not the `default` one, which would go to any host."""
     with suppress(OSError, netrc.NetrcParseError, UnicodeError, KeyError):
         user, _, password = netrc.netrc(environ.get("NETRC")).hosts[host]
         return user, password
