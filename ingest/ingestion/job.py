@@ -22,7 +22,7 @@ from ingest.registry.names import check_name
 from ingest.registry.policy import check_reasons, refuse_for, signature_reasons, size_reasons
 from ingest.registry.publishing import Pending, latest_if_sound, next_version, publish_one
 from ingest.registry.recipe import OWN_LOCATION
-from ingest.registry.records import Draft, Record
+from ingest.registry.records import Record, VersionDraft
 from ingest.registry.registry import Registry
 from ingest.store.reading import StoredData
 from ingest.wire.external import DataFiles
@@ -114,7 +114,7 @@ def prepare_version(
         packs=sorted({digest for share in staged for digest in share.packs}),
         blobs={digest: blob for share in staged for digest, blob in share.blobs.items()},
     )
-    draft = Draft(record, list(dict.fromkeys(text for share in staged for text in share.documents)))
+    draft = VersionDraft(record, list(dict.fromkeys(text for share in staged for text in share.documents)))
     refuse_for(size_reasons(policy, manifest.logical_bytes))
     catalog, is_same = registry.catalog, partial(_equals_first_format, draft)
     latest, pending = next_version(catalog, draft, job, is_same, keep_signature=policy.keep_signature)
@@ -139,7 +139,7 @@ def _each_once(staged: Sequence[Staged]) -> list[File]:
     return [files[path] for path in sorted(files)]
 
 
-def _equals_first_format(draft: Draft, latest: Contents) -> bool:
+def _equals_first_format(draft: VersionDraft, latest: Contents) -> bool:
     """Format 1 kept no digests of files, so those of an otherwise equal version are read for them."""
     new, old = draft.record.manifest, Model(latest)
     if new.is_bundle or new.operators != old.manifest.operators:

@@ -162,7 +162,7 @@ class Draft(msgspec.Struct):
             self.set_input(index, self.emit.constant(self.attributes.pop(name), dtype))
 
 
-class Change(msgspec.Struct, frozen=True):
+class OpsetChange(msgspec.Struct, frozen=True):
     """One way in which an operator differs before the opset `since`. `ops/changes.py` has the kinds."""
 
     since: int
@@ -188,7 +188,7 @@ class Op(Operator):
     """Whether the output is the first input's bytes under another shape."""
     ir_only: ClassVar[bool] = False
     """Whether only the passes make it. A source's node of this name is an unknown operator."""
-    opset_changes: ClassVar[tuple[Change, ...]] = ()
+    opset_changes: ClassVar[tuple[OpsetChange, ...]] = ()
     """Its history, oldest first. An attribute, input or dtype that was merely added needs no entry."""
 
     def __call__(self, /, *inputs: Any, outputs: int | None = None, **named: Any) -> Any:

@@ -5,11 +5,11 @@ from typing import Any, Literal
 import numpy as np
 
 from ingest.ir import OMITTED, DType
-from ingest.ops.base import Change, Draft, Inexpressible
+from ingest.ops.base import Draft, Inexpressible, OpsetChange
 from ingest.ops.emitting import known_numbers, known_rank, scalar_like
 
 
-class BecameInput(Change, frozen=True):
+class BecameInput(OpsetChange, frozen=True):
     """An attribute that is now the input at `index`."""
 
     name: str
@@ -44,7 +44,7 @@ def _fits_float32(number: float) -> bool:
         return isinstance(number, float) and float(np.float32(number)) == number
 
 
-class NewDefault(Change, frozen=True):
+class NewDefault(OpsetChange, frozen=True):
     """An attribute whose default was `old`, or that did not exist and was always `old`."""
 
     name: str
@@ -60,7 +60,7 @@ class NewDefault(Change, frozen=True):
             del node.attributes[self.name]
 
 
-class NewNames(Change, frozen=True):
+class NewNames(OpsetChange, frozen=True):
     """An attribute whose values were called otherwise."""
 
     name: str
@@ -77,7 +77,7 @@ class NewNames(Change, frozen=True):
             node.attributes[self.name] = names.get(value, value)
 
 
-class NewValues(Change, frozen=True):
+class NewValues(OpsetChange, frozen=True):
     """Values that an attribute could not have."""
 
     name: str
@@ -88,7 +88,7 @@ class NewValues(Change, frozen=True):
             raise Inexpressible(f"`{self.name}` cannot be {value!r}")
 
 
-class NegativeAxes(Change, frozen=True):
+class NegativeAxes(OpsetChange, frozen=True):
     """An attribute with axes of the first input, which could not count from the back."""
 
     name: str

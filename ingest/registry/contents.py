@@ -12,7 +12,7 @@ import msgspec
 from ingest.errors import Code, IngestError
 from ingest.registry.documents import digest_of
 from ingest.registry.history import History
-from ingest.registry.records import Draft, Record
+from ingest.registry.records import Record, VersionDraft
 from ingest.store.arrays import Store
 
 if TYPE_CHECKING:
@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 class Contents:
     """The documents and the tensors of one version. Nothing is read until it is needed."""
 
-    def __init__(self, store: Store, history: History, record: Record, draft: Draft | None = None) -> None:
+    def __init__(
+        self, store: Store, history: History, record: Record, draft: VersionDraft | None = None
+    ) -> None:
         """`draft` stands in for a version that is not published yet."""
         self.store = store
         self.history = history

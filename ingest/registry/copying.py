@@ -10,15 +10,17 @@ from ingest.registry.catalog import Catalog
 from ingest.registry.history import History
 from ingest.registry.manifest import Manifest, Outcome, local_user
 from ingest.registry.publishing import next_version, publish_one, transfer
-from ingest.registry.records import Draft
+from ingest.registry.records import VersionDraft
 
 
-def sound_draft(history: History, number: int) -> Draft:
+def sound_draft(history: History, number: int) -> VersionDraft:
     """A version with every document that belongs in its own object, and no other."""
     draft = history.draft(number)
     found, record = draft.by_digest(), draft.record
     try:
-        return Draft(record, [found[digest] for digest in record.documents() if digest not in record.blobs])
+        return VersionDraft(
+            record, [found[digest] for digest in record.documents() if digest not in record.blobs]
+        )
     except KeyError:
         raise history.damaged(number, "its graph or its recipe is missing or changed") from None
 

@@ -7,7 +7,7 @@ import msgspec
 from ingest.errors import Code, IngestError
 from ingest.registry.documents import digest_of, unsealed
 from ingest.registry.manifest import Manifest
-from ingest.registry.records import Draft, Record, Tombstone
+from ingest.registry.records import Record, Tombstone, VersionDraft
 from ingest.storage.base import Storage
 
 _MANIFEST, _GRAPH, _RECIPE, _TOMBSTONE = "manifest.json", "graph.json", "recipe.json", "removed"
@@ -44,9 +44,9 @@ class VersionFolder:
             return msgspec.json.decode(self._storage.get(f"{self._key}/{_TOMBSTONE}") or b"", type=Tombstone)
         return Tombstone(name, number)
 
-    def draft(self, record: Record) -> Draft:
+    def draft(self, record: Record) -> VersionDraft:
         documents = (self._storage.get(f"{self._key}/{name}") for name in (_GRAPH, _RECIPE))
-        return Draft(record, [document for document in documents if document])
+        return VersionDraft(record, [document for document in documents if document])
 
     def bury(self, tombstone: Tombstone) -> None:
         """The tombstone keeps the number from being given out again."""

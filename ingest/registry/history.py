@@ -16,7 +16,15 @@ from ingest.registry.first_format import VersionFolder
 from ingest.registry.labels import Labels
 from ingest.registry.manifest import Manifest, local_user
 from ingest.registry.names import escaped
-from ingest.registry.records import Act, CutShort, Draft, Record, Tombstone, decode_head, encode_tombstone
+from ingest.registry.records import (
+    Act,
+    CutShort,
+    Record,
+    Tombstone,
+    VersionDraft,
+    decode_head,
+    encode_tombstone,
+)
 from ingest.storage.base import Storage
 
 MODELS = "models"
@@ -99,11 +107,11 @@ class History:
             filter(None, map(self.record, reversed(self.numbers() if numbers is None else numbers))), None
         )
 
-    def draft(self, number: int) -> Draft:
+    def draft(self, number: int) -> VersionDraft:
         """A version with its small documents, which are not checked against their digests."""
         try:
             if (content := self.storage.get(self.key(number))) is not None:
-                return Draft.decode(content)
+                return VersionDraft.decode(content)
             if record := self.record(number):
                 return VersionFolder(self.storage, self.key(number)).draft(record)
         except ValueError as error:
@@ -111,7 +119,7 @@ class History:
                 raise self.damaged(number, str(error)) from None
         raise self.removed(number)
 
-    def heal(self, number: int, draft: Draft) -> None:
+    def heal(self, number: int, draft: VersionDraft) -> None:
         """Put a sound draft of a version in its place, unless the version has been removed."""
         content, found = draft.encode(), self.storage.get_tagged(key := self.key(number))
         if found and found[0] != content and self.is_live(number):

@@ -15,7 +15,7 @@ from ingest.registry.first_format import has_first_digest
 from ingest.registry.history import History
 from ingest.registry.manifest import Manifest
 from ingest.registry.policy import parts_of, refuse_for, signature_reasons
-from ingest.registry.records import Draft, Record
+from ingest.registry.records import Record, VersionDraft
 from ingest.storage.base import Commit
 from ingest.store.arrays import Store
 
@@ -33,7 +33,7 @@ class Pending(msgspec.Struct, frozen=True):
     """If a rival takes its number, it is held against that one too."""
 
     @classmethod
-    def of(cls, draft: Draft, number: int, job: str, keep_signature: bool = False) -> Pending:
+    def of(cls, draft: VersionDraft, number: int, job: str, keep_signature: bool = False) -> Pending:
         content = draft.changed(version=number).encode()
         return cls(draft.record.manifest.name, number, content, job, draft.record.holds, keep_signature)
 
@@ -59,7 +59,7 @@ def transfer(origin: Store, catalog: Catalog, digests: Collection[str], job: str
 
 def next_version(
     catalog: Catalog,
-    draft: Draft,
+    draft: VersionDraft,
     job: str,
     is_same: Callable[[Contents], bool] = lambda latest: False,
     *,
@@ -86,7 +86,9 @@ def next_version(
     return msgspec.structs.replace(draft.record.manifest, version=number), pending
 
 
-def _following(latest: Record | None, draft: Draft, number: int, job: str, keep_signature: bool) -> Pending:
+def _following(
+    latest: Record | None, draft: VersionDraft, number: int, job: str, keep_signature: bool
+) -> Pending:
     if keep_signature and latest:
         refuse_for(signature_reasons(latest.manifest, parts_of(draft.record.manifest)))
     return Pending.of(draft, number, job, keep_signature)
@@ -109,7 +111,7 @@ def _latest_and_next(history: History) -> tuple[Record | None, int]:
     return latest_if_sound(history, numbers), max(taken, default=0) + 1
 
 
-def _healed(latest: Contents, draft: Draft) -> Record:
+def _healed(latest: Contents, draft: VersionDraft) -> Record:
     """Put the draft in the place of an equal version that is damaged, or relies on other, damaged arrays."""
     from ingest.store.reading import can_reuse
 
@@ -183,7 +185,7 @@ def _settled(
         _secure_or_retract(catalog, history, pending)
     if answer or not renumber:
         return Placed(pending.version, answer)
-    draft = Draft.decode(pending.content)
+    draft = VersionDraft.decode(pending.content)
     latest, number = _latest_and_next(history)
     if latest and latest.manifest.digest == draft.record.manifest.digest:
         catalog.storage.settle(history.key(latest.manifest.version))

@@ -63,23 +63,23 @@ class _Head(msgspec.Struct, omit_defaults=True):
     tombstone: Tombstone | None = None
 
 
-class Draft(msgspec.Struct, frozen=True):
+class VersionDraft(msgspec.Struct, frozen=True):
     """A version that can be put under any name and number."""
 
     record: Record
     documents: list[bytes]
     """The documents that are no blobs."""
 
-    def changed(self, **fields: object) -> Draft:
+    def changed(self, **fields: object) -> VersionDraft:
         """With other values in these fields of the manifest."""
         manifest = msgspec.structs.replace(self.record.manifest, **fields)
-        return Draft(msgspec.structs.replace(self.record, manifest=manifest), self.documents)
+        return VersionDraft(msgspec.structs.replace(self.record, manifest=manifest), self.documents)
 
     def encode(self) -> bytes:
         return _member([msgspec.json.encode(_Head(self.record))]) + _member(self.documents)
 
     @classmethod
-    def decode(cls, content: bytes) -> Draft:
+    def decode(cls, content: bytes) -> VersionDraft:
         """Raises ValueError unless `content` is a whole version."""
         head, rest = _inflated(content)
         if not isinstance(record := _parsed(head), Record):

@@ -18,7 +18,7 @@ from ingest.errors import Code, IngestError, ModelWarning
 from ingest.progress import BytesDone, OnProgress, PhaseBegun
 from ingest.registry.splicing import HEADER, Splicing
 from ingest.storage.faults import CONNECT_SECONDS, STALL_SECONDS, PassingFault
-from ingest.storage.service import Busy, Problem, ServiceStorage
+from ingest.storage.service import Busy, ReportedError, ServiceStorage
 
 log = logging.getLogger("ingest")
 
@@ -48,7 +48,7 @@ class RemoteJob(msgspec.Struct):
     new_bytes: int = 0
     saved_bytes: int = 0
     warnings: list[ModelWarning] = []
-    error: Problem | None = None
+    error: ReportedError | None = None
 
 
 def model_route(ref: str) -> str:

@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 AllowUrl: TypeAlias = Callable[[str], bool]
 
 
-class Body(msgspec.Struct, frozen=True):
+class RemoteBody(msgspec.Struct, frozen=True):
     """The answer to one request for a remote file."""
 
     chunks: AsyncIterator[bytes]
@@ -41,7 +41,7 @@ class RemoteFile(ABC):
         """The file at a relative path, which has been checked, from this one's folder."""
 
     @abstractmethod
-    def open(self, offset: int) -> AbstractAsyncContextManager[Body]:
+    def open(self, offset: int) -> AbstractAsyncContextManager[RemoteBody]:
         """Raises IngestError, PassingFault, or StartOver if the file ends before `offset`."""
 
     async def version(self) -> str | None:

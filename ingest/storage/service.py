@@ -30,7 +30,7 @@ _CHUNK_BYTES = 1 << 20
 _PASSING_CODES = (Code.QUEUE_FULL, Code.UNAVAILABLE)
 
 
-class Problem(msgspec.Struct):
+class ReportedError(msgspec.Struct):
     """An error as a service reports it."""
 
     code: str
@@ -38,7 +38,7 @@ class Problem(msgspec.Struct):
 
 
 class _Failure(msgspec.Struct):
-    error: Problem
+    error: ReportedError
 
 
 class Busy(PassingFault):
@@ -180,7 +180,7 @@ class ServiceStorage(ReadOnlyStorage):
             return (Busy if error.code is Code.QUEUE_FULL else PassingFault)(error.message, pause)
         return error
 
-    def error_of(self, problem: Problem) -> IngestError:
+    def error_of(self, problem: ReportedError) -> IngestError:
         """A newer service may have codes that this release lacks."""
         message = problem.message.replace("<registry>", self.url)
         if problem.code in set(Code):

@@ -12,7 +12,15 @@ import anyio
 from ingest.errors import IngestError
 from ingest.sources.entries import Entry
 from ingest.sources.naming import name_of_file, name_of_key
-from ingest.sources.remote_files import AllowUrl, Body, ListedFile, RemoteFile, RemoteFolder, no_model, vet
+from ingest.sources.remote_files import (
+    AllowUrl,
+    ListedFile,
+    RemoteBody,
+    RemoteFile,
+    RemoteFolder,
+    no_model,
+    vet,
+)
 from ingest.sources.selection import Selection
 from ingest.storage.clouds import BucketClient, explained, list_objects
 from ingest.storage.places import BucketUrl
@@ -39,13 +47,13 @@ class BucketFile(RemoteFile):
         return type(self)(self._client, self._place._replace(key=str(key)), self._allow)
 
     @asynccontextmanager
-    async def open(self, offset: int) -> AsyncIterator[Body]:
+    async def open(self, offset: int) -> AsyncIterator[RemoteBody]:
         vet(self.url, self._allow)
         options: GetOptions = {"range": {"offset": offset}} if offset else {}
         with explained(self.url):
             result = await self._client.get_async(self._place.key, options=options)
             size, version = result.meta["size"], result.meta["e_tag"]
-        yield Body(self._chunks(result.stream(_CHUNK_BYTES)), offset, size, version)
+        yield RemoteBody(self._chunks(result.stream(_CHUNK_BYTES)), offset, size, version)
 
     async def _chunks(self, stream: Any) -> AsyncIterator[bytes]:
         with explained(self.url):

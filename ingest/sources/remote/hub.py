@@ -22,8 +22,8 @@ from ingest.sources.naming import name_of_key
 from ingest.sources.remote.web import WebFile
 from ingest.sources.remote_files import (
     AllowUrl,
-    Body,
     ListedFile,
+    RemoteBody,
     RemoteFile,
     RemoteFolder,
     no_model,
@@ -98,7 +98,7 @@ class HubFile(RemoteFile):
         return type(self)(self._hub, self._repo, self._commit, str(path))
 
     @asynccontextmanager
-    async def open(self, offset: int) -> AsyncIterator[Body]:
+    async def open(self, offset: int) -> AsyncIterator[RemoteBody]:
         file = self._hub.beside(f"{self._repo}/resolve/{self._commit}/{self._path}")
         file.url = self.url
         async with file.open(offset) as body:

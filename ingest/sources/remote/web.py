@@ -11,7 +11,7 @@ from urllib.parse import quote
 import httpx2
 
 from ingest.errors import Code, IngestError
-from ingest.sources.remote_files import AllowUrl, Body, RemoteFile, vet
+from ingest.sources.remote_files import AllowUrl, RemoteBody, RemoteFile, vet
 from ingest.storage.faults import StartOver, refusal
 from ingest.storage.http import client_settings, explained, number, seconds_to_wait, unlogged
 
@@ -61,7 +61,7 @@ class WebFile(RemoteFile):
             return self.at(self.address.copy_with(raw_path=sibling))
 
     @asynccontextmanager
-    async def open(self, offset: int) -> AsyncIterator[Body]:
+    async def open(self, offset: int) -> AsyncIterator[RemoteBody]:
         with explained(self.url):
             async with aclosing(await self._get({"Range": f"bytes={offset}-"} if offset else {})) as response:
                 yield self._body(response, offset)
@@ -95,19 +95,19 @@ class WebFile(RemoteFile):
     def _refusal(self, response: httpx2.Response) -> Exception:
         return refusal(self.url, response.status_code, seconds_to_wait(response.headers))
 
-    def _body(self, response: httpx2.Response, offset: int) -> Body:
+    def _body(self, response: httpx2.Response, offset: int) -> RemoteBody:
         status, headers = response.status_code, response.headers
         is_encoded = headers.get("Content-Encoding", "identity") != "identity"
         if offset and status in (206, 416):
             part = _RANGE.fullmatch(headers.get("Content-Range", ""))
             if part is None or int(part[1]) > offset or is_encoded:
                 raise StartOver(f"the server does not resume {self.url}")
-            return Body(response.aiter_bytes(), int(part[1]), int(part[2]), _version(headers))
+            return RemoteBody(response.aiter_bytes(), int(part[1]), int(part[2]), _version(headers))
         if status != 200:
             raise self._refusal(response)
         if is_encoded:  # its length and its ranges count other bytes than ours
-            return Body(response.aiter_bytes(), 0, None, None)
-        return Body(response.aiter_bytes(), 0, number(headers.get("Content-Length")), _version(headers))
+            return RemoteBody(response.aiter_bytes(), 0, None, None)
+        return RemoteBody(response.aiter_bytes(), 0, number(headers.get("Content-Length")), _version(headers))
 
 
 def _version(headers: httpx2.Headers) -> str | None:
