@@ -168,6 +168,10 @@ def _sliced(x: Any, part: slice, axis: int) -> Any:
     step = 1 if part.step is None else part.step
     first, last = (0, INT64_MAX) if step > 0 else (-1, -INT64_MAX)
     start, stop = first if part.start is None else part.start, last if part.stop is None else part.stop
+    if step < 0 and (isinstance(start, Traced) or start < -1):
+        # ONNX moves a start before the axis to its first element, where Python takes nothing.
+        forward = slice(-1 - start, None if part.stop is None else -1 - stop, -step)
+        return _sliced(_sliced(x, slice(None, None, -1), axis), forward, axis)
     return ops.Slice()(x, [start], [stop], [axis], [step])
 
 
@@ -184,7 +188,12 @@ def _floor_divide(a: Any, b: Any) -> Any:
     quotient = ops.Div()(a, b)
     if not _is_integer(quotient):
         return ops.Floor()(quotient)
-    return quotient if _is_size(a) and _is_size(b) else ops.Div()(ops.Sub()(a, ops.Mod()(a, b)), b)
+    if _is_size(a) and _is_size(b):
+        return quotient
+    remainder = ops.Mod()(a, b)
+    if quotient.dtype == np.int64:  # this form keeps sizes symbolic, but would overflow a shorter dtype
+        return ops.Div()(ops.Sub()(a, remainder), b)
+    return quotient - (ops.Sub()(a, quotient * b) != remainder).astype(quotient.dtype)
 
 
 def _remainder(a: Any, b: Any) -> Any:
