@@ -12,6 +12,11 @@ class Names:
         self.taken = set(taken)
         self._counts: dict[str, int] = {}
 
+    def take_over(self, names: set[str]) -> None:
+        """Count these as taken. The set is kept, since a copy of a large one is dear."""
+        names |= self.taken
+        self.taken = names
+
     def claim(self, wanted: str) -> str:
         """`wanted` if it is free, else `wanted` with a number."""
         name = wanted

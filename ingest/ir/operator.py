@@ -154,7 +154,7 @@ def _attribute_kind(hint: Any) -> str:
 @per_class
 def attribute_fields(cls: type[Operator]) -> tuple[tuple[str, str, Any], ...]:
     """The name, kind and default of each attribute of an operator class."""
-    fields = msgspec.structs.fields(cast(Any, cls))
+    fields = msgspec.structs.fields(cast(Any, cls)) if cast(Any, cls).__struct_fields__ else ()
     return tuple((f.name, _attribute_kind(f.type), f.default) for f in fields)
 
 

@@ -95,6 +95,11 @@ class Builder:
             return [
                 Value.constant(n, data) if n else OMITTED for n, data in zip(names, folded[1], strict=True)
             ]
+        if len(names) == 1 and not subgraphs and (found := inferred[0]).settled and names[0]:  # as most are
+            value = Value(names[0], found.type)
+            value.elements = found.elements
+            self.nodes.append(Node(op, inputs, [value], (), name, self.function))
+            return [value]
         outputs = []
         renamed: dict[Dim, Dim] = {}
         for index, output in enumerate(names):

@@ -14,7 +14,7 @@ NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5}
 """The newest opsets that the operator classes were checked against."""
 
 
-class Origin(msgspec.Struct, frozen=True):
+class Origin(msgspec.Struct, frozen=True, eq=False):
     """Where a node was written: in a local function, or, with an empty name, in the model's graph."""
 
     function: str

@@ -9,6 +9,7 @@ import inspect
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any, Protocol
 
 import msgspec
@@ -28,7 +29,7 @@ from ingest.phases.builder import Builder
 from ingest.phases.context import NEWEST_OPSETS, Context, Origin, Section
 from ingest.phases.declared_types import Hints
 from ingest.phases.ordering import SourceNode, SubgraphNames, is_sorted, sort, source_nodes
-from ingest.phases.scheduling import waves
+from ingest.phases.scheduling import Wave, waves
 from ingest.wire.proto import AttributeProto, GraphProto, text
 
 _UNVERSIONED = "com.microsoft"  # its operators gain attributes and inputs under one opset number
@@ -49,8 +50,6 @@ class _Written(msgspec.Struct):
     spelling: Spelling | None
     op: Op | None = None
     """The operator, once a node has shown that its upgrade leaves the attributes alone."""
-    is_final: bool = False
-    """Whether no upgrade applies at this opset, so that `op` serves any inputs."""
 
 
 @per_class
@@ -59,6 +58,15 @@ def _last_change(cls: type[Op]) -> float:
     if inspect.getattr_static(cls, "upgrade") is not vars(Op)["upgrade"]:
         return math.inf
     return max((change.since for change in cls.opset_changes), default=0)
+
+
+def _is_specified(cls: type[Op], domain: str, opset: int) -> bool:
+    """Whether the class knows every form that such a node may have."""
+    is_versioned = domain != _UNVERSIONED and not issubclass(cls, Dropped)
+    return is_versioned and opset <= NEWEST_OPSETS.get(domain, opset)
+
+
+_form = attrgetter("op_type", "domain", "attribute_bytes", "origin")
 
 
 class Conversion:
@@ -75,6 +83,8 @@ class Conversion:
         self._bodies = bodies
         self._node: SourceNode | None = None
         self._written: dict[Hashable, _Written] = {}
+        self._final: dict[Hashable, _Written] = {}
+        """By all that a node says beside its names: the operators that take any inputs with no upgrade."""
         self._read_early: dict[int, list[Attribute]] = {}
         """The attributes of the nodes whose bodies were built together, by the node's identity."""
 
@@ -82,16 +92,17 @@ class Conversion:
         """The values of the section's outputs. The names of an `inlined` section may be taken already."""
         builder, scope, section = self.builder, self.scope, self._section.proto
         nodes = source_nodes(self._section)
-        within = sum(names.nodes for node in nodes for _, names in node.subgraphs)
+        parents = [node for node in nodes if node.subgraphs]
+        within = sum(names.nodes for node in parents for _, names in node.subgraphs)
         builder.limits.check("nodes", len(nodes) + within, "the number of nodes")
-        if not is_sorted(nodes, set(scope)):
+        if not is_sorted(nodes, defined := set(scope)):
             nodes = sort(nodes, scope)
             builder.warn(Code.UNSORTED_NODES, f"the nodes of graph {text(section.name)!r} were not in order")
         if not inlined:
-            builder.names.taken.update(scope, [name for node in nodes for name in node.outputs])
+            builder.names.take_over(defined)
         scope[""] = OMITTED
         try:
-            self._convert_all(nodes, inlined)
+            self._convert_all(nodes, waves(nodes) if parents else [], inlined)
         except InvalidNode as error:
             raise IngestError(Code.INVALID_NODE, self.describe(error)) from None
         except IngestError as error:
@@ -102,10 +113,10 @@ class Conversion:
         del scope[""]
         return [self._output(text(entry.name)) for entry in section.output]
 
-    def _convert_all(self, nodes: list[SourceNode], inlined: bool) -> None:
+    def _convert_all(self, nodes: list[SourceNode], planned: list[Wave], inlined: bool) -> None:
         """Large subgraphs wait for each other, and the graph still gets its nodes in the source's order."""
-        planned, made = waves(nodes), self.builder.nodes
-        if not planned[0][1]:
+        made = self.builder.nodes
+        if not planned:
             for node in nodes:
                 self._add(node, inlined)
             return
@@ -139,9 +150,17 @@ class Conversion:
     def _add(self, node: SourceNode, inlined: bool) -> None:
         self._node = node
         builder, outputs = self.builder, node.outputs
-        first = len(builder.nodes)
+        first, builder.function = len(builder.nodes), node.origin.function
         names = [name and builder.names.claim(name) for name in outputs] if inlined else outputs
-        values = self._convert(node, names)
+        inputs = [*map(self.scope.__getitem__, node.inputs)]
+        written = self._final.get(_form(node))
+        values: Sequence[Value]
+        if written is not None and written.op is not None and names and "" not in names:
+            values = builder.place(written.op, inputs, names, node.name)
+            if written.spelling and len(builder.nodes) > first:
+                attach(written.spelling, builder.nodes[-1], inputs, values, written.settings, False)
+        else:
+            values = self._convert(node, inputs, names)
         if node.has_notes:
             notes = notes_of(node.proto)
             for made in builder.nodes[first:]:
@@ -163,10 +182,8 @@ class Conversion:
         function = self._node and self._node.origin.function
         return f"{self._node}{f' in function {function!r}' if function else ''}: {problem}"
 
-    def _convert(self, node: SourceNode, names: list[str]) -> Sequence[Value]:
+    def _convert(self, node: SourceNode, inputs: list[Value], names: list[str]) -> Sequence[Value]:
         builder, origin, domain, op_type = self.builder, node.origin, node.domain, node.op_type
-        builder.function = origin.function
-        inputs = [*map(self.scope.__getitem__, node.inputs)]
         cls = catalog.find(domain, op_type) or (None if domain else DROPPED.get(op_type))
         if cls is None or cls.ir_only:
             if not domain:
@@ -184,8 +201,7 @@ class Conversion:
         try:
             return self._place(node, cls, opset, inputs, names)
         except InvalidNode as error:
-            is_specified = domain != _UNVERSIONED and not issubclass(cls, Dropped)
-            if is_specified and opset <= NEWEST_OPSETS.get(domain, opset):
+            if _is_specified(cls, domain, opset):
                 raise
             builder.warn(Code.UNKNOWN_FORM, self.describe(f"kept opaque, since {error}"))
             return self._place_opaque(node, inputs, names)
@@ -257,11 +273,6 @@ class Conversion:
             return ()
         builder.hint, first = names[0] or names[-1], len(builder.nodes)
         values: Sequence[Value]
-        if written.is_final and written.op is not None:
-            values = builder.place(written.op, inputs, names, node.name)
-            if written.spelling and len(builder.nodes) > first:
-                attach(written.spelling, builder.nodes[-1], inputs, values, given, False)
-            return values
         draft = Draft(opset, given.copy(), inputs.copy(), [*map(bool, names)], builder)
         if (replacement := cls.upgrade(draft)) is not None:
             values = self._named(replacement, names, node)
@@ -297,8 +308,10 @@ class Conversion:
             attributes = self._settings(node)
             written = _Written({a.name: a.value for a in attributes}, spelling_of(cls, opset, attributes))
             if not node.subgraphs:
-                written.is_final = opset >= _last_change(cls)
                 self._written[key] = written
+        is_plain = not node.subgraphs and cls is not Identity and _is_specified(cls, node.domain, opset)
+        if is_plain and opset >= _last_change(cls):
+            self._final[_form(node)] = written
         return written
 
     def _settings(self, node: SourceNode) -> list[Attribute]:

@@ -31,8 +31,8 @@ class SourceNode(msgspec.Struct, gc=False):
     inputs: list[str]
     outputs: list[str]
     has_notes: bool
-    attribute_bytes: tuple[bytes, ...] = ()
-    """Equal for equal attributes. Empty for a Constant and beside subgraphs, which seldom repeat."""
+    attribute_bytes: tuple[bytes, ...] | None = ()
+    """Equal for equal attributes. Empty for a Constant and None beside subgraphs, which seldom repeat."""
     subgraphs: Sequence[tuple[Section, SubgraphNames]] = ()
 
     @property
@@ -114,6 +114,7 @@ def source_nodes(section: Section) -> list[SourceNode]:
                     (Section(graph, section.origin, inner), _subgraph_names(graph))
                     for graph, inner in zip(graphs, within, strict=False)
                 ]
+                node.attribute_bytes = None
             elif op_type != "Constant" or node.domain:
                 node.attribute_bytes = tuple([attribute.SerializeToString() for attribute in attributes])
         nodes.append(node)
@@ -150,9 +151,9 @@ def _subgraph_names(graph: GraphProto) -> SubgraphNames:
     return names
 
 
-def is_sorted(nodes: list[SourceNode], given: set[str]) -> bool:
-    """Whether each node reads only what comes before it. No name may be defined twice."""
-    defined = given | {""}
+def is_sorted(nodes: list[SourceNode], defined: set[str]) -> bool:
+    """Whether each node reads only what comes before it. Their outputs must be new, and join `defined`."""
+    defined.add("")
     ordered = True
     for node in nodes:
         if ordered and not defined.issuperset(node.reads() if node.subgraphs else node.inputs):

@@ -16,9 +16,13 @@ def post_process(graph: Graph, builder: Builder) -> None:
 
 
 def _remap(graph: Graph, builder: Builder) -> None:
-    for node in graph.nodes:
-        op = node.op
-        if isinstance(op, Op) and type(op).refine is not Op.refine:
+    general = {
+        cls
+        for cls in {type(node.op) for node in graph.nodes}
+        if getattr(cls, "refine", Op.refine) is not Op.refine
+    }
+    for node in graph.nodes if general else ():
+        if type(op := node.op) in general and isinstance(op, Op):
             node.op, node.spelling = op.refine(*input_facts(op, node.inputs)), node.spelling
             if node.op is not op:
                 builder.counts["remap"] += 1

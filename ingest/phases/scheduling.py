@@ -1,6 +1,7 @@
 """Which subgraphs are built at the same time. That depends on the model alone, never on the workers."""
 
 from collections import defaultdict
+from typing import TypeAlias
 
 from ingest.phases.ordering import SourceNode
 
@@ -9,16 +10,20 @@ WORTH_A_PROCESS = 200
 _MOST_TOGETHER = 32  # nodes: their subgraphs divide the model's budget
 
 
-def waves(nodes: list[SourceNode]) -> list[tuple[list[SourceNode], list[SourceNode]]]:
-    """Sorted `nodes` as pairs: some to convert in turn, then independent ones with large subgraphs."""
+Wave: TypeAlias = tuple[list[SourceNode], list[SourceNode]]
+"""Some nodes to convert in turn, and then independent ones with large subgraphs."""
+
+
+def waves(nodes: list[SourceNode]) -> list[Wave]:
+    """Sorted `nodes` in waves, or none if no subgraph is large."""
     large = {
         id(node)
         for node in nodes
         if node.subgraphs and any(names.nodes >= WORTH_A_PROCESS for _, names in node.subgraphs)
     }
     if not large:
-        return [(nodes, [])]
-    levels: dict[int, tuple[list[SourceNode], list[SourceNode]]] = defaultdict(lambda: ([], []))
+        return []
+    levels: dict[int, Wave] = defaultdict(lambda: ([], []))
     known_from: dict[str, int] = {}
     for node in nodes:
         level = max([known_from.get(name, 0) for name in node.reads() if name], default=0)

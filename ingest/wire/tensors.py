@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -44,6 +45,9 @@ _DTYPES = {int(dtype): dtype for dtype in DType if dtype}
 # One graph may hold tensors of several models, even from other processes, so each key is unique.
 _SALT, _serials = os.urandom(8).hex(), itertools.count()
 _MOST_ELEMENTS = 1 << 59  # beyond it NumPy cannot shape even an empty array
+
+Forms: TypeAlias = dict[tuple[int, ...], tuple[DType, tuple[int, ...]]]
+"""The dtype and shape behind what a tensor with raw data says of itself."""
 
 
 def invalid(name: str | bytes, problem: str) -> IngestError:
@@ -109,14 +113,18 @@ def _numeric_bytes(fragments: Iterable[TensorProto], dtype: DType) -> Iterator[b
         yield pack_bits(waiting, 6)
 
 
-def small_tensor(proto: TensorProto, limits: Limits) -> MemoryData:
-    """A tensor that the scanner left in the skeleton."""
+def small_tensor(proto: TensorProto, limits: Limits, forms: Forms) -> MemoryData:
+    """A tensor that the scanner left in the skeleton. Most have one of a few `forms`, each checked once."""
+    content = proto.raw_data
+    form = proto.data_type, len(content), proto.data_location, proto.HasField("segment"), *proto.dims[:]
+    if known := forms.get(form):
+        return MemoryData(*known, content)
     dtype, shape = _checked_type(proto, limits)
     if proto.data_location == TensorProto.EXTERNAL:
         raise invalid(proto.name, "is external, but names no location")
-    if (content := proto.raw_data) and (bits := dtype.bits):  # strings have none, and no raw form
-        if len(content) * 8 != math.prod(shape) * bits:
-            _check_size(proto.name, dtype, shape, len(content))
+    if content and dtype is not DType.STRING:  # which has no raw form
+        _check_size(proto.name, dtype, shape, len(content))
+        forms[form] = dtype, shape
     else:
         content = b"".join(_typed_bytes([proto], proto.name, dtype, shape))
     return MemoryData(dtype, shape, content)

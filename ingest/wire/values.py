@@ -28,7 +28,7 @@ from ingest.ir.data import to_text
 from ingest.options import Limits
 from ingest.wire.proto import AttributeProto, SparseTensorProto, TensorProto, TypeProto, text
 from ingest.wire.sparse import densify
-from ingest.wire.tensors import checked_shape, invalid, small_tensor
+from ingest.wire.tensors import Forms, checked_shape, invalid, small_tensor
 
 DimReader: TypeAlias = Callable[[int, int | str], Dim]
 """Makes a dim from its axis and what the file says of it: a number, a name, or an empty string."""
@@ -65,6 +65,7 @@ class ValueReader:
     def __init__(self, payloads: Sequence[TensorData], limits: Limits) -> None:
         self._payloads = payloads
         self._limits = limits
+        self._forms: Forms = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Each of many subgraphs takes it along, so the payloads are pickled and unpickled only once."""
@@ -75,8 +76,8 @@ class ValueReader:
         return pickle.dumps((self._payloads, self._limits), pickle.HIGHEST_PROTOCOL)
 
     def tensor(self, proto: TensorProto) -> TensorData:
-        if not proto.external_data or proto.external_data[0].key != "location":
-            return small_tensor(proto, self._limits)
+        if proto.HasField("raw_data") or not proto.external_data or proto.external_data[0].key != "location":
+            return small_tensor(proto, self._limits, self._forms)
         return self._payloads[int(proto.external_data[0].value)]
 
     def sparse(self, proto: SparseTensorProto) -> SparseData:

@@ -35,10 +35,10 @@ def same_shape(op: ops.Op, node: Node, editor: Editor) -> Value | None:
 
     One with computed sizes goes only when simplifying, since tools that match patterns expect it.
     """
-    is_computed = any(not (value.is_constant or value.is_omitted) for value in node.inputs[1:])
-    if is_computed and "fold-shapes" not in editor.builder.passes:
+    if not keeps_shape(node, node.inputs[0]):
         return None
-    return node.inputs[0] if keeps_shape(node, node.inputs[0]) else None
+    is_computed = any(not (value.is_constant or value.is_omitted) for value in node.inputs[1:])
+    return None if is_computed and "fold-shapes" not in editor.builder.passes else node.inputs[0]
 
 
 def one_operand(op: ops.Op, node: Node, editor: Editor) -> Value | None:

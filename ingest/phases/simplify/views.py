@@ -74,9 +74,12 @@ def _is_view(node: Node) -> bool:
     """Whether the node leaves the elements in their order."""
     if not isinstance(node.op, ops.Transpose):
         return True
-    if (shape := node.inputs[0].shape) is None:
-        return False
-    order = [axis for axis in node.op.perm or reversed(range(len(shape))) if shape[axis] != 1]
+    return (shape := node.inputs[0].shape) is not None and _moves_only_ones(shape, node.op.perm)
+
+
+@lru_cache(maxsize=1 << 10)
+def _moves_only_ones(shape: Shape, perm: tuple[int, ...] | None) -> bool:
+    order = [axis for axis in perm or reversed(range(len(shape))) if shape[axis] != 1]
     return order == sorted(order)
 
 
