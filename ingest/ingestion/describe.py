@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from ingest.cost.parameters import weights_of
+from ingest.cost.parameters import CountedWeight, weights_of
 from ingest.errors import ModelWarning
-from ingest.ir import Graph, Value
+from ingest.ir import Graph, TensorData, Value
 from ingest.ir.encode import encode_type
 from ingest.ir.sealed import SealedGraph
 from ingest.ir.summary import summarize
@@ -34,19 +34,25 @@ class Sketch(NamedTuple):
     """A part's manifest whose weights still have their keys in place of digests."""
 
     part: PartManifest
-    parameters: dict[str, int] | None
-    """By the tensor's key."""
+    counted: list[CountedWeight] | None
+    """By ascending number of parameters. None if they are left to be counted later."""
 
     def described(
-        self, graph_digest: str, data_files: list[str], digest: Callable[[str], str]
+        self,
+        graph_digest: str,
+        data_files: list[str],
+        digest: Callable[[str], str],
+        written: Callable[[TensorData], str | bytes],
     ) -> PartManifest:
+        """`digest` takes a key. `written` gives a stored tensor's digest, and a small one's bytes."""
         weights = [replace(weight, digest=digest(weight.digest)) for weight in self.part.weights]
         part = replace(self.part, graph_digest=graph_digest, data_files=data_files, weights=weights)
-        if self.parameters is None:
+        if self.counted is None:
             return part
-        large = {weight.digest for weight in self.part.weights}
-        ascending = sorted(self.parameters.items(), key=lambda item: item[1])
-        distinct = {digest(key) if key in large else key: count for key, count in ascending}
+        distinct = {
+            (data.dtype, data.base.shape, written(data.base)) if data else number: count
+            for number, (_, count, data) in enumerate(self.counted)
+        }
         return replace(part, parameters=sum(distinct.values()))
 
 
@@ -74,7 +80,7 @@ def sketch_of(graph: Graph) -> Sketch:
     )
     if part.nodes > _MOST_COUNTED_NODES or _has_sealed_part(graph):
         return Sketch(part, None)
-    return Sketch(part, {key: weight.parameters for key, weight in weights_of([graph]).items()})
+    return Sketch(part, sorted(weights_of([graph]).values(), key=lambda weight: weight.parameters))
 
 
 def _has_sealed_part(graph: Graph) -> bool:

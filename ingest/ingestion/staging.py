@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import partial
 
 import msgspec
 
-from ingest import phases
 from ingest.errors import Code, IngestError, naming
 from ingest.ingestion.cutting import CutFile, Cutter, Digest, range_key
-from ingest.ingestion.describe import Sketch, sketch_of
+from ingest.ingestion.reuse import Encoded, encoded_ir
 from ingest.ir import DType, Graph, MemoryData, TensorData
-from ingest.ir.encode import Document, encode
+from ingest.ir.watching import actual
 from ingest.options import NO_POLICY, Options, Policy
 from ingest.phases.subgraphs import Helpers
 from ingest.registry import policy as rules
@@ -54,12 +53,6 @@ class Staged(msgspec.Struct):
     stamps: dict[str, Stamp] = {}
     refusals: list[str] = []
     """The policy's reasons. If there are any, nothing was stored, and `parts` name no tensors."""
-
-
-class _Encoded(NamedTuple):
-    sketch: Sketch
-    document: Document
-    data_files: list[str]
 
 
 def stage(
@@ -114,7 +107,7 @@ def stage(
                 if isinstance(found, Graph):
                     stager.add_graph(path, found)
                 else:
-                    stager.add_graph(path, phases.run(found, options, helpers, on_phase), found)
+                    stager.add_model(path, found, encoded_ir(found, options, helpers, on_phase))
                 del found
         parts = stager.sketches()
         for path, part in parts.items():
@@ -148,7 +141,8 @@ class _Stager:
         self._tensors: dict[str, list[SourceData]] = defaultdict(list)
         self._with_graphs: set[str] = set()
         self._cutting: Future[dict[str, CutFile]] = Future()
-        self._encoded: dict[str, _Encoded] = {}
+        self._encoded: dict[str, Encoded] = {}
+        self._data_files: dict[str, list[str]] = {}
         self._staged = Staged()
 
     @contextmanager
@@ -201,20 +195,16 @@ class _Stager:
             for location, file in self._files.items()
         }
 
-    def add_graph(self, path: str, graph: Graph, model: ScannedModel | None = None) -> None:
-        document = encode(graph)
-        tensors = document.tensors
-        if model is None:
-            self._sources += {data.source for data in tensors.values() if isinstance(data, SourceData)}
-            self._progress.total += len(document.bound(lambda data: data.key)) + sum(
-                data.nbytes for data in tensors.values()
-            )
-        else:  # those that came back from another process are copies of scanned ones
-            tensors.update(
-                {k: model.tensors[d.index] for k, d in tensors.items() if isinstance(d, SourceData)}
-            )
-        locations = sorted({_beside(path, location) for location in model.data_files}) if model else []
-        self._encoded[path] = _Encoded(sketch_of(graph), document, locations)
+    def add_graph(self, path: str, graph: Graph) -> None:
+        encoded = self._encoded[path] = Encoded.of(graph)
+        tensors = encoded.document.tensors.values()
+        self._sources += {data.source for data in tensors if isinstance(data, SourceData)}
+        self._progress.total += len(encoded.document.bound(lambda data: data.key))
+        self._progress.total += sum(data.nbytes for data in tensors)
+
+    def add_model(self, path: str, model: ScannedModel, encoded: Encoded) -> None:
+        self._encoded[path] = encoded
+        self._data_files[path] = sorted({_beside(path, location) for location in model.data_files})
 
     def sketches(self) -> dict[str, PartManifest]:
         return {path: encoded.sketch.part for path, encoded in self._encoded.items()}
@@ -222,18 +212,18 @@ class _Stager:
     def finish(self) -> Staged:
         cut, staged = self._cutting.result(), self._staged
         digests = {
-            key: self._digest(data, cut)
-            for encoded in self._encoded.values()
-            for key, data in encoded.document.tensors.items()
+            path: {key: self._digest(_own(data, weights), cut) for key, data in document.tensors.items()}
+            for path, (_, document, weights) in self._encoded.items()
         }
         self._batch.close_pack()
-        staged.tensors.update(digest() for digest in digests.values())
         own = own_path(cut)
-        for path, (sketch, document, locations) in self._encoded.items():
-            text = document.bound(lambda data: digests[data.key]())
+        for path, (sketch, document, weights) in self._encoded.items():
+            stored = {key: digest() for key, digest in digests[path].items()}
+            staged.tensors.update(stored.values())
+            text = document.bound(written := partial(_written, stored, weights))
             staged.irs[path or own] = ir_digest(text)
             staged.parts[path or own] = sketch.described(
-                self._keep(text), locations, lambda key: digests[key]()
+                self._keep(text), self._data_files.get(path, []), stored.__getitem__, written
             )
         if cut:
             recipe = Recipe([file.recipe(location) for location, file in cut.items()])
@@ -266,6 +256,16 @@ class _Stager:
                 MemoryData(DType.UINT8, (len(document),), document)
             )()
         return digest
+
+
+def _own(data: TensorData, weights: Sequence[TensorData]) -> TensorData:
+    """The model's tensor for one of its graph's. One that came back from another process is a copy."""
+    return weights[data.index] if weights and isinstance(data, SourceData) else actual(data, weights)
+
+
+def _written(stored: Mapping[str, str], weights: Sequence[TensorData], data: TensorData) -> str | bytes:
+    """The digest of a tensor that is `stored`, by key, and else its bytes."""
+    return stored.get(data.key) or actual(data, weights).tobytes()
 
 
 def _beside(path: str, location: str) -> str:

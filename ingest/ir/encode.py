@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Iterable
-from typing import Any
+from itertools import count
+from typing import Any, cast
 
 import msgspec
 
@@ -25,24 +26,25 @@ from ingest.ir.types import (
     TensorType,
     Type,
 )
+from ingest.ir.watching import WatchedData
 
 __all__ = ["Document", "encode", "encode_dim", "encode_graph", "encode_type"]
 
 
 def encode(graph: Graph) -> Document:
     """The JSON form of a whole model."""
-    body = encode_graph(graph)
+    body = encode_graph(graph, is_main=True)
     passes = dict(sorted(graph.passes.items()))
     model = records.ModelRecord(records.FORMAT, graph.info, graph.warnings, passes, body.content)
     return Document(model, body.tensors)
 
 
-def encode_graph(graph: Graph) -> Document:
+def encode_graph(graph: Graph, *, is_main: bool = False) -> Document:
     if isinstance(graph, SealedGraph) and not graph.is_open:
         return graph.document
-    encoder = _Encoder()
+    encoder = _Encoder(is_main)
     record = encoder.graph(graph)
-    return Document(record if encoder.tensors else _written(record), encoder.tensors)
+    return Document(record if encoder.tensors or encoder.has_watched else _written(record), encoder.tensors)
 
 
 def _written(record: object) -> Any:
@@ -99,8 +101,10 @@ def _is_plain_list(kind: str, items: Any) -> bool:
 
 
 class _Encoder:
-    def __init__(self) -> None:
+    def __init__(self, is_main: bool) -> None:
         self.tensors: dict[str, TensorData] = {}
+        self.has_watched = False
+        self._is_main = is_main
         self._types: dict[Type, int] = {}
         self._operators: list[records.OperatorRecord] = []
         self._by_text: dict[bytes, int] = {}
@@ -110,9 +114,9 @@ class _Encoder:
 
     def graph(self, graph: Graph) -> records.GraphRecord:
         values = graph.values()
-        numbers = {value: number for number, value in enumerate(values)}
-        slots: dict[Value, int | None] = {**numbers, OMITTED: None}
-        captured, slot_of = set(graph.captures), slots.__getitem__
+        numbers: dict[Value, Any] = dict(zip(values, count(), strict=False))
+        numbers[OMITTED] = None
+        captured, slot_of = set(graph.captures), numbers.__getitem__
         nodes = [
             records.NodeRecord(
                 self._operator(node.op),
@@ -121,7 +125,7 @@ class _Encoder:
                 [numbers[value] for value in node.captures] if node.captures else [],
                 node.name,
                 node.function,
-                None if node.spelling is None else self._spelling(node.spelling, numbers),
+                None if (spelling := node.spelling) is None else self._spelling(spelling, numbers),
                 node.notes,
             )
             for node in graph.nodes
@@ -144,21 +148,26 @@ class _Encoder:
         )
 
     def _value(self, value: Value, captured: bool) -> records.ValueRecord:
-        types = self._types
-        record = records.ValueRecord(value.name)
-        if value.type is not None:
-            record.type = types.setdefault(value.type, len(types))
+        types, kind = self._types, value.type
+        record = records.ValueRecord(value.name, None if kind is None else types.setdefault(kind, len(types)))
         if value.declared is not None:
             record.declared = types.setdefault(value.declared, len(types))
         if value.proven is not None:
             record.proven = types.setdefault(value.proven, len(types))
         if value.default is not None:
-            record.default = self._tensor(value.default)
+            record.default = self._constant(value.default)
         if value.data is not None and not captured:
-            record.data = self._tensor(value.data)
+            record.data = self._constant(value.data)
         elif value.elements is not None and not value.dtype.is_float:
             record.elements = [encode_dim(element) for element in value.elements]
         return record
+
+    def _constant(self, data: TensorData) -> records.TensorRecord:
+        """A small watched weight is written last, unless it is in a subgraph: those are compared as text."""
+        if type(data) is not WatchedData or not self._is_main or data.nbytes > INLINE_BYTES:
+            return self._tensor(data)
+        self.has_watched = True
+        return records.TensorRecord(dtype=str(data.dtype), shape=data.shape, inline=cast(bytes, data))
 
     def _tensor(self, data: TensorData) -> records.TensorRecord:
         if data.nbytes <= INLINE_BYTES:
@@ -201,8 +210,8 @@ class _Encoder:
     def _earlier(self, entry: int | Value, numbers: dict[Value, int]) -> int | records.EarlierRecord | None:
         if isinstance(entry, int):
             return entry
-        if entry is OMITTED or entry in numbers:
-            return records.EarlierRecord(numbers.get(entry))
+        if entry in numbers:
+            return records.EarlierRecord(numbers[entry])
         data = entry.data
         return None if data is None else records.EarlierRecord(name=entry.name, data=self._tensor(data))
 

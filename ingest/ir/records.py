@@ -121,9 +121,9 @@ class Document(msgspec.Struct):
     tensors: dict[str, TensorData]
     """The tensors that must be in the store, by key."""
 
-    def bound(self, digest_of: Callable[[TensorData], str] = attrgetter("digest")) -> bytes:
-        """The finished JSON."""
-        return msgspec.json.encode(self.content, enc_hook=digest_of)
+    def bound(self, written: Callable[[TensorData], str | bytes] = attrgetter("digest")) -> bytes:
+        """The finished JSON. `written` gives a stored tensor's digest, or a small watched one's bytes."""
+        return msgspec.json.encode(self.content, enc_hook=written)
 
 
 def with_keys(content: object) -> bytes:

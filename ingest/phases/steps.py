@@ -27,6 +27,9 @@ from ingest.phases.stating import state_types
 from ingest.phases.subgraphs import Helpers, Nesting, Subgraphs, Typed
 from ingest.wire.proto import GraphProto, text
 
+PHASES = ("initialization", "conversion", "post-processing", "finalization")
+"""What `on_phase` is told, in order."""
+
 
 def build_graph(
     section: Section, context: Context, helpers: Helpers | None, on_phase: Callable[[str], None]

@@ -4,10 +4,12 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from ingest.errors import Code, IngestError
+from ingest.ir import DType, TensorData
+from ingest.ir.graph import tracks_elements
 from ingest.options import Limits, Options
 from ingest.wire.census import check_node_count
 from ingest.wire.external import DataFiles
-from ingest.wire.proto import ModelProto
+from ingest.wire.proto import ModelProto, TensorProto
 from ingest.wire.scanner import Outline, Scanner
 from ingest.wire.sniff import malformed
 from ingest.wire.sources import Source
@@ -24,6 +26,7 @@ class ScannedModel(msgspec.Struct):
     tensors: list[SourceData]
     """Every large or external tensor of the files, used or not."""
     skeleton: ModelProto
+    skeleton_bytes: int
     values: ValueReader
 
     def check_unchanged(self) -> None:
@@ -56,7 +59,24 @@ def read_model(source: Source, options: Options, files: DataFiles | None = None)
         ]
     except DecodeError as error:
         raise malformed(f"invalid protobuf: {error}") from None
-    return ScannedModel(source, files.found, tensors, skeleton, ValueReader(tensors, options.limits))
+    values = ValueReader(tensors, options.limits)
+    return ScannedModel(source, files.found, tensors, skeleton, len(outline.skeleton), values)
+
+
+def lift_small_weights(model: ScannedModel) -> list[TensorData]:
+    """Take out of the skeleton the small initializers that tell inference nothing, as the large ones were.
+
+    Their indices follow those of `model.tensors`.
+    """
+    lifted: list[TensorData] = []
+    for proto in model.skeleton.graph.initializer[:]:
+        if proto.data_type != TensorProto.INT64 and proto.HasField("raw_data") and not proto.external_data:
+            data = model.values.tensor(proto)
+            if data.dtype is not DType.STRING and not tracks_elements(data.dtype, data.size):
+                proto.ClearField("raw_data")
+                proto.external_data.add(key="location", value=str(len(model.tensors) + len(lifted)))
+                lifted.append(data)
+    return lifted
 
 
 def _check_complete(model: ModelProto) -> None:

@@ -32,7 +32,8 @@ def _scaled(conv: Node, scale: Array, budget: Budget) -> Array | None:
     size = weight.data.nbytes if weight.data else 0
     if size > (MOST_WEIGHT_BYTES if has_one_use(weight) else INLINE_BYTES) or size > budget.scaled:
         return None
-    budget.scaled -= 0 if isinstance(weight.data, MemoryData) else size  # which the result replaces
+    if size > INLINE_BYTES and not isinstance(weight.data, MemoryData):  # else the result replaces it
+        budget.scaled -= size
     array = weight.numpy()
     if isinstance(conv.op, ops.ConvTranspose):  # its weight is [in, out / group, ...]
         group = conv.op.group

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from functools import cache
+from itertools import compress
+from operator import attrgetter
 
-from ingest.ir import OMITTED, Graph, Node, TensorType, Type, Value, dims
+from ingest.ir import OMITTED, DType, Graph, Node, TensorType, Type, Value, dims
+from ingest.ir.watching import ask
 from ingest.ops import BatchNormalization, InvalidNode
 from ingest.phases.builder import Builder
 from ingest.phases.finalization import drop_dead_nodes
@@ -20,6 +23,7 @@ from ingest.phases.simplify import (
     operands,
     views,
 )
+from ingest.phases.simplify.constants import first_equals
 from ingest.phases.simplify.editor import Editor
 from ingest.phases.simplify.rule import Instead, Outcome, Rule, Stage
 
@@ -41,6 +45,7 @@ RULES = [
 ]
 
 _STEPS_PER_EDGE = 64  # far above what the rules need: it makes linear time a guarantee
+_op_of = attrgetter("op")
 
 
 def simplify(graph: Graph, builder: Builder) -> None:
@@ -56,16 +61,23 @@ def simplify(graph: Graph, builder: Builder) -> None:
     editor.finish()
 
 
-class _Index(dict[type, tuple[Rule, ...]]):
-    """The rules for each operator class."""
+class _Index(dict[tuple[type, bool, bool], tuple[Rule, ...]]):
+    """The rules that may hold for a node: by its class, `needs_elements` and `needs_constant`."""
 
     def __init__(self, rules: list[Rule]) -> None:
         self._rules = rules
 
-    def __missing__(self, cls: type) -> tuple[Rule, ...]:
-        pure = getattr(cls, "pure", False)
-        found = (rule for rule in self._rules if issubclass(cls, rule.roots) and (pure or rule.sees_impure))
-        return self.setdefault(cls, tuple(found))
+    def __missing__(self, key: tuple[type, bool, bool]) -> tuple[Rule, ...]:
+        cls, has_elements, has_constant = key
+        found = (
+            rule
+            for rule in self._rules
+            if issubclass(cls, rule.roots)
+            and (rule.sees_impure or getattr(cls, "pure", False))
+            and (has_elements or not rule.needs_elements)
+            and (has_constant or not rule.needs_constant)
+        )
+        return self.setdefault(key, tuple(found))
 
 
 @cache
@@ -74,43 +86,37 @@ def _index(passes: frozenset[str], first: int, last: int) -> _Index:
 
 
 def _run(stage: Stage, editor: Editor, steps: int) -> None:
-    passes, places, queue, queued = editor.builder.passes, editor.places, editor.queue, editor.queued
-    joining, active = _index(passes, stage, stage), _index(passes, 0, stage)
-    starts = sorted([node for node in places if joining[type(node.op)]], key=places.__getitem__)
+    builder, places, queue, queued = editor.builder, editor.places, editor.queue, editor.queued
+    joining, active = _index(builder.passes, stage, stage), _index(builder.passes, 0, stage)
+    classes = [*map(type, map(_op_of, places))]
+    roots = {cls for cls in set(classes) if joining[cls, True, True]}
+    starts = sorted(compress(places, map(roots.__contains__, classes)), key=places.__getitem__)
     queue.extendleft(reversed(starts))  # not as `queued`: the earlier rules have had their look at these
     while queue and steps > 0:
-        node = queue.popleft()
-        rules = active if node in queued else joining
-        queued.discard(node)
+        node, index = queue.popleft(), joining
+        if node in queued:
+            queued.remove(node)
+            index = active
         if node not in places:
             continue
-        steps -= len(node.inputs) + len(node.outputs)
-        for value in node.outputs:
-            if value.users or value.is_output:
-                _visit(node, rules[type(node.op)], editor)
-                break
-        else:
-            if "dead-code" in passes:
+        op, inputs, outputs = node.op, node.inputs, node.outputs
+        steps -= len(inputs) + len(outputs)
+        first = outputs[0]
+        if not first.users and not any(value.is_used for value in outputs):
+            if "dead-code" in builder.passes:
                 editor.remove(node)
-
-
-def _visit(node: Node, rules: tuple[Rule, ...], editor: Editor) -> None:
-    builder = editor.builder
-    first = node.outputs[0]
-    builder.hint, builder.function = first.name or node.outputs[-1].name, node.function
-    is_computed = node.inputs and node.inputs[0].producer is not None
-    for rule in rules:
-        if (rule.needs_elements and first.elements is None) or (rule.needs_constant and is_computed):
             continue
-        try:
-            outcome = rule.apply(node.op, node, editor)
-            if outcome is not None and _commit(node, outcome, editor):
-                builder.counts[rule.name] += 1
-                return
-        except InvalidNode:
-            pass  # the new nodes show what the old ones hid: this graph can never run
-        if builder.nodes:
-            editor.discard()
+        builder.hint, builder.function = first.name or outputs[-1].name, node.function
+        for rule in index[type(op), first.elements is not None, not inputs or inputs[0].producer is None]:
+            try:
+                outcome = rule.apply(op, node, editor)
+                if outcome is not None and _commit(node, outcome, editor):
+                    builder.counts[rule.name] += 1
+                    break
+            except InvalidNode:
+                pass  # the new nodes show what the old ones hid: this graph can never run
+            if builder.nodes:
+                editor.discard()
 
 
 def _commit(node: Node, outcome: Outcome, editor: Editor) -> bool:
@@ -185,9 +191,12 @@ def _merge_constants(graph: Graph, editor: Editor) -> None:
         for value in (*node.inputs, *node.captures) if node.captures else node.inputs:
             if value.data is not None:
                 used[value] = value.data
+    for value in apart:
+        used.pop(value, None)
+    weights = [value for value, data in used.items() if data.dtype is not DType.INT64]
+    places = ask(first_equals, *map(used.__getitem__, weights))
+    firsts = dict(zip(weights, map(weights.__getitem__, places), strict=True))
     for value, data in used.items():
-        if value in apart:
-            continue
-        if (first := editor.constants.first_like(value, data)) is not value:
+        if (first := firsts.get(value) or editor.sizes.first_like(value, data)) is not value:
             editor.redirect(value, first)
             editor.builder.counts["equal-constants"] += 1

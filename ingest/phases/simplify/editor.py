@@ -27,7 +27,8 @@ class Editor:
         """The live nodes. Sorted by place, they are in an order in which they can run."""
         self.notes: defaultdict[Hashable, dict[Any, Any]] = defaultdict(dict)
         """A table for each rule that remembers what it has seen."""
-        self.constants = ConstantPool()
+        self.sizes = ConstantPool[Value]()
+        """The int64 constants, which rules add to."""
         self.captures = set(graph.captures)
         self.queue: deque[Node] = deque()
         self.queued: set[Node] = set()
@@ -42,7 +43,7 @@ class Editor:
         key = tuple(entries)
         if (value := self._vectors.get(key)) is None:
             data = MemoryData.of(key, DType.INT64)
-            value = self._vectors[key] = self.constants.first_like(self.builder.constant(data), data)
+            value = self._vectors[key] = self.sizes.first_like(self.builder.constant(data), data)
         return value
 
     def is_ready(self, value: Value, node: Node) -> bool:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from typing import cast
 
+import numpy as np
+
 from ingest import ops
-from ingest.ir import OMITTED, DType, Node, Value
+from ingest.ir import OMITTED, DType, Node, TensorData, Value
+from ingest.ir.watching import ask
 
 _MOST_COMPARED_BYTES = 64 << 10
 _MOST_VIEWS = 3
@@ -73,12 +76,17 @@ def filling(value: Value) -> float | None:
             return None
     if data.dtype not in _NUMBERS or not 0 < data.nbytes <= _MOST_COMPARED_BYTES:
         return None
+    if (element := ask(_repeated_element, data)) is None:
+        return None
+    number: float = np.frombuffer(element, data.dtype.numpy).item()
+    return number
+
+
+def _repeated_element(data: TensorData) -> bytes | None:
     width = data.dtype.bits // 8
     head = data.head(2 * width)
-    if not head.endswith(head[:width]) or data.tobytes() != head[:width] * data.size:
-        return None
-    number: float = data.numpy().item(0)
-    return number
+    element = head[:width]
+    return element if head.endswith(element) and data.tobytes() == element * data.size else None
 
 
 def scalar(value: Value) -> float | None:
