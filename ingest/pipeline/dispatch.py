@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 import anyio
 
@@ -16,9 +17,10 @@ from ingest.options import Policy
 from ingest.pipeline import events
 from ingest.pipeline.calls import Intake
 from ingest.pipeline.events import Result
+from ingest.pipeline.lots import Waiting
 from ingest.pipeline.orders import Order
 from ingest.pipeline.receipts import recall, recall_with_versions
-from ingest.pipeline.runner import Runner
+from ingest.pipeline.runner import LocalRunner, Runner
 from ingest.progress import OnProgress, PhaseBegun, Progress
 from ingest.registry.registry import Registry
 from ingest.sources.entries import Entry
@@ -62,12 +64,7 @@ class Dispatcher:
         return number
 
     async def finish(self, number: int, entry: Entry, result: Result | None, call: Intake) -> Result:
-        def on_progress(progress: Progress) -> None:
-            if isinstance(progress, PhaseBegun):
-                call.tell(events.Phase(number, entry.name, progress.phase))
-            else:
-                call.tell(events.Bytes(number, entry.name, progress.done, progress.total))
-
+        on_progress = partial(_report, call, number, entry.name)
         try:
             result = result or await self._ingest(entry, call, on_progress)
             call.left_out.taken(result.files)
@@ -83,23 +80,37 @@ class Dispatcher:
         call.tell(events.Finished(number, entry.name, result))
         return result
 
-    async def _ingest(self, entry: Entry, call: Intake, on_progress: OnProgress) -> Result:
-        def order(where: Input, receipt: str | None) -> Order:
-            return Order(
-                registry=self._registry,
-                input=where,
-                source=entry.source,
-                origin=entry.origin,
-                name=entry.name,
-                options=call.options,
-                compress=self._compress,
-                operators=call.operators,
-                receipt=receipt,
-                progress=bool(call.listeners),
-                policy=self._policy,
-                actor=call.actor,
-            )
+    async def try_lot(self, runner: LocalRunner, lot: Sequence[Waiting], call: Intake) -> list[Result | None]:
+        """The results that a lot gives, for `finish`."""
+        orders = [self._order(entry, call, Input(str(entry.place)), call.settings) for _, entry in lot]
+        try:
+            tries = await runner.run_lot(orders)
+        except Exception:
+            log.debug("a lot of small models failed, so each runs alone", exc_info=True)
+            return [None] * len(lot)
+        for (number, entry), tried in zip(lot, tries, strict=True):
+            for progress in tried.progress if tried.result else ():
+                _report(call, number, entry.name, progress)
+        return [cast(Result | None, tried.result) for tried in tries]
 
+    def _order(self, entry: Entry, call: Intake, where: Input, receipt: str | None) -> Order:
+        return Order(
+            registry=self._registry,
+            input=where,
+            source=entry.source,
+            origin=entry.origin,
+            name=entry.name,
+            options=call.options,
+            compress=self._compress,
+            operators=call.operators,
+            receipt=receipt,
+            progress=bool(call.listeners),
+            policy=self._policy,
+            actor=call.actor,
+        )
+
+    async def _ingest(self, entry: Entry, call: Intake, on_progress: OnProgress) -> Result:
+        order = partial(self._order, entry, call)
         assert not isinstance(entry.content, IngestError)
         settings = call.settings_for(entry)
         if entry.place:
@@ -137,6 +148,13 @@ class Dispatcher:
         )
         call.left_out.taken(_beside(entry, versions))
         return result if versions and await is_unchanged(file, versions) else None
+
+
+def _report(call: Intake, number: int, name: str, progress: Progress) -> None:
+    if isinstance(progress, PhaseBegun):
+        call.tell(events.Phase(number, name, progress.phase))
+    else:
+        call.tell(events.Bytes(number, name, progress.done, progress.total))
 
 
 def _beside(entry: Entry, locations: Iterable[str]) -> list[str]:

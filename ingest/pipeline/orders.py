@@ -9,7 +9,7 @@ from ingest.options import NO_POLICY, Options, Policy
 from ingest.pipeline.events import Result
 from ingest.processes.messages import Named, Operators
 from ingest.processes.task import Task
-from ingest.progress import OnProgress
+from ingest.progress import BytesDone, OnProgress, PhaseBegun, Progress
 from ingest.registry.publishing import Pending
 from ingest.registry.registry import Registry
 from ingest.sources.inputs import Input
@@ -76,3 +76,19 @@ class Unpublished(msgspec.Struct, frozen=True):
     result: Result
     """What to report, unless another publisher takes the number first."""
     receipt: Receipt | None
+
+
+class Tried(msgspec.Struct):
+    """What a lot made of one of its models."""
+
+    result: Result | Unpublished | None = None
+    """None if the model has to run alone."""
+    progress: list[Progress] = []
+    """It is told only if there is a result."""
+
+    def on_phase(self, phase: str) -> None:
+        self.progress.append(PhaseBegun(phase))
+
+    def on_bytes(self, done: int, total: int) -> None:
+        if done == total:
+            self.progress.append(BytesDone(done, total))

@@ -18,15 +18,16 @@ from ingest.options import NO_POLICY, Options, Policy
 from ingest.pipeline.calls import Intake, Labelling, OnEvent, Results, checked
 from ingest.pipeline.dispatch import Dispatcher
 from ingest.pipeline.events import Result
+from ingest.pipeline.feeding import Feeder
 from ingest.pipeline.receipts import settings_key
-from ingest.pipeline.runner import LocalRunner, Runner, most_under_way
+from ingest.pipeline.runner import LocalRunner, Runner
 from ingest.processes import operators
 from ingest.processes.cores import usable_cores
 from ingest.processes.pool import WorkerPool
 from ingest.registry.manifest import local_user
 from ingest.registry.policy import checked_policy
 from ingest.registry.registry import Registry
-from ingest.sources.batch import entries_of, next_batch
+from ingest.sources.batch import entries_of
 from ingest.sources.bundles import bundle_entries
 from ingest.sources.entries import Entry, Given, expand, is_open_file
 from ingest.sources.inputs import Bundle
@@ -204,27 +205,11 @@ class Pipeline:
         self, found: Iterator[tuple[Entry, Result | None]], call: Intake
     ) -> AsyncIterator[MemoryObjectReceiveStream[Result]]:
         send, results = anyio.create_memory_object_stream[Result](_RESULTS_AHEAD)
-        # More than `jobs`, so that downloads and the search for models go on while all workers are busy.
-        other_places = anyio.Semaphore(2 * self.jobs)
-        # A file costs nothing while it waits.
-        file_places = anyio.Semaphore(most_under_way(self.jobs), fast_acquire=True)
-
-        async def run(number: int, entry: Entry, places: anyio.Semaphore) -> None:
-            await send.send(await self._dispatcher.finish(number, entry, None, call))
-            places.release()
 
         async def feed() -> None:
             with send, self._working():
                 async with anyio.create_task_group() as running:
-                    while batch := await anyio.to_thread.run_sync(next_batch, found, abandon_on_cancel=True):
-                        numbers = [self._dispatcher.queue(entry, call) for entry, _ in batch]
-                        for number, (entry, settled) in zip(numbers, batch, strict=True):
-                            if settled is None:
-                                places = file_places if entry.place else other_places
-                                await places.acquire()
-                                running.start_soon(run, number, entry, places)
-                            else:
-                                await send.send(await self._dispatcher.finish(number, entry, settled, call))
+                    await Feeder(self._dispatcher, self._runner, call, running, send).feed(found)
 
         with results:
             async with background() as tasks:

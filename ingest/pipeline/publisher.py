@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Sequence
 
 import anyio
 import msgspec
@@ -20,9 +21,9 @@ _GATHER_SECONDS = 0.1
 
 class _Group:
     def __init__(self) -> None:
-        self.members: dict[str, Unpublished] = {}
+        self.members: dict[int, Unpublished] = {}
         self.closed = anyio.Event()
-        self.results: asyncio.Future[dict[str, Result | IngestError]]
+        self.results: asyncio.Future[dict[int, Result | IngestError]]
 
 
 class Publisher:
@@ -31,10 +32,12 @@ class Publisher:
     def __init__(self) -> None:
         self._gathering: dict[str, _Group] = defaultdict(_Group)
 
-    async def publish(self, registry: Registry, written: Unpublished, *, more_to_come: bool) -> Result:
-        """If the call is cancelled before its group closes, the version is not published."""
-        group, key = self._gathering[registry.url], written.version.job
-        group.members[key] = written
+    async def publish(
+        self, registry: Registry, written: Sequence[Unpublished], *, more_to_come: bool
+    ) -> list[Result | IngestError]:
+        """If the call is cancelled before its group closes, these versions are not published."""
+        group, own = self._gathering[registry.url], {id(each): each for each in written}
+        group.members |= own
         try:
             if more_to_come and len(group.members) < GROUP_SIZE:
                 with anyio.move_on_after(_GATHER_SECONDS):
@@ -48,14 +51,12 @@ class Publisher:
             if group.closed.is_set():
                 await outlasting(group.results)  # the job's lease must last until then
             else:
-                del group.members[key]
-        if isinstance(result := group.results.result()[key], IngestError):
-            raise result
-        return result
+                group.members = {key: each for key, each in group.members.items() if key not in own}
+        return [group.results.result()[key] for key in own]
 
 
-def _publish(registry: Registry, members: dict[str, Unpublished]) -> dict[str, Result | IngestError]:
-    results: dict[str, Result | IngestError] = {}
+def _publish(registry: Registry, members: dict[int, Unpublished]) -> dict[int, Result | IngestError]:
+    results: dict[int, Result | IngestError] = {}
     places = publish(registry.catalog, [written.version for written in members.values()])
     for (key, written), placed in zip(members.items(), places, strict=True):
         if isinstance(placed, IngestError):

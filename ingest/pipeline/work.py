@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ingest.errors import Code, IngestError
@@ -9,7 +10,7 @@ from ingest.ingestion.job import prepare_model
 from ingest.ir import Graph
 from ingest.pipeline import receipts
 from ingest.pipeline.events import Result
-from ingest.pipeline.orders import Order, Unpublished
+from ingest.pipeline.orders import Order, Tried, Unpublished
 from ingest.processes.conversation import Conversation
 from ingest.registry.manifest import Outcome
 from ingest.registry.publishing import Pending
@@ -18,6 +19,8 @@ from ingest.sources.inputs import Input
 from ingest.wire.external import DataFiles
 from ingest.wire.sources import FileSource, Source
 from ingest.wire.stamp import Stamp
+
+_LOT_SECONDS = 0.25  # what a lot has not reached by then is better shared out among the workers
 
 
 class StampedFiles(DataFiles):
@@ -49,23 +52,42 @@ def _opened(where: Input) -> FileSource | Graph:
 
 def ingest_model(order: Order, lease: str, talk: Conversation) -> Result | Unpublished:
     """The pipeline holds the `lease`, which an earlier job may have used."""
-    registry, started_ns = order.registry, time.time_ns()
-    registry.catalog.storage.leases.clear(lease)
-    talk.on_phase("scan")
+    order.registry.catalog.storage.leases.clear(lease)
+    return _ingest(order, lease, talk)
+
+
+def ingest_lot(orders: Sequence[Order], lease: str, _: Conversation) -> list[Tried]:
+    """Try these small files, all under one `lease`."""
+    deadline, lot = time.monotonic() + _LOT_SECONDS, [Tried() for _ in orders]
+    orders[0].registry.catalog.storage.leases.clear(lease)
+    for order, tried in zip(orders, lot, strict=True):
+        with suppress(Exception):  # it comes again when the model runs alone
+            tried.result = _ingest(order, lease, tried)
+        if time.monotonic() > deadline:
+            break
+    return lot
+
+
+def _ingest(order: Order, lease: str, talk: Conversation | Tried) -> Result | Unpublished:
+    started_ns, listener = time.time_ns(), talk if order.progress else None
+    if listener:
+        listener.on_phase("scan")
     source, files = _opened(order.input), None
     if isinstance(source, FileSource) and order.input.stamps is not None:
         files = StampedFiles(source, order.options.data_roots, order.input.stamps)
+    elif isinstance(source, FileSource) and isinstance(talk, Tried):
+        source.folders = ()  # a data file may be of any size, so a model that has one runs alone
     outcome, pending = prepare_model(
-        registry,
+        order.registry,
         source,
         order.name,
         order.options,
         origin=order.origin,
         job=lease,
         compress=order.compress,
-        helpers=talk,
-        on_phase=talk.on_phase,
-        on_bytes=talk.on_bytes,
+        helpers=talk if isinstance(talk, Conversation) else None,
+        on_phase=listener.on_phase if listener else None,
+        on_bytes=listener.on_bytes if listener else None,
         files=files,
         actor=order.actor,
         policy=order.policy,
