@@ -116,7 +116,7 @@ def measure(label: str, old: Checkpoint, new: Checkpoint, folder: Path) -> str:
     copies = [shutil.copytree(both.path, folder / str(number)) for number in range(2 * ROUNDS)]
     estimate = both.compact(dry_run=True).after_bytes
 
-    program, exported = [sys.executable, "-m", "workers.cli"], folder / "out/model.onnx"
+    program, exported = [sys.executable, "-m", "workers"], folder / "out/model.onnx"
     compacting = Contender("compact", [*program, "compact", "--registry", folder / "{run}"])
     export = [*program, "export", "m@1", exported, "--original", "--registry", both.path]
     exporting = Contender("export", export, exported.parent)

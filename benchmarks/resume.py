@@ -18,7 +18,7 @@ TARGET = 0.1
 
 
 def timed_add(folder: Path, count: int, status: str) -> float:
-    command = [sys.executable, "-m", "workers.cli", "add", folder / "zoo", "--registry", folder / "registry"]
+    command = [sys.executable, "-m", "workers", "add", folder / "zoo", "--registry", folder / "registry"]
     start = time.perf_counter()
     printed = subprocess.run([*command, "--json"], stdout=subprocess.PIPE, check=True).stdout
     seconds = time.perf_counter() - start

@@ -28,7 +28,7 @@ PROBE_SECONDS = 0.01
 
 @contextmanager
 def serving(registry: Path) -> Iterator[tuple[str, psutil.Process]]:
-    command = [sys.executable, "-m", "workers.cli", "serve", "--registry", registry, "--port", "0", "--json"]
+    command = [sys.executable, "-m", "workers", "serve", "--registry", registry, "--port", "0", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:
             yield (

@@ -60,7 +60,7 @@ def write_bundle() -> None:
 
 def command(*arguments: str) -> int:
     print(f"\n$ onnx-ingest {shlex.join(arguments)}", flush=True)
-    return subprocess.run([sys.executable, "-m", "workers.cli", *arguments], check=False).returncode
+    return subprocess.run([sys.executable, "-m", "workers", *arguments], check=False).returncode
 
 
 def main(folder: str | None = None) -> int:

@@ -42,6 +42,11 @@ class Launched(NamedTuple):
     output: IO[bytes]
     """What it prints. A file and not a pipe, so that nothing has to drain it."""
 
+    def release(self) -> None:
+        """Let the process load, if it was held back."""
+        if isinstance(self.process, _Fork):
+            self.process.release()
+
 
 _forked: dict[str, list[Launched]] = {}
 
@@ -50,10 +55,7 @@ def launch(preload: str) -> Launched:
     """A worker that imports the module `preload`, and then serves its channel."""
     if not _forked.get(preload):
         return _start(preload, _spawned)
-    launched = _forked[preload].pop()  # the pool uses the last one first
-    if isinstance(launched.process, _Fork):
-        launched.process.release()
-    return launched
+    return _forked[preload].pop()  # the pool uses the last one first
 
 
 def fork_ahead(preload: str, jobs: int) -> None:
@@ -63,9 +65,10 @@ def fork_ahead(preload: str, jobs: int) -> None:
     """
     is_alone = _THREADS.is_dir() and len(os.listdir(_THREADS)) == 1
     if is_alone and "numpy" not in sys.modules and sys.stdin and sys.stdout and sys.stderr:
-        for number in range(min(jobs, STARTED_EARLY)):
-            is_held = number > 0 and number + 1 >= usable_cores()  # until this process has loaded
-            _forked.setdefault(preload, []).append(_start(preload, partial(_Fork, is_held=is_held)))
+        forked = _forked.setdefault(preload, [])
+        for number in range(len(forked), min(jobs, STARTED_EARLY)):
+            is_held = number > 0 and number + 1 >= usable_cores()  # it would slow down the first
+            forked.append(_start(preload, partial(_Fork, is_held=is_held)))
 
 
 def _start(preload: str, make: Callable[[int, int, str], subprocess.Popen[bytes] | _Fork]) -> Launched:
@@ -105,6 +108,7 @@ class _Fork:
 
     def release(self) -> None:
         if self._is_held:
+            self._is_held = False
             with suppress(BrokenPipeError):
                 self.stdin.write(b"\n")
 

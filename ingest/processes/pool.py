@@ -94,7 +94,7 @@ class WorkerPool:
             request = messages.Request(call, task.operators, task.on_progress is not None)
             is_sound = False
             if guard is None:
-                guard = _Guard(await self._engage(request, task.name), task.limits)
+                guard = _Guard(await self._engage(request, task.name), task.limits, self._release_idle)
             else:
                 guard.seconds = 0
                 guard.worker.send(request)
@@ -142,6 +142,11 @@ class WorkerPool:
                 if not engaged:
                     await worker.aclose()
 
+    def _release_idle(self) -> None:
+        """A job that takes a while may come to want a helper."""
+        for worker in self._idle:
+            worker.release()
+
     async def _warm_worker(self) -> None:
         """Have the idle worker that is taken next be one that has loaded, or has died trying."""
         worker = self._idle.pop() if self._idle else WorkerProcess(self._preload)
@@ -185,8 +190,9 @@ class WorkerPool:
 class _Guard:
     """Holds a worker to the limits on time and memory from outside, which native code cannot prevent."""
 
-    def __init__(self, worker: WorkerProcess, limits: Limits) -> None:
+    def __init__(self, worker: WorkerProcess, limits: Limits, on_look: Callable[[], None]) -> None:
         self.worker = worker
+        self._on_look = on_look
         self.resident = 0
         self.seconds = 0.0
         self._limits = limits
@@ -199,6 +205,7 @@ class _Guard:
                 self.seconds += min(now - self._checked, _LONGEST_STEP)
                 self._checked = now
                 self._check()
+                self._on_look()
             with anyio.move_on_after(_WATCH_SECONDS):
                 return await self.worker.receive()
 

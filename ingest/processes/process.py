@@ -35,11 +35,13 @@ class WorkerProcess:
         self._writer: asyncio.StreamWriter | None = None
         self._announced = 0
         self._is_loaded = False
-        self._process, self._socket, self._output = launch(preload)
+        self._process, self._socket, self._output = launched = launch(preload)
+        self.release = launched.release
 
     async def connect(self) -> None:
         """Wait until the worker can take a request. After a cancelled call, another may follow."""
         if self._writer is None:
+            self.release()
             with anyio.CancelScope(shield=True):
                 self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
         if not self._is_loaded:

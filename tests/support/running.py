@@ -16,7 +16,7 @@ from onnx import TensorProto, helper, numpy_helper
 ROOT = Path(__file__).parents[2]
 PATIENCE = 120
 """Seconds after which a wait has failed. Nothing waits this long when all is well."""
-CLI = [sys.executable, "-m", "workers.cli"]
+CLI = [sys.executable, "-m", "workers"]
 
 
 def _port(name, kind=TensorProto.FLOAT, shape=("batch", 1024)):

@@ -1,0 +1,19 @@
+"""The script `onnx-ingest`. It imports little, so that a worker can load beside the command line."""
+
+import gc
+import sys
+
+from ingest import toolkit
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["add"]:
+        gc.disable()  # imports make no garbage, and `add` turns it on again
+        toolkit.start_workers_ahead(1)
+    from workers import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()
