@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from ingest.errors import Code, IngestError
-from ingest.storage.files import rename_if_absent, sync, unique_name, write_new, writing
+from ingest.storage.files import rename_if_absent, sync, unique_name, writing
+from ingest.storage.parallel import read_ahead
 from ingest.storage.places import check_local
 
 
@@ -39,7 +40,13 @@ class Drafts:
     def write(self, target: Path, chunks: Iterable[bytes | memoryview]) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         self.paths[target] = target.with_name(f".{unique_name()}")
-        write_new(self.paths[target], chunks)
+        _write(self.paths[target], chunks)
+
+
+def _write(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
+    from ingest.storage.direct import write_new  # which loads NumPy
+
+    write_new(path, read_ahead(chunks))
 
 
 def write_folder(out: str | os.PathLike[str], files: Mapping[str, Iterable[bytes | memoryview]]) -> None:
@@ -82,6 +89,6 @@ def _fill(folder: Path, files: Mapping[str, Iterable[bytes | memoryview]]) -> No
         if (path := PurePosixPath(name)).is_absolute() or ".." in path.parts or "\0" in name:
             raise IngestError(Code.DATA_OUTSIDE, f"the file {name!r} would lie outside the export's folder")
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        write_new(folder / path, chunks)
+        _write(folder / path, chunks)
         written.update((path, *path.parents))
     sync(folder / path for path in written)

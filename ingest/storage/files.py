@@ -12,7 +12,6 @@ from ingest.storage.parallel import shared_pool
 MARKER = "registry.json"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SYNC_THREADS = 16
-_WRITEBACK_BYTES = 8 << 20
 
 
 @contextmanager
@@ -52,19 +51,6 @@ def entries(folder: str | Path) -> list[str]:
 
 def unique_name() -> str:
     return os.urandom(12).hex()
-
-
-def write_new(path: Path, chunks: Iterable[bytes | memoryview]) -> int:
-    """Returns its size. The disk works while the next chunks are made, and not only at the final sync."""
-    with open(path, "xb") as file:
-        size = started = 0
-        for chunk in chunks:
-            size += file.write(chunk)
-            del chunk  # or its window stays mapped beside the next
-            if size - started >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(file.fileno(), started, size - started, os.POSIX_FADV_DONTNEED)
-                started = size
-    return size
 
 
 def _sync(path: str | Path) -> None:

@@ -10,6 +10,8 @@ from typing import TypeVar
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 
+_AHEAD_BYTES = 4 << 20
+
 
 def in_parallel(function: Callable[[_T], _R], items: Iterable[_T], threads: int = 8) -> Iterator[_R]:
     """A `map` on threads, which stays only a few items ahead of the caller."""
@@ -20,6 +22,27 @@ def in_parallel(function: Callable[[_T], _R], items: Iterable[_T], threads: int 
 def on_all_cores(function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_R]:
     """A `map` on threads that all such calls share, so `function` must not make one itself."""
     return _in_order(shared_pool("shared", 8, os.getpid()), function, items, min(os.cpu_count() or 1, 4) + 1)
+
+
+def read_ahead(chunks: Iterable[bytes | memoryview]) -> Iterator[bytes]:
+    """Copies of the chunks. The next few are read and hashed on a thread while the caller writes these."""
+    rest = iter(chunks)
+    taken, has_more = _take(rest)
+    with ThreadPoolExecutor(1, "read") as reader:
+        while has_more:
+            following = reader.submit(_take, rest)
+            yield from taken
+            taken, has_more = following.result()
+    yield from taken
+
+
+def _take(chunks: Iterator[bytes | memoryview]) -> tuple[list[bytes], bool]:
+    taken, size = [], 0
+    for chunk in chunks:
+        taken.append(bytes(chunk))
+        if (size := size + len(chunk)) >= _AHEAD_BYTES:
+            return taken, True
+    return taken, False
 
 
 @cache

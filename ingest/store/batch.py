@@ -9,6 +9,7 @@ from typing import Self
 
 from ingest.errors import Code, IngestError
 from ingest.ir.data import WINDOW_BYTES, Buffer, MemoryData, TensorData
+from ingest.storage.parallel import read_ahead
 from ingest.store.arrays import Store, Written
 from ingest.store.layout import Layout
 from ingest.store.packs import FEWEST_MEMBERS, OpenPack, Pack
@@ -200,7 +201,7 @@ class Batch:
 
         def chunks() -> Iterable[Buffer]:
             changed = IngestError(Code.SOURCE_CHANGED, "the source changed while it was being read")
-            return self._counted(held or _one_ahead(checked(data.chunks(), data.hasher(), digest, changed)))
+            return self._counted(held or read_ahead(checked(data.chunks(), data.hasher(), digest, changed)))
 
         scratch = self._store.storage.leases.scratch(self._job)
         self._written[digest] = self._store.write(digest, layout, chunks, scratch, compress=compress)
@@ -226,12 +227,3 @@ class Batch:
             with suppress(IngestError):  # a stale mark costs only another look
                 self._store.acquit(digest)
         return added
-
-
-def _one_ahead(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Each chunk is read and hashed while the one before it is written."""
-    with ThreadPoolExecutor(1, "read") as reader:
-        following = reader.submit(next, chunks, None)
-        while (chunk := following.result()) is not None:
-            following = reader.submit(next, chunks, None)
-            yield chunk

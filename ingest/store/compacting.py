@@ -11,7 +11,8 @@ import msgspec
 from ingest.errors import Code, IngestError
 from ingest.ir import DType
 from ingest.storage.base import Storage
-from ingest.storage.files import sync, write_new, writing
+from ingest.storage.direct import write_new
+from ingest.storage.files import sync, writing
 from ingest.storage.folder import Folder
 from ingest.storage.parallel import on_all_cores
 from ingest.store.arrays import Store
