@@ -53,9 +53,7 @@ class Dispatcher:
         if isinstance(entry.content, IngestError):
             return _failure(entry, entry.content)
         if entry.place and not call.force:
-            return recall(
-                self._registry, entry.source, Path(entry.place), entry.name, call.settings_for(entry)
-            )
+            return recall(self._registry, entry.source, entry.place, entry.name, call.settings_for(entry))
         return None
 
     def queue(self, entry: Entry, call: Intake) -> int:

@@ -67,6 +67,8 @@ class Receipt(msgspec.Struct, omit_defaults=True):
     """Where they are not the version's own."""
     state: str = ""
     """A digest of the stamps of the version's arrays."""
+    content: str = ""
+    """A digest of the version's object, if the writer had that at hand."""
 
 
 class Unpublished(msgspec.Struct, frozen=True):

@@ -62,9 +62,7 @@ def _publish(registry: Registry, members: dict[int, Unpublished]) -> dict[int, R
         if isinstance(placed, IngestError):
             results[key] = placed
         elif placed.is_new:
-            receipts.keep(
-                registry, written.receipt, written.version.name, placed.version, written.version.holds
-            )
+            receipts.keep(registry, written.receipt, written.version.name, placed.version, written.version)
             results[key] = msgspec.structs.replace(written.result, version=placed.version)
         else:
             results[key] = msgspec.structs.replace(

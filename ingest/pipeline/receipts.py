@@ -17,14 +17,19 @@ from ingest.pipeline.orders import Order, Receipt
 from ingest.processes.messages import Operators
 from ingest.registry.contents import Contents
 from ingest.registry.documents import digest_of, sealed, unsealed
+from ingest.registry.history import History
 from ingest.registry.manifest import Outcome
+from ingest.registry.publishing import Pending
+from ingest.registry.records import Record, decode_head
 from ingest.registry.registry import Registry
 from ingest.storage.files import Owner, entries, read_file, replace_file, unique_name
 from ingest.storage.folder import is_too_fresh
+from ingest.store.arrays import Store
 from ingest.version import VERSION
 from ingest.wire.stamp import Stamp
 
 _FILES = 128
+_DIGITS = 24
 _WORTH_TIDYING = 1 << 16
 
 
@@ -50,10 +55,10 @@ def receipt_of(
     return Receipt(order.receipt, digest, os.fsencode(model), files, versions, warnings)
 
 
-def _place(registry: Registry, name: str) -> tuple[Path, bytes]:
+def _place(registry: Registry, name: str) -> tuple[str, bytes]:
     """The file of a model's receipts, and how their lines start."""
-    key = digest_of(name.encode())[:24]
-    return registry.scratch / f"receipts/{int(key, 16) % _FILES:02x}", f"\n{key} ".encode()
+    key = digest_of(name.encode())[:_DIGITS]
+    return f"{registry.scratch}/receipts/{int(key, 16) % _FILES:02x}", f"\n{key} ".encode()
 
 
 def _state(registry: Registry, holds: list[str]) -> str:
@@ -61,21 +66,23 @@ def _state(registry: Registry, holds: list[str]) -> str:
     store = registry.catalog.store
     folders = map(store.folder, holds if store.checks_reuse else ())
     stamps = [Stamp.of(os.stat(f"{folder}/{name}")) for folder in folders for name in sorted(entries(folder))]
-    return digest_of(msgspec.json.encode(stamps))[:24]
+    return digest_of(msgspec.json.encode(stamps))[:_DIGITS]
 
 
 def keep(
-    registry: Registry, receipt: Receipt | None, name: str, number: int, holds: list[str] | None = None
+    registry: Registry, receipt: Receipt | None, name: str, number: int, written: Pending | None = None
 ) -> None:
-    """Note a receipt, once its version is published. `holds` are its arrays, if the caller knows them."""
+    """Note a receipt, once its version is published. `written` is that version, if the caller has it."""
     if receipt is None:
         return
-    (path, start), owner = _place(registry, name), Owner(registry.scratch)
+    place, start = _place(registry, name)
+    path, owner = Path(place), Owner(registry.scratch)
     with suppress(OSError, IngestError):
+        if written:
+            receipt.content = digest_of(written.content)[:_DIGITS]
         if registry.catalog.store.checks_reuse:
-            if holds is None and (record := registry.catalog.history(name).record(number)):
-                holds = record.holds
-            receipt.state = _state(registry, holds or [])
+            version = written or registry.catalog.history(name).record(number)
+            receipt.state = _state(registry, version.holds if version else [])
         owner.make_folder(path.parent)
         with open(path, "ab", buffering=0) as file:
             added, size = file.write(start + sealed(receipt)), file.tell()
@@ -85,9 +92,20 @@ def keep(
         owner.adopt(path)
 
 
-def recall(registry: Registry, source: str, path: Path, name: str, settings: str) -> Result | None:
+def _sound_latest(store: Store, history: History, receipt: Receipt) -> Record | None:
+    """The latest version, unless it is damaged. One that is just as it was written need not be unpacked."""
+    numbers = history.numbers()
+    content = history.storage.get(history.key(numbers[-1])) if numbers and receipt.content else None
+    if content and digest_of(content).startswith(receipt.content):
+        head = decode_head(content)
+        return head if isinstance(head, Record) and head.manifest.version == numbers[-1] else None
+    record = history.latest(numbers)
+    return None if record is None or Contents(store, history, record).problem() else record
+
+
+def recall(registry: Registry, source: str, path: str, name: str, settings: str) -> Result | None:
     """The result of adding `path` again, if its files, its version and its tensors are as they were."""
-    return recall_with_versions(registry, source, str(path), name, settings)[0]
+    return recall_with_versions(registry, source, path, name, settings)[0]
 
 
 def recall_with_versions(
@@ -104,10 +122,9 @@ def recall_with_versions(
         if not (
             (receipt.settings, receipt.model) == (settings, os.fsencode(path))
             and all(Stamp.of(os.stat(file)) == stamp for file, stamp in receipt.files)
-            and (record := history.latest()) is not None
+            and (record := _sound_latest(store, history, receipt)) is not None
             and record.manifest.digest == receipt.digest
             and (not store.checks_reuse or _state(registry, record.holds) == receipt.state)
-            and not Contents(store, history, record).problem()
             and not (record.holds and store.suspects().intersection(record.holds))
         ):
             return None, {}

@@ -1,11 +1,13 @@
 import os
 import shutil
+import time
 
 import pytest
 
 import ingest
+from ingest.storage.folder import is_too_fresh
 from tests.support.registries import chunk_file, flip
-from tests.support.running import add_model
+from tests.support.running import add_model, until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -59,6 +61,16 @@ async def test_a_change_has_the_source_read(pipeline, tmp_path, change):
     apply(path, pipeline.registry)
     result = await pipeline.add(path, **settings)
     assert (result.status, result.skipped) == (status, False)
+    assert pipeline.registry.verify().ok
+
+
+async def test_a_version_that_rots_after_its_first_receipt_is_healed(pipeline, tmp_path):
+    path = add_model(tmp_path / "rotten.onnx")
+    await until(lambda: not is_too_fresh(path.stat().st_ctime_ns, time.time_ns()))
+    await pipeline.add(path)
+    assert (await pipeline.add(path)).skipped
+    flip(pipeline.registry.path / "models/rotten/1", -20)
+    assert not (await pipeline.add(path)).skipped
     assert pipeline.registry.verify().ok
 
 
