@@ -188,6 +188,7 @@ def test_a_kill_after_each_write(in_bucket, proxy, monkeypatch):
     [("after", "/claims.", False), ("before", "models/m/1", False), ("after", "models/m/1", True)],
     ids=["before its commit", "with its commit on the way", "after its commit"],
 )
+@pytest.mark.slow
 def test_a_writer_that_is_stopped_past_its_lease(in_bucket, proxy, monkeypatch, hook, moment, is_published):
     monkeypatch.setenv("ONNX_INGEST_LEASE_SECONDS", "1")
     reached, go = threading.Event(), threading.Event()
@@ -214,6 +215,7 @@ def test_a_writer_that_is_stopped_past_its_lease(in_bucket, proxy, monkeypatch, 
     assert in_bucket.verify().ok
 
 
+@pytest.mark.slow
 def test_a_lease_that_is_renewed_outlasts_its_time(in_bucket, monkeypatch):
     monkeypatch.setenv("ONNX_INGEST_LEASE_SECONDS", "1.5")
     with in_bucket.staging() as staging:

@@ -84,6 +84,7 @@ def test_the_graph_comes_without_weights(served):
     ] * 3
 
 
+@pytest.mark.slow
 def test_abandoned_downloads_hold_nothing_up(served):
     for _ in range(6):
         with served.stream("GET", model_url("zoo/Big", "onnx")) as response:
@@ -91,6 +92,7 @@ def test_abandoned_downloads_hold_nothing_up(served):
     assert len(served.get(model_url("zoo/Big", "onnx")).content) > 3 * len(WEIGHT)
 
 
+@pytest.mark.slow
 def test_stalled_downloads_give_up_their_processes(tmp_path):
     with serving(tmp_path, stall_seconds=1) as served, ExitStack() as stack:
         add(ingest.Registry(served.registry), layers(1, side=2500))  # more than a socket's buffers hold

@@ -88,6 +88,7 @@ def test_every_writers_changes_come_in_order_while_another_receiver_hangs(tmp_pa
     ]
 
 
+@pytest.mark.slow
 def test_failures_back_off_hold_up_no_other_model_and_outlast_a_kill(tmp_path):
     registry = ingest.Registry(tmp_path / "registry")
     with receiving(lambda message: 307) as receiver:

@@ -118,6 +118,7 @@ async def test_a_copy_that_stalls_is_waited_for(scene, order, monkeypatch):
 
 
 @pytest.mark.parametrize("sparse", [True, False], ids=["with holes, stalling", "with zeros, steadily"])
+@pytest.mark.slow
 async def test_a_preallocated_data_file_is_waited_for(scene, sparse, monkeypatch):
     model = scene.model(1, rows=64, external=True)
     content = model.with_name("m.onnx.data").read_bytes()
@@ -183,6 +184,7 @@ async def test_a_passing_fault_is_reported_once_and_retried(scene):
 
 
 @pytest.mark.parametrize(("answer", "code"), [(503, "unavailable"), (403, "access-denied")])
+@pytest.mark.slow
 async def test_a_model_that_arrives_while_the_bucket_is_out_is_retried(proxy, tmp_path, answer, code):  # noqa: F811
     def refuse_until_reported(method, key):
         return answer if method == "GET" and not scene.results else None
@@ -229,6 +231,7 @@ async def test_without_change_events_it_polls(scene, monkeypatch, caplog):
             assert (await anext(aiter(running))).status == "published"
 
 
+@pytest.mark.slow
 async def test_a_scan_is_held_to_the_limits_and_delays_no_other_model(tmp_path):
     options = ingest.Options(limits=ingest.Limits(seconds=3))
     async with ingest.Pipeline(tmp_path / "registry", jobs=2, options=options) as limited:
