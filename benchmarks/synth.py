@@ -9,7 +9,7 @@ chain     SIZE nodes in attention-like blocks with computed shapes and tiny weig
 branches  an If whose two branches are such chains
 loops     sixteen independent Loops whose bodies are such chains
 experts   a chain of MatMuls with SIZE weights of 2.3 kB
-many      SIZE small models in the folder PATH, 100 to a subfolder
+many      SIZE small models in the folder PATH, 100 to a subfolder, which differ only in their weights
 cases     the first SIZE of ONNX's node cases, which are all different, in the folder PATH
 """
 
