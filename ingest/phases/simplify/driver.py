@@ -101,7 +101,7 @@ def _run(stage: Stage, editor: Editor, steps: int) -> None:
             continue
         op, inputs, outputs = node.op, node.inputs, node.outputs
         steps -= len(inputs) + len(outputs)
-        first = outputs[0]
+        first = outputs[0] if outputs else OMITTED
         if not first.users and not any(value.is_used for value in outputs):
             if "dead-code" in builder.passes:
                 editor.remove(node)

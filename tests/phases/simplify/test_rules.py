@@ -196,3 +196,9 @@ def test_unused_optional_outputs_go(body, outputs, names):
     proto = graph_of("float[2,2,3] x", body, outputs, **weights)
     graph = assert_becomes(proto, proto.graph.node[0].op_type)
     assert [value.name for value in graph.nodes[0].outputs] == names
+
+
+def test_a_node_with_no_outputs_stays_if_dead_code_does():
+    proto = graph_of("float[2] x", "a = Relu(x) b = Relu(x) y = Add(a, b)")
+    proto.graph.node.add(op_type="Log", domain="example", input=["b"])
+    assert op_types(parse(proto, disable=("dead-code",))) == ["Relu", "Add", "Log"]
