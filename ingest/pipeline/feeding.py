@@ -54,7 +54,9 @@ class Feeder:
             await self._start_small(small)
 
     async def _finish(self, model: Waiting, result: Result | None) -> None:
-        result = await self._dispatcher.finish(*model, result, self._call)
+        await self._send(await self._dispatcher.finish(*model, result, self._call))
+
+    async def _send(self, result: Result) -> None:
         try:
             self._results.send_nowait(result)
         except anyio.WouldBlock:
@@ -71,9 +73,14 @@ class Feeder:
 
     async def _start_small(self, small: Sequence[Waiting]) -> None:
         async def run(runner: LocalRunner, lot: Sequence[Waiting]) -> None:
-            results = await self._dispatcher.try_lot(runner, lot, self._call)
-            for model, result in zip(lot, results, strict=True):
-                await (self._finish(model, result) if result else self._start(model))
+            tried = [*zip(lot, await self._dispatcher.try_lot(runner, lot, self._call), strict=True)]
+            # These are published, so their labels and events must not wait for a place or for the reader.
+            done = [await self._dispatcher.finish(*model, got, self._call) for model, got in tried if got]
+            for result in done:
+                await self._send(result)
+            for model, got in tried:
+                if got is None:
+                    await self._start(model)
             self._lot_places.release()
 
         for lot in lots_of(small, self._runner.jobs):

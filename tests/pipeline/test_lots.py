@@ -100,3 +100,14 @@ async def test_a_lot_that_is_cancelled_publishes_nothing(tmp_path, lots):
         await until(lambda: pids_in(tmp_path / "mark"))
     assert lots[0][:2] == ["first", "stuck"]
     assert (list(pipeline.registry.list()), debris(pipeline.registry.path)) == ([], [])
+
+
+async def test_what_is_published_is_labelled_and_told_though_nobody_takes_its_result(
+    pipeline, tmp_path, lots, monkeypatch
+):
+    monkeypatch.setattr("ingest.pipeline.pipeline._RESULTS_AHEAD", 0)
+    heard = []
+    async with pipeline.add_many(crowd(tmp_path, "unread"), aliases=["prod"], on_event=heard.append):
+        await until(lambda: lots)
+        await until(lambda: {*lots[0]} <= {each.name for each in heard if isinstance(each, events.Finished)})
+    assert [pipeline.registry.open(f"{name}@prod").version for name in lots[0]] == [1] * len(lots[0])
