@@ -68,7 +68,8 @@ def fork_ahead(preload: str, jobs: int) -> None:
         forked = _forked.setdefault(preload, [])
         for number in range(len(forked), min(jobs, STARTED_EARLY)):
             is_held = number > 0 and number + 1 >= usable_cores()  # it would slow down the first
-            forked.append(_start(preload, partial(_Fork, is_held=is_held)))
+            with suppress(IngestError):  # the pool tries again, and reports it
+                forked.append(_start(preload, partial(_Fork, is_held=is_held)))
 
 
 def _start(preload: str, make: Callable[[int, int, str], subprocess.Popen[bytes] | _Fork]) -> Launched:

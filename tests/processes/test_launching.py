@@ -51,3 +51,13 @@ def test_a_forked_worker_is_as_apart_as_any_and_is_made_only_where_that_is_safe(
         [sys.executable, "-c", PROGRAM.format(before=before)], capture_output=True, text=True
     )
     assert run.stdout.splitlines() == [str(forked), "the worker process exited (3)", "0"], run.stderr
+
+
+def test_a_head_start_that_fails_is_left_to_the_pool(tmp_path):
+    program = "import tempfile, workers.__main__ as m; tempfile.tempdir = 'missing'; m.main()"
+    run = subprocess.run(
+        [sys.executable, "-c", program, "add", "m.onnx", "--registry", tmp_path],
+        capture_output=True,
+        text=True,
+    )
+    assert "cannot start a worker process" in run.stderr and "Traceback" not in run.stderr
