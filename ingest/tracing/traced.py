@@ -175,10 +175,12 @@ def _sliced(x: Any, part: slice, axis: int) -> Any:
     return ops.Slice()(x, [start], [stop], [axis], [step])
 
 
+def _as_float(number: Any) -> Any:
+    return number * 1.0 if isinstance(number, Traced) else np.multiply(number, 1.0).tolist()
+
+
 def _divide(a: Any, b: Any) -> Any:
-    if is_weak(a) and is_weak(b):
-        a = a * 1.0 if isinstance(a, Traced) else np.multiply(a, 1.0).tolist()
-    quotient = ops.Div()(a, b)
+    quotient = ops.Div()(_as_float(a) if is_weak(a) and is_weak(b) else a, b)
     if _is_integer(quotient):
         raise blame("`/` needs floats: cast the integers first, or use `//`")
     return quotient
@@ -187,7 +189,7 @@ def _divide(a: Any, b: Any) -> Any:
 def _floor_divide(a: Any, b: Any) -> Any:
     quotient = ops.Div()(a, b)
     if not _is_integer(quotient):
-        return ops.Floor()(quotient)
+        return _float_divmod(quotient)[0]
     if _is_size(a) and _is_size(b):
         return quotient
     remainder = ops.Mod()(a, b)
@@ -197,8 +199,45 @@ def _floor_divide(a: Any, b: Any) -> Any:
 
 
 def _remainder(a: Any, b: Any) -> Any:
-    quotient = _floor_divide(a, b)
-    return ops.Mod()(a, b) if _is_integer(quotient) else ops.Sub()(a, ops.Mul()(quotient, b))
+    quotient = ops.Div()(a, b)
+    return ops.Mod()(a, b) if _is_integer(quotient) else _float_divmod(quotient)[1]
+
+
+def _float_divmod(division: Traced) -> tuple[Any, Any]:
+    """`a // b` and `a % b` for this `a / b`. They come from the exact remainder, since `a / b` is rounded."""
+    assert division.value.producer is not None
+    dtype = division.dtype
+    wide = np.dtype(np.float32) if dtype.itemsize < 4 else dtype
+    a, b = (_cast(Traced(value, division.scope), wide) for value in division.value.producer.inputs)
+    rest = ops.Mod(fmod=True)(a, b)
+    wraps = rest * ops.Sign()(b) < 0
+    near = (a - rest) / b - wraps.astype(wide)
+    below = ops.Floor()(near)
+    quotient = ops.Where()(b == 0, a / b, below + (near - below > 0.5).astype(wide))
+    return _cast(quotient, dtype), _cast(ops.Where()(wraps, rest + b, rest), dtype)
+
+
+def _cast(operand: Any, dtype: np.dtype[Any]) -> Any:
+    return operand if operand.dtype == dtype else operand.astype(dtype)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    power = ops.Pow()(base, exponent)
+    if not _is_integer(power) or not _has_negative(exponent):
+        return power
+    if not (is_weak(base) and is_weak(exponent)):
+        raise blame("a negative power needs floats: cast the integers first")
+    return ops.Pow()(_as_float(base), exponent)
+
+
+def _has_negative(operand: Any) -> bool:
+    """Whether an element is known to be below 0, or is the negative of a size."""
+    if isinstance(operand, list | tuple):
+        return any(map(_has_negative, operand))
+    if not isinstance(operand, Traced):
+        return bool(np.any(np.less(operand, 0)))
+    known = operand.value.elements or ()
+    return any(isinstance(entry, int | Expr) and entry != 0 and dims.at_most(entry, 0) for entry in known)
 
 
 def _is_integer(result: Any) -> bool:
@@ -226,7 +265,7 @@ _UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     np.divide: _divide,
     np.floor_divide: _floor_divide,
     np.remainder: _remainder,
-    np.power: ops.Pow(),
+    np.power: _power,
     np.matmul: ops.MatMul(),
     np.negative: ops.Neg(),
     np.positive: lambda x: x,

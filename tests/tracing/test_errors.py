@@ -41,6 +41,7 @@ INVALID = [
     (lambda x, k: k.astype("uint8") + 256, "uint8 cannot hold 256"),
     (lambda x, k: k * (x.shape[0] / 2), "int64 and float32"),
     (lambda x, k: k / 2, "needs floats"),
+    (lambda x, k: k ** [2, -1], "negative power needs floats"),
     (lambda x, k: x + "a", "float32 and string"),
     (lambda x, k: x + {}, "no tensor for this dict"),
     (lambda x, k: x + np.ones(4), "do not broadcast"),

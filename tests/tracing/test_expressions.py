@@ -34,6 +34,8 @@ ON_FLOATS = [
     "x.reshape(x.shape[::-1])", "x[x.shape[0] // 2]",
     "x / x.shape[0]", "x * x.shape[-1] ** -0.5", "x * (x.shape[0] / x.shape[1])", "x * (1 / x.shape[1])",
     "x + (x.shape[0] - 10) // 4", "x + np.zeros(1, x.dtype) + x.ndim",
+    "x * x.shape[0] ** -1", "x * 2 ** -x.shape[0]", "x * (x.shape[0] % 2.5)",
+    "(x[..., :2] // [x.shape[0], 2]).astype('float32')",
 ]  # fmt: skip
 ON_INTEGERS = [
     "n + 1",
@@ -55,6 +57,20 @@ def test_an_expression_means_what_it_does_in_numpy(expression):
     function = eval(f"lambda x, n: {expression}")
     (found,) = outputs_of(traced(function, x=X, n=N), x=X, n=N)
     assert_close(found, function(X, N))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_floats_are_divided_with_the_remainder_of_numpy(dtype):
+    sizes = np.array([0, 0.1, 0.3, 0.7, 1, 2.1, 3, 1e-4, 6e4, np.inf, np.nan], dtype)
+    a = np.concatenate([sizes, -sizes])
+
+    def function(a, b):
+        return a // b, a % b, a // 0.1, 1 // b, a % np.inf
+
+    with np.errstate(all="ignore"):
+        expected = function(a, b := a[:, None])
+    for found, wanted in zip(outputs_of(traced(function, a=a, b=b), a=a, b=b), expected, strict=True):
+        np.testing.assert_array_equal(found, wanted, strict=True)
 
 
 CALLS = {
