@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from ingest import ops
 from ingest.errors import Code, IngestError, printable
 from ingest.export import schemas
 from ingest.export.lowering import Form, Obstacle, Target, lower, named_outputs
-from ingest.export.quirks import fails_from_opset_21, fails_from_opset_22, without_shape
+from ingest.export.quirks import (
+    fails_from_opset_21,
+    is_in_gap,
+    needs_scalars,
+    source_is_in_gap,
+    without_shape,
+)
 from ingest.ir import OMITTED, Attribute, Graph, Node, Value
 from ingest.ir.graph import Spelling
 from ingest.ops.base import Inexpressible
@@ -34,8 +41,7 @@ def at_opset(graph: Graph, opset: Opset) -> tuple[Graph, dict[str, int]]:
     elif opset == "source" and source:
         targets = [_OpsetTarget(graph, source, trusts_source=True)]
     else:
-        first = max(_LOWEST_DEFAULT, source or 0)
-        versions = range(first, (first if fails_from_opset_22(graph) else newest) + 1)
+        versions = range(max(_LOWEST_DEFAULT, source or 0), newest + 1)
         targets = [_OpsetTarget(graph, version, writes_out=False) for version in versions]
         targets.append(_OpsetTarget(graph, versions[0], trusts_source=True))
     problem = f"opset {source} cannot be written, since it is below {_LOWEST_SOURCE}"
@@ -76,6 +82,11 @@ class _OpsetTarget(Target):
         self.writes_out = writes_out
         self._source = graph.info.opsets.get("", _LOWEST_DEFAULT)
         self._trusts_source = trusts_source
+        self._graph = graph
+
+    @cached_property
+    def _minds_gaps(self) -> bool:
+        return not source_is_in_gap(self._graph, self._source)
 
     def draft(self, node: Node, emit: Builder) -> ops.Draft:
         draft = super().draft(node, emit)
@@ -107,7 +118,7 @@ class _OpsetTarget(Target):
 
     def _as_written(self, node: Node, wanted: list[bool]) -> Form | None:
         spelling: Spelling | None = node.spelling
-        if spelling is None or spelling.opset != self.opsets.get(node.op.domain):
+        if spelling is None or spelling.opset != self.opsets.get(node.op.domain) or needs_scalars(node):
             return None
         attributes = spelling.attributes
         if spelling.shared:
@@ -128,6 +139,8 @@ class _OpsetTarget(Target):
             return ""
         signature = _signature(form, node)
         reason = schemas.refusal(signature, opset)
+        if not reason and is_in_gap(node, opset) and self._minds_gaps:
+            return "onnxruntime could not load it there"
         # A node that no opset allows is the source's own doing, and a runtime may well take it.
         is_hopeless = reason and self._trusts_source and schemas.lowest_opset(signature, 1) is None
         return "" if is_hopeless else reason

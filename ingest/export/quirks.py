@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from ingest import ops
 from ingest.ir import DType, Graph, Node, TensorType, Value
 from ingest.ops import random
@@ -9,6 +11,40 @@ from ingest.ops.movement import Movement
 from ingest.phases.builder import Builder
 
 _LOOKED_THROUGH = (Movement, ops.MaxPool, ops.Identity, ops.Cast, ops.Dropout, ops.If)
+
+_OPSETS = frozenset(range(100))
+_FLOAT8 = (DType.FLOAT8_E4M3FN, DType.FLOAT8_E4M3FNUZ, DType.FLOAT8_E5M2, DType.FLOAT8_E5M2FNUZ)
+_FLOAT32_ONLY = ("Elu", "HardSigmoid", "HardSwish", "Mish", "Selu", "Softplus", "Softsign", "ThresholdedRelu")
+
+_GAPS: dict[str, tuple[Container[DType], Container[int]]] = {
+    # Its kernels for these skip some opsets, or end early.
+    "Clip": ([DType.FLOAT64], [11]),
+    "GridSample": ([DType.FLOAT64], range(20)),
+    "IsNaN": ([DType.BFLOAT16], range(20)),
+    **dict.fromkeys(("CenterCropPad", "Pad"), ([DType.BFLOAT16], range(21))),
+    **dict.fromkeys(("Reshape", "Shape"), (_FLOAT8, range(21))),
+    **dict.fromkeys((*random.__all__, "GlobalLpPool", "MaxRoiPool", "RoiAlign"), ([*DType], range(22, 100))),
+    # With no kernel it runs ONNX's function body, but only at the opsets for which that was written.
+    **dict.fromkeys(_FLOAT32_ONLY, ([DType.FLOAT64], _OPSETS - {18})),
+    "LeakyRelu": ([DType.FLOAT64], _OPSETS - {16, 17, 18}),
+    "PRelu": ([DType.FLOAT64, DType.INT32, DType.UINT32, DType.INT64], _OPSETS - {16, 17, 18}),
+    "Relu": ([DType.INT64], _OPSETS - {18}),
+    "Swish": ([*DType], _OPSETS - {24}),
+    # It prefers the body to a cast, and the body adds a float32.
+    "MeanVarianceNormalization": ([DType.FLOAT16], [13, 18]),
+}
+"""For what onnxruntime 1.32 loads at some opsets only: the first input's dtypes, and the opsets that fail."""
+
+
+def is_in_gap(node: Node, opset: int) -> bool:
+    """Whether onnxruntime cannot load the node at this opset, though it can at another."""
+    dtypes, opsets = _GAPS.get(node.op.op_type, ((), ()))
+    return opset in opsets and not node.op.identity[0] and node.input(0).dtype in dtypes
+
+
+def source_is_in_gap(graph: Graph, opset: int) -> bool:
+    """Whether the source has such a node itself, and so was made for another runtime."""
+    return any(is_in_gap(node, opset) and not (node.notes and node.notes.absorbed) for node in graph.walk())
 
 
 def fails_from_opset_21(graph: Graph) -> bool:
@@ -29,9 +65,9 @@ def fails_from_opset_21(graph: Graph) -> bool:
     return False
 
 
-def fails_from_opset_22(graph: Graph) -> bool:
-    """Whether the graph draws random numbers, for which onnxruntime has no kernels from then on."""
-    return any(node.op.op_type in random.__all__ for node in graph.walk())
+def needs_scalars(node: Node) -> bool:
+    """Whether it is a Range of constants, for which onnxruntime no longer takes vectors of one element."""
+    return isinstance(node.op, ops.Range) and all(value.is_constant for value in node.inputs)
 
 
 def _moves(node: Node) -> bool:

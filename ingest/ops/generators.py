@@ -97,6 +97,11 @@ class Range(Op):
             return None
         return [first + index * step for index in range(count)]
 
+    def lower(self, node: Draft) -> None:
+        """ONNX asks for scalars, though exporters and its own body of AffineGrid pass vectors of one."""
+        node.inputs = [emitting.emit(node, "Squeeze", v) if v.rank else v for v in node.inputs]
+        super().lower(node)
+
     def write_out(self, node: Draft) -> Sequence[Value] | None:
         is_half = node.inputs[0].dtype in (DType.FLOAT16, DType.BFLOAT16) and self.stash_type.bits > 16
         return emitting.computed_as(self.stash_type, Range(), node) if is_half else None

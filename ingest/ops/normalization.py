@@ -280,6 +280,11 @@ class MeanVarianceNormalization(SameDtype):
     def lower(self, node: Draft) -> None:
         node.attributes["axes"] = self.axes  # onnx's checker does not find the default
 
+    def write_out(self, node: Draft) -> Sequence[Value] | None:
+        """ONNX's body takes only float32."""
+        is_half = node.inputs[0].dtype in (DType.FLOAT16, DType.BFLOAT16)
+        return emitting.computed_as(DType.FLOAT32, self, node) if is_half else None
+
 
 class LRN(SameDtype):
     size: int

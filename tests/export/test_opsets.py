@@ -88,6 +88,39 @@ def test_a_long_integer_power_is_exact_or_refused():
         exported(parse(build("int64[2] x", "Pow(x, x)")), 11)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "formula", "source", "opset"),
+    [
+        ("float64", "Clip(x, float64(-0.5), float64(1))", 13, 11),
+        ("float16", "MeanVarianceNormalization(x)", 12, 13),
+        ("float16", "MeanVarianceNormalization(x)", 17, 18),
+        ("float64", "LeakyRelu(x), PRelu(x, Neg(x))", 17, None),
+        ("float64", "Elu(x), HardSigmoid(x), HardSwish(x), Mish(x), Selu(x), Softplus(x)", 18, None),
+        ("float64", "Softsign(x), ThresholdedRelu(x)", 18, 13),
+        ("int64", "Relu(x), PRelu(x, x)", 18, None),
+        ("float32", "Swish(x)", 24, 25),
+        ("float32", "Mul(x, Sigmoid(x))", 25, None),
+        ("float32", "AffineGrid(Reshape(x, [4, 2, 3]), [4, 1, 5, 6])", 20, 17),
+        ("float32", "Range([0], Mul(Shape(x, end=1), 9000), [1])", 17, None),
+        ("float32", "Range([0], Mul(Shape(x, end=1), 9000), [1])", 17, "source"),
+    ],
+)
+def test_an_export_loads_where_onnxruntime_has_a_gap(dtype, formula, source, opset):
+    name = {"float32": "float", "float64": "double"}.get(dtype, dtype)
+    feed = {"x": (2 * floats(2, 3, 2, 2)).astype(dtype)}
+    faithful(build(f"{name}[2,3,2,2] x", formula, source), opset, feed, enable=("fuse",))
+
+
+@pytest.mark.parametrize(
+    ("formula", "source", "opset"),
+    [("GridSample(Cast(x, to=11), Cast(x, to=11))", 20, 19), ("GlobalLpPool(x), Bernoulli(x)", 21, 22)],
+)
+def test_a_gap_with_no_way_round_is_refused_unless_the_source_is_in_it(formula, source, opset):
+    with pytest.raises(ingest.IngestError, match="onnxruntime could not load it there"):
+        exported(parse(build("float[1,2,2,2] x", formula, source)), opset)
+    assert opset_of(exported(parse(build("float[1,2,2,2] x", formula, opset)), opset)) == opset
+
+
 def test_a_triangle_takes_any_diagonal():
     export = exported(parse(build("float[3,3] x, int64 k", "Trilu(x, k), Trilu(x, MAX, upper=0)")), 11)
     upper, lower = run(export, {"x": np.ones((3, 3), np.float32), "k": np.array(2**63 - 1)})

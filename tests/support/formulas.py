@@ -14,7 +14,7 @@ from ingest.ir import dims
 from tests.support import judge, models
 
 SIZES = (0, 1, 2, 3, 7, 12)
-_NAMES = {name: getattr(np, name) for name in ("int8", "uint8", "int32", "uint32", "float32")} | {
+_NAMES = {name: getattr(np, name) for name in ("int8", "uint8", "int32", "uint32", "float32", "float64")} | {
     "MAX": 2**63 - 1,
     "MIN": -(2**63),
     "nan": np.nan,
