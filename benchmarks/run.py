@@ -20,7 +20,7 @@ from tests.support import zoo
 
 COMMAND = Path(sysconfig.get_path("scripts"), "onnx-ingest")
 PEERS = {"stock": "onnx's load, infer and save", "symbolic": "onnx-shape-inference"}
-CHARTED = ("the zoo, 560 MB", "100,000 nodes", "1,000 small models", "4 GiB of external weights")
+CHARTED = ("the zoo, 587 MB", "100,000 nodes", "1,000 small models", "4 GiB of external weights")
 NODE_CASES = 2000
 
 Race = tuple[str, list[Contender]]
@@ -74,7 +74,7 @@ class Works:
         for name in zoo.NAMES:
             shutil.copy(zoo.path(name), folder)
         peers = [self._peer(peer, folder) for peer in ("stock", "onnxsim", "onnxslim")]
-        yield "the zoo, 560 MB", [self._add(folder), *peers, self._copy(folder)]
+        yield "the zoo, 587 MB", [self._add(folder), *peers, self._copy(folder)]
 
     def cold(self) -> Iterator[Race]:
         path = zoo.path("magika")
