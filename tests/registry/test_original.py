@@ -106,11 +106,11 @@ def test_weights_are_kept_once(registry):
     assert sum(map(len, tree(registry.path).values())) < proto.ByteSize() * 1.02
 
 
-@pytest.mark.parametrize("spelling", ["../shared/w.bin", "{}/shared/w.bin"])
+@pytest.mark.parametrize("spelling", ["../common/w.bin", "{}/common/w.bin"])
 def test_a_data_file_from_outside_stays_inside(registry, tmp_path, spelling):
     path = save(layers(1), tmp_path / "source" / "m.onnx", spelling.format(tmp_path))
-    add(registry, path, options=ingest.Options(data_roots=(str(tmp_path / "shared"),)))
-    (tmp_path / "shared" / "w.bin").unlink()
+    add(registry, path, options=ingest.Options(data_roots=(str(tmp_path / "common"),)))
+    (tmp_path / "common" / "w.bin").unlink()
     before = set(tree(tmp_path))
     registry.open("m").export(tmp_path / "out" / "m.onnx", original=True)
     kept, model_file = sorted(set(tree(tmp_path)) - before, reverse=True)
