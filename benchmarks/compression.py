@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import ingest
-from ingest.ingestion import reuse
+from ingest.job import graph_cache
 from tests.support import zoo
 from tests.support.registries import add
 
@@ -19,7 +19,7 @@ RUNS = 3
 
 def measure(path: Path, *, compress: bool) -> tuple[int, float, float]:
     """The bytes stored, and the seconds to add the model and to read all of its source back."""
-    reuse._known.clear()  # or all runs but the first would skip the phases
+    graph_cache._known.clear()  # or all runs but the first would skip the phases
     with tempfile.TemporaryDirectory() as folder:
         registry = ingest.Registry(folder)
         start = time.perf_counter()

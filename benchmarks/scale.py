@@ -16,7 +16,7 @@ from pathlib import Path
 
 import ingest
 from benchmarks import synth
-from ingest.registry.publishing import Pending, publish
+from ingest.registry.commit import Draft, commit
 from tests.support.registries import add
 from tests.support.running import CLI
 from tests.support.serving import Served, serving
@@ -27,13 +27,12 @@ FEW, GROUP, ROUNDS, TARGET = 1000, 1000, 9, 2
 def filled(folder: Path, count: int) -> ingest.Registry:
     synth.chain(path := folder / "model.onnx", 45)
     add(registry := ingest.Registry(folder / str(count) / "registry"), path, "group0/model0")
-    draft = registry.catalog.history("group0/model0").draft(1)
-    with registry.staging() as staging:
+    content = registry.catalog.history("group0/model0").read(1)
+    with registry.catalog.lease() as lease:
         for start in range(1, count, GROUP):
             names = (f"group{n // 100}/model{n}" for n in range(start, min(start + GROUP, count)))
-            publish(
-                registry.catalog, [Pending.of(draft.changed(name=name), 1, staging.job) for name in names]
-            )
+            drafts = [Draft(content=content.changed(name=name), lease=lease.id) for name in names]
+            commit(registry.catalog, drafts)
     return registry
 
 

@@ -9,6 +9,7 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from benchmarks import synth
@@ -16,11 +17,11 @@ from ingest import Options, phases
 from ingest.ir.encode import encode
 from ingest.ir.summary import summarize
 from ingest.phases import scheduling
-from ingest.processes.messages import Named, Operators
-from ingest.processes.pool import WorkerPool
-from ingest.processes.task import Task
+from ingest.pipeline.head_start import WORKER_IMPORTS
+from ingest.processes.messages import Operators
+from ingest.processes.pool import Task, WorkerPool
+from ingest.wire.files import LocalFile
 from ingest.wire.model import read_model
-from ingest.wire.sources import FileSource
 
 BRANCH_NODES = (30, 60, 120, 240, 480, 960)
 ROUNDS = 21
@@ -28,20 +29,22 @@ ROUNDS = 21
 
 def seconds_to_build(path, threshold, helpers):
     scheduling.WORTH_A_PROCESS = threshold
-    model, start = read_model(FileSource(path), Options()), time.perf_counter()
+    model, start = read_model(LocalFile(path), Options()), time.perf_counter()
     graph = phases.run(model, Options(), helpers)
     encode(graph), summarize(graph)
     return time.perf_counter() - start
 
 
 async def main(models):
-    pool = WorkerPool(2, "ingest.pipeline.work")
+    from benchmarks.subgraphs import seconds_to_build  # a worker cannot import it from `__main__`
+
+    pool = WorkerPool(2, WORKER_IMPORTS)
     pool.start()
     print("| model | in turn | with a second worker |\n| --- | --- | --- |")
     for label, path in models.items():
         times = {sys.maxsize: [], 1: []}
         for threshold in [*times] * ROUNDS:
-            call = Named("benchmarks.subgraphs", "seconds_to_build", (path, threshold))
+            call = partial(seconds_to_build, path, threshold)
             async with pool.slots:
                 times[threshold].append(await pool.run(Task(call, label, Options().limits, Operators())))
             await asyncio.sleep(0.02)  # for the workers to collect their garbage

@@ -7,13 +7,14 @@ from typing import Any
 
 import msgspec
 
+from ingest.logs import log
 from ingest.plain import Plain
 
 
 class Code(StrEnum):
-    # The source
     """The stable codes of errors and warnings."""
 
+    # The source
     NOT_FOUND = "not-found"
     UNREADABLE = "unreadable"
     EMPTY_FILE = "empty-file"
@@ -95,6 +96,16 @@ class IngestError(Exception):
 
 def unreadable(path: object, error: OSError) -> IngestError:
     return IngestError(Code.UNREADABLE, f"cannot read {path}: {error.strerror}")
+
+
+def as_ingest_error(error: Exception, model: str) -> IngestError:
+    """What to report for an exception. Any other than an IngestError is our fault, and is logged."""
+    if isinstance(error, IngestError):
+        return error
+    log.error("internal error", model=model, exc_info=error)
+    internal = IngestError(Code.INTERNAL, f"unexpected {type(error).__name__}: {error}")
+    internal.__cause__ = error
+    return internal
 
 
 @contextmanager

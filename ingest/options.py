@@ -1,5 +1,6 @@
 """What a caller can choose about one ingestion."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal, TypeAlias
 
 import msgspec
@@ -15,6 +16,11 @@ ServingLayout: TypeAlias = Literal["triton", "mlflow"]
 """The model server whose folder an export is written as."""
 
 LOWEST_CHOSEN_OPSET = 11
+
+
+def strings(given: Iterable[str]) -> tuple[str, ...]:
+    """An argument that takes several strings. A lone string counts as one, not as its characters."""
+    return (given,) if isinstance(given, str) else tuple(given)
 
 
 def checked_opset(given: object, newest: int | None = None) -> Opset:

@@ -13,6 +13,8 @@ class PhaseBegun(msgspec.Struct, frozen=True):
 class BytesDone(msgspec.Struct, frozen=True):
     done: int
     total: int | None
+    share: int = 0
+    """Several workers may each store a share of a bundle. `done` then counts only this one."""
 
 
 Progress: TypeAlias = PhaseBegun | BytesDone

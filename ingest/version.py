@@ -1,3 +1,3 @@
 """The release. The build reads it here, since asking the installed metadata costs each worker 25 ms."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"

@@ -58,7 +58,9 @@ def test_the_readme_lists_every_page():
     assert set(PAGES) - {target for target, _ in links_of(README)} == set()
 
 
-@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize(
+    "page", [README, ROOT / "CHANGELOG.md", *PAGES], ids=lambda page: str(page.relative_to(ROOT))
+)
 class TestEachPage:
     def test_links_lead_to_a_file_and_a_heading(self, page):
         links = links_of(page)

@@ -15,7 +15,7 @@ import zarr
 import ingest
 from ingest.cost import cost_of
 from ingest.export import write_onnx
-from ingest.store.arrays import Store
+from ingest.tensor_store.arrays import WritableStore
 from tests.support import zoo
 from tests.support.judge import all_nodes, judge
 from tests.support.memory import simulated_peak
@@ -34,7 +34,7 @@ def registry(tmp_path_factory):
     command = [
         sys.executable,
         "-m",
-        "workers.cli",
+        "workers",
         "add",
         *map(zoo.path, zoo.NAMES),
         "--json",
@@ -153,7 +153,7 @@ def test_stock_zarr_reads_every_weight_as_the_source_has_it(registry):
     packed = b"".join(array.tobytes() for array in arrays if array.dtype == np.uint8 and array.ndim == 1)
     for name in zoo.NAMES:
         for weight in map(onnx.numpy_helper.to_array, tensors_of(onnx.load(zoo.path(name)).graph)):
-            if weight.nbytes >= Store.small_bytes:
+            if weight.nbytes >= WritableStore.small_bytes:
                 assert identity(weight) in stored, name
             elif weight.nbytes > 1024:
                 assert identity(weight) in stored or weight.tobytes() in packed, name

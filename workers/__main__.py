@@ -3,13 +3,13 @@
 import gc
 import sys
 
-from ingest import toolkit
+from ingest.pipeline.head_start import start_workers_ahead
 
 
 def main() -> None:
     if sys.argv[1:2] == ["add"]:
         gc.disable()  # imports make no garbage, and `add` turns it on again
-        toolkit.start_workers_ahead(1)
+        start_workers_ahead(1)
     from workers import cli
 
     cli.main()

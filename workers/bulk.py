@@ -1,6 +1,5 @@
 """What the programs that ingest many models share: the pipeline that the settings ask for, and the tally."""
 
-import logging
 import time
 from collections import Counter
 from typing import Any
@@ -8,10 +7,8 @@ from typing import Any
 import msgspec
 
 from ingest import Code, IngestError, Pipeline, Result
-from ingest.toolkit import OnEvent
+from ingest.pipeline.call import OnEvent
 from workers.config import Settings
-
-log = logging.getLogger("workers")
 
 _EXAMPLES = 3
 
@@ -34,13 +31,6 @@ def make_pipeline(settings: Settings, on_event: OnEvent | None = None) -> Pipeli
         runner=runner,
         policy=settings.policy,
     )
-
-
-def log_result(result: Result) -> None:
-    if log.isEnabledFor(logging.INFO):
-        row = result.row()
-        row["model"] = row.pop("name")  # a log record has a `name` of its own
-        log.info(result.status, extra=row)
 
 
 class Failures(msgspec.Struct):

@@ -1,34 +1,32 @@
 """Runs a pipeline's jobs on a Dask cluster.
 
-With a registry in a folder, that and the sources must have the same paths on every machine.
+A worker reads a source itself if it sees the very files that the client does. Any other source is shipped.
 A Dask worker keeps a `LocalRunner` of its own, so a model that crashes or hangs does not take it down.
 """
 
 import asyncio
 import logging
 import pickle
-import time
 import uuid
 from collections import Counter
 from concurrent.futures import CancelledError
 from contextlib import AsyncExitStack, nullcontext, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 import distributed
+import msgspec
 
-from ingest import Code, IngestError, Result
-from ingest.toolkit import (
-    VERSION,
-    LocalRunner,
-    OnProgress,
-    Order,
-    Parcel,
-    PhaseBegun,
-    WorkerPool,
-    shipping,
-    usable_cores,
-)
+from ingest import Code, IngestError, Outcome
+from ingest.job.job import Job
+from ingest.pipeline.local_runner import LocalRunner
+from ingest.pipeline.runner import Runner
+from ingest.pipeline.shipment import Shipment, received, shipped, stamps_of
+from ingest.processes.cores import usable_cores
+from ingest.processes.pool import WorkerPool
+from ingest.progress import OnProgress, PhaseBegun
+from ingest.storage.stamps import Stamp
+from ingest.version import VERSION
 
 _FIRST_WORKER_SECONDS = 60
 _CHECK_SECONDS = 1
@@ -39,33 +37,42 @@ _pools: dict[str, LocalRunner] = {}
 _running: Counter[str] = Counter()
 
 
-async def _run_remotely(client_release: str, pickled: bytes) -> Result | IngestError | None:
+class _InPlace(NamedTuple):
+    """A job whose source has not been shipped, with the stamps that its files have on the client."""
+
+    job: Job
+    stamps: list[Stamp]
+
+
+async def _run_remotely(client_release: str, pickled: bytes) -> Outcome | IngestError | None:
     """None if the source must be shipped first."""
     if client_release != VERSION:
         problem = f"a Dask worker has onnx-ingest {VERSION}, and this machine has {client_release}"
         return IngestError(Code.CLUSTER_UNAVAILABLE, problem)
-    order, source = pickle.loads(pickled)
-    if source is not None and not isinstance(source, Parcel) and source != shipping.likeness(order):
+    sent: _InPlace | Shipment = pickle.loads(pickled)
+    if isinstance(sent, _InPlace) and sent.stamps != await anyio.to_thread.run_sync(
+        stamps_of, sent.job.source
+    ):
         return None
-    key = order.operators.fingerprint
+    key = sent.job.operators.fingerprint
     if key not in _pools:
         _pools[key] = LocalRunner(distributed.get_worker().state.nthreads)
     _running[key] += 1
     try:
         while unused := [other for other in _pools if not _running[other]]:
             await _pools.pop(unused[0]).aclose()
-        async with (
-            shipping.unpacked(order, source) if isinstance(source, Parcel) else nullcontext(order) as local
-        ):
-            return await _pools[key].run(local, lambda _: None)
+        # Or a worker that lacks the registry's folder would make one, and publish where nobody looks.
+        await anyio.to_thread.run_sync(sent.job.registry.check)
+        async with received(sent) if isinstance(sent, Shipment) else nullcontext(sent.job) as job:
+            return await _pools[key].run(job, None)
     except IngestError as error:
         return error
     finally:
         _running[key] -= 1
 
 
-class ClusterRunner:
-    """A `Runner` on the scheduler at `address`, or on a cluster of its own for the address `local`."""
+class ClusterRunner(Runner):
+    """The runner on the Dask scheduler at `address`, or on a cluster of its own for the address `local`."""
 
     def __init__(self, address: str, jobs: int | None = None) -> None:
         self._address = address
@@ -104,24 +111,23 @@ class ClusterRunner:
             raise self._unavailable(error) from error
         self.jobs = self._wanted or max(threads, 1)
         # One more task for each thread waits on the scheduler, unless the user has set a number.
-        self._places = anyio.Semaphore(self._wanted or 2 * self.jobs)
+        self._limit = anyio.Semaphore(self._wanted or 2 * self.jobs)
 
-    async def run(self, order: Order, on_progress: OnProgress) -> Result:
-        async with self._places:
-            on_progress(PhaseBegun("on the cluster"))
-            started_ns, parcel = time.time_ns(), None
-            is_shared = order.registry.catalog.storage.path is not None
-            if (result := await self._result(order, None if is_shared else shipping.likeness(order))) is None:
-                async with shipping.shipped(order, self._scans) as parcel:
-                    result = await self._result(order, parcel)
-        assert result is not None
-        if is_shared:
-            return result
-        return await anyio.to_thread.run_sync(shipping.received, order, result, parcel, started_ns)
+    async def run(self, job: Job, listener: OnProgress | None) -> Outcome:
+        async with self._limit:
+            if listener:
+                listener(PhaseBegun("on the cluster"))
+            stamps = await anyio.to_thread.run_sync(stamps_of, job.source)
+            if stamps and (outcome := await self._outcome(_InPlace(job, stamps))):
+                return outcome
+            async with shipped(job, self._scans) as shipment:
+                outcome = await self._outcome(shipment)
+        assert outcome is not None
+        return msgspec.structs.replace(outcome, files=shipment.stamps)
 
-    async def _result(self, order: Order, source: object) -> Result | None:
+    async def _outcome(self, sent: _InPlace | Shipment) -> Outcome | None:
         try:
-            outcome = await self._outcome(pickle.dumps((order, source)))
+            outcome = await self._submit(pickle.dumps(sent))
         except distributed.KilledWorker as error:
             raise IngestError(Code.WORKER_CRASHED, "each Dask worker that took the model died") from error
         except (CancelledError, OSError, RuntimeError, distributed.client.ClosedClientError) as error:
@@ -130,11 +136,11 @@ class ClusterRunner:
             raise outcome
         return outcome
 
-    async def _outcome(self, pickled: bytes) -> Result | IngestError | None:
+    async def _submit(self, pickled: bytes) -> Outcome | IngestError | None:
         self._check_connected()
         key = f"onnx-ingest-{uuid.uuid4().hex}"
         future = self._client.submit(_run_remotely, VERSION, pickled, key=key, pure=False)
-        waiting: asyncio.Future[Result | IngestError | None] = asyncio.ensure_future(future)
+        waiting: asyncio.Future[Outcome | IngestError | None] = asyncio.ensure_future(future)
         try:
             while not (await asyncio.wait([waiting], timeout=_CHECK_SECONDS))[0]:
                 self._check_connected()

@@ -15,7 +15,9 @@ import msgspec
 from msgspec.structs import fields
 
 from ingest import Code, IngestError, Options, Policy
-from ingest.toolkit import Positive, check_local, check_name, checked_opset, registry_scheme
+from ingest.net.urls import check_local, registry_scheme
+from ingest.options import Positive, checked_opset
+from ingest.registry.format.names import check_name
 
 if TYPE_CHECKING:
     from ingest import Registry

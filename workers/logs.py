@@ -6,7 +6,7 @@ from collections.abc import MutableMapping
 from functools import cached_property
 from typing import Any
 
-from ingest.toolkit import printable
+from ingest.errors import printable
 from workers.config import Settings
 
 _OURS = ("ingest", "workers")

@@ -12,7 +12,7 @@ from ingest.ir import DType, Graph, Node, TensorData, Value
 from ingest.ir.data import INLINE_BYTES
 from ingest.ir.summary import qualified_name
 from ingest.ops import Op, Tensor
-from ingest.store.reading import StoredData
+from ingest.tensor_store.stored_data import StoredData
 
 Use: TypeAlias = tuple[Node, int]
 """A node, and the index of its input."""

@@ -6,14 +6,14 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from ingest.buffers import Buffer
 from ingest.errors import Code, IngestError
 from ingest.export.rope import Rope
 from ingest.export.writer import Locator, model_rope
 from ingest.ir import Graph, TensorData
-from ingest.ir.data import Buffer
 from ingest.ir.summary import summarize
 from ingest.options import Opset
-from ingest.storage.drafts import Drafts
+from ingest.storage.outputs import OutputFiles
 
 EMBEDDED_BYTES = 100 << 20
 """Weights of more than this in all go to a data file."""
@@ -66,12 +66,20 @@ def onnx_files(
     graph: Graph, name: str, *, single_file: bool = False, opset: Opset = None, inferred_types: bool = True
 ) -> dict[str, Iterable[Buffer]]:
     """The model as the file `name`, and then large weights as `name.data`."""
+    ropes = onnx_ropes(graph, name, single_file=single_file, opset=opset, inferred_types=inferred_types)
+    return {file: rope.chunks() for file, rope in ropes.items()}
+
+
+def onnx_ropes(
+    graph: Graph, name: str, *, single_file: bool = False, opset: Opset = None, inferred_types: bool = True
+) -> dict[str, Rope]:
+    """The files of `onnx_files`, before any tensor is read."""
     data_file = DataFile()
     embeds = single_file or sum(data.nbytes for _, data in summarize(graph).weights) <= EMBEDDED_BYTES
     locate = (lambda data: None) if embeds else data_file.locator(f"{name}.data")
     model = _checked(model_rope(graph, locate, opset, inferred_types=inferred_types))
     ropes = {name: model, f"{name}.data": data_file.rope}
-    return {file: rope.chunks() for file, rope in ropes.items() if rope.size}
+    return {file: rope for file, rope in ropes.items() if rope.size}
 
 
 def write_onnx(
@@ -85,6 +93,6 @@ def write_onnx(
     """Write the model to `path`, and large weights to `path.data`. A failure leaves older files alone."""
     path = Path(path)
     files = onnx_files(graph, path.name, single_file=single_file, opset=opset, inferred_types=inferred_types)
-    with Drafts.beside(path) as drafts:
+    with OutputFiles.beside(path) as outputs:
         for name, chunks in files.items():
-            drafts.write(path.with_name(name), chunks)
+            outputs.write(path.with_name(name), chunks)

@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeAlias
 
 from google.protobuf.text_encoding import CEscape
 
+from ingest.buffers import Buffer
 from ingest.errors import Code, IngestError
 from ingest.ir import DType
-from ingest.ir.data import Buffer
 from ingest.wire.proto import GraphProto, ValueInfoProto, text
 
 MODEL_FILE = "model.onnx"

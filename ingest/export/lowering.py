@@ -93,7 +93,7 @@ class _Lowering:
         lowered = Graph(graph.name, inputs, [], outputs, captures)
         lowered.describe_as(graph)
         self._builder.names.taken.update(value.name for value in copies)
-        pending = [_Pending(_copied(node, copies), node) for node in graph.nodes]
+        pending = [_Pending(copied_node(node, copies), node) for node in graph.nodes]
         while pending:
             entry = pending.pop()
             # What only a rewritten node needed goes, but what was dead already is the caller's choice.
@@ -163,7 +163,7 @@ class _Lowering:
                     value for inner, value in zip(copy.captures, outer, strict=True) if inner.is_used
                 ]
                 copy.captures = [inner for inner in copy.captures if inner.is_used]
-            op = _with_subgraphs(op, lowered)
+            op = with_subgraphs(op, lowered)
         outputs = node.outputs + [OMITTED] * (len(form.wanted) - len(node.outputs))
         for index, is_wanted in enumerate(form.wanted):
             if is_wanted and outputs[index] is OMITTED:
@@ -177,7 +177,7 @@ def _is_used(node: Node) -> bool:
     return any(value.users or value.is_output for value in node.outputs)
 
 
-def _copied(node: Node, copies: dict[Value, Value]) -> Node:
+def copied_node(node: Node, copies: dict[Value, Value]) -> Node:
     inputs, outputs, captures = (
         [copies[v] for v in values] for values in (node.inputs, node.outputs, node.captures)
     )
@@ -203,7 +203,7 @@ def _bindings(node: Node) -> Iterator[tuple[Graph, Sequence[Value]]]:
                 yield nested, [own[value] for value in values]
 
 
-def _with_subgraphs(op: Operator, lowered: dict[Graph, Graph]) -> Operator:
+def with_subgraphs(op: Operator, lowered: dict[Graph, Graph]) -> ops.Op:
     def swapped(attribute: Attribute) -> Any:
         if attribute.kind == "graphs":
             return tuple(lowered[graph] for graph in attribute.value)

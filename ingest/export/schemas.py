@@ -59,6 +59,11 @@ def is_standard(domain: str, op_type: str) -> bool:
     return bool(onnx.defs.has(op_type, domain))
 
 
+def is_newer(op_type: str, opset: int) -> bool:
+    """Whether ONNX's default domain has this operator, but only from a later opset on."""
+    return is_standard("", op_type) and not onnx.defs.has(op_type, opset, "")
+
+
 @cache
 def least_inputs(domain: str, op_type: str, opset: int) -> int:
     has_schema = onnx.defs.has(op_type, opset, domain)

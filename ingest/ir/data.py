@@ -6,23 +6,19 @@ import math
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import TypeAlias
 
 import msgspec
 import numpy as np
 from blake3 import blake3
 from numpy.typing import ArrayLike
 
+from ingest.buffers import WINDOW_BYTES, Buffer
 from ingest.ir.dtypes import Array, DType
-
-Buffer: TypeAlias = bytes | memoryview
 
 INLINE_BYTES = 1024
 """A tensor of at most this many bytes stays in the graph; a larger one goes to the store."""
 START_BYTES = 32
 """So much of a tensor's `head` is usually at hand with no read."""
-WINDOW_BYTES = 16 << 20
-"""The most that `TensorData.chunks` holds or maps at a time."""
 
 _LENGTH = struct.Struct("<I")
 

@@ -298,6 +298,7 @@ class Graph:
     ) -> None:
         self.name = name
         self.inputs = list(inputs)
+        self._first_types = {value: value.type for value in self.inputs}
         self.nodes = list(nodes)
         self.outputs = list(outputs)
         self.captures = list(captures)
@@ -314,6 +315,10 @@ class Graph:
         """How often each pass changed this graph or a subgraph."""
         for value in self.outputs:
             value.is_output = True
+
+    def had_input(self, value: Value, kind: Type | None) -> bool:
+        """Whether the graph was made with this input of this type, from which its other types follow."""
+        return value in self._first_types and self._first_types[value] == kind
 
     def describe_as(self, other: Graph) -> None:
         """Take over all that `other` has beside its name, values and nodes."""

@@ -11,7 +11,8 @@ from functools import cache
 from operator import methodcaller
 from typing import Any, TypeAlias, TypeVar
 
-from ingest.ir.data import INLINE_BYTES, Buffer, MemoryData, TensorData
+from ingest.buffers import Buffer
+from ingest.ir.data import INLINE_BYTES, MemoryData, TensorData
 from ingest.ir.dtypes import DType
 
 _MOST_READ_BYTES = 4 << 20

@@ -111,7 +111,8 @@ class Split(Movement):
             x = node.inputs[0]
             length = dims.unknown() if x.shape is None else x.shape[normal_axis(self.axis, len(x.shape))]
             can_run = not dims.at_most(length + 1, dims.ceil_divide(length, count) * (count - 1))
-            if node.source_opset >= 18 and length % count != 0 and can_run:
+            may_be_uneven = length % count != 0 and (node.source_opset >= 18 or isinstance(length, int))
+            if may_be_uneven and can_run:
                 node.set_input(1, composites.split_sizes(node, self.axis, count))
         super().lower(node)
 

@@ -1,7 +1,7 @@
 """The types that a file declares for values other than its inputs. Real files declare stale shapes.
 
 While a graph is built and rewritten, only a declared kind and dtype count: a runtime refuses a model that
-has those wrong. Declared shapes wait for the last phase, in `stating.py`.
+has those wrong. Declared shapes wait for the last phase, in `type_completion.py`.
 """
 
 from __future__ import annotations

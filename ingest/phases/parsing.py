@@ -10,6 +10,7 @@ from typing import IO
 
 from ingest.errors import Code, IngestError, ModelWarning
 from ingest.ir import Graph, ModelInfo
+from ingest.net.urls import check_local
 from ingest.options import Options
 from ingest.phases.annotations import metadata_of
 from ingest.phases.context import NEWEST_OPSETS, Context, Origin, plain_domain
@@ -17,10 +18,9 @@ from ingest.phases.inlining import inline_functions
 from ingest.phases.passes import active_passes, check_options
 from ingest.phases.steps import build_graph
 from ingest.phases.subgraphs import Helpers
-from ingest.storage.places import check_local
+from ingest.wire.files import LocalFile, MemoryFile, OpenFile, SourceFile
 from ingest.wire.model import ScannedModel, read_model
 from ingest.wire.proto import ModelProto, text
-from ingest.wire.sources import BytesSource, FileSource, OpenFileSource, Source
 
 _WARNINGS_PER_CODE = 10
 _NO_REPAIRS = {Code.UNUSED_DIM, Code.UNKNOWN_OPERATOR}
@@ -32,14 +32,14 @@ def parse(
 ) -> Graph:
     """The IR of a model, with no registry and no event loop. Weights are read when they are asked for."""
     options = options or Options()
-    opened: Source
+    opened: SourceFile
     if isinstance(source, str | os.PathLike):
         check_local(source, "what `parse` reads")
-        opened = FileSource(Path(source))
+        opened = LocalFile(Path(source))
     elif isinstance(source, bytes | bytearray | memoryview):
-        opened = BytesSource(bytes(source))
+        opened = MemoryFile(bytes(source))
     elif hasattr(source, "read"):
-        opened = OpenFileSource(source)
+        opened = OpenFile(source)
     else:
         raise TypeError(f"a source is a path, bytes or a binary file, not {type(source).__name__}")
     try:

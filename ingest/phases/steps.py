@@ -23,8 +23,8 @@ from ingest.phases.initialization import (
     read_constants,
 )
 from ingest.phases.post_processing import post_process
-from ingest.phases.stating import state_types
 from ingest.phases.subgraphs import Helpers, Nesting, Subgraphs, Typed
+from ingest.phases.type_completion import state_types
 from ingest.wire.proto import GraphProto, text
 
 PHASES = ("initialization", "conversion", "post-processing", "finalization")

@@ -1,1 +1,1 @@
-"""Async orchestration over worker processes. Workers import this package too, so it loads nothing itself."""
+"""The caller's side of the pipeline: from what a user gives to results. Start at `pipeline.py`."""

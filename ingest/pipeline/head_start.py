@@ -1,12 +1,12 @@
-"""Lets a program's workers load while the program itself still does."""
+"""Starts workers early, so that they import their modules while the program imports its own."""
 
 from ingest.processes.cores import usable_cores
-from ingest.processes.launching import fork_ahead
+from ingest.processes.launch import fork_ahead
 
-WORK = "ingest.pipeline.work"
-"""What a pipeline's workers import."""
+WORKER_IMPORTS = "ingest.job.drafts"
+"""The module that a pipeline's workers import before they take a job."""
 
 
 def start_workers_ahead(jobs: int | None) -> None:
     """For a program that is about to open a `Pipeline`, and has loaded no code but ours."""
-    fork_ahead(WORK, jobs or usable_cores())
+    fork_ahead(WORKER_IMPORTS, jobs or usable_cores())

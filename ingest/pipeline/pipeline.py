@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
@@ -14,30 +13,27 @@ import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream
 
 from ingest.errors import Code, IngestError
+from ingest.events import Result
 from ingest.options import NO_POLICY, Options, Policy
-from ingest.pipeline.calls import Intake, Labelling, OnEvent, Results, checked
-from ingest.pipeline.dispatch import Dispatcher
-from ingest.pipeline.events import Result
-from ingest.pipeline.feeding import Feeder
-from ingest.pipeline.receipts import settings_key
-from ingest.pipeline.runner import LocalRunner, Runner
+from ingest.pipeline.call import Call, OnEvent, checked_options
+from ingest.pipeline.local_runner import LocalRunner
+from ingest.pipeline.runner import Runner
+from ingest.pipeline.scheduler import Scheduler
 from ingest.processes import operators
 from ingest.processes.cores import usable_cores
 from ingest.processes.pool import WorkerPool
-from ingest.registry.manifest import local_user
+from ingest.registry.format.labels import NewLabels
+from ingest.registry.format.manifest import local_user
 from ingest.registry.policy import checked_policy
 from ingest.registry.registry import Registry
-from ingest.sources.batch import entries_of
 from ingest.sources.bundles import bundle_entries
 from ingest.sources.entries import Entry, Given, expand, is_open_file
-from ingest.sources.inputs import Bundle
+from ingest.sources.fetch import Fetcher
 from ingest.sources.remote.clients import Clients
 from ingest.sources.remote_files import AllowUrl, RemoteBundle, RemoteFile
+from ingest.sources.runs import entries_of
 from ingest.sources.selection import LeftOut, Selection
 from ingest.tasks import background
-
-log = logging.getLogger("ingest")
-log.addHandler(logging.NullHandler())  # or Python would print our errors for a host that set up no logging
 
 _RESULTS_AHEAD = 64
 
@@ -64,23 +60,26 @@ class Pipeline:
             raise IngestError(Code.INVALID_OPTION, f"jobs must be at least 1, not {jobs}")
         self.registry = registry if isinstance(registry, Registry) else Registry(registry)
         self._local = LocalRunner(jobs or usable_cores())
-        self._runner = runner or self._local
         self._options = options or Options()
-        self._policy = checked_policy(policy)
-        if self.registry.served:
-            from ingest.pipeline.sending import ServiceRunner, check_defaults
-
-            if runner is not None:
-                self.registry.check_direct("a cluster")
-            if self._policy != NO_POLICY:
-                self.registry.check_direct("a policy")
-            check_defaults(self._options, compress)
-            self._runner = ServiceRunner(self.registry.served.service, self._local.pool)
         self._compress = compress
+        self._policy = checked_policy(policy)
+        self._runner = self._chosen_runner(runner)
         self._on_event = on_event
         self._clients = Clients()
         self._open = False
         self._under_way: dict[anyio.CancelScope, anyio.Event] = {}
+
+    def _chosen_runner(self, given: Runner | None) -> Runner:
+        backend = self.registry.backend
+        if given is not None or self._policy != NO_POLICY:
+            backend.writable_catalog("a policy" if given is None else "a cluster")
+        if not backend.runs_jobs:
+            return given or self._local
+
+        from ingest.pipeline.service_runner import ServiceRunner, check_defaults
+
+        check_defaults(self._options, self._compress)
+        return ServiceRunner(self._local.pool)
 
     @property
     def jobs(self) -> int:
@@ -100,12 +99,12 @@ class Pipeline:
             raise RuntimeError("the pipeline is already open")
         try:
             await self._runner.start()
-            await anyio.to_thread.run_sync(checked, self._options)
+            await anyio.to_thread.run_sync(checked_options, self._options)
             await anyio.to_thread.run_sync(self.registry.create)
         except BaseException:
             await self.__aexit__()
             raise
-        self._dispatcher = Dispatcher(self.registry, self._runner, self._compress, self._policy)
+        self._fetcher = Fetcher(self.registry, self.jobs, self._policy)
         self._open = True
         return self
 
@@ -148,19 +147,21 @@ class Pipeline:
         `actor` is who the log names, in place of the local user.
         """
 
-        def prepare() -> tuple[Intake, Entry, Result | None]:
-            call = self._prepare(options, force, on_event, Labelling(aliases, tags), LeftOut(), actor)
+        def find_one() -> Entry:
             entries = entries_of([source], self._expander(Selection(), allow_url, bundle, name), name)
             entry, *others = itertools.islice(entries, 2)
             if others:
-                raise IngestError(Code.INVALID_OPTION, "the source holds several models: use add_many")
-            if origin is not None and not isinstance(entry.content, RemoteFile | RemoteBundle):
+                problem = f"the source holds several models, such as {others[0].source} too: use add_many"
+                entry.content = IngestError(Code.INVALID_OPTION, problem)
+            elif origin is not None and not isinstance(entry.content, RemoteFile | RemoteBundle):
                 entry.source, entry.is_copy = origin, True
-            return call, entry, self._dispatcher.settled(entry, call)
+            return entry
 
         with self._working():
-            call, entry, settled = await anyio.to_thread.run_sync(prepare)
-            result = await self._dispatcher.finish(self._dispatcher.queue(entry, call), entry, settled, call)
+            scheduler = await anyio.to_thread.run_sync(
+                self._scheduler, options, force, on_event, aliases, tags, actor, LeftOut()
+            )
+            result = await scheduler.add(await anyio.to_thread.run_sync(find_one))
         if result.error is not None:
             raise result.error
         return result
@@ -188,44 +189,40 @@ class Pipeline:
         `sources` is read lazily, on a thread. Leaving the block cancels what is not done.
         """
         self._check_open()
-        selection, labelling = Selection(include, exclude), Labelling(aliases, tags)
-        call = await anyio.to_thread.run_sync(
-            self._prepare, options, force, on_event, labelling, selection.left_out, actor
+        selection = Selection(include, exclude)
+        scheduler = await anyio.to_thread.run_sync(
+            self._scheduler, options, force, on_event, aliases, tags, actor, selection.left_out
         )
         many: Iterable[Given] = (
             [sources] if is_open_file(sources) or isinstance(sources, str | os.PathLike | bytes) else sources
         )
         entries = entries_of(many, self._expander(selection, allow_url, bundle, name), name, prefix)
-        found = ((entry, self._dispatcher.settled(entry, call)) for entry in entries)
-        async with self._results(found, call) as results:
-            yield Results(results, selection.left_out)
-
-    @asynccontextmanager
-    async def _results(
-        self, found: Iterator[tuple[Entry, Result | None]], call: Intake
-    ) -> AsyncIterator[MemoryObjectReceiveStream[Result]]:
         send, results = anyio.create_memory_object_stream[Result](_RESULTS_AHEAD)
 
-        async def feed() -> None:
+        async def on_result(result: Result) -> None:
+            try:
+                send.send_nowait(result)  # `send` would give way to every other task first
+            except anyio.WouldBlock:
+                await send.send(result)
+
+        async def run() -> None:
             with send, self._working():
-                async with anyio.create_task_group() as running:
-                    await Feeder(self._dispatcher, self._runner, call, running, send).feed(found)
+                await scheduler.add_many(entries, on_result)
 
         with results:
             async with background() as tasks:
-                tasks.start_soon(feed)
-                yield results
+                tasks.start_soon(run)
+                yield Results(results, selection.left_out)
 
     def _expander(
         self, selection: Selection, allow: AllowUrl | None, bundle: bool, name: str | None
     ) -> Callable[[Given], Iterator[Entry]]:
         def entries(source: Given) -> Iterator[Entry]:
-            if bundle or isinstance(source, Bundle):
+            scratch = self.registry.backend.scratch
+            if bundle:
                 listing = partial(self._clients.listing, allow=allow)
-                return bundle_entries(source, selection, self.registry.scratch, listing, whole=bool(name))
-            return expand(
-                source, selection, self.registry.scratch, partial(self._clients.expand, allow=allow)
-            )
+                return bundle_entries(source, selection, scratch, listing, whole=bool(name))
+            return expand(source, selection, scratch, partial(self._clients.expand, allow=allow))
 
         return entries
 
@@ -246,18 +243,47 @@ class Pipeline:
         if scope.cancelled_caught:
             raise RuntimeError("the pipeline was closed while it was adding a model")
 
-    def _prepare(
+    def _scheduler(
         self,
         options: Options | None,
         force: bool,
         on_event: OnEvent | None,
-        labelling: Labelling,
-        left_out: LeftOut,
+        aliases: Iterable[str],
+        tags: Mapping[str, str] | None,
         actor: str | None,
-    ) -> Intake:
-        options, classes = checked(options or self._options), operators.packed()
-        listeners = [listener for listener in (self._on_event, on_event) if listener]
-        settings = settings_key(options, classes, self._policy)
-        return Intake(
-            options, classes, settings, force, listeners, labelling, left_out, actor or local_user()
+        left_out: LeftOut,
+    ) -> Scheduler:
+        """The scheduler of a call with these arguments. This blocks."""
+        actor = actor or local_user()
+        call = Call(
+            registry=self.registry,
+            options=checked_options(options or self._options),
+            compress=self._compress,
+            policy=self._policy,
+            operators=operators.packed(),
+            labels=NewLabels.checked(aliases, tags, actor),
+            actor=actor,
+            force=force,
+            listeners=[listener for listener in (self._on_event, on_event) if listener],
+            left_out=left_out,
         )
+        return Scheduler(call, self._runner, self._fetcher)
+
+
+class Results:
+    """The results of `add_many`, failures too, in the order in which they are done."""
+
+    def __init__(self, stream: MemoryObjectReceiveStream[Result], left_out: LeftOut) -> None:
+        self._stream = stream
+        self._left_out = left_out
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Result:
+        return await anext(self._stream)
+
+    @property
+    def left_out(self) -> list[str]:
+        """Once the results have ended, the files that lay with the models and were not stored."""
+        return self._left_out.files()

@@ -1,20 +1,20 @@
 """A worker's end of its channel, and what a task can say through it."""
 
+import gc
 import os
 import pickle
 import socket
 import threading
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from ingest.processes import messages
-from ingest.progress import BytesDone, PhaseBegun
+from ingest.processes.host import Host
+from ingest.progress import Progress
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-
-_PROGRESS_SECONDS = 0.1
 
 
 class Channel:
@@ -36,23 +36,25 @@ class Channel:
         return pickle.loads(self._reader.read(*messages.HEADER.unpack(header)))
 
 
-class Conversation:
-    """One task's use of the channel: its progress, and the `Helpers` of its phases."""
+class Conversation(Host):
+    """A worker as the host of one task, which talks to the pool through its channel."""
 
-    def __init__(self, channel: Channel, progress: bool) -> None:
+    is_worker = True
+
+    def __init__(self, channel: Channel, has_listener: bool) -> None:
         self._channel = channel
-        self._progress = progress
-        self._next_report = 0.0
+        self._has_listener = has_listener
 
-    def on_phase(self, phase: str) -> None:
-        if self._progress:
-            self._channel.send(PhaseBegun(phase))
+    def report(self, progress: Progress) -> None:
+        if self._has_listener:
+            self._channel.send(progress)
 
-    def on_bytes(self, done: int, total: int) -> None:
-        now = time.monotonic()
-        if self._progress and (now >= self._next_report or done == total):
-            self._next_report = now + _PROGRESS_SECONDS
-            self._channel.send(BytesDone(done, total))
+    @contextmanager
+    def working_on(self, subject: str) -> Iterator[None]:
+        gc.collect()  # the collector is off during a task, and an earlier subject's graph is garbage now
+        self._channel.send(messages.Subject(subject))
+        yield
+        self._channel.send(messages.Subject(""))
 
     def map(self, function: Callable[[_Item, Any], _Result], items: Sequence[_Item]) -> list[_Result]:
         self._channel.send(messages.Offer(_pickled(function), [b"", *map(_pickled, items[1:])]))
@@ -71,7 +73,7 @@ def _pickled(value: object) -> bytes:
     return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
 
 
-def call_alone(function: Callable[[], object], _: Conversation) -> object:
+def call_alone(function: Callable[[], object], _: Host) -> object:
     return function()
 
 

@@ -2,7 +2,6 @@
 
 import pickle
 import struct
-from importlib import import_module
 
 import msgspec
 
@@ -16,17 +15,6 @@ class Operators(msgspec.Struct, frozen=True):
     path: tuple[str, ...] = ()
     fingerprint: str = ""
     """Changes when the classes may have."""
-
-
-class Named(msgspec.Struct, frozen=True):
-    """A call of a function that only the worker imports. It gets the `Conversation` after its arguments."""
-
-    module: str
-    function: str
-    arguments: tuple[object, ...]
-
-    def __call__(self, conversation: object) -> object:
-        return getattr(import_module(self.module), self.function)(*self.arguments, conversation)
 
 
 # To a worker
@@ -59,6 +47,12 @@ class Loaded(msgspec.Struct, frozen=True):
 
 class Started(msgspec.Struct, frozen=True):
     """The worker has taken the request: from here on, its death is the model's failure."""
+
+
+class Subject(msgspec.Struct, frozen=True):
+    """The worker turns to another part of its task, which has its own limits. Errors name it."""
+
+    text: str
 
 
 class Offer(msgspec.Struct, frozen=True):

@@ -8,23 +8,22 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import anyio
 import msgspec
 
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, IngestError, naming
+from ingest.logs import log
 from ingest.options import Limits
 from ingest.processes import messages, operators
 from ingest.processes.conversation import call_alone, help_with
-from ingest.processes.launching import STARTED_EARLY
-from ingest.processes.lending import Lending
+from ingest.processes.helpers import HelperSlots
+from ingest.processes.host import Host
+from ingest.processes.launch import STARTED_EARLY
 from ingest.processes.process import WorkerGone, WorkerProcess
-from ingest.processes.task import Task
-from ingest.progress import Progress
+from ingest.progress import OnProgress, Progress
 from ingest.tasks import background
-
-log = logging.getLogger("ingest")
 
 _T = TypeVar("_T")
 
@@ -35,7 +34,19 @@ _LONGEST_STEP = 0.5  # a longer gap between two looks means that this process wa
 _BLOATED_BYTES = 512 << 20  # a process seldom gives memory back, so one that has grown this far is replaced
 
 
-class Call(Protocol):
+class Task(msgspec.Struct, Generic[_T], frozen=True):
+    """Something for a worker to do, and the limits that it is held to."""
+
+    call: Callable[[Host], _T]
+    """It is pickled, as is its result."""
+    name: str
+    """The model, for the log."""
+    limits: Limits
+    operators: messages.Operators
+    on_progress: OnProgress | None = None
+
+
+class WorkerCall(Protocol):
     """Calls a function that pickles, in a worker."""
 
     async def __call__(self, function: Callable[[], _T], /) -> _T: ...
@@ -67,13 +78,13 @@ class WorkerPool:
         while self._idle:
             await self._idle.pop().aclose()
 
-    async def run(self, task: Task) -> object:
+    async def run(self, task: Task[_T]) -> _T:
         """What `task` returns in a worker."""
         async with self._kept_worker() as run:
-            return await run(task)
+            return cast(_T, await run(task))
 
     @asynccontextmanager
-    async def worker(self, name: str, limits: Limits) -> AsyncIterator[Call]:
+    async def worker(self, name: str, limits: Limits) -> AsyncIterator[WorkerCall]:
         """One worker for a run of calls about the model `name`. Each call is held to `limits`."""
         classes = await anyio.to_thread.run_sync(operators.packed)
         async with self._kept_worker() as run:
@@ -84,11 +95,11 @@ class WorkerPool:
             yield call
 
     @asynccontextmanager
-    async def _kept_worker(self) -> AsyncIterator[Callable[[Task], Awaitable[object]]]:
+    async def _kept_worker(self) -> AsyncIterator[Callable[[Task[Any]], Awaitable[object]]]:
         guard: _Guard | None = None
         is_sound = False
 
-        async def run(task: Task) -> object:
+        async def run(task: Task[Any]) -> object:
             nonlocal guard, is_sound
             call = pickle.dumps(task.call, pickle.HIGHEST_PROTOCOL)
             request = messages.Request(call, task.operators, task.on_progress is not None)
@@ -101,12 +112,13 @@ class WorkerPool:
             try:
                 done = await self._attend(guard, task)
             except WorkerGone:
-                raise await guard.worker.crash(task.name) from None
+                with naming(guard.subject):
+                    raise await guard.worker.crash(task.name) from None
             is_sound = True
-            if output := guard.worker.take_output():
-                log.debug("worker output", extra={"model": task.name, "output": output})
+            if log.is_enabled(logging.DEBUG) and (output := await guard.worker.output()):
+                log.debug("worker output", model=task.name, output=output)
             if done.traceback:
-                log.error("internal error", extra={"model": task.name, "traceback": done.traceback})
+                log.error("internal error", model=task.name, traceback=done.traceback)
             if isinstance(done.value, IngestError):
                 raise done.value
             return done.value
@@ -156,7 +168,7 @@ class WorkerPool:
         finally:
             self._idle.append(worker)
 
-    async def _attend(self, guard: _Guard, task: Task) -> messages.Done:
+    async def _attend(self, guard: _Guard, task: Task[Any]) -> messages.Done:
         """Serve a busy worker until it is done."""
 
         async def next_request() -> messages.Done | messages.Offer | messages.Next:
@@ -167,24 +179,24 @@ class WorkerPool:
 
         async def run_item(function: bytes, item: bytes) -> bytes:
             call = partial(help_with, function, item)
-            return cast(bytes, await self.run(msgspec.structs.replace(task, call=call, on_progress=None)))
+            return await self.run(Task(call, task.name, task.limits, task.operators, task.on_progress))
 
         if isinstance(message := await next_request(), messages.Done):
             return message  # as most jobs do, which so save the cost of a task group
-        lending = Lending(self.slots, guard.worker.send, self._warm_worker, run_item)
+        helper_slots = HelperSlots(self.slots, guard.worker.send, self._warm_worker, run_item)
         try:
             async with background() as helpers:
                 while not isinstance(message, messages.Done):
                     if isinstance(message, messages.Next):
-                        lending.give_turn()
+                        helper_slots.give_turn()
                     else:
-                        help_out = lending.open(message)
+                        help_out = helper_slots.open(message)
                         for _ in range(min(len(message.items) - 1, self.jobs)):
                             helpers.start_soon(help_out)
                     message = await next_request()
             return message
         finally:
-            lending.close()
+            helper_slots.close()
 
 
 class _Guard:
@@ -195,6 +207,8 @@ class _Guard:
         self._on_look = on_look
         self.resident = 0
         self.seconds = 0.0
+        self.subject = ""
+        """The part of its task that the worker is busy with."""
         self._limits = limits
         self._checked = time.monotonic()
 
@@ -204,10 +218,13 @@ class _Guard:
             if (now := time.monotonic()) - self._checked >= _WATCH_SECONDS:
                 self.seconds += min(now - self._checked, _LONGEST_STEP)
                 self._checked = now
-                self._check()
+                with naming(self.subject):
+                    self._check()
                 self._on_look()
             with anyio.move_on_after(_WATCH_SECONDS):
-                return await self.worker.receive()
+                if not isinstance(message := await self.worker.receive(), messages.Subject):
+                    return message
+                self.subject, self.seconds = message.text, 0
 
     def _check(self) -> None:
         self.resident = self.worker.resident_bytes()

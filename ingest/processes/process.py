@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import os
 import pickle
 import signal
@@ -15,11 +14,10 @@ import anyio
 import psutil
 
 from ingest.errors import Code, IngestError
+from ingest.logs import log
 from ingest.processes import messages
-from ingest.processes.launching import launch
+from ingest.processes.launch import launch
 from ingest.tasks import clean_up_in_thread
-
-log = logging.getLogger("ingest")
 
 _OUTPUT_KEPT = 1 << 14
 
@@ -71,14 +69,13 @@ class WorkerProcess:
         except psutil.Error:
             return 0
 
-    def take_output(self) -> str:
-        """The end of what the process has printed since the last call."""
-        descriptor = self._output.fileno()
-        if not (size := os.fstat(descriptor).st_size):
-            return ""
-        text = os.pread(descriptor, _OUTPUT_KEPT, max(0, size - _OUTPUT_KEPT)).decode(errors="replace")
-        self._output.truncate(0)
-        return text
+    async def output(self) -> str:
+        """The end of what the process has printed during its latest task."""
+        import aiofiles  # most runs never get here
+
+        async with aiofiles.open(self._output.fileno(), "rb", closefd=False) as file:
+            await file.seek(max(0, await file.seek(0, os.SEEK_END) - _OUTPUT_KEPT))
+            return (await file.read()).decode(errors="replace")
 
     def kill(self) -> None:
         self._process.kill()
@@ -93,7 +90,7 @@ class WorkerProcess:
         cause = f"was ended by a signal ({signal.strsignal(-status)})" if status < 0 else f"exited ({status})"
         if status == -signal.SIGKILL:
             cause += ", perhaps for lack of memory"
-        log.error("worker crashed", extra={"model": name, "cause": cause, "traceback": self.take_output()})
+        log.error("worker crashed", model=name, cause=cause, traceback=await self.output())
         return IngestError(Code.WORKER_CRASHED, f"the worker process {cause}")
 
     async def aclose(self) -> None:

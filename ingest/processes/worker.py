@@ -6,19 +6,14 @@ import gc
 import os
 import pickle
 import signal
-import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
 from importlib import import_module
 
 from ingest.errors import Code, IngestError
 from ingest.processes import messages
 from ingest.processes.conversation import Channel, Conversation
-
-# A weight thread needs the GIL between two windows, and would wait 5 ms each time for the phases to yield it.
-_SWITCH_SECONDS = 0.0005
 
 
 def _die_with(parent: int) -> None:
@@ -37,13 +32,6 @@ def _die_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _yield_to_parent() -> None:
-    """A worker that took the parent's core on waking would keep it from serving the other workers."""
-    if sys.platform == "linux":
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
 def _failure(error: Exception) -> messages.Done:
     if isinstance(error, IngestError):
         return messages.Done(error)
@@ -56,18 +44,17 @@ def _failure(error: Exception) -> messages.Done:
 def serve(descriptor: int, parent: int, preload: str) -> None:
     _die_with(parent)
     faulthandler.enable()
-    _yield_to_parent()
     gc.disable()  # imports make no garbage, and the collector would walk their objects again and again
     from ingest.processes.operators import install
 
     import_module(preload)
     gc.freeze()
     gc.enable()
-    sys.setswitchinterval(_SWITCH_SECONDS)
     channel = Channel(descriptor)
     channel.send(messages.Loaded())
     while True:
         request = channel.receive()
+        os.ftruncate(2, 0)  # standard error is a file, in which the pool finds only this task's output
         channel.send(messages.Started())
         gc.disable()  # a graph is garbage only once its job is done
         try:

@@ -12,17 +12,17 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from ingest.errors import Code, IngestError
-from ingest.registry import journal
-from ingest.registry.history import MODELS, History
-from ingest.registry.names import check_name, unescaped
-from ingest.registry.records import Record
+from ingest.registry.format import format1, journal
+from ingest.registry.format.history import History
+from ingest.registry.format.history_writer import WritableHistory
+from ingest.registry.format.names import MODELS, check_name, unescaped
+from ingest.registry.format.records import Record
 from ingest.storage.base import Storage
 from ingest.storage.files import MARKER
-from ingest.storage.leases import Staging
-from ingest.store.arrays import VALUES, Store
+from ingest.storage.leases import Lease
+from ingest.tensor_store.arrays import Store, WritableStore
 
 FORMAT = 2
-_FOREIGN = {"lost+found"}
 _LITERAL = re.compile(r"[^*?\[]*")
 _MANY_MODELS = 2000
 _RECALL_SECONDS = 30
@@ -41,21 +41,19 @@ class _Names(NamedTuple):
 
 
 class Catalog:
-    """The storage and the store of one registry, with its format's marker and the names of its models."""
+    """Reads one registry: its format, the names of its models, and through `store` its tensors."""
 
-    def __init__(self, storage: Storage, store: Store) -> None:
-        self.storage = storage
+    def __init__(self, store: Store) -> None:
         self.store = store
-        self.witness = journal.Witness(storage)
-        self._is_created = False
+        self.storage = store.storage
         self._checked = -float("inf")
         self._names = _Names(None, -float("inf"), {}, [])
 
     def check(self) -> None:
         """Raise unless this release can read the registry. An empty folder is one with no models."""
-        if self.storage.path is None and time.monotonic() - self._checked < _RECALL_SECONDS:
+        if self.storage.is_remote and time.monotonic() - self._checked < _RECALL_SECONDS:
             return
-        if self._format() is None and not (self.storage.path and self.storage.path.is_dir()):
+        if self._format() is None and not self.storage.is_folder(""):
             raise IngestError(Code.NOT_A_REGISTRY, f"there is no registry at {self.storage.url}")
         self._checked = time.monotonic()
 
@@ -63,7 +61,7 @@ class Catalog:
         """None for a missing or empty folder. Raises for all else that is no registry of a known format."""
         storage = self.storage
         if (text := storage.get(MARKER)) is None:
-            if set(storage.names("")) <= _FOREIGN and not (storage.path and storage.path.is_file()):
+            if storage.is_unused():
                 return None
             if (text := storage.get(MARKER)) is None:  # unless it was made just now
                 problem = f"{storage.url} is neither a registry nor an empty folder: it has no {MARKER}"
@@ -76,39 +74,6 @@ class Catalog:
             message = f"{storage.url} has format {version}, and this release reads up to {FORMAT}"
             raise IngestError(Code.NEWER_FORMAT, f"the registry {message}: upgrade onnx-ingest")
         return version
-
-    def prepare(self) -> None:
-        """Before any write: make the registry, or raise its format, so that older releases keep out."""
-        if self._is_created and self.storage.path is None:
-            return self.check()
-        version = self._format()
-        if not self._is_created:
-            self.storage.check_conditions()
-        if version != FORMAT:
-            if lost := self.lost_models():
-                raise lost
-            self.storage.put(MARKER, msgspec.json.encode(_Marker(FORMAT)))
-            listings = ((history.name, history.listing()) for history in self.histories())
-            extents = {
-                name: journal.Extent(max(found.numbers, default=0), found.has_labels)
-                for name, found in listings
-            }
-            journal.note(self.storage, extents)
-        self._is_created = True
-        return None
-
-    def lost_models(self) -> IngestError | None:
-        """Format 1 has no journal, but always the folder of models."""
-        if MODELS in self.storage.names("") or self._format() != 1 or not self.storage.names(VALUES):
-            return None
-        remedy = "restore it, or make it anew if the models are meant to be gone"
-        return IngestError(Code.DAMAGED, f"{self.storage.url} has lost its folder `{MODELS}`: {remedy}")
-
-    @contextmanager
-    def staging(self) -> Iterator[Staging]:
-        self.prepare()
-        with self.storage.leases.take() as staging:
-            yield staging
 
     def history(self, name: str) -> History:
         return History(self.storage, name)
@@ -131,7 +96,7 @@ class Catalog:
         return (History(self.storage, name, folder) for name, folder in found if fnmatchcase(name, pattern))
 
     def _ordered(self, *, is_continued: bool) -> list[tuple[str, str]]:
-        """Every name with its folder. Listing many is dear, so later pages may use the first one's list."""
+        """Every name with its folder, sorted. Later pages of a large listing reuse a recent result."""
         known, stamp = self._names, self.storage.stamp(MODELS)
         is_recent = len(known.ordered) > _MANY_MODELS and time.monotonic() - known.time < _RECALL_SECONDS
         if (stamp is not None and stamp == known.stamp) or (is_continued and is_recent):
@@ -147,7 +112,7 @@ class Catalog:
         return ordered
 
     def _long_name(self, folder: str) -> str:
-        """Empty if nothing in the folder tells."""
+        """The name of a model whose folder name is hashed, read from a version. Empty if none has it."""
         history = History(self.storage, folder, folder)
         for number in history.numbers():
             with suppress(IngestError):
@@ -155,3 +120,48 @@ class Catalog:
                 if head and (name := head.manifest.name if isinstance(head, Record) else head.name) != folder:
                     return name
         return ""
+
+
+class WritableCatalog(Catalog):
+    """The catalog of a registry whose objects this process may write."""
+
+    store: WritableStore
+    storage: Storage
+
+    def __init__(self, store: WritableStore) -> None:
+        super().__init__(store)
+        self.journal = journal.Reader(store.storage)
+        self._is_created = False
+
+    def history(self, name: str) -> WritableHistory:
+        return WritableHistory(self.storage, name)
+
+    def prepare(self) -> None:
+        """Before any write: make the registry, or raise its format, so that older releases keep out."""
+        if self._is_created and self.storage.is_remote:
+            return self.check()
+        version = self._format()
+        if not self._is_created:
+            self.storage.check_conditions()
+        if version != FORMAT:
+            if lost := self.lost_models():
+                raise lost
+            self.storage.put(MARKER, msgspec.json.encode(_Marker(FORMAT)))
+            listings = ((history.name, history.listing()) for history in self.histories())
+            extents = {
+                name: journal.Extent(max(found.numbers, default=0), found.has_labels)
+                for name, found in listings
+            }
+            journal.note(self.storage, extents)
+        self._is_created = True
+        return None
+
+    def lost_models(self) -> IngestError | None:
+        """The error for a registry that has lost all its models without a trace in the journal."""
+        return format1.lost_models(self.storage, self._format)
+
+    @contextmanager
+    def lease(self) -> Iterator[Lease]:
+        self.prepare()
+        with self.storage.leases.take() as lease:
+            yield lease

@@ -10,39 +10,39 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from ingest.errors import Code, IngestError
-from ingest.registry.documents import digest_of
-from ingest.registry.history import History
-from ingest.registry.records import Record, VersionDraft
-from ingest.store.arrays import Store
+from ingest.registry.format.documents import digest_of
+from ingest.registry.format.history import History
+from ingest.registry.format.records import Record, VersionObject
+from ingest.tensor_store.arrays import Store
 
 if TYPE_CHECKING:
     from ingest.ir import DType
-    from ingest.store.packs import Member
-    from ingest.store.reading import StoredData
+    from ingest.tensor_store.packs import Member
+    from ingest.tensor_store.stored_data import StoredData
 
 
 class Contents:
     """The documents and the tensors of one version. Nothing is read until it is needed."""
 
     def __init__(
-        self, store: Store, history: History, record: Record, draft: VersionDraft | None = None
+        self, store: Store, history: History, record: Record, unpublished: VersionObject | None = None
     ) -> None:
-        """`draft` stands in for a version that is not published yet."""
+        """The documents of a draft come from `unpublished`, since they are not in the registry yet."""
         self.store = store
         self.history = history
         self.record = record
-        self._draft = draft
+        self._unpublished = unpublished
 
     @cached_property
     def _small_documents(self) -> dict[str, bytes]:
-        return (self._draft or self.history.draft(self.record.manifest.version)).by_digest()
+        return (self._unpublished or self.history.read(self.record.manifest.version)).by_digest()
 
     def document(self, digest: str) -> bytes:
         number = self.record.manifest.version
         if (blob := self.record.blobs.get(digest)) is None:
             content = self._small_documents.get(digest)
         else:
-            from ingest.store.reading import StoredData
+            from ingest.tensor_store.stored_data import StoredData
 
             try:
                 content = StoredData.open(self.store, blob).tobytes()
@@ -68,8 +68,8 @@ class Contents:
     @cached_property
     def _packed(self) -> dict[str, tuple[StoredData, Member]]:
         from ingest.ir import DType
-        from ingest.store.packs import Pack
-        from ingest.store.reading import StoredData
+        from ingest.tensor_store.packs import Pack
+        from ingest.tensor_store.stored_data import StoredData
 
         found = {}
         for digest in self.record.packs:
@@ -82,8 +82,8 @@ class Contents:
         self, digest: str, dtype: DType | None = None, shape: tuple[int, ...] | None = None
     ) -> StoredData:
         """A stored tensor, by default with the dtype and shape under which it was stored."""
-        from ingest.store.packs import PackedData
-        from ingest.store.reading import StoredData
+        from ingest.tensor_store.packs import PackedData
+        from ingest.tensor_store.stored_data import StoredData
 
         if place := self._packed.get(digest):
             return PackedData(*place, shape)

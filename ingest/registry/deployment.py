@@ -5,16 +5,16 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+from ingest.buffers import Buffer
 from ingest.errors import Code, IngestError
 from ingest.export import linked_onnx
 from ingest.export.files import onnx_files
 from ingest.export.layouts import LAYOUTS, MODEL_FILE, Deployed
 from ingest.ir import Graph
-from ingest.ir.data import Buffer
 from ingest.options import Limits, Opset
-from ingest.registry.manifest import Manifest
+from ingest.registry.format.manifest import Manifest
 from ingest.registry.original import OriginalFile, relative_path
-from ingest.storage.drafts import write_folder
+from ingest.storage.outputs import write_folder
 from ingest.wire.model import scan
 from ingest.wire.proto import ModelProto
 

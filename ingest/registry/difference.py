@@ -8,13 +8,12 @@ import msgspec
 
 from ingest.ir import TensorData, TensorType
 from ingest.plain import Plain
-from ingest.registry.documents import digest_of
-from ingest.registry.first_format import has_first_digest
-from ingest.registry.identity import common_ir_digest, ir_digest, recipe_digest
-from ingest.registry.manifest import Port
+from ingest.registry.format import format1
+from ingest.registry.format.documents import digest_of
+from ingest.registry.format.manifest import Port
 from ingest.registry.model import Model
 from ingest.registry.part import Part
-from ingest.store.reading import StoredData
+from ingest.tensor_store.stored_data import StoredData
 
 Section = Literal["file", "input", "output", "operator", "cost", "tensor", "option", "content"]
 _Facts = dict[Section, dict[str, str | None]]
@@ -33,18 +32,18 @@ class Change(Plain, msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def changes(first: Model, second: Model, part: str | None = None) -> Iterator[Change]:
-    """A part is held against its namesake, or against the only one. With `part`, no other is looked at."""
+    """The differences. Parts are paired by path, unless each side has one. `part` limits it to that one."""
     models = first, second
-    is_old = any(has_first_digest(model.manifest) for model in models)
+    digests = format1.digests_for(first.manifest, second.manifest)
     if not any(model.manifest.is_bundle for model in models):
-        yield from _differing(_lone_facts(first, part, is_old), _lone_facts(second, part, is_old))
+        yield from _differing(_lone_facts(first, part, digests), _lone_facts(second, part, digests))
         return
     if part is None:
         yield from _differing(_version_facts(first), _version_facts(second))
     for before, after in _pairs(first, second, part):
         path = after.path if second.manifest.is_bundle else before.path
         if before.description.graph_digest != after.description.graph_digest:
-            yield from _differing(_part_facts(before, is_old), _part_facts(after, is_old), path)
+            yield from _differing(_part_facts(before, digests), _part_facts(after, digests), path)
 
 
 def _pairs(first: Model, second: Model, part: str | None) -> list[tuple[Part, Part]]:
@@ -66,12 +65,12 @@ def _differing(first: _Facts, second: _Facts, part: str | None = None) -> Iterat
                 yield Change(section, name, before.get(name), after.get(name), part)
 
 
-def _lone_facts(model: Model, part: str | None, is_old: bool) -> _Facts:
-    facts = _part_facts(model.part(part), is_old)
+def _lone_facts(model: Model, part: str | None, digests: format1.Digests) -> _Facts:
+    facts = _part_facts(model.part(part), digests)
     return {
         **facts,
         "option": _options(model),
-        "content": {"source": _source(model, is_old), **facts["content"]},
+        "content": {"source": _source(model, digests), **facts["content"]},
     }
 
 
@@ -83,7 +82,7 @@ def _version_facts(model: Model) -> _Facts:
     }
 
 
-def _part_facts(part: Part, is_old: bool) -> _Facts:
+def _part_facts(part: Part, digests: format1.Digests) -> _Facts:
     return {
         "input": _ports(part.description.inputs),
         "output": _ports(part.description.outputs),
@@ -91,7 +90,7 @@ def _part_facts(part: Part, is_old: bool) -> _Facts:
         "cost": {"parameters": str(part.parameters)},
         "tensor": {name: _tensor(data) for name, data in part.tensors.items()},
         # This catches all the rest, such as an attribute, an edge or metadata.
-        "content": {"graph": (common_ir_digest if is_old else ir_digest)(part.graph_json())[:_DIGITS]},
+        "content": {"graph": digests.of_ir(part.graph_json())[:_DIGITS]},
     }
 
 
@@ -100,11 +99,9 @@ def _options(model: Model) -> dict[str, str | None]:
     return {name: msgspec.json.encode(value).decode() for name, value in options.items()}
 
 
-def _source(model: Model, by_recipe: bool) -> str | None:
-    digests = [file.digest for file in model.manifest.files]
-    if by_recipe:
-        digests = [recipe_digest(file.recipe) for file in model.files.values()]
-    return digest_of("".join(digests).encode())[:_DIGITS] if digests else None
+def _source(model: Model, digests: format1.Digests) -> str | None:
+    each = [digests.of_file(file) for file in model.files.values()]
+    return digest_of("".join(each).encode())[:_DIGITS] if each else None
 
 
 def _ports(ports: list[Port]) -> dict[str, str | None]:

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from ingest.buffers import Buffer
 from ingest.errors import Code, IngestError, naming
 from ingest.export import DataFile, linked_onnx, stream_onnx
-from ingest.ir.data import Buffer
 from ingest.options import Opset
-from ingest.registry.manifest import PartManifest
+from ingest.registry.format.manifest import PartManifest
 from ingest.registry.original import OriginalFile
 from ingest.registry.part import Part
 

@@ -1,10 +1,9 @@
 """The changes of a registry, by any writer, that one reader has yet to get. All of it blocks.
 
-The reader's place is kept in the registry. The journal tells at once which models have changed, but may lack
-an entry, so now and then a listing of all models is held against the place.
+The reader's cursor is kept in the registry. The journal tells at once which models have changed, but may lack
+an entry, so now and then a listing of all models is held against the cursor.
 """
 
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,22 +12,21 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from ingest.errors import Code, IngestError
-from ingest.registry import journal
-from ingest.registry.catalog import Catalog
-from ingest.registry.documents import digest_of, sealed, unsealed
-from ingest.registry.history import MODELS, History
-from ingest.registry.labels import Labels
+from ingest.logs import log
+from ingest.registry.catalog import WritableCatalog
+from ingest.registry.format import journal
+from ingest.registry.format.documents import digest_of, sealed, unsealed
+from ingest.registry.format.history import History
+from ingest.registry.format.labels import Labels
+from ingest.registry.format.names import MODELS, escaped
 from ingest.registry.log import LogEntry, log_of
-from ingest.registry.names import escaped
-
-log = logging.getLogger("ingest")
 
 _FEEDS = "feeds"
 _SWEEP_SECONDS = 300
 _WORTH_A_SWEEP = 64
 
 
-class Place(msgspec.Struct, omit_defaults=True):
+class Cursor(msgspec.Struct, omit_defaults=True):
     """How far the reader has got with one model."""
 
     sizes: dict[int, int] = {}
@@ -38,22 +36,22 @@ class Place(msgspec.Struct, omit_defaults=True):
     """The digest of the last change of the labels."""
 
 
-class _Places(msgspec.Struct):
-    models: dict[str, Place] = {}
+class _Cursors(msgspec.Struct):
+    models: dict[str, Cursor] = {}
 
 
 class Feed:
     """The changes of a registry that one reader has yet to get.
 
-    All processes that name the same `reader` share its place, and take turns.
+    All processes that name the same `reader` share its cursor, and take turns.
     """
 
-    def __init__(self, catalog: Catalog, reader: str) -> None:
+    def __init__(self, catalog: WritableCatalog, reader: str) -> None:
         self._catalog, self._storage = catalog, catalog.storage
         self._key = f"{_FEEDS}/{digest_of(reader.encode())[:32]}"
-        self._places = _Places()
+        self._cursors = _Cursors()
         self._is_saved = True
-        self._job = ""
+        self._lease = ""
         self._journal: set[str] = set()
         self._swept = -float("inf")
 
@@ -62,29 +60,23 @@ class Feed:
         if self._storage.get(self._key, 0, 1) is None:
             listed = self._listing(MODELS)
 
-            def now(history: History) -> tuple[str, Place]:
-                place = listed[escaped(history.name)]
-                if place.labels_size:
-                    place.last_event = _last_event(self._labels(history)[0])
-                return history.name, place
+            def now(history: History) -> tuple[str, Cursor]:
+                cursor = listed[escaped(history.name)]
+                if cursor.labels_size:
+                    cursor.last_event = _last_event(self._labels(history)[0])
+                return history.name, cursor
 
-            places = _Places(dict(self._storage.map(now, self._catalog.histories())))
-            self._storage.put_if_absent(self._key, sealed(places))
+            cursors = _Cursors(dict(self._storage.map(now, self._catalog.histories())))
+            self._storage.put_if_absent(self._key, sealed(cursors))
 
     @contextmanager
     def turn(self) -> Iterator[bool]:
         """Gives False while another process has the turn, which ends with its lease."""
-        leases, key = self._storage.leases, f"{self._key}.turn"
-        holder, tag = self._storage.get_tagged(key) or (b"", None)
-        if holder and not leases.is_lost(holder.decode(errors="replace")):
-            leases.sweep()
-            yield False
-            return
-        with self._catalog.staging() as staging:
-            if not self._storage.put_if_unchanged(key, staging.job.encode(), tag):
+        with self._storage.leases.turn(self._key) as lease:
+            if lease is None:
                 yield False
                 return
-            self._job, self._journal, self._swept = staging.job, set(), -float("inf")
+            self._lease, self._journal, self._swept = lease.id, set(), -float("inf")
             self._load()
             try:
                 yield True
@@ -95,10 +87,10 @@ class Feed:
     def _load(self) -> None:
         self.subscribe()
         try:
-            self._places = unsealed(self._storage.get(self._key) or b"", _Places)
+            self._cursors = unsealed(self._storage.get(self._key) or b"", _Cursors)
         except ValueError:
             log.warning(f"{self._key} is damaged, so all changes of the registry are given again")
-            self._places = _Places()
+            self._cursors = _Cursors()
 
     def changed(self) -> list[str]:
         """The models that may have news which no earlier call in this turn has told of."""
@@ -111,16 +103,15 @@ class Feed:
         self._swept, listed = time.monotonic(), self._listing(MODELS)
 
         def differs(name: str) -> bool:
-            now, then = listed[escaped(name)], self._places.models.get(name, Place())
+            now, then = listed[escaped(name)], self._cursors.models.get(name, Cursor())
             return now.labels_size != then.labels_size or not now.sizes.items() <= then.sizes.items()
 
         return [history.name for history in self._catalog.histories() if differs(history.name)]
 
-    def news(self, name: str) -> tuple[list[LogEntry], Place]:
-        """What is new of a model, and the place to `advance` to once the reader has it."""
-        if self._storage.leases.is_lost(self._job):
-            raise self._storage.leases.lost()
-        history, then = self._catalog.history(name), self._places.models.get(name, Place())
+    def news(self, name: str) -> tuple[list[LogEntry], Cursor]:
+        """What is new of a model, and the cursor to `advance` to once the reader has it."""
+        self._storage.leases.check(self._lease)
+        history, then = self._catalog.history(name), self._cursors.models.get(name, Cursor())
         labels, labels_size = self._labels(history)  # first, so that each version that they name is listed
         sizes = self._listing(f"{MODELS}/{escaped(name)}")[escaped(name)].sizes
         digests = [digest_of(bytes(event)) for event in labels.history]
@@ -134,16 +125,16 @@ class Feed:
         entries = log_of(history, numbers, labels.events()[start:], pass_over)
         return (
             [entry for entry in entries if entry.action != "publish" or entry.version not in then.sizes],
-            Place(then.sizes | sizes, labels_size, _last_event(labels) or then.last_event),
+            Cursor(then.sizes | sizes, labels_size, _last_event(labels) or then.last_event),
         )
 
-    def advance(self, name: str, place: Place) -> None:
-        if self._places.models.get(name) != place:
-            self._places.models[name], self._is_saved = place, False
+    def advance(self, name: str, cursor: Cursor) -> None:
+        if self._cursors.models.get(name) != cursor:
+            self._cursors.models[name], self._is_saved = cursor, False
 
     def save(self) -> None:
         if not self._is_saved:
-            self._storage.put(self._key, sealed(self._places))
+            self._storage.put(self._key, sealed(self._cursors))
             self._is_saved = True
 
     def _labels(self, history: History) -> tuple[Labels, int]:
@@ -156,16 +147,16 @@ class Feed:
             log.warning(error.message)
             return Labels(), 0
 
-    def _listing(self, folder: str) -> dict[str, Place]:
-        """The sizes in each model's folder. A version of format 1 is a folder, which counts as a whole."""
-        places: dict[str, Place] = defaultdict(Place)
+    def _listing(self, folder: str) -> dict[str, Cursor]:
+        """The bytes of the labels and of each version, by the model's folder."""
+        cursors: dict[str, Cursor] = defaultdict(Cursor)
         for key, size in self._storage.walk(folder):
             _, model, child, *_ = *key.split("/"), ""
             if child == "labels.json":
-                places[model].labels_size = size
+                cursors[model].labels_size = size
             elif child.isascii() and child.isdigit():
-                places[model].sizes[int(child)] = places[model].sizes.get(int(child), 0) + size
-        return places
+                cursors[model].sizes[int(child)] = cursors[model].sizes.get(int(child), 0) + size
+        return cursors
 
 
 def _last_event(labels: Labels) -> str:

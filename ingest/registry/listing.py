@@ -5,9 +5,9 @@ from functools import partial
 
 from ingest.errors import IngestError
 from ingest.registry.catalog import Catalog
-from ingest.registry.history import History
-from ingest.registry.manifest import Manifest
-from ingest.registry.records import Record
+from ingest.registry.format.history import History
+from ingest.registry.format.manifest import Manifest
+from ingest.registry.format.records import Record
 
 
 def listed(

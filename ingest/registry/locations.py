@@ -1,69 +1,55 @@
-"""Opens the storage that a registry's path or URL stands for."""
+"""Opens the folder or the bucket that a registry's path or URL stands for, and finds the local cache."""
+
+from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from ingest.errors import Code, IngestError
-from ingest.registry.catalog import Catalog
-from ingest.registry.documents import digest_of
-from ingest.storage.base import Storage
+from ingest.net.urls import check_local
+from ingest.registry.catalog import WritableCatalog
+from ingest.registry.direct import DirectBackend
+from ingest.registry.format.documents import digest_of
 from ingest.storage.folder import Folder
-from ingest.storage.places import SERVICE_SCHEMES, check_local, needs_extra, registry_scheme
-from ingest.store.arrays import FolderStore
+from ingest.tensor_store.arrays import FolderStore
+
+if TYPE_CHECKING:
+    from ingest.tensor_store.cache import Cache
 
 DEFAULT_CACHE_BYTES = 20 << 30
 
 
-class Opened(NamedTuple):
-    """What a registry's path or URL stands for."""
-
-    catalog: Catalog
-    scratch: Path
-    cache_dir: Path | None = None
-    """With `cache_bytes`, what was given for the cache, in a form that holds in another process too."""
-    cache_bytes: int | None = None
+def open_folder(path: Path) -> DirectBackend:
+    folder = Folder(path)
+    return DirectBackend(WritableCatalog(FolderStore(folder)), folder.path)
 
 
-def open_catalog(
-    location: str | os.PathLike[str],
-    cache_dir: str | os.PathLike[str] | None,
-    cache_bytes: int | None,
-    token: str | None,
-) -> Opened:
-    """Nothing is touched, and no request is made."""
-    if not (scheme := registry_scheme(location)):
-        folder = Folder(Path(location))
-        return Opened(Catalog(folder, FolderStore(folder)), folder.path)
-    from ingest.store.cache import Cache
-    from ingest.store.cached import CachedStore
-
-    home, limit = _cache_folder(cache_dir), _cache_limit(cache_bytes)
-    url = os.fspath(location).strip().rstrip("/")
-    scratch = home / "registries" / digest_of(ascii(url).encode())[:32]
-    try:
-        storage = _remote_storage(scheme, url, scratch, token)
-    except ModuleNotFoundError as error:
-        raise needs_extra(scheme, error) from None
-    catalog = Catalog(storage, CachedStore(storage, Cache(home / "tensors", limit)))
-    return Opened(catalog, scratch, home if cache_dir else None, cache_bytes)
-
-
-def _remote_storage(scheme: str, url: str, scratch: Path, token: str | None) -> Storage:
-    if scheme in SERVICE_SCHEMES:
-        from ingest.storage.service import ServiceStorage
-
-        return ServiceStorage(url, scratch, token)
+def open_bucket(url: str, cache: Cache, scratch: Path) -> DirectBackend:
     from ingest.storage.bucket import Bucket
+    from ingest.tensor_store.bucket_store import BucketStore
 
-    return Bucket(url, scratch)
+    return DirectBackend(WritableCatalog(BucketStore(Bucket(url, scratch), cache)), scratch)
 
 
-def _cache_folder(given: str | os.PathLike[str] | None) -> Path:
-    if chosen := given or os.environ.get("ONNX_INGEST_CACHE_DIR"):
-        check_local(chosen, "the cache")
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "onnx-ingest").absolute()
+def cache_and_scratch(url: str, cache_dir: Path | None, cache_bytes: int | None) -> tuple[Cache, Path]:
+    """The cache of tensors, and the scratch folder of the remote registry at `url`."""
+    import platformdirs
+
+    from ingest.tensor_store.cache import Cache
+
+    home = cache_dir or cache_path(os.environ.get("ONNX_INGEST_CACHE_DIR"))
+    home = home or platformdirs.user_cache_path("onnx-ingest").absolute()
+    scratch = home / "registries" / digest_of(ascii(url).encode())[:32]
+    return Cache(home / "tensors", _cache_limit(cache_bytes)), scratch
+
+
+def cache_path(given: str | os.PathLike[str] | None) -> Path | None:
+    """A given folder for the cache, in a form that holds in another process too."""
+    if not given:
+        return None
+    check_local(given, "the cache")
+    return Path(given).expanduser().absolute()
 
 
 def _cache_limit(given: int | None) -> int:

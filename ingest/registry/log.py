@@ -8,9 +8,9 @@ import msgspec
 
 from ingest.errors import Code, IngestError
 from ingest.plain import Plain
-from ingest.registry.history import History
-from ingest.registry.labels import LabelEvent
-from ingest.registry.records import Act, Record, Tombstone
+from ingest.registry.format.history import History
+from ingest.registry.format.labels import LabelEvent
+from ingest.registry.format.records import Act, Record, Tombstone
 
 _LONG_AGO = datetime.min.replace(tzinfo=UTC)
 
@@ -22,7 +22,7 @@ class LogEntry(Plain, msgspec.Struct, frozen=True, kw_only=True):
     action: Literal["publish", "remove", "alias", "unalias", "tag"]
     version: int
     time: datetime | None = None
-    """None, as is the actor, where format 1 did not record it."""
+    """None, as is the actor, if it was not recorded."""
     actor: str | None = None
     digest: str | None = None
     """The digest of a version that was published or removed."""

@@ -12,9 +12,9 @@ import msgspec
 from ingest.errors import Code, IngestError
 from ingest.options import Opset, Options, ServingLayout
 from ingest.registry.contents import Contents
-from ingest.registry.manifest import MODEL_PATH, Description, Manifest, PartManifest
+from ingest.registry.format.manifest import MODEL_PATH, Description, Manifest, PartManifest
 from ingest.registry.part import Part, is_original
-from ingest.storage.drafts import write_folder
+from ingest.storage.outputs import write_folder
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence

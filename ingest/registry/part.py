@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ingest.errors import Code, IngestError
+from ingest.net.urls import check_local
 from ingest.options import Opset, ServingLayout
 from ingest.registry.contents import Contents
-from ingest.registry.manifest import Description, PartManifest
-from ingest.storage.places import check_local
+from ingest.registry.format.manifest import Description, PartManifest
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -82,7 +82,7 @@ class Part:
 
     def zarr(self) -> Group:
         """`tensors` as a read-only zarr group. It lists a `/` in a name as `%2F`, and finds it both ways."""
-        from ingest.store.group import open_group
+        from ingest.tensor_store.group import open_group
 
         return open_group(self.tensors)
 
@@ -134,7 +134,9 @@ class Part:
 
         if not (files := files_of(self._contents)):
             ref = self._contents.record.manifest.ref
-            raise IngestError(Code.NO_ORIGINAL, f"{ref} was added as a graph, not from files")
+            raise IngestError(
+                Code.NO_ORIGINAL, f"{ref} has no source files, since an old release made it from a Graph"
+            )
         if not isinstance(self.description, PartManifest):
             return list(files.values())
         own = [files[path] for path in (self.path, *self.description.data_files)]

@@ -11,7 +11,8 @@ import msgspec
 
 from ingest.errors import Code, IngestError
 from ingest.options import Policy
-from ingest.registry.manifest import MODEL_PATH, Description, Manifest
+from ingest.registry.format.history import History
+from ingest.registry.format.manifest import MODEL_PATH, Description, Manifest
 
 if TYPE_CHECKING:
     from ingest.check import Report
@@ -73,7 +74,7 @@ def operator_reasons(policy: Policy, opset: int, operators: Iterable[str]) -> It
 
 
 def source_reasons(policy: Policy, model: ModelProto) -> Iterator[str]:
-    """The source counts and not the IR, since `export --original` gives back what the passes took out."""
+    """Violations by the operators of the source, not of the IR: `export --original` returns them all."""
     if policy.reads_source:
         imports = [*model.opset_import, *(one for each in model.functions for one in each.opset_import)]
         opset = max((one.version for one in imports if one.domain in _DEFAULT_DOMAINS), default=1)
@@ -112,14 +113,12 @@ def opaque_reasons(policy: Policy, part: Description) -> Iterator[str]:
 
 
 def signature_reasons(
-    before: Manifest | None, parts: Mapping[str, Description], *, are_all: bool = True
+    before: Manifest, parts: Mapping[str, Description], *, are_all: bool = True
 ) -> Iterator[str]:
     """How `parts` would break the callers of `before`. Unless they `are_all`, a missing one is not gone.
 
     Parts are matched by their paths, unless each version has only one.
     """
-    if before is None:
-        return
     from ingest.registry.signatures import breaches
 
     for path, old in (earlier := parts_of(before)).items():
@@ -159,8 +158,8 @@ def _failure(report: Report) -> str:
     return "" if report.passed else "the IR does not agree with the original"
 
 
-def admit_stored(policy: Policy, model: Model, before: Manifest | None) -> None:
-    """Raise unless a version of some registry may follow `before`."""
+def admit_stored(policy: Policy, model: Model, target: History) -> None:
+    """Raise unless a version of some registry may be copied to the model `target`."""
     manifest = model.manifest
     reasons = list(size_reasons(policy, manifest.logical_bytes))
     for path, part in model.parts.items():
@@ -172,8 +171,8 @@ def admit_stored(policy: Policy, model: Model, before: Manifest | None) -> None:
             )
         opaque = opaque_reasons(policy, part.description)
         reasons += of_part(path if manifest.is_bundle else "", [*found, *opaque])
-    if policy.keep_signature:
-        reasons += signature_reasons(before, parts_of(manifest))
+    if policy.keep_signature and (latest := target.latest_if_sound()):
+        reasons += signature_reasons(latest.manifest, parts_of(manifest))
     refuse_for(reasons)
     if policy.check:
         refuse_for(check_reasons(model))

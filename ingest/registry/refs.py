@@ -3,12 +3,13 @@
 from ingest.errors import Code, IngestError
 from ingest.registry.catalog import Catalog
 from ingest.registry.contents import Contents
-from ingest.registry.history import History
-from ingest.registry.names import parse_ref
+from ingest.registry.format.history import History
+from ingest.registry.format.labels import Labels
+from ingest.registry.format.names import parse_ref
 
 
 def candidates_of(catalog: Catalog, ref: str) -> tuple[History, list[int]]:
-    """The model of `ref`, and numbers of which `ref` is the last that is a version."""
+    """The model's history and the numbers that `ref` may mean. It means the highest that is not removed."""
     name, which = parse_ref(ref)
     catalog.check()
     history = catalog.history(name)
@@ -31,6 +32,13 @@ def resolve(catalog: Catalog, ref: str) -> tuple[History, int]:
     if (number := next(filter(history.is_live, reversed(numbers)), None)) is None:
         raise unknown(catalog, ref)
     return history, number
+
+
+def check_alias_is_at(catalog: Catalog, labels: Labels, name: str, alias: str, expect: int | None) -> None:
+    """Raise unless the alias exists, and points at the version `expect` if that is given."""
+    if alias not in labels.aliases:
+        raise unknown(catalog, f"{name}@{alias}")
+    labels.check_at(name, alias, expect)
 
 
 def unknown(catalog: Catalog, ref: str) -> IngestError:

@@ -6,41 +6,38 @@ import builtins
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ingest.errors import Code, IngestError
-from ingest.options import Options, Policy
-from ingest.registry import journal
-from ingest.registry.accounts import account_of
-from ingest.registry.catalog import Catalog
-from ingest.registry.collection import Collection, collect
-from ingest.registry.copying import copy_stored
-from ingest.registry.exchanging import warm
-from ingest.registry.history import History
-from ingest.registry.labels import Labels, labelling_new
+from ingest.net.urls import BUCKET_SCHEMES, needs_extra, registry_scheme
+from ingest.options import Options, Policy, strings
+from ingest.registry.backend import Backend
+from ingest.registry.catalog import Catalog, WritableCatalog
+from ingest.registry.format import journal
+from ingest.registry.format.labels import Labels, NewLabels
+from ingest.registry.format.manifest import Manifest
+from ingest.registry.format.names import check_alias, check_name, check_tag, parse_ref
 from ingest.registry.listing import listed
-from ingest.registry.locations import open_catalog
+from ingest.registry.locations import cache_and_scratch, cache_path, open_bucket, open_folder
 from ingest.registry.log import LogEntry, whole_log
-from ingest.registry.manifest import Manifest, Outcome
-from ingest.registry.mirroring import MirrorStep, mirror
 from ingest.registry.model import Model
-from ingest.registry.names import check_alias, check_name, check_tag, parse_ref
+from ingest.registry.outcome import Outcome, logged
 from ingest.registry.policy import admit_stored, checked_policy
-from ingest.registry.publishing import latest_if_sound
-from ingest.registry.refs import candidates_of, contents_of, resolve, unknown
-from ingest.registry.retention import Pruning
+from ingest.registry.refs import candidates_of, check_alias_is_at, contents_of, resolve, unknown
+from ingest.registry.upkeep.accounts import account_of
+from ingest.registry.upkeep.gc import Collection, collect
+from ingest.registry.upkeep.mirror import MirrorStep, mirror
+from ingest.registry.upkeep.prune import Pruning
+from ingest.registry.upkeep.verify import Verification, verify
 from ingest.registry.usage import Usage
-from ingest.registry.verification import Verification, verify
-from ingest.storage.leases import Staging
-from ingest.storage.places import SERVICE_SCHEMES, scheme_of
+from ingest.storage.folder_leases import FolderLeases
 
 if TYPE_CHECKING:
-    from ingest.registry.compaction import Compaction
+    from ingest.registry.compaction.compact import Compaction
     from ingest.registry.difference import Change
-    from ingest.registry.served import Served
 
 
 class Registry:
@@ -59,54 +56,59 @@ class Registry:
         cache_bytes: int | None = None,
         token: str | None = None,
     ) -> None:
-        opened = open_catalog(path, cache_dir, cache_bytes, token)
-        self._cache_dir, self._cache_bytes = opened.cache_dir, opened.cache_bytes
-        self.catalog = opened.catalog
-        self.scratch = opened.scratch
-        """A local folder: the registry itself, or its place in the cache's folder."""
+        self._folder: Path | None = None
+        self._cache_dir, self._cache_bytes, self._token = cache_path(cache_dir), cache_bytes, token
+        self.backend: Backend
+        if scheme := registry_scheme(path):
+            self.backend = self._remote_backend(scheme, os.fspath(path).strip().rstrip("/"))
+        else:
+            self._folder = Path(path).absolute()
+            self.backend = open_folder(self._folder)
         self.url = self.catalog.storage.url
-        self._token = token
-        self.served = _served(self.catalog)
-        """The way to change the registry, if it is a service's."""
         self._is_swept = False
+
+    def _remote_backend(self, scheme: str, url: str) -> Backend:
+        cache, scratch = cache_and_scratch(url, self._cache_dir, self._cache_bytes)
+        try:
+            if scheme in BUCKET_SCHEMES:
+                return open_bucket(url, cache, scratch)
+            from ingest.client.backend import ServiceBackend
+        except ModuleNotFoundError as error:
+            raise needs_extra(scheme, error) from None
+        return ServiceBackend(url, self._token, cache, scratch)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker opens a registry once for all its jobs."""
         return _reopened, (type(self), self.url, self._cache_dir, self._cache_bytes, self._token)
 
     @property
+    def catalog(self) -> Catalog:
+        return self.backend.catalog
+
+    @property
     def path(self) -> Path:
         """The registry's folder."""
-        if (path := self.catalog.storage.path) is None:
+        if self._folder is None:
             raise IngestError(Code.INVALID_URL, f"the registry {self.url} is no local folder")
-        return path
+        return self._folder
 
     def create(self) -> None:
         """Make a missing or empty folder a registry. The first call also deletes what dead jobs left."""
-        if self.served:
-            self.check()
-        else:
-            self.catalog.prepare()
+        self.backend.create()
         if not self._is_swept:
-            self.catalog.storage.leases.sweep()
+            self.backend.sweep()
             self._is_swept = True
 
     def check(self) -> None:
         """Raise unless this release can read the registry. An empty folder is one with no models."""
         self.catalog.check()
 
-    def check_direct(self, what: str) -> None:
-        """Raise if the registry is a service, which does not let a client do `what`."""
-        if self.served:
-            problem = f"{what} needs a folder or a bucket, and {self.url} is a service"
-            raise IngestError(Code.INVALID_OPTION, f"{problem}: give it the registry that the service uses")
-
     @contextmanager
-    def staging(self) -> Iterator[Staging]:
-        """A lease for one job, with a local folder for its files."""
+    def temporary_folder(self) -> Iterator[Path]:
+        """A local folder for a source on its way in. If this process is killed, a later one deletes it."""
         self.create()
-        with self.catalog.storage.leases.take() as staging:
-            yield staging
+        with FolderLeases(self.backend.scratch).take_private() as lease:
+            yield lease.folder
 
     def open(self, ref: str) -> Model:
         """The version that `ref` names now. Only its manifest is read."""
@@ -134,7 +136,7 @@ class Registry:
         read is reported there and passed over.
         """
         self.check()
-        wanted = {operators} if isinstance(operators, str) else set(operators)
+        wanted = set(strings(operators))
         for found in listed(self.catalog, pattern, after, tags or {}, all_versions=all_versions):
             if isinstance(found, Manifest):
                 if wanted <= found.operators.keys():
@@ -174,55 +176,23 @@ class Registry:
 
         With `expect`, the alias must be at that version, or with 0 not exist, or be at this one already.
         """
-
-        def change(labels: Labels, number: int) -> None:
-            if labels.aliases.get(alias) != number:
-                labels.check_at(manifest.name, alias, expect)
-            labels.set_alias(alias, number, actor)
-
         check_alias(alias)
-        manifest = (record := contents_of(self.catalog, ref).record).manifest
-        if self.served:
-            self.served.alias(manifest.ref, alias, expect)
-        else:
-            self._label(manifest.ref, change)
-            warm(self.catalog, record.holds)
-        return manifest
+        record = contents_of(self.catalog, ref).record
+        self.backend.set_alias(record, alias, expect, actor)
+        return record.manifest
 
     def unalias(self, name: str, alias: str, *, expect: int | None = None, actor: str | None = None) -> None:
         """Delete an alias. With `expect`, it must be at that version."""
-
-        def change(labels: Labels) -> None:
-            if alias not in labels.aliases:
-                raise unknown(self.catalog, f"{name}@{alias}")
-            labels.check_at(name, alias, expect)
-            labels.delete_alias(alias, actor)
-
         check_alias(alias)
-        change(self.labels(name))
-        if self.served:
-            self.served.unalias(name, alias, expect)
-        else:
-            self.catalog.prepare()
-            self.catalog.history(name).relabel(change)
+        check_alias_is_at(self.catalog, self.labels(name), name, alias, expect)
+        self.backend.delete_alias(name, alias, expect, actor)
 
     def tag(self, ref: str, tags: Mapping[str, str | None], *, actor: str | None = None) -> dict[str, str]:
         """Set tags of a version, and delete those given as None. Returns all that it now has."""
         for key, value in tags.items():
             check_tag(key, "" if value is None else value)
-        if self.served:
-            return self.served.tag(self.open(ref).manifest.ref, tags)
-        labels, number = self._label(ref, lambda labels, number: labels.set_tags(number, dict(tags), actor))
-        return labels.tags.get(number, {})
-
-    def _label(self, ref: str, change: Callable[[Labels, int], None]) -> tuple[Labels, int]:
-        def checked_change(labels: Labels) -> None:
-            history.check_labelled(number, labels)
-            change(labels, number)
-
         history, number = resolve(self.catalog, ref)
-        self.catalog.prepare()
-        return history.relabel(checked_change), number
+        return self.backend.set_tags(history.name, number, tags, actor)
 
     def remove(
         self, ref: str, *, all_versions: bool = False, force: bool = False, actor: str | None = None
@@ -238,17 +208,14 @@ class Registry:
         live = filter(history.is_live, reversed(candidates))
         numbers = sorted(live if all_versions else islice(live, 1))
         if all_versions or (not numbers and "@" in ref):
-            witnessed = journal.read(history.storage)[1].get(history.name, journal.Extent())
-            missing = account_of(history, witnessed).missing
+            journaled = journal.read(history.storage)[1].get(history.name, journal.Extent())
+            missing = account_of(history, journaled).missing
             numbers = sorted(numbers + [number for number in missing if all_versions or number in candidates])
         if not numbers:
             raise unknown(self.catalog, ref)
-        refs = [f"{history.name}@{number}" for number in numbers]
-        if self.served:
-            return self.served.remove(refs, all_versions=all_versions, force=force)
-        self.catalog.prepare()
-        history.remove(numbers, force=force, actor=actor)
-        return refs
+        return self.backend.remove(
+            history.name, numbers, is_whole_model=all_versions, force=force, actor=actor
+        )
 
     def prune(
         self,
@@ -266,26 +233,18 @@ class Registry:
         The latest one stays, as do those with an alias and those not `older_than` so many days.
         With `on_error`, a damaged model is reported there and left as it is.
         """
-
-        def remove(history: History, numbers: builtins.list[int]) -> None:
-            if self.served:
-                self.served.remove([f"{history.name}@{numbers[0]}"], all_versions=False, force=False)
-            else:
-                self.catalog.prepare()
-                history.remove(numbers, force=False, actor=actor)
-
         if pattern and "@" in pattern:
             raise IngestError(Code.INVALID_OPTION, f"{pattern} is one version: give a name or a pattern")
         self.check()
-        _, witnessed = journal.read(self.catalog.storage)
-        pruning = Pruning(keep, older_than, None if dry_run else remove, bool(self.served), witnessed)
+        _, journaled = journal.read(self.catalog.storage)
+        remove = partial(self.backend.remove, is_whole_model=False, force=False, actor=actor)
+        one_by_one = not self.backend.removes_several
+        pruning = Pruning(keep, older_than, None if dry_run else remove, one_by_one, journaled)
         return pruning.run(self.catalog.histories(pattern), on_removed, on_error)
 
     def gc(self, *, dry_run: bool = False) -> Collection:
         """Delete the tensors that no version needs, and what dead jobs left. Safe while others ingest."""
-        self.check_direct("`gc`")
-        self.check()
-        return collect(self.catalog, dry_run=dry_run)
+        return collect(self._for_upkeep("`gc`"), dry_run=dry_run)
 
     def compact(
         self,
@@ -300,18 +259,20 @@ class Registry:
         A version is cold if it is neither the latest nor has an alias. Its deltas are against a newer
         version, or against the version `base`. `undo` restores plain arrays.
         """
-        from ingest.registry.compaction import compact
+        from ingest.registry.compaction.compact import compact
 
-        self.check_direct("`compact`")
-        self.check()
+        catalog = self._for_upkeep("`compact`")
         given = None if base is None else contents_of(self.catalog, base)
-        return compact(self.catalog, pattern, given, undo=undo, dry_run=dry_run)
+        return compact(catalog, pattern, given, undo=undo, dry_run=dry_run)
 
     def verify(self) -> Verification:
         """Hash everything again. A damaged tensor is noted, so that adding its source again heals it."""
-        self.check_direct("`verify`")
-        self.check()
-        return verify(self.catalog)
+        return verify(self._for_upkeep("`verify`"))
+
+    def _for_upkeep(self, command: str) -> WritableCatalog:
+        catalog = self.backend.writable_catalog(command)
+        catalog.check()
+        return catalog
 
     def diff(self, first: str, second: str, *, part: str | None = None) -> builtins.list[Change]:
         """What differs between two versions. It is empty if they have the same content and options."""
@@ -328,13 +289,11 @@ class Registry:
         policy: Policy | None = None,
     ) -> Outcome:
         """Ingest a version's source again from the registry alone, by default with the same options."""
-        from ingest.ingestion.rebuilding import rebuild
+        from ingest.job.rebuild import rebuild_job, run_here
 
-        self.check_direct("`rebuild`")
-        model = self.open(ref)
-        return rebuild(
-            self, model, options or model.options, compress=compress, policy=checked_policy(policy)
-        )
+        self.backend.writable_catalog("`rebuild`")
+        job = rebuild_job(self, self.open(ref), options, compress, policy)
+        return logged(ref, job.name, partial(run_here, job))
 
     def copy(
         self,
@@ -347,37 +306,28 @@ class Registry:
         policy: Policy | None = None,
     ) -> Outcome:
         """Publish a version in another registry, with its tags, unless the latest there is the same."""
-        target, aliases = self._other(to), [aliases] if isinstance(aliases, str) else [*aliases]
-        for alias in aliases:
-            check_alias(alias)
-        model = self.open(ref)
-        name, tags = model.name if name is None else name, model.tags
+        name = ref.partition("@")[0] if name is None else name
+        return logged(ref, name, partial(self._copy, ref, self._other(to), name, aliases, actor, policy))
+
+    def _copy(
+        self,
+        ref: str,
+        target: Registry,
+        name: str,
+        aliases: Iterable[str],
+        actor: str | None,
+        policy: Policy | None,
+    ) -> Outcome:
+        model = Model(version := contents_of(self.catalog, ref))
+        labels, policy = NewLabels.checked(aliases, model.tags, actor), checked_policy(policy)
         check_name(name)
-        policy = checked_policy(policy)
         target.create()
         try:
-            before = latest_if_sound(target.catalog.history(name)) if policy.keep_signature else None
-            admit_stored(policy, model, before.manifest if before else None)
-            if target.served:
-                outcome = target.served.receive(model, name)
-            else:
-                outcome = copy_stored(
-                    self.catalog,
-                    model.manifest,
-                    target.catalog,
-                    name,
-                    actor,
-                    keep_signature=policy.keep_signature,
-                )
+            admit_stored(policy, model, target.catalog.history(name))
+            return target.backend.receive(version, name, labels, policy, actor)
         except IngestError as error:
-            history = self.catalog.history(model.name)
+            history = version.history
             raise error if history.is_live(model.version) else history.removed(model.version) from None
-        with labelling_new(copied := outcome.manifest.ref):
-            if tags:
-                target.tag(copied, tags, actor=actor)
-            for alias in aliases:
-                target.alias(copied, alias, actor=actor)
-        return outcome
 
     def mirror(
         self, to: Registry | str | os.PathLike[str], *, on_step: Callable[[MirrorStep], None] | None = None
@@ -386,9 +336,9 @@ class Registry:
 
         What is damaged here is passed over. Without `on_step` to tell, the call raises in the end.
         """
-        (target := self._other(to)).check_direct("the target of `mirror`")
-        steps = []
-        for step in mirror(self.catalog, target.catalog, target.create):
+        target, steps = self._other(to), []
+        catalog = target.backend.writable_catalog("the target of `mirror`")
+        for step in mirror(self.catalog, catalog, target.create):
             steps.append(step)
             if on_step is not None:
                 on_step(step)
@@ -403,14 +353,6 @@ class Registry:
 
     def __repr__(self) -> str:
         return f"Registry({self.url!r})"
-
-
-def _served(catalog: Catalog) -> Served | None:
-    if scheme_of(catalog.storage.url) not in SERVICE_SCHEMES:
-        return None
-    from ingest.registry.served import Served
-
-    return Served(catalog)
 
 
 @lru_cache(8)

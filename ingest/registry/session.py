@@ -10,11 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from ingest.errors import Code, IngestError
 from ingest.export import linked_onnx, write_onnx
 from ingest.ir import DType, Graph, TensorData, TensorType, Value
 from ingest.options import Opset
 from ingest.runtime import DATA_FOLDER, import_onnxruntime
-from ingest.store.reading import StoredData
+from ingest.tensor_store.stored_data import StoredData
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, NodeArg, RunOptions, SessionOptions
@@ -65,10 +66,12 @@ def open_session(
 
     try:
         return load("source")
-    except Exception:  # onnxruntime lacks kernels for some old forms, which the default opset renews
-        with suppress(Exception):
-            return load(None)
-        raise
+    except IngestError as error:  # the source's opset is too old to be written, or cannot hold an edit
+        if error.code is not Code.UNSUPPORTED:
+            raise
+    except runtime.capi.onnxruntime_pybind11_state.NotImplemented:  # it has no kernel for an old form
+        pass
+    return load(None)
 
 
 def _copied(options: SessionOptions, graph: Graph) -> SessionOptions | None:

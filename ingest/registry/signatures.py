@@ -8,7 +8,7 @@ import msgspec
 from ingest.ir import Dim, DType, Expr, SequenceType, SparseTensorType, TensorType, Type, dims
 from ingest.ir.decode import decode_type
 from ingest.ir.records import TypeRecord
-from ingest.registry.manifest import Description, Port
+from ingest.registry.format.manifest import Description, Port
 
 _UNNAMED = re.compile(r".*_dim[0-9]+", re.DOTALL)
 

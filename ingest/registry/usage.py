@@ -4,9 +4,9 @@ from collections import Counter
 
 from ingest.errors import Code, tolerating
 from ingest.registry.catalog import Catalog
-from ingest.registry.history import History
-from ingest.registry.manifest import Manifest
-from ingest.store.residues import bases_of, residue_sizes, residues_behind
+from ingest.registry.format.history import History
+from ingest.registry.format.manifest import Manifest
+from ingest.tensor_store.deltas import bases_of, delta_sizes, deltas_behind
 
 
 class Usage:
@@ -21,9 +21,9 @@ class Usage:
                 self.logical_bytes += logical_bytes
                 self._versions[ref] = own_bytes, [*holds]
         held = {digest for _, holds in self._versions.values() for digest in holds}
-        residues = residue_sizes(storage) if pattern is None else residues_behind(storage, held)
-        for _, holds in self._versions.values() if residues else ():
-            holds += bases_of(holds, residues) - held  # such a base is kept for these versions alone
+        deltas = delta_sizes(storage) if pattern is None else deltas_behind(storage, held)
+        for _, holds in self._versions.values() if deltas else ():
+            holds += bases_of(holds, deltas) - held  # such a base is kept for these versions alone
         self._users = Counter(digest for _, holds in self._versions.values() for digest in holds)
         self._sizes = catalog.store.sizes(None if pattern is None else self._users)
         self.stored_bytes = sum(own for own, _ in self._versions.values())

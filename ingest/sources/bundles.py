@@ -3,40 +3,38 @@
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ingest.errors import Code, IngestError, unreadable
+from ingest.job.source import Source
+from ingest.net.urls import scheme_of
 from ingest.sources.entries import Entry, Given, is_url, no_onnx_file
 from ingest.sources.folders import Found, files_in, walk
-from ingest.sources.inputs import Bundle
 from ingest.sources.naming import is_cached, name_of_bundle, name_of_folder
 from ingest.sources.remote_files import ListedFile, RemoteBundle, RemoteFolder, no_model
-from ingest.sources.selection import Selection, home_above, homes_of
-from ingest.storage.places import scheme_of
-from ingest.wire.stamp import Stamp
+from ingest.sources.selection import Selection, home_above, homes_of, is_onnx
+from ingest.storage.stamps import Stamp
 
 
 def bundle_entries(
     source: Given, selection: Selection, avoid: Path, listing: Callable[[str], RemoteFolder], *, whole: bool
 ) -> Iterator[Entry]:
     """At least one entry. With `whole`, the source is the one model, whatever its layout."""
-    if isinstance(source, Bundle):
-        yield _entry(source.folder, "", source)
-    elif is_url(source):
+    if is_url(source):
         yield from _remote(source.strip(), selection, listing, whole)
     elif not isinstance(source, str | os.PathLike):
         yield Entry("<stream>", "", IngestError(Code.INVALID_OPTION, "only a folder can be a bundle"))
     elif os.path.isdir(given := os.fsdecode(source)):
         yield from _local(given, selection, avoid, whole)
     elif os.path.lexists(given):
-        yield Entry(given, "", _no_folder(given))
+        yield Entry(given, "", _no_folder())
     else:
-        yield Entry(given, "", IngestError(Code.NOT_FOUND, f"there is no folder {given}"))
+        yield Entry(given, "", IngestError(Code.NOT_FOUND, "there is no such folder"))
 
 
-def _no_folder(given: str) -> IngestError:
-    return IngestError(Code.INVALID_OPTION, f"{given} is one file, and a bundle is a folder: give its folder")
+def _no_folder() -> IngestError:
+    return IngestError(Code.INVALID_OPTION, "it is one file, and a bundle is a folder: give its folder")
 
 
 def find_bundles(root: Path, selection: Selection, avoid: Path | None, *, whole: bool = False) -> list[Found]:
@@ -51,14 +49,22 @@ def find_bundles(root: Path, selection: Selection, avoid: Path | None, *, whole:
 
 def bundle_at(
     root: Path, home: str, selection: Selection, avoid: Path | None, stamps: frozenset[Stamp] | None = None
-) -> Bundle:
+) -> Source:
     """The folder `home` of the absolute path `root`, with the files that it has now."""
     files = []
     for relative, error in files_in(root, home, selection.takes, selection.enters, avoid):
         if error:
             raise unreadable(root / relative, error)
         files.append(_checked_path(relative.removeprefix(home and f"{home}/")))
-    return Bundle(str(root / home), tuple(files), str(root), stamps)
+    return local_bundle(root / home, files, root, stamps)
+
+
+def local_bundle(
+    folder: Path, files: Sequence[str], within: Path, stamps: frozenset[Stamp] | None = None
+) -> Source:
+    """These files of a folder as one model. Its parts' data files are taken in any case."""
+    paths = {file: folder / file for file in files}
+    return Source(paths, tuple(filter(is_onnx, files)), str(folder), str(within), stamps)
 
 
 def note_loose_files(root: Path, homes: Iterable[str], selection: Selection, avoid: Path | None) -> None:
@@ -88,7 +94,7 @@ def _local(given: str, selection: Selection, avoid: Path, whole: bool) -> Iterat
     note_loose_files(root, (home for home, error in found if not error), selection, avoid)
 
 
-def _entry(source: str, name: str, bundle: Bundle) -> Entry:
+def _entry(source: str, name: str, bundle: Source) -> Entry:
     return Entry(source, name, bundle, bundle.size_of(bundle.files))
 
 
@@ -103,7 +109,7 @@ def _remote(
     members = list(folder.files)
     if not (homes := homes_of(member.path for member in members if selection.wants(member.path))):
         is_file = not members and folder.source.lower().endswith(".onnx")
-        yield Entry(folder.source, "", (_no_folder if is_file else no_model)(folder.source))
+        yield Entry(folder.source, "", _no_folder() if is_file else no_model(folder.source))
         return
     by_home: dict[str | None, list[ListedFile]] = defaultdict(list)
     for member in members:

@@ -15,65 +15,61 @@ import anyio
 import msgspec
 
 from ingest.errors import Code, IngestError, printable, unreadable
+from ingest.job.source import Source
 from ingest.sources.folders import note_beside_models, note_companions, walk
-from ingest.sources.inputs import Bundle
 from ingest.sources.naming import name_in_folder, name_of_file
 from ingest.sources.remote_files import RemoteBundle, RemoteFile
 from ingest.sources.selection import USUAL_DATA_SUFFIXES, Selection
-from ingest.wire.stamp import Stamp
 
 if TYPE_CHECKING:
     from ingest.ir import Graph
     from ingest.wire.proto import ModelProto
 
 ExpandUrl: TypeAlias = "Callable[[str, Selection], Iterator[Entry]]"
-Content: TypeAlias = "Path | Bundle | RemoteFile | RemoteBundle | bytes | AsyncIterable[bytes] | Graph"
+Content: TypeAlias = "Source | RemoteFile | RemoteBundle | bytes | AsyncIterable[bytes] | Graph"
 _Bytes: TypeAlias = "bytes | bytearray | memoryview | IO[bytes] | AsyncIterable[bytes]"
-Given: TypeAlias = "str | Bundle | os.PathLike[str] | _Bytes | ModelProto | Graph"
+Given: TypeAlias = "str | Source | os.PathLike[str] | _Bytes | ModelProto | Graph"
 """A source as a caller gives it."""
 
 _CHUNK_BYTES = 1 << 20
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
 
-class StampedPath(msgspec.Struct, frozen=True):
-    """A model that is to be ingested only if each of its files still has one of these stamps."""
-
-    path: str
-    stamps: frozenset[Stamp]
-
-    def __fspath__(self) -> str:
-        return self.path
-
-
 class Entry(msgspec.Struct):
-    """One model that a source stands for."""
+    """One model among those that a caller's path, URL or other argument stands for."""
 
     source: str
     """What results call it. It holds no secret."""
     name: str
     """Empty if the source suggests none."""
     content: Content | IngestError
-    """What `fetch` takes, or why there is nothing to take. A path is absolute."""
+    """Where its files are, or why there is nothing to take."""
     size: int | None = None
     in_memory: bool = False
-    stamps: frozenset[Stamp] | None = None
     is_copy: bool = False
     """The content stands in for `source`, and will not be there for a later run."""
 
     @property
-    def place(self) -> str | None:
+    def local_path(self) -> str | None:
         """The absolute path of a local file or folder."""
-        if isinstance(self.content, Bundle):
-            return self.content.folder
-        return str(self.content) if isinstance(self.content, Path) else None
+        return self.content.local_path if isinstance(self.content, Source) else None
+
+    @property
+    def lasting_path(self) -> str | None:
+        """The `local_path`, if a later run will find the model there."""
+        return None if self.is_copy else self.local_path
+
+    @property
+    def chosen_files(self) -> tuple[str, ...]:
+        """The paths of the files that were chosen for the model, before any was read."""
+        return tuple(self.content.files) if isinstance(self.content, Source | RemoteBundle) else ()
 
     @property
     def origin(self) -> str:
         """What the manifest records."""
         if isinstance(self.content, RemoteFile | RemoteBundle):
             return printable(self.content.url)
-        return printable(self.source if self.is_copy else self.place or self.source)
+        return printable(self.lasting_path or self.source)
 
 
 def is_url(source: Given) -> TypeGuard[str]:
@@ -84,16 +80,16 @@ def expand(source: Given, selection: Selection, registry: Path, expand_url: Expa
     """At least one entry, lazily. This blocks, so the pipeline runs it on a thread."""
     if is_url(source):
         yield from expand_url(source.strip(), selection)
-    elif isinstance(source, StampedPath):
-        yield msgspec.structs.replace(_file(source.path), stamps=source.stamps)
+    elif isinstance(source, Source):
+        yield Entry(source.local_path or "<source>", "", source, source.size_of(source.files))
     elif isinstance(source, str | os.PathLike):
         given = os.fsdecode(source)
         if os.path.isdir(given):
             yield from _folder(given, selection, registry)
         else:
             yield (entry := _file(given))
-            if entry.place:
-                note_companions(entry.place, selection)
+            if entry.local_path:
+                note_companions(entry.local_path, selection)
     elif isinstance(source, bytes | bytearray | memoryview):
         yield Entry("<bytes>", "", content := bytes(source), len(content), in_memory=True)
     elif isinstance(source, AsyncIterable):
@@ -152,13 +148,13 @@ def _file(given: str, name: str | None = None) -> Entry:
     try:
         size = os.stat(given).st_size
     except (FileNotFoundError, NotADirectoryError, ValueError):
-        return Entry(given, name, IngestError(Code.NOT_FOUND, f"there is no file or folder {given}"))
+        return Entry(given, name, IngestError(Code.NOT_FOUND, "there is no such file or folder"))
     except OSError as error:
         return Entry(given, name, unreadable(given, error))
     for suffix in USUAL_DATA_SUFFIXES:  # only to start the large models first
         with suppress(OSError):
             size += os.stat(given + suffix).st_size
-    return Entry(given, name, path, size)
+    return Entry(given, name, Source.local_model(path), size)
 
 
 def _folder(given: str, selection: Selection, registry: Path) -> Iterator[Entry]:
@@ -177,4 +173,4 @@ def _folder(given: str, selection: Selection, registry: Path) -> Iterator[Entry]
 
 def no_onnx_file(folder: str, selection: Selection) -> Entry:
     which = " that the patterns select" if selection.has_patterns else ""
-    return Entry(folder, "", IngestError(Code.NOT_FOUND, f"the folder {folder} has no .onnx file{which}"))
+    return Entry(folder, "", IngestError(Code.NOT_FOUND, f"the folder has no .onnx file{which}"))

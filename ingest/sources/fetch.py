@@ -1,44 +1,91 @@
-"""Brings a source that is no local file into a staging folder, where a worker can read it."""
+"""Makes a `Source` of what is no local file: a download, a stream, bytes or a Graph."""
 
 from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from importlib import import_module
 from pathlib import Path
 
 import anyio
+from anyio import from_thread, to_thread
 
 from ingest.errors import Code, IngestError
-from ingest.options import Limits
-from ingest.progress import BytesDone, OnProgress
-from ingest.sources.entries import Content
-from ingest.sources.inputs import Bundle, Input
+from ingest.job.source import Source
+from ingest.options import Options, Policy
+from ingest.progress import BytesDone, OnProgress, PhaseBegun
+from ingest.registry.format.manifest import MODEL_PATH
+from ingest.registry.registry import Registry
+from ingest.sources.entries import Content, Entry
 from ingest.sources.remote_files import RemoteBundle, RemoteFile
+from ingest.storage.files import writing
+from ingest.tasks import entered_in_thread
 
-_FILE = "model.onnx"
+_FETCHES_PER_JOB = 4
+
+Fetched = tuple[Source, dict[str, str]]
+"""A source, and each remote file's ETag or commit. Empty unless all can prove a file unchanged."""
 
 
-async def fetch(content: Content, folder: Path, limits: Limits, on_progress: OnProgress) -> Input:
-    """`folder` is empty, and is removed when the model is done."""
-    assert not isinstance(content, Path | Bundle), "what is local is read where it lies"
-    if isinstance(content, bytes):
-        await anyio.Path(folder, _FILE).write_bytes(content)
-        return Input(str(folder / _FILE), "lone-file")
-    # The modules below load NumPy, which would hold up the event loop.
+class Fetcher:
+    """Brings the sources of one pipeline to the local disk. This holds no worker, however slow it is."""
+
+    def __init__(self, registry: Registry, jobs: int, policy: Policy) -> None:
+        self._policy = policy
+        self._registry = registry
+        self._downloads = anyio.Semaphore(_FETCHES_PER_JOB * jobs)
+        self._copies = anyio.Semaphore(_FETCHES_PER_JOB * jobs)
+
+    @asynccontextmanager
+    async def source_of(
+        self, entry: Entry, options: Options, listener: OnProgress | None
+    ) -> AsyncIterator[Fetched]:
+        """The entry as a source that a worker can read, for as long as the block lasts."""
+        content = entry.content
+        assert not isinstance(content, IngestError)
+        if isinstance(content, Source):
+            yield content, {}
+            return
+        listener = listener or (lambda progress: None)
+        async with AsyncExitStack() as stack:
+            if isinstance(content, RemoteFile | RemoteBundle):
+                await stack.enter_async_context(self._downloads)
+            elif entry.in_memory:
+                await stack.enter_async_context(self._copies)
+            folder = await stack.enter_async_context(entered_in_thread(self._registry.temporary_folder()))
+            listener(PhaseBegun("fetch"))
+            with writing(self._registry.backend.scratch):
+                fetched = await _fetch(content, folder, options, self._policy, listener)
+            yield fetched
+
+
+async def _fetch(
+    content: Content, folder: Path, options: Options, policy: Policy, listener: OnProgress
+) -> Fetched:
+    """Each branch first loads its module on a thread, since loading NumPy would hold up the event loop."""
+    path = folder / MODEL_PATH
     if isinstance(content, RemoteFile | RemoteBundle):
-        await anyio.to_thread.run_sync(import_module, "ingest.sources.remote.download")
+        await to_thread.run_sync(import_module, "ingest.sources.remote.download")
         from ingest.sources.remote.download import download
 
-        return await download(content, folder, limits, on_progress)
+        return await download(content, folder, options.limits, listener)
+    if isinstance(content, bytes):
+        import aiofiles
+
+        async with aiofiles.open(path, "xb") as file:
+            await file.write(content)
+        return Source.lone_model(path), {}
     if isinstance(content, AsyncIterable):
-        await anyio.to_thread.run_sync(import_module, "ingest.wire.stream")
+        await to_thread.run_sync(import_module, "ingest.wire.stream")
         from ingest.wire.stream import spool
 
-        await spool(_chunks(content), folder / _FILE, limits, lambda n, _: on_progress(BytesDone(n, None)))
-        return Input(str(folder / _FILE), "lone-file")
-    await anyio.to_thread.run_sync(import_module, "ingest.sources.handover")
-    from ingest.sources.handover import save_graph
+        await spool(_chunks(content), path, options.limits, lambda done, _: listener(BytesDone(done, None)))
+        return Source.lone_model(path), {}
+    await to_thread.run_sync(import_module, "ingest.job.graph_source")
+    from ingest.job.graph_source import source_of_graph
 
-    await anyio.to_thread.run_sync(save_graph, content, folder, anyio.from_thread.check_cancelled)
-    return Input(str(folder), "graph")
+    assert not isinstance(content, Source)
+    return await to_thread.run_sync(
+        source_of_graph, content, folder, options, policy, from_thread.check_cancelled
+    ), {}
 
 
 async def _chunks(stream: AsyncIterable[bytes]) -> AsyncIterator[bytes]:

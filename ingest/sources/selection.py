@@ -5,6 +5,8 @@ from collections.abc import Container, Iterable, Iterator
 from fnmatch import fnmatchcase
 from itertools import filterfalse, islice
 
+from ingest.options import strings
+
 _SUFFIX = ".onnx"
 _HIDDEN = (".", "~")
 _MARKS = (".tmp", ".temp", ".part", ".partial")
@@ -96,11 +98,6 @@ def home_above(relative: str, homes: Container[str]) -> str | None:
 def _folders_above(relative: str) -> Iterator[str]:
     while relative:
         yield (relative := relative.rpartition("/")[0])
-
-
-def strings(given: Iterable[str]) -> tuple[str, ...]:
-    """A lone string counts as one, not as its characters."""
-    return (given,) if isinstance(given, str) else tuple(given)
 
 
 def _matches(relative: str, patterns: tuple[str, ...]) -> bool:

@@ -6,12 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
+from ingest.job.source import Source
 from ingest.sources.bundles import bundle_at, find_bundles, note_loose_files
-from ingest.sources.entries import Given, StampedPath
 from ingest.sources.folders import Found, files_in, note_beside_models, walk
 from ingest.sources.naming import name_in_folder, name_of_bundle, prefixed
 from ingest.sources.selection import Selection, is_temporary
-from ingest.wire.stamp import Stamp
+from ingest.storage.stamps import Stamp
 
 Stamps: TypeAlias = dict[str, Stamp | None]
 """By path. None stands for a file that is not there."""
@@ -40,9 +40,9 @@ class WatchedModels:
         """The model's ONNX files."""
         return [self.path(model)]
 
-    def source(self, model: str, stamps: Stamps) -> Given:
+    def source(self, model: str, stamps: Stamps) -> Source:
         """What the pipeline takes only if each file still has its stamp."""
-        return StampedPath(self.path(model), frozenset(filter(None, stamps.values())))
+        return Source.local_model(self._root / model, frozenset(filter(None, stamps.values())))
 
     def left_out(self, models: Iterable[str], taken: Iterable[str]) -> list[str]:
         note_beside_models(self._root, models, self._selection, self._avoid)
@@ -66,7 +66,7 @@ class WatchedBundles(WatchedModels):
     def graphs(self, model: str) -> list[str]:
         return [self.path(file) for file in self._files(model) if self._selection.wants(file)]
 
-    def source(self, model: str, stamps: Stamps) -> Given:
+    def source(self, model: str, stamps: Stamps) -> Source:
         seen = frozenset(filter(None, stamps.values()))
         return bundle_at(self._root, model, self._selection, self._avoid, seen)
 

@@ -1,1 +1,1 @@
-"""Where bytes live: a folder, a bucket or a service."""
+"""Objects under keys, in a folder or a bucket."""

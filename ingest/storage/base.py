@@ -1,13 +1,12 @@
-"""What the registry needs of the place where its bytes live."""
+"""What the registry needs of the place where its bytes live. Each kind of place declares what it can do."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from ingest.errors import Code, IngestError
+from ingest.errors import IngestError
 from ingest.storage.leases import Leases
 
 _T = TypeVar("_T")
@@ -24,31 +23,36 @@ class StoredObject(NamedTuple):
     size: int
 
 
-class Commit(NamedTuple):
-    """An object to be put under a free key, for as long as the lease of `job` holds."""
+class Put(NamedTuple):
+    """An object to be put under a free key, for as long as the `lease` holds."""
 
     key: str
     content: bytes
-    job: str
+    lease: str
 
 
-class Storage(ABC):
-    """Objects under keys such as `a/b/c`. A write is whole and durable once it returns. Every call blocks.
+class ObjectReader(ABC):
+    """Reads objects under keys such as `a/b/c`. Every call blocks.
 
-    A storage pickles, and making one touches nothing.
+    A reader can be pickled, and making one touches nothing.
     """
 
     url: str
-    path: Path | None = None
-    """Its folder, if it is one."""
+    is_remote = True
+    """Whether each call is a request to another machine, so that calls are worth saving."""
+
+    @property
+    def identity(self) -> str:
+        """Equal for two readers of the same objects, as far as that can be told."""
+        return self.url
 
     @abstractmethod
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         """An object, or as much of a range as it has. None if there is no such object."""
 
+    @abstractmethod
     def stream(self, key: str) -> Iterator[bytes | memoryview] | None:
-        """An object of any size."""
-        return None if (content := self.get(key)) is None else iter([content])
+        """An object of any size. None if there is no such object."""
 
     @abstractmethod
     def names(self, folder: str) -> list[str]:
@@ -58,6 +62,26 @@ class Storage(ABC):
     def walk(self, folder: str) -> Iterator[StoredObject]:
         """Every object under `folder`, in any order."""
 
+    def is_folder(self, key: str) -> bool:
+        """Whether there is such a folder. Only a file system has empty ones."""
+        return bool(self.names(key))
+
+    def is_unused(self) -> bool:
+        """Whether nothing is there at all, so that a registry may be made in this place."""
+        return not self.names("")
+
+    def stamp(self, folder: str) -> Hashable | None:
+        """Changes whenever `names(folder)` may have. None if that cannot be told."""
+        return None
+
+    def map(self, function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_R]:
+        """Lazily and in order. A reader whose requests take long has several under way."""
+        return map(function, items)
+
+
+class Storage(ObjectReader):
+    """Reads and writes objects. A write is whole and durable once it returns."""
+
     @abstractmethod
     def get_tagged(self, key: str) -> tuple[bytes, object] | None:
         """An object, and the tag by which `put_if_unchanged` knows it."""
@@ -66,9 +90,9 @@ class Storage(ABC):
     def put(self, key: str, content: bytes, *, durable: bool = True) -> None:
         """What is not `durable` may be lost or emptied if the power fails."""
 
+    @abstractmethod
     def put_stream(self, key: str, chunks: Chunks, size: int) -> None:
         """Put an object of `size` bytes. If `chunks` raises, nothing is put."""
-        self.put(key, b"".join(chunks()))
 
     @abstractmethod
     def put_if_unchanged(self, key: str, content: bytes, tag: object) -> bool:
@@ -78,7 +102,7 @@ class Storage(ABC):
         return self.put_if_unchanged(key, content, None)
 
     @abstractmethod
-    def commit(self, commits: Sequence[Commit]) -> list[bool | IngestError]:
+    def put_all_if_absent(self, puts: Sequence[Put]) -> list[bool | IngestError]:
         """`put_if_absent` for each, at a fraction of the cost."""
 
     @abstractmethod
@@ -89,38 +113,8 @@ class Storage(ABC):
     @abstractmethod
     def leases(self) -> Leases: ...
 
-    def check_conditions(self) -> None:  # noqa: B027  (a folder has nothing to prove)
-        """Raise unless the conditional puts really are conditional."""
+    def check_conditions(self) -> None:
+        """Raise unless the conditional puts really are conditional. A folder has nothing to prove."""
 
-    def settle(self, key: str) -> None:  # noqa: B027  (only a folder shows what is not durable yet)
-        """Make an object durable whose writer may have died before it could."""
-
-    def stamp(self, folder: str) -> Hashable | None:
-        """Changes whenever `names(folder)` may have. None if that cannot be told."""
-        return None
-
-    def map(self, function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_R]:
-        """Lazily and in order. A storage whose requests take long has several under way."""
-        return map(function, items)
-
-
-class ReadOnlyStorage(Storage):
-    """A storage that refuses every write."""
-
-    def _refusal(self) -> IngestError:
-        return IngestError(Code.UNSUPPORTED, f"this cannot be done through {self.url}: run it on the server")
-
-    def get_tagged(self, key: str) -> tuple[bytes, object] | None:
-        raise self._refusal()
-
-    def put(self, key: str, content: bytes, *, durable: bool = True) -> None:
-        raise self._refusal()
-
-    def put_if_unchanged(self, key: str, content: bytes, tag: object) -> bool:
-        raise self._refusal()
-
-    def commit(self, commits: Sequence[Commit]) -> list[bool | IngestError]:
-        raise self._refusal()
-
-    def delete(self, key: str) -> None:
-        raise self._refusal()
+    def make_durable(self, key: str) -> None:
+        """Sync an existing object, whose writer may have died before it could. A bucket needs nothing."""

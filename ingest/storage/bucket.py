@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from obstore import exceptions
 
 from ingest.errors import Code, IngestError
-from ingest.storage.base import Chunks, Commit, Storage, StoredObject
+from ingest.net.clouds import BucketClient, Failure, explained, obstore_for
+from ingest.net.resume import Body, read_resumably
+from ingest.net.retry import Backoff, TransientError
+from ingest.net.urls import BucketUrl
+from ingest.storage.base import Chunks, Put, Storage, StoredObject
 from ingest.storage.bucket_leases import BucketLeases, Dated
-from ingest.storage.clouds import BucketClient, explained, obstore_for
-from ingest.storage.faults import Backoff, PassingFault
 from ingest.storage.files import unique_name
 from ingest.storage.parallel import in_parallel
-from ingest.storage.places import BucketUrl
 
 if TYPE_CHECKING:
     from obstore import GetOptions, GetResult
@@ -26,19 +27,9 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 
-_QUICK_RETRIES = 3  # obstore's own, before each of ours: only they can repeat one part of an upload
+_TRIES = 10  # more than for a source: one job makes thousands of requests, and fails if any of them does
 _STREAM_BYTES = 1 << 20
 _PART_BYTES, _MOST_PARTS, _PARTS_AT_ONCE = 8 << 20, 9000, 2
-_LOST_RACE = (exceptions.AlreadyExistsError, exceptions.PreconditionError)
-_ABSENT = (FileNotFoundError, exceptions.NotFoundError)
-
-
-def _content(found: GetResult) -> bytes:
-    """obstore resumes a broken answer, and then fails if the object has gone. A new request will tell."""
-    try:
-        return bytes(found.bytes())
-    except (FileNotFoundError, exceptions.BaseError):
-        raise PassingFault("the answer was cut short") from None
 
 
 class Bucket(Storage):
@@ -63,33 +54,33 @@ class Bucket(Storage):
 
     @cached_property
     def _client(self) -> BucketClient:
-        return obstore_for(self._place, retries=_QUICK_RETRIES)
+        return obstore_for(self._place, _TRIES)
 
     def _request(self, key: str, attempt: Callable[[], _R], code: Code = Code.UNAVAILABLE) -> _R:
-        @explained(url := f"{self.url}/{key}")
-        def explained_attempt() -> _R:
-            return attempt()
-
-        return Backoff(url, code).retry(explained_attempt)
+        url = f"{self.url}/{key}"
+        return Backoff(url, code, _TRIES).retry(explained(url)(attempt))
 
     def _open(self, key: str, options: GetOptions | None = None) -> GetResult | None:
         try:
-            return self._client.get(key, options=options)
-        except _ABSENT as error:
-            if "NoSuchBucket" in str(error) or "ContainerNotFound" in str(error):
+            return self._client.single.get(key, options=options)
+        except FileNotFoundError as error:
+            if Failure.of(error).cause:  # the bucket itself is missing
                 raise
             return None
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         def attempt() -> bytes | None:
+            is_range = start > 0 or length is not None
             wanted: Any = {"offset": start} if length is None else (start, start + max(length, 1))
             try:
-                found = self._open(key, {"range": wanted} if start or length is not None else None)
+                found = self._open(key, {"range": wanted} if is_range else None)
             except exceptions.GenericError:  # stores differ in how they refuse a range past the end
-                if (found := self._open(key, {"head": True})) is None or found.meta["size"] > start:
+                if not is_range or (
+                    (found := self._open(key, {"head": True})) and found.meta["size"] > start
+                ):
                     raise
-                return b""
-            return None if found is None else _content(found)[:length]
+                return None if found is None else b""
+            return None if found is None else bytes(found.bytes())[:length]
 
         return self._request(key, attempt)
 
@@ -99,7 +90,7 @@ class Bucket(Storage):
                 return None
             meta = found.meta
             tag = {name: value for name in ("e_tag", "version") if (value := meta.get(name))}
-            return Dated(_content(found), tag, meta["last_modified"].timestamp())
+            return Dated(bytes(found.bytes()), tag, meta["last_modified"].timestamp())
 
         return self._request(key, attempt)
 
@@ -107,44 +98,36 @@ class Bucket(Storage):
         return (found := self.get_dated(key)) and (found.content, found.tag)
 
     def stream(self, key: str) -> Iterator[memoryview] | None:
-        found = self._request(key, lambda: self._open(key))
-        return None if found is None else self._resuming(key, found)
+        @contextmanager
+        def open_at(offset: int) -> Iterator[Body[Iterable[memoryview]] | None]:
+            with explained(url):
+                if (found := self._open(key, {"range": {"offset": offset}} if offset else None)) is None:
+                    yield None
+                    return
+                size = found.meta["size"]
+                # The version is a constant: callers check the digest, and a racing writer changes the tag.
+                yield Body(map(memoryview, found.stream(_STREAM_BYTES)), offset, size, key)
 
-    def _resuming(self, key: str, found: GetResult) -> Iterator[memoryview]:
-        """An object's bytes, over as many requests as it takes. If it is replaced, its digest will tell."""
-        size, position = found.meta["size"], 0
-        chunks: Iterator[Any] | None = iter(found.stream(_STREAM_BYTES))
-
-        def attempt() -> memoryview:
-            nonlocal chunks
-            current, chunks = chunks, None
-            if current is None:
-                rest = self._client.get(key, options={"range": {"offset": position}})
-                current = iter(rest.stream(_STREAM_BYTES))
-            if (chunk := next(current, None)) is None:
-                raise PassingFault("the answer was cut short")
-            chunks = current
-            return memoryview(chunk)
-
-        while position < size:
-            position += len(chunk := self._request(key, attempt))
-            yield chunk
+        url = f"{self.url}/{key}"
+        return read_resumably(open_at, Backoff(url, Code.UNAVAILABLE, _TRIES))
 
     def names(self, folder: str) -> list[str]:
-        found = self._request(folder, lambda: self._client.list_with_delimiter(folder or None))
+        found = self._request(folder, lambda: self._client.retrying.list_with_delimiter(folder or None))
         paths = [*found["common_prefixes"], *(meta["path"] for meta in found["objects"])]
         names = (path.rpartition("/")[2] for path in paths if path != folder)
         return [name for name in dict.fromkeys(names) if name and name[0] != "."]
 
     def walk(self, folder: str) -> Iterator[StoredObject]:
         def attempt() -> list[StoredObject]:
-            pages = self._client.list(folder or None, chunk_size=1000)
+            pages = self._client.retrying.list(folder or None, chunk_size=1000)
             return [StoredObject(meta["path"], meta["size"]) for page in pages for meta in page]
 
         return (entry for entry in self._request(folder, attempt) if "/." not in f"/{entry.key}")
 
     def put(self, key: str, content: bytes, *, durable: bool = True) -> None:
-        self._request(key, lambda: self._client.put(key, content, use_multipart=False), Code.UNWRITABLE)
+        self._request(
+            key, lambda: self._client.single.put(key, content, use_multipart=False), Code.UNWRITABLE
+        )
 
     def put_stream(self, key: str, chunks: Chunks, size: int) -> None:
         if size <= 2 * _PART_BYTES + (1 << 20):
@@ -153,7 +136,7 @@ class Bucket(Storage):
         with self._multipart:
             self._request(
                 key,
-                lambda: self._client.put(
+                lambda: self._client.retrying.put(
                     key, iter(chunks()), chunk_size=part_bytes, max_concurrency=_PARTS_AT_ONCE
                 ),
                 Code.UNWRITABLE,
@@ -164,19 +147,21 @@ class Bucket(Storage):
         def attempt() -> bool:
             mode: Any = "create" if tag is None else tag
             try:
-                self._client.put(key, content, mode=mode, use_multipart=False)
-            except (*_LOST_RACE, *_ABSENT):
+                self._client.single.put(key, content, mode=mode, use_multipart=False)
+            except (exceptions.AlreadyExistsError, exceptions.PreconditionError, FileNotFoundError) as error:
                 # A put whose answer was lost is tried again, and then loses to itself.
-                if (found := self._open(key)) is None and tag is None:
-                    raise PassingFault("another write to it is under way") from None
-                return found is not None and _content(found) == content
+                if (found := self._open(key)) is not None and bytes(found.bytes()) == content:
+                    return True
+                # S3 answers 409 while a rival's put is under way, and that one may yet fail.
+                is_race = found is None if tag is None else isinstance(error, exceptions.AlreadyExistsError)
+                if is_race:
+                    raise TransientError("another write to it is under way") from None
+                return False
             except (NotImplementedError, exceptions.NotSupportedError):
                 raise self._unconditional() from None
             except exceptions.GenericError as error:
-                if "status code: 501" in str(error):
+                if Failure.of(error).status == 501:
                     raise self._unconditional() from None
-                if "status code: 409" in str(error):
-                    raise PassingFault("another write to it is under way") from None
                 raise
             return True
 
@@ -187,7 +172,7 @@ class Bucket(Storage):
         return IngestError(Code.UNSUPPORTED, f"{problem}: use one that honours If-None-Match and If-Match")
 
     def check_conditions(self) -> None:
-        """Some stores take the conditions and ignore them."""
+        """Test the conditional puts, since some stores accept their headers and ignore them."""
         key = f".{unique_name()}"
         self.put_if_absent(key, b"first")
         try:
@@ -199,24 +184,23 @@ class Bucket(Storage):
             with suppress(IngestError):
                 self.delete(key)
 
-    def commit(self, commits: Sequence[Commit]) -> list[bool | IngestError]:
-        def put(commit: Commit) -> bool | IngestError:
+    def put_all_if_absent(self, puts: Sequence[Put]) -> list[bool | IngestError]:
+        def put(each: Put) -> bool | IngestError:
             try:
-                if self.leases.is_lost(commit.job):
-                    raise self.leases.lost()
-                return self.put_if_absent(commit.key, commit.content)
+                self.leases.check(each.lease)
+                return self.put_if_absent(each.key, each.content)
             except IngestError as error:
                 return error
 
-        return list(self.map(put, commits))
+        return list(self.map(put, puts))
 
     def delete(self, key: str, guard: Callable[[], None] = lambda: None) -> None:
-        """`guard` is called right before each try."""
+        """Delete an object, if there is one. `guard` is called right before each try, and may raise."""
 
         def attempt() -> None:
             guard()
-            with suppress(*_ABSENT):
-                self._client.delete(key)
+            with suppress(FileNotFoundError):
+                self._client.single.delete(key)
 
         self._request(key, attempt, Code.UNWRITABLE)
 

@@ -17,9 +17,9 @@ import msgspec
 
 from ingest.errors import IngestError
 from ingest.storage.base import StoredObject
-from ingest.storage.files import unique_name, writing
+from ingest.storage.files import unique_name
 from ingest.storage.folder_leases import FolderLeases
-from ingest.storage.leases import CLAIMS, LEASE, STAGING, Leases, Staging, lease_seconds
+from ingest.storage.leases import LEASE, STAGING, Lease, Leases, lease_seconds
 
 _POLL_SECONDS = 0.2
 _TICK_SECONDS = 1  # of a store's times
@@ -43,13 +43,13 @@ class _Objects(Protocol):
     def delete(self, key: str, guard: Callable[[], None] = ...) -> None: ...
 
 
-class _Lease(msgspec.Struct):
+class _LeaseObject(msgspec.Struct):
     seconds: float = 0
     """How long it lasts from when it was written. A revoked one has 0."""
     token: str = msgspec.field(default_factory=unique_name)
 
     @classmethod
-    def of(cls, found: Dated | None) -> _Lease:
+    def of(cls, found: Dated | None) -> _LeaseObject:
         try:
             return msgspec.json.decode(found.content, type=cls) if found else cls()
         except ValueError:
@@ -57,7 +57,7 @@ class _Lease(msgspec.Struct):
 
 
 class _Holding:
-    """When a holder last renewed its lease, by two clocks: one stops in sleep, and one can be set."""
+    """When a lease was last renewed, by the monotonic clock, which stops in suspend, and the wall clock."""
 
     def __init__(self) -> None:
         self.seconds = lease_seconds()
@@ -74,70 +74,61 @@ class _Holding:
         )
 
 
-def _key(job: str, name: str = LEASE) -> str:
-    return f"{STAGING}/{job}/{name}"
+def _key(lease: str, name: str = LEASE) -> str:
+    return f"{STAGING}/{lease}/{name}"
 
 
 class BucketLeases(Leases):
-    """The leases of a bucket. Each job has an object that a thread renews, and a local folder."""
+    """The leases of a bucket. Each has an object that a thread renews, and a local folder."""
 
     def __init__(self, bucket: _Objects, scratch: Path) -> None:
         self._bucket = bucket
-        self._root = scratch
         self._local = FolderLeases(scratch)
         self._held: dict[str, _Holding] = {}
 
-    def scratch(self, job: str) -> Path:
-        return self._local.scratch(job)
+    def folder(self, lease: str) -> Path:
+        return self._local.folder(lease)
 
     @contextmanager
-    def take(self, prefix: str = "") -> Iterator[Staging]:
-        with writing(self._root):
-            self._root.mkdir(0o700, parents=True, exist_ok=True)
-        with self._local.take(prefix) as staging:
-            holding = self._held[staging.job] = _Holding()
-            renewing = threading.Thread(target=self._keep, args=(staging.job, holding), daemon=True)
+    def take(self, prefix: str = "") -> Iterator[Lease]:
+        with self._local.take_private(prefix) as lease:
+            holding = self._held[lease.id] = _Holding()
+            renewing = threading.Thread(target=self._keep, args=(lease.id, holding), daemon=True)
             try:
-                self._bucket.put(_key(staging.job), msgspec.json.encode(_Lease(holding.seconds)))
+                self._bucket.put(_key(lease.id), msgspec.json.encode(_LeaseObject(holding.seconds)))
                 renewing.start()
-                yield staging
+                yield lease
             finally:
-                self._held.pop(staging.job).ended.set()
+                self._held.pop(lease.id).ended.set()
                 if renewing.is_alive():
                     renewing.join()
                     with suppress(IngestError):  # it will expire
-                        self._drop(staging.job)
+                        self._drop(lease.id)
 
-    def _keep(self, job: str, holding: _Holding) -> None:
+    def _keep(self, lease: str, holding: _Holding) -> None:
         while not holding.ended.wait(holding.seconds / 4):
             with suppress(IngestError):
-                began, found = holding.now(), self._bucket.get_dated(_key(job))
-                renewed = msgspec.json.encode(_Lease(holding.seconds))
-                if not (found and _Lease.of(found).seconds):
+                began, found = holding.now(), self._bucket.get_dated(_key(lease))
+                renewed = msgspec.json.encode(_LeaseObject(holding.seconds))
+                if not (found and _LeaseObject.of(found).seconds):
                     return
-                is_renewed = self._bucket.put_if_unchanged(_key(job), renewed, found.tag)
+                is_renewed = self._bucket.put_if_unchanged(_key(lease), renewed, found.tag)
                 if not is_renewed or holding.is_overdue():
                     # It may have been revoked and deleted meanwhile, and some stores would then make it anew.
-                    self._bucket.put(_key(job), msgspec.json.encode(_Lease()))
+                    self._bucket.put(_key(lease), msgspec.json.encode(_LeaseObject()))
                     return
                 holding.since = began
 
-    def _drop(self, job: str) -> None:
-        """The lease goes last, so that notes without one are a dead job's."""
-        for entry in self._bucket.walk(f"{STAGING}/{job}"):
-            if entry.key != _key(job):
+    def _drop(self, lease: str) -> None:
+        """The lease's own object goes last, so that claims without one are known to be a dead holder's."""
+        for entry in self._bucket.walk(f"{STAGING}/{lease}"):
+            if entry.key != _key(lease):
                 self._bucket.delete(entry.key)
-        self._bucket.delete(_key(job))
+        self._bucket.delete(_key(lease))
 
-    def clear(self, job: str) -> None:
-        self._local.clear(job)
-        for entry in self._bucket.walk(f"{STAGING}/{job}"):
-            if entry.key.startswith(_key(job, CLAIMS)):
-                self._bucket.delete(entry.key)
-
-    def is_lost(self, job: str) -> bool:
-        is_revoked = not _Lease.of(self._bucket.get_dated(_key(job))).seconds
-        return is_revoked or (job in self._held and self._held[job].is_overdue())
+    def is_lost(self, lease: str) -> bool:
+        is_revoked = not _LeaseObject.of(self._bucket.get_dated(_key(lease))).seconds
+        return is_revoked or (lease in self._held and self._held[lease].is_overdue())
 
     def _now(self) -> float:
         """The store's time, from an object that is written for it."""
@@ -146,44 +137,48 @@ class BucketLeases(Leases):
         self._bucket.delete(key)
         return found.time if found else 0
 
-    def _has_ended(self, job: str, now: float, *, dry_run: bool = False) -> bool:
-        """Whether a job's lease is gone. One that has expired is revoked, unless its holder is quicker."""
-        if not ((found := self._bucket.get_dated(_key(job))) and (seconds := _Lease.of(found).seconds)):
+    def _has_ended(self, lease: str, now: float, *, dry_run: bool = False) -> bool:
+        """Whether a lease is gone. One that has expired is revoked, unless its holder is quicker."""
+        if not (
+            (found := self._bucket.get_dated(_key(lease))) and (seconds := _LeaseObject.of(found).seconds)
+        ):
             return True
         if now - found.time <= seconds + _TICK_SECONDS:
             return False
-        return dry_run or self._bucket.put_if_unchanged(_key(job), msgspec.json.encode(_Lease()), found.tag)
+        return dry_run or self._bucket.put_if_unchanged(
+            _key(lease), msgspec.json.encode(_LeaseObject()), found.tag
+        )
 
     def sweep(self, *, dry_run: bool = False) -> list[int]:
-        jobs: dict[str, int] = defaultdict(int)
+        sizes: dict[str, int] = defaultdict(int)
         for entry in self._bucket.walk(STAGING):
-            jobs[entry.key.split("/")[1]] += entry.size
-        now = time.time() if dry_run or not jobs else self._now()
-        dead = [job for job in jobs if self._has_ended(job, now, dry_run=dry_run)]
+            sizes[entry.key.split("/")[1]] += entry.size
+        now = time.time() if dry_run or not sizes else self._now()
+        dead = [lease for lease in sizes if self._has_ended(lease, now, dry_run=dry_run)]
         if not dry_run:
             self._local.sweep()
-            for job in dead:
-                self._drop(job)
-        return [jobs[job] for job in dead]
+            for lease in dead:
+                self._drop(lease)
+        return [sizes[lease] for lease in dead]
 
-    def _post(self, job: str, kind: str, text: bytes) -> None:
-        self._bucket.put(_key(job, kind + unique_name()), text)
+    def _post(self, lease: str, kind: str, text: bytes) -> None:
+        self._bucket.put(_key(lease, kind + unique_name()), text)
 
     def _posted(self, kind: str) -> Iterator[tuple[str, bytes]]:
         for entry in self._bucket.walk(STAGING):
-            _, job, *name = entry.key.split("/")
+            _, lease, *name = entry.key.split("/")
             if name and name[0].startswith(kind) and (text := self._bucket.get(entry.key)):
-                yield job, text
+                yield lease, text
 
-    def _outlast(self, job: str) -> None:
+    def _wait_for_end(self, lease: str) -> None:
         offset = self._now() - time.monotonic()
-        while not self._has_ended(job, time.monotonic() + offset):
+        while not self._has_ended(lease, time.monotonic() + offset):
             time.sleep(_POLL_SECONDS)
 
-    def _delete(self, job: str, folder: str) -> None:
+    def _delete(self, lease: str, folder: str) -> None:
         def guard() -> None:
             """A delete takes no condition, so it is sent only while half of the lease is left."""
-            if self._held[job].is_overdue(0.5):
+            if self._held[lease].is_overdue(0.5):
                 raise self.lost()
 
         # In reverse, `zarr.json` goes first: without it, nobody takes what is left for an array.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ingest.ir.data import Buffer
+from ingest.buffers import Buffer
 from ingest.ir.dtypes import Array
 
 _DIRECT: int = getattr(os, "O_DIRECT", 0)

@@ -78,14 +78,14 @@ def _sync_each(paths: list[str | Path]) -> None:
         _sync(path)
 
 
-def replace_file(path: Path, content: bytes, draft: Path) -> None:
-    """Give `path` this content, whole and durably, by way of the file `draft`."""
+def replace_file(path: Path, content: bytes, temporary: Path) -> None:
+    """Give `path` this content, whole and durably, by way of the file `temporary`."""
     try:
-        draft.write_bytes(content)
-        _sync(draft)
-        os.replace(draft, path)
+        temporary.write_bytes(content)
+        _sync(temporary)
+        os.replace(temporary, path)
     except BaseException:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
         raise
     _sync(path.parent)
 
@@ -119,7 +119,7 @@ class Owner:
         self._root = root
 
     def adopt(self, *paths: str | Path) -> None:
-        """In a volume that root made for all to write in, the owner is whoever made the registry there."""
+        """As root, chown `paths` to the registry folder's owner, or if that is root, to its marker's."""
         for sign in (self._root, f"{self._root}/{MARKER}") if os.geteuid() == 0 else ():
             with suppress(PermissionError, FileNotFoundError):  # NFS may squash root
                 if (status := os.stat(sign)).st_uid != 0:
@@ -139,7 +139,7 @@ class Owner:
             self.adopt(path)
         return [path.parent]
 
-    def write(self, path: str | Path, content: bytes) -> None:
+    def write(self, path: str | Path, chunks: Iterable[bytes | memoryview]) -> None:
         with open(path, "xb") as file:
             self.adopt(path)
-            file.write(content)
+            file.writelines(chunks)

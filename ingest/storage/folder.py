@@ -4,33 +4,28 @@ import errno
 import fcntl
 import os
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from ingest.errors import Code, IngestError, unreadable
-from ingest.storage.base import Commit, Storage, StoredObject
+from ingest.storage.base import Chunks, Put, Storage, StoredObject
 from ingest.storage.files import NO_ROOM, Owner, entries, read_file, sync, unique_name, writing
 from ingest.storage.folder_leases import FolderLeases, locked
+from ingest.storage.stamps import Stamp
 
 _BLOCK = 4096
 _STREAM_BYTES = 4 << 20
 _LOCK_SECONDS = 10.0
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
-_SECOND_NS = 10**9
-_FINE_TICK_NS = 10**7
-
-
-def is_too_fresh(changed_ns: int, now_ns: int) -> bool:
-    """Whether a second change could fall within the same tick of the file system's clock."""
-    return 0 <= now_ns - changed_ns < (_FINE_TICK_NS if changed_ns % _SECOND_NS else 2 * _SECOND_NS)
+_MADE_BY_THE_SYSTEM = {"lost+found"}
 
 
 class Folder(Storage):
     """A local folder as a storage, in which each key is the path of a file."""
 
-    path: Path
+    is_remote = False
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
@@ -41,6 +36,10 @@ class Folder(Storage):
     @property
     def leases(self) -> FolderLeases:
         return self._leases
+
+    @property
+    def identity(self) -> str:
+        return os.path.realpath(self.path)
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         return read_file(f"{self.url}/{key}", start, length)
@@ -70,24 +69,36 @@ class Folder(Storage):
                 with suppress(FileNotFoundError):
                     yield StoredObject(key, os.stat(path).st_size)
 
+    def is_folder(self, key: str) -> bool:
+        return os.path.isdir(self.path / key)
+
+    def is_unused(self) -> bool:
+        return set(self.names("")) <= _MADE_BY_THE_SYSTEM and not os.path.isfile(self.path)
+
     def stamp(self, folder: str) -> Hashable | None:
         try:
-            status = os.stat(self.path / folder)
+            stamp = Stamp.of(os.stat(self.path / folder))
         except OSError:
             return None
-        return (
-            None if is_too_fresh(status.st_ctime_ns, time.time_ns()) else (status.st_ino, status.st_ctime_ns)
-        )
+        return None if stamp.is_too_fresh() else stamp
 
     def put(self, key: str, content: bytes, *, durable: bool = True) -> None:
         with writing(self.path):
             self._replace(self.path / key, content, durable)
 
+    def put_stream(self, key: str, chunks: Chunks, size: int) -> None:
+        path = self.path / key
+        with writing(self.path):
+            changed = self.owner.make_folder(path.parent)
+            with self._temporary(path, chunks()) as file:
+                os.replace(file, path)
+            sync([path.parent, *changed])
+
     def _replace(self, path: Path, content: bytes, durable: bool = True) -> None:
         try:
             changed = self.owner.make_folder(path.parent)
-            with self._draft(path, content, durable) as draft:
-                os.replace(draft, path)
+            with self._temporary(path, [content], durable) as file:
+                os.replace(file, path)
         except OSError as error:
             if error.errno not in NO_ROOM or not _overwrite(path, content):
                 raise
@@ -96,26 +107,28 @@ class Folder(Storage):
                 sync([path.parent, *changed])
 
     @contextmanager
-    def _draft(self, path: Path, content: bytes, durable: bool = True) -> Iterator[Path]:
-        """In a job's folder, where a kill leaves no litter, unless there is no registry or no room yet."""
+    def _temporary(
+        self, path: Path, chunks: Iterable[bytes | memoryview], durable: bool = True
+    ) -> Iterator[Path]:
+        """A new file to move to `path`. If possible it lies in a lease's folder, which a sweep deletes."""
         with ExitStack() as stack:
-            draft = path.with_name(f".{unique_name()}")
+            file = path.with_name(f".{unique_name()}")
             if path.parent != self.path:
                 with suppress(IngestError):
-                    draft = stack.enter_context(self.leases.take()).path / unique_name()
-            stack.callback(draft.unlink, missing_ok=True)
-            self.owner.write(draft, content)
+                    file = stack.enter_context(self.leases.take()).folder / unique_name()
+            stack.callback(file.unlink, missing_ok=True)
+            self.owner.write(file, chunks)
             if durable:
-                sync([draft])
-            yield draft
+                sync([file])
+            yield file
 
     def put_if_unchanged(self, key: str, content: bytes, tag: object) -> bool:
         path = self.path / key
         with writing(self.path):
             if tag is None:
                 changed = self.owner.make_folder(path.parent)
-                with self._draft(path, content) as draft:
-                    is_placed = _link(draft, path)
+                with self._temporary(path, [content]) as file:
+                    is_placed = _link(file, path)
                 sync([path.parent, *changed])
                 return is_placed
             try:
@@ -129,9 +142,9 @@ class Folder(Storage):
                     raise
                 return False
 
-    def commit(self, commits: Sequence[Commit]) -> list[bool | IngestError]:
+    def put_all_if_absent(self, puts: Sequence[Put]) -> list[bool | IngestError]:
         results: dict[int, bool | IngestError] = {}
-        drafts: dict[int, Path] = {}
+        written: dict[int, Path] = {}
         changed: set[Path] = set()
 
         @contextmanager
@@ -143,23 +156,23 @@ class Folder(Storage):
                 results[index] = error
 
         with writing(self.path), ExitStack() as cleanup:
-            for index, commit in enumerate(commits):
+            for index, each in enumerate(puts):
                 with failing_alone(index):
-                    draft = self.leases.scratch(commit.job) / unique_name()
-                    cleanup.callback(draft.unlink, missing_ok=True)
-                    self.owner.write(draft, commit.content)
-                    drafts[index] = draft
-            sync(drafts.values())
-            for index, draft in drafts.items():
+                    file = self.leases.folder(each.lease) / unique_name()
+                    cleanup.callback(file.unlink, missing_ok=True)
+                    self.owner.write(file, [each.content])
+                    written[index] = file
+            sync(written.values())
+            for index, file in written.items():
                 with failing_alone(index):
-                    path = self.path / commits[index].key
+                    path = self.path / puts[index].key
                     changed.update(self.owner.make_folder(path.parent))
-                    results[index] = _link(draft, path)
+                    results[index] = _link(file, path)
                     changed.update((path.parent, path.parent.parent))
             sync(changed)
-        return [results[index] for index in range(len(commits))]
+        return [results[index] for index in range(len(puts))]
 
-    def settle(self, key: str) -> None:
+    def make_durable(self, key: str) -> None:
         with writing(self.path):
             sync([folder := (self.path / key).parent, folder.parent])
 
@@ -169,10 +182,10 @@ class Folder(Storage):
             sync([path.parent])
 
 
-def _link(draft: Path, path: Path) -> bool:
+def _link(file: Path, path: Path) -> bool:
     """Give a file a name, unless that is taken."""
     try:
-        os.link(draft, path)
+        os.link(file, path)
     except FileExistsError:
         return False
     except OSError as error:
@@ -181,13 +194,13 @@ def _link(draft: Path, path: Path) -> bool:
         with locked(path.parent, fcntl.LOCK_EX):
             if os.path.lexists(path):
                 return False
-            os.rename(draft, path)
+            os.rename(file, path)
     return True
 
 
 @contextmanager
 def _exclusively(path: Path) -> Iterator[int]:
-    """The holder needs it for one write, so one that keeps it is stuck, and is not waited for."""
+    """Lock `path` for one write. Fails after `_LOCK_SECONDS`, since the holder must then be stuck."""
     flags = os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY  # NFS wants the first
     deadline = time.monotonic() + _LOCK_SECONDS
     with ExitStack() as held:

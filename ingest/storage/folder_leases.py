@@ -1,7 +1,7 @@
 """Leases in a folder: each is a `flock`, which ends with its process.
 
-A job changes the registry only by links and renames out of or into its own folder. So moving that folder away
-ends the job's power at once, and taking a live job for dead can make it fail, but cannot lose data.
+A holder changes the registry only by links and renames out of or into the lease's folder. So moving that
+folder away stops the holder at once. Taking a live holder for dead can make it fail, but cannot lose data.
 """
 
 import errno
@@ -10,12 +10,12 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ingest.errors import Code, IngestError
 from ingest.storage.files import NO_ROOM, Owner, entries, read_file, size_of, unique_name, writing
-from ingest.storage.leases import CLAIMS, COLLECTOR, CONDEMNED, LEASE, STAGING, Leases, Staging, lease_seconds
+from ingest.storage.leases import COLLECTOR, CONDEMNED, LEASE, STAGING, Lease, Leases, lease_seconds
 
 _POLL_SECONDS = 0.02
 
@@ -32,32 +32,38 @@ def locked(path: Path, operation: int, flags: int = os.O_RDONLY) -> Iterator[int
 
 
 class FolderLeases(Leases):
-    """The leases of a folder. Each job has a folder of its own, with a file that it keeps locked."""
+    """The leases of a folder. Each has a subfolder, with a file that its holder keeps locked."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
         self._area = root / STAGING
         self._owner = Owner(root)
 
-    def scratch(self, job: str) -> Path:
-        return self._area / job
+    def folder(self, lease: str) -> Path:
+        return self._area / lease
 
     @contextmanager
-    def take(self, prefix: str = "") -> Iterator[Staging]:
+    def take(self, prefix: str = "") -> Iterator[Lease]:
         with ExitStack() as held:
             with writing(self._root):
                 while (folder := self._try_new(prefix, held)) is None:
                     pass
             try:
-                yield Staging(folder.name, folder)
+                yield Lease(folder.name, folder)
             finally:
                 folder = _moved_away(folder)
                 held.close()  # first, since NFS cannot delete an open file
                 shutil.rmtree(folder, ignore_errors=True)
 
+    def take_private(self, prefix: str = "") -> AbstractContextManager[Lease]:
+        """Like `take`, and makes the root if it is missing, so that only this user can read it."""
+        with writing(self._root):
+            self._root.mkdir(0o700, parents=True, exist_ok=True)
+        return self.take(prefix)
+
     def _try_new(self, prefix: str, held: ExitStack) -> Path | None:
-        """Until its lease is locked, a new folder looks dead and may be swept."""
-        folder = self.scratch(prefix + unique_name())
+        """Until its file is locked, a new folder looks dead and may be swept."""
+        folder = self.folder(prefix + unique_name())
         try:
             self._owner.make_folder(folder)
             with suppress(BlockingIOError, FileNotFoundError):
@@ -72,22 +78,14 @@ class FolderLeases(Leases):
             raise
         return None
 
-    def clear(self, job: str) -> None:
-        for name in entries(folder := self.scratch(job)):
-            if name.startswith(CLAIMS):
-                with suppress(OSError):
-                    os.unlink(folder / name)
-            elif name != LEASE:
-                shutil.rmtree(folder / name, ignore_errors=True)
-
-    def is_lost(self, job: str) -> bool:
-        return not os.path.exists(f"{self._area}/{job}/{LEASE}")
+    def is_lost(self, lease: str) -> bool:
+        return not os.path.exists(f"{self._area}/{lease}/{LEASE}")
 
     def sweep(self, *, dry_run: bool = False) -> list[int]:
         sizes = []
-        for job in entries(self._area):
-            folder = self.scratch(job)
-            # A job that lives, one that another sweeps, or one that this user may not touch.
+        for lease in entries(self._area):
+            folder = self.folder(lease)
+            # Skip a lease that is held, that another process sweeps, or that this user may not touch.
             with suppress(OSError):
                 if not (names := os.listdir(folder)):
                     if not dry_run:
@@ -104,50 +102,50 @@ class FolderLeases(Leases):
                 shutil.rmtree(folder, ignore_errors=True)
         return sizes
 
-    def _post(self, job: str, kind: str, text: bytes) -> None:
+    def _post(self, lease: str, kind: str, text: bytes) -> None:
         with writing(self._root):
-            self._owner.write(self.scratch(job) / (kind + unique_name()), text)
+            self._owner.write(self.folder(lease) / (kind + unique_name()), [text])
 
     def _posted(self, kind: str) -> Iterator[tuple[str, bytes]]:
-        for job in entries(self._area):
-            if job.startswith(COLLECTOR) == (kind == CONDEMNED):
-                for name in entries(folder := self.scratch(job)):
+        for lease in entries(self._area):
+            if lease.startswith(COLLECTOR) == (kind == CONDEMNED):
+                for name in entries(folder := self.folder(lease)):
                     if name.startswith(kind) and (text := read_file(folder / name)):
-                        yield job, text
+                        yield lease, text
 
-    def renew(self, job: str) -> None:
+    def renew(self, lease: str) -> None:
         with writing(self._root):
-            os.utime(self.scratch(job) / LEASE)
+            os.utime(self.folder(lease) / LEASE)
 
-    def _outlast(self, job: str) -> None:
-        lease, renewed, since = self.scratch(job) / LEASE, None, 0.0
+    def _wait_for_end(self, lease: str) -> None:
+        lock, renewed, since = self.folder(lease) / LEASE, None, 0.0
         while True:
             try:
-                with locked(lease, fcntl.LOCK_SH | fcntl.LOCK_NB):
+                with locked(lock, fcntl.LOCK_SH | fcntl.LOCK_NB):
                     return
             except FileNotFoundError:
                 return
             except BlockingIOError:
                 time.sleep(_POLL_SECONDS)
             with suppress(FileNotFoundError):
-                if (now := os.stat(lease).st_mtime_ns) != renewed:
+                if (now := os.stat(lock).st_mtime_ns) != renewed:
                     renewed, since = now, time.monotonic()
                 elif time.monotonic() - since > lease_seconds():
-                    _moved_away(lease.parent)
+                    _moved_away(lock.parent)
 
-    def _delete(self, job: str, folder: str) -> None:
-        self.renew(job)
+    def _delete(self, lease: str, folder: str) -> None:
+        self.renew(lease)
         doomed = self._root / folder
         with writing(self._root), suppress(FileNotFoundError):
             try:
-                doomed = doomed.rename(self.scratch(job) / unique_name())
+                doomed = doomed.rename(self.folder(lease) / unique_name())
             except OSError as error:  # overlayfs cannot move a folder of its lower layer
                 if error.errno not in (errno.EXDEV, *NO_ROOM):
                     raise
             shutil.rmtree(doomed)
 
-    def claim(self, job: str, digests: Collection[str]) -> None:
-        super().claim(job, digests)
+    def claim(self, lease: str, digests: Collection[str]) -> None:
+        super().claim(lease, digests)
         if digests:
             with suppress(OSError), locked(self._root, fcntl.LOCK_SH):
                 pass

@@ -5,9 +5,12 @@ and then reads the claims. So of two that want one array, at least one sees the 
 """
 
 import os
+import random
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,66 +29,67 @@ def lease_seconds() -> float:
     raise IngestError(Code.INVALID_OPTION, f"{_SECONDS_VARIABLE} must be a number of seconds, up to a day's")
 
 
-class Staging(NamedTuple):
-    """A job whose lease is held."""
+class Lease(NamedTuple):
+    """A writer's or a collector's right to act on a storage, which ends if its holder dies."""
 
-    job: str
-    path: Path
-    """A local folder for its files, which goes when the lease does."""
+    id: str
+    folder: Path
+    """A local folder for the holder's files, which is deleted when the lease ends."""
 
 
 class Leases(ABC):
-    """The running jobs of one storage. Any process can act for a job while its holder keeps the lease."""
+    """The leases on one storage. Any process can act under a lease, by its id, while its holder keeps it."""
 
     @abstractmethod
     @contextmanager
-    def take(self, prefix: str = "") -> Iterator[Staging]: ...
+    def take(self, prefix: str = "") -> Iterator[Lease]: ...
 
     @abstractmethod
-    def scratch(self, job: str) -> Path:
-        """The `path` of a job's staging."""
+    def folder(self, lease: str) -> Path:
+        """The local folder of the lease with this id."""
 
     @abstractmethod
-    def clear(self, job: str) -> None:
-        """Drop the claims and files of a lease that is used again."""
-
-    @abstractmethod
-    def is_lost(self, job: str) -> bool:
-        """Whether collectors may have passed over the job's claims."""
+    def is_lost(self, lease: str) -> bool:
+        """Whether the lease has ended, so that collectors may have ignored its claims."""
 
     @abstractmethod
     def sweep(self, *, dry_run: bool = False) -> list[int]:
-        """Delete what dead jobs left, and return the bytes of each."""
+        """Delete what the holders of ended leases left, and return the bytes of each."""
 
     @abstractmethod
-    def _post(self, job: str, kind: str, text: bytes) -> None: ...
+    def _post(self, lease: str, kind: str, text: bytes) -> None:
+        """Write a list of claims or of condemned arrays, which counts for as long as the lease holds."""
 
     @abstractmethod
     def _posted(self, kind: str) -> Iterator[tuple[str, bytes]]:
-        """Each note of this kind, with its job."""
+        """Each list of this kind, with its lease."""
 
     @abstractmethod
-    def _outlast(self, job: str) -> None:
-        """Wait until the job has ended, and revoke its lease if that expires first."""
+    def _wait_for_end(self, lease: str) -> None:
+        """Wait until the lease has ended, and revoke it if it expires first."""
 
     @abstractmethod
-    def _delete(self, job: str, folder: str) -> None:
-        """Delete a folder of objects, or raise if the job's lease is lost."""
+    def _delete(self, lease: str, folder: str) -> None:
+        """Delete a folder of objects, or raise if the lease is lost."""
 
     def lost(self) -> IngestError:
         problem = "this job lost its lease on the registry, as when it is stopped for long: run it again"
         return IngestError(Code.UNWRITABLE, problem)
 
-    def renew(self, job: str) -> None:  # noqa: B027  (most leases renew themselves)
+    def check(self, lease: str) -> None:
+        if self.is_lost(lease):
+            raise self.lost()
+
+    def renew(self, lease: str) -> None:  # noqa: B027  (most leases renew themselves)
         """Show that a collector is making progress."""
 
-    def claim(self, job: str, digests: Collection[str]) -> None:
-        """Keep collectors from these arrays. Each that is there on return stays while the lease holds."""
+    def claim(self, lease: str, digests: Collection[str]) -> None:
+        """Protect these arrays from `gc`. Any that exists when this returns stays until the lease ends."""
         if digests:
-            self._post(job, CLAIMS, "\n".join(digests).encode())
+            self._post(lease, CLAIMS, "\n".join(digests).encode())
             for collector, text in list(self._posted(CONDEMNED)):
                 if not _digests(text).isdisjoint(digests):
-                    self._outlast(collector)
+                    self._wait_for_end(collector)
 
     def claimed(self) -> set[str]:
         return {digest for _, text in self._posted(CLAIMS) for digest in _digests(text)}
@@ -95,9 +99,33 @@ class Leases(ABC):
         self, digests: Collection[str]
     ) -> Iterator[tuple[Callable[[], None], Callable[[str], None]]]:
         """Holds off new claims to these arrays. Gives a way to show progress, and one to delete a folder."""
-        with self.take(COLLECTOR) as staging:
-            self._post(staging.job, CONDEMNED, "\n".join(digests).encode())
-            yield lambda: self.renew(staging.job), lambda folder: self._delete(staging.job, folder)
+        with self.take(COLLECTOR) as lease:
+            self._post(lease.id, CONDEMNED, "\n".join(digests).encode())
+            yield partial(self.renew, lease.id), partial(self._delete, lease.id)
+
+    @contextmanager
+    def turn(self, task: str, *, wait_seconds: float = 0) -> Iterator[Lease | None]:
+        """The exclusive right to do `task`, for as long as the lease holds. None if another process keeps it.
+
+        Each contender claims the turn, and then reads all claims. Two that see each other both try again.
+        """
+
+        def contenders() -> set[str]:
+            return {claim for claim in self.claimed() if claim.startswith(f"{task}.")}
+
+        deadline = time.monotonic() + wait_seconds
+        while True:
+            self.sweep()
+            if not contenders():
+                with self.take() as lease:
+                    self.claim(lease.id, [own := f"{task}.{lease.id}"])
+                    if contenders() == {own}:
+                        yield lease
+                        return
+            elif time.monotonic() >= deadline:
+                yield None
+                return
+            time.sleep(random.uniform(0.05, 0.5))
 
 
 def _digests(text: bytes) -> set[str]:

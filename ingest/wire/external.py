@@ -5,27 +5,27 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from ingest.errors import Code, IngestError
+from ingest.wire.files import LocalFile, SourceFile
 from ingest.wire.sniff import SIGNATURE_BYTES, refuse_stand_ins
-from ingest.wire.sources import FileSource, Source
 
 
 class DataFiles:
     """The data files of one model. Each is looked up when a tensor first names it."""
 
-    def __init__(self, model: Source, roots: Sequence[str] = ()) -> None:
+    def __init__(self, model: SourceFile, roots: Sequence[str] = ()) -> None:
         self._model = model
         self._extra_roots = [Path(os.path.realpath(root)) for root in roots]
-        self.found: dict[str, Source] = {}
+        self.found: dict[str, SourceFile] = {}
         """By location, in its plainest spelling."""
 
-    def open(self, location: str) -> Source:
+    def open(self, location: str) -> SourceFile:
         plain = str(PurePosixPath(location))
         if plain not in self.found:
             file = self.found[plain] = self.find(plain)
             refuse_stand_ins(plain, file.read(0, SIGNATURE_BYTES))
         return self.found[plain]
 
-    def find(self, location: str) -> Source:
+    def find(self, location: str) -> SourceFile:
         folders = self._model.folders
         if "\0" in location:
             raise IngestError(Code.INVALID_TENSOR, f"the data file's name {location!r} is not a path")
@@ -42,7 +42,7 @@ class DataFiles:
             if not any(target.is_relative_to(root) for root in roots):
                 raise outside
             if os.path.lexists(target):
-                found = FileSource(folder / location, mapped=self._model.mapped)
+                found = LocalFile(folder / location, mapped=self._model.mapped)
                 if found.real_path != target:  # a link was swapped meanwhile
                     raise outside
                 return found

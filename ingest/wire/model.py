@@ -9,10 +9,10 @@ from ingest.ir.graph import tracks_elements
 from ingest.options import Limits, Options
 from ingest.wire.census import check_node_count
 from ingest.wire.external import DataFiles
+from ingest.wire.files import SourceFile
 from ingest.wire.proto import ModelProto, TensorProto
 from ingest.wire.scanner import Outline, Scanner
 from ingest.wire.sniff import malformed
-from ingest.wire.sources import Source
 from ingest.wire.tensors import SourceData, payload_tensor
 from ingest.wire.values import ValueReader
 
@@ -20,8 +20,8 @@ _FIRST_IR_WITH_OPSETS = 3
 
 
 class ScannedModel(msgspec.Struct):
-    source: Source
-    data_files: dict[str, Source]
+    source: SourceFile
+    data_files: dict[str, SourceFile]
     """The external data files, by location."""
     tensors: list[SourceData]
     """Every large or external tensor of the files, used or not."""
@@ -34,7 +34,7 @@ class ScannedModel(msgspec.Struct):
             source.check_unchanged()
 
 
-def scan(source: Source, limits: Limits) -> Outline:
+def scan(source: SourceFile, limits: Limits) -> Outline:
     walk = Scanner(source.size, limits).scan()
     try:
         request = next(walk)
@@ -45,7 +45,7 @@ def scan(source: Source, limits: Limits) -> Outline:
         return outline
 
 
-def read_model(source: Source, options: Options, files: DataFiles | None = None) -> ScannedModel:
+def read_model(source: SourceFile, options: Options, files: DataFiles | None = None) -> ScannedModel:
     """Scan `source` and find its data files, which by default lie beside it."""
     outline = scan(source, options.limits)
     check_node_count(outline.skeleton, options.limits)

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ingest.buffers import Buffer
 from ingest.ir import DType, MemoryData, SparseData, TensorData
-from ingest.ir.data import INLINE_BYTES, Buffer, encode_array, encode_count
+from ingest.ir.data import INLINE_BYTES, encode_array, encode_count
 from ingest.ir.dtypes import Array
 from ingest.options import Limits
 from ingest.wire.tensors import invalid

@@ -11,16 +11,17 @@ from typing import TypeAlias
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from ingest.buffers import WINDOW_BYTES, Buffer
 from ingest.errors import Code, IngestError
 from ingest.ir import DType, MemoryData, TensorData
-from ingest.ir.data import WINDOW_BYTES, Buffer, encode_count, encode_strings, pack_bits
+from ingest.ir.data import encode_count, encode_strings, pack_bits
 from ingest.options import Limits
 from ingest.wire.external import DataFiles
+from ingest.wire.files import SourceFile
 from ingest.wire.framing import VARINT, field_header
 from ingest.wire.proto import TensorProto, text
 from ingest.wire.scanner import RAW_DATA, STRING_DATA, TYPED_DATA, Payload, Piece
 from ingest.wire.sniff import malformed
-from ingest.wire.sources import Source
 
 _FLOAT_DATA, _INT32_DATA, _INT64_DATA, _DOUBLE_DATA, _UINT64_DATA = 4, 5, 7, 10, 11
 _FIELDS = {
@@ -135,7 +136,7 @@ class SourceData(TensorData):
 
     __slots__ = ("_key", "index", "source")
 
-    def __init__(self, dtype: DType, shape: tuple[int, ...], source: Source, index: int) -> None:
+    def __init__(self, dtype: DType, shape: tuple[int, ...], source: SourceFile, index: int) -> None:
         super().__init__(dtype, shape)
         self.source = source
         self.index = index
@@ -155,7 +156,7 @@ class RangeData(SourceData):
         self,
         dtype: DType,
         shape: tuple[int, ...],
-        source: Source,
+        source: SourceFile,
         index: int,
         offset: int,
         start: bytes = b"",
@@ -184,7 +185,13 @@ class EncodedData(SourceData):
     __slots__ = ("_name", "_pieces")
 
     def __init__(
-        self, dtype: DType, shape: tuple[int, ...], source: Source, index: int, name: str, pieces: list[Piece]
+        self,
+        dtype: DType,
+        shape: tuple[int, ...],
+        source: SourceFile,
+        index: int,
+        name: str,
+        pieces: list[Piece],
     ) -> None:
         super().__init__(dtype, shape, source, index)
         self._name = name
@@ -214,7 +221,7 @@ class EncodedData(SourceData):
 
 
 def payload_tensor(
-    payload: Payload, index: int, source: Source, files: DataFiles, limits: Limits
+    payload: Payload, index: int, source: SourceFile, files: DataFiles, limits: Limits
 ) -> SourceData:
     """A tensor that the scanner cut out."""
     header = TensorProto.FromString(payload.header)

@@ -6,7 +6,7 @@ import pytest
 
 import ingest
 from ingest.errors import Code
-from ingest.storage.drafts import write_folder
+from ingest.storage.outputs import write_folder
 from tests.support import zoo
 from tests.support.bundles import SIDE_FILES, assert_runs, contents, make_bundle
 from tests.support.commands import invoke_cli

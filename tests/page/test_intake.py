@@ -82,6 +82,75 @@ def test_a_folder_goes_in_as_models_or_as_a_bundle(page, served, tmp_path):
     assert download.value.path().read_text() == "{}"
 
 
+def test_data_files_of_one_name_are_never_guessed(page, served, tmp_path):
+    pairs = [
+        (save(layers(seed), tmp_path / f"{name}/{name}.onnx", "w.bin"), tmp_path / name / "w.bin")
+        for seed, name in enumerate(("left", "right"))
+    ]
+    page.goto(served.url)
+    for file in (*pairs[0], *pairs[1]):
+        choose(page, file)
+    expect(page.locator(".left-out li")).to_contain_text(["not clear which model it belongs to"] * 2)
+    expect(page.locator(".plan p.bad")).to_contain_text(["It is not clear which w.bin is its own"] * 2)
+    expect(button(page, "Upload 2 models")).to_be_disabled()
+
+    press(page, "Discard")
+    for pair in pairs:
+        choose(page, *pair)
+    press(page, "Upload 2 models")
+    for model, data in pairs:
+        expect_status(page, f"{model.stem}@1", "published")
+        stored = ingest.Registry(served.registry).open(model.stem).files
+        assert stored["w.bin"].read_bytes() == data.read_bytes()
+
+
+def test_a_late_or_failed_answer_leaves_no_stale_plan(page, served, tmp_path):
+    held = []
+    first, second, third = (save(layers(1), tmp_path / f"{name}.onnx") for name in ("one", "two", "three"))
+    page.route("**/v1/plan", lambda route: held.append(route) if is_grouping(route) else route.continue_())
+
+    def is_grouping(route):
+        return isinstance(route.request.post_data_json, dict)
+
+    def next_held():
+        while not held:
+            page.wait_for_timeout(20)
+        return held.pop()
+
+    page.goto(served.url)
+    choose(page, first)
+    discarded = next_held()
+    press(page, "Discard")
+    choose(page, second)
+    earlier = next_held()
+    choose(page, third)
+    earlier.continue_()
+    latest = next_held()
+    discarded.continue_()
+    expect(page.locator(".verdict")).to_have_text(["new model"])
+    expect_planned(page, "two")
+    expect(button(page, "Upload 1 model")).to_be_disabled()
+
+    latest.fulfill(status=500)
+    expect(page.locator(".plan").get_by_role("alert")).to_be_visible()
+    expect(button(page, "Upload 1 model")).to_be_disabled()
+    press(page.locator(".plan"), "Try again")
+    next_held().continue_()
+    expect_planned(page, "two", "three")
+    expect(button(page, "Upload 2 models")).to_be_enabled()
+
+
+def test_thousands_of_files_are_planned(page, served, tmp_path):
+    save(layers(1), tmp_path / "many/model.onnx")
+    for number in range(2000):
+        (tmp_path / f"many/note-{number}.txt").touch()
+    page.goto(served.url)
+    page.get_by_label("Choose a folder").set_input_files(tmp_path / "many")
+    expect(page.locator(".left-out")).to_contain_text("2,000 files would be left out")
+    page.get_by_label("is a bundle").check()
+    expect(page.locator(".plan")).to_contain_text("bundle · 2,001 files")
+
+
 def test_an_archive_of_several_models_can_follow_its_remedy(page, served, tmp_path):
     content = layers(1).SerializeToString()
     (tmp_path / "pair.tar.gz").write_bytes(tar_of(("a.onnx", content), ("b.onnx", content), mode="w:gz"))

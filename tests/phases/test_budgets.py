@@ -13,7 +13,7 @@ from ingest.ir.encode import encode
 from ingest.ir.summary import summarize
 from ingest.phases import budget, scheduling
 from ingest.wire import model as reading
-from ingest.wire.sources import BytesSource
+from ingest.wire.files import MemoryFile
 from tests.support.models import PicklingHelpers, model, parse, refusal
 
 TABLE = 64 << 10
@@ -29,7 +29,7 @@ def branching(count, nodes):
 
 def built(proto, helpers=None, **limits):
     options = ingest.Options(limits=ingest.Limits(**limits))
-    return phases.run(reading.read_model(BytesSource(proto.SerializeToString()), options), options, helpers)
+    return phases.run(reading.read_model(MemoryFile(proto.SerializeToString()), options), options, helpers)
 
 
 def test_folding_has_one_budget_for_all_branches(monkeypatch):

@@ -9,15 +9,15 @@ from ingest import phases
 from ingest.ir.encode import encode
 from ingest.ir.summary import summarize
 from ingest.phases import scheduling, steps
+from ingest.wire.files import MemoryFile
 from ingest.wire.model import read_model
-from ingest.wire.sources import BytesSource
 from tests.support.judge import assert_faithful
 from tests.support.models import PicklingHelpers, model
 
 
 def built(content, helpers=None):
     options = ingest.Options()
-    return phases.run(read_model(BytesSource(content), options), options, helpers)
+    return phases.run(read_model(MemoryFile(content), options), options, helpers)
 
 
 def offers_for_the_same_result(content):

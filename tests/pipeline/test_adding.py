@@ -154,7 +154,7 @@ async def test_a_run_goes_on_past_failures(pipeline, tmp_path):
 
 
 async def test_the_largest_models_start_first(pipeline, tmp_path, monkeypatch):
-    monkeypatch.setattr("ingest.sources.batch._MOST_SECONDS", 1000)
+    monkeypatch.setattr("ingest.sources.runs._MOST_SECONDS", 1000)
     for name, rows, external in [("a", 1, False), ("b", 30, True), ("c", 20, False), ("d", 2, False)]:
         add_model(tmp_path / f"{name}.onnx", rows=rows, external=external)
     seen = []

@@ -1,11 +1,10 @@
 import os
 import shutil
-import time
 
 import pytest
 
 import ingest
-from ingest.storage.folder import is_too_fresh
+from ingest.storage.stamps import Stamp
 from tests.support.registries import chunk_file, flip
 from tests.support.running import add_model, until
 
@@ -66,7 +65,7 @@ async def test_a_change_has_the_source_read(pipeline, tmp_path, change):
 
 async def test_a_version_that_rots_after_its_first_receipt_is_healed(pipeline, tmp_path):
     path = add_model(tmp_path / "rotten.onnx")
-    await until(lambda: not is_too_fresh(path.stat().st_ctime_ns, time.time_ns()))
+    await until(lambda: not Stamp.of(path.stat()).is_too_fresh())
     await pipeline.add(path)
     assert (await pipeline.add(path)).skipped
     flip(pipeline.registry.path / "models/rotten/1", -20)
@@ -82,5 +81,5 @@ async def test_a_newer_version_has_the_source_read(pipeline, tmp_path):
 
 async def test_another_release_reads_the_source(pipeline, tmp_path, monkeypatch):
     await added_until_skipped(pipeline, path := add_model(tmp_path / "release.onnx"))
-    monkeypatch.setattr("ingest.pipeline.receipts.VERSION", "99")
+    monkeypatch.setattr("ingest.pipeline.call.VERSION", "99")
     assert not (await pipeline.add(path)).skipped

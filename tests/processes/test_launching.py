@@ -7,7 +7,7 @@ import pytest
 
 PROGRAM = """
 import os, signal, sys
-from ingest.pipeline.head_start import WORK, start_workers_ahead
+from ingest.pipeline.head_start import WORKER_IMPORTS, start_workers_ahead
 {before}
 held = open(sys.executable, "rb")
 start_workers_ahead(2)
@@ -18,7 +18,7 @@ from ingest.processes.pool import WorkerPool
 
 async def main():
     print(len(psutil.Process().children()))
-    (pool := WorkerPool(2, WORK)).start()
+    (pool := WorkerPool(2, WORKER_IMPORTS)).start()
     async with pool.worker("a", Limits()) as first, pool.worker("b", Limits()) as second:
         for call in (first, second):
             worker = psutil.Process(await call(os.getpid))

@@ -218,9 +218,9 @@ def test_a_writer_that_is_stopped_past_its_lease(in_bucket, proxy, monkeypatch, 
 @pytest.mark.slow
 def test_a_lease_that_is_renewed_outlasts_its_time(in_bucket, monkeypatch):
     monkeypatch.setenv("ONNX_INGEST_LEASE_SECONDS", "1.5")
-    with in_bucket.staging() as staging:
+    with in_bucket.catalog.lease() as lease:
         time.sleep(3.6)
-        assert (in_bucket.gc().dead_jobs, in_bucket.catalog.storage.leases.is_lost(staging.job)) == (0, False)
+        assert (in_bucket.gc().dead_jobs, in_bucket.catalog.storage.leases.is_lost(lease.id)) == (0, False)
 
 
 def test_arrays_that_are_collected_before_they_are_claimed_go_up_again(in_bucket, proxy):
@@ -246,3 +246,59 @@ def test_an_object_that_goes_while_its_answer_is_cut_short_is_absent(in_bucket, 
     (storage := in_bucket.catalog.storage).put("claims", bytes(4096))
     proxy.after = cut_and_delete
     assert storage.get("claims") is None
+
+
+LARGE = bytes(range(256)) * (18 << 12)
+CALLS = {
+    "get": lambda storage: storage.get("k"),
+    "stream": lambda storage: storage.stream("k"),
+    "names": lambda storage: storage.names(""),
+    "walk": lambda storage: storage.walk(""),
+    "put": lambda storage: storage.put("k", b""),
+    "conditional put": lambda storage: storage.put_if_absent("k", b""),
+    "multipart put": lambda storage: storage.put_stream("k", lambda: [LARGE], len(LARGE)),
+    "delete": lambda storage: storage.delete("k"),
+}
+
+
+@pytest.mark.parametrize(("fault", "tries"), [(503, 10), ("drop", 10), (400, 1), (403, 1)])
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_request_has_one_retry(in_bucket, proxy, call, fault, tries):
+    proxy.before = lambda method, key: fault
+    with pytest.raises(ingest.IngestError):
+        call(in_bucket.catalog.storage)
+    assert len(proxy.requests) == tries
+
+
+def test_only_the_part_that_failed_goes_up_again(in_bucket, proxy):
+    answers = [503, "drop"]
+    proxy.before = lambda method, key: answers.pop() if "partNumber=2" in key and answers else None
+    CALLS["multipart put"](storage := in_bucket.catalog.storage)
+    assert [sum(f"partNumber={part}" in key for _, key in proxy.requests) for part in (1, 2, 3)] == [1, 3, 1]
+    proxy.after = lambda method, key: "cut" if len(proxy.requests) < 3 else None
+    proxy.requests.clear()
+    assert (b"".join(storage.stream("k")) == LARGE, len(proxy.requests)) == (True, 3)
+
+
+def test_the_guard_of_a_delete_is_asked_before_every_request(in_bucket, proxy):
+    proxy.before = lambda method, key: 503 if len(proxy.requests) < 3 else None
+    sent = []
+    in_bucket.catalog.storage.delete("k", lambda: sent.append(len(proxy.requests)))
+    assert sent == [0, 1, 2]
+
+
+def test_a_conflict_is_no_lost_race(in_bucket, proxy):
+    answers = []
+    proxy.before = lambda method, key: answers.pop() if answers else None
+    storage, tag = in_bucket.catalog.storage, None
+    for content in (b"made", b"replaced"):
+        answers.append(409)
+        assert storage.put_if_unchanged("k", content, tag)
+        found, tag = storage.get_tagged("k")
+        assert found == content
+
+
+@pytest.mark.parametrize("span", [(0, None), (2, 2)], ids=["whole", "range"])
+def test_an_absent_object_is_absent_after_a_failure_too(in_bucket, proxy, span):
+    proxy.before = lambda method, key: 503 if len(proxy.requests) == 1 else None
+    assert in_bucket.catalog.storage.get("none", *span) is None

@@ -11,9 +11,9 @@ import pytest
 import zarr
 
 import ingest
-from ingest.registry.chains import Chains
+from ingest.registry.compaction.chains import Chains
 from ingest.storage.files import size_of
-from ingest.store.residues import LONGEST_CHAIN, residue_sizes
+from ingest.tensor_store.deltas import LONGEST_CHAIN, delta_sizes
 from tests.support.commands import invoke_cli
 from tests.support.models import model
 from tests.support.registries import add, save, sources, tree
@@ -34,7 +34,7 @@ from tests.support.tuning import (
 
 
 def longest_chain(registry):
-    chains = Chains(residue_sizes(registry.catalog.storage))
+    chains = Chains(delta_sizes(registry.catalog.storage))
     return max(map(chains.length, chains.bases.values()))
 
 
@@ -235,7 +235,7 @@ def test_what_is_hot_again_is_plain_again(anywhere, way):
         anywhere.alias("m@1", "prod")
     else:
         del expected[anywhere.remove("m@2")[0]]
-    if way == "add" or (way == "alias" and anywhere.catalog.storage.path):
+    if way == "add" or (way == "alias" and anywhere.catalog.store.reads_in_place):
         assert "plain" in forms(anywhere, "m@1")
         assert afresh(anywhere).open("m@1").tensors["w0"].mapped_at()
     assert_whole(anywhere, expected)
@@ -277,7 +277,7 @@ def test_a_weight_that_only_the_source_has_is_paired_too(registry):
     )
     old, new = (registry.open(ref).manifest for ref in expected)
     assert (len(old.arrays), len(old.weights), registry.compact().compacted) == (2, 1, 2)
-    assert {base for found in residue_sizes(registry.catalog.storage).values() for base in found} == {
+    assert {base for found in delta_sizes(registry.catalog.storage).values() for base in found} == {
         *new.arrays
     }
     assert_whole(registry, expected)
@@ -315,16 +315,16 @@ def test_versions_of_format_1(tmp_path):
     assert_whole(registry, expected)
 
 
-def test_stock_zarr_and_the_specification_decode_a_residue(registry):
+def test_stock_zarr_and_the_specification_decode_a_delta(registry):
     old = weights(1, 701)[0]
     new = tuned([old], 0)[0]
     new[:400] = old[:400]
     add_all(registry, [net([old]), net([new])])
     registry.compact()
     (folder,) = registry.path.glob("deltas/*/*/*")
-    residue = zarr.open_array(folder, mode="r")
-    count, blocks = residue.attrs["count"], []
-    for rows in residue[:]:
+    delta = zarr.open_array(folder, mode="r")
+    count, blocks = delta.attrs["count"], []
+    for rows in delta[:]:
         folded = np.zeros(count, np.int64)
         for number, row in enumerate(rows):
             is_set, plane = np.unpackbits(row[: count // 8], bitorder="little") == 1, row[count // 8 :]
@@ -336,7 +336,7 @@ def test_stock_zarr_and_the_specification_decode_a_residue(registry):
     def mirrored(numbers):
         return np.where(numbers < 0, numbers ^ 0x7FFFFFFF, numbers)
 
-    base = zarr.open_array(registry.catalog.store.folder(residue.attrs["base"]), mode="r")[:]
+    base = zarr.open_array(registry.catalog.store.folder(delta.attrs["base"]), mode="r")[:]
     numbers = np.concatenate(blocks)[: old.size] + mirrored(base.ravel().view(np.int32))
     assert mirrored(numbers.astype(np.int32)).tobytes() == old.tobytes()
 

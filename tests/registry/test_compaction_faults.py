@@ -10,10 +10,11 @@ from functools import partial
 import pytest
 
 import ingest
-from ingest.registry import compaction, exchanging
-from ingest.store import compacting
+from ingest.registry.compaction import swap
+from ingest.tensor_store import delta_writer
 from tests.support import faults, tuning
 from tests.support.buckets import new_url
+from tests.support.injection import injected
 from tests.support.registries import chunk_file, flip, original, refused, sources
 from tests.support.running import PATIENCE
 from tests.support.tuning import add_all, afresh, assert_whole, digests, forms, nightly
@@ -97,7 +98,7 @@ def test_beside_writers_readers_collectors_and_other_compactors(anywhere, tmp_pa
     with ProcessPoolExecutor(5, faults.processes, faults.in_environment, (dict(os.environ),)) as pool:
         others = [pool.submit(faults.repeat, action, anywhere.url, stop) for action in actions]
         try:
-            rounds = 40 if anywhere.catalog.storage.path else 5
+            rounds = 5 if anywhere.catalog.storage.is_remote else 40
             expected |= pool.submit(tuning.churn, anywhere.url, rounds).result(PATIENCE)
         finally:
             stop.touch()
@@ -107,23 +108,21 @@ def test_beside_writers_readers_collectors_and_other_compactors(anywhere, tmp_pa
     assert_whole(anywhere, expected)
 
 
-def meanwhile(monkeypatch, action):
-    """Once the residues are written, and before the plain arrays are let go."""
-    settle = compaction.settle
-    monkeypatch.setattr(compaction, "settle", lambda *arguments: (action(), settle(*arguments))[1])
+def meanwhile(registry, action):
+    """Runs `action` once the deltas are written, and before the plain arrays are let go."""
+    return injected(registry).before("condemning", action)
 
 
-def test_what_turns_hot_or_is_claimed_meanwhile_stays_plain(anywhere, monkeypatch):
+def test_what_turns_hot_or_is_claimed_meanwhile_stays_plain(anywhere):
     expected = add_all(anywhere, nightly(3))
-    with anywhere.staging() as writer:
-        anywhere.catalog.storage.leases.claim(writer.job, digests(anywhere, "m@2"))
-        meanwhile(monkeypatch, lambda: anywhere.alias("m@1", "prod"))
-        assert anywhere.compact().compacted == 0
+    with anywhere.catalog.lease() as writer:
+        anywhere.catalog.storage.leases.claim(writer.id, digests(anywhere, "m@2"))
+        assert meanwhile(anywhere, lambda: anywhere.alias("m@1", "prod")).compact().compacted == 0
     assert [forms(anywhere, ref) for ref in expected] == [{"plain"}] * 3
 
 
 @pytest.mark.parametrize("removed", [["m@2"], ["m@1", "m@2"]])
-def test_versions_are_removed_collected_and_added_again_meanwhile(anywhere, monkeypatch, removed):
+def test_versions_are_removed_collected_and_added_again_meanwhile(anywhere, removed):
     def interfere():
         for ref in removed:
             anywhere.remove(ref)
@@ -131,8 +130,7 @@ def test_versions_are_removed_collected_and_added_again_meanwhile(anywhere, monk
         add_all(anywhere, [*nightly(1), *nightly(1, seed=3)], "again")
 
     expected = add_all(anywhere, nightly(2))
-    meanwhile(monkeypatch, interfere)
-    anywhere.compact()
+    meanwhile(anywhere, interfere).compact()
     anywhere.gc()
     assert original(afresh(anywhere), "again@1") == expected["m@1"]
     assert anywhere.verify().ok
@@ -140,15 +138,15 @@ def test_versions_are_removed_collected_and_added_again_meanwhile(anywhere, monk
 
 def test_a_second_compactor_waits_and_then_gives_up(registry, monkeypatch):
     add_all(registry, nightly(2))
-    monkeypatch.setattr(exchanging, "lease_seconds", lambda: -1)
-    with exchanging.only_compactor(registry.catalog), refused("unavailable", "another `compact`"):
+    monkeypatch.setattr(swap, "lease_seconds", lambda: -1)
+    with swap.only_compactor(registry.catalog), refused("unavailable", "another `compact`"):
         registry.compact()
 
 
 def test_a_delta_that_does_not_read_back_is_not_kept(anywhere, monkeypatch):
-    expected, encode = add_all(anywhere, nightly(2, count=1)), compacting.encode
+    expected, encode = add_all(anywhere, nightly(2, count=1)), delta_writer.encode
     with monkeypatch.context() as patch:
-        patch.setattr(compacting, "encode", lambda block, *rest: encode(b"?" + block[1:], *rest))
+        patch.setattr(delta_writer, "encode", lambda block, *rest: encode(b"?" + block[1:], *rest))
         report = anywhere.compact()
     assert (report.compacted, [problem.versions for problem in report.problems]) == (0, [["m@1"]])
     assert_recovers(anywhere, expected, undo=False)

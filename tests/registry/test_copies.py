@@ -11,10 +11,9 @@ import numpy as np
 import pytest
 
 import ingest
-from ingest.errors import Code
-from ingest.registry import copying, mirroring
 from tests.support import faults
 from tests.support.buckets import new_url
+from tests.support.injection import failing, injected
 from tests.support.registries import add, chunk_file, flip, layers, original, refused, square, tree
 from tests.support.running import PATIENCE, rows_of, run_cli
 
@@ -84,16 +83,11 @@ def test_a_damaged_version_is_not_copied_and_a_damaged_copy_is_healed(source, ta
     assert (source.copy("m@1", target).status, target.verify().ok) == ("unchanged", True)
 
 
-@pytest.mark.parametrize("module", [copying, mirroring])
-def test_a_version_that_is_collected_meanwhile_leaves_nothing_broken(source, target, monkeypatch, module):
-    def collected_first(*arguments):
-        monkeypatch.undo()
-        source.remove("m@1")
-        source.gc()
-        return module.transfer(*arguments)
-
-    monkeypatch.setattr(module, "transfer", collected_first)
-    if module is copying:
+@pytest.mark.parametrize("command", ["copy", "mirror"])
+def test_a_version_that_is_collected_meanwhile_leaves_nothing_broken(source, target, command):
+    target.create()
+    target = injected(target).before("take", lambda: (source.remove("m@1"), source.gc()))
+    if command == "copy":
         with refused("unknown-model", "removed"):
             source.copy("m@1", target)
     else:
@@ -300,11 +294,8 @@ def test_the_commands(source, tmp_path):
     assert [cli("mirror", "--to", to).returncode for to in ("ftp://host/r", "http://127.0.0.1:1")] == [2, 2]
 
 
-def test_a_copy_that_cannot_be_labelled_says_that_it_is_stored(source, target, monkeypatch):
-    def refuse(*args, **kwargs):
-        raise ingest.IngestError(Code.ACCESS_DENIED, "no labels")
-
-    monkeypatch.setattr(target, "tag", refuse)
+def test_a_copy_that_cannot_be_labelled_says_that_it_is_stored(source, target):
+    target = injected(target).before("put_if_unchanged", failing("access-denied", "no labels"), "labels.json")
     with pytest.raises(ingest.IngestError, match="m@1 is stored, but not labelled: no labels"):
         source.copy("m@prod", target)
     assert target.open("m").version == 1

@@ -8,8 +8,19 @@ import numpy as np
 import pytest
 
 import ingest
-from ingest.registry import journal
-from tests.support.registries import add, chunk_file, flip, layers, original, refused, save, sources, tree
+from ingest.registry.format import journal
+from tests.support.registries import (
+    Listening,
+    add,
+    chunk_file,
+    flip,
+    layers,
+    original,
+    refused,
+    save,
+    sources,
+    tree,
+)
 from tests.support.running import run_cli
 
 HARMS = {
@@ -169,7 +180,9 @@ def test_intact_bytes_stay_readable(registry, file, change, is_reported):
 
 
 @pytest.mark.parametrize("side", [32, 600, 2100], ids=["small", "held", "read twice"])
-def test_a_file_that_is_written_through_a_mapping_never_gives_wrong_bytes(registry, tmp_path, side):
+def test_a_file_that_is_written_through_a_mapping_never_gives_wrong_bytes(
+    registry, tmp_path, monkeypatch, side
+):
     path = save(layers(1, side=side), tmp_path / "m.onnx", "data")
     mapped = np.memmap(tmp_path / "data", np.uint8, "r+")
 
@@ -178,7 +191,7 @@ def test_a_file_that_is_written_through_a_mapping_never_gives_wrong_bytes(regist
 
     scribble()  # only the first write to a page changes the file's times
     try:
-        add(registry, path, on_bytes=scribble)
+        add(registry, path, host=Listening(scribble, monkeypatch))
     except ingest.IngestError as error:
         assert error.code == "source-changed"
     else:

@@ -19,7 +19,7 @@ from onnx.helper import make_node
 
 import ingest
 from tests.support import faults
-from tests.support.registries import add, layers, refused, save, sources, square, tree
+from tests.support.registries import Listening, add, layers, refused, save, sources, square, tree
 from tests.support.running import (
     CLI,
     PATIENCE,
@@ -131,10 +131,14 @@ def test_harm_while_a_model_is_read(registry, tmp_path, harm, code):
     assert add(registry, path).manifest.version == 1
 
 
-def test_a_change_between_the_hash_and_the_copy(registry, tmp_path):
+def test_a_change_between_the_hash_and_the_copy(registry, tmp_path, monkeypatch):
     path = save(layers(1), tmp_path / "m.onnx", "data")
     with refused("source-changed", "data"):
-        add(registry, path, on_bytes=lambda done, total: overwrite(tmp_path / "data", None))
+        add(
+            registry,
+            path,
+            host=Listening(lambda done, total: overwrite(tmp_path / "data", None), monkeypatch),
+        )
     assert list(registry.catalog.store.sizes()) == []
 
 

@@ -8,9 +8,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import ingest
-from ingest.registry.history import History
-from ingest.registry.manifest import local_user
+from ingest.registry.format.manifest import local_user
 from tests.support.commands import invoke_cli
+from tests.support.injection import injected
 from tests.support.registries import add, layers, refused
 from tests.support.running import ROOT
 
@@ -61,10 +61,11 @@ def test_the_log_tells_who_did_what_and_outlasts_the_model(anywhere):
 
 def test_a_slow_clock_puts_nothing_before_its_cause(registry, monkeypatch):
     filled(registry, 1)
-    for module in ("labels", "history"):
-        set_clock(monkeypatch, f"ingest.registry.{module}", -1)
+    for module in ("labels", "history_writer"):
+        set_clock(monkeypatch, f"ingest.registry.format.{module}", -1)
     registry.alias("m", "prod")
     registry.remove("m", force=True)
+    monkeypatch.undo()  # decoding the log needs the real `datetime`
     assert [entry.action for entry in registry.log("m")] == ["publish", "alias", "unalias", "remove"]
 
 
@@ -102,7 +103,7 @@ def test_of_deploy_jobs_that_saw_the_same_alias_one_moves_it(anywhere):
 def test_prune_spares_the_newest_the_aliased_and_the_young(anywhere, monkeypatch):
     registry = anywhere
     with monkeypatch.context() as past:
-        set_clock(past, "ingest.ingestion.describe", -10)
+        set_clock(past, "ingest.job.manifests", -10)
         filled(registry, 3)
         filled(registry, 2, "other")
     filled(registry, 4)
@@ -116,16 +117,12 @@ def test_prune_spares_the_newest_the_aliased_and_the_young(anywhere, monkeypatch
     assert (numbers(registry), numbers(registry, "other")) == ([2, 6], [2])
 
 
-def test_prune_spares_a_version_that_has_just_got_an_alias(registry, monkeypatch):
-    remove = History.remove
-
-    def after_a_rival(*arguments, **more):
-        registry.alias("m@2", "prod")
-        remove(*arguments, **more)
-
+def test_prune_spares_a_version_that_has_just_got_an_alias(registry):
     filled(registry, 4)
-    monkeypatch.setattr(History, "remove", after_a_rival)
-    assert registry.prune(keep=1) == ["m@1", "m@3"]
+    racing = injected(registry).before(
+        "put_if_unchanged", lambda: registry.alias("m@2", "prod"), "labels.json"
+    )
+    assert racing.prune(keep=1) == ["m@1", "m@3"]
 
 
 @pytest.mark.parametrize("file", ["labels.json", "2"])

@@ -1,31 +1,18 @@
-"""Versions with several parts and other files, staged by several jobs."""
-
-import pickle
+"""Versions with several parts and other files, stored in several shares."""
 
 import numpy as np
 import pytest
 from blake3 import blake3
 
-import ingest
-from ingest.ingestion.job import prepare_version, publish_prepared, stage
-from ingest.wire.sources import FileSource
-from tests.support.registries import add, layers, refused, save, square, tree
+from ingest.job import drafts
+from ingest.job.shares import Share
+from ingest.job.source import Source
+from ingest.sources.bundles import local_bundle
+from tests.support.registries import add, flip, layers, refused, save, square, tree
 
 
-def add_bundle(registry, folder, *jobs):
-    """Each job is a list of paths."""
-    options = ingest.Options()
-    with registry.staging() as staging:
-        staged = []
-        for paths in jobs:
-            models = {path: FileSource(folder / path) for path in paths if path.endswith(".onnx")}
-            files = {path: FileSource(folder / path) for path in paths if path not in models}
-            share = stage(registry, "b", options, job=staging.job, models=models, files=files)
-            staged.append(pickle.loads(pickle.dumps(share)))
-        prepared = prepare_version(
-            registry, "b", staged, options, is_bundle=True, origin="test", job=staging.job
-        )
-        return publish_prepared(registry, *prepared)
+def add_bundle(registry, folder, *files):
+    return add(registry, local_bundle(folder, files, folder), "b")
 
 
 @pytest.fixture
@@ -38,8 +25,8 @@ def folder(tmp_path):
     return folder
 
 
-def test_one_version_has_all_that_its_jobs_staged(registry, folder):
-    outcome = add_bundle(registry, folder, ["onnx/a.onnx", "onnx/b.onnx"], ["tokenizer.json", "empty"])
+def test_one_version_has_all_that_its_shares_stored(registry, folder):
+    outcome = add_bundle(registry, folder, "onnx/a.onnx", "onnx/b.onnx", "tokenizer.json", "empty")
     model, files = registry.open("b"), tree(folder)
     assert {path: file.read_bytes() for path, file in model.files.items()} == files
     assert {file.path: file.digest for file in model.manifest.files} == {
@@ -56,7 +43,7 @@ def test_one_version_has_all_that_its_jobs_staged(registry, folder):
 
 
 def test_a_part_is_checked_and_costed_on_its_own(registry, folder):
-    add_bundle(registry, folder, ["onnx/a.onnx", "onnx/b.onnx"])
+    add_bundle(registry, folder, "onnx/a.onnx", "onnx/b.onnx")
     model = registry.open("b")
     assert [part.check().passed for part in model.parts.values()] == [True, True]
     assert [part.cost().parameters for part in model.parts.values()] == [2048, 1024]
@@ -65,18 +52,35 @@ def test_a_part_is_checked_and_costed_on_its_own(registry, folder):
         model.cost()
 
 
-def test_how_the_work_is_split_does_not_count_but_each_file_does(registry, folder):
-    add_bundle(registry, folder, ["onnx/a.onnx", "onnx/b.onnx", "tokenizer.json"])
-    jobs = ["tokenizer.json"], ["onnx/b.onnx"], ["onnx/a.onnx"]
-    assert add_bundle(registry, folder, *jobs).status == "unchanged"
+def test_how_the_work_is_split_does_not_count_but_each_file_does(registry, folder, monkeypatch):
+    files = "onnx/a.onnx", "onnx/b.onnx", "tokenizer.json"
+    with monkeypatch.context() as patch:
+        patch.setattr(drafts, "_divide", lambda job, host: [Share(files[:2], files[2:])])
+        add_bundle(registry, folder, *files)
+    assert add_bundle(registry, folder, *files[::-1]).status == "unchanged"
     (folder / "tokenizer.json").write_text("{}")
-    assert add_bundle(registry, folder, *jobs).manifest.version == 2
+    assert add_bundle(registry, folder, *files).manifest.version == 2
+
+
+@pytest.mark.parametrize("fault", ["changed", "lost"])
+def test_a_source_that_has_travelled_must_match_its_list(registry, folder, fault):
+    files = {path: folder / path for path in tree(folder)}
+    digests = {path: blake3(content).hexdigest() for path, content in tree(folder).items()}
+    source = Source(files, ("onnx/a.onnx", "onnx/b.onnx"), digests=digests)
+    assert add(registry, source, "whole").status == "published"
+    if fault == "lost":
+        del files["tokenizer.json"]
+    else:
+        flip(folder / "tokenizer.json", 7)
+    with refused("source-changed", "tokenizer.json did not arrive as it was sent"):
+        add(registry, source, "b")
+    assert [manifest.name for manifest in registry.list()] == ["whole"]
 
 
 def test_a_bad_part_is_named(registry, folder):
     (folder / "onnx" / "b.onnx").write_bytes((folder / "onnx" / "b.onnx").read_bytes()[:-9])
     with refused("truncated", "^onnx/b.onnx: "):
-        add_bundle(registry, folder, ["onnx/a.onnx", "onnx/b.onnx"])
+        add_bundle(registry, folder, "onnx/a.onnx", "onnx/b.onnx")
 
 
 def test_a_lone_model_is_the_case_of_one_part(registry, tmp_path):

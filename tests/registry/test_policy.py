@@ -4,8 +4,7 @@ import pytest
 
 import ingest
 from ingest import Policy
-from ingest.ingestion.job import prepare_model, publish_prepared
-from ingest.wire.sources import BytesSource
+from tests.support.injection import injected
 from tests.support.models import model, parse
 from tests.support.registries import add, layers, refused, save, square, tree
 from tests.support.running import run_cli
@@ -78,14 +77,13 @@ def test_every_reason_is_given_and_nothing_is_left(registry):
     assert tree(registry.path) == before
 
 
-def test_data_files_count_and_a_graph_is_judged_by_its_ir(registry, tmp_path):
+def test_data_files_count_and_a_graph_is_judged_like_a_file(registry, tmp_path):
     path = save(layers(1), tmp_path / "m.onnx", "weights")
     with refused("policy", "max_bytes"):
         add(registry, path, policy=Policy(max_bytes=path.stat().st_size + 100))
     with refused("policy", "uses Relu"):
         add(registry, parse(signed("float[2] x", "float[2] y")), policy=Policy(denied_operators=("Relu",)))
-    with refused("policy", "no source files"):
-        add(registry, parse(layers(1)), policy=Policy(check=True))
+    assert add(registry, parse(layers(1)), policy=Policy(check=True)).status == "published"
 
 
 PLAIN = signed("float[N, 3] x", "float[N, 3] y")
@@ -161,12 +159,9 @@ def test_a_version_must_serve_the_callers_of_the_one_before(registry, old, new, 
 
 
 def test_the_loser_of_a_race_is_held_against_the_winner(registry):
-    with registry.staging() as staging:
-        source = BytesSource(PLAIN.SerializeToString())
-        late = prepare_model(registry, source, "m", ingest.Options(), origin="", job=staging.job, policy=KEEP)
-        add(registry, layers(1))
-        with refused("policy", "'x0' is gone since m@1"):
-            publish_prepared(registry, *late)
+    racing = injected(registry).before("put_all_if_absent", lambda: add(registry, layers(1)))
+    with refused("policy", "'x0' is gone since m@1"):
+        add(racing, PLAIN, policy=KEEP)
 
 
 def test_copy_and_rebuild_keep_the_signature(registry, tmp_path):

@@ -8,10 +8,8 @@ import numpy as np
 import pytest
 
 import ingest
-from ingest.ingestion import job as ingestion
-from ingest.registry.history import History
 from ingest.storage.folder import Folder
-from ingest.storage.folder_leases import FolderLeases
+from tests.support.injection import injected
 from tests.support.models import model
 from tests.support.registries import add, chunk_file, flip, layers, original, refused, square, tree
 from tests.support.running import wait_until
@@ -113,36 +111,25 @@ def test_gc_takes_only_what_nobody_needs(filled):
     before = tree(filled.path)
     planned = filled.gc(dry_run=True)
     assert tree(filled.path) == before
-    with filled.staging() as live:
+    with filled.catalog.lease() as live:
         done = filled.gc()
-        assert live.path.is_dir()
+        assert live.folder.is_dir()
     assert (planned.arrays, planned.dead_jobs) == (done.arrays, done.dead_jobs) == (1, 1)
     freed = sum(map(len, before.values())) - sum(map(len, tree(filled.path).values()))
     assert planned.freed_bytes == done.freed_bytes == freed
     assert filled.verify().ok
 
 
-def before_each_call(monkeypatch, module, function, action):
-    real = getattr(module, function)
-    monkeypatch.setattr(module, function, lambda *arguments: (action(), real(*arguments))[1])
-
-
-@pytest.mark.parametrize(("step", "collected"), [("claim", 1), ("publish_one", 0)])
-def test_gc_in_the_middle_of_an_ingestion(filled, monkeypatch, step, collected):
+@pytest.mark.parametrize(("step", "collected"), [("claim", 1), ("put_all_if_absent", 0)])
+def test_gc_in_the_middle_of_an_ingestion(filled, step, collected):
     filled.remove("m@1")
     reports = []
-    before_each_call(
-        monkeypatch,
-        {"claim": FolderLeases, "publish_one": ingestion}[step],
-        step,
-        lambda: reports.append(filled.gc()),
-    )
-    add(filled, layers(1, 2), "again")
+    add(injected(filled).before(step, lambda: reports.append(filled.gc())), layers(1, 2), "again")
     assert [report.arrays for report in reports] == [collected]
     assert original(filled, "again") == layers(1, 2).SerializeToString()
 
 
-def test_an_ingestion_waits_for_a_collector_that_has_condemned_its_tensor(filled, monkeypatch):
+def test_an_ingestion_waits_for_a_collector_that_has_condemned_its_tensor(filled):
     filled.remove("m@1")
     adding = []
 
@@ -150,9 +137,8 @@ def test_an_ingestion_waits_for_a_collector_that_has_condemned_its_tensor(filled
         adding.append(pool.submit(add, filled, layers(2), "again"))
         wait_until(lambda: filled.catalog.storage.leases.claimed())
 
-    before_each_call(monkeypatch, FolderLeases, "_delete", add_meanwhile)
     with ThreadPoolExecutor(1) as pool:
-        assert filled.gc().arrays == 1
+        assert injected(filled).before("_delete", add_meanwhile).gc().arrays == 1
     assert [future.result().new_bytes for future in adding] == [4096]
     assert filled.verify().ok
 
@@ -160,16 +146,17 @@ def test_an_ingestion_waits_for_a_collector_that_has_condemned_its_tensor(filled
 def test_a_collector_that_is_stuck_loses_its_lease_and_deletes_nothing(filled, monkeypatch):
     filled.remove("m@1")
     monkeypatch.setenv("ONNX_INGEST_LEASE_SECONDS", "0.1")
-    before_each_call(monkeypatch, FolderLeases, "_delete", lambda: add(filled, layers(2), "again"))
     with refused("unwritable"):
-        filled.gc()
+        injected(filled).before("_delete", lambda: add(filled, layers(2), "again")).gc()
     assert (filled.verify().ok, original(filled, "again")) == (True, layers(2).SerializeToString())
 
 
-def test_a_job_that_lost_its_folder_cannot_publish(filled, monkeypatch):
-    before_each_call(monkeypatch, ingestion, "publish_one", lambda: shutil.rmtree(filled.path / "staging"))
+def test_a_job_that_lost_its_folder_cannot_publish(filled):
     with refused("unwritable"):
-        add(filled, layers(7))
+        add(
+            injected(filled).before("put_all_if_absent", lambda: shutil.rmtree(filled.path / "staging")),
+            layers(7),
+        )
     assert filled.open("m").version == 2
 
 
@@ -268,10 +255,10 @@ def test_labels_keep_their_history(filled):
     ]
 
 
-def test_an_alias_cannot_slip_in_while_its_version_is_removed(filled, monkeypatch):
+def test_an_alias_cannot_slip_in_while_its_version_is_removed(filled):
     def alias():
         with refused("unknown-model", "being removed"):
             filled.alias("m@2", "prod")
 
-    before_each_call(monkeypatch, History, "bury", alias)
-    assert (filled.remove("m@2"), filled.aliases("m"), filled.verify().ok) == (["m@2"], {}, True)
+    racing = injected(filled).before("put", alias, "models/m/2")
+    assert (racing.remove("m@2"), filled.aliases("m"), filled.verify().ok) == (["m@2"], {}, True)

@@ -67,8 +67,8 @@ def test_the_history_and_the_search_go_on_past_damage(served):
 
 def test_a_plan_says_what_uploads_would_meet(served):
     planned = [{"name": name} for name in ("team/ranker", "gone", "a@b")] + [{"name": "a", "nbytes": 1 << 30}]
-    prospects = served.post("/v1/plan", json=planned).json()
-    assert [each["error"]["code"] if each["error"] else each["latest"] for each in prospects] == [
+    checks = served.post("/v1/plan", json=planned).json()
+    assert [each["error"]["code"] if each["error"] else each["latest"] for each in checks] == [
         *(3, None, "invalid-name", "limit-exceeded")
     ]
 

@@ -174,11 +174,12 @@ async def test_an_upload_reports_its_progress_and_is_not_repeated(remote, relay,
     assert (again.skipped, again.version, relay.moved["up"] < 1.1 * WEIGHT_BYTES) == (True, 1, True)
 
 
-async def test_bytes_are_sent_but_no_graph(remote):
+async def test_bytes_and_graphs_are_sent(remote):
     content = layers(4).SerializeToString()
     assert (await pushed(remote, content, "..")).status == "published"
-    with refused("unsupported"):
-        await pushed(remote, ingest.parse(content), "graph")
+    assert (await pushed(remote, ingest.parse(content), "graph")).status == "published"
+    assert remote.open("graph").manifest.weights == remote.open("..").manifest.weights
+    assert remote.open("graph").check().passed
 
 
 def test_labels_and_removals_survive_lost_answers(remote, relay, served):

@@ -1,5 +1,7 @@
-"""The receivers are the test's own, on loopback, and verify with the specification's reference library."""
+"""The receivers are the test's own, on loopback, and compute each signature themselves."""
 
+import base64
+import hmac
 import json
 import shutil
 import threading
@@ -8,7 +10,6 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from standardwebhooks import Webhook
 
 import ingest
 from ingest.registry.feed import Feed
@@ -18,15 +19,19 @@ from tests.support.serving import model_url, serving
 from workers.config import ServiceSettings, Settings, WebhookSettings
 from workers.service.app import Service
 
-SECRET = "whsec_" + "MDEyMzQ1" * 4
+KEY = b"0123456789abcdef"  # the shortest that is allowed
+SECRET = f"whsec_{base64.b64encode(KEY).decode()}"
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
-        message = Webhook(SECRET).verify(body, dict(self.headers))
-        status = self.server.answer(message)
-        self.server.tries.append((self.path, self.headers["webhook-id"], time.monotonic()))
+        identity, sent = self.headers["webhook-id"], self.headers["webhook-timestamp"]
+        signature = hmac.digest(KEY, f"{identity}.{sent}.".encode() + body, "sha256")
+        assert self.headers["webhook-signature"] == f"v1,{base64.b64encode(signature).decode()}"
+        assert abs(time.time() - int(sent)) < 300
+        status = self.server.answer(message := json.loads(body))
+        self.server.tries.append((self.path, identity, time.monotonic()))
         if status == 204:
             self.server.taken.append((message["type"], message["data"]["name"], message["data"]["version"]))
         self.send_response(status)
@@ -142,6 +147,9 @@ def test_a_feed_gives_each_change_once_in_any_format(tmp_path):
     [
         ("http://127.0.0.1:1", "", "SECRET is not set"),
         ("http://127.0.0.1:1", "pass-word", "whsec_"),
+        ("http://127.0.0.1:1", "whsec_" + "A" * 20, "at least 16 bytes"),
+        ("http://127.0.0.1:1", "whsec_" + "A" * 25, "in base64"),
+        ("http://127.0.0.1:1", "whsec_" + "AAAA-" * 8, "in base64"),
         ("127.0.0.1:1/hook", SECRET, "needs a `url`"),
     ],
 )

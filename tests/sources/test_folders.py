@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from ingest.sources.batch import entries_of
 from ingest.sources.bundles import bundle_entries
 from ingest.sources.entries import expand
+from ingest.sources.runs import entries_of
 from ingest.sources.selection import Selection
 
 MAIN, OTHER = "a1" * 20, "b2" * 20

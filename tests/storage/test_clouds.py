@@ -1,8 +1,10 @@
-"""Where requests go, and with what credentials. Clients for AWS itself are made, and never used."""
+"""Where requests go, and with what credentials."""
 
 import json
 import ssl
 import subprocess
+import sys
+from functools import partial
 from pathlib import Path
 
 import httpx2
@@ -10,9 +12,10 @@ import pytest
 
 import ingest
 from ingest import IngestError
-from ingest.storage.clouds import explained, list_objects, obstore_for
-from ingest.storage.http import seconds_to_wait
-from ingest.storage.places import BucketUrl, registry_scheme
+from ingest.net import aws, clouds
+from ingest.net.clouds import explained, list_objects, obstore_for
+from ingest.net.http import seconds_to_wait
+from ingest.net.urls import BucketUrl, registry_scheme
 from tests.support.clouds import no_cloud_settings  # noqa: F401
 from tests.support.web import serving
 
@@ -41,7 +44,18 @@ def configure(monkeypatch, tmp_path, site):
 
 def fetch(scheme="s3"):
     with explained("it"):
-        return bytes(obstore_for(BucketUrl(scheme, "b")).get("k").bytes())
+        return bytes(obstore_for(BucketUrl(scheme, "b")).single.get("k").bytes())
+
+
+def listing(scheme="s3", key=""):
+    return [*list_objects(obstore_for(BucketUrl(scheme, "b")), BucketUrl(scheme, "b", key))]
+
+
+@pytest.fixture(autouse=True)
+def fixed_google_token(monkeypatch):
+    """Without one, obstore may ask the metadata address even when an emulator is set."""
+    token = {"token": "fixed", "expires_at": None}
+    monkeypatch.setattr(clouds, "GCSStore", partial(clouds.GCSStore, credential_provider=lambda: token))
 
 
 @pytest.mark.parametrize(
@@ -57,7 +71,7 @@ def fetch(scheme="s3"):
 )
 def test_variables_win_over_the_profile(configure, site, profile, variables, key, region):
     configure(profile, **variables)
-    connected = obstore_for(BucketUrl("s3", "b"))
+    connected = obstore_for(BucketUrl("s3", "b")).single
     assert connected.config["endpoint"] == site.url
     assert bytes(connected.get("k").bytes()) == b"content"
     scope = site.requests[0].headers["authorization"].partition("Credential=")[2].split("/")
@@ -78,12 +92,14 @@ def test_variables_win_over_the_profile(configure, site, profile, variables, key
 )
 def test_the_endpoint_is_that_of_the_aws_tools(configure, profile, endpoint):
     configure(profile, **KEYS)
-    assert obstore_for(BucketUrl("s3", "b")).config["endpoint"] == endpoint
+    assert aws.store_settings("b")[0]["endpoint"] == endpoint
 
 
 @pytest.mark.parametrize("spelling", ["true", "True", "1"])
 def test_a_public_bucket_needs_no_credentials(configure, site, spelling):
     configure("endpoint_url = {}", AWS_SKIP_SIGNATURE=spelling)
+    assert "credential_provider" not in aws.store_settings("b")[0]
+    configure(**KEYS)
     assert (fetch(), "authorization" in site.requests[0].headers) == (b"content", False)
 
 
@@ -103,8 +119,35 @@ def test_a_public_bucket_needs_no_credentials(configure, site, spelling):
 def test_missing_credentials_are_named(configure, site, profile, variables, words):
     configure(profile, AWS_ENDPOINT_URL="{}", **variables)
     with pytest.raises(IngestError, match=words) as caught:
-        fetch()
+        aws.store_settings("b")
     assert (caught.value.code, site.requests) == ("access-denied", [])
+
+
+def test_variables_alone_do_not_load_botocore(configure, monkeypatch):
+    monkeypatch.setitem(sys.modules, "botocore", None)
+    configure(**KEYS, AWS_ENDPOINT_URL="{}")
+    assert fetch() == b"content"
+
+
+@pytest.mark.parametrize(
+    ("scheme", "other"),
+    [
+        ("s3", "AWS_ENDPOINT"),
+        ("gs", "GOOGLE_BASE_URL"),
+        ("az", "AZURE_ENDPOINT"),
+        ("az", "AZURE_STORAGE_ENDPOINT"),
+    ],
+)
+def test_an_endpoint_in_another_variable_is_never_ignored(configure, site, scheme, other):
+    azure = "AccountName=team;AccountKey=a2V5;BlobEndpoint={}"
+    configure(
+        **KEYS, AWS_ENDPOINT_URL="{}", STORAGE_EMULATOR_HOST="{}", AZURE_STORAGE_CONNECTION_STRING=azure
+    )
+    configure(**{other: "{}/"})
+    obstore_for(BucketUrl(scheme, "b"))
+    configure(**{other: "http://127.0.0.1:1/other"})
+    with pytest.raises(IngestError, match=f"{other} is not supported"):
+        obstore_for(BucketUrl(scheme, "b"))
 
 
 def test_a_private_authority_is_trusted_by_its_bundle(configure, tmp_path):
@@ -121,17 +164,18 @@ def test_a_private_authority_is_trusted_by_its_bundle(configure, tmp_path):
         with pytest.raises(IngestError, match="AWS_CA_BUNDLE"):
             fetch()
         configure(AWS_CA_BUNDLE=str(certificate))
-        assert fetch() == b"content"
+        site.files["/b"] = b"<ListBucketResult/>"
+        assert (fetch(), listing()) == (b"content", [])
 
 
 @pytest.mark.parametrize(
     "request_through",
     [
         fetch,
-        lambda: [*list_objects(BucketUrl("s3", "b"))],
+        listing,
         lambda: ingest.Registry("https://127.0.0.1:1").check(),
     ],
-    ids=["obstore", "botocore", "httpx"],
+    ids=["object", "listing", "service"],
 )
 def test_a_proxy_that_wants_a_login_is_named(configure, site, request_through):
     answer = b"HTTP/1.1 407 Proxy Authentication Required\r\n\r\n"
@@ -150,6 +194,15 @@ def test_google_and_azure_take_their_tools_variables(configure, site):
     assert site.requests[1].headers["authorization"].startswith("SharedKey team:")
 
 
+def test_azure_goes_to_an_emulator_that_only_obstore_is_told_of(configure, site):
+    azure = "AccountName=team;AccountKey=a2V5;BlobEndpoint=http://127.0.0.1:1"
+    configure(AZURE_STORAGE_CONNECTION_STRING=azure, AZURE_STORAGE_USE_EMULATOR="true")
+    configure(AZURITE_BLOB_STORAGE_URL="{}")
+    with pytest.raises(IngestError, match="nothing at"):
+        fetch("az")
+    assert [request.path for request in site.requests] == ["/team/b/k"]
+
+
 def test_azure_is_listed_without_folders_and_with_the_tags_of_its_headers(configure, site):
     configure(AZURE_STORAGE_CONNECTION_STRING="AccountName=team;AccountKey=a2V5;BlobEndpoint={}")
     blobs = "".join(
@@ -158,7 +211,7 @@ def test_azure_is_listed_without_folders_and_with_the_tags_of_its_headers(config
         for name in ("zoo/", "zoo/deep/", "zoo/deep/m.onnx", "zoo/empty")
     )
     site.files["/b"] = f"<EnumerationResults><Blobs>{blobs}</Blobs></EnumerationResults>".encode()
-    assert [*list_objects(BucketUrl("az", "b", "zoo/"))] == [
+    assert listing("az", "zoo/") == [
         ("zoo/deep/m.onnx", 0, '"0x1"'),
         ("zoo/empty", 0, '"0x1"'),
     ]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ingest
-from ingest.storage.base import Commit
+from ingest.storage.base import Put
 from tests.support.registries import refused
 
 RACERS = 8
@@ -91,33 +91,38 @@ def test_a_commit_needs_a_free_key_and_a_lease(storage):
         pass
     with storage.leases.take() as held:
         wanted = [("d/free", held), ("d/taken", held), ("d/late", ended)]
-        free, taken, late = storage.commit([Commit(key, b"mine", staging.job) for key, staging in wanted])
-        assert (storage.leases.is_lost(held.job), storage.leases.is_lost(ended.job)) == (False, True)
+        free, taken, late = storage.put_all_if_absent([Put(key, b"mine", lease.id) for key, lease in wanted])
+        assert (storage.leases.is_lost(held.id), storage.leases.is_lost(ended.id)) == (False, True)
     assert (free, taken, late.code) == (True, False, "unwritable")
     assert [storage.get(key) for key, _ in wanted] == [b"mine", b"first", None]
 
 
 def test_claims_last_as_long_as_their_lease(storage):
     leases = storage.leases
-    with leases.take() as staging:
+    with leases.take() as lease:
         for digests in (["a", "b"], ["c"]):
-            leases.claim(staging.job, digests)
+            leases.claim(lease.id, digests)
         assert (leases.sweep(), leases.claimed()) == ([], {"a", "b", "c"})
-        leases.clear(staging.job)
-        leases.claim(staging.job, ["d"])
-        assert leases.claimed() == {"d"}
-    assert (leases.claimed(), list(storage.walk("staging")), staging.path.exists()) == (set(), [], False)
+    assert (leases.claimed(), list(storage.walk("staging")), lease.folder.exists()) == (set(), [], False)
 
 
 def test_a_claim_waits_only_for_a_collector_that_wants_the_same(storage):
     leases = storage.leases
     storage.put("values/a/file", b"")
-    with leases.take() as staging, ThreadPoolExecutor(1) as pool:
+    with leases.take() as lease, ThreadPoolExecutor(1) as pool:
         with leases.condemning(["a"]) as (_, delete):
-            leases.claim(staging.job, ["b"])
-            claiming = pool.submit(leases.claim, staging.job, ["a"])
+            leases.claim(lease.id, ["b"])
+            claiming = pool.submit(leases.claim, lease.id, ["a"])
             delete("values/a")
             time.sleep(0.2)
             assert not claiming.done()
         claiming.result()
     assert list(storage.walk("values")) == []
+
+
+def test_a_turn_is_one_holders_at_a_time(storage):
+    leases = storage.leases
+    with leases.turn("task") as first, leases.turn("task") as second, leases.turn("other") as other:
+        assert (first is not None, second, other is not None) == (True, None, True)
+    with leases.turn("task") as later:
+        assert later is not None

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from ingest.storage import faults
+from ingest.net import retry
 
 
 @pytest.fixture(autouse=True)
@@ -20,4 +20,4 @@ def no_cloud_settings(monkeypatch, tmp_path, request):
         monkeypatch.setenv("AWS_METADATA_ENDPOINT", "http://127.0.0.1:1")  # obstore's, which has no switch
         monkeypatch.setenv("ONNX_INGEST_CACHE_DIR", str(tmp_path / "cache"))
         monkeypatch.delenv("ONNX_INGEST_TOKEN", raising=False)
-        monkeypatch.setattr(faults, "_FIRST_PAUSE", 0.001)
+        monkeypatch.setattr(retry, "_FIRST_PAUSE", 0.001)

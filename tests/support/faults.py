@@ -10,7 +10,7 @@ import sys
 
 import ingest
 import ingest.storage.bucket
-from ingest.storage import faults
+from ingest.net import retry
 from tests.support.registries import add, layers, original
 
 # Forks of a process that has the imports done start in milliseconds.
@@ -60,7 +60,7 @@ def in_environment(variables, function=None, *arguments):
     """A fork of the fork server has the server's variables, not the test's."""
     os.environ.clear()
     os.environ.update(variables)
-    faults._FIRST_PAUSE = 0.001
+    retry._FIRST_PAUSE = 0.001
     return function and function(*arguments)
 
 

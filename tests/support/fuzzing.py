@@ -17,8 +17,8 @@ from ingest.ir.encode import encode
 from ingest.ir.operator import attribute_fields
 from ingest.ir.summary import summarize
 from ingest.ops import catalog
+from ingest.wire.files import MemoryFile
 from ingest.wire.model import scan
-from ingest.wire.sources import BytesSource
 from tests.support.encodings import external
 from tests.support.encodings import field as delimited
 from tests.support.models import exported, model, through_json
@@ -247,7 +247,7 @@ def check_scanner(content):
     except DecodeError:
         expected = None
     try:
-        outline = scan(BytesSource(content), ingest.Limits())
+        outline = scan(MemoryFile(content), ingest.Limits())
         found = onnx.ModelProto.FromString(outline.skeleton)
         payloads = [_put_together(payload, content) for payload in outline.payloads]
     except (ingest.IngestError, DecodeError):

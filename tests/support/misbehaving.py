@@ -65,4 +65,3 @@ class Misbehave(Op):
     def check_surroundings(self):
         assert "workers" not in sys.modules
         assert os.environ["OPENBLAS_NUM_THREADS"] == "1"
-        assert sys.getswitchinterval() < 0.001

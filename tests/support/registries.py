@@ -1,4 +1,4 @@
-"""Models with weights, and their way into a registry without the pipeline."""
+"""Models with weights, and their way into a registry without a worker."""
 
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,8 +8,13 @@ import onnx
 import pytest
 
 import ingest
-from ingest.ingestion.job import prepare_model, publish_prepared
-from ingest.wire.sources import BytesSource, FileSource
+from ingest.job.graph_source import source_of_graph
+from ingest.job.job import Job
+from ingest.job.rebuild import run_here
+from ingest.job.source import Source
+from ingest.processes.host import Host
+from ingest.progress import BytesDone
+from ingest.wire.files import MemoryFile
 from tests.support.models import model
 
 
@@ -44,16 +49,37 @@ def save(proto, path, *locations):
     return path
 
 
-def add(registry, source, name="m", options=None, **arguments):
-    """Ingest a ModelProto, a path or a Graph in this process."""
+def job_for(registry, source, name="m", options=None, **fields):
+    """`source` is a ModelProto, a path or a `Source`."""
     if isinstance(source, onnx.ModelProto):
-        source = BytesSource(source.SerializeToString())
+        source = Source.lone_model(MemoryFile(source.SerializeToString()))
     elif isinstance(source, Path):
-        source = FileSource(source)
-    with registry.staging() as staging:
-        options = options or ingest.Options()
-        prepared = prepare_model(registry, source, name, options, origin="test", job=staging.job, **arguments)
-        return publish_prepared(registry, *prepared)
+        source = Source.local_model(source.absolute())
+    options = options or ingest.Options()
+    return Job(registry=registry, source=source, name=name, origin="test", options=options, **fields)
+
+
+class Listening(Host):
+    """Calls `on_bytes(done, total)` on the threads that read a source, each time that they have read some."""
+
+    def __init__(self, on_bytes, monkeypatch):
+        monkeypatch.setattr("ingest.job.shares._REPORT_SECONDS", 0)
+        self._on_bytes = on_bytes
+
+    def report(self, progress):
+        if isinstance(progress, BytesDone):
+            self._on_bytes(progress.done, progress.total)
+
+
+def add(registry, source, name="m", options=None, host=None, **fields):
+    """Run a job and the real commit in this process, which saves starting a worker."""
+    if not isinstance(source, ingest.ir.Graph):
+        return run_here(job_for(registry, source, name, options, **fields), host)
+    with registry.temporary_folder() as folder:
+        exported = source_of_graph(
+            source, folder, options or ingest.Options(), fields.get("policy", ingest.Policy()), lambda: None
+        )
+        return add(registry, exported, name, options, host, **fields)
 
 
 def original(registry, ref):

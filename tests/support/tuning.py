@@ -7,7 +7,7 @@ import sys
 import numpy as np
 
 import ingest
-from ingest.store.residues import ALONE, residue_sizes
+from ingest.tensor_store.deltas import ALONE, delta_sizes
 from tests.support import faults
 from tests.support.models import model
 from tests.support.registries import add, sources
@@ -53,7 +53,7 @@ def add_all(registry, protos, name="m"):
 
 def afresh(registry):
     """With nothing in its cache."""
-    folder = registry.scratch.parent / f"cache-{os.getpid()}-{next(_caches)}"
+    folder = registry.backend.scratch.parent / f"cache-{os.getpid()}-{next(_caches)}"
     return ingest.Registry(registry.url, cache_dir=folder)
 
 
@@ -63,16 +63,16 @@ def digests(registry, ref):
 
 def forms(registry, ref):
     """How the version's weights are stored: a weight may be so in two ways."""
-    residues, found = residue_sizes(registry.catalog.storage), set()
+    deltas, found = delta_sizes(registry.catalog.storage), set()
     for digest in digests(registry, ref):
-        found |= {"alone" if base == ALONE else "delta" for base in residues.get(digest, ())}
+        found |= {"alone" if base == ALONE else "delta" for base in deltas.get(digest, ())}
         found |= {"plain"} if registry.catalog.store.holds(digest) else set()
     return found
 
 
 def bases(registry, ref):
-    residues = residue_sizes(registry.catalog.storage)
-    return [base for digest in digests(registry, ref) for base in residues.get(digest, ())]
+    deltas = delta_sizes(registry.catalog.storage)
+    return [base for digest in digests(registry, ref) for base in deltas.get(digest, ())]
 
 
 def assert_whole(registry, expected):

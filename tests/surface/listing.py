@@ -26,6 +26,8 @@ from workers.service.app import Service
 from workers.service.metrics import Metrics
 
 _PLAIN = (str, int, float, bool, type(None), tuple)
+_LOOKALIKES = re.compile(r"Registry.*\.staging|Result\.of")
+"""No page shows these, though the pages have the words `staging` and `of` with other meanings."""
 _KEYED_BY_DATA = {"operators", "passes", "opsets", "tags", "dims"}
 _MODULES = ["ingest", *(f"ingest.{name}" for name in ("ir", "ops", "events", "codegen", "testing"))]
 _MODULES += ["ingest.ir.dims", "ingest.ops.microsoft", "workers.watch", "workers.service.app"]
@@ -228,4 +230,5 @@ if __name__ == "__main__":
     shown = set(re.findall(r"\w+", " ".join(code))) - {"store"}  # a package, not `Registry.store`
     with tempfile.TemporaryDirectory() as scratch:
         for thing, detail in sorted(surface(Path(scratch), shown.__contains__).items()):
-            print(f"{thing} = {detail}" if detail else thing)
+            if not _LOOKALIKES.search(thing):
+                print(f"{thing} = {detail}" if detail else thing)

@@ -14,9 +14,9 @@ from onnx import helper, numpy_helper
 
 import ingest
 from ingest.options import Limits
+from ingest.wire.files import LocalFile, MemoryFile
 from ingest.wire.model import read_model, scan
 from ingest.wire.scanner import Scanner
-from ingest.wire.sources import BytesSource, FileSource
 from ingest.wire.stream import spool
 from tests.support.encodings import field, group, model_around, respelled
 from tests.support.judge import assert_faithful
@@ -26,7 +26,7 @@ from tests.support.registries import add, refused
 WEIGHT = np.arange(100_000, dtype=np.float32)
 
 
-class CountingSource(BytesSource):
+class CountingSource(MemoryFile):
     count = 0
 
     def read(self, offset, length):
@@ -195,7 +195,7 @@ def test_tiny_fields_take_memory_in_proportion(content):
     """An upload is scanned in the caller's process, where no limit on memory applies."""
     tracemalloc.start()
     try:
-        outline = scan(BytesSource(content), ingest.Limits())
+        outline = scan(MemoryFile(content), ingest.Limits())
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -213,7 +213,7 @@ async def in_chunks(content, size, sent):
 async def test_a_stream_is_scanned_as_its_file_is(tmp_path, size):
     content = weights_everywhere().SerializeToString()
     outline = await spool(in_chunks(content, size, []), tmp_path / "spool", ingest.Limits())
-    assert outline == scan(BytesSource(content), ingest.Limits())
+    assert outline == scan(MemoryFile(content), ingest.Limits())
     assert (tmp_path / "spool").read_bytes() == content
 
 
@@ -265,12 +265,12 @@ def test_a_file_that_cannot_be_mapped_is_blamed(tmp_path, monkeypatch):
     monkeypatch.setattr(mmap, "mmap", refuse)
     onnx.save(weights_everywhere(), path := tmp_path / "m.onnx")
     with refused("unreadable", "m.onnx"):
-        read_model(FileSource(path, mapped=True), ingest.Options()).tensors[0].tobytes()
+        read_model(LocalFile(path, mapped=True), ingest.Options()).tensors[0].tobytes()
 
 
 def test_a_run_of_numeric_fields_is_passed_at_once(monkeypatch):
     steps, field = [], Scanner._field
     monkeypatch.setattr(Scanner, "_field", lambda *arguments: steps.append(1) or field(*arguments))
     content = b"\x08\x0a\x28\x81\x01\xa5\x06abcd\xa1\x06abcdefgh" * 50_000
-    assert scan(BytesSource(content), Limits()).skeleton == content
+    assert scan(MemoryFile(content), Limits()).skeleton == content
     assert len(steps) < 100

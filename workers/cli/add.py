@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import click
 
-from ingest.toolkit import check_name, start_workers_ahead
+from ingest.pipeline.head_start import start_workers_ahead
+from ingest.registry.format.names import check_name
 from workers.cli.common import Choices, command, option_flags, parse_tags, source_flags
 from workers.config import Settings
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 import click
 
 from ingest import IngestError
-from ingest.toolkit import checked_opset
+from ingest.options import checked_opset
 from workers.cli.common import FAILED, command, part_flag
 from workers.cli.output import note, plural, report_error, say, say_json, say_table
 from workers.config import Settings, parse_dims
 
 if TYPE_CHECKING:
     from ingest import Report
-    from ingest.toolkit import Difference, Run
+    from ingest.check.report import Difference, Run
 
 _SHOWN_INPUTS = 4
 
@@ -55,7 +55,7 @@ def check(
     opset: str | None,
 ) -> int:
     """Run a version's original and its IR in onnxruntime, and compare them."""
-    from ingest.toolkit import read_feed
+    from ingest.check import read_feed
 
     if files and sizes:
         raise click.UsageError("--size applies only to generated inputs, not to --inputs")

@@ -1,7 +1,6 @@
 """What every command has: the shared flags, the settings, logging, and errors without tracebacks."""
 
 import functools
-import logging
 import os
 import signal
 import sys
@@ -13,11 +12,12 @@ from typing import Any, NoReturn, TypedDict, TypeVar
 import click
 
 from ingest import Code, IngestError
+from ingest.logs import Log
 from workers.cli.output import report_error
 from workers.config import CHOICES, Settings, load_settings, parse_dims
 from workers.logs import configure_logging
 
-log = logging.getLogger("workers")
+log = Log("workers")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

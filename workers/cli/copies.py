@@ -6,7 +6,7 @@ from collections import Counter
 import click
 
 from ingest import IngestError, MirrorStep, Registry, Result
-from ingest.toolkit import check_alias, check_name
+from ingest.registry.format.names import check_alias, check_name
 from workers.cli.common import FAILED, command
 from workers.cli.output import note, plural, report_error, say, say_json, size
 from workers.config import Settings
@@ -48,11 +48,9 @@ def copy(
         try:
             outcome = source.copy(ref, target, name=name, aliases=aliases, policy=settings.policy)
         except IngestError as error:
-            reporter.report(
-                Result(source=ref, name=name or ref.partition("@")[0], status="failed", error=error)
-            )
+            reporter.report(Result.failure(ref, name or ref.partition("@")[0], error))
         else:
-            reporter.report(Result.of(ref, outcome))
+            reporter.report(outcome.result(ref))
     reporter.summarize()
     return FAILED if reporter.tally.failures else 0
 

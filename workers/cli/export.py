@@ -4,7 +4,7 @@ from typing import get_args
 
 import click
 
-from ingest.toolkit import ServingLayout, checked_opset
+from ingest.options import ServingLayout, checked_opset
 from workers.cli.common import command, part_flag
 from workers.cli.output import say, say_json
 from workers.config import Settings

@@ -1,7 +1,6 @@
 """All that the commands print goes through here, so that no text from a model can drive a terminal."""
 
 import json
-import logging
 import sys
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
@@ -11,10 +10,11 @@ from rich.cells import cell_len
 from rich.filesize import decimal
 
 from ingest import IngestError
-from ingest.toolkit import printable
+from ingest.errors import printable
+from ingest.logs import Log
 from workers.logs import logs_are_json
 
-log = logging.getLogger("workers")
+log = Log("workers")
 
 
 def say(line: str = "") -> None:
@@ -32,7 +32,7 @@ def note(line: str) -> None:
 
 def report_error(error: IngestError) -> None:
     if logs_are_json():
-        log.error(error.message, extra={"code": str(error.code)})
+        log.error(error.message, code=str(error.code))
     else:
         note(f"error: {error.message} [{error.code}]")
 

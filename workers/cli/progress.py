@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.table import Column
 
 from ingest import events
-from ingest.toolkit import background, printable
+from ingest.errors import printable
+from ingest.tasks import background
 
 _REFRESH_SECONDS = 0.1
 _MOST_BARS = 8

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from contextlib import aclosing
-from functools import partial
 from typing import TYPE_CHECKING
 
 import click
 import msgspec
 
 from ingest import IngestError, Options, Result
+from ingest.events import log_result
 from workers.cli.common import FAILED, command, option_flags
 from workers.config import Settings
 
 if TYPE_CHECKING:
-    from ingest.toolkit import WorkerPool
+    from ingest.pipeline.runner import Runner
 
 
 @command()
@@ -26,10 +27,10 @@ def rebuild(settings: Settings, as_json: bool, refs: tuple[str, ...], defaults: 
     """Ingest versions again from the registry alone."""
     import anyio
 
-    from ingest.toolkit import check_options
+    from ingest.phases import check_options
     from workers.cli.reporter import Reporter
 
-    settings.open_registry().check_direct("`rebuild`")
+    settings.open_registry().backend.writable_catalog("`rebuild`")
     check_options(settings.options())
     reporter = Reporter(settings, as_json)
     anyio.run(_rebuild_all, refs, settings, defaults, reporter.report)
@@ -39,24 +40,30 @@ def rebuild(settings: Settings, as_json: bool, refs: tuple[str, ...], defaults: 
 async def _rebuild_all(
     refs: tuple[str, ...], settings: Settings, defaults: bool, report: Callable[[Result], None]
 ) -> None:
-    from ingest.toolkit import WorkerPool
+    from ingest.pipeline.local_runner import LocalRunner
 
-    async with aclosing(WorkerPool(1)) as pool:
+    async with aclosing(LocalRunner(1)) as runner:
         for ref in refs:
-            report(await _rebuilt(pool, ref, settings, defaults))
+            started = time.monotonic()
+            log_result(result := await _rebuilt(runner, ref, settings, defaults), started)
+            report(result)
 
 
-async def _rebuilt(pool: WorkerPool, ref: str, settings: Settings, defaults: bool) -> Result:
-    registry, name = settings.open_registry(), ref.partition("@")[0]
+async def _rebuilt(runner: Runner, ref: str, settings: Settings, defaults: bool) -> Result:
+    import anyio
+
+    from ingest.job.rebuild import rebuild_job
+
     try:
-        options = _overridden(Options() if defaults else registry.open(ref).options, settings)
-        async with pool.worker(name, options.limits) as call:
-            outcome = await call(
-                partial(registry.rebuild, ref, options, compress=settings.compress, policy=settings.policy)
-            )
+        registry = settings.open_registry()
+        model = await anyio.to_thread.run_sync(registry.open, ref)
+        options = _overridden(Options() if defaults else model.options, settings)
+        job = await anyio.to_thread.run_sync(
+            rebuild_job, registry, model, options, settings.compress, settings.policy
+        )
+        return (await runner.run(job, None)).result(ref)
     except IngestError as error:
-        return Result(source=ref, name=name, status="failed", error=error)
-    return Result.of(ref, outcome)
+        return Result.failure(ref, ref.partition("@")[0], error)
 
 
 def _overridden(base: Options, settings: Settings) -> Options:

@@ -1,17 +1,17 @@
 """What `add`, `watch` and `rebuild` print about each model, and their summary."""
 
-import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
 
 from ingest import Result
-from ingest.toolkit import printable
-from workers.bulk import Tally, log_result
+from ingest.errors import printable
+from ingest.logs import Log
+from workers.bulk import Tally
 from workers.cli.output import json_line, note, plural, size
 from workers.config import Settings
 
-log = logging.getLogger("workers")
+log = Log("workers")
 
 _WARNINGS_SHOWN = 5
 _FILES_SHOWN = 3
@@ -30,7 +30,6 @@ class Reporter:
 
     def report(self, result: Result) -> None:
         self.tally.add(result)
-        log_result(result)
         if self._as_json:
             self._print(json_line(result.row()), error=False)
         elif result.error:
@@ -49,7 +48,7 @@ class Reporter:
 
     def summarize(self) -> None:
         if self._json_log:
-            log.info("summary", extra=self.tally.row())
+            log.info("summary", **self.tally.row())
         else:
             for line in _summary(self.tally, self._settings):
                 note(line)

@@ -1,6 +1,5 @@
 """A run of `add`, from the first worker to the summary."""
 
-import logging
 import signal
 import sys
 from collections.abc import Sequence
@@ -8,14 +7,15 @@ from contextlib import AsyncExitStack
 
 import anyio
 
-from ingest.toolkit import background
+from ingest.logs import Log
+from ingest.tasks import background
 from workers.bulk import make_pipeline
 from workers.cli.common import FAILED, SIGNALLED, Choices
 from workers.cli.reporter import Reporter
 from workers.cli.stdin import standard_input
 from workers.config import Settings
 
-log = logging.getLogger("workers")
+log = Log("workers")
 
 
 async def add_sources(settings: Settings, as_json: bool, sources: Sequence[str], choices: Choices) -> int:

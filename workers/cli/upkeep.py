@@ -3,7 +3,7 @@
 import click
 
 from ingest import IngestError
-from ingest.toolkit import check_alias
+from ingest.registry.format.names import check_alias
 from workers.cli.common import FAILED, command, parse_tags, part_flag
 from workers.cli.output import note, plural, report_error, say, say_json, say_table, size
 from workers.config import Settings

@@ -1,14 +1,14 @@
 """`onnx-ingest watch`."""
 
-import logging
 import signal
 
 import click
 
+from ingest.logs import Log
 from workers.cli.common import SIGNALLED, command, option_flags, source_flags
 from workers.config import Settings
 
-log = logging.getLogger("workers")
+log = Log("workers")
 
 
 @command()
@@ -43,7 +43,7 @@ async def _watch_until_signal(settings: Settings, as_json: bool, folder: str) ->
     import anyio
 
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        from ingest.toolkit import background
+        from ingest.tasks import background
         from workers.bulk import make_pipeline
         from workers.cli.reporter import Reporter
         from workers.watch import watch as watching
@@ -72,7 +72,7 @@ async def _watch_until_signal(settings: Settings, as_json: bool, folder: str) ->
             background() as tasks,
         ):
             tasks.start_soon(stop_on_signals)
-            log.info("watching", extra={"folder": folder})
+            log.info("watching", folder=folder)
             async for result in watcher:
                 reporter.report(result)
         reporter.tally.left_out = watcher.left_out

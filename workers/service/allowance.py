@@ -7,7 +7,9 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from ingest import Code, IngestError
-from ingest.toolkit import Selection, bundle_at, name_of_bundle, name_of_file
+from ingest.sources.bundles import bundle_at
+from ingest.sources.naming import name_of_bundle, name_of_file
+from ingest.sources.selection import Selection
 from workers.config import ServiceSettings
 from workers.service.messages import invalid
 

@@ -6,7 +6,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from anyio import to_thread
 from fastapi import Depends, FastAPI
 
-from ingest.toolkit import VERSION, background, entered_in_thread
+from ingest.tasks import background, entered_in_thread
+from ingest.version import VERSION
 from workers.bulk import make_pipeline
 from workers.config import Settings
 from workers.service import (
@@ -43,7 +44,7 @@ class Service:
     """
 
     def __init__(self, settings: Settings) -> None:
-        settings.open_registry().check_direct("`serve`")
+        settings.open_registry().backend.writable_catalog("`serve`")
         self._settings = settings
         self._webhooks = [Webhook(each) for each in settings.service.webhooks]
         self.app = app = FastAPI(
@@ -77,7 +78,9 @@ class Service:
         async with AsyncExitStack() as stack:
             pipeline = await stack.enter_async_context(make_pipeline(settings))
             board = Board(pipeline.registry.url)
-            spool = await stack.enter_async_context(entered_in_thread(Spool(pipeline.registry.scratch)))
+            spool = await stack.enter_async_context(
+                entered_in_thread(Spool(pipeline.registry.backend.scratch))
+            )
             tasks = await stack.enter_async_context(background())
             for webhook in self._webhooks:
                 await to_thread.run_sync(webhook.subscribe, pipeline.registry, board.metrics)

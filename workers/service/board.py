@@ -9,7 +9,7 @@ import anyio
 import msgspec
 
 from ingest import Code, IngestError, events
-from ingest.toolkit import unique_name
+from ingest.storage.files import unique_name
 from workers.service.metrics import Metrics
 from workers.service.schema import Job, JobKind, Problem, Status
 

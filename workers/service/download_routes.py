@@ -1,6 +1,5 @@
 """The routes that stream a version's content."""
 
-import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack
 from functools import partial
@@ -14,9 +13,11 @@ from starlette.concurrency import iterate_in_threadpool
 from starlette.types import Message, Send
 
 from ingest import IngestError
-from ingest.toolkit import VERSION as RELEASE
-from ingest.toolkit import StoredData, checked_opset
-from workers.service import downloads, reading
+from ingest.logs import Log
+from ingest.options import checked_opset
+from ingest.tensor_store.stored_data import StoredData
+from ingest.version import VERSION as RELEASE
+from workers.service import downloads, reader_tasks
 from workers.service.conditions import Conditions
 from workers.service.context import Running, Shared
 from workers.service.description import streams
@@ -25,7 +26,7 @@ from workers.service.model_routes import VERSION, Opened, PartPath, Pinned
 from workers.service.roles import needs
 from workers.service.schema import Form
 
-log = logging.getLogger("workers")
+log = Log("workers")
 
 router = APIRouter(tags=["downloads"])
 
@@ -52,7 +53,7 @@ class _Attachment(StreamingResponse):
         except TimeoutError:
             log.warning("a download stalled (service.stall_seconds)")
         except IngestError as error:
-            log.error(error.message, extra={"code": str(error.code)})
+            log.error(error.message, code=str(error.code))
 
 
 async def _attachment(
@@ -98,7 +99,7 @@ async def _from_thread(name: str, task: Callable[[], Download], asked: Condition
 
 
 def _conditions(request: Request, digest: str, *more: str) -> Conditions:
-    """A route's bytes follow from a digest and the request's parameters."""
+    """The request's preconditions, against an ETag made from `digest` and the request's parameters."""
     given = [*request.path_params.items(), *request.query_params.multi_items()]
     chosen = sorted((key, value) for key, value in given if key not in ("ref", "ticket"))
     return Conditions(request, digest, chosen, *more)
@@ -117,7 +118,7 @@ def _tensor_download(content: StoredData | bytes) -> Download:
 @needs("read")
 async def get_tensor(version: Pinned, tensor: str, request: Request, shared: Running) -> Response:
     """A tensor's bytes as in ONNX's `raw_data`."""
-    found, content = await shared.readers.ask(partial(reading.tensor, version, tensor))
+    found, content = await shared.readers.ask(partial(reader_tasks.tensor, version, tensor))
     task = partial(_tensor_download, content)
     response = await _from_thread(tensor, task, _conditions(request, version.digest, "tensor"))
     response.headers.update({"Tensor-Dtype": found.dtype, "Tensor-Shape": ",".join(map(str, found.shape))})
@@ -127,8 +128,8 @@ async def get_tensor(version: Pinned, tensor: str, request: Request, shared: Run
 @router.get(f"{VERSION}/-/weights/{{digest}}", **streams(BYTES))
 @needs("read")
 async def get_weight(version: Pinned, digest: str, request: Request, shared: Running) -> Response:
-    """A data file of the export with `form=graph`, at the place where that looks for it."""
-    content = await shared.readers.ask(partial(reading.weight, version, digest))
+    """A data file of the export with `form=graph`, at the relative path that the export names."""
+    content = await shared.readers.ask(partial(reader_tasks.weight, version, digest))
     asked = _conditions(request, version.digest, "weight")
     return await _from_thread(digest, partial(_tensor_download, content), asked)
 
@@ -151,7 +152,7 @@ async def get_ir(
     """The IR in its JSON form."""
     # Not the version's digest, which leaves out the warnings that the JSON has.
     asked = _conditions(request, model.manifest.graph_digest, "ir")
-    return await _from_reader(version.ref, partial(reading.ir, version), asked, shared, stack)
+    return await _from_reader(version.ref, partial(reader_tasks.ir, version), asked, shared, stack)
 
 
 @router.get(f"{VERSION}/-/onnx", **streams(BYTES, TAR))
@@ -168,7 +169,7 @@ async def get_export(
     chosen = checked_opset(opset or shared.settings.export_opset)
     asked = _conditions(request, version.digest, "onnx", RELEASE, str(chosen))
     return await _from_reader(
-        version.ref, partial(reading.export, version, form, chosen), asked, shared, stack
+        version.ref, partial(reader_tasks.export, version, form, chosen), asked, shared, stack
     )
 
 

@@ -1,17 +1,18 @@
 """Files as streams of even chunks: alone, or several in a tar; whole, or a range."""
 
-import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 from ingest import Code, IngestError, Model, OriginalFile
-from ingest.toolkit import Buffer, relative_path
+from ingest.buffers import Buffer
+from ingest.net.tar import MEDIA_TYPE, Member, tar_pieces
+from ingest.registry.original import relative_path
 from workers.service.schema import Form
 
 CHUNK_BYTES = 1 << 20
 MODEL_FILE = "model.onnx"
-BYTES, TAR = "application/octet-stream", "application/x-tar"
+BYTES, TAR = "application/octet-stream", MEDIA_TYPE
 
 
 class Label(NamedTuple):
@@ -30,7 +31,7 @@ class Download(NamedTuple):
     label: Label
     chunks: Iterable[Buffer]
     seek: Callable[[range], Iterable[Buffer]] | None = None
-    """Gives a range faster than passing over `chunks` does."""
+    """Gives a range faster than reading `chunks` from the start does."""
 
     def only(self, wanted: slice | None) -> "Download":
         if wanted is None or not self.label.size:
@@ -40,7 +41,7 @@ class Download(NamedTuple):
 
     def within(self, part: range) -> Iterator[Buffer]:
         if part:
-            yield from self.seek(part) if self.seek else _passing_over(self.chunks, part)
+            yield from self.seek(part) if self.seek else _range_of(self.chunks, part)
 
 
 def narrowed(make: Callable[[], Download], wanted: slice | None) -> Download:
@@ -58,20 +59,20 @@ def of_stored(
     step: int = CHUNK_BYTES,
     end: Callable[[int], Iterable[Buffer]] | None = None,
 ) -> Download:
-    """`chunks`, and the `end` from some position on, are checked against digests, and `read` is not.
+    """A download of stored bytes. `chunks` and `end(position)` check digests, and `read` does not.
 
     A range that reaches the end is checked, or resuming would complete a download that damage has cut short.
     """
 
     def seek(part: range) -> Iterable[Buffer]:
         if part.stop == size:
-            return end(part.start) if end else _passing_over(chunks, part)
+            return end(part.start) if end else _range_of(chunks, part)
         return (read(start, min(step, part.stop - start)) for start in part[::step])
 
     return Download(Label(size), chunks, seek)
 
 
-def _passing_over(chunks: Iterable[Buffer], part: range) -> Iterator[Buffer]:
+def _range_of(chunks: Iterable[Buffer], part: range) -> Iterator[Buffer]:
     start, stop = part.start, part.stop
     for chunk in chunks:
         yield memoryview(chunk)[max(start, 0) : stop]
@@ -81,7 +82,7 @@ def _passing_over(chunks: Iterable[Buffer], part: range) -> Iterator[Buffer]:
 
 
 def evenly(parts: Iterable[Buffer]) -> Iterator[bytes]:
-    """Small parts are joined, since each chunk costs a trip, and large ones cut, since it is copied."""
+    """Chunks of about 1 MiB: each costs a call to another thread or process, and is copied on the way."""
     chunk = bytearray()
     for part in parts:
         for start in range(0, len(part), CHUNK_BYTES):
@@ -94,17 +95,15 @@ def evenly(parts: Iterable[Buffer]) -> Iterator[bytes]:
 
 
 def as_tar(files: dict[str, Download]) -> Download:
-    pieces: list[Download] = []
-    for name, file in files.items():
-        member = tarfile.TarInfo(name)
-        member.size = file.label.size
-        pieces += of_bytes(member.tobuf()), file, of_bytes(bytes(-member.size % tarfile.BLOCKSIZE))
-    pieces.append(of_bytes(bytes(2 * tarfile.BLOCKSIZE)))
+    members = (Member(path, file.label.size, file) for path, file in files.items())
+    pieces = [of_bytes(piece) if isinstance(piece, bytes) else piece for piece in tar_pieces(members)]
     label = Label(sum(piece.label.size for piece in pieces), ".tar", TAR)
-    return Download(label, (chunk for piece in pieces for chunk in piece.chunks), partial(_across, pieces))
+    return Download(
+        label, (chunk for piece in pieces for chunk in piece.chunks), partial(_range_of_pieces, pieces)
+    )
 
 
-def _across(pieces: list[Download], part: range) -> Iterator[Buffer]:
+def _range_of_pieces(pieces: list[Download], part: range) -> Iterator[Buffer]:
     start, stop = part.start, part.stop
     for piece in pieces:
         yield from piece.within(range(max(start, 0), min(stop, piece.label.size)))
@@ -112,7 +111,7 @@ def _across(pieces: list[Download], part: range) -> Iterator[Buffer]:
 
 
 def of_file(file: OriginalFile) -> Download:
-    """Checked by tensor: the file's digest would fail only at the end, and resuming would pass the damage."""
+    """A source file, checked tensor by tensor. Its own digest would fail only after damage was sent."""
     return of_stored(file.size, file.chunks_from(0), file.read, end=file.chunks_from)
 
 

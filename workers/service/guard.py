@@ -11,7 +11,7 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from ingest import Code, IngestError
-from ingest.toolkit import local_user
+from ingest.registry.format.manifest import local_user
 from workers.config import Settings, secret_of
 from workers.service.roles import need_of, suffices
 from workers.service.schema import Caller

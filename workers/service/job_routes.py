@@ -1,4 +1,4 @@
-"""The routes that start, follow and cancel jobs."""
+"""The routes that plan, start, follow and cancel jobs."""
 
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
@@ -10,16 +10,28 @@ from fastapi.responses import StreamingResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from ingest import Code, IngestError
-from ingest.toolkit import check_name, printable
+from ingest.errors import printable
+from ingest.registry.format.names import check_name
 from workers.service import uploads
 from workers.service.context import Running
 from workers.service.description import gives
 from workers.service.downloads import BYTES, CHUNK_BYTES, TAR
 from workers.service.guard import Admitted
-from workers.service.messages import invalid, json_body, reply
+from workers.service.messages import decoded, invalid, json_body, read_body, reply
 from workers.service.model_routes import VERSION
 from workers.service.roles import needs
-from workers.service.schema import Job, JobPage, JobRequest, PlannedUpload, Problem, Prospect, Status
+from workers.service.schema import (
+    ChosenFiles,
+    Groups,
+    Job,
+    JobPage,
+    JobRequest,
+    PlannedUpload,
+    Problem,
+    Status,
+    UploadCheck,
+)
+from workers.service.upload_groups import group_files
 
 router = APIRouter(tags=["jobs"])
 
@@ -29,6 +41,8 @@ _BODIES = {BYTES: _BINARY, TAR: _BINARY, uploads.GZIP: _BINARY, uploads.MULTIPAR
 _UPLOAD = {"required": True, "content": {kind: {"schema": schema} for kind, schema in _BODIES.items()}}
 _EVENTS = "text/event-stream"
 _REPEAT_SECONDS = 15  # a proxy ends a silent connection
+_PLAN_BYTES = 16 << 20  # some 100,000 files
+_PlanRequest = Annotated[list[PlannedUpload], msgspec.Meta(max_length=10_000)] | ChosenFiles
 _Wait = Annotated[bool, Query(description="Answer with the job's events, until it has ended.")]
 
 
@@ -66,8 +80,8 @@ async def upload_model(
     caller: Admitted,
     file: Annotated[str | None, Query(description="The model's file, among several.")] = None,
     bundle: Annotated[bool, Query(description="Keep all the files, as one version.")] = False,
-    source: Annotated[str | None, Query(max_length=4096, description="The name of what is sent.")] = None,
-    mark: Annotated[str | None, Query(max_length=64, description="The job gives it back.")] = None,
+    source: Annotated[str | None, Query(max_length=4096, description="Recorded as the source.")] = None,
+    mark: Annotated[str | None, Query(max_length=64, description="Becomes the job's `mark`.")] = None,
     wait: _Wait = False,
 ) -> Response:
     """Upload a model under the name `ref`: one file, or with its data files a tar or a form."""
@@ -97,7 +111,7 @@ async def upload_model(
     job = await shared.jobs.upload(
         ref,
         pull,
-        uploads.Wish(
+        uploads.UploadRequest(
             request.headers.get("content-type", ""), file, bundle, source and printable(source), mark
         ),
         caller.name,
@@ -105,33 +119,36 @@ async def upload_model(
     return _accepted(job, request, shared, wait)
 
 
-@router.post("/v1/plan", **gives(list[Prospect], takes=list[PlannedUpload]))
+@router.post("/v1/plan", **gives(list[UploadCheck] | Groups, takes=_PlanRequest))
 @needs("write")
 async def plan_uploads(request: Request, shared: Running) -> Response:
-    """For each upload, whether it would be refused, or which version it would follow. Nothing changes."""
+    """Group chosen files into uploads, or check a list of uploads against the registry. Nothing changes."""
 
-    def prospect(upload: PlannedUpload) -> Prospect:
+    def check(upload: PlannedUpload) -> UploadCheck:
         try:
             _check_addressable(upload.name)
             uploads.check_size(upload.nbytes, shared.settings.service.upload_bytes)
         except IngestError as error:
-            return Prospect(error=Problem.of(error))
+            return UploadCheck(error=Problem.of(error))
         history = shared.registry.catalog.history(upload.name)
-        return Prospect(next(filter(history.is_live, reversed(history.numbers())), None))
+        return UploadCheck(next(filter(history.is_live, reversed(history.numbers())), None))
 
-    planned = await json_body(request, list[PlannedUpload])
-    return reply(await anyio.to_thread.run_sync(lambda: [*map(prospect, planned)]))
+    def answer(body: bytearray) -> Response:
+        asked = decoded(body, _PlanRequest)
+        return reply(group_files(asked) if isinstance(asked, ChosenFiles) else [*map(check, asked)])
+
+    return await anyio.to_thread.run_sync(answer, await read_body(request, _PLAN_BYTES))
 
 
 @router.post("/v1/jobs", **_gives_job(takes=JobRequest))
 @needs("write")
 async def create_job(request: Request, shared: Running, caller: Admitted, wait: _Wait = False) -> Response:
     """Ingest a file on the server, or a URL, where the configuration allows it."""
-    wish = await json_body(request, JobRequest)
-    if wish.name is not None:
-        _check_addressable(wish.name)
+    wanted = await json_body(request, JobRequest)
+    if wanted.name is not None:
+        _check_addressable(wanted.name)
     return _accepted(
-        await shared.jobs.submit(wish.source, wish.name, bundle=wish.bundle, actor=caller.name),
+        await shared.jobs.submit(wanted.source, wanted.name, bundle=wanted.bundle, actor=caller.name),
         request,
         shared,
         wait,

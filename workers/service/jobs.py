@@ -1,6 +1,5 @@
-"""Accepts jobs, and sees each one through the pipeline."""
+"""Accepts jobs, runs each one in the pipeline, and records its outcome."""
 
-import logging
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,8 +12,8 @@ from anyio import from_thread, to_thread
 from anyio.abc import TaskGroup
 
 from ingest import Code, IngestError, Pipeline, Result
-from ingest.toolkit import clean_up_in_thread
-from workers.bulk import log_result
+from ingest.logs import Log
+from ingest.tasks import clean_up_in_thread
 from workers.config import ServiceSettings
 from workers.service import uploads
 from workers.service.allowance import Allowance
@@ -24,12 +23,12 @@ from workers.service.messages import invalid
 from workers.service.schema import Job
 from workers.service.spool import Spool, SpooledJob
 
-log = logging.getLogger("workers")
+log = Log("workers")
 
 _UPLOAD = "<upload>"
 
 
-class _Run:
+class _ActiveJob:
     def __init__(self) -> None:
         self.scope = anyio.CancelScope()
         self.outcome: Job
@@ -51,7 +50,7 @@ class Jobs:
         self._board = board
         self._tasks = tasks
         self._allowance = Allowance(settings)
-        self._runs: dict[str, _Run] = {}
+        self._runs: dict[str, _ActiveJob] = {}
         self._arriving = 0
         self._upload_threads = anyio.CapacityLimiter(settings.queue)  # so that slow ones block nothing else
         self._places = anyio.Semaphore(2 * pipeline.jobs)
@@ -65,15 +64,19 @@ class Jobs:
                 self._start(record)
 
     async def upload(
-        self, name: str, pull: Callable[[], Coroutine[Any, Any, bytes]], wish: uploads.Wish, actor: str
+        self,
+        name: str,
+        pull: Callable[[], Coroutine[Any, Any, bytes]],
+        request: uploads.UploadRequest,
+        actor: str,
     ) -> Job:
         def receive() -> SpooledJob:
             folder, limit = self._spool.folder(job.id), self._settings.upload_bytes
             store = self._pipeline.registry.catalog.store
             try:
-                model = uploads.receive(partial(from_thread.run, pull), folder, limit, wish, store)
+                model = uploads.receive(partial(from_thread.run, pull), folder, limit, request, store)
                 job.total_bytes = sum(file.stat().st_size for file in uploads.files_in(folder))
-                self._spool.save(record := SpooledJob(job, upload=model, bundle=wish.bundle))
+                self._spool.save(record := SpooledJob(job, upload=model, bundle=request.bundle))
             except BaseException:
                 self._spool.forget(job.id)
                 raise
@@ -81,7 +84,12 @@ class Jobs:
 
         with self._place_in_queue():
             job = new_job(
-                name, wish.source or _UPLOAD, "upload", bundle=wish.bundle, actor=actor, mark=wish.mark
+                name,
+                request.source or _UPLOAD,
+                "upload",
+                bundle=request.bundle,
+                actor=actor,
+                mark=request.mark,
             )
             return self._start(await to_thread.run_sync(receive, limiter=self._upload_threads))
 
@@ -123,21 +131,20 @@ class Jobs:
             self._arriving -= 1
 
     def _start(self, record: SpooledJob) -> Job:
-        self._runs[record.job.id] = run = _Run()
+        self._runs[record.job.id] = run = _ActiveJob()
         self._board.post(record.job)
-        self._tasks.start_soon(self._see_through, record, run)
+        self._tasks.start_soon(self._run, record, run)
         return msgspec.structs.replace(record.job)
 
-    async def _see_through(self, record: SpooledJob, run: _Run) -> None:
+    async def _run(self, record: SpooledJob, run: _ActiveJob) -> None:
         job, result = record.job, None
         # Versions of one name are published in the order in which they were accepted.
         turn = self._turns.setdefault(job.name, anyio.Lock())
         with run.scope:
             async with turn, self._places:
                 result = await self._ingest(record)
-                log_result(result)
         run.outcome = ended(job, result)
-        await clean_up_in_thread(partial(self._keep, run.outcome))
+        await clean_up_in_thread(partial(self._record_outcome, run.outcome))
         del self._runs[job.id]
         run.over.set()
         await self.finish(run.outcome)
@@ -153,10 +160,14 @@ class Jobs:
         )
         try:
             if record.upload is not None:
-                # What a stranger sent may name no data file but its own.
+                # An upload may use only the data files that came with it.
                 options = msgspec.structs.replace(self._pipeline.options, data_roots=())
                 result = await add(folder / record.upload, options=options, origin=job.source, force=True)
-                return result if record.bundle else await to_thread.run_sync(self._warned, result, record)
+                return (
+                    result
+                    if record.bundle
+                    else await to_thread.run_sync(self._with_left_out_warning, result, record)
+                )
             # Again, since a link or the configuration may have changed while the job waited.
             allowed = await to_thread.run_sync(self._allowance.check, record.source or "", record.bundle)
             return await add(allowed.source, allow_url=self._allowance.allows_url)
@@ -166,11 +177,11 @@ class Jobs:
                 message = message.replace(_UPLOAD, str(record.upload))
             problem = IngestError(error.code, message)
         except Exception as error:
-            log.exception("internal error", extra={"model": job.name})
+            log.exception("internal error", model=job.name)
             problem = IngestError(Code.INTERNAL, f"unexpected {type(error).__name__}")
         return Result(source=job.source, name=job.name, status="failed", error=problem)
 
-    def _warned(self, result: Result, record: SpooledJob) -> Result:
+    def _with_left_out_warning(self, result: Result, record: SpooledJob) -> Result:
         """`result` with a warning if its version lacks files of the upload."""
 
         def data_files() -> list[str]:
@@ -179,11 +190,11 @@ class Jobs:
         more = uploads.left_out(self._spool.folder(record.job.id), record.upload or "", data_files)
         return msgspec.structs.replace(result, warnings=[*result.warnings, *more])
 
-    def _keep(self, job: Job) -> None:
+    def _record_outcome(self, job: Job) -> None:
         try:
             self._spool.save(SpooledJob(job))
         except IngestError as error:  # a full disk, which the upload's removal relieves
-            log.warning("the end of a job was not recorded", extra={"job": job.id, "cause": error.message})
+            log.warning("the end of a job was not recorded", job=job.id, cause=error.message)
             self._spool.forget(job.id)
         self._spool.drop_upload(job.id)
 

@@ -1,7 +1,6 @@
 """Requests and responses: JSON bodies, and errors as statuses."""
 
-import logging
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -10,9 +9,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ingest import Code, IngestError
+from ingest.logs import Log
 from workers.service.schema import Failure, Problem
 
-log = logging.getLogger("workers")
+log = Log("workers")
 
 _T = TypeVar("_T")
 
@@ -48,19 +48,28 @@ def invalid(problem: str) -> IngestError:
     return IngestError(Code.INVALID_REQUEST, problem)
 
 
-async def json_body(request: Request, kind: type[_T]) -> _T:
-    body = b""
+async def read_body(request: Request, limit: int = _JSON_BYTES) -> bytearray:
+    body = bytearray()
     async for chunk in request.stream():
-        if len(body := body + chunk) > _JSON_BYTES:
-            raise IngestError(Code.LIMIT_EXCEEDED, f"a JSON body may have {_JSON_BYTES} bytes")
+        body += chunk
+        if len(body) > limit:
+            raise IngestError(Code.LIMIT_EXCEEDED, f"a JSON body may have {limit} bytes")
+    return body
+
+
+def decoded(body: bytearray, kind: Any) -> Any:
     try:
         return msgspec.json.decode(body, type=kind)
     except (ValueError, RecursionError) as error:
         raise invalid(f"invalid body: {error}") from None
 
 
+async def json_body(request: Request, kind: type[_T]) -> _T:
+    return cast(_T, decoded(await read_body(request), kind))
+
+
 async def _failure(request: Request, error: Exception) -> Response:
-    """It takes no thread, so an error is answered even when all of them are stuck."""
+    """Answers an error. It is async so that it works even when every thread is busy."""
     if isinstance(error, HTTPException):
         if error.status_code == 304:
             return Response(None, 304, error.headers)
@@ -73,7 +82,7 @@ async def _failure(request: Request, error: Exception) -> Response:
     elif not isinstance(error, IngestError):  # the server logs its traceback
         error = IngestError(Code.INTERNAL, f"unexpected {type(error).__name__}")
     if (status := _STATUSES.get(error.code, 500)) == 500:
-        log.error(error.message, extra={"code": str(error.code)})
+        log.error(error.message, code=str(error.code))
     problem, shared = Problem.of(error), request.app.state.shared
     return reply(
         Failure(problem.hiding(shared.registry.url) if shared else problem), status, _HEADERS.get(status)

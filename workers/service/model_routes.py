@@ -1,7 +1,6 @@
 """The routes that read and label the registry. Those that are not `async` run on a thread."""
 
 import glob
-import logging
 from functools import partial
 from itertools import islice
 from typing import Annotated, Any
@@ -12,8 +11,9 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from ingest import Change, Code, IngestError, Labels, LogEntry, Model
+from ingest.logs import Log
 from workers.config import parse_dims
-from workers.service import reading
+from workers.service import reader_tasks
 from workers.service.context import Running
 from workers.service.description import gives
 from workers.service.guard import Admitted
@@ -30,7 +30,7 @@ register_url_convertor("any_text", _AnyText())
 
 VERSION = "/v1/models/{ref:any_text}"
 
-log = logging.getLogger("workers")
+log = Log("workers")
 
 router = APIRouter(tags=["models"])
 
@@ -50,11 +50,11 @@ Opened = Annotated[Model, Depends(_open)]
 PartPath = Annotated[str | None, Query(description="One ONNX file of a bundle.")]
 
 
-async def _pin(model: Opened, shared: Running, part: PartPath = None) -> reading.Pinned:
-    return reading.Pinned(shared.registry, model.manifest.ref, model.manifest.digest, part)
+async def _pin(model: Opened, shared: Running, part: PartPath = None) -> reader_tasks.Pinned:
+    return reader_tasks.Pinned(shared.registry, model.manifest.ref, model.manifest.digest, part)
 
 
-Pinned = Annotated[reading.Pinned, Depends(_pin)]
+Pinned = Annotated[reader_tasks.Pinned, Depends(_pin)]
 
 
 def _containing(text: str) -> str:
@@ -108,14 +108,14 @@ def list_versions(model: Opened, shared: Running) -> Response:
 @needs("read")
 async def list_tensors(version: Pinned, shared: Running) -> Response:
     """Every constant and input default."""
-    return reply(await shared.readers.ask(partial(reading.tensors, version)))
+    return reply(await shared.readers.ask(partial(reader_tasks.tensors, version)))
 
 
 @router.get(f"{VERSION}/-/sharing", **gives(Sharing))
 @needs("read")
 async def get_sharing(version: Pinned, shared: Running) -> Response:
     """The versions that have the same weights. `users` counts them by a weight's digest."""
-    return reply(await shared.readers.ask(partial(reading.sharing, version)))
+    return reply(await shared.readers.ask(partial(reader_tasks.sharing, version)))
 
 
 @router.get(f"{VERSION}/-/diff", **gives(list[Change]))
@@ -123,7 +123,7 @@ async def get_sharing(version: Pinned, shared: Running) -> Response:
 async def get_diff(version: Pinned, base: str, shared: Running) -> Response:
     """What changed from the version `base` to this one."""
     first = await _pin(await to_thread.run_sync(shared.registry.open, base), shared)
-    return reply(await shared.readers.ask(partial(reading.diff, first, version)))
+    return reply(await shared.readers.ask(partial(reader_tasks.diff, first, version)))
 
 
 @router.get(f"{VERSION}/-/cost", **gives(dict[str, Any]))
@@ -134,7 +134,7 @@ async def get_cost(
     dim: Annotated[tuple[str, ...], Query(description="NAME=SIZE")] = (),
 ) -> Response:
     """`parameters`, `weight_bytes`, `macs`, `peak_bytes` and `uncounted` and the rest of `cost --json`."""
-    return reply(await shared.readers.ask(partial(reading.cost, version, parse_dims(dim, "dim"))))
+    return reply(await shared.readers.ask(partial(reader_tasks.cost, version, parse_dims(dim, "dim"))))
 
 
 @router.post(f"{VERSION}/-/ticket", **gives(Ticket))

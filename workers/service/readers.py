@@ -8,26 +8,26 @@ from typing import TypeVar
 import anyio
 
 from ingest import Pipeline
-from workers.service import reading
+from workers.service import reader_tasks
 from workers.service.downloads import Download, Label
 
 _T = TypeVar("_T")
 
-_MOST_QUESTIONS = 2
+_MOST_QUERIES = 2
 _MOST_DOWNLOADS = 4  # counted apart, since a slow client keeps its process
 
 
 class Readers:
-    """Runs reads in the pipeline's workers, under its limits. They take no slot, so wait for no ingestion."""
+    """Runs reads in the pipeline's workers, under its limits. A read does not queue behind jobs."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._worker = partial(pipeline.pool.worker, "", pipeline.options.limits)
-        self._questions = anyio.Semaphore(_MOST_QUESTIONS)
+        self._queries = anyio.Semaphore(_MOST_QUERIES)
         self._downloads = anyio.Semaphore(_MOST_DOWNLOADS)
 
     async def ask(self, task: Callable[[], _T]) -> _T:
-        """Call a function of `reading`."""
-        async with self._questions, self._worker() as call:
+        """Call a function of `reader_tasks`."""
+        async with self._queries, self._worker() as call:
             return await call(task)
 
     @asynccontextmanager
@@ -38,7 +38,7 @@ class Readers:
         async with self._downloads, self._worker() as call:
 
             async def chunks() -> AsyncIterator[bytes]:
-                while chunk := await call(reading.next_chunk):
+                while chunk := await call(reader_tasks.next_chunk):
                     yield chunk
 
-            yield await call(partial(reading.begin_download, task)), chunks()
+            yield await call(partial(reader_tasks.begin_download, task)), chunks()

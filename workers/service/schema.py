@@ -13,6 +13,7 @@ from workers.config import Role
 Status: TypeAlias = Literal["queued", "running", "published", "unchanged", "failed", "cancelled"]
 JobKind: TypeAlias = Literal["upload", "source", "watched"]
 Form: TypeAlias = Literal["auto", "file", "tar", "graph"]
+Mode: TypeAlias = Literal["models", "bundles", "whole"]
 
 
 class Problem(Struct):
@@ -24,7 +25,7 @@ class Problem(Struct):
         return cls(str(error.code), error.message.encode(errors="backslashreplace").decode())
 
     def hiding(self, registry: str) -> "Problem":
-        """Where the server keeps its registry is for its log, not for its clients."""
+        """The problem without the registry's location, which clients must not learn."""
         return Problem(self.code, re.sub(rf"{re.escape(registry)}(?![\w-])", "<registry>", self.message))
 
 
@@ -37,7 +38,7 @@ class Health(Struct):
 
 
 class Caller(Struct, frozen=True):
-    """Whose token a request has. If the service has no tokens, it is its own user, who may do all."""
+    """The owner of a request's token. Without tokens, it is the user who runs the service, as admin."""
 
     name: str
     role: Role
@@ -64,7 +65,7 @@ class Job(Struct, kw_only=True):
     kind: JobKind = "upload"
     bundle: bool = False
     mark: str | None = None
-    """What the upload's sender gave, to know its job among the events."""
+    """A text from the upload's sender, by which it finds its job among the events."""
     status: Status = "queued"
     phase: str | None = None
     done_bytes: int = 0
@@ -84,11 +85,61 @@ class PlannedUpload(Struct, forbid_unknown_fields=True):
     nbytes: int = 0
 
 
-class Prospect(Struct):
-    """What an upload would meet: the model's latest version, or the reason to refuse it."""
+class UploadCheck(Struct):
+    """The latest version of the model that an upload names, or the reason to refuse the upload."""
 
     latest: int | None = None
     error: Problem | None = None
+
+
+class ChosenFile(Struct, forbid_unknown_fields=True):
+    """A file on the sender's machine. `path` starts with the name of the chosen folder, if there is one."""
+
+    path: Annotated[str, msgspec.Meta(pattern="^[^/]+(/[^/]+)*$", max_length=4096)]
+    nbytes: Annotated[int, msgspec.Meta(ge=0, le=1 << 53)] = 0
+    step: int = 0
+    """Files that were dropped or picked together have the same step."""
+    unreadable: bool = False
+    is_model: bool = False
+    """Its content is an ONNX model, or the user says so, whatever its name."""
+    locations: list[str] = []
+    """The data files that it names."""
+
+
+class ChosenFiles(Struct, forbid_unknown_fields=True):
+    files: list[ChosenFile]
+    mode: Mode = "models"
+
+
+class UploadGroup(Struct):
+    """The files of one upload, by their index in the request. `members` has their paths in the upload.
+
+    The upload cannot be sent while any file is `missing`, `ambiguous`, or `outside` its model's folder.
+    """
+
+    name: str
+    source: str
+    step: int
+    bundle: bool = False
+    archive: bool = False
+    file: int | None = None
+    """The model's own file or archive. A bundle of chosen files has none."""
+    members: dict[str, int] = {}
+    nbytes: int = 0
+    missing: list[str] = []
+    ambiguous: list[str] = []
+    outside: list[str] = []
+
+
+class LeftOutFile(Struct):
+    file: int
+    reason: str
+
+
+class Groups(Struct):
+    uploads: list[UploadGroup]
+    left_out: list[LeftOutFile]
+    modes: list[Mode]
 
 
 class JobPage(Struct):

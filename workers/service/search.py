@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from ingest import IngestError, Labels, Manifest, Registry
-from ingest.toolkit import History
+from ingest.registry.format.history import History
 from workers.service.schema import Match, Matches, PlacedTag, Problem, Row
 
 _TERM = re.compile(r"""(?:(op|tag|alias):\s*)?((?:"[^"]*"?|[^\s"])*)""")

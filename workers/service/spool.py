@@ -1,25 +1,28 @@
 """Keeps jobs and their uploads on disk, so that they outlast the process. All of it blocks.
 
 Each running service has a locked folder in REGISTRY/jobs, with `ID.json` for a job and `ID/` for its upload.
-One that starts takes over the folders that nobody holds.
+A service that starts takes over the folders that are not locked.
 """
 
 import fcntl
-import logging
+import os
 import shutil
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
 import msgspec
 
-from ingest.toolkit import replace_file, sync, unique_name, writing
+from ingest.logs import Log
+from ingest.storage.files import replace_file, sync, unique_name, writing
+from ingest.storage.folder_leases import locked
 from workers.service.schema import Job
 
-log = logging.getLogger("workers")
+log = Log("workers")
 
 _LOCK = "lock"
+_CREATE = os.O_WRONLY | os.O_CREAT
 
 
 class SpooledJob(msgspec.Struct):
@@ -29,7 +32,7 @@ class SpooledJob(msgspec.Struct):
     upload: str | None = None
     """The model's file or folder within the job's folder."""
     source: str | None = None
-    """Or else its path or URL, which may hold a secret."""
+    """The path or URL of a job that is no upload. It may hold a secret."""
     bundle: bool = False
     saved_ns: int = msgspec.field(default_factory=time.time_ns)
 
@@ -42,17 +45,17 @@ class Spool:
         self._path = self._area / unique_name()
 
     def __enter__(self) -> Self:
-        with writing(self._area):
+        with writing(self._area), ExitStack() as held:
             self._area.mkdir(parents=True, exist_ok=True)
-            with open(self._area / _LOCK, "ab") as turn:
-                fcntl.flock(turn, fcntl.LOCK_EX)  # or another would take this folder before it is locked
+            # Without the area's lock, another service could take over this folder before it is locked.
+            with locked(self._area / _LOCK, fcntl.LOCK_EX, _CREATE):
                 others = [folder for folder in self._area.iterdir() if folder.is_dir()]
                 self._path.mkdir(0o700)
-                self._lock = open(self._path / _LOCK, "ab")
-                fcntl.flock(self._lock, fcntl.LOCK_EX)
+                held.enter_context(locked(self._path / _LOCK, fcntl.LOCK_EX, _CREATE))
                 sync([self._area, self._area.parent])
                 for folder in others:
                     self._take_over(folder)
+            self._lock = held.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -60,8 +63,8 @@ class Spool:
 
     def _take_over(self, folder: Path) -> None:
         try:
-            with open(folder / _LOCK, "ab") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with locked(folder / _LOCK, fcntl.LOCK_EX | fcntl.LOCK_NB, _CREATE):
+                pass
         except (BlockingIOError, PermissionError):  # a running service's, or another user's
             return
         for entry in folder.iterdir():
@@ -77,7 +80,7 @@ class Spool:
             try:
                 records.append(msgspec.json.decode(file.read_bytes(), type=SpooledJob))
             except (OSError, ValueError) as error:
-                log.error("a job's record is damaged", extra={"file": str(file), "cause": str(error)})
+                log.error("a job's record is damaged", file=str(file), cause=str(error))
         needed = {record.job.id for record in records if record.upload}
         for entry in self._path.iterdir():
             if entry.suffix == ".draft":

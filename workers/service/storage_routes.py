@@ -8,7 +8,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import StreamingResponse
 
-from ingest.toolkit import Storage, StoredObject
+from ingest.registry.format import format1
+from ingest.storage.base import ObjectReader, StoredObject
 from workers.service.context import Running
 from workers.service.description import gives, streams
 from workers.service.downloads import BYTES
@@ -19,20 +20,19 @@ router = APIRouter(tags=["storage"])
 
 # Not jobs, leases or receipts, which hold other people's uploads, secrets in URLs and the server's paths.
 _SHARED = re.compile(r"registry\.json|(models|values|deltas|journal|damaged)(/(?!\.)[!-.0-~]{1,255}){0,4}")
-_OLD_RECEIPT = re.compile(r"models/.+/receipt\.json")
 _PIECE_BYTES = 8 << 20
 _UNCACHED = {"Cache-Control": "no-store"}
 
 _Count = Annotated[int, Query(ge=0, lt=1 << 50)]
 
 
-def _storage(shared: Running, key: str) -> Storage:
-    if not _SHARED.fullmatch(key) or _OLD_RECEIPT.fullmatch(key):
+def _storage(shared: Running, key: str) -> ObjectReader:
+    if not _SHARED.fullmatch(key) or format1.is_private(key):
         raise invalid(f"{key!r} is none of the keys that a client can read")
     return shared.registry.catalog.storage
 
 
-def _pieces(storage: Storage, key: str, start: int, stop: int) -> Iterator[bytes]:
+def _pieces(storage: ObjectReader, key: str, start: int, stop: int) -> Iterator[bytes]:
     """None at all if there is no such object."""
     while (piece := storage.get(key, start, min(_PIECE_BYTES, stop - start))) is not None:
         yield piece

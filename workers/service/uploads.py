@@ -18,7 +18,10 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, MultipartState, parse_options_header
 
 from ingest import Code, IngestError, ModelWarning
-from ingest.toolkit import HEADER, Selection, Splicing, Store, is_onnx_or_data, sync, writing
+from ingest.client.splices import HEADER, Splicing
+from ingest.sources.selection import Selection, is_onnx_or_data
+from ingest.storage.files import sync, writing
+from ingest.tensor_store.arrays import Store
 from workers.service.downloads import CHUNK_BYTES, MODEL_FILE, TAR
 from workers.service.messages import invalid
 
@@ -31,8 +34,8 @@ _FILES_LISTED = 50
 _ANY = Selection()
 
 
-class Wish(NamedTuple):
-    """What a request says of its body."""
+class UploadRequest(NamedTuple):
+    """The content type and the query parameters of an upload."""
 
     content_type: str
     file: str | None
@@ -71,7 +74,7 @@ class _Stream(io.RawIOBase):
 
 
 class _Folder:
-    """Holds only plain files and folders that it made itself, so no name can lead out of it."""
+    """An upload's folder. It holds no links, so a member's name cannot lead out of it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -125,9 +128,9 @@ class _Folder:
         sync({self._path / path for file in self.files for path in (file, *file.parents)})
 
 
-def receive(pull: Callable[[], bytes], path: Path, limit: int, wish: Wish, store: Store) -> str:
-    """Returns the model's file or folder within the new folder `path`, once all is on disk. This blocks."""
-    media_type, parameters = parse_options_header(wish.content_type)
+def receive(pull: Callable[[], bytes], path: Path, limit: int, request: UploadRequest, store: Store) -> str:
+    """Unpacks a body into the new folder `path`, and returns the model's path within it. This blocks."""
+    media_type, parameters = parse_options_header(request.content_type)
     kind, folder = media_type.decode("latin-1").lower(), _Folder(path)
     with writing(path.parent):
         path.mkdir()
@@ -140,7 +143,7 @@ def receive(pull: Callable[[], bytes], path: Path, limit: int, wish: Wish, store
             elif kind == TAR or _is_tar_header(body.start):
                 _unpack_tar(body, folder, limit, store)
             else:
-                with folder.create(wish.file or MODEL_FILE) as file:
+                with folder.create(request.file or MODEL_FILE) as file:
                     shutil.copyfileobj(body, file, CHUNK_BYTES)
         except (gzip.BadGzipFile, zlib.error, EOFError) as error:
             raise invalid(f"the body is no valid gzip: {error}") from None
@@ -148,7 +151,7 @@ def receive(pull: Callable[[], bytes], path: Path, limit: int, wish: Wish, store
             raise invalid(f"the body is no valid tar: {error}") from None
         except FormParserError as error:
             raise invalid(f"the body is no valid form: {error}") from None
-        model = folder.bundle() if wish.bundle else folder.model(wish.file)
+        model = folder.bundle() if request.bundle else folder.model(request.file)
         folder.make_durable()
     return str(model)
 

@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 import anyio
 
 from ingest import Pipeline, events
-from ingest.toolkit import background, printable
-from workers.bulk import log_result
+from ingest.errors import printable
+from ingest.tasks import background
 from workers.config import Settings
 from workers.service.board import Board, ended, new_job
 from workers.service.jobs import Jobs
@@ -53,7 +53,6 @@ async def watching(
 
     async def report() -> None:
         async for result in watcher:
-            log_result(result)
             if not result.skipped:
                 job = unreported.pop(result.source, None) or job_for(result.name, result.source)
                 await jobs.finish(ended(job, result))

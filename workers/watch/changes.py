@@ -1,6 +1,5 @@
 """The system's change events. Some get lost, so they are only ever a reason to look again."""
 
-import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +7,9 @@ from pathlib import Path
 import anyio
 import watchfiles
 
-log = logging.getLogger("workers")
+from ingest.logs import Log
+
+log = Log("workers")
 
 _STEP_MS = 100
 _QUIET_MS = 1000
@@ -22,10 +23,10 @@ async def follow_changes(folder: Path, avoid: Path, on_change: Callable[[], None
         try:
             await anyio.to_thread.run_sync(_follow, folder, avoid, on_change, limiter=own_thread)
         except (FileNotFoundError, RuntimeError) as error:  # the latter for a name that is not UTF-8
-            log.debug("change events broke off", extra={"reason": str(error)})
+            log.debug("change events broke off", reason=str(error))
             on_change()
         except OSError as error:
-            log.warning("no change events: polling instead", extra={"reason": str(error)})
+            log.warning("no change events: polling instead", reason=str(error))
             return
         await anyio.sleep(_RESTART_SECONDS)
 

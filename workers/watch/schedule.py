@@ -7,7 +7,7 @@ import math
 import anyio
 import msgspec
 
-from ingest.toolkit import Stamps
+from ingest.sources.watched import Stamps
 
 
 class Watched(msgspec.Struct, eq=False):

@@ -1,6 +1,5 @@
 """Surveys the folder, lets each model settle, and hands it to the pipeline."""
 
-import logging
 import os
 import time
 from collections.abc import AsyncIterator, Iterable
@@ -8,27 +7,25 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+import aiofiles.os
 import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
 from ingest import Code, IngestError, Pipeline, Result
-from ingest.toolkit import (
-    OnEvent,
-    Selection,
-    Stamps,
-    WatchedBundles,
-    WatchedModels,
-    background,
-    check_local,
-    data_files_of,
-    seems_unfinished,
-    unreadable,
-)
+from ingest.errors import unreadable
+from ingest.events import log_result
+from ingest.logs import Log
+from ingest.net.urls import check_local
+from ingest.pipeline.call import OnEvent
+from ingest.sources.scans import data_files_of
+from ingest.sources.selection import Selection
+from ingest.sources.watched import Stamps, WatchedBundles, WatchedModels, seems_unfinished
+from ingest.tasks import background
 from workers.config import WatchSettings
 from workers.watch.changes import follow_changes
 from workers.watch.schedule import Alarm, Schedule, Watched
 
-log = logging.getLogger("workers")
+log = Log("workers")
 
 _RESULTS_AHEAD = 64
 _PATIENCE = 5  # settle times, for files that look like a copy that has stalled
@@ -70,41 +67,41 @@ async def watch(
     With `bundle`, each folder that is a model becomes one version.
     """
     check_local(folder, "a watched folder")
-    if not await anyio.Path(folder).is_dir():
+    if not await aiofiles.os.path.isdir(folder):
         raise IngestError(Code.NOT_FOUND, f"there is no folder {folder}")
     send, results = anyio.create_memory_object_stream[Result](_RESULTS_AHEAD)
     root = Path(await anyio.to_thread.run_sync(os.path.abspath, os.fspath(folder)))
     subjects = (WatchedBundles if bundle else WatchedModels)(
-        root, Selection(include, exclude), prefix, pipeline.registry.scratch
+        root, Selection(include, exclude), prefix, pipeline.registry.backend.scratch
     )
-    run = _Run(pipeline, root, settings or WatchSettings(), subjects, on_event, send)
+    loop = _WatchLoop(pipeline, root, settings or WatchSettings(), subjects, on_event, send)
     with send, results:
         async with background() as tasks:
-            tasks.start_soon(run.until_stopped)
-            yield Watcher(results, run)
+            tasks.start_soon(loop.until_stopped)
+            yield Watcher(results, loop)
 
 
 class Watcher:
     """The results of `watch`, failures too, as they come."""
 
-    def __init__(self, results: MemoryObjectReceiveStream[Result], run: "_Run") -> None:
+    def __init__(self, results: MemoryObjectReceiveStream[Result], loop: "_WatchLoop") -> None:
         self._results = results
-        self._run = run
+        self._loop = loop
 
     def __aiter__(self) -> AsyncIterator[Result]:
         return self._results
 
     def stop(self) -> None:
         """Start no more models. The results end when those under way are done."""
-        self._run.stopping.set()
+        self._loop.stopping.set()
 
     @property
     def left_out(self) -> list[str]:
         """Once the results have ended, the files that lay with the models and were not stored."""
-        return self._run.left_out
+        return self._loop.left_out
 
 
-class _Run:
+class _WatchLoop:
     def __init__(
         self,
         pipeline: Pipeline,
@@ -154,7 +151,7 @@ class _Run:
         self._results.close()
 
     async def _listen(self) -> None:
-        await follow_changes(self._root, self._pipeline.registry.scratch, self._changes.ring)
+        await follow_changes(self._root, self._pipeline.registry.backend.scratch, self._changes.ring)
         self._has_events = False
         self._changes.ring()
 
@@ -165,7 +162,8 @@ class _Run:
             self._merge(known, found)
             for path, error in unlisted.items():
                 if path not in self._unlisted:
-                    await self._results.send(Result(source=path, name="", status="failed", error=error))
+                    log_result(failure := Result.failure(path, "", error))
+                    await self._results.send(failure)
             self._unlisted = set(unlisted)
             del known, found
             interval = self._settings.interval or (_RESCAN_SECONDS if self._has_events else _POLL_SECONDS)
@@ -229,10 +227,12 @@ class _Run:
         if is_unfinished and is_patient:
             self._schedule.put(model, patience_ends)
             return None
+        if model.rival:
+            problem = f"{model.path} and {model.rival} both claim the name {model.name!r}: rename one"
+            if failure := self._failed(model, IngestError(Code.NAME_CONFLICT, problem)):
+                log_result(failure)
+            return failure
         try:
-            if model.rival:
-                problem = f"{model.path} and {model.rival} both claim the name {model.name!r}: rename one"
-                raise IngestError(Code.NAME_CONFLICT, problem)
             settled = await anyio.to_thread.run_sync(self._subjects.source, model.relative, stamps)
             return await self._pipeline.add(settled, model.name, on_event=self._on_event)
         except IngestError as error:
@@ -272,9 +272,9 @@ class _Run:
         model.faults += 1
         if error.code in _PASSING or (error.code is Code.WORKER_CRASHED and model.faults < _MOST_CRASHES):
             seconds = min(2 ** (model.faults - 1), _LONGEST_BACKOFF)
-            log.info("retrying", extra={"model": model.name, "code": str(error.code), "seconds": seconds})
+            log.info("retrying", model=model.name, code=str(error.code), seconds=seconds)
             self._schedule.put(model, anyio.current_time() + seconds)
         if model.reported == error.code:
             return None
         model.reported = error.code
-        return Result(source=model.path, name=model.name, status="failed", error=error)
+        return Result.failure(model.path, model.name, error)

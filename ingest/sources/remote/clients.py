@@ -10,16 +10,16 @@ from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from ingest.errors import Code, IngestError
+from ingest.net.urls import BUCKET_SCHEMES, BucketUrl, needs_extra, scheme_of
 from ingest.sources.entries import Entry
 from ingest.sources.naming import name_of_file
 from ingest.sources.remote_files import AllowUrl, RemoteFolder
 from ingest.sources.selection import Selection
-from ingest.storage.places import BUCKET_SCHEMES, BucketUrl, needs_extra, scheme_of
 
 if TYPE_CHECKING:
     import httpx2
 
-    from ingest.storage.clouds import BucketClient
+    from ingest.net.clouds import BucketClient
 
 _BUCKETS_KEPT = 32
 
@@ -41,14 +41,14 @@ class Clients:
         """At least one entry, lazily. This blocks, on a worker thread of the pipeline's event loop."""
         scheme = scheme_of(url)
         try:
-            with _set_up(scheme):
+            with _setup_errors(scheme):
                 yield from self._entries(scheme, url, selection, allow)
         except IngestError as error:
-            yield Entry(f"{scheme}://…", "", error)  # there is no telling which part of it is secret
+            yield Entry(f"{scheme}://…", "", error)  # any part of the URL may be secret
 
     def listing(self, url: str, allow: AllowUrl | None) -> RemoteFolder:
         """All files at a hub's or a bucket's URL: none if it names a file. This blocks, as `expand` does."""
-        with _set_up(scheme := scheme_of(url)):
+        with _setup_errors(scheme := scheme_of(url)):
             if scheme == "hf":
                 from ingest.sources.remote.hub import hub_folder
 
@@ -56,8 +56,7 @@ class Clients:
             if scheme in BUCKET_SCHEMES:
                 from ingest.sources.remote.buckets import bucket_folder
 
-                folder = bucket_folder(self._connect, BucketUrl.parse(url), allow)
-                return folder._replace(files=list(folder.files))
+                return bucket_folder(self._connect, BucketUrl.parse(url), allow)
         raise IngestError(Code.INVALID_URL, f"{scheme} URLs cannot be listed: use hf, s3, gs or az")
 
     def _entries(
@@ -89,7 +88,8 @@ class Clients:
 
 
 @contextmanager
-def _set_up(scheme: str) -> Iterator[None]:
+def _setup_errors(scheme: str) -> Iterator[None]:
+    """Turns a failure to import or make a client into an IngestError."""
     try:
         yield
     except IngestError:
@@ -102,6 +102,6 @@ def _set_up(scheme: str) -> Iterator[None]:
 
 
 def _connect(bucket: BucketUrl) -> BucketClient:
-    from ingest.storage.clouds import obstore_for
+    from ingest.net.clouds import obstore_for
 
     return obstore_for(bucket)

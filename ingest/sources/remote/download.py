@@ -7,16 +7,19 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from pathlib import Path
 
+import aiofiles
+import aiofiles.os
 import anyio
 
 from ingest.errors import Code, IngestError, naming
+from ingest.job.source import Source
+from ingest.net.retry import Backoff, StartOver, with_retries
 from ingest.options import Limits
 from ingest.progress import BytesDone, OnProgress
-from ingest.registry.manifest import path_in_bundle
-from ingest.sources.inputs import Bundle, Input
-from ingest.sources.remote_files import RemoteBundle, RemoteFile, Transfer, with_retries
+from ingest.registry.format.manifest import path_in_bundle
+from ingest.sources.bundles import local_bundle
+from ingest.sources.remote_files import RemoteBundle, RemoteFile, Transfer
 from ingest.sources.selection import is_onnx
-from ingest.storage.faults import Backoff, StartOver
 from ingest.storage.files import unique_name
 from ingest.tasks import first_error
 from ingest.wire.locations import data_locations
@@ -31,12 +34,12 @@ _NO_PATH = (errno.ENAMETOOLONG, errno.EEXIST, errno.ENOTDIR, errno.EISDIR)
 
 async def download(
     source: RemoteFile | RemoteBundle, folder: Path, limits: Limits, on_progress: OnProgress
-) -> Input:
-    """Leaves the files in `folder` as they lie at the source, all from one state of it."""
+) -> tuple[Source, dict[str, str]]:
+    """Puts the files in `folder` as they lie at the source, all of one state. Also gives their versions."""
     backoff = Backoff(source.url)
     while True:
         # A new folder each time, since a cancelled try may still have a write under way.
-        await anyio.Path(own := folder / unique_name()).mkdir()
+        await aiofiles.os.mkdir(own := folder / unique_name())
         try:
             attempt = _Download(own, limits, on_progress)
             return await (attempt.model(source) if isinstance(source, RemoteFile) else attempt.bundle(source))
@@ -57,7 +60,7 @@ class _Download:
         self._places = anyio.Semaphore(_FILES_AT_ONCE)
         self._next_report = 0.0
 
-    async def model(self, model: RemoteFile) -> Input:
+    async def model(self, model: RemoteFile) -> tuple[Source, dict[str, str]]:
         path = self._folder / unique_name()  # which no data file has
         self._transfers[""] = transfer = Transfer(model)
 
@@ -70,9 +73,9 @@ class _Download:
         with first_error():
             async with anyio.create_task_group() as tasks:
                 await self._spool(transfer, path, fetch_data)
-        return Input(str(path), versions=await self._versions())
+        return Source.local_model(path), await self._versions()
 
-    async def bundle(self, bundle: RemoteBundle) -> Input:
+    async def bundle(self, bundle: RemoteBundle) -> tuple[Source, dict[str, str]]:
         def fetch(path: str) -> None:
             if path in bundle.listed and path not in self._transfers:  # reading a part tells what it lacks
                 self._transfers[path] = Transfer(bundle.listed[path].file)
@@ -86,7 +89,7 @@ class _Download:
 
             async with self._places:
                 with _creating(part), naming(part):
-                    await anyio.Path(self._folder, part).parent.mkdir(parents=True, exist_ok=True)
+                    await aiofiles.os.makedirs((self._folder / part).parent, exist_ok=True)
                     await self._spool(self._transfers[part], self._folder / part, fetch_data)
 
         parts = set(filter(is_onnx, bundle.files))
@@ -94,8 +97,7 @@ class _Download:
             async with anyio.create_task_group() as tasks:
                 for path in bundle.files:
                     fetch(path)
-        local = Bundle(str(self._folder), bundle.files, str(self._folder))
-        return Input(local.folder, local, versions=await self._versions())
+        return local_bundle(self._folder, bundle.files, self._folder), await self._versions()
 
     async def _spool(self, transfer: Transfer, path: Path, on_location: Callable[[str], None]) -> None:
         """Download an ONNX file, and tell of each data file as soon as the scan finds its name."""
@@ -112,11 +114,11 @@ class _Download:
             follow(0, (await spool(chunks, path, self._limits, follow)).payloads)
 
     async def _save(self, location: str) -> None:
-        path = anyio.Path(self._folder, location)
+        path = self._folder / location
         async with self._places, aclosing(self._transfers[location].chunks()) as chunks:
             with _creating(location):
-                await path.parent.mkdir(parents=True, exist_ok=True)
-                async with await path.open("xb") as file:
+                await aiofiles.os.makedirs(path.parent, exist_ok=True)
+                async with aiofiles.open(path, "xb") as file:
                     async for batch in _batched(chunks):
                         await file.write(batch)
                         self._report()
@@ -129,7 +131,7 @@ class _Download:
                 raise IngestError(Code.DATA_MISSING, f"the data file {location!r} is missing") from None
             raise
 
-    async def _versions(self) -> dict[str, str] | None:
+    async def _versions(self) -> dict[str, str]:
         """Once all has arrived, the version of each file, if a later run can go by them."""
         self._next_report = 0.0
         self._report()
@@ -141,7 +143,7 @@ class _Download:
         versions = {
             path: t.version for path, t in transfers.items() if t.version and t.file.has_lasting_version
         }
-        return versions if len(versions) == len(transfers) else None
+        return versions if len(versions) == len(transfers) else {}
 
     async def _check_unchanged(self, transfer: Transfer) -> None:
         """Start over if the file has changed, or an upload could give one version the weights of another."""

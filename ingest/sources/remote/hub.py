@@ -17,20 +17,19 @@ import msgspec
 from huggingface_hub import constants, get_token
 
 from ingest.errors import Code, IngestError
+from ingest.net.resume import AsyncBody
+from ingest.net.retry import denied, with_retries
 from ingest.sources.entries import Entry
 from ingest.sources.naming import name_of_key
 from ingest.sources.remote.web import WebFile
 from ingest.sources.remote_files import (
     AllowUrl,
     ListedFile,
-    RemoteBody,
     RemoteFile,
     RemoteFolder,
     no_model,
-    with_retries,
 )
 from ingest.sources.selection import Selection
-from ingest.storage.faults import denied
 
 _T = TypeVar("_T")
 
@@ -67,7 +66,7 @@ class _Bearer(httpx2.Auth):
 
 
 class _HubPage(WebFile):
-    """The hub says in a header what it means by a status."""
+    """A URL on the hub, whose failures give their cause in the header `X-Error-Code`."""
 
     def _refusal(self, response: httpx2.Response) -> Exception:
         match response.headers.get("X-Error-Code"), response.status_code:
@@ -98,11 +97,11 @@ class HubFile(RemoteFile):
         return type(self)(self._hub, self._repo, self._commit, str(path))
 
     @asynccontextmanager
-    async def open(self, offset: int) -> AsyncIterator[RemoteBody]:
+    async def open(self, offset: int) -> AsyncIterator[AsyncBody]:
         file = self._hub.beside(f"{self._repo}/resolve/{self._commit}/{self._path}")
         file.url = self.url
         async with file.open(offset) as body:
-            yield msgspec.structs.replace(body, version=self._commit)
+            yield body._replace(version=self._commit)
 
     async def version(self) -> str:
         return self._commit
@@ -151,7 +150,7 @@ class _Snapshot:
         seen = set()
         while page is not None:
             if page.address in seen:
-                raise self._nonsense()
+                raise self._malformed()
             seen.add(page.address)
             try:
                 items, page = self._read(page, list[_TreeItem])
@@ -168,9 +167,9 @@ class _Snapshot:
         try:
             return msgspec.json.decode(text, type=kind), following
         except msgspec.DecodeError:
-            raise self._nonsense() from None
+            raise self._malformed() from None
 
-    def _nonsense(self) -> IngestError:
+    def _malformed(self) -> IngestError:
         return IngestError(Code.DOWNLOAD_FAILED, f"the hub's answer about {self.url} makes no sense")
 
 

@@ -11,9 +11,10 @@ from urllib.parse import quote
 import httpx2
 
 from ingest.errors import Code, IngestError
-from ingest.sources.remote_files import AllowUrl, RemoteBody, RemoteFile, vet
-from ingest.storage.faults import StartOver, refusal
-from ingest.storage.http import client_settings, explained, number, seconds_to_wait, unlogged
+from ingest.net.http import client_settings, explained, number, seconds_to_wait, unlogged
+from ingest.net.resume import AsyncBody, Body
+from ingest.net.retry import StartOver, refusal
+from ingest.sources.remote_files import AllowUrl, RemoteFile, vet
 
 _MOST_REDIRECTS = 10
 _RANGE = re.compile(r"bytes ([0-9]{1,18})-[0-9]+/([0-9]{1,18})")
@@ -61,7 +62,7 @@ class WebFile(RemoteFile):
             return self.at(self.address.copy_with(raw_path=sibling))
 
     @asynccontextmanager
-    async def open(self, offset: int) -> AsyncIterator[RemoteBody]:
+    async def open(self, offset: int) -> AsyncIterator[AsyncBody]:
         with explained(self.url):
             async with aclosing(await self._get({"Range": f"bytes={offset}-"} if offset else {})) as response:
                 yield self._body(response, offset)
@@ -95,23 +96,23 @@ class WebFile(RemoteFile):
     def _refusal(self, response: httpx2.Response) -> Exception:
         return refusal(self.url, response.status_code, seconds_to_wait(response.headers))
 
-    def _body(self, response: httpx2.Response, offset: int) -> RemoteBody:
+    def _body(self, response: httpx2.Response, offset: int) -> AsyncBody:
         status, headers = response.status_code, response.headers
         is_encoded = headers.get("Content-Encoding", "identity") != "identity"
         if offset and status in (206, 416):
             part = _RANGE.fullmatch(headers.get("Content-Range", ""))
             if part is None or int(part[1]) > offset or is_encoded:
                 raise StartOver(f"the server does not resume {self.url}")
-            return RemoteBody(response.aiter_bytes(), int(part[1]), int(part[2]), _version(headers))
+            return Body(response.aiter_bytes(), int(part[1]), int(part[2]), _version(headers))
         if status != 200:
             raise self._refusal(response)
-        if is_encoded:  # its length and its ranges count other bytes than ours
-            return RemoteBody(response.aiter_bytes(), 0, None, None)
-        return RemoteBody(response.aiter_bytes(), 0, number(headers.get("Content-Length")), _version(headers))
+        if is_encoded:  # its length and its ranges count the compressed bytes
+            return Body(response.aiter_bytes(), 0, None, None)
+        return Body(response.aiter_bytes(), 0, number(headers.get("Content-Length")), _version(headers))
 
 
 def _version(headers: httpx2.Headers) -> str | None:
-    """A weak tag vouches for no bytes, and neither does a date while its second lasts."""
+    """The strong ETag, or else the date of the last change. A file may change again within that second."""
     if tag := headers.get("ETag"):
         return None if tag.startswith("W/") else str(tag)
     modified = headers.get("Last-Modified")

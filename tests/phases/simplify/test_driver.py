@@ -15,8 +15,8 @@ from ingest.phases.passes import PASSES
 from ingest.phases.simplify import driver
 from ingest.phases.simplify.constants import ConstantPool
 from ingest.phases.simplify.rule import Instead, Rule
+from ingest.wire.files import MemoryFile
 from ingest.wire.model import read_model
-from ingest.wire.sources import BytesSource
 from tests.support.models import PicklingHelpers, op_types, output_types, parse, refusal, through_json
 from tests.support.rewrites import assert_becomes, floats, graph_of
 
@@ -113,7 +113,7 @@ def test_a_condition_that_turns_out_constant_picks_its_branch(monkeypatch, negat
     near = assert_becomes(proto, expected)
     monkeypatch.setattr(scheduling, "WORTH_A_PROCESS", 0)
     options = ingest.Options()
-    far = phases.run(read_model(BytesSource(proto.SerializeToString()), options), options, PicklingHelpers())
+    far = phases.run(read_model(MemoryFile(proto.SerializeToString()), options), options, PicklingHelpers())
     assert encode(far).bound() == encode(near).bound()
 
 

@@ -4,8 +4,8 @@ import anyio
 import pytest
 from huggingface_hub import constants
 
+from ingest.net.retry import Backoff
 from ingest.sources.remote.clients import Clients
-from ingest.storage.faults import Backoff
 from tests.support import zoo
 from tests.support.bundles import make_bundle
 from tests.support.running import PATIENCE, add_model, rows_of, run_cli, until

@@ -5,8 +5,8 @@ import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
+from ingest.net import clouds
 from ingest.sources.remote.clients import Clients
-from ingest.storage import clouds
 from tests.support.bundles import make_bundle
 from tests.support.running import add_model
 from tests.support.web import cut, status
@@ -154,15 +154,43 @@ async def test_a_refusal_has_its_cause(
     assert (result.error.code, words in result.error.message) == (code, True)
 
 
-async def test_an_odd_key_fails_only_itself(bucket, upload, moto, tmp_path, results_of):
-    upload(add_model(tmp_path / "zoo/m.onnx").parent.parent)
-    for key in ("zoo/logs//run.txt", "zoo/a/./b", "zoo/odd//n.onnx"):
-        boto3.client("s3", endpoint_url=moto).put_object(Bucket=bucket, Key=key, Body=b"?")
-    results = await results_of(f"s3://{bucket}/zoo")
-    assert [(result.name, result.error and result.error.code) for result in results] == [
-        ("m", None),
-        ("odd//n", "invalid-url"),
-    ]
+@pytest.mark.parametrize("key", ["zoo/logs//run.txt", "zoo/a/./b", "zoo/odd//n.onnx"])
+async def test_an_odd_key_fails_the_listing_and_is_named(bucket, upload, moto, tmp_path, results_of, key):
+    upload(add_model(tmp_path / "zoo/good/m.onnx").parents[2])
+    boto3.client("s3", endpoint_url=moto).put_object(Bucket=bucket, Key=key, Body=b"?")
+    [result] = await results_of(f"s3://{bucket}/zoo")
+    assert (result.error.code, key in result.error.message) == ("invalid-url", True)
+    assert [result.error for result in await results_of(f"s3://{bucket}/zoo/good")] == [None]
+
+
+async def test_an_empty_folder_is_no_file(bucket, upload, moto):
+    for key in ("zoo/empty file", "zoo/empty folder/", "zoo/full/", "zoo/full/empty"):
+        boto3.client("s3", endpoint_url=moto).put_object(Bucket=bucket, Key=key)
+    folder = await anyio.to_thread.run_sync(Clients().listing, f"s3://{bucket}/zoo/", None)
+    assert [member.path for member in folder.files] == ["empty file", "full/empty"]
+
+
+@pytest.mark.parametrize("key", ["m.onnx", ""])
+async def test_a_request_is_tried_five_times(bucket, site, monkeypatch, results_of, key):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", site.url)
+    site.script[f"/{bucket}/{key}".rstrip("/")] = [status(503)] * 30
+    [result] = await results_of(f"s3://{bucket}/{key}")
+    assert (result.error.code, "503" in result.error.message) == ("download-failed", True)
+    assert len(site.requests) == 5
+
+
+async def test_a_listing_that_breaks_off_has_each_object_once(bucket, site, monkeypatch):
+    def page(key, following="", missing=0):
+        item = f"<Key>{key}</Key><Size>1</Size><LastModified>2020-01-01T00:00:00Z</LastModified>"
+        body = f"<ListBucketResult><Contents>{item}</Contents>{following}</ListBucketResult>".encode()
+        return lambda handler: handler.answer(200, {"Content-Length": len(body) + missing}, body)
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", site.url)
+    monkeypatch.setattr(clouds, "_PAGE", 1)
+    first = page("a", "<NextContinuationToken>next</NextContinuationToken>")
+    site.script[f"/{bucket}"] = [first, page("b", missing=9), first, status(503), page("b")]
+    folder = await anyio.to_thread.run_sync(Clients().listing, f"s3://{bucket}", None)
+    assert ([member.path for member in folder.files], len(site.requests)) == (["a", "b"], 5)
 
 
 async def test_a_prefix_is_listed_whole(bucket, upload, tmp_path):

@@ -26,7 +26,7 @@ def test_it_needs_a_name(tmp_path):
 
 def test_a_silent_pipe_does_not_keep_a_signal_waiting(tmp_path):
     with subprocess.Popen(ADD, cwd=tmp_path, env=environment(), stdin=subprocess.PIPE) as process:
-        wait_until(lambda: list(tmp_path.glob("registry/staging/*/source/*")))
+        wait_until(lambda: list(tmp_path.glob("registry/staging/*/model.onnx")))
         process.terminate()
         assert process.wait(PATIENCE) == 128 + signal.SIGTERM
     assert debris(tmp_path / "registry") == []

@@ -5,7 +5,7 @@ import pytest
 import ingest
 from tests.support.commands import invoke_cli
 from tests.support.registries import add, chunk_file, flip, layers
-from tests.support.running import add_model, rows_of
+from tests.support.running import add_model, branching_model, rows_of
 
 
 @pytest.fixture
@@ -80,9 +80,11 @@ def test_rebuild_prints_the_rows_of_add(run):
     assert (unchanged["status"], unchanged["version"], unchanged["error"]) == ("unchanged", 2, None)
 
 
-def test_rebuild_is_held_to_the_limits(run, monkeypatch):
+def test_rebuild_is_held_to_the_limits(run, monkeypatch, tmp_path):
+    """The model must take long enough for the pool to look at its worker."""
+    run(f"add {branching_model(tmp_path / 'long.onnx', 10_000)}")
     monkeypatch.setenv("ONNX_INGEST_LIMITS_MEMORY_BYTES", "1000000")
-    [row] = run("rebuild m --json", 1)
+    [row] = run("rebuild long --json", 1)
     assert "limits.memory_bytes" in row["error"]["message"]
 
 

@@ -1,11 +1,11 @@
 import { h, mount } from "./core/dom.js";
-import { caller, forgetUnasked, may } from "./core/loading.js";
+import { caller, forgetUnasked, may } from "./core/state.js";
 import { route } from "./core/route.js";
-import { signInDialog, signOut } from "./core/signing.js";
+import { signInDialog, signOut } from "./core/login.js";
 import { token } from "./core/token.js";
 import { chip, linkButton, problem } from "./core/widgets.js";
 import { activityCard } from "./intake/activity.js";
-import { acceptDrops, chooser } from "./intake/choosing.js";
+import { acceptDrops, chooser } from "./intake/picker.js";
 import { connection, followJobs } from "./intake/jobs.js";
 import { hasPlan, planCard } from "./intake/plan.js";
 import { isSending, rows } from "./intake/transfers.js";

@@ -2,7 +2,7 @@
 
 import { h } from "./core/dom.js";
 import { count, plural, size, when } from "./core/format.js";
-import { load, may } from "./core/loading.js";
+import { load, may } from "./core/state.js";
 import { adjust, href, hrefWith, queryText, route } from "./core/route.js";
 import { chip, keyed, problem, quiet, shown, table, tagText, versionLink } from "./core/widgets.js";
 

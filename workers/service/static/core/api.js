@@ -2,7 +2,7 @@
 
 import { UNREACHABLE, failureOf } from "./failure.js";
 import { queryText } from "./route.js";
-import { signIn } from "./signing.js";
+import { signIn } from "./login.js";
 import { credentials, token } from "./token.js";
 
 const unreachable = () => Promise.reject(UNREACHABLE);

@@ -2,9 +2,9 @@
 
 import { h } from "../core/dom.js";
 import { count, plural, size } from "../core/format.js";
-import { Action, may } from "../core/loading.js";
+import { Action, may } from "../core/state.js";
 import { breakable, chip, explanation, failureOfAction, linkButton, problem, quiet, unfolding, versionLink } from "../core/widgets.js";
-import { picker } from "./choosing.js";
+import { picker } from "./picker.js";
 import { awaited, cancelJob, jobs, repeatJob } from "./jobs.js";
 import { rows } from "./transfers.js";
 

@@ -2,7 +2,7 @@
 
 import { call, jobEvents, pause } from "../core/api.js";
 import { redraw } from "../core/dom.js";
-import { refresh } from "../core/loading.js";
+import { refresh } from "../core/state.js";
 
 const KEPT = 1000;
 const RECONNECT_MS = 1000;

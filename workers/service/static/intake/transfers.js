@@ -2,10 +2,10 @@
 
 import { call, modelUrl, pause, upload } from "../core/api.js";
 import { redraw } from "../core/dom.js";
-import { Action } from "../core/loading.js";
+import { Action } from "../core/state.js";
 import { awaited, cancelJob, jobs, note } from "./jobs.js";
-import { tarOf } from "./packing.js";
-import { unzipped } from "./peeking.js";
+import { tarOf } from "./tar.js";
+import { unzipped } from "./peek.js";
 
 const RETRY_SECONDS = 2;
 const BROKEN = {
@@ -64,7 +64,7 @@ class Transfer {
       if (this.stop === stop) this.job = job;
       if (stop.signal.aborted && !job.finished) this.action.run(() => cancelJob(job));
     });
-    queue = queue.then(() => this.#seeThrough(mark, stop.signal));
+    queue = queue.then(() => this.#send(mark, stop.signal));
   }
 
   cancel() {
@@ -72,7 +72,7 @@ class Transfer {
     this.stop.abort();
   }
 
-  async #seeThrough(mark, signal) {
+  async #send(mark, signal) {
     const show = (state) => signal.aborted || (Object.assign(this, state), redraw());
     let last = null;
     while (!signal.aborted && !this.job) {

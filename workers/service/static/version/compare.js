@@ -3,7 +3,7 @@
 import { modelUrl } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count } from "../core/format.js";
-import { load } from "../core/loading.js";
+import { load } from "../core/state.js";
 import { adjust, href, hrefWith, route } from "../core/route.js";
 import { breakable, card, longTable, quiet, select, shown } from "../core/widgets.js";
 

@@ -3,7 +3,7 @@
 import { modelUrl } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count, plural, size } from "../core/format.js";
-import { load } from "../core/loading.js";
+import { load } from "../core/state.js";
 import { adjust, route } from "../core/route.js";
 import { breakable, card, facts, longTable, quiet, shown } from "../core/widgets.js";
 

@@ -3,15 +3,15 @@
 import { modelUrl } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { size } from "../core/format.js";
-import { perKey } from "../core/loading.js";
+import { perKey } from "../core/state.js";
 import { adjust, route } from "../core/route.js";
 import { token } from "../core/token.js";
 import { breakable, card, choice, quiet } from "../core/widgets.js";
 import { opsetsOf } from "./overview.js";
-import { Saving } from "./saving.js";
+import { Saver } from "./saver.js";
 
 const [LOWEST_SOURCE, LOWEST_CHOSEN, USUAL] = [7, 11, 21];
-const stateOf = perKey(() => ({ saving: new Saving(), isCopied: false }));
+const stateOf = perKey(() => ({ saver: new Saver(), isCopied: false }));
 
 const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 
@@ -60,7 +60,7 @@ export function downloadTab(view) {
   const option = (each, ...label) => choice("as", label, kind === each, () => adjust({ as: each }), !possible[each]);
   const download = () => {
     const isExport = kind === "source" || kind === "opset";
-    state.saving.start(ref, isExport ? "onnx" : kind, { part, opset: isExport && wanted });
+    state.saver.start(ref, isExport ? "onnx" : kind, { part, opset: isExport && wanted });
   };
   return [
     h("form.card", { onsubmit: download },
@@ -73,8 +73,8 @@ export function downloadTab(view) {
         }), h("span.quiet", ` from ${LOWEST_CHOSEN} up`)),
         option("original", "The original", h("span.quiet", `: byte for byte${part ? "" : `, ${size(manifest.logical_bytes)}`}`)),
         option("ir", "The IR", h("span.quiet", possible.ir ? ": the typed graph" : ": choose a part first"))),
-      h("div.chips", h("button.primary", { disabled: state.saving.isBusy }, "Download"), quiet(packing(view, kind))),
-      state.saving.note()),
+      h("div.chips", h("button.primary", { disabled: state.saver.isBusy }, "Download"), quiet(packing(view, kind))),
+      state.saver.note()),
     card("The same from a terminal",
       h("div.line.command",
         h("code", breakable(command(view, kind, wanted))),

@@ -2,7 +2,7 @@
 
 import { modelUrl } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { perKey } from "../core/loading.js";
+import { perKey } from "../core/state.js";
 import { queryText } from "../core/route.js";
 import { problem } from "../core/widgets.js";
 

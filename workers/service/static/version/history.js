@@ -3,9 +3,9 @@
 import { modelUrl } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count, size, when } from "../core/format.js";
-import { load } from "../core/loading.js";
+import { load } from "../core/state.js";
 import { card, chip, keyed, longTable, problem, shown, tagText, versionLink } from "../core/widgets.js";
-import { aliasesOf } from "./managing.js";
+import { aliasesOf } from "./editors.js";
 
 const HEADINGS = ["Version", "Nodes|number|minor", "Size|number", "Added|number|minor", "|number"];
 

@@ -3,7 +3,7 @@
 import { modelUrl } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count, plural, size } from "../core/format.js";
-import { load } from "../core/loading.js";
+import { load } from "../core/state.js";
 import { breakable, card, chip, longTable, quiet, shown, table, unfolding, versionLink } from "../core/widgets.js";
 import { partsCard } from "./files.js";
 

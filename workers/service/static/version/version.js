@@ -3,7 +3,7 @@
 import { modelUrl } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count, size, sum, when } from "../core/format.js";
-import { load } from "../core/loading.js";
+import { load } from "../core/state.js";
 import { href, hrefWith, route } from "../core/route.js";
 import { breakable, card, facts, problem, quiet, select, shown, versionLink } from "../core/widgets.js";
 import { compareTab } from "./compare.js";
@@ -12,7 +12,7 @@ import { downloadTab } from "./download.js";
 import { filesTab } from "./files.js";
 import { graphTab } from "./graph.js";
 import { historyTab } from "./history.js";
-import { labelEditor, removal } from "./managing.js";
+import { labelEditor, removal } from "./editors.js";
 import { opsetsOf, overviewTab } from "./overview.js";
 
 const TABS = {

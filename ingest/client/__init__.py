@@ -1,0 +1,1 @@
+"""A registry behind a service, as its clients use it."""

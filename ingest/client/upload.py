@@ -1,0 +1,169 @@
+"""Sends a model's files to a service, which ingests them itself, and follows its job. All of it blocks."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import compress
+from pathlib import PurePosixPath
+from typing import Any
+
+import httpx2
+import msgspec
+
+from ingest.buffers import Buffer
+from ingest.client.connection import Busy, Connection, ReportedError, model_route
+from ingest.client.splices import HEADER, LEAST_BYTES, Splicing
+from ingest.errors import Code, IngestError, ModelWarning
+from ingest.logs import log
+from ingest.net.retry import CONNECT_SECONDS, STALL_SECONDS, TransientError
+from ingest.net.tar import MEDIA_TYPE, Member, tar_pieces
+from ingest.progress import BytesDone, OnProgress, PhaseBegun
+from ingest.registry.catalog import Catalog
+from ingest.registry.outcome import Outcome
+from ingest.wire.files import SourceFile
+
+_CANCEL_SECONDS = 2
+_SLOWEST_SPLICING = 10 << 20  # bytes a second, during which the service takes and says nothing
+
+_Member = Member[Callable[[], Iterable[Buffer]]]
+
+
+class _RemoteJob(msgspec.Struct):
+    """What a client needs of a service's job."""
+
+    id: str
+    status: str
+    phase: str | None = None
+    version: int | None = None
+    new_bytes: int = 0
+    warnings: list[ModelWarning] = []
+    error: ReportedError | None = None
+
+
+class Upload:
+    """One model on its way to a service, whose registry `catalog` reads.
+
+    `files` are a bundle's by path, or else a model's own file and then its data files. The job's events come
+    in the answer to the upload. If that breaks off, and the replica that is asked next does not know the job,
+    the files are sent again, which at worst gives `unchanged`.
+    """
+
+    def __init__(
+        self,
+        service: Connection,
+        catalog: Catalog,
+        name: str,
+        files: Mapping[str, SourceFile],
+        *,
+        is_bundle: bool,
+        on_progress: OnProgress = lambda progress: None,
+    ) -> None:
+        for path in files:
+            if path.startswith("/") or ".." in PurePosixPath(path).parts:
+                problem = f"the data file {path!r} lies outside the model's folder, so no service takes it"
+                raise IngestError(Code.DATA_OUTSIDE, problem)
+        self._service, self._catalog, self._name, self._files = service, catalog, name, files
+        self._on_progress = on_progress
+        self._query = {"wait": "true"} | ({"bundle": "true"} if is_bundle else {"file": next(iter(files))})
+        self._job: _RemoteJob | None = None
+        """The job's last state, once the service has accepted the files."""
+
+    def run(self) -> Outcome:
+        """Wait until the job has ended, and raise if it has failed."""
+        job = self._send_what_is_lacking()
+        if job.status == "cancelled":
+            raise IngestError(Code.UNAVAILABLE, f"the job was cancelled at {self._service.url}")
+        if job.error:
+            raise self._service.error_of(job.error)
+        history = self._catalog.history(self._name)
+        if (manifest := history.manifest(job.version or 0)) is None:
+            raise history.removed(job.version or 0)
+        size = sum(file.size for file in self._files.values())
+        status = job.status == "published"
+        return Outcome(
+            "published" if status else "unchanged", manifest, size, job.new_bytes, {}, job.warnings
+        )
+
+    def cancel(self) -> None:
+        """Try once to cancel the job at the service, ignoring failure. Any thread may call this."""
+        if self._job is not None:
+            with suppress(IngestError, TransientError):
+                route = f"/v1/jobs/{self._job.id}"
+                self._service.call_once("DELETE", route, _RemoteJob, timeout=_CANCEL_SECONDS)
+
+    def _send_what_is_lacking(self) -> _RemoteJob:
+        """Leave out the large stored tensors that the service has. If one is damaged there, send all."""
+        ranges = (each for file in self._files.values() for each in file.stored_ranges())
+        large = [*{each.array for each in ranges if each.length >= LEAST_BYTES}]
+        if known := set(compress(large, self._catalog.storage.map(self._catalog.store.holds, large))):
+            try:
+                return self._send(known)
+            except IngestError as error:
+                if self._job or error.code not in (Code.INVALID_REQUEST, Code.UNAVAILABLE):
+                    raise
+        return self._send(set())
+
+    def _send(self, known: set[str]) -> _RemoteJob:
+        self._backoff = self._service.backoff()
+        members = [_member(path, file, known) for path, file in self._files.items()]
+        return self._backoff.retry(partial(self._attempt, members))
+
+    def _attempt(self, members: list[_Member]) -> _RemoteJob:
+        if self._job is not None:
+            try:
+                return self._follow("GET", f"/v1/jobs/{self._job.id}/events")
+            except IngestError as error:
+                if error.code is not Code.UNKNOWN_JOB:
+                    raise
+                self._job = None
+        pieces, sent = [*tar_pieces(members, with_root=True)], sum(member.size for member in members)
+        framing = sum(len(piece) for piece in pieces if isinstance(piece, bytes))
+        spliced = sum(file.size for file in self._files.values()) - sent
+        request = {
+            "params": self._query,
+            "headers": {"Content-Type": MEDIA_TYPE, "Content-Length": str(framing + sent)},
+            "timeout": httpx2.Timeout(STALL_SECONDS + spliced / _SLOWEST_SPLICING, connect=CONNECT_SECONDS),
+        }
+        while True:
+            self._on_progress(PhaseBegun("upload"))
+            try:
+                return self._follow(
+                    "PUT", model_route(self._name), content=self._body(pieces, sent), **request
+                )
+            except Busy as busy:
+                log.warning("waiting for the service", model=self._name, reason=str(busy))
+                time.sleep(max(busy.retry_after, 1))
+
+    def _body(self, pieces: list[bytes | Callable[[], Iterable[Buffer]]], total: int) -> Iterator[bytes]:
+        done = 0
+        for piece in pieces:
+            if isinstance(piece, bytes):
+                yield piece
+                continue
+            for chunk in piece():
+                yield bytes(chunk)
+                self._on_progress(BytesDone(done := done + len(chunk), total))
+
+    def _follow(self, method: str, path: str, **arguments: Any) -> _RemoteJob:
+        """The job's last state, from an answer that streams its states."""
+        with self._service.request(method, path, **arguments) as response:
+            for event in httpx2.EventSource(response, max_event_size=None):
+                before, job = self._job, self._service.decoded(event.data, _RemoteJob)
+                self._job = job
+                if job.status not in ("queued", "running"):
+                    return job
+                if before is not None:  # a proxy may end every answer long before the job does
+                    self._backoff.failures = 0
+                if before is None or before.phase != job.phase:
+                    self._on_progress(PhaseBegun(job.phase or "queued"))
+        raise TransientError("the service stopped before the job had ended")
+
+
+def _member(path: str, file: SourceFile, known: set[str]) -> _Member:
+    if (splicing := Splicing.of(file, known)) is None:
+        return Member(path, file.size, file.chunks)
+    header = {HEADER: msgspec.json.encode(splicing).decode()}
+    return Member(path, file.size - splicing.nbytes, partial(splicing.rest, file), header)

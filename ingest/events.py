@@ -1,0 +1,98 @@
+"""What a pipeline reports: events while it works on a model, and a result at the end."""
+
+import logging
+import time
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+
+from ingest.errors import IngestError, ModelWarning
+from ingest.logs import log
+from ingest.plain import Plain
+
+__all__ = ["Bytes", "Event", "Finished", "Phase", "Queued", "Result"]
+
+
+class Result(Plain, msgspec.Struct, frozen=True, kw_only=True):
+    """What became of one model."""
+
+    source: str
+    name: str
+    status: Literal["published", "unchanged", "failed"]
+    version: int | None = None
+    digest: str | None = None
+    warnings: list[ModelWarning] = []
+    error: IngestError | None = None
+    skipped: bool = False
+    """The source was known to be unchanged, and was not read."""
+    source_bytes: int = 0
+    new_bytes: int = 0
+    """What was written to the store."""
+    saved_bytes: int = 0
+    """The bytes of a new version's weights that took no room, being shared or compressed."""
+    files: tuple[str, ...] = ()
+    """The absolute paths of a local model's files, its external data included."""
+
+    @classmethod
+    def failure(cls, source: str, name: str, error: IngestError) -> "Result":
+        return cls(source=source, name=name, status="failed", error=error)
+
+    def as_json(self) -> dict[str, Any]:
+        return self.row()
+
+    def row(self) -> dict[str, Any]:
+        """The result as `add --json` prints it."""
+        return {
+            "source": self.source,
+            "name": self.name,
+            "status": self.status,
+            "version": self.version,
+            "digest": self.digest,
+            "warnings": [{"code": str(w.code), "message": w.message} for w in self.warnings],
+            "error": self.error and {"code": str(self.error.code), "message": self.error.message},
+        }
+
+
+def log_result(result: Result, started: float | None = None) -> None:
+    """The one record of a finished model. `started` is when its work began, by `time.monotonic`."""
+    if log.is_enabled(logging.INFO):
+        row = result.row()
+        row["model"] = row.pop("name")  # a log record has a `name` of its own
+        seconds = 0 if started is None else round(time.monotonic() - started, 3)
+        log.info(result.status, **row, bytes=result.source_bytes, new_bytes=result.new_bytes, seconds=seconds)
+
+
+class _Event(msgspec.Struct, frozen=True):
+    job: int
+    """The same in all events of one model, and in no others of this pipeline."""
+    name: str
+
+
+class Queued(_Event, frozen=True):
+    """A model has been found, and waits for its turn."""
+
+    source: str
+    size: int | None
+    """A first estimate of the model's bytes, if there is one."""
+
+
+class Phase(_Event, frozen=True):
+    """A phase of the work on a model has begun."""
+
+    phase: str
+
+
+class Bytes(_Event, frozen=True):
+    """How far the weights are stored or, in the phase `fetch`, how much has arrived."""
+
+    done: int
+    total: int | None
+
+
+class Finished(_Event, frozen=True):
+    """The last event of a model."""
+
+    result: Result
+
+
+Event: TypeAlias = Queued | Phase | Bytes | Finished

@@ -1,1 +1,0 @@
-"""One version's job, from scanned files to a commit."""

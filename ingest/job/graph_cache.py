@@ -1,0 +1,99 @@
+"""Runs the phases, unless this process has just done so for the same graph with other weights.
+
+Checkpoints and fine-tunes differ only in their weights. A graph is reused if the rest of the file is equal
+byte for byte, and the new weights give every answer that the phases had from the old ones.
+"""
+
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from ingest import phases
+from ingest.ir import Graph, MemoryData, TensorData
+from ingest.ir.encode import Document, encode
+from ingest.ir.watching import Watch, WatchedData
+from ingest.job.manifests import Sketch, sketch_of
+from ingest.ops import catalog
+from ingest.options import Options
+from ingest.phases.steps import PHASES
+from ingest.processes.host import Host
+from ingest.progress import PhaseBegun
+from ingest.wire.model import ScannedModel, lift_small_weights
+from ingest.wire.values import ValueReader
+
+_MOST_GRAPHS = 16
+_MOST_BYTES = 4 << 20  # of all kept graphs, as the files have them: in memory they take a few times that
+_NODE_BYTES = 100  # for those that inlined functions multiply
+
+
+class Encoded(NamedTuple):
+    """A graph as the registry takes it."""
+
+    sketch: Sketch
+    document: Document
+    weights: Sequence[TensorData] = ()
+    """The model's own tensors, which those in the other two stand for by index."""
+
+    @classmethod
+    def of(cls, graph: Graph, weights: Sequence[TensorData] = ()) -> "Encoded":
+        document = encode(graph)
+        return cls(sketch_of(graph), document, weights)
+
+
+class _Known(NamedTuple):
+    options: Options
+    watch: Watch
+    encoded: Encoded
+    nbytes: int
+
+
+_known: dict[Hashable, _Known] = {}
+"""From the least to the most recently used."""
+_lock = threading.Lock()
+
+
+def encoded_ir(model: ScannedModel, options: Options, host: Host) -> Encoded:
+    """The model's IR. This uses up its skeleton."""
+
+    def on_phase(phase: str) -> None:
+        host.report(PhaseBegun(phase))
+
+    helpers = host if host.is_worker else None
+    if model.skeleton_bytes > _MOST_BYTES or catalog.registered():  # a user's rules may read anything
+        return Encoded.of(phases.run(model, options, helpers, on_phase), model.tensors)
+    weights = [*model.tensors, *lift_small_weights(model)]
+    key = model.skeleton.SerializeToString(), *[(data.dtype, data.shape) for data in model.tensors]
+    if (known := _known.get(key)) and known.options == options and known.watch.holds_for(weights):
+        _remember(key, known)
+        for phase in PHASES:  # listeners hear the same of every model
+            on_phase(phase)
+        return known.encoded._replace(weights=weights)
+
+    watch = Watch(weights)
+    keys = [*(data.key for data in model.tensors), *map(str, range(len(model.tensors), len(weights)))]
+    watched = [WatchedData(watch, index, keys[index], data.shape) for index, data in enumerate(weights)]
+    model.values = ValueReader(watched, options.limits)
+    encoded = Encoded.of(phases.run(model, options, helpers, on_phase), weights)
+    own = {data.base for data in _tensors_of(encoded, watch) if not isinstance(data, WatchedData)}
+    if watch.is_complete and all(isinstance(data, MemoryData) for data in own):  # others read weights later
+        graph_bytes = max(model.skeleton_bytes, encoded.sketch.part.nodes * _NODE_BYTES)
+        if (nbytes := graph_bytes + sum(data.nbytes for data in own)) <= _MOST_BYTES:
+            watch.weights = ()
+            _remember(key, _Known(options, watch, encoded._replace(weights=()), nbytes))
+    return encoded
+
+
+def _tensors_of(encoded: Encoded, watch: Watch) -> Iterator[TensorData]:
+    yield from encoded.document.tensors.values()
+    for _, tensors in watch.answers:
+        yield from tensors
+
+
+def _remember(key: Hashable, known: _Known) -> None:
+    with _lock:
+        is_new = _known.pop(key, None) is not known
+        _known[key] = known
+        while is_new and (
+            len(_known) > _MOST_GRAPHS or sum(each.nbytes for each in _known.values()) > _MOST_BYTES
+        ):
+            del _known[next(iter(_known))]

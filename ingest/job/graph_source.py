@@ -1,0 +1,106 @@
+"""Makes a source of a `Graph`: the ONNX file that it exports to, without a copy of its stored tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ingest.errors import Code, tolerating
+from ingest.export.files import onnx_ropes
+from ingest.export.fresh_types import with_fresh_types
+from ingest.export.rope import Rope
+from ingest.export.round_trip import opsets_to_try, with_custom_opsets
+from ingest.ir import Graph, TensorData
+from ingest.job.source import Source
+from ingest.options import Opset, Options, Policy
+from ingest.registry.format.manifest import MODEL_PATH
+from ingest.tensor_store.stored_data import StoredData
+from ingest.wire.files import LocalFile, PiecedFile, SourceFile, StoredRange
+
+
+def source_of_graph(
+    graph: Graph, folder: Path, options: Options, policy: Policy, checkpoint: Callable[[], None]
+) -> Source:
+    """Export the graph, writing to `folder` what is in no registry. `checkpoint` raises to stop that."""
+    fresh = with_fresh_types(graph, options.limits)
+    fresh.info = with_custom_opsets(fresh)
+    stored: dict[str, _StoredTensor] = {}
+    ropes = _export(fresh, opsets_to_try(fresh, policy.max_opset))
+    files = {name: _joined(rope, folder / name, stored, checkpoint) for name, rope in ropes.items()}
+    return Source.lone_model(files.pop(MODEL_PATH), files)
+
+
+def _export(graph: Graph, opsets: list[Opset]) -> dict[str, Rope]:
+    """The files of the export at the first of these opsets that holds the graph."""
+    for opset in opsets[:-1]:
+        with tolerating(Code.UNSUPPORTED):
+            return onnx_ropes(graph, MODEL_PATH, opset=opset)
+    return onnx_ropes(graph, MODEL_PATH, opset=opsets[-1])
+
+
+class _StoredTensor(SourceFile):
+    """The bytes of a tensor in a registry, as a file."""
+
+    def __init__(self, data: StoredData) -> None:
+        self._data = data
+        self._is_checked = False
+        self.size = data.nbytes
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self._data.read(offset, length)
+
+    def stored_ranges(self) -> list[StoredRange]:
+        return [StoredRange(0, self._data.address, 0, self.size)]
+
+    def check_intact(self) -> None:
+        if not self._is_checked:
+            self._data.check()
+            self._is_checked = True
+
+
+class _Piece(NamedTuple):
+    file: SourceFile
+    offset: int
+    length: int
+
+
+class _JoinedFile(PiecedFile):
+    """Ranges of other files, one after the other."""
+
+    def __init__(self, pieces: list[_Piece]) -> None:
+        super().__init__(piece.length for piece in pieces)
+        self._pieces = pieces
+
+    def _read_piece(self, number: int, start: int, count: int) -> list[bytes]:
+        piece = self._pieces[number]
+        return [piece.file.read(piece.offset + start, count)]
+
+    def stored_ranges(self) -> Iterator[StoredRange]:
+        for start, piece in zip(self._starts, self._pieces, strict=False):
+            for whole in piece.file.stored_ranges():
+                yield StoredRange(start, whole.array, piece.offset, piece.length)
+
+    def check_intact(self) -> None:
+        for piece in self._pieces:
+            piece.file.check_intact()
+
+
+def _joined(
+    rope: Rope, path: Path, stored: dict[str, _StoredTensor], checkpoint: Callable[[], None]
+) -> _JoinedFile:
+    """The rope as a file. Its stored tensors are read where they lie, and all else is written to `path`."""
+    ranges: list[tuple[SourceFile | None, int, int]] = []
+    with open(path, "xb") as file:
+        for part in rope.parts:
+            data = part.base if isinstance(part, TensorData) and not isinstance(part, StoredData) else part
+            if isinstance(data, StoredData):
+                ranges.append((stored.setdefault(data.address, _StoredTensor(data)), 0, data.nbytes))
+                continue
+            start = file.tell()
+            for chunk in data.chunks() if isinstance(data, TensorData) else [memoryview(data)]:
+                checkpoint()
+                file.write(chunk)
+            ranges.append((None, start, file.tell() - start))
+    written = LocalFile(path)
+    return _JoinedFile([_Piece(file or written, offset, length) for file, offset, length in ranges if length])

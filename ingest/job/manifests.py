@@ -1,0 +1,147 @@
+"""Makes the manifest of a graph, and of several together."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from ingest.cost.parameters import CountedWeight, weights_of
+from ingest.errors import ModelWarning
+from ingest.ir import Graph, TensorData, Value
+from ingest.ir.encode import encode_type
+from ingest.ir.sealed import SealedGraph
+from ingest.ir.summary import summarize
+from ingest.job.job import Job
+from ingest.registry.format.documents import digest_of
+from ingest.registry.format.manifest import (
+    Description,
+    PartManifest,
+    Port,
+    Provenance,
+    Weight,
+    encodable,
+    local_user,
+)
+from ingest.version import VERSION
+
+_MOST_COUNTED_NODES = 5_000  # the parameters of a larger graph are counted when somebody asks
+
+
+class Sketch(NamedTuple):
+    """A part's manifest whose weights still have their keys in place of digests."""
+
+    part: PartManifest
+    counted: list[CountedWeight] | None
+    """By ascending number of parameters. None if they are left to be counted later."""
+
+    def described(
+        self,
+        graph_digest: str,
+        data_files: list[str],
+        digest: Callable[[str], str],
+        written: Callable[[TensorData], str | bytes],
+    ) -> PartManifest:
+        """The final manifest. `digest` maps a tensor's key, and `written` gives its digest or bytes."""
+        weights = [replace(weight, digest=digest(weight.digest)) for weight in self.part.weights]
+        part = replace(self.part, graph_digest=graph_digest, data_files=data_files, weights=weights)
+        if self.counted is None:
+            return part
+        distinct = {
+            (data.dtype, data.base.shape, written(data.base)) if data else number: count
+            for number, (_, count, data) in enumerate(self.counted)
+        }
+        return replace(part, parameters=sum(distinct.values()))
+
+
+def sketch_of(graph: Graph) -> Sketch:
+    summary, info = summarize(graph), graph.info
+    part = PartManifest(
+        graph_digest="",
+        inputs=_ports(graph.inputs),
+        outputs=_ports(graph.outputs),
+        operators=dict(sorted(summary.operators.items())),
+        opaque=sorted(summary.opaque),
+        values=summary.values,
+        ranked=summary.ranked,
+        resolved=summary.resolved,
+        weights=[
+            Weight(label, str(data.dtype), data.shape, data.nbytes, data.base.key)
+            for label, data in summary.weights
+        ],
+        warnings=graph.warnings,
+        passes=dict(sorted(graph.passes.items())),
+        producer=f"{info.producer_name} {info.producer_version}".strip(),
+        ir_version=info.ir_version,
+        opsets=info.opsets,
+        data_files=[],
+    )
+    if part.nodes > _MOST_COUNTED_NODES or _has_sealed_part(graph):
+        return Sketch(part, None)
+    return Sketch(part, sorted(weights_of([graph]).values(), key=lambda weight: weight.parameters))
+
+
+def _has_sealed_part(graph: Graph) -> bool:
+    bodies = (body for node in graph.nodes for body in node.op.subgraphs())
+    return any(isinstance(body, SealedGraph) or _has_sealed_part(body) for body in bodies)
+
+
+def combined_fields(parts: Mapping[str, PartManifest]) -> dict[str, Any]:
+    """The fields of a `Description` of all these parts."""
+    each = list(parts.values())
+    if len(each) == 1:
+        return {field: getattr(each[0], field) for field in Description.__struct_fields__}
+    return {
+        "graph_digest": digest_of("".join(f"{part.graph_digest}\n" for part in each).encode()),
+        "inputs": [],
+        "outputs": [],
+        "operators": _summed(part.operators for part in each),
+        "opaque": sorted({name for part in each for name in part.opaque}),
+        "values": sum(part.values for part in each),
+        "ranked": sum(part.ranked for part in each),
+        "resolved": sum(part.resolved for part in each),
+        "weights": [weight for part in each for weight in part.weights],
+        "warnings": [
+            ModelWarning(warning.code, f"{path}: {warning.message}")
+            for path, part in parts.items()
+            for warning in part.warnings
+        ],
+        "passes": _summed(part.passes for part in each),
+    }
+
+
+def _summed(counts: Iterable[dict[str, int]]) -> dict[str, int]:
+    return dict(sorted(sum(map(Counter, counts), Counter[str]()).items()))
+
+
+def provenance_of(job: Job, parts: list[PartManifest]) -> Provenance:
+    """The provenance of a version. If its parts differ, it has every producer and the highest versions."""
+    chosen = replace(job.options, data_roots=tuple(map(encodable, job.options.data_roots)))
+    domains = dict.fromkeys(domain for part in parts for domain in part.opsets)
+    return Provenance(
+        source=encodable(job.origin),
+        time=datetime.now(UTC),
+        producer=", ".join(dict.fromkeys(part.producer for part in parts if part.producer)),
+        ir_version=max(part.ir_version for part in parts),
+        opsets={
+            domain: max(part.opsets[domain] for part in parts if domain in part.opsets) for domain in domains
+        },
+        release=VERSION,
+        options=msgspec.json.decode(msgspec.json.encode(chosen)),
+        rebuilt_from=job.rebuilt_from,
+        actor=job.actor or local_user(),
+    )
+
+
+def _ports(values: Iterable[Value]) -> list[Port]:
+    return [
+        Port(
+            value.name,
+            str(value.type or "?"),
+            msgspec.json.decode(msgspec.json.encode(value.type and encode_type(value.type))),
+            value.default is not None,
+        )
+        for value in values
+    ]

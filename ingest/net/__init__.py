@@ -1,0 +1,1 @@
+"""Requests to other machines: the HTTP and cloud clients, their retry, and resumable reading."""

@@ -1,0 +1,75 @@
+"""Runs jobs in the service that a registry stands behind: it uploads each source, and waits for its job."""
+
+from typing import cast
+
+import anyio
+from anyio import from_thread, to_thread
+from msgspec.structs import replace
+
+from ingest.client.backend import ServiceBackend
+from ingest.client.upload import Upload
+from ingest.errors import Code, IngestError
+from ingest.job.job import Job
+from ingest.options import Options
+from ingest.pipeline.runner import Runner, source_to_send
+from ingest.processes.pool import WorkerPool
+from ingest.progress import OnProgress, PhaseBegun, Progress
+from ingest.registry.format.manifest import own_path
+from ingest.registry.outcome import Outcome
+from ingest.wire.files import lasting_stamps
+
+_LOCAL_OPTIONS = ("data_roots", "limits")
+_UPLOAD = "<upload>"  # what the service calls the source in its errors
+
+
+def check_defaults(options: Options, compress: bool) -> None:
+    """Refuse the options that would change a version, since a service ingests with its own."""
+    default = Options()
+    names = (name for name in Options.__struct_fields__ if name not in _LOCAL_OPTIONS)
+    changed = (name for name in names if getattr(options, name) != getattr(default, name))
+    if given := next(changed, "compress" if compress else None):
+        problem = f"a service ingests with its own options, so `{given}` cannot be given here"
+        raise IngestError(Code.INVALID_OPTION, f"{problem}: set it where the service runs")
+
+
+class ServiceRunner(Runner):
+    """The runner for a registry behind a service. `pool` only finds the files that a model names."""
+
+    def __init__(self, pool: WorkerPool) -> None:
+        self.jobs = pool.jobs
+        self._pool = pool
+        self._limit = anyio.Semaphore(2 * pool.jobs)  # so that some send while others wait for their jobs
+
+    async def run(self, job: Job, listener: OnProgress | None) -> Outcome:
+        def report(progress: Progress) -> None:
+            from_thread.check_cancelled()
+            if listener:
+                from_thread.run_sync(listener, progress)
+
+        check_defaults(job.options, job.compress)
+        backend = cast(ServiceBackend, job.registry.backend)
+        async with self._limit:
+            if listener:
+                listener(PhaseBegun("scan"))
+            source = await source_to_send(job, self._pool)
+            files = {path or own_path(source.files): file for path, file in source.open_files().items()}
+            upload = Upload(
+                backend.service,
+                backend.catalog,
+                job.name,
+                files,
+                is_bundle=source.is_bundle,
+                on_progress=report,
+            )
+            try:
+                outcome = await to_thread.run_sync(upload.run, abandon_on_cancel=True)
+            except anyio.get_cancelled_exc_class():
+                with anyio.CancelScope(shield=True):
+                    await to_thread.run_sync(upload.cancel)
+                raise
+            except IngestError as error:  # the scheduler puts the source's own name in front
+                message = error.message.removeprefix(f"{_UPLOAD}: ").replace(_UPLOAD, job.origin)
+                raise IngestError(error.code, message) from None
+            if job.labels:
+                await to_thread.run_sync(backend.add_labels, job.name, outcome.manifest.version, job.labels)
+        return replace(outcome, files=lasting_stamps(files.values()))

@@ -1,0 +1,191 @@
+"""The one way in which a version comes to exist. docs/formats.md specifies it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+
+from ingest.errors import IngestError, as_ingest_error
+from ingest.options import NO_POLICY, Policy
+from ingest.registry.catalog import WritableCatalog
+from ingest.registry.contents import Contents
+from ingest.registry.format import format1, journal
+from ingest.registry.format.documents import digest_of
+from ingest.registry.format.labels import NO_LABELS, NewLabels
+from ingest.registry.format.manifest import Manifest
+from ingest.registry.format.records import VersionObject
+from ingest.registry.model import Model
+from ingest.registry.outcome import Footprint, Outcome
+from ingest.registry.policy import parts_of, refuse_for, signature_reasons
+from ingest.storage.base import Put
+from ingest.storage.stamps import Stamp
+
+
+class Draft(msgspec.Struct, frozen=True, kw_only=True):
+    """A version whose tensors are in the store, and which has no number yet."""
+
+    content: VersionObject
+    lease: str
+    """The id of the lease that protects the tensors from `gc`. It must last until the commit ends."""
+    policy: Policy = NO_POLICY
+    labels: NewLabels = NO_LABELS
+    number: int | None = None
+    """Only a mirror chooses the number. Its draft is then not compared with the latest version."""
+    source_bytes: int = 0
+    new_bytes: int = 0
+    files: dict[str, Stamp | None] = {}
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.content.record.manifest
+
+    def outcome(self, manifest: Manifest, written: Put | None) -> Outcome:
+        """`written` is None if the registry had the version already."""
+        return Outcome(
+            "published" if written else "unchanged",
+            manifest,
+            self.source_bytes,
+            self.new_bytes,
+            self.files,
+            self.manifest.warnings,
+            written and Footprint(digest_of(written.content), self.content.record.holds),
+        )
+
+
+class _Attempt(msgspec.Struct):
+    """A draft during its commit."""
+
+    draft: Draft
+    number: int = 0
+    """The number that it has last tried to take."""
+    outcome: Outcome | IngestError | None = None
+
+
+def commit(catalog: WritableCatalog, drafts: Sequence[Draft]) -> list[Outcome | IngestError]:
+    """Make each draft the next version of its model, unless the latest one is the same, and label it.
+
+    The drafts succeed or fail one by one. They share the syncs, which cost more than all else for small ones.
+    """
+    attempts = [_Attempt(draft) for draft in drafts]
+    # Each round takes the first unfinished draft of each model. One that loses its number is tried again.
+    while next_round := {each.draft.manifest.name: each for each in reversed(attempts) if not each.outcome}:
+        try:
+            _run_round(catalog, [*reversed(next_round.values())])
+        except IngestError as error:
+            for attempt in next_round.values():
+                attempt.outcome = attempt.outcome or error
+    outcomes = [attempt.outcome for attempt in attempts if attempt.outcome]
+    published = (each for each in outcomes if isinstance(each, Outcome) and each.status == "published")
+    journal.note(catalog.storage, {o.manifest.name: journal.Extent(o.manifest.version) for o in published})
+    return [*catalog.storage.map(partial(_labelled, catalog), zip(drafts, outcomes, strict=True))]
+
+
+def commit_one(catalog: WritableCatalog, draft: Draft) -> Outcome:
+    """`commit` for one draft, which raises its error."""
+    [outcome] = commit(catalog, [draft])
+    if isinstance(outcome, IngestError):
+        raise outcome
+    return outcome
+
+
+def _run_round(catalog: WritableCatalog, attempts: list[_Attempt]) -> None:
+    """Give each attempt its outcome, unless another writer takes its number first."""
+    journaled = catalog.journal.highest(attempt.draft.manifest.name for attempt in attempts)
+
+    def prepared(attempt: _Attempt) -> Put | None:
+        try:
+            return _prepare(catalog, attempt, journaled[attempt.draft.manifest.name])
+        except Exception as error:
+            attempt.outcome = as_ingest_error(error, attempt.draft.manifest.name)
+            return None
+
+    found = zip(attempts, catalog.storage.map(prepared, attempts), strict=True)
+    puts = [(attempt, put) for attempt, put in found if put]
+    answers = catalog.storage.put_all_if_absent([put for _, put in puts]) if puts else []
+    for (attempt, put), answer in zip(puts, answers, strict=True):
+        try:
+            attempt.outcome = (
+                answer if isinstance(answer, IngestError) else _after_put(catalog, attempt, put, answer)
+            )
+        except IngestError as error:
+            attempt.outcome = error
+
+
+def _prepare(catalog: WritableCatalog, attempt: _Attempt, journaled: int) -> Put | None:
+    """The object to put, under the next free number. None if the latest version is the same."""
+    draft, history = attempt.draft, catalog.history(attempt.draft.manifest.name)
+    if draft.number is not None:
+        attempt.number = draft.number
+    else:
+        numbers, has_labels = history.listing()
+        if latest := history.latest_if_sound(numbers):
+            if same := _as_unchanged(catalog, Contents(catalog.store, history, latest), draft):
+                catalog.storage.make_durable(history.key(same.version))
+                attempt.outcome = draft.outcome(same, None)
+                return None
+            if draft.policy.keep_signature:  # the other rules do not depend on what the registry has
+                refuse_for(signature_reasons(latest.manifest, parts_of(draft.manifest)))
+        # Never reuse the number of a lost version, which the journal or a label may still name.
+        taken = [attempt.number, journaled, *numbers[-1:]]
+        with suppress(IngestError):
+            taken += history.labels().versions() if has_labels else ()
+        attempt.number = max(taken) + 1
+    return Put(
+        history.key(attempt.number), draft.content.changed(version=attempt.number).encode(), draft.lease
+    )
+
+
+def _as_unchanged(catalog: WritableCatalog, latest: Contents, draft: Draft) -> Manifest | None:
+    """The manifest of the latest version, if it has the draft's content. If damaged, it is healed first."""
+    manifest = latest.record.manifest
+    if manifest.digest != draft.manifest.digest:
+        new = Model(Contents(latest.store, latest.history, draft.content.record, draft.content))
+        return manifest if format1.is_same(Model(latest), new) and not latest.problem() else None
+    if not latest.problem() and _are_sound(catalog, {*latest.record.holds} - {*draft.content.record.holds}):
+        return manifest
+    healed = draft.content.changed(version=manifest.version, provenance=manifest.provenance)
+    return healed.record.manifest if catalog.history(manifest.name).heal(healed) else None
+
+
+def _are_sound(catalog: WritableCatalog, arrays: set[str]) -> bool:
+    """Equal versions may pack their tensors differently, so the latest may need arrays that a draft lacks."""
+    if not arrays:
+        return True
+    from ingest.tensor_store.stored_data import can_reuse  # which loads NumPy
+
+    suspects = catalog.store.suspects()
+    return all(can_reuse(catalog.store, digest, suspects) for digest in arrays)
+
+
+def _after_put(catalog: WritableCatalog, attempt: _Attempt, put: Put, is_placed: bool) -> Outcome | None:
+    """None if the draft has to try another number."""
+    draft = attempt.draft
+    manifest = msgspec.structs.replace(draft.manifest, version=attempt.number)
+    if not is_placed:
+        return None if draft.number is None else draft.outcome(manifest, None)
+    if catalog.storage.leases.is_lost(draft.lease):
+        _secure_or_retract(catalog, manifest, draft.content.record.holds)
+    return draft.outcome(manifest, put)
+
+
+def _secure_or_retract(catalog: WritableCatalog, manifest: Manifest, holds: list[str]) -> None:
+    """After a lease was lost during the put: remove the version if `gc` has deleted one of its arrays."""
+    with catalog.lease() as lease:
+        catalog.storage.leases.claim(lease.id, holds)
+        if all(catalog.storage.map(catalog.store.holds, holds)):
+            return
+    catalog.history(manifest.name).remove([manifest.version], force=True, actor=None)
+    raise catalog.storage.leases.lost()
+
+
+def _labelled(catalog: WritableCatalog, pair: tuple[Draft, Outcome | IngestError]) -> Outcome | IngestError:
+    draft, outcome = pair
+    try:
+        if isinstance(outcome, Outcome):
+            catalog.history(outcome.manifest.name).add_labels(outcome.manifest.version, draft.labels)
+    except IngestError as error:
+        return error
+    return outcome

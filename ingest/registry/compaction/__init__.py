@@ -1,0 +1,1 @@
+"""Stores the tensors of old versions as deltas against those of newer ones."""

@@ -1,0 +1,77 @@
+"""The backend of a registry in a folder or a bucket, whose objects this process writes itself."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from ingest.options import Policy
+from ingest.registry.backend import Backend
+from ingest.registry.catalog import WritableCatalog
+from ingest.registry.contents import Contents
+from ingest.registry.format.history_writer import WritableHistory
+from ingest.registry.format.labels import Labels, NewLabels
+from ingest.registry.format.records import Record
+from ingest.registry.outcome import Outcome
+from ingest.registry.refs import check_alias_is_at
+from ingest.registry.transfer import warm
+from ingest.registry.upkeep.copy import copy_version
+
+
+class DirectBackend(Backend):
+    """Changes a registry through its storage."""
+
+    catalog: WritableCatalog
+
+    def __init__(self, catalog: WritableCatalog, scratch: Path) -> None:
+        self.catalog = catalog
+        self.scratch = scratch
+
+    def create(self) -> None:
+        self.catalog.prepare()
+
+    def sweep(self) -> None:
+        self.catalog.storage.leases.sweep()
+
+    def writable_catalog(self, purpose: str) -> WritableCatalog:
+        return self.catalog
+
+    def _history(self, name: str) -> WritableHistory:
+        self.catalog.prepare()
+        return self.catalog.history(name)
+
+    def receive(
+        self, version: Contents, name: str, labels: NewLabels, policy: Policy, actor: str | None
+    ) -> Outcome:
+        return copy_version(version, self.catalog, name, labels, policy, actor)
+
+    def add_labels(self, name: str, number: int, labels: NewLabels) -> None:
+        self._history(name).add_labels(number, labels)
+
+    def set_alias(self, record: Record, alias: str, expect: int | None, actor: str | None) -> None:
+        name, number = record.manifest.name, record.manifest.version
+
+        def change(labels: Labels) -> None:
+            if labels.aliases.get(alias) != number:
+                labels.check_at(name, alias, expect)
+            labels.set_alias(alias, number, actor)
+
+        self._history(name).label(number, change)
+        warm(self.catalog, record.holds)
+
+    def delete_alias(self, name: str, alias: str, expect: int | None, actor: str | None) -> None:
+        def change(labels: Labels) -> None:
+            check_alias_is_at(self.catalog, labels, name, alias, expect)
+            labels.delete_alias(alias, actor)
+
+        self._history(name).relabel(change)
+
+    def set_tags(
+        self, name: str, number: int, tags: Mapping[str, str | None], actor: str | None
+    ) -> dict[str, str]:
+        labels = self._history(name).label(number, lambda labels: labels.set_tags(number, dict(tags), actor))
+        return labels.tags.get(number, {})
+
+    def remove(
+        self, name: str, numbers: list[int], *, is_whole_model: bool, force: bool, actor: str | None
+    ) -> list[str]:
+        self._history(name).remove(numbers, force=force, actor=actor)
+        return [f"{name}@{number}" for number in numbers]

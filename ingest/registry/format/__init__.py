@@ -1,0 +1,1 @@
+"""The objects that a registry consists of. docs/formats.md specifies them."""

@@ -1,0 +1,115 @@
+"""Changes what a model has already: its labels, and its versions by healing or removing them."""
+
+import random
+import time
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
+
+import msgspec
+
+from ingest.errors import Code, IngestError
+from ingest.registry.format import format1, journal
+from ingest.registry.format.documents import sealed
+from ingest.registry.format.history import History
+from ingest.registry.format.labels import Labels, NewLabels, after_publishing
+from ingest.registry.format.manifest import local_user
+from ingest.registry.format.records import Act, Record, Tombstone, VersionObject, encode_tombstone
+from ingest.storage.base import Storage
+
+
+class WritableHistory(History):
+    """A history that can be changed. New versions come only from `commit`."""
+
+    storage: Storage
+
+    def heal(self, sound: VersionObject) -> bool:
+        """Put a sound copy of a version in its place. False if it has been removed, or cannot be replaced."""
+        number, content = sound.record.manifest.version, sound.encode()
+        while (found := self.storage.get_tagged(self.key(number))) and self.is_live(number):
+            if found[0] == content or self.storage.put_if_unchanged(self.key(number), content, found[1]):
+                return True
+        return False
+
+    def relabel(self, change: Callable[[Labels], None]) -> Labels:
+        """Apply `change` to the labels by compare-and-swap. After a conflict it is applied again."""
+        pause, tried = 0.005, list[msgspec.Raw]()
+        while True:
+            text, tag = self.storage.get_tagged(self.labels_key) or (None, None)
+            known = len((labels := self.decode_labels(text)).history)
+            if tried and tried[-1] in labels.history:  # its answer was lost, and others have written since
+                return labels
+            change(labels)
+            tried = labels.history[known:]
+            if sealed(labels) == text or self.replace_labels(labels, tag):
+                return labels
+            time.sleep(random.uniform(0, pause := min(2 * pause, 0.5)))
+
+    def replace_labels(self, labels: Labels, tag: object) -> bool:
+        """False if the labels are no longer those with this tag."""
+        if is_replaced := self.storage.put_if_unchanged(self.labels_key, sealed(labels), tag):
+            journal.note(self.storage, {self.name: journal.Extent(has_labels=True)})
+        return is_replaced
+
+    def label(self, number: int, change: Callable[[Labels], None]) -> Labels:
+        """`relabel`, for a change that puts labels on a version. A removal changes the labels first."""
+
+        def checked_change(labels: Labels) -> None:
+            if not self.is_live(number):
+                raise self.removed(number)
+            if number in labels.removing:
+                problem = f"{self.name}@{number} is being removed: if that was interrupted, remove it again"
+                raise IngestError(Code.UNKNOWN_MODEL, problem)
+            change(labels)
+
+        return self.relabel(checked_change)
+
+    def add_labels(self, number: int, new: NewLabels) -> None:
+        """Label a version that was just added. It is one write, so whoever sees an alias finds the tags."""
+
+        def change(labels: Labels) -> None:
+            labels.set_tags(number, {**new.tags}, new.actor)
+            for alias in new.aliases:
+                labels.set_alias(alias, number, new.actor)
+
+        if new:
+            with after_publishing(f"{self.name}@{number}"):
+                self.label(number, change)
+
+    def remove(self, numbers: Iterable[int], *, force: bool, actor: str | None) -> None:
+        gone = set(numbers)
+        aliases: list[str] = []
+
+        def change(labels: Labels) -> None:
+            aliases[:] = [alias for alias, number in labels.aliases.items() if number in gone]
+            if aliases and not force:
+                holder = f"{self.name}@{labels.aliases[aliases[0]]} has the alias {aliases[0]}"
+                raise IngestError(Code.ALIASED, f"{holder}: move or delete the alias, or force the removal")
+            for alias in aliases:
+                labels.delete_alias(alias, actor)
+            labels.tags = {number: tags for number, tags in labels.tags.items() if number not in gone}
+            labels.removing = sorted({*filter(self.is_live, labels.removing), *gone})
+
+        try:
+            self.relabel(change)
+        except IngestError as error:  # a removal is what makes room
+            if error.code is not Code.DISK_FULL or aliases:
+                raise
+        removed = Act(datetime.now(UTC), actor or local_user())
+        for number in sorted(gone):
+            self.bury(number, self._tombstone_of(number, removed))
+        journal.note(self.storage, {self.name: journal.Extent(max(gone, default=0))})
+
+    def _tombstone_of(self, number: int, removed: Act) -> Tombstone:
+        try:
+            head = self.head(number)
+        except IngestError:
+            head = None
+        if not isinstance(head, Record):
+            return head or Tombstone(self.name, number, removed=removed)
+        origin = head.manifest.provenance
+        return Tombstone(self.name, number, head.manifest.digest, Act(origin.time, origin.actor), removed)
+
+    def bury(self, number: int, tombstone: Tombstone) -> None:
+        """Put a tombstone in a version's place, whatever is there."""
+        if not format1.bury(self.storage, self.key(number), tombstone):
+            self.storage.put(self.key(number), encode_tombstone(tombstone))

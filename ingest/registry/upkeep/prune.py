@@ -1,0 +1,78 @@
+"""Removes old versions."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from ingest.errors import Code, IngestError
+from ingest.registry.format.history import History
+from ingest.registry.format.journal import Extent
+from ingest.registry.upkeep.accounts import account_of
+
+
+@dataclass
+class Pruning:
+    """The rule of one `prune`, and its way to remove versions."""
+
+    keep: int
+    older_than: float | None
+    remove: Callable[[str, list[int]], object] | None
+    """Removes all of these versions or none, and fails if one has an alias. A dry run has None."""
+    one_by_one: bool
+    journaled: Mapping[str, Extent]
+    """What the journal knows of each model."""
+
+    def __post_init__(self) -> None:
+        for name, value in (("keep", self.keep), ("older_than", self.older_than or 0)):
+            if not value >= 0:
+                raise IngestError(Code.INVALID_OPTION, f"`{name}` must be 0 or more, not {value}")
+
+    def run(
+        self,
+        histories: Iterable[History],
+        on_removed: Callable[[str], None] | None,
+        on_error: Callable[[IngestError], None] | None,
+    ) -> list[str]:
+        refs = []
+        for history in histories:
+            try:
+                for number in self._removed(history):
+                    refs.append(f"{history.name}@{number}")
+                    if on_removed is not None:
+                        on_removed(refs[-1])
+            except IngestError as error:
+                if on_error is None or error.code is not Code.DAMAGED:
+                    raise
+                on_error(error)
+        return refs
+
+    def _removed(self, history: History) -> Iterator[int]:
+        waiting = self._expired(history)
+        while waiting:
+            some = waiting[:1] if self.one_by_one else waiting
+            try:
+                if self.remove is not None:
+                    self.remove(history.name, some)
+            except IngestError as error:
+                if error.code is not Code.ALIASED:
+                    raise
+                waiting = self._expired(history)  # one of them has just got an alias
+            else:
+                yield from some
+                waiting = waiting[len(some) :]
+
+    def _expired(self, history: History) -> list[int]:
+        """Oldest first. Damage or loss raises, as it may hide an alias or spoil the versions that stay."""
+        if len(history.numbers()) <= (keep := max(self.keep, 1)):
+            return []
+        account = account_of(history, self.journaled.get(history.name, Extent()))
+        for problem in account.problems:
+            raise IngestError(Code(problem.code), problem.message)
+        live = [record.manifest for record in account.records]
+        aliased, now = set(history.labels().aliases.values()), datetime.now(UTC)
+        ages = {old.version: (now - old.provenance.time) / timedelta(days=1) for old in live[:-keep]}
+        return [
+            number
+            for number, days in ages.items()
+            if number not in aliased and (self.older_than is None or days > self.older_than)
+        ]

@@ -1,0 +1,93 @@
+"""Reads the whole registry back, and checks it against its digests. It changes nothing that readers see."""
+
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+
+from ingest.errors import Code, IngestError
+from ingest.plain import Plain
+from ingest.registry.catalog import WritableCatalog
+from ingest.registry.contents import Contents
+from ingest.registry.format import journal
+from ingest.registry.format.history import History
+from ingest.registry.upkeep.accounts import Problem, accounts
+from ingest.tensor_store.arrays import Store, WritableStore
+from ingest.tensor_store.deltas import bases_of, delta_sizes
+
+_THREADS = 4
+_Users = dict[str, list[tuple[History, int]]]
+
+
+class Verification(Plain, msgspec.Struct):
+    """What `verify` checked, and what it found."""
+
+    versions: int = 0
+    arrays: int = 0
+    problems: list[Problem] = []
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
+def verify(catalog: WritableCatalog) -> Verification:
+    report = Verification()
+    users: _Users = defaultdict(list)
+    if lost := catalog.lost_models():
+        report.problems.append(Problem(lost.code, lost.message, []))
+    for account in accounts(catalog, journal.read(catalog.storage)[1]):
+        history = account.history
+        report.versions += len(account.records) + len(account.damaged)
+        report.problems += account.problems + account.dangling
+        for record in account.records:
+            for digest in record.holds:
+                users[digest].append((history, record.manifest.version))
+            error = Contents(catalog.store, history, record).problem()
+            if error and history.is_live(record.manifest.version):
+                report.problems.append(Problem(error.code, error.message, [record.manifest.ref]))
+    deltas = delta_sizes(catalog.storage)
+    for digest, own in [(digest, [*users[digest]]) for digest in deltas.keys() & users.keys()]:
+        for base in () if catalog.store.holds(digest) else bases_of([digest], deltas):
+            users[base] += own
+    digests = sorted({*users, *catalog.store.sizes()})
+    report.arrays = len(digests)
+    with catalog.store.uncached() as store:
+        pool = ThreadPoolExecutor(_THREADS)
+        try:
+            report.problems += filter(
+                None, pool.map(partial(_check, store, users, store.suspects()), digests)
+            )
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return report
+
+
+def _check(store: WritableStore, users: _Users, suspects: set[str], digest: str) -> Problem | None:
+    # Twice, since it may have been collected and written again meanwhile.
+    if not _failure(store, digest) or not (failure := _failure(store, digest)):
+        if digest in suspects:
+            with suppress(IngestError):
+                store.clear_suspicion(digest)
+        return None
+    affected = dict.fromkeys(users.get(digest, ()))
+    refs = [f"{history.name}@{number}" for history, number in affected if history.is_live(number)]
+    if not refs and not (store.holds(digest) and _failure(store, digest)):  # it is coming or going
+        return None
+    with suppress(IngestError):  # a read-only registry can still be checked
+        store.suspect(digest)
+    return Problem(failure.code, failure.message, refs, digest)
+
+
+def _failure(store: Store, digest: str) -> IngestError | None:
+    from ingest.tensor_store.stored_data import StoredData
+
+    try:
+        StoredData.open(store, digest).check()
+    except IngestError as error:
+        if error.code not in (Code.DAMAGED, Code.UNREADABLE):
+            raise
+        return error
+    return None

@@ -1,0 +1,121 @@
+"""Arrays of other storages on the local disk: checked, bounded, and shared by a user's processes.
+
+The cache is a store in a folder, so that arrays enter whole, and claims keep them from being dropped.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from ingest.errors import IngestError
+from ingest.storage.files import writing
+from ingest.storage.folder import Folder
+from ingest.tensor_store.arrays import FolderStore, key_of
+from ingest.tensor_store.layout import METADATA, Layout
+
+Download = tuple[Layout, Iterable[bytes | memoryview]]
+"""An array's layout, and the content of its chunk file."""
+
+_checked: dict[str, tuple[int, int]] = {}
+"""The inode and the time of each chunk file that this process has hashed. The cache is never synced."""
+
+
+class Cache:
+    """A local folder of checked arrays. It holds over `limit` bytes only while so many are in use."""
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        self.store = FolderStore(Folder(folder))
+        self.limit = limit
+        self._lock = threading.Lock()
+        self._array_locks: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+        self._unused = 0
+        """How much may be added before the folder is measured again."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Cache, (self.store.storage.path, self.limit)
+
+    def get(self, digest: str, download: Callable[[], Download]) -> Layout:
+        """Have a sound copy of an array in `store`."""
+        with self._lock:
+            array_lock = self._array_locks.setdefault(digest, threading.Lock())
+        with array_lock:
+            with suppress(IngestError, FileNotFoundError):
+                layout = _check(self.store, digest)
+                with suppress(OSError):
+                    os.utime(self.store.folder(digest))
+                return layout
+            return self._add(digest, *download())
+
+    def _add(self, digest: str, layout: Layout, chunks: Iterable[bytes | memoryview]) -> Layout:
+        storage = self.store.storage
+        with writing(storage.path), storage.leases.take_private() as lease:
+            self._make_room(layout.file_bytes)
+            arrived = FolderStore(Folder(lease.folder))
+            (folder := arrived.folder(digest)).mkdir(parents=True)
+            with open(folder / layout.chunk_name, "wb") as file:
+                file.writelines(chunks)
+                if layout.compressed_bytes:  # a racing writer's codec may have given another size
+                    layout = msgspec.structs.replace(layout, compressed_bytes=file.tell())
+            (folder / METADATA).write_bytes(msgspec.json.encode(layout.metadata()))
+            _check(arrived, digest)
+            self.store.place(digest, folder, layout, heals=True, durable=False)
+        return layout
+
+    def _make_room(self, needed: int) -> None:
+        """Drop the arrays that were used longest ago. Other processes add too, so it measures often."""
+        with self._lock:
+            if needed > self._unused:
+                leases = self.store.storage.leases
+                leases.sweep()
+                sizes, step = self.store.sizes(), self.limit // 16
+                excess, pinned, doomed = sizes.total() + needed + step - self.limit, leases.claimed(), []
+                for digest in sorted(sizes.keys() - pinned, key=self._last_use) if excess > 0 else ():
+                    if excess > 0:
+                        doomed.append(digest)
+                        excess -= sizes[digest]
+                if doomed:
+                    with leases.condemning(doomed) as (_, delete):
+                        for digest in set(doomed) - leases.claimed():
+                            delete(key_of(digest))
+                self._unused = needed + step
+            self._unused -= needed
+
+    def _last_use(self, digest: str) -> int:
+        try:
+            return os.stat(self.store.folder(digest)).st_mtime_ns
+        except OSError:
+            return 0
+
+    @contextmanager
+    def pinning(self, digests: Collection[str]) -> Iterator[None]:
+        """No process drops these arrays during the block. Afterwards, the bound holds again."""
+        with self.store.storage.leases.take_private() as lease:
+            self.store.storage.leases.claim(lease.id, digests)
+            yield
+        self._unused = -1
+        self._make_room(0)
+
+    @contextmanager
+    def temporary(self) -> Iterator[Cache]:
+        """An empty cache of its own."""
+        with self.store.storage.leases.take_private() as lease:
+            yield Cache(lease.folder / "cache", min(self.limit, 1 << 30))
+
+
+def _check(store: FolderStore, digest: str) -> Layout:
+    from ingest.tensor_store.stored_data import StoredData
+
+    data = StoredData.open(store, digest)
+    status = os.stat(data.path)
+    if _checked.get(digest) != (identity := (status.st_ino, status.st_mtime_ns)):
+        for _ in data.chunks():
+            pass
+        _checked[digest] = identity
+    return data.layout

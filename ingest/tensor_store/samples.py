@@ -1,0 +1,67 @@
+"""Tells from a few spots of a tensor how large its delta would be."""
+
+from functools import cached_property
+
+from ingest.ir import DType
+from ingest.tensor_store import planes
+from ingest.tensor_store.deltas import Delta, Element
+from ingest.tensor_store.stored_data import StoredData
+
+_SHARE = 128
+_FEWEST_SPOTS, _MOST_SPOTS = 2, 64
+_LEAST_SPOT_BYTES, _MOST_SPOT_BYTES = 1 << 13, 1 << 15
+_PROBE_BYTES = 1 << 12
+_METADATA_BYTES = 800
+_FLOATS: dict[int, Element] = {8: "f1", 16: "f2", 32: "f4", 64: "f8"}
+_INTEGERS: dict[int, Element] = {16: "i2", 32: "i4", 64: "i8"}
+
+
+def probe(data: StoredData) -> bytes:
+    """A little from the middle, since the first rows of an embedding may be padding."""
+    return data.read(data.layout.nbytes // 16 * 8, _PROBE_BYTES)
+
+
+class Sample:
+    """A few spots of a stored tensor, to be held against the same spots of possible bases."""
+
+    def __init__(self, data: StoredData) -> None:
+        self.data = data
+        self.nbytes = data.layout.nbytes
+        count = min(max(self.nbytes >> 20, _FEWEST_SPOTS), _MOST_SPOTS)
+        length = min(max(self.nbytes // (_SHARE * count), _LEAST_SPOT_BYTES), _MOST_SPOT_BYTES)
+        self._length = min(length, self.nbytes // count) // 8 * 8
+        step = self.nbytes // count
+        self._starts = [(number * step + (step - self._length) // 2) // 8 * 8 for number in range(count)]
+        self._own = self._spots(data)
+
+    def _spots(self, data: StoredData) -> bytes:
+        return b"".join(data.read(start, self._length).ljust(self._length, b"\0") for start in self._starts)
+
+    @cached_property
+    def _elements(self) -> list[Element]:
+        dtype = self.data.dtype
+        if dtype is DType.UINT8:  # as a pack is, or a side file with weights
+            return ["i1", "f2", "f4"]
+        if str(dtype).startswith("complex"):
+            return [_FLOATS[dtype.bits // 2]]
+        return [(_FLOATS if "float" in str(dtype) else _INTEGERS).get(dtype.bits, "i1")]
+
+    def estimate(self, base: StoredData | None) -> tuple[int, Element]:
+        """The bytes of the delta, and the kind of element that gives the fewest."""
+        other = self._spots(base) if base else b""
+        return min((self._bytes(other, element), element) for element in self._elements)
+
+    def _bytes(self, other: bytes, element: Element) -> int:
+        width = int(element[1])
+        chunks = planes.encode(self._own, other, element, 8 * -(-len(self._own) // (8 * width)))
+        index_bytes = 16 * width * Delta.plan("", self.data.layout, "", element).blocks
+        return sum(map(len, chunks)) * self.nbytes // max(len(self._own), 1) + index_bytes + _METADATA_BYTES
+
+    @cached_property
+    def _probe(self) -> bytes:
+        return probe(self.data)
+
+    def distance(self, other: bytes) -> float:
+        """From the tensor that gave this `probe`."""
+        length = min(len(self._probe), len(other)) // 8 * 8
+        return planes.distance(self._probe[:length], other[:length], self._elements[-1])

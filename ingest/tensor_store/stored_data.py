@@ -1,0 +1,256 @@
+"""Stored tensors as `TensorData`."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from mmap import mmap
+from pathlib import Path
+
+from blake3 import blake3
+
+from ingest.buffers import Buffer
+from ingest.errors import Code, IngestError, tolerating, unreadable
+from ingest.ir.data import TensorData, decode_array
+from ingest.ir.dtypes import Array, DType
+from ingest.storage.direct import read_direct
+from ingest.storage.mapping import map_file
+from ingest.tensor_store.arrays import Store, damaged, key_of
+from ingest.tensor_store.deltas import ALONE, Delta, Vanished, plain_or_delta
+from ingest.tensor_store.layout import INDEX_ENTRY, Layout
+
+_WINDOW_BYTES = 4 << 20
+_TRIES = 5
+
+
+def checked(chunks: Iterable[Buffer], hasher: blake3, digest: str, mismatch: IngestError) -> Iterator[bytes]:
+    """Copies of `chunks`, which nobody else can change. The last comes only if all have this digest."""
+    held = None
+    for chunk in chunks:
+        for start in range(0, len(chunk), _WINDOW_BYTES):
+            if held is not None:
+                yield held
+            hasher.update(held := bytes(chunk[start : start + _WINDOW_BYTES]))
+    if hasher.hexdigest() != digest:
+        raise mismatch
+    if held is not None:
+        yield held
+
+
+def can_reuse(store: Store, digest: str, suspects: Container[str]) -> bool:
+    """Whether a new version may rely on what the store has under this digest."""
+    if not store.reads_in_place:
+        return digest not in suspects and store.holds(digest)
+    if not store.holds(digest):  # a new version needs the plain array, not a delta
+        return False
+    with tolerating(Code.DAMAGED):
+        StoredData.open(store, digest).check()
+        return True
+    return False
+
+
+def read_range(store: Store, digest: str, offset: int, length: int) -> Iterator[bytes]:
+    """As much of a range as an array has, unchecked."""
+    data = StoredData.open(store, digest)
+    return data.windows(offset, min(length, data.layout.nbytes - offset))
+
+
+class StoredData(TensorData):
+    """The array `address` of a store, seen with `shape`. Nothing is read until it is needed."""
+
+    __slots__ = ("_form", "_layout", "_mapping", "_store", "address")
+
+    def __init__(self, store: Store, address: str, dtype: DType, shape: tuple[int, ...]) -> None:
+        super().__init__(dtype, shape)
+        self._store = store
+        self.address = address
+        self._layout: Layout | None = None
+        self._form: Layout | Delta | None = None
+        self._mapping: weakref.ref[mmap] | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return StoredData, (self._store, self.address, self.dtype, self.shape)
+
+    @classmethod
+    def open(cls, store: Store, digest: str) -> StoredData:
+        """The array with the dtype and shape under which it was stored."""
+        layout = (data := cls(store, digest, DType.UNDEFINED, ())).layout
+        if (dtype := DType.__members__.get(layout.dtype.upper())) is None:
+            raise damaged(digest, "has invalid metadata")
+        data.dtype, data.shape = dtype, layout.shape
+        return data
+
+    @property
+    def layout(self) -> Layout:
+        if self._layout is None:
+            store = self._store
+            found = plain_or_delta(store.storage, self.address, partial(store.layout, self.address))
+            self._layout = found.layout if isinstance(found, Delta) else found
+            self._form = found if store.reads_in_place else None  # else it has yet to reach the cache
+        return self._layout
+
+    def _located(self) -> Layout | Delta:
+        """The form in which the bytes were last found."""
+        if (form := self._form) is None:
+            form = plain_or_delta(self._store.storage, self.address, partial(self._store.local, self.address))
+            self._layout, self._form = form.layout if isinstance(form, Delta) else form, form
+        return form
+
+    @property
+    def step(self) -> int | None:
+        """How many bytes must be decoded to get at one. None if they lie as they are."""
+        if isinstance(form := self._located(), Delta):
+            return form.block_bytes
+        return form.chunk_bytes if form.compressed_bytes else None
+
+    @property
+    def path(self) -> Path:
+        """The chunk file. Unless it is compressed, it starts with the tensor's bytes."""
+        self._located()
+        return self._store.folder(self.address) / self.layout.chunk_name
+
+    @property
+    def array(self) -> str:
+        """The digest of the array that holds the bytes."""
+        return self.address
+
+    def mapped_at(self) -> tuple[Path, int] | None:
+        """The file and the offset at which the bytes lie as they are, unless they are encoded."""
+        if not self.step and not self.path.exists():
+            self._form = None
+        return None if self.step else (self.path, 0)
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.nbytes if self.dtype is DType.STRING else super().nbytes
+
+    @property
+    def base(self) -> TensorData:
+        return self if self.shape == self.layout.shape else self._as_stored()
+
+    def _as_stored(self) -> StoredData:
+        return self.open(self._store, self.address)
+
+    @property
+    def digest(self) -> str:
+        return self.address if self.shape == self.layout.shape else super().digest
+
+    def chunks(self) -> Iterator[Buffer]:
+        """The bytes, checked against the digest before the last of them are given out."""
+        mismatch = damaged(self.array, "does not match its digest")
+        try:
+            yield from checked(
+                self.windows(0, self.layout.nbytes), self.base.hasher(), self.address, mismatch
+            )
+        except IngestError as error:
+            if error is mismatch and isinstance(self._form, Delta) and self._form.base != ALONE:
+                self.open(self._store, self._form.base).check()  # its error says more
+            raise
+
+    def windows(self, offset: int, length: int) -> Iterator[bytes]:
+        """A range of any length, unchecked."""
+        end, tries = offset + length, _TRIES
+        while True:
+            with self._opened() as (form, descriptor):
+                if isinstance(form, Layout):
+                    yield from self._plain_windows(form, descriptor, offset, end)
+                    return
+            try:
+                for window in form.windows(
+                    self._store.storage, partial(read_range, self._store), offset, end - offset
+                ):
+                    offset, tries = offset + len(window), _TRIES
+                    yield window
+                return
+            except Vanished:
+                self._form = None
+                if not (tries := tries - 1):
+                    raise
+
+    def _plain_windows(self, layout: Layout, descriptor: int, offset: int, end: int) -> Iterator[bytes]:
+        step = layout.chunk_bytes if layout.compressed_bytes else _WINDOW_BYTES
+        while offset < end:
+            count = min(end - offset, step - offset % step)
+            if layout.compressed_bytes:
+                yield self._decompressed(descriptor, layout, offset // step)[offset % step :][:count]
+            else:
+                yield os.pread(descriptor, count, offset)
+            offset += count
+
+    def check(self) -> None:
+        """Raise unless this reader and zarr both get the bytes that the digest stands for."""
+        with self._opened() as (form, descriptor):
+            if isinstance(form, Layout) and not form.compressed_bytes:
+                index = os.pread(descriptor, form.index_bytes, form.file_bytes - form.index_bytes)
+                hasher, is_large = self.base.hasher(), form.split and self._store.reads_in_place
+                for window in (
+                    read_direct(descriptor, form.nbytes) if is_large else self.windows(0, form.nbytes)
+                ):
+                    hasher.update(window)
+                if hasher.hexdigest() != self.address:
+                    raise damaged(self.address, "does not match its digest")
+                if index != form.index():
+                    raise damaged(self.address, "has a wrong index, which only zarr needs")
+                return
+        for _ in self.chunks():
+            pass
+
+    def read(self, offset: int, length: int) -> bytes:
+        """A range of the tensor's bytes, unchecked."""
+        return b"".join(self.windows(offset, min(length, self.layout.nbytes - offset)))
+
+    def numpy(self) -> Array:
+        """Mapped, and so unchecked, unless the array is compressed or compacted."""
+        return decode_array(self.buffer(), self.dtype, self.shape)
+
+    def buffer(self) -> memoryview:
+        if self._mapping is not None and (mapping := self._mapping()) is not None:
+            return memoryview(mapping)
+        with self._opened() as (form, descriptor):
+            if isinstance(form, Layout) and not form.compressed_bytes:
+                self._mapping = weakref.ref(mapping := map_file(descriptor, form.nbytes))
+                return memoryview(mapping)
+        whole = bytearray()
+        for chunk in self.chunks():
+            whole += chunk
+        return memoryview(whole).toreadonly()
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[Layout | Delta, int]]:
+        """The form, and a plain array's descriptor.
+
+        Its file may have been cut, healed into another encoding, compacted or dropped from a cache meanwhile.
+        """
+        for _ in range(_TRIES):
+            if isinstance(form := self._located(), Delta):
+                yield form, -1
+                return
+            path = f"{os.path.dirname(self._store.path)}/{key_of(self.address)}/{form.chunk_name}"
+            try:
+                with open(path, "rb", buffering=0) as file:
+                    if os.fstat(file.fileno()).st_size == form.file_bytes:
+                        yield form, file.fileno()
+                        return
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                raise unreadable(path, error) from error
+            self._form = None
+        raise damaged(self.address, "is missing")
+
+    def _decompressed(self, descriptor: int, layout: Layout, number: int) -> bytes:
+        from ingest.tensor_store.compression import decompress
+
+        start, size = 0, layout.file_bytes
+        if layout.split:
+            entry = layout.file_bytes - layout.index_bytes + number * INDEX_ENTRY.size
+            start, size = INDEX_ENTRY.unpack(os.pread(descriptor, INDEX_ENTRY.size, entry))
+        if start + size > layout.file_bytes:
+            raise damaged(self.address, "has a wrong index")
+        try:
+            return decompress(os.pread(descriptor, size, start), layout.chunk_bytes)
+        except ValueError:
+            raise damaged(self.address, "cannot be decompressed") from None

@@ -1,0 +1,230 @@
+"""The tensors of one job, on their way into the store."""
+
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, cached_property, partial
+from typing import Self
+
+from ingest.buffers import WINDOW_BYTES, Buffer
+from ingest.errors import Code, IngestError
+from ingest.ir.data import MemoryData, TensorData
+from ingest.storage.parallel import read_ahead
+from ingest.tensor_store.arrays import Store, WritableStore, Written
+from ingest.tensor_store.layout import Layout
+from ingest.tensor_store.packs import FEWEST_MEMBERS, OpenPack, Pack
+from ingest.tensor_store.stored_data import StoredData, can_reuse, checked
+
+_HELD_BYTES = 2 * WINDOW_BYTES  # of content that waits for a thread
+_LEAST_HELD_BYTES = 1 << 20
+
+
+_Loader = Callable[[], tuple[TensorData, int, bool]]
+"""Gives an array's tensor, the number of its bytes, and whether to compress it."""
+
+
+class TensorWriter:
+    """Hashes tensors in the background, and writes those that the store lacks or has damaged.
+
+    What is written is what was hashed: bytes are either kept from the one to the other, or hashed again.
+    Packs follow the order of the calls, which one thread at a time must make. `loose` gives the digests that
+    must not be packed. `on_read` is told, on any thread, of each byte twice: when hashed, and when stored.
+    """
+
+    def __init__(
+        self,
+        store: WritableStore,
+        lease: str,
+        *,
+        compress: bool = False,
+        loose: Callable[[], Collection[str]] = tuple,
+        on_read: Callable[[int], None] = lambda count: None,
+    ) -> None:
+        self._store = store
+        self._lease = lease
+        self._compress = compress
+        self._loose = cache(loose)
+        self._on_read = on_read
+        self._epoch = store.epoch()
+        self._pool = ThreadPoolExecutor(store.threads, "store")
+        self._abandoned = False
+        self._failure: Exception | None = None
+        self._tasks: list[Future[str]] = []
+        self._room, self._held = threading.Condition(), 0
+        self._arrays: dict[str, _Loader] = {}
+        self._written: dict[str, Written] = {}
+        self._small: set[str] = set()
+        self._pack = OpenPack()
+        self.packs: list[Pack] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.abandon()
+        self._pool.shutdown()
+
+    def abandon(self) -> None:
+        """Have all that reads for the writer raise CancelledError."""
+        self._abandoned = True
+
+    def checkpoint(self) -> None:
+        """Raise if a write has failed, or the writer has been abandoned."""
+        if self._failure:
+            raise self._failure
+        if self._abandoned:
+            raise CancelledError
+
+    @cached_property
+    def _suspects(self) -> set[str]:
+        return self._store.suspects()
+
+    def add(self, data: TensorData) -> Callable[[], str]:
+        """Take a tensor. The result gives its digest, and may wait for it."""
+        if data.size < self._store.small_bytes and (nbytes := data.nbytes) < self._store.small_bytes:
+            return self.add_read(data, nbytes, data.chunks())
+        return self._submit(self._hash_and_keep, data).result
+
+    def add_read(self, data: TensorData, nbytes: int, chunks: Iterable[Buffer]) -> Callable[[], str]:
+        """Take a tensor whose bytes the caller is reading anyway. Nobody may change these `chunks`."""
+        if nbytes < self._store.small_bytes:
+            content = b"".join(chunks)
+            digest, _ = self._hash(data, [content])
+            self._add_small(digest, data, content)
+        elif nbytes <= WINDOW_BYTES:
+            # A view would keep all of its block in memory.
+            held = [b"".join(chunks)] if nbytes < _LEAST_HELD_BYTES else [*chunks]
+            return self._submit(self._hash_and_keep, data, held, holding=nbytes).result
+        else:
+            digest, _ = self._hash(data, chunks)
+            self._submit(self._keep, digest, data, nbytes)
+        return lambda: digest
+
+    def add_array(self, digest: str, origin: Store) -> None:
+        """Take an array of another store, in the encoding that it has there. It is read only if need be."""
+
+        def source() -> tuple[TensorData, int, bool]:
+            data = StoredData.open(origin, digest)
+            return data, data.layout.nbytes, bool(data.layout.compressed_bytes)
+
+        self._submit(self._ensure, digest, source)
+
+    def _submit(self, task: Callable[..., str], *arguments: object, holding: int = 0) -> Future[str]:
+        holding = holding and max(holding, _LEAST_HELD_BYTES)
+        with self._room:
+            self._room.wait_for(lambda: self._held + holding <= _HELD_BYTES)
+            self._held += holding
+
+        def run() -> str:
+            try:
+                self.checkpoint()
+                return task(*arguments)
+            except Exception as error:
+                self._failure = self._failure or error
+                raise
+            finally:
+                with self._room:
+                    self._held -= holding
+                    self._room.notify()
+
+        future = self._pool.submit(run)
+        self._tasks.append(future)
+        return future
+
+    def _hash(self, data: TensorData, chunks: Iterable[Buffer]) -> tuple[str, int]:
+        hasher, nbytes = data.hasher(), 0
+        for chunk in self._counted(chunks):
+            hasher.update(chunk)
+            nbytes += len(chunk)
+        return hasher.hexdigest(), nbytes
+
+    def _counted(self, chunks: Iterable[Buffer]) -> Iterator[Buffer]:
+        for chunk in chunks:
+            self.checkpoint()
+            yield chunk
+            self._on_read(len(chunk))
+
+    def _hash_and_keep(self, data: TensorData, held: list[Buffer] | None = None) -> str:
+        digest, nbytes = self._hash(data, held or data.chunks())
+        return self._keep(digest, data, nbytes, held)
+
+    def _add_small(self, digest: str, data: TensorData, content: bytes) -> None:
+        if digest in self._small:
+            self._on_read(len(content))
+            return
+        self._small.add(digest)
+        is_loose = digest in self._loose() or digest in self._suspects
+        if is_loose or (self._store.reads_in_place and self._store.folder(digest).exists()):
+            self._submit(self._keep, digest, data, len(content), [content], holding=len(content))
+        elif self._pack.add(digest, data, content):
+            self.close_pack()
+
+    def close_pack(self) -> None:
+        """Put the small tensors taken so far in `packs`, or if they are few, in arrays of their own."""
+        pack, self._pack = self._pack, OpenPack()
+        content, pack.content = bytes(pack.content), bytearray()
+        if len(pack.members) >= FEWEST_MEMBERS:
+            digest = MemoryData(pack.dtype, pack.shape, content).digest
+            self.packs.append(Pack(digest, len(content), pack.members))
+            # Compressed, a whole chunk would be decoded for each member.
+            self._submit(partial(self._keep, raw=True), digest, pack, pack.size, [content], holding=pack.size)
+            return
+        for member, data in zip(pack.members, pack.sources, strict=True):
+            self._submit(
+                self._keep, member.digest, data, member.nbytes, [content[member.offset :][: member.nbytes]]
+            )
+
+    def _keep(
+        self,
+        digest: str,
+        data: TensorData,
+        nbytes: int,
+        held: list[Buffer] | None = None,
+        *,
+        raw: bool = False,
+    ) -> str:
+        self._ensure(digest, lambda: (data, nbytes, self._compress and not raw), held)
+        self._on_read(0 if digest in self._written else nbytes)
+        return digest
+
+    def _ensure(self, digest: str, source: _Loader, held: list[Buffer] | None = None) -> str:
+        # Of equal tensors on several threads, `setdefault` picks one.
+        if self._arrays.setdefault(digest, source) is source and not can_reuse(
+            self._store, digest, self._suspects
+        ):
+            self._write(digest, held)
+        return digest
+
+    def _write(self, digest: str, held: list[Buffer] | None = None) -> None:
+        data, nbytes, compress = self._arrays[digest]()
+        layout = Layout.plan(str(data.dtype), data.shape, nbytes)
+
+        def chunks() -> Iterable[Buffer]:
+            changed = IngestError(Code.SOURCE_CHANGED, "the source changed while it was being read")
+            return self._counted(held or read_ahead(checked(data.chunks(), data.hasher(), digest, changed)))
+
+        scratch = self._store.storage.leases.folder(self._lease)
+        self._written[digest] = self._store.write(digest, layout, chunks, scratch, compress=compress)
+
+    def claim(self) -> list[str]:
+        """Wait for all writes, claim the arrays, and rewrite any that `gc` took. Returns their digests."""
+        self.close_pack()
+        for task in self._tasks:
+            task.result()
+        digests = sorted(self._arrays)
+        self._store.storage.leases.claim(self._lease, digests)
+        if digests and self._store.epoch() != self._epoch:
+            exposed = [d for d in digests if d not in self._written or not self._written[d].folder]
+            held = self._store.storage.map(self._store.holds, exposed)
+            gone = [digest for digest, is_held in zip(exposed, held, strict=True) if not is_held]
+            list(self._pool.map(self._write, gone))
+        return digests
+
+    def enter(self) -> int:
+        """Make the claimed arrays a durable part of the store. Returns the bytes that this added."""
+        added = self._store.enter(self._written, self._arrays.keys() - self._written.keys())
+        for digest in self._arrays.keys() & self._suspects if self._arrays else ():
+            with suppress(IngestError):  # a stale mark costs only another look
+                self._store.clear_suspicion(digest)
+        return added
