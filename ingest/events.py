@@ -35,7 +35,10 @@ class Result(Plain, msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def failure(cls, source: str, name: str, error: IngestError) -> "Result":
-        return cls(source=source, name=name, status="failed", error=error)
+        """The result of a model that failed. Its error is `error` with the source before the message."""
+        named = IngestError(error.code, f"{source}: {error.message}")
+        named.__cause__ = error.__cause__
+        return cls(source=source, name=name, status="failed", error=named)
 
     def as_json(self) -> dict[str, Any]:
         return self.row()

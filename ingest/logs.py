@@ -5,7 +5,8 @@ from collections.abc import MutableMapping
 from functools import cached_property, partialmethod
 from typing import Any
 
-_RESERVED = {*vars(logging.makeLogRecord({})), "message", "asctime"} - {"exc_info"}
+_STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+_RESERVED = _STANDARD - {"exc_info"}
 
 
 class Log:
@@ -45,6 +46,11 @@ class Log:
 def _rename_reserved(_: object, __: str, fields: MutableMapping[str, Any]) -> dict[str, Any]:
     """The standard library refuses a field such as `name` or `module`, which its records already have."""
     return {f"{key}_" if key in _RESERVED else key: value for key, value in fields.items()}
+
+
+def fields_of(record: logging.LogRecord) -> dict[str, object]:
+    """The fields that a record was logged with."""
+    return {key: value for key, value in vars(record).items() if key not in _STANDARD}
 
 
 log = Log("ingest")

@@ -2,8 +2,9 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
+from contextvars import copy_context
 from typing import TypeVar
 
 import anyio
@@ -35,9 +36,32 @@ def first_error() -> Iterator[None]:
     raise error
 
 
+async def in_child_task(function: Callable[[], Awaitable[_T]]) -> _T:
+    """What `function` gives. To it, asyncio's `Task.cancel` looks like the cancellation of an anyio scope.
+
+    Only that kind respects shields, and can be seen from a thread.
+    """
+    results: list[_T] = []
+
+    async def run() -> None:
+        results.append(await function())
+
+    with first_error():
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(run)
+    if not results:  # the child alone was cancelled, as by a cancelled future that it awaited
+        raise asyncio.CancelledError
+    return results[0]
+
+
+def start_in_thread(function: Callable[[], _T]) -> asyncio.Future[_T]:
+    """Start `function` at once, in this task's context. No cancellation stops it."""
+    return asyncio.get_running_loop().run_in_executor(None, copy_context().run, function)
+
+
 async def clean_up_in_thread(function: Callable[[], object]) -> None:
     """Wait for `function` even if the task is cancelled."""
-    await outlasting(asyncio.get_running_loop().run_in_executor(None, function))
+    await outlasting(start_in_thread(function))
 
 
 async def outlasting(done: asyncio.Future[_T]) -> None:

@@ -11,6 +11,7 @@ import uuid
 from collections import Counter
 from concurrent.futures import CancelledError
 from contextlib import AsyncExitStack, nullcontext, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import anyio
@@ -20,8 +21,8 @@ import msgspec
 from ingest import Code, IngestError, Outcome
 from ingest.job.job import Job
 from ingest.pipeline.local_runner import LocalRunner
-from ingest.pipeline.runner import Runner
-from ingest.pipeline.shipment import Shipment, received, shipped, stamps_of
+from ingest.pipeline.runner import Runner, source_to_send
+from ingest.pipeline.shipment import Shipment, received, sees, shipped, stamps_of
 from ingest.processes.cores import usable_cores
 from ingest.processes.pool import WorkerPool
 from ingest.progress import OnProgress, PhaseBegun
@@ -33,7 +34,7 @@ _CHECK_SECONDS = 1
 _CLOSE_SECONDS = 30
 
 # On a Dask worker, by the fingerprint of the registered operators, which a process cannot forget again.
-_pools: dict[str, LocalRunner] = {}
+_runners: dict[str, LocalRunner] = {}
 _running: Counter[str] = Counter()
 
 
@@ -41,7 +42,7 @@ class _InPlace(NamedTuple):
     """A job whose source has not been shipped, with the stamps that its files have on the client."""
 
     job: Job
-    stamps: list[Stamp]
+    stamps: dict[Path, Stamp]
 
 
 async def _run_remotely(client_release: str, pickled: bytes) -> Outcome | IngestError | None:
@@ -50,21 +51,19 @@ async def _run_remotely(client_release: str, pickled: bytes) -> Outcome | Ingest
         problem = f"a Dask worker has onnx-ingest {VERSION}, and this machine has {client_release}"
         return IngestError(Code.CLUSTER_UNAVAILABLE, problem)
     sent: _InPlace | Shipment = pickle.loads(pickled)
-    if isinstance(sent, _InPlace) and sent.stamps != await anyio.to_thread.run_sync(
-        stamps_of, sent.job.source
-    ):
+    if isinstance(sent, _InPlace) and not await anyio.to_thread.run_sync(sees, sent.stamps):
         return None
     key = sent.job.operators.fingerprint
-    if key not in _pools:
-        _pools[key] = LocalRunner(distributed.get_worker().state.nthreads)
+    if key not in _runners:
+        _runners[key] = LocalRunner(distributed.get_worker().state.nthreads)
     _running[key] += 1
     try:
-        while unused := [other for other in _pools if not _running[other]]:
-            await _pools.pop(unused[0]).aclose()
-        # Or a worker that lacks the registry's folder would make one, and publish where nobody looks.
+        while unused := [other for other in _runners if not _running[other]]:
+            await _runners.pop(unused[0]).aclose()
+        # Without this, a worker that lacks the registry's folder would make one and publish there.
         await anyio.to_thread.run_sync(sent.job.registry.check)
         async with received(sent) if isinstance(sent, Shipment) else nullcontext(sent.job) as job:
-            return await _pools[key].run(job, None)
+            return await _runners[key].run(job, None)
     except IngestError as error:
         return error
     finally:
@@ -78,7 +77,7 @@ class ClusterRunner(Runner):
         self._address = address
         self._wanted = jobs
         self._stack = AsyncExitStack()
-        self._scans = WorkerPool(usable_cores())  # it starts a process only for a source that is shipped
+        self._scans = WorkerPool(usable_cores())  # to find the data files that each model names
         self._stack.push_async_callback(self._scans.aclose)
 
     async def start(self) -> None:
@@ -110,17 +109,17 @@ class ClusterRunner(Runner):
         except (OSError, RuntimeError) as error:
             raise self._unavailable(error) from error
         self.jobs = self._wanted or max(threads, 1)
-        # One more task for each thread waits on the scheduler, unless the user has set a number.
+        # Keep a second task queued for each thread, unless the user has set `jobs`.
         self._limit = anyio.Semaphore(self._wanted or 2 * self.jobs)
 
     async def run(self, job: Job, listener: OnProgress | None) -> Outcome:
         async with self._limit:
             if listener:
                 listener(PhaseBegun("on the cluster"))
-            stamps = await anyio.to_thread.run_sync(stamps_of, job.source)
-            if stamps and (outcome := await self._outcome(_InPlace(job, stamps))):
+            listed = await source_to_send(job, self._scans)
+            if (stamps := stamps_of(listed)) and (outcome := await self._outcome(_InPlace(job, stamps))):
                 return outcome
-            async with shipped(job, self._scans) as shipment:
+            async with shipped(job, listed) as shipment:
                 outcome = await self._outcome(shipment)
         assert outcome is not None
         return msgspec.structs.replace(outcome, files=shipment.stamps)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
 from itertools import compress
@@ -20,13 +21,14 @@ from ingest.errors import Code, IngestError, ModelWarning
 from ingest.logs import log
 from ingest.net.retry import CONNECT_SECONDS, STALL_SECONDS, TransientError
 from ingest.net.tar import MEDIA_TYPE, Member, tar_pieces
-from ingest.progress import BytesDone, OnProgress, PhaseBegun
+from ingest.progress import BytesDone, OnProgress, PhaseBegun, Progress
 from ingest.registry.catalog import Catalog
 from ingest.registry.outcome import Outcome
 from ingest.wire.files import SourceFile
 
 _CANCEL_SECONDS = 2
-_SLOWEST_SPLICING = 10 << 20  # bytes a second, during which the service takes and says nothing
+_SLOWEST_SPLICING = 10 << 20
+"""In bytes a second. The service is silent while it splices, so the timeout allows for that."""
 
 _Member = Member[Callable[[], Iterable[Buffer]]]
 
@@ -70,6 +72,7 @@ class Upload:
         self._query = {"wait": "true"} | ({"bundle": "true"} if is_bundle else {"file": next(iter(files))})
         self._job: _RemoteJob | None = None
         """The job's last state, once the service has accepted the files."""
+        self._is_cancelled = False
 
     def run(self) -> Outcome:
         """Wait until the job has ended, and raise if it has failed."""
@@ -82,17 +85,24 @@ class Upload:
         if (manifest := history.manifest(job.version or 0)) is None:
             raise history.removed(job.version or 0)
         size = sum(file.size for file in self._files.values())
-        status = job.status == "published"
+        is_new = job.status == "published"
         return Outcome(
-            "published" if status else "unchanged", manifest, size, job.new_bytes, {}, job.warnings
+            "published" if is_new else "unchanged", manifest, size, job.new_bytes, {}, job.warnings
         )
 
     def cancel(self) -> None:
-        """Try once to cancel the job at the service, ignoring failure. Any thread may call this."""
+        """Have `run` stop, and try once to cancel its job at the service. Any thread may call this."""
+        self._is_cancelled = True
         if self._job is not None:
             with suppress(IngestError, TransientError):
                 route = f"/v1/jobs/{self._job.id}"
                 self._service.call_once("DELETE", route, _RemoteJob, timeout=_CANCEL_SECONDS)
+
+    def _report(self, progress: Progress) -> None:
+        if self._is_cancelled:
+            self.cancel()  # again, since the job's id may only just have arrived
+            raise CancelledError
+        self._on_progress(progress)
 
     def _send_what_is_lacking(self) -> _RemoteJob:
         """Leave out the large stored tensors that the service has. If one is damaged there, send all."""
@@ -128,7 +138,7 @@ class Upload:
             "timeout": httpx2.Timeout(STALL_SECONDS + spliced / _SLOWEST_SPLICING, connect=CONNECT_SECONDS),
         }
         while True:
-            self._on_progress(PhaseBegun("upload"))
+            self._report(PhaseBegun("upload"))
             try:
                 return self._follow(
                     "PUT", model_route(self._name), content=self._body(pieces, sent), **request
@@ -145,7 +155,7 @@ class Upload:
                 continue
             for chunk in piece():
                 yield bytes(chunk)
-                self._on_progress(BytesDone(done := done + len(chunk), total))
+                self._report(BytesDone(done := done + len(chunk), total))
 
     def _follow(self, method: str, path: str, **arguments: Any) -> _RemoteJob:
         """The job's last state, from an answer that streams its states."""
@@ -158,7 +168,7 @@ class Upload:
                 if before is not None:  # a proxy may end every answer long before the job does
                     self._backoff.failures = 0
                 if before is None or before.phase != job.phase:
-                    self._on_progress(PhaseBegun(job.phase or "queued"))
+                    self._report(PhaseBegun(job.phase or "queued"))
         raise TransientError("the service stopped before the job had ended")
 
 

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -27,6 +27,7 @@ from ingest.registry.format.documents import digest_of
 from ingest.registry.format.identity import ir_digest
 from ingest.registry.format.manifest import File, PartManifest, own_path
 from ingest.registry.format.recipe import Recipe
+from ingest.storage.parallel import Threads
 from ingest.tensor_store.tensor_writer import TensorWriter
 from ingest.wire.files import LocalFile, SourceFile
 from ingest.wire.model import ScannedModel, read_model
@@ -111,7 +112,7 @@ class _ShareBuilder:
         self._opener = SourceOpener(job.source, job.options.data_roots, mapped=host.is_worker)
         self._writer = writer
         self._host = host
-        self._threads = ThreadPoolExecutor(2, "cut")
+        self._threads = Threads(2, "cut")
         self._opened: list[SourceFile] = []
         self._files: dict[str, SourceFile] = {}
         """Each file once, by its path in the source."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 
 import anyio
 
@@ -9,7 +10,7 @@ from ingest.errors import IngestError
 from ingest.registry.catalog import WritableCatalog
 from ingest.registry.commit import Draft, commit
 from ingest.registry.outcome import Outcome
-from ingest.tasks import outlasting
+from ingest.tasks import outlasting, start_in_thread
 
 _LOCAL_COMMITS = 1  # at once: more would only compete for the GIL
 _REMOTE_COMMITS = 8
@@ -41,7 +42,7 @@ class Committer:
             async with self._turns:
                 if group.outcomes is None:
                     self._next = _Group()
-                    group.outcomes = asyncio.get_running_loop().run_in_executor(None, self._commit, group)
+                    group.outcomes = start_in_thread(partial(self._commit, group))
                     await outlasting(group.outcomes)
         finally:
             if group.outcomes is None:

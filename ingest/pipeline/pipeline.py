@@ -33,7 +33,7 @@ from ingest.sources.remote.clients import Clients
 from ingest.sources.remote_files import AllowUrl, RemoteBundle, RemoteFile
 from ingest.sources.runs import entries_of
 from ingest.sources.selection import LeftOut, Selection
-from ingest.tasks import background
+from ingest.tasks import background, in_child_task
 
 _RESULTS_AHEAD = 64
 
@@ -136,7 +136,7 @@ class Pipeline:
         tags: Mapping[str, str] | None = None,
         actor: str | None = None,
     ) -> Result:
-        """Ingest one model, or raise IngestError. Cancelling the call leaves nothing behind.
+        """Ingest one model, or raise IngestError. A cancelled call publishes it whole or not at all.
 
         `origin` is what to record as the source of bytes, a stream, a graph or a temporary file.
         `force` reads files that are known to be unchanged.
@@ -151,7 +151,7 @@ class Pipeline:
             entries = entries_of([source], self._expander(Selection(), allow_url, bundle, name), name)
             entry, *others = itertools.islice(entries, 2)
             if others:
-                problem = f"the source holds several models, such as {others[0].source} too: use add_many"
+                problem = f"it is one of several models in its source, with {others[0].source}: use add_many"
                 entry.content = IngestError(Code.INVALID_OPTION, problem)
             elif origin is not None and not isinstance(entry.content, RemoteFile | RemoteBundle):
                 entry.source, entry.is_copy = origin, True
@@ -161,7 +161,8 @@ class Pipeline:
             scheduler = await anyio.to_thread.run_sync(
                 self._scheduler, options, force, on_event, aliases, tags, actor, LeftOut()
             )
-            result = await scheduler.add(await anyio.to_thread.run_sync(find_one))
+            entry = await anyio.to_thread.run_sync(find_one)
+            result = await in_child_task(partial(scheduler.add, entry))
         if result.error is not None:
             raise result.error
         return result

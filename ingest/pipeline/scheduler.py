@@ -144,9 +144,7 @@ class Scheduler:
     def _finish(self, request: _Request, end: Outcome | Result | IngestError) -> Result:
         entry = request.entry
         if isinstance(end, IngestError):
-            named = IngestError(end.code, f"{entry.source}: {end.message}")
-            named.__cause__ = end.__cause__
-            end = Result.failure(entry.source, entry.name, named)
+            end = Result.failure(entry.source, entry.name, end)
         elif isinstance(end, Outcome):
             end = end.result(entry.source, tuple(end.files) if entry.lasting_path else ())
         self._call.left_out.taken(end.files)

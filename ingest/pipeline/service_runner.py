@@ -16,6 +16,7 @@ from ingest.processes.pool import WorkerPool
 from ingest.progress import OnProgress, PhaseBegun, Progress
 from ingest.registry.format.manifest import own_path
 from ingest.registry.outcome import Outcome
+from ingest.tasks import clean_up_in_thread
 from ingest.wire.files import lasting_stamps
 
 _LOCAL_OPTIONS = ("data_roots", "limits")
@@ -42,7 +43,6 @@ class ServiceRunner(Runner):
 
     async def run(self, job: Job, listener: OnProgress | None) -> Outcome:
         def report(progress: Progress) -> None:
-            from_thread.check_cancelled()
             if listener:
                 from_thread.run_sync(listener, progress)
 
@@ -64,8 +64,7 @@ class ServiceRunner(Runner):
             try:
                 outcome = await to_thread.run_sync(upload.run, abandon_on_cancel=True)
             except anyio.get_cancelled_exc_class():
-                with anyio.CancelScope(shield=True):
-                    await to_thread.run_sync(upload.cancel)
+                await clean_up_in_thread(upload.cancel)
                 raise
             except IngestError as error:  # the scheduler puts the source's own name in front
                 message = error.message.removeprefix(f"{_UPLOAD}: ").replace(_UPLOAD, job.origin)

@@ -1,7 +1,7 @@
 """Takes a source to a machine that cannot see it, by way of the registry's storage."""
 
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -14,14 +14,12 @@ from ingest.buffers import Buffer
 from ingest.errors import Code, IngestError
 from ingest.job.job import Job
 from ingest.job.source import Source
-from ingest.pipeline.runner import source_to_send
-from ingest.processes.pool import WorkerPool
 from ingest.storage.base import Storage
 from ingest.storage.files import writing
 from ingest.storage.leases import STAGING
 from ingest.storage.stamps import Stamp
 from ingest.tasks import entered_in_thread
-from ingest.wire.files import SourceFile, lasting_stamps
+from ingest.wire.files import LocalFile, SourceFile, lasting_stamps
 
 
 class Shipment(msgspec.Struct, frozen=True):
@@ -35,27 +33,32 @@ class Shipment(msgspec.Struct, frozen=True):
     """The stamps of the original files on the sending machine, for the receipt."""
 
 
-def stamps_of(source: Source) -> list[Stamp] | None:
-    """Equal on two machines only if both see the very same files. None if one is missing, or has no path."""
+def stamps_of(listed: Source) -> dict[Path, Stamp] | None:
+    """The stamp of each file of a source from `source_to_send`. None unless all are files on the disk."""
+    local = [file for file in listed.files.values() if isinstance(file, LocalFile)]
+    return {file.path: file.stamp for file in local} if len(local) == len(listed.files) else None
+
+
+def sees(stamps: Mapping[Path, Stamp]) -> bool:
+    """Whether this machine has the very files that another has stamped, at the same paths."""
     try:
-        stamps = [Stamp.of(os.stat(file)) for file in source.files.values() if isinstance(file, Path)]
-    except (OSError, ValueError):
-        return None
-    return stamps if len(stamps) == len(source.files) else None
+        return all(Stamp.of(os.stat(path)) == stamp for path, stamp in stamps.items())
+    except OSError:
+        return False
 
 
 @asynccontextmanager
-async def shipped(job: Job, pool: WorkerPool) -> AsyncIterator[Shipment]:
-    """Put the source's files in the storage, under a lease that deletes them when the block ends."""
-    files = (await source_to_send(job, pool)).open_files()
+async def shipped(job: Job, listed: Source) -> AsyncIterator[Shipment]:
+    """Put the job's `listed` files in the storage, under a lease that deletes them when the block ends."""
+    files = listed.open_files()
     catalog = job.registry.backend.writable_catalog("a cluster")
     async with entered_in_thread(catalog.lease()) as lease:
         keys = {path: f"{STAGING}/{lease.id}/source/{number}" for number, path in enumerate(files)}
         digests = {
             path: await to_thread.run_sync(_put, catalog.storage, keys[path], files[path]) for path in files
         }
-        listed = Source({}, job.source.parts, digests=digests)
-        yield Shipment(replace(job, source=listed), keys, lasting_stamps(files.values()))
+        sent = Source({}, listed.parts, digests=digests)
+        yield Shipment(replace(job, source=sent), keys, lasting_stamps(files.values()))
 
 
 def _put(storage: Storage, key: str, file: SourceFile) -> str:

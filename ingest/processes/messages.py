@@ -49,6 +49,14 @@ class Started(msgspec.Struct, frozen=True):
     """The worker has taken the request: from here on, its death is the model's failure."""
 
 
+class Logged(msgspec.Struct, frozen=True):
+    """A log record. It may come at any time after `Loaded`."""
+
+    level: int
+    event: str
+    fields: dict[str, object]
+
+
 class Subject(msgspec.Struct, frozen=True):
     """The worker turns to another part of its task, which has its own limits. Errors name it."""
 

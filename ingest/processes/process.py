@@ -51,7 +51,12 @@ class WorkerProcess:
         self._writer.write(messages.frame(message))
 
     async def receive(self) -> Any:
-        """The next message. Cancelling the call loses nothing."""
+        """The next message, after logging any records before it. Cancelling the call loses nothing."""
+        while isinstance(message := await self._read(), messages.Logged):
+            log.log(message.level, message.event, **message.fields)
+        return message
+
+    async def _read(self) -> Any:
         try:
             if not self._announced:
                 [self._announced] = messages.HEADER.unpack(

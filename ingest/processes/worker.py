@@ -3,6 +3,7 @@
 import faulthandler
 import fcntl
 import gc
+import logging
 import os
 import pickle
 import signal
@@ -12,8 +13,29 @@ import traceback
 from importlib import import_module
 
 from ingest.errors import Code, IngestError
+from ingest.logs import fields_of
 from ingest.processes import messages
 from ingest.processes.conversation import Channel, Conversation
+
+
+class _LogForwarder(logging.Handler):
+    """Sends log records to the pool, since the caller's handlers, levels and context are in its process."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self._channel = channel
+
+    def emit(self, record: logging.LogRecord) -> None:
+        fields = fields_of(record)
+        if record.exc_info:
+            fields["traceback"] = "".join(traceback.format_exception(*record.exc_info))
+        self._channel.send(messages.Logged(record.levelno, record.getMessage(), fields))
+
+
+def _forward_logs(channel: Channel) -> None:
+    logger = logging.getLogger("ingest")
+    logger.handlers, logger.propagate = [_LogForwarder(channel)], False
+    logger.setLevel(logging.DEBUG)
 
 
 def _die_with(parent: int) -> None:
@@ -52,6 +74,7 @@ def serve(descriptor: int, parent: int, preload: str) -> None:
     gc.enable()
     channel = Channel(descriptor)
     channel.send(messages.Loaded())
+    _forward_logs(channel)
     while True:
         request = channel.receive()
         os.ftruncate(2, 0)  # standard error is a file, in which the pool finds only this task's output

@@ -49,7 +49,7 @@ def _named(entries: Iterator[Entry], name: str | None) -> Iterable[Entry]:
     first, *others = islice(entries, 2)
     first.name = name
     if others:
-        problem = f"the source holds several models, such as {first.source} and {others[0].source}"
+        problem = f"it is one of several models in its source, with {others[0].source}"
         first.content = IngestError(Code.INVALID_OPTION, f"{problem}: give a prefix instead of a name")
     return [first]
 

@@ -10,6 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -93,7 +94,9 @@ class BucketLeases(Leases):
     def take(self, prefix: str = "") -> Iterator[Lease]:
         with self._local.take_private(prefix) as lease:
             holding = self._held[lease.id] = _Holding()
-            renewing = threading.Thread(target=self._keep, args=(lease.id, holding), daemon=True)
+            renewing = threading.Thread(
+                target=copy_context().run, args=(self._keep, lease.id, holding), daemon=True
+            )
             try:
                 self._bucket.put(_key(lease.id), msgspec.json.encode(_LeaseObject(holding.seconds)))
                 renewing.start()

@@ -4,18 +4,27 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import cache
-from typing import TypeVar
+from contextvars import copy_context
+from functools import cache, partial
+from typing import ParamSpec, TypeVar
 
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 
 _AHEAD_BYTES = 4 << 20
 
 
+class Threads(ThreadPoolExecutor):
+    """A pool whose calls run in their submitter's context, so that their log records have its fields."""
+
+    def submit(self, fn: Callable[_P, _R], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_R]:
+        return super().submit(copy_context().run, partial(fn, *args, **kwargs))
+
+
 def in_parallel(function: Callable[[_T], _R], items: Iterable[_T], threads: int = 8) -> Iterator[_R]:
     """A `map` on threads, which stays only a few items ahead of the caller."""
-    with ThreadPoolExecutor(threads, "request") as pool:
+    with Threads(threads, "request") as pool:
         yield from _in_order(pool, function, items, threads)
 
 
@@ -28,7 +37,7 @@ def read_ahead(chunks: Iterable[bytes | memoryview]) -> Iterator[bytes]:
     """Copies of the chunks. The next few are read and hashed on a thread while the caller writes these."""
     rest = iter(chunks)
     taken, has_more = _take(rest)
-    with ThreadPoolExecutor(1, "read") as reader:
+    with Threads(1, "read") as reader:
         while has_more:
             following = reader.submit(_take, rest)
             yield from taken
@@ -46,14 +55,12 @@ def _take(chunks: Iterator[bytes | memoryview]) -> tuple[list[bytes], bool]:
 
 
 @cache
-def shared_pool(name: str, threads: int, process: int) -> ThreadPoolExecutor:
+def shared_pool(name: str, threads: int, process: int) -> Threads:
     """A lasting pool of threads. Each `process` has its own, since a fork has none of its parent's."""
-    return ThreadPoolExecutor(threads, name)
+    return Threads(threads, name)
 
 
-def _in_order(
-    pool: ThreadPoolExecutor, function: Callable[[_T], _R], items: Iterable[_T], ahead: int
-) -> Iterator[_R]:
+def _in_order(pool: Threads, function: Callable[[_T], _R], items: Iterable[_T], ahead: int) -> Iterator[_R]:
     started = deque[Future[_R]]()
     try:
         for item in items:

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from functools import partial
 from itertools import chain, takewhile
 from typing import Self
@@ -85,7 +86,7 @@ class CachedStore(Store):
             return
         queue, ended = deque(wanted), threading.Event()
         threads = [
-            threading.Thread(target=self._fetch_ahead, args=(queue, ended), daemon=True)
+            threading.Thread(target=copy_context().run, args=(self._fetch_ahead, queue, ended), daemon=True)
             for _ in range(min(self.threads, len(wanted) - 1))
         ]
         for thread in threads:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from functools import cache, cached_property, partial
 from typing import Self
@@ -10,7 +10,7 @@ from typing import Self
 from ingest.buffers import WINDOW_BYTES, Buffer
 from ingest.errors import Code, IngestError
 from ingest.ir.data import MemoryData, TensorData
-from ingest.storage.parallel import read_ahead
+from ingest.storage.parallel import Threads, read_ahead
 from ingest.tensor_store.arrays import Store, WritableStore, Written
 from ingest.tensor_store.layout import Layout
 from ingest.tensor_store.packs import FEWEST_MEMBERS, OpenPack, Pack
@@ -47,7 +47,7 @@ class TensorWriter:
         self._loose = cache(loose)
         self._on_read = on_read
         self._epoch = store.epoch()
-        self._pool = ThreadPoolExecutor(store.threads, "store")
+        self._pool = Threads(store.threads, "store")
         self._abandoned = False
         self._failure: Exception | None = None
         self._tasks: list[Future[str]] = []

@@ -1,6 +1,8 @@
+import asyncio
 import io
 import itertools
 import os
+import threading
 
 import anyio
 import numpy as np
@@ -8,6 +10,9 @@ import pytest
 
 import ingest
 from ingest import events
+from ingest.ir import MemoryData
+from tests.support.models import parse
+from tests.support.registries import layers
 from tests.support.running import add_model, bias, debris, until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -212,3 +217,34 @@ async def test_a_hub_cache_may_keep_each_file_in_other_blobs(pipeline, tmp_path)
     (tmp_path / "cache/blobs").symlink_to(tmp_path / "elsewhere")
     with pytest.raises(ingest.IngestError, match="lies outside"):
         await pipeline.add(tmp_path / "cache", force=True)
+
+
+async def test_cancelling_the_task_stops_the_export_of_a_graph(pipeline):
+    begun, cancelled, chunks = threading.Event(), threading.Event(), []
+
+    class Slow(MemoryData):
+        def chunks(self):
+            for start in range(0, self.nbytes, 1024):
+                begun.set()
+                cancelled.wait(60)
+                chunks.append(start)
+                yield bytes(1024)
+
+    graph = parse(layers(1))
+    [weight] = [value for value in graph.nodes[0].inputs if value.data]
+    weight.data = Slow(weight.data.dtype, weight.data.shape, weight.data.tobytes())
+    task = asyncio.create_task(pipeline.add(graph, "m"))
+    await until(begun.is_set)
+    task.cancel()
+    asyncio.get_running_loop().call_later(0.1, cancelled.set)
+    await asyncio.wait([task])
+    assert (task.cancelled(), chunks, debris(pipeline.registry.path)) == (True, [0], [])
+
+
+async def test_a_stream_that_was_cancelled_cancels_the_call(pipeline):
+    async def stream():
+        (future := asyncio.Future()).cancel()
+        yield await future
+
+    await asyncio.wait([task := asyncio.create_task(pipeline.add(stream(), "m"))])
+    assert task.cancelled()

@@ -3,29 +3,36 @@
 import shutil
 from contextlib import aclosing
 
+import pytest
+
 import ingest
+from ingest.job.files import with_all_files
 from ingest.job.source import Source
 from ingest.pipeline.local_runner import LocalRunner
-from ingest.pipeline.shipment import received, shipped, stamps_of
+from ingest.pipeline.shipment import received, sees, shipped, stamps_of
 from ingest.sources.bundles import local_bundle
 from tests.support.registries import flip, job_for, layers, refused, save, tree
 from tests.support.running import debris
 
 
-def test_a_copy_with_equal_sizes_and_times_is_not_the_clients_source(tmp_path):
-    save(layers(1), tmp_path / "client" / "m.onnx", "data")
-    shutil.copytree(tmp_path / "client", tmp_path / "worker")
-    client, worker = (
-        local_bundle(tmp_path / at, ["m.onnx", "data"], tmp_path) for at in ("client", "worker")
-    )
-    assert stamps_of(client) == stamps_of(client) != stamps_of(worker)
-    assert stamps_of(Source.local_model(tmp_path / "absent.onnx")) is None
+@pytest.mark.parametrize("is_bundle", [False, True])
+@pytest.mark.parametrize("name", ["m.onnx", "data"])
+def test_a_copy_with_equal_size_and_time_is_not_the_clients_file(tmp_path, name, is_bundle):
+    path = save(layers(1), tmp_path / "m.onnx", "data")
+    source = local_bundle(tmp_path, ["m.onnx"], tmp_path) if is_bundle else Source.local_model(path)
+    stamps = stamps_of(with_all_files(source, ingest.Options()))
+    assert sees(stamps)
+    aside = (tmp_path / name).rename(tmp_path / "aside")
+    assert not sees(stamps)
+    shutil.copy2(aside, tmp_path / name)
+    assert not sees(stamps)
 
 
 async def test_a_shipment_is_published_only_as_it_was_sent(tmp_path):
     (registry := ingest.Registry(tmp_path / "registry")).create()
     job = job_for(registry, save(layers(1), tmp_path / "client" / "model.onnx", "weights/data"))
-    async with aclosing(LocalRunner(1)) as runner, shipped(job, runner.pool) as shipment:
+    listed = with_all_files(job.source, job.options)
+    async with aclosing(LocalRunner(1)) as runner, shipped(job, listed) as shipment:
         async with received(shipment) as arrived:
             assert (await runner.run(arrived, None)).status == "published"
         flip(registry.path / shipment.keys["weights/data"], 5)

@@ -1,7 +1,9 @@
 """A service as the registry of the CLI and of the Python API."""
 
+import asyncio
 import json
 import pickle
+import threading
 
 import anyio
 import numpy as np
@@ -279,6 +281,33 @@ async def test_cancelling_the_call_cancels_the_job(remote, served, tmp_path):
         await anyio.sleep(0.2)
         tasks.cancel_scope.cancel()
     assert served.get("/v1/jobs").json()["jobs"][0]["status"] == "cancelled"
+
+
+async def test_cancelling_the_task_stops_the_upload(remote, relay, served, tmp_path):
+    """The relay holds the upload back until the task is cancelled, and no socket buffers 64 MB."""
+    path, cancelled = save(layers(1, side=4000), tmp_path / "large.onnx"), threading.Event()
+    relay.breaks.append(lambda way, _: way == "up" and relay.moved["up"] > 1e6 and not cancelled.wait(60))
+    task = asyncio.create_task(pushed(remote, path, "stopped"))
+    await until(lambda: relay.moved["up"] > 1e6)
+    uploader = relay.clients[-1]
+    task.cancel()
+    await asyncio.wait([task])
+    cancelled.set()
+    await until(lambda: uploader.fileno() < 0)
+    assert (task.cancelled(), relay.moved["up"] < path.stat().st_size) == (True, True)
+    assert "stopped" not in [job["name"] for job in served.get("/v1/jobs").json()["jobs"]]
+
+
+async def test_a_job_whose_id_arrives_after_the_cancel_is_cancelled(remote, relay, served, tmp_path):
+    path = custom_model(tmp_path / "slow.onnx", "Misbehave", how="wait", mark=str(tmp_path / "mark"))
+    cancelled = threading.Event()
+    relay.breaks.append(lambda way, data: way == "down" and b"data: " in data and not cancelled.wait(60))
+    task = asyncio.create_task(pushed(remote, path, "late"))
+    await until(lambda: pids_in(tmp_path / "mark"))
+    task.cancel()
+    await asyncio.wait([task])
+    cancelled.set()
+    await until(lambda: served.get("/v1/jobs").json()["jobs"][0]["status"] == "cancelled")
 
 
 @pytest.mark.parametrize(

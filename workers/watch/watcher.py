@@ -228,10 +228,9 @@ class _WatchLoop:
             self._schedule.put(model, patience_ends)
             return None
         if model.rival:
-            problem = f"{model.path} and {model.rival} both claim the name {model.name!r}: rename one"
-            if failure := self._failed(model, IngestError(Code.NAME_CONFLICT, problem)):
-                log_result(failure)
-            return failure
+            problem = f"it claims the name {model.name!r}, as {model.rival} does: rename one"
+            return self._failed(model, IngestError(Code.NAME_CONFLICT, problem), in_pipeline=False)
+        settled = None
         try:
             settled = await anyio.to_thread.run_sync(self._subjects.source, model.relative, stamps)
             return await self._pipeline.add(settled, model.name, on_event=self._on_event)
@@ -244,7 +243,8 @@ class _WatchLoop:
             elif error.code in _UNFINISHED and is_patient:
                 self._schedule.put(model, patience_ends)
             elif await anyio.to_thread.run_sync(os.path.lexists, model.path):  # else it was deleted
-                return self._failed(model, error) if model.stamps is stamps else None
+                in_pipeline = settled is not None
+                return self._failed(model, error, in_pipeline=in_pipeline) if model.stamps is stamps else None
             return None
 
     async def _stamps(self, model: Watched, known: Iterable[str]) -> Stamps:
@@ -268,7 +268,8 @@ class _WatchLoop:
                 return await call(partial(data_files_of, graphs, limits))
         return []
 
-    def _failed(self, model: Watched, error: IngestError) -> Result | None:
+    def _failed(self, model: Watched, error: IngestError, *, in_pipeline: bool) -> Result | None:
+        """Count a failure, and plan the retry. None if this failure has been reported before."""
         model.faults += 1
         if error.code in _PASSING or (error.code is Code.WORKER_CRASHED and model.faults < _MOST_CRASHES):
             seconds = min(2 ** (model.faults - 1), _LONGEST_BACKOFF)
@@ -277,4 +278,7 @@ class _WatchLoop:
         if model.reported == error.code:
             return None
         model.reported = error.code
-        return Result.failure(model.path, model.name, error)
+        if in_pipeline:  # which has logged it, and put the source in its message
+            return Result(source=model.path, name=model.name, status="failed", error=error)
+        log_result(failure := Result.failure(model.path, model.name, error))
+        return failure

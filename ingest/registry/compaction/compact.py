@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from ingest.registry.compaction.swap import drop_deltas, hot_arrays, only_compac
 from ingest.registry.contents import Contents
 from ingest.registry.upkeep.accounts import Problem, accounts
 from ingest.storage.leases import Lease
-from ingest.storage.parallel import in_parallel
+from ingest.storage.parallel import Threads, in_parallel
 from ingest.tensor_store.arrays import WritableStore
 from ingest.tensor_store.delta_writer import add_delta, enter_deltas
 from ingest.tensor_store.deltas import ALONE, bases_of, delta_sizes
@@ -244,14 +244,14 @@ def _write(store: WritableStore, task: _Task, lease: Lease, checkpoint: Callable
 
 
 @contextmanager
-def _stoppable(threads: int) -> Iterator[tuple[ThreadPoolExecutor, Callable[[], None]]]:
+def _stoppable(threads: int) -> Iterator[tuple[Threads, Callable[[], None]]]:
     """A pool, and a call by which its tasks end as soon as the block is left."""
 
     def checkpoint() -> None:
         if is_left.is_set():
             raise CancelledError
 
-    is_left, pool = threading.Event(), ThreadPoolExecutor(threads, "compact")
+    is_left, pool = threading.Event(), Threads(threads, "compact")
     try:
         yield pool, checkpoint
     finally:

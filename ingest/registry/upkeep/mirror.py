@@ -5,6 +5,7 @@ At every step the copy is a registry whose versions are whole and whose labels a
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from itertools import compress
 from typing import Literal, NamedTuple
@@ -12,6 +13,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from ingest.errors import Code, IngestError, tolerating
+from ingest.events import Result, log_result
 from ingest.registry.catalog import Catalog, WritableCatalog
 from ingest.registry.commit import Draft, commit_one
 from ingest.registry.format import journal
@@ -209,6 +211,7 @@ class _Update:
 
     def _copy(self, number: int, *, is_there: bool) -> MirrorStep | None:
         """None if another writer removed the version, or took its number."""
+        ref, started = f"{self._name}@{number}", time.monotonic()
         try:
             content = self._from.read_checked(number)
             with self._target.lease() as lease:
@@ -217,13 +220,19 @@ class _Update:
                 if is_there:
                     self._to.heal(content)
                     return MirrorStep(self._name, number, "healed", added)
-                outcome = commit_one(self._target, Draft(content=content, lease=lease.id, number=number))
+                size = content.record.manifest.logical_bytes
+                draft = Draft(
+                    content=content, lease=lease.id, number=number, source_bytes=size, new_bytes=added
+                )
+                outcome = commit_one(self._target, draft)
         except IngestError as error:
             if error.code not in (Code.DAMAGED, Code.UNKNOWN_MODEL):
                 raise
             if not self._from.is_live(number):  # it was removed and collected meanwhile
                 return None
             self._failed.add(number)
-            named = IngestError(error.code, f"cannot copy {self._name}@{number}: {error.message}")
+            log_result(Result.failure(ref, self._name, error), started)
+            named = IngestError(error.code, f"cannot copy {ref}: {error.message}")
             return MirrorStep(self._name, number, "failed", error=named)
+        log_result(outcome.result(ref), started)
         return MirrorStep(self._name, number, "copied", added) if outcome.status == "published" else None

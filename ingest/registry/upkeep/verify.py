@@ -1,7 +1,6 @@
 """Reads the whole registry back, and checks it against its digests. It changes nothing that readers see."""
 
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
@@ -14,6 +13,7 @@ from ingest.registry.contents import Contents
 from ingest.registry.format import journal
 from ingest.registry.format.history import History
 from ingest.registry.upkeep.accounts import Problem, accounts
+from ingest.storage.parallel import Threads
 from ingest.tensor_store.arrays import Store, WritableStore
 from ingest.tensor_store.deltas import bases_of, delta_sizes
 
@@ -55,7 +55,7 @@ def verify(catalog: WritableCatalog) -> Verification:
     digests = sorted({*users, *catalog.store.sizes()})
     report.arrays = len(digests)
     with catalog.store.uncached() as store:
-        pool = ThreadPoolExecutor(_THREADS)
+        pool = Threads(_THREADS)
         try:
             report.problems += filter(
                 None, pool.map(partial(_check, store, users, store.suspects()), digests)

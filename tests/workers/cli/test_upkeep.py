@@ -80,6 +80,13 @@ def test_rebuild_prints_the_rows_of_add(run):
     assert (unchanged["status"], unchanged["version"], unchanged["error"]) == ("unchanged", 2, None)
 
 
+@pytest.mark.parametrize("line", ["rebuild m@1 m", "copy m@1 m --to {}"])
+def test_a_failure_names_its_model(run, monkeypatch, tmp_path, line):
+    monkeypatch.setenv("ONNX_INGEST_POLICY_MAX_BYTES", "1")
+    rows = run(f"{line.format(tmp_path / 'other')} --json", 1)
+    assert [row["error"]["message"].partition(": refused")[0] for row in rows] == ["m@1", "m"]
+
+
 def test_rebuild_is_held_to_the_limits(run, monkeypatch, tmp_path):
     """The model must take long enough for the pool to look at its worker."""
     run(f"add {branching_model(tmp_path / 'long.onnx', 10_000)}")
