@@ -7,13 +7,12 @@ from typing import Any
 import msgspec
 
 from ingest import Code, IngestError, Pipeline, Result
-from ingest.pipeline.call import OnEvent
 from workers.config import Settings
 
 _EXAMPLES = 3
 
 
-def make_pipeline(settings: Settings, on_event: OnEvent | None = None) -> Pipeline:
+def make_pipeline(settings: Settings) -> Pipeline:
     runner = None
     if settings.scheduler:
         try:
@@ -27,7 +26,6 @@ def make_pipeline(settings: Settings, on_event: OnEvent | None = None) -> Pipeli
         jobs=settings.jobs,
         options=settings.options(),
         compress=settings.compress,
-        on_event=on_event,
         runner=runner,
         policy=settings.policy,
     )

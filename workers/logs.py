@@ -1,4 +1,4 @@
-"""Renders the standard library's log records, ours and everyone's, with structlog on stderr."""
+"""The programs' log. Its records, and those of every other logger, are rendered by structlog on stderr."""
 
 import logging
 import sys
@@ -7,7 +7,10 @@ from functools import cached_property
 from typing import Any
 
 from ingest.errors import printable
+from ingest.logs import Log
 from workers.config import Settings
+
+log = Log("workers")
 
 _OURS = ("ingest", "workers")
 

@@ -23,7 +23,7 @@ from ingest.wire.values import ValueReader
 
 _MOST_GRAPHS = 16
 _MOST_BYTES = 4 << 20  # of all kept graphs, as the files have them: in memory they take a few times that
-_NODE_BYTES = 100  # for those that inlined functions multiply
+_NODE_BYTES = 100  # counted for each node at least, since inlining makes more than the file has
 
 
 class Encoded(NamedTuple):

@@ -89,7 +89,7 @@ def _has_sealed_part(graph: Graph) -> bool:
 
 
 def combined_fields(parts: Mapping[str, PartManifest]) -> dict[str, Any]:
-    """The fields of a `Description` of all these parts."""
+    """What a version's manifest says of its parts together. Several parts have no inputs or outputs."""
     each = list(parts.values())
     if len(each) == 1:
         return {field: getattr(each[0], field) for field in Description.__struct_fields__}

@@ -72,13 +72,13 @@ def store_share(job: Job, lease: str, share: Share, host: Host) -> StoredShare:
     catalog, policy = job.registry.backend.writable_catalog("ingesting"), job.policy
     history = catalog.history(job.name)
 
-    def unpacked() -> set[str]:
-        """The latest version's arrays. A small tensor among them is not packed, so it can be repaired."""
+    def latest_arrays() -> set[str]:
+        """A small tensor that is one of these stays an array of its own, so that damage to it is healed."""
         return set(latest.holds) if (latest := history.latest_if_sound()) else set()
 
     progress = _Progress(host, share)
     writer = TensorWriter(
-        catalog.store, lease, compress=job.compress, loose=unpacked, on_read=progress.advance
+        catalog.store, lease, compress=job.compress, never_packed=latest_arrays, on_read=progress.advance
     )
     subject = host.working_on(" or ".join(share.parts)) if job.source.is_bundle else nullcontext()
     with subject, _ShareBuilder(job, writer, host).running() as builder:
@@ -191,7 +191,10 @@ class _ShareBuilder:
         """Wait for the weights, write the documents that name them, and have all arrays enter the store."""
         cut, stored = self._cutting.result(), self._stored
         pending = {
-            part: {key: self._digest(_own(data, weights), cut) for key, data in document.tensors.items()}
+            part: {
+                key: self._digest(_scanned_tensor(data, weights), cut)
+                for key, data in document.tensors.items()
+            }
             for part, (_, document, weights) in self._encoded.items()
         }
         self._writer.close_pack()
@@ -202,16 +205,16 @@ class _ShareBuilder:
             text = document.bound(written := partial(_written, digests, weights))
             stored.ir_digests[part or own] = ir_digest(text)
             stored.parts[part or own] = sketch.described(
-                self._keep(text), self._data_files[part], digests.__getitem__, written
+                self._store_document(text), self._data_files[part], digests.__getitem__, written
             )
         recipe = Recipe([file.recipe(path) for path, file in cut.items()])
         stored.tensors.update(each.array for file in recipe.files for each in file.segments if each.array)
-        recipe_digest = self._keep(msgspec.json.encode(recipe))
+        recipe_digest = self._store_document(msgspec.json.encode(recipe))
         stored.files = [
             File(path or own, file.size, file.digest, recipe_digest) for path, file in cut.items()
         ]
         if self._writer.packs:
-            stored.packs = [self._keep(msgspec.json.encode(self._writer.packs))]
+            stored.packs = [self._store_document(msgspec.json.encode(self._writer.packs))]
         stored.holds = self._writer.claim()
         self.check_unchanged()  # or the version could mix old and new bytes
         stored.new_bytes = self._writer.enter()
@@ -224,7 +227,8 @@ class _ShareBuilder:
             return known.get(key) or known.setdefault(key, self._writer.add(data))
         return self._writer.add(data)
 
-    def _keep(self, document: bytes) -> str:
+    def _store_document(self, document: bytes) -> str:
+        """Put a document in the version's object or, if it is large, in the store. Returns its digest."""
         digest = digest_of(document)
         if len(document) <= _LARGEST_DOCUMENT:
             self._stored.documents.append(document)
@@ -234,7 +238,7 @@ class _ShareBuilder:
         return digest
 
 
-def _own(data: TensorData, weights: Sequence[TensorData]) -> TensorData:
+def _scanned_tensor(data: TensorData, weights: Sequence[TensorData]) -> TensorData:
     """The scanned model's tensor that `data` stands for. A cached or unpickled graph has stand-ins."""
     return weights[data.index] if weights and isinstance(data, SourceData) else actual(data, weights)
 

@@ -48,16 +48,16 @@ class Recorder(Host):
 
 
 def draft_batch(
-    jobs: Sequence[Job], lease: str, records: bool, host: Host
+    jobs: Sequence[Job], lease: str, with_progress: bool, host: Host
 ) -> dict[int, tuple[Draft, list[Progress]]]:
-    """The drafts of those small jobs that succeed in time, by index, with their progress if it `records`."""
+    """The drafts of those small jobs that succeed in time, by index, each with its reports."""
     deadline, drafts = time.monotonic() + _BATCH_SECONDS, {}
     for index, job in enumerate(jobs):
         # Without a local path, a model with data files fails here and runs alone, as those may be large.
         small = msgspec.structs.replace(job, source=msgspec.structs.replace(job.source, local_path=None))
         with suppress(Exception):  # the error is reported when the job is run again alone
             draft = draft_job(small, lease, recorder := Recorder())
-            drafts[index] = draft, recorder.progress if records else []
+            drafts[index] = draft, recorder.progress if with_progress else []
         if time.monotonic() > deadline:
             break
     return drafts

@@ -17,7 +17,7 @@ from ingest.net.retry import CONNECT_SECONDS, STALL_SECONDS, TransientError, ref
 
 _SPENT_LIMIT = re.compile(r";\s*r=0\s*;\s*t=([0-9]{1,9})")
 
-# The client logs whole URLs and headers, signatures and all. A host's own requests are logged as ever.
+# httpx logs whole URLs and headers, with their secrets. Drop those records, but only for our own requests.
 _is_ours = ContextVar("is_ours", default=False)
 for _name in ("httpx2", "httpcore2.http11", "httpcore2.http2", "httpcore2.proxy", "httpcore2.socks"):
     logging.getLogger(_name).addFilter(lambda _: not _is_ours.get())

@@ -8,5 +8,5 @@ WORKER_IMPORTS = "ingest.job.drafts"
 
 
 def start_workers_ahead(jobs: int | None) -> None:
-    """For a program that is about to open a `Pipeline`, and has loaded no code but ours."""
+    """Call this before opening a `Pipeline`. It forks, so the process must have run no code but ours."""
     fork_ahead(WORKER_IMPORTS, jobs or usable_cores())

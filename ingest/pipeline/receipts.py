@@ -62,7 +62,7 @@ def keep(registry: Registry, entry: Entry, settings: str, outcome: Outcome, vers
 
 def recall(registry: Registry, entry: Entry, settings: str) -> Recalled | None:
     """None unless the entry's files, the latest version and its tensors are all as they were."""
-    path, start = _home(registry, entry.name)
+    path, start = _file_and_prefix(registry, entry.name)
     with suppress(OSError, ValueError, IngestError):
         _, found, rest = (read_file(path) or b"").rpartition(start)
         receipt = unsealed(rest.partition(b"\n")[0], _Receipt) if found else None
@@ -112,7 +112,7 @@ def _state_of(registry: Registry, footprint: Footprint) -> str:
     return digest_of(msgspec.json.encode([footprint.object_digest, stamps]))[:_DIGITS]
 
 
-def _home(registry: Registry, name: str) -> tuple[str, bytes]:
+def _file_and_prefix(registry: Registry, name: str) -> tuple[str, bytes]:
     """The file of a model's receipts, and how their lines start."""
     key = digest_of(name.encode())[:_DIGITS]
     return f"{registry.backend.scratch}/receipts/{int(key, 16) % _FILES:02x}", f"\n{key} ".encode()
@@ -120,19 +120,19 @@ def _home(registry: Registry, name: str) -> tuple[str, bytes]:
 
 def _append(registry: Registry, name: str, receipt: _Receipt) -> None:
     """Each time that a file has doubled in size, only the last receipt of each model is kept."""
-    home, start = _home(registry, name)
+    file, start = _file_and_prefix(registry, name)
     line, owner = start + sealed(receipt), Owner(registry.backend.scratch)
     try:
-        size = _append_line(home, line)
+        size = _append_line(file, line)
     except FileNotFoundError:
-        owner.make_folder(Path(home).parent)
-        size = _append_line(home, line)
+        owner.make_folder(Path(file).parent)
+        size = _append_line(file, line)
     if size.bit_length() > (size - len(line)).bit_length():  # the file is new, or has doubled
         if size > _WORTH_TIDYING:
-            lines = (path := Path(home)).read_bytes().split(b"\n")
+            lines = (path := Path(file)).read_bytes().split(b"\n")
             latest = {each[: len(start) - 1]: each for each in lines if each}
             replace_file(path, b"\n".join([b"", *latest.values()]), path.with_name(f".{unique_name()}"))
-        owner.adopt(home)
+        owner.adopt(file)
 
 
 def _append_line(path: str, line: bytes) -> int:

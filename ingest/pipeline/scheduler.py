@@ -43,7 +43,7 @@ class _Request:
         self.number = next(_numbers)
         self.started: float | None = None
         self.versions: dict[str, str] = {}
-        """The ETag or commit of each downloaded file. Empty unless all can prove a file unchanged."""
+        """The ETag or commit of each downloaded file, as in `Fetched`."""
         self.listener = self._report if call.listeners else None
         self._call = call
         call.tell(events.Queued(self.number, entry.name, entry.source, entry.size))
@@ -90,7 +90,7 @@ class Scheduler:
         """Start each batch as a task, as soon as the limit on batches in progress allows."""
 
         async def run(batch: Sequence[_Request], limit: anyio.Semaphore) -> None:
-            # All get their events first, since `on_result` may wait for a slow reader.
+            # The whole batch is finished first, so that a slow reader of results delays no event or record.
             results = await self._try_together(batch) if batch[1:] else [await self._complete(batch[0], None)]
             for result in filter(None, results):
                 await on_result(result)

@@ -37,21 +37,22 @@ class Draft(msgspec.Struct, frozen=True, kw_only=True):
     source_bytes: int = 0
     new_bytes: int = 0
     files: dict[str, Stamp | None] = {}
+    """The local files that were read, as in `Outcome`."""
 
     @property
     def manifest(self) -> Manifest:
         return self.content.record.manifest
 
-    def outcome(self, manifest: Manifest, written: Put | None) -> Outcome:
-        """`written` is None if the registry had the version already."""
+    def outcome(self, manifest: Manifest, put: Put | None) -> Outcome:
+        """`put` is None if the registry had the version already."""
         return Outcome(
-            "published" if written else "unchanged",
+            "published" if put else "unchanged",
             manifest,
             self.source_bytes,
             self.new_bytes,
             self.files,
             self.manifest.warnings,
-            written and Footprint(digest_of(written.content), self.content.record.holds),
+            put and Footprint(digest_of(put.content), self.content.record.holds),
         )
 
 
@@ -122,7 +123,7 @@ def _prepare(catalog: WritableCatalog, attempt: _Attempt, journaled: int) -> Put
     else:
         numbers, has_labels = history.listing()
         if latest := history.latest_if_sound(numbers):
-            if same := _as_unchanged(catalog, Contents(catalog.store, history, latest), draft):
+            if same := _match_or_heal(catalog, Contents(catalog.store, history, latest), draft):
                 catalog.storage.make_durable(history.key(same.version))
                 attempt.outcome = draft.outcome(same, None)
                 return None
@@ -138,7 +139,7 @@ def _prepare(catalog: WritableCatalog, attempt: _Attempt, journaled: int) -> Put
     )
 
 
-def _as_unchanged(catalog: WritableCatalog, latest: Contents, draft: Draft) -> Manifest | None:
+def _match_or_heal(catalog: WritableCatalog, latest: Contents, draft: Draft) -> Manifest | None:
     """The manifest of the latest version, if it has the draft's content. If damaged, it is healed first."""
     manifest = latest.record.manifest
     if manifest.digest != draft.manifest.digest:

@@ -8,9 +8,9 @@ from typing import BinaryIO
 
 import msgspec
 
-from ingest.buffers import WINDOW_BYTES, Buffer
+from ingest.buffers import WINDOW_BYTES, Buffer, regrouped
 from ingest.storage.direct import write_direct
-from ingest.tensor_store.layout import CHUNK_BYTES, METADATA, Layout, regrouped
+from ingest.tensor_store.layout import CHUNK_BYTES, METADATA, Layout
 
 _WORTH_COMPRESSING = 0.95
 """A compressed array cannot be mapped, so it must be smaller than this part of the raw one."""

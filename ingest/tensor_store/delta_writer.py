@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from ingest.buffers import regrouped
 from ingest.errors import Code, IngestError
 from ingest.ir import DType
 from ingest.storage.base import ObjectReader
@@ -16,7 +17,7 @@ from ingest.storage.files import writing
 from ingest.storage.parallel import on_all_cores
 from ingest.tensor_store.arrays import DELTA_CHUNK, Store, WritableStore
 from ingest.tensor_store.deltas import ABSENT, ALONE, Delta
-from ingest.tensor_store.layout import INDEX_ENTRY, regrouped
+from ingest.tensor_store.layout import INDEX_ENTRY
 from ingest.tensor_store.planes import encode
 from ingest.tensor_store.stored_data import StoredData, read_range
 

@@ -14,11 +14,12 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
+from ingest.buffers import regrouped
 from ingest.errors import Code, IngestError, tolerating
 from ingest.storage.base import ObjectReader
 from ingest.storage.parallel import on_all_cores
 from ingest.tensor_store.arrays import DELTA_CHUNK, DELTAS, DIGEST, damaged, key_of
-from ingest.tensor_store.layout import INDEX_ENTRY, METADATA, ZSTD_LEVEL, Layout, regrouped
+from ingest.tensor_store.layout import INDEX_ENTRY, METADATA, ZSTD_LEVEL, Layout
 
 _T = TypeVar("_T")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import msgspec
@@ -155,17 +155,3 @@ def _split(shape: tuple[int, ...], width: int) -> tuple[int, ...]:
     if math.prod(shape[:axis]) > 1:  # padding would fall inside the bytes, so the cut must be even
         count = next((even for even in range(count, 16 * count) if size % even == 0), 1)
     return (1,) * axis + (-(-size // count), *rest)
-
-
-def regrouped(chunks: Iterable[bytes | memoryview], size: int) -> Iterator[bytes]:
-    """The same bytes in parts of `size`, and then the rest."""
-    waiting = b""
-    for chunk in chunks:
-        start = 0
-        while len(waiting) + len(chunk) - start >= size:
-            stop = start + size - len(waiting)
-            yield waiting + chunk[start:stop]
-            waiting, start = b"", stop
-        waiting += chunk[start:]
-    if waiting:
-        yield waiting

@@ -28,8 +28,9 @@ class TensorWriter:
     """Hashes tensors in the background, and writes those that the store lacks or has damaged.
 
     What is written is what was hashed: bytes are either kept from the one to the other, or hashed again.
-    Packs follow the order of the calls, which one thread at a time must make. `loose` gives the digests that
-    must not be packed. `on_read` is told, on any thread, of each byte twice: when hashed, and when stored.
+    Packs follow the order of the calls, which one thread at a time must make. `never_packed` gives the
+    digests that get an array of their own however small they are. `on_read` is told, on any thread, of each
+    byte twice: when hashed, and when stored.
     """
 
     def __init__(
@@ -38,13 +39,13 @@ class TensorWriter:
         lease: str,
         *,
         compress: bool = False,
-        loose: Callable[[], Collection[str]] = tuple,
+        never_packed: Callable[[], Collection[str]] = tuple,
         on_read: Callable[[int], None] = lambda count: None,
     ) -> None:
         self._store = store
         self._lease = lease
         self._compress = compress
-        self._loose = cache(loose)
+        self._never_packed = cache(never_packed)
         self._on_read = on_read
         self._epoch = store.epoch()
         self._pool = Threads(store.threads, "store")
@@ -154,8 +155,8 @@ class TensorWriter:
             self._on_read(len(content))
             return
         self._small.add(digest)
-        is_loose = digest in self._loose() or digest in self._suspects
-        if is_loose or (self._store.reads_in_place and self._store.folder(digest).exists()):
+        is_apart = digest in self._never_packed() or digest in self._suspects
+        if is_apart or (self._store.reads_in_place and self._store.folder(digest).exists()):
             self._submit(self._keep, digest, data, len(content), [content], holding=len(content))
         elif self._pack.add(digest, data, content):
             self.close_pack()

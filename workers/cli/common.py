@@ -12,12 +12,9 @@ from typing import Any, NoReturn, TypedDict, TypeVar
 import click
 
 from ingest import Code, IngestError
-from ingest.logs import Log
 from workers.cli.output import report_error
 from workers.config import CHOICES, Settings, load_settings, parse_dims
-from workers.logs import configure_logging
-
-log = Log("workers")
+from workers.logs import configure_logging, log
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -11,10 +11,7 @@ from rich.filesize import decimal
 
 from ingest import IngestError
 from ingest.errors import printable
-from ingest.logs import Log
-from workers.logs import logs_are_json
-
-log = Log("workers")
+from workers.logs import log, logs_are_json
 
 
 def say(line: str = "") -> None:

@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterator
 
 from ingest import Result
 from ingest.errors import printable
-from ingest.logs import Log
 from workers.bulk import Tally
 from workers.cli.output import json_line, note, plural, size
 from workers.config import Settings
-
-log = Log("workers")
+from workers.logs import log
 
 _WARNINGS_SHOWN = 5
 _FILES_SHOWN = 3

@@ -7,15 +7,13 @@ from contextlib import AsyncExitStack
 
 import anyio
 
-from ingest.logs import Log
 from ingest.tasks import background
 from workers.bulk import make_pipeline
 from workers.cli.common import FAILED, SIGNALLED, Choices
 from workers.cli.reporter import Reporter
 from workers.cli.stdin import standard_input
 from workers.config import Settings
-
-log = Log("workers")
+from workers.logs import log
 
 
 async def add_sources(settings: Settings, as_json: bool, sources: Sequence[str], choices: Choices) -> int:

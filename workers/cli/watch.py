@@ -4,11 +4,9 @@ import signal
 
 import click
 
-from ingest.logs import Log
 from workers.cli.common import SIGNALLED, command, option_flags, source_flags
 from workers.config import Settings
-
-log = Log("workers")
+from workers.logs import log
 
 
 @command()

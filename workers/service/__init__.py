@@ -1,1 +1,1 @@
-"""The HTTP service. Worker processes load `reading` from here, so this imports nothing."""
+"""The HTTP service. Worker processes load `reader_tasks` from here, so this imports nothing."""

@@ -13,20 +13,18 @@ from starlette.concurrency import iterate_in_threadpool
 from starlette.types import Message, Send
 
 from ingest import IngestError
-from ingest.logs import Log
 from ingest.options import checked_opset
 from ingest.tensor_store.stored_data import StoredData
 from ingest.version import VERSION as RELEASE
+from workers.logs import log
 from workers.service import downloads, reader_tasks
 from workers.service.conditions import Conditions
 from workers.service.context import Running, Shared
 from workers.service.description import streams
-from workers.service.downloads import BYTES, CHUNK_BYTES, TAR, Download, Label, evenly
+from workers.service.downloads import BYTES, CHUNK_BYTES, TAR, Download, Label
 from workers.service.model_routes import VERSION, Opened, PartPath, Pinned
 from workers.service.roles import needs
 from workers.service.schema import Form
-
-log = Log("workers")
 
 router = APIRouter(tags=["downloads"])
 
@@ -95,7 +93,7 @@ async def _from_reader(
 
 async def _from_thread(name: str, task: Callable[[], Download], asked: Conditions) -> Response:
     download = await to_thread.run_sync(downloads.narrowed, task, asked.wanted)
-    return await _attachment(name, download.label, iterate_in_threadpool(evenly(download.chunks)), asked)
+    return await _attachment(name, download.label, iterate_in_threadpool(download.even_chunks()), asked)
 
 
 def _conditions(request: Request, digest: str, *more: str) -> Conditions:

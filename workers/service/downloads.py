@@ -5,13 +5,14 @@ from functools import partial
 from typing import NamedTuple
 
 from ingest import Code, IngestError, Model, OriginalFile
-from ingest.buffers import Buffer
+from ingest.buffers import Buffer, regrouped
 from ingest.net.tar import MEDIA_TYPE, Member, tar_pieces
+from ingest.registry.format.manifest import MODEL_PATH, own_path
 from ingest.registry.original import relative_path
 from workers.service.schema import Form
 
 CHUNK_BYTES = 1 << 20
-MODEL_FILE = "model.onnx"
+"""What is sent at a time: each chunk costs a call to another thread or process, and is copied on the way."""
 BYTES, TAR = "application/octet-stream", MEDIA_TYPE
 
 
@@ -32,6 +33,9 @@ class Download(NamedTuple):
     chunks: Iterable[Buffer]
     seek: Callable[[range], Iterable[Buffer]] | None = None
     """Gives a range faster than reading `chunks` from the start does."""
+
+    def even_chunks(self) -> Iterator[bytes]:
+        return regrouped(self.chunks, CHUNK_BYTES)
 
     def only(self, wanted: slice | None) -> "Download":
         if wanted is None or not self.label.size:
@@ -81,19 +85,6 @@ def _range_of(chunks: Iterable[Buffer], part: range) -> Iterator[Buffer]:
             return
 
 
-def evenly(parts: Iterable[Buffer]) -> Iterator[bytes]:
-    """Chunks of about 1 MiB: each costs a call to another thread or process, and is copied on the way."""
-    chunk = bytearray()
-    for part in parts:
-        for start in range(0, len(part), CHUNK_BYTES):
-            chunk += part[start : start + CHUNK_BYTES]
-            if len(chunk) >= CHUNK_BYTES:
-                yield bytes(chunk)
-                chunk.clear()
-    if chunk:
-        yield bytes(chunk)
-
-
 def as_tar(files: dict[str, Download]) -> Download:
     members = (Member(path, file.label.size, file) for path, file in files.items())
     pieces = [of_bytes(piece) if isinstance(piece, bytes) else piece for piece in tar_pieces(members)]
@@ -129,9 +120,6 @@ def original(model: Model, part: str | None, form: Form) -> Download:
         return of_file(first)
     if form == "file":
         raise IngestError(Code.INVALID_OPTION, f"{model.manifest.ref} has data files: ask for form=tar")
-    members = {str(relative_path(file.location, MODEL_FILE)): file for file in data_files}
-    name = MODEL_FILE
-    while name in members:
-        name = f"_{name}"
-    files = {name: first, **members}
+    members = {str(relative_path(file.location, MODEL_PATH)): file for file in data_files}
+    files = {own_path(members): first, **members}
     return as_tar({path: of_file(file) for path, file in files.items()})

@@ -12,18 +12,16 @@ from anyio import from_thread, to_thread
 from anyio.abc import TaskGroup
 
 from ingest import Code, IngestError, Pipeline, Result
-from ingest.logs import Log
+from ingest.registry.format.manifest import MODEL_PATH
 from ingest.tasks import clean_up_in_thread
 from workers.config import ServiceSettings
+from workers.logs import log
 from workers.service import uploads
 from workers.service.allowance import Allowance
 from workers.service.board import Board, ended, new_job
-from workers.service.downloads import MODEL_FILE
 from workers.service.messages import invalid
 from workers.service.schema import Job
 from workers.service.spool import Spool, SpooledJob
-
-log = Log("workers")
 
 _UPLOAD = "<upload>"
 
@@ -76,7 +74,7 @@ class Jobs:
             try:
                 model = uploads.receive(partial(from_thread.run, pull), folder, limit, request, store)
                 job.total_bytes = sum(file.stat().st_size for file in uploads.files_in(folder))
-                self._spool.save(record := SpooledJob(job, upload=model, bundle=request.bundle))
+                self._spool.save(record := SpooledJob(job, upload=model))
             except BaseException:
                 self._spool.forget(job.id)
                 raise
@@ -101,7 +99,6 @@ class Jobs:
             record = SpooledJob(
                 new_job(name or allowed.name, allowed.shown, "source", bundle=bundle, actor=actor),
                 source=source,
-                bundle=bundle,
             )
             await to_thread.run_sync(self._spool.save, record)
             return self._start(record)
@@ -154,7 +151,7 @@ class Jobs:
         add = partial(
             self._pipeline.add,
             name=job.name,
-            bundle=record.bundle,
+            bundle=job.bundle,
             actor=job.actor,
             on_event=partial(self._board.advance, job),
         )
@@ -165,15 +162,15 @@ class Jobs:
                 result = await add(folder / record.upload, options=options, origin=job.source, force=True)
                 return (
                     result
-                    if record.bundle
+                    if job.bundle
                     else await to_thread.run_sync(self._with_left_out_warning, result, record)
                 )
             # Again, since a link or the configuration may have changed while the job waited.
-            allowed = await to_thread.run_sync(self._allowance.check, record.source or "", record.bundle)
+            allowed = await to_thread.run_sync(self._allowance.check, record.source or "", job.bundle)
             return await add(allowed.source, allow_url=self._allowance.allows_url)
         except IngestError as error:
             message = error.message.replace(f"{folder}/", "").replace(str(folder), job.source)
-            if record.upload not in (None, MODEL_FILE) and not record.bundle:  # a tar or a form has named it
+            if record.upload not in (None, MODEL_PATH) and not job.bundle:  # a tar or a form has named it
                 message = message.replace(_UPLOAD, str(record.upload))
             problem = IngestError(error.code, message)
         except Exception as error:

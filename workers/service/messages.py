@@ -9,10 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ingest import Code, IngestError
-from ingest.logs import Log
+from workers.logs import log
 from workers.service.schema import Failure, Problem
-
-log = Log("workers")
 
 _T = TypeVar("_T")
 

@@ -11,8 +11,8 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from ingest import Change, Code, IngestError, Labels, LogEntry, Model
-from ingest.logs import Log
 from workers.config import parse_dims
+from workers.logs import log
 from workers.service import reader_tasks
 from workers.service.context import Running
 from workers.service.description import gives
@@ -30,7 +30,6 @@ register_url_convertor("any_text", _AnyText())
 
 VERSION = "/v1/models/{ref:any_text}"
 
-log = Log("workers")
 
 router = APIRouter(tags=["models"])
 

@@ -11,8 +11,9 @@ import msgspec
 from ingest import Code, IngestError, Model, Part, Registry
 from ingest.ir import TensorData
 from ingest.options import Opset
+from ingest.registry.format.manifest import MODEL_PATH
 from ingest.tensor_store.stored_data import StoredData
-from workers.service.downloads import MODEL_FILE, Download, Label, as_tar, evenly, of_bytes
+from workers.service.downloads import Download, Label, as_tar, of_bytes
 from workers.service.schema import Form, Sharer, Sharing, Tensor
 
 _SHARERS_LISTED = 20
@@ -41,7 +42,7 @@ def _part(version: Pinned) -> Part:
 def begin_download(task: Callable[[], Download]) -> Label:
     global _chunks
     download = task()
-    _chunks = evenly(download.chunks)
+    _chunks = download.even_chunks()
     return download.label
 
 
@@ -79,7 +80,7 @@ def export(version: Pinned, form: Form, opset: Opset) -> Download:
     if form == "graph":
         return of_bytes(content)
     files = {location: Download(Label(data.nbytes), data.chunks()) for location, data in weights.items()}
-    return as_tar({MODEL_FILE: of_bytes(content), **files})
+    return as_tar({MODEL_PATH: of_bytes(content), **files})
 
 
 def _described(name: str, data: TensorData, part: str | None = None) -> Tensor:

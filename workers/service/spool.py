@@ -14,12 +14,10 @@ from typing import Self
 
 import msgspec
 
-from ingest.logs import Log
 from ingest.storage.files import replace_file, sync, unique_name, writing
 from ingest.storage.folder_leases import locked
+from workers.logs import log
 from workers.service.schema import Job
-
-log = Log("workers")
 
 _LOCK = "lock"
 _CREATE = os.O_WRONLY | os.O_CREAT
@@ -33,7 +31,6 @@ class SpooledJob(msgspec.Struct):
     """The model's file or folder within the job's folder."""
     source: str | None = None
     """The path or URL of a job that is no upload. It may hold a secret."""
-    bundle: bool = False
     saved_ns: int = msgspec.field(default_factory=time.time_ns)
 
 

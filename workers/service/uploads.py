@@ -19,10 +19,11 @@ from python_multipart.multipart import MultipartParser, MultipartState, parse_op
 
 from ingest import Code, IngestError, ModelWarning
 from ingest.client.splices import HEADER, Splicing
+from ingest.registry.format.manifest import MODEL_PATH
 from ingest.sources.selection import Selection, is_onnx_or_data
 from ingest.storage.files import sync, writing
 from ingest.tensor_store.arrays import Store
-from workers.service.downloads import CHUNK_BYTES, MODEL_FILE, TAR
+from workers.service.downloads import CHUNK_BYTES, TAR
 from workers.service.messages import invalid
 
 GZIP, MULTIPART = "application/gzip", "multipart/form-data"
@@ -143,7 +144,7 @@ def receive(pull: Callable[[], bytes], path: Path, limit: int, request: UploadRe
             elif kind == TAR or _is_tar_header(body.start):
                 _unpack_tar(body, folder, limit, store)
             else:
-                with folder.create(request.file or MODEL_FILE) as file:
+                with folder.create(request.file or MODEL_PATH) as file:
                     shutil.copyfileobj(body, file, CHUNK_BYTES)
         except (gzip.BadGzipFile, zlib.error, EOFError) as error:
             raise invalid(f"the body is no valid gzip: {error}") from None

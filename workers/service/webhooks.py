@@ -14,15 +14,13 @@ import msgspec
 import standardwebhooks
 
 from ingest import Code, IngestError, LogEntry, Registry
-from ingest.logs import Log
 from ingest.net.http import client_settings, seconds_to_wait, unlogged
 from ingest.registry.feed import Cursor, Feed
 from ingest.registry.format.documents import digest_of
 from ingest.tasks import entered_in_thread
 from workers.config import WebhookSettings, secret_of
+from workers.logs import log
 from workers.service.metrics import Metrics
-
-log = Log("workers")
 
 _T = TypeVar("_T")
 
@@ -64,7 +62,8 @@ class Webhook:
 
     async def run(self) -> None:
         """Sends until cancelled. Of the services with this registry and URL, one sends at a time."""
-        async with httpx2.AsyncClient(**client_settings(), follow_redirects=False) as client:
+        # On a thread, since a new client reads the certificates.
+        async with await self._blocking(_new_client) as client:
             while True:
                 try:
                     async with entered_in_thread(self._feed.turn()) as is_ours:
@@ -131,6 +130,10 @@ class Webhook:
         details = {"receiver": self._shown, "model": entry.name, "cause": cause, "retry_in": round(pause)}
         log.warning("a webhook was not delivered", **details)
         return float(pause)
+
+
+def _new_client() -> httpx2.AsyncClient:
+    return httpx2.AsyncClient(**client_settings(), follow_redirects=False)
 
 
 def _checked_url(settings: WebhookSettings) -> httpx2.URL:

@@ -7,9 +7,7 @@ from pathlib import Path
 import anyio
 import watchfiles
 
-from ingest.logs import Log
-
-log = Log("workers")
+from workers.logs import log
 
 _STEP_MS = 100
 _QUIET_MS = 1000

@@ -14,7 +14,6 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 from ingest import Code, IngestError, Pipeline, Result
 from ingest.errors import unreadable
 from ingest.events import log_result
-from ingest.logs import Log
 from ingest.net.urls import check_local
 from ingest.pipeline.call import OnEvent
 from ingest.sources.scans import data_files_of
@@ -22,10 +21,9 @@ from ingest.sources.selection import Selection
 from ingest.sources.watched import Stamps, WatchedBundles, WatchedModels, seems_unfinished
 from ingest.tasks import background
 from workers.config import WatchSettings
+from workers.logs import log
 from workers.watch.changes import follow_changes
 from workers.watch.schedule import Alarm, Schedule, Watched
-
-log = Log("workers")
 
 _RESULTS_AHEAD = 64
 _PATIENCE = 5  # settle times, for files that look like a copy that has stalled
