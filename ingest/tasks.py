@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from typing import TypeVar
 
 import anyio
@@ -37,7 +37,7 @@ def first_error() -> Iterator[None]:
 
 
 async def in_child_task(function: Callable[[], Awaitable[_T]]) -> _T:
-    """What `function` gives. To it, asyncio's `Task.cancel` looks like the cancellation of an anyio scope.
+    """Await `function` in a child task, so that asyncio's `Task.cancel` reaches it as anyio's cancellation.
 
     Only that kind respects shields, and can be seen from a thread.
     """
@@ -54,14 +54,14 @@ async def in_child_task(function: Callable[[], Awaitable[_T]]) -> _T:
     return results[0]
 
 
-def start_in_thread(function: Callable[[], _T]) -> asyncio.Future[_T]:
-    """Start `function` at once, in this task's context. No cancellation stops it."""
-    return asyncio.get_running_loop().run_in_executor(None, copy_context().run, function)
+def start_in_thread(function: Callable[[], _T], context: Context) -> asyncio.Future[_T]:
+    """Queue `function` on the loop's threads, to run in `context`. Cancelling this task does not stop it."""
+    return asyncio.get_running_loop().run_in_executor(None, context.run, function)
 
 
 async def clean_up_in_thread(function: Callable[[], object]) -> None:
     """Wait for `function` even if the task is cancelled."""
-    await outlasting(start_in_thread(function))
+    await outlasting(start_in_thread(function, copy_context()))
 
 
 async def outlasting(done: asyncio.Future[_T]) -> None:

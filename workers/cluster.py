@@ -22,7 +22,7 @@ from ingest import Code, IngestError, Outcome
 from ingest.job.job import Job
 from ingest.pipeline.local_runner import LocalRunner
 from ingest.pipeline.runner import Runner, source_to_send
-from ingest.pipeline.shipment import Shipment, received, sees, shipped, stamps_of
+from ingest.pipeline.shipment import Shipment, received, has_same_files, shipped, stamps_of
 from ingest.processes.cores import usable_cores
 from ingest.processes.pool import WorkerPool
 from ingest.progress import OnProgress, PhaseBegun
@@ -51,7 +51,7 @@ async def _run_remotely(client_release: str, pickled: bytes) -> Outcome | Ingest
         problem = f"a Dask worker has onnx-ingest {VERSION}, and this machine has {client_release}"
         return IngestError(Code.CLUSTER_UNAVAILABLE, problem)
     sent: _InPlace | Shipment = pickle.loads(pickled)
-    if isinstance(sent, _InPlace) and not await anyio.to_thread.run_sync(sees, sent.stamps):
+    if isinstance(sent, _InPlace) and not await anyio.to_thread.run_sync(has_same_files, sent.stamps):
         return None
     key = sent.job.operators.fingerprint
     if key not in _runners:
@@ -116,10 +116,10 @@ class ClusterRunner(Runner):
         async with self._limit:
             if listener:
                 listener(PhaseBegun("on the cluster"))
-            listed = await source_to_send(job, self._scans)
-            if (stamps := stamps_of(listed)) and (outcome := await self._outcome(_InPlace(job, stamps))):
+            full_source = await source_to_send(job, self._scans)
+            if (stamps := stamps_of(full_source)) and (outcome := await self._outcome(_InPlace(job, stamps))):
                 return outcome
-            async with shipped(job, listed) as shipment:
+            async with shipped(job, full_source) as shipment:
                 outcome = await self._outcome(shipment)
         assert outcome is not None
         return msgspec.structs.replace(outcome, files=shipment.stamps)

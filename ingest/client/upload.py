@@ -72,7 +72,7 @@ class Upload:
         self._query = {"wait": "true"} | ({"bundle": "true"} if is_bundle else {"file": next(iter(files))})
         self._job: _RemoteJob | None = None
         """The job's last state, once the service has accepted the files."""
-        self._is_cancelled = False
+        self._is_stopped = False
 
     def run(self) -> Outcome:
         """Wait until the job has ended, and raise if it has failed."""
@@ -90,17 +90,20 @@ class Upload:
             "published" if is_new else "unchanged", manifest, size, job.new_bytes, {}, job.warnings
         )
 
-    def cancel(self) -> None:
-        """Have `run` stop, and try once to cancel its job at the service. Any thread may call this."""
-        self._is_cancelled = True
+    def stop(self) -> None:
+        """Have `run` end at its next chunk or answer. This does not block, and any thread may call it."""
+        self._is_stopped = True
+
+    def cancel_job(self) -> None:
+        """Ask the service to cancel the job, if its id is known. A failure is ignored."""
         if self._job is not None:
             with suppress(IngestError, TransientError):
                 route = f"/v1/jobs/{self._job.id}"
                 self._service.call_once("DELETE", route, _RemoteJob, timeout=_CANCEL_SECONDS)
 
     def _report(self, progress: Progress) -> None:
-        if self._is_cancelled:
-            self.cancel()  # again, since the job's id may only just have arrived
+        if self._is_stopped:
+            self.cancel_job()  # the job's id may have arrived only after the stop
             raise CancelledError
         self._on_progress(progress)
 

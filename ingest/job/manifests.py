@@ -89,7 +89,7 @@ def _has_sealed_part(graph: Graph) -> bool:
 
 
 def combined_fields(parts: Mapping[str, PartManifest]) -> dict[str, Any]:
-    """What a version's manifest says of its parts together. Several parts have no inputs or outputs."""
+    """What a version's manifest says of its parts together. With several, it has no inputs or outputs."""
     each = list(parts.values())
     if len(each) == 1:
         return {field: getattr(each[0], field) for field in Description.__struct_fields__}

@@ -73,7 +73,7 @@ def store_share(job: Job, lease: str, share: Share, host: Host) -> StoredShare:
     history = catalog.history(job.name)
 
     def latest_arrays() -> set[str]:
-        """A small tensor that is one of these stays an array of its own, so that damage to it is healed."""
+        """The latest version's arrays. A small tensor among them is not packed, so damage to it is healed."""
         return set(latest.holds) if (latest := history.latest_if_sound()) else set()
 
     progress = _Progress(host, share)

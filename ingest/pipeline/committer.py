@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextvars import Context, copy_context
 from functools import partial
 
 import anyio
@@ -22,6 +23,8 @@ class _Group:
     def __init__(self) -> None:
         self.drafts: dict[int, Draft] = {}
         """The keys are the drafts' `id`."""
+        self.contexts: list[Context] = []
+        """The context of each task that has handed drafts in."""
         self.outcomes: asyncio.Future[dict[int, Outcome | IngestError]] | None = None
         """None until the commit has begun."""
 
@@ -38,11 +41,12 @@ class Committer:
         """If the call is cancelled before its group's commit has begun, these drafts are not committed."""
         group, own = self._next, {id(draft): draft for draft in drafts}
         group.drafts |= own
+        group.contexts.append(copy_context())
         try:
             async with self._turns:
                 if group.outcomes is None:
                     self._next = _Group()
-                    group.outcomes = start_in_thread(partial(self._commit, group))
+                    group.outcomes = start_in_thread(partial(self._commit, group), _common(group.contexts))
                     await outlasting(group.outcomes)
         finally:
             if group.outcomes is None:
@@ -53,3 +57,12 @@ class Committer:
 
     def _commit(self, group: _Group) -> dict[int, Outcome | IngestError]:
         return dict(zip(group.drafts, commit(self._catalog, [*group.drafts.values()]), strict=True))
+
+
+def _common(contexts: Sequence[Context]) -> Context:
+    """What all these contexts agree on, so that no log record about one call has the fields of another."""
+    common = Context()
+    for variable, value in contexts[0].items():
+        if all(variable in other and other[variable] is value for other in contexts):
+            common.run(variable.set, value)
+    return common

@@ -31,7 +31,7 @@ from ingest.sources.entries import Entry, Given, expand, is_open_file
 from ingest.sources.fetch import Fetcher
 from ingest.sources.remote.clients import Clients
 from ingest.sources.remote_files import AllowUrl, RemoteBundle, RemoteFile
-from ingest.sources.runs import entries_of
+from ingest.sources.runs import entries_of, only_entry
 from ingest.sources.selection import LeftOut, Selection
 from ingest.tasks import background, in_child_task
 
@@ -149,11 +149,8 @@ class Pipeline:
 
         def find_one() -> Entry:
             entries = entries_of([source], self._expander(Selection(), allow_url, bundle, name), name)
-            entry, *others = itertools.islice(entries, 2)
-            if others:
-                problem = f"it is one of several models in its source, with {others[0].source}: use add_many"
-                entry.content = IngestError(Code.INVALID_OPTION, problem)
-            elif origin is not None and not isinstance(entry.content, RemoteFile | RemoteBundle):
+            entry = only_entry(entries, "use add_many")
+            if origin is not None and not isinstance(entry.content, RemoteFile | RemoteBundle):
                 entry.source, entry.is_copy = origin, True
             return entry
 

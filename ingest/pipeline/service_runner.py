@@ -64,7 +64,8 @@ class ServiceRunner(Runner):
             try:
                 outcome = await to_thread.run_sync(upload.run, abandon_on_cancel=True)
             except anyio.get_cancelled_exc_class():
-                await clean_up_in_thread(upload.cancel)
+                upload.stop()
+                await clean_up_in_thread(upload.cancel_job)
                 raise
             except IngestError as error:  # the scheduler puts the source's own name in front
                 message = error.message.removeprefix(f"{_UPLOAD}: ").replace(_UPLOAD, job.origin)

@@ -33,13 +33,13 @@ class Shipment(msgspec.Struct, frozen=True):
     """The stamps of the original files on the sending machine, for the receipt."""
 
 
-def stamps_of(listed: Source) -> dict[Path, Stamp] | None:
+def stamps_of(full_source: Source) -> dict[Path, Stamp] | None:
     """The stamp of each file of a source from `source_to_send`. None unless all are files on the disk."""
-    local = [file for file in listed.files.values() if isinstance(file, LocalFile)]
-    return {file.path: file.stamp for file in local} if len(local) == len(listed.files) else None
+    local = [file for file in full_source.files.values() if isinstance(file, LocalFile)]
+    return {file.path: file.stamp for file in local} if len(local) == len(full_source.files) else None
 
 
-def sees(stamps: Mapping[Path, Stamp]) -> bool:
+def has_same_files(stamps: Mapping[Path, Stamp]) -> bool:
     """Whether this machine has the very files that another has stamped, at the same paths."""
     try:
         return all(Stamp.of(os.stat(path)) == stamp for path, stamp in stamps.items())
@@ -48,16 +48,16 @@ def sees(stamps: Mapping[Path, Stamp]) -> bool:
 
 
 @asynccontextmanager
-async def shipped(job: Job, listed: Source) -> AsyncIterator[Shipment]:
-    """Put the job's `listed` files in the storage, under a lease that deletes them when the block ends."""
-    files = listed.open_files()
+async def shipped(job: Job, full_source: Source) -> AsyncIterator[Shipment]:
+    """Put the job's files in the storage, under a lease that deletes them when the block ends."""
+    files = full_source.open_files()
     catalog = job.registry.backend.writable_catalog("a cluster")
     async with entered_in_thread(catalog.lease()) as lease:
         keys = {path: f"{STAGING}/{lease.id}/source/{number}" for number, path in enumerate(files)}
         digests = {
             path: await to_thread.run_sync(_put, catalog.storage, keys[path], files[path]) for path in files
         }
-        sent = Source({}, listed.parts, digests=digests)
+        sent = Source({}, full_source.parts, digests=digests)
         yield Shipment(replace(job, source=sent), keys, lasting_stamps(files.values()))
 
 

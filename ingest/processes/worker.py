@@ -29,7 +29,10 @@ class _LogForwarder(logging.Handler):
         fields = fields_of(record)
         if record.exc_info:
             fields["traceback"] = "".join(traceback.format_exception(*record.exc_info))
-        self._channel.send(messages.Logged(record.levelno, record.getMessage(), fields))
+        try:
+            self._channel.send(messages.Logged(record.levelno, record.getMessage(), fields))
+        except Exception:  # a record that cannot be sent must not fail the model
+            self.handleError(record)
 
 
 def _forward_logs(channel: Channel) -> None:

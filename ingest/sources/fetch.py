@@ -22,7 +22,7 @@ from ingest.tasks import entered_in_thread
 _FETCHES_PER_JOB = 4
 
 Fetched = tuple[Source, dict[str, str]]
-"""A source, and each remote file's ETag or commit. If one file has neither, none is given."""
+"""A source, and each remote file's ETag or commit. None is given unless a later run can go by all."""
 
 
 class Fetcher:

@@ -46,12 +46,18 @@ def _named(entries: Iterator[Entry], name: str | None) -> Iterable[Entry]:
     """A given name fits only a source that holds one model."""
     if name is None:
         return entries
+    entry = only_entry(entries, "give a prefix instead of a name")
+    entry.name = name
+    return [entry]
+
+
+def only_entry(entries: Iterator[Entry], remedy: str) -> Entry:
+    """The first entry, which fails with this remedy if there is a second."""
     first, *others = islice(entries, 2)
-    first.name = name
     if others:
-        problem = f"it is one of several models in its source, with {others[0].source}"
-        first.content = IngestError(Code.INVALID_OPTION, f"{problem}: give a prefix instead of a name")
-    return [first]
+        problem = f"what was given holds other models too, such as {others[0].source}: {remedy}"
+        first.content = IngestError(Code.INVALID_OPTION, problem)
+    return first
 
 
 def _check_name(entry: Entry) -> None:

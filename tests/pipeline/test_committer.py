@@ -5,6 +5,7 @@ import threading
 
 import anyio
 import pytest
+from structlog.contextvars import bound_contextvars, get_contextvars
 
 import ingest
 from ingest.pipeline import committer, local_runner
@@ -93,6 +94,20 @@ async def test_drafts_that_wait_share_a_commit_unless_they_are_cancelled(tmp_pat
         await asyncio.wait(tasks)
     assert ([manifest.name for manifest in pipeline.registry.list()], disk.commits) == (["a", "c", "d"], 2)
     assert debris(pipeline.registry.path) == []
+
+
+async def test_a_shared_commit_has_only_the_context_that_its_calls_share(tmp_path, waiting):
+    disk, seen, tasks = StalledDisk(tmp_path / "registry"), [], []
+    disk.registry.always_before("put_all_if_absent", lambda: seen.append(get_contextvars()))
+    async with ingest.Pipeline(disk.registry, jobs=1) as pipeline:
+        for name in "abc":
+            with bound_contextvars(tenant="one", request=name):
+                tasks += start_adding(pipeline, tmp_path, name)
+            await until(lambda: disk.commits)
+        await until(lambda: len(waiting) == 3)
+        disk.go.set()
+        await asyncio.gather(*tasks)
+    assert seen == [{"tenant": "one", "request": "a"}, {"tenant": "one"}]
 
 
 async def test_a_commit_that_fails_fails_its_models_but_a_cancelled_one_stays_cancelled(tmp_path, waiting):

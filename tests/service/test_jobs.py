@@ -5,7 +5,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.registries import layers
-from tests.support.running import PATIENCE, add_model, custom_model, wait_until
+from tests.support.running import PATIENCE, add_model, custom_model, rows_of, wait_until
 from tests.support.serving import PLUGIN, block, events_of, model_url, refusal, serving
 
 
@@ -68,6 +68,20 @@ def test_accepted_jobs_survive_a_restart_in_their_order(tmp_path, stop, status):
         assert served.get(model_url("m@3", "original")).content == layers(2).SerializeToString()
         assert served.spooled() == []
         assert served.log.read_text() == ""
+
+
+def test_a_path_that_leaves_its_root_while_it_waits_fails_like_any_model(tmp_path):
+    path, outside = add_model(tmp_path / "root/m.onnx"), add_model(tmp_path / "outside.onnx")
+    with serving(tmp_path, *PLUGIN, "--root", path.parent, "--log-level=info", "--log-format=json") as served:
+        _, release = block(served, tmp_path)
+        waiting = served.post("/v1/jobs", json={"source": str(path), "name": "blocker"})
+        path.unlink()
+        path.symlink_to(outside)
+        release()
+        error = served.outcome(waiting)["error"]
+    assert (error["code"], error["message"].startswith(f"{path}: ")) == ("forbidden", True)
+    records = rows_of((tmp_path / "log").read_text())
+    assert [record["error"] for record in records if record["event"] == "failed"] == [error]
 
 
 def test_two_services_share_a_registry_and_not_their_jobs(tmp_path):

@@ -15,6 +15,7 @@ from ingest import Code, IngestError, Pipeline, Result
 from ingest.registry.format.manifest import MODEL_PATH
 from ingest.tasks import clean_up_in_thread
 from workers.config import ServiceSettings
+from ingest.events import log_result
 from workers.logs import log
 from workers.service import uploads
 from workers.service.allowance import Allowance
@@ -165,18 +166,22 @@ class Jobs:
                     if job.bundle
                     else await to_thread.run_sync(self._with_left_out_warning, result, record)
                 )
-            # Again, since a link or the configuration may have changed while the job waited.
-            allowed = await to_thread.run_sync(self._allowance.check, record.source or "", job.bundle)
+            try:  # again, since a link or the configuration may have changed while the job waited
+                allowed = await to_thread.run_sync(self._allowance.check, record.source or "", job.bundle)
+            except IngestError as error:
+                log_result(refusal := Result.failure(job.source, job.name, error))
+                return refusal
             return await add(allowed.source, allow_url=self._allowance.allows_url)
         except IngestError as error:
             message = error.message.replace(f"{folder}/", "").replace(str(folder), job.source)
             if record.upload not in (None, MODEL_PATH) and not job.bundle:  # a tar or a form has named it
                 message = message.replace(_UPLOAD, str(record.upload))
             problem = IngestError(error.code, message)
+            return Result(source=job.source, name=job.name, status="failed", error=problem)
         except Exception as error:
             log.exception("internal error", model=job.name)
             problem = IngestError(Code.INTERNAL, f"unexpected {type(error).__name__}")
-        return Result(source=job.source, name=job.name, status="failed", error=problem)
+            return Result.failure(job.source, job.name, problem)
 
     def _with_left_out_warning(self, result: Result, record: SpooledJob) -> Result:
         """`result` with a warning if its version lacks files of the upload."""

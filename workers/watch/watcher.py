@@ -181,7 +181,7 @@ class _WatchLoop:
                 found[relative] = name, self._subjects.stamps(relative, known.get(relative, ()))
             elif not (relative and isinstance(error, FileNotFoundError)):  # else it was removed just now
                 path = self._subjects.path(relative)
-                unlisted[path] = unreadable(path, error)
+                unlisted[path] = unreadable("the folder", error)
         return found, unlisted, time.thread_time() - start
 
     def _merge(self, known: dict[str, Stamps], found: dict[str, tuple[str, Stamps]]) -> None:

@@ -234,5 +234,7 @@ class _Update:
             log_result(Result.failure(ref, self._name, error), started)
             named = IngestError(error.code, f"cannot copy {ref}: {error.message}")
             return MirrorStep(self._name, number, "failed", error=named)
+        if outcome.status != "published":
+            return None
         log_result(outcome.result(ref), started)
-        return MirrorStep(self._name, number, "copied", added) if outcome.status == "published" else None
+        return MirrorStep(self._name, number, "copied", added)
