@@ -22,7 +22,7 @@ from ingest import Code, IngestError, Outcome
 from ingest.job.job import Job
 from ingest.pipeline.local_runner import LocalRunner
 from ingest.pipeline.runner import Runner, source_to_send
-from ingest.pipeline.shipment import Shipment, received, has_same_files, shipped, stamps_of
+from ingest.pipeline.shipment import Shipment, has_same_files, received, shipped, stamps_of
 from ingest.processes.cores import usable_cores
 from ingest.processes.pool import WorkerPool
 from ingest.progress import OnProgress, PhaseBegun

@@ -9,7 +9,7 @@ import ingest
 from ingest.job.files import with_all_files
 from ingest.job.source import Source
 from ingest.pipeline.local_runner import LocalRunner
-from ingest.pipeline.shipment import received, has_same_files, shipped, stamps_of
+from ingest.pipeline.shipment import has_same_files, received, shipped, stamps_of
 from ingest.sources.bundles import local_bundle
 from tests.support.registries import flip, job_for, layers, refused, save, tree
 from tests.support.running import debris

@@ -12,10 +12,10 @@ from anyio import from_thread, to_thread
 from anyio.abc import TaskGroup
 
 from ingest import Code, IngestError, Pipeline, Result
+from ingest.events import log_result
 from ingest.registry.format.manifest import MODEL_PATH
 from ingest.tasks import clean_up_in_thread
 from workers.config import ServiceSettings
-from ingest.events import log_result
 from workers.logs import log
 from workers.service import uploads
 from workers.service.allowance import Allowance
