@@ -196,15 +196,9 @@ class Pipeline:
         entries = entries_of(many, self._expander(selection, allow_url, bundle, name), name, prefix)
         send, results = anyio.create_memory_object_stream[Result](_RESULTS_AHEAD)
 
-        async def on_result(result: Result) -> None:
-            try:
-                send.send_nowait(result)  # `send` would give way to every other task first
-            except anyio.WouldBlock:
-                await send.send(result)
-
         async def run() -> None:
             with send, self._working():
-                await scheduler.add_many(entries, on_result)
+                await scheduler.add_many(entries, send.send)
 
         with results:
             async with background() as tasks:

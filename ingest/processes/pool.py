@@ -181,19 +181,16 @@ class WorkerPool:
             call = partial(help_with, function, item)
             return await self.run(Task(call, task.name, task.limits, task.operators, task.on_progress))
 
-        if isinstance(message := await next_request(), messages.Done):
-            return message  # as most jobs do, which so save the cost of a task group
         helper_slots = HelperSlots(self.slots, guard.worker.send, self._warm_worker, run_item)
         try:
             async with background() as helpers:
-                while not isinstance(message, messages.Done):
+                while not isinstance(message := await next_request(), messages.Done):
                     if isinstance(message, messages.Next):
                         helper_slots.give_turn()
                     else:
                         help_out = helper_slots.open(message)
                         for _ in range(min(len(message.items) - 1, self.jobs)):
                             helpers.start_soon(help_out)
-                    message = await next_request()
             return message
         finally:
             helper_slots.close()
