@@ -3,12 +3,12 @@
 import gc
 import sys
 
-from ingest.pipeline.head_start import start_workers_ahead
-
 
 def main() -> None:
     if sys.argv[1:2] == ["add"]:
         gc.disable()  # imports make no garbage, and `add` turns it on again
+        from ingest.pipeline.head_start import start_workers_ahead
+
         start_workers_ahead(1)
     from workers import cli
 
