@@ -26,6 +26,8 @@ from ingest.registry.catalog import Catalog
 from ingest.registry.outcome import Outcome
 from ingest.wire.files import SourceFile
 
+UNNAMED_SOURCE = "<upload>"
+"""What a service calls the source of an upload whose sender has not named one."""
 _CANCEL_SECONDS = 2
 _SLOWEST_SPLICING = 10 << 20
 """In bytes a second. The service is silent while it splices, so the timeout allows for that."""

@@ -10,6 +10,7 @@ import onnx
 from ingest.errors import IngestError
 from ingest.export.types import TypeWriter
 from ingest.ir import OMITTED, Graph, Node, Value
+from ingest.ir.operator import values_by_name
 from ingest.ops.base import Inexpressible
 from ingest.options import Options
 from ingest.phases.builder import Builder
@@ -60,7 +61,7 @@ def _call(node: Node, schema: Any) -> NodeProto:
     call = NodeProto(
         op_type=schema.name, input=inputs, output=outputs, name=next(v.name for v in node.outputs if v.name)
     )
-    given = {attribute.name: attribute.value for attribute in node.op.attributes()}
+    given = values_by_name(node.op.attributes())
     for name, formal in schema.attributes.items():
         if name in given:
             value = float(given[name]) if formal.type == formal.type.FLOAT else given[name]

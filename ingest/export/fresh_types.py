@@ -11,6 +11,7 @@ from ingest import ops
 from ingest.errors import Code, IngestError, printable
 from ingest.export.lowering import copied_node, named_outputs, with_subgraphs
 from ingest.ir import OMITTED, Dim, Expr, Graph, Node, TensorType, Type, Value, dims
+from ingest.ir.operator import values_by_name
 from ingest.ops.bodies import Control, unranked
 from ingest.options import Limits
 from ingest.phases.builder import Builder, stand_in
@@ -126,7 +127,7 @@ class _Inference:
         if not isinstance(op, Control):
             return with_subgraphs(op, {body: build([]) for body, build in builders.items()})
         bodies = {each.name: each.value for each in op.attributes() if each.kind == "graph"}
-        attributes = {each.name: each.value for each in op.attributes()}
+        attributes = values_by_name(op.attributes())
         attributes |= {name: FinishedBody(body, builders[body]) for name, body in bodies.items()}
         op.upgrade(
             draft := ops.Draft(NEWEST_OPSETS[""], attributes, [*inputs], named_outputs(node), self._builder)

@@ -12,7 +12,7 @@ from ingest import ops
 from ingest.export.bodies import function_body
 from ingest.ir import OMITTED, Attribute, Expr, Graph, Node, Value
 from ingest.ir.graph import Notes
-from ingest.ir.operator import Operator
+from ingest.ir.operator import Operator, values_by_name
 from ingest.ir.summary import qualified_name
 from ingest.ops.base import Inexpressible
 from ingest.phases.builder import Builder, stand_in
@@ -41,7 +41,7 @@ class Target(ABC):
 
     def draft(self, node: Node, emit: Builder) -> ops.Draft:
         """The node in its canonical form, for its operator's rules to edit."""
-        attributes = {attribute.name: attribute.value for attribute in node.op.attributes()}
+        attributes = values_by_name(node.op.attributes())
         return ops.Draft(NEWEST_OPSETS[""], attributes, [*node.inputs], named_outputs(node), emit)
 
     @abstractmethod

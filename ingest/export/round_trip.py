@@ -9,6 +9,7 @@ from ingest.errors import Code, IngestError
 from ingest.export import schemas
 from ingest.export.lowering import named_outputs
 from ingest.ir import OMITTED, Graph, ModelInfo, Node
+from ingest.ir.operator import values_by_name
 from ingest.ir.summary import qualified_name
 from ingest.ops import catalog
 from ingest.ops.base import Inexpressible
@@ -56,12 +57,10 @@ def with_custom_opsets(graph: Graph) -> ModelInfo:
 
 
 def _is_read_back(node: Node, opset: int) -> bool:
-    op, inputs = (
-        node.op,
-        [value if value is OMITTED else stand_in(value, value.name) for value in node.inputs],
-    )
+    op = node.op
+    inputs = [value if value is OMITTED else stand_in(value, value.name) for value in node.inputs]
     assert isinstance(op, ops.Op)
-    attributes = {attribute.name: attribute.value for attribute in op.attributes()}
+    attributes = values_by_name(op.attributes())
     draft = ops.Draft(opset, attributes, inputs, named_outputs(node), Builder())
     try:
         if op.lower(draft) is not None:  # it is written as other operators

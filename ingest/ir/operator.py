@@ -2,7 +2,7 @@
 
 # No postponed annotations: msgspec would evaluate those of this base again for each of 200 operators.
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from types import NoneType, UnionType
 from typing import (
@@ -49,6 +49,10 @@ class Attribute(msgspec.Struct, frozen=True):
     name: str
     kind: str
     value: Any
+
+
+def values_by_name(attributes: Iterable[Attribute]) -> dict[str, Any]:
+    return {attribute.name: attribute.value for attribute in attributes}
 
 
 class Formal(msgspec.Struct, frozen=True):

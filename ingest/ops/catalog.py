@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from ingest.ir import Attribute, SparseData, TensorData, Type
-from ingest.ir.operator import attribute_fields, formal_inputs, per_class
+from ingest.ir.operator import attribute_fields, formal_inputs, per_class, values_by_name
 from ingest.ops.base import InvalidNode, Op, Opaque
 
 _OpClass = TypeVar("_OpClass", bound=type[Op])
@@ -88,5 +88,5 @@ def make_operator(domain: str, name: str, attributes: list[Attribute], opaque: b
     """The operator that a JSON form records. It is opaque too if this process has no class that fits it."""
     if not opaque and (cls := find(domain, name)) is not None:
         with suppress(InvalidNode):  # a user's class may have changed since
-            return configure(cls, {attribute.name: attribute.value for attribute in attributes})
+            return configure(cls, values_by_name(attributes))
     return Opaque(op_domain=domain, name=name, values=tuple(attributes))

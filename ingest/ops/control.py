@@ -5,6 +5,7 @@ from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ingest.ir import OMITTED, Dim, DType, Graph, OptionalType, SequenceType, TensorType, Type, Value, dims
+from ingest.ir.operator import values_by_name
 from ingest.ir.sealed import Trail, trails
 from ingest.ops.arithmetic import Sub
 from ingest.ops.base import Draft, Emitter, Fact, InvalidNode, Op, Tensor, fact_of, type_of
@@ -202,7 +203,7 @@ class Scan(Control):
         """Only a source of opset 8 is exported at it, so this is the outer Scan of `_scan_batches`."""
         if node.opset < 9:
             inner = next(step for step in self.body.walk() if isinstance(step.op, Scan))
-            node.attributes = {attribute.name: attribute.value for attribute in inner.op.attributes()}
+            node.attributes = values_by_name(inner.op.attributes())
             if directions := node.attributes.pop("scan_input_directions", None):
                 node.attributes["directions"] = directions
             count = len(inner.inputs)

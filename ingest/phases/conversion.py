@@ -17,7 +17,7 @@ import msgspec
 from ingest.errors import Code, IngestError
 from ingest.ir import OMITTED, Attribute, Node, SparseData, TensorData, Value
 from ingest.ir.graph import Spelling
-from ingest.ir.operator import per_class
+from ingest.ir.operator import per_class, values_by_name
 from ingest.ops import catalog
 from ingest.ops.base import Draft, InvalidNode, Op, Opaque
 from ingest.ops.bodies import Body, Call, Control, body_of
@@ -138,7 +138,7 @@ class Conversion:
         """The node's bodies, each with what it will be passed, as far as that is known before the upgrade."""
         self._node, domain = node, node.domain
         self._read_early[id(node)] = self._attributes(node)
-        given = {attribute.name: attribute.value for attribute in self._read_early[id(node)]}
+        given = values_by_name(self._read_early[id(node)])
         if (cls := catalog.find(domain, node.op_type)) is None:
             return [(body, self._declared_call(body)) for body in given.values() if isinstance(body, Body)]
         if issubclass(cls, Control) and (opset := node.origin.opsets.get(domain)):
@@ -299,14 +299,14 @@ class Conversion:
 
     def _as_written(self, node: SourceNode, cls: type[Op], opset: int) -> _Written:
         if cls is Constant:
-            settings = {attribute.name: attribute.value for attribute in self._settings(node)}
+            settings = values_by_name(self._settings(node))
             if isinstance(sparse := settings.get("sparse_value"), SparseData):
                 settings["sparse_value"] = self.context.values.dense(next(iter(node.outputs), ""), sparse)
             return _Written(settings, None)
         key: Any = cls, opset, node.attribute_bytes
         if node.subgraphs or (written := self._written.get(key)) is None:
             attributes = self._settings(node)
-            written = _Written({a.name: a.value for a in attributes}, spelling_of(cls, opset, attributes))
+            written = _Written(values_by_name(attributes), spelling_of(cls, opset, attributes))
             if not node.subgraphs:
                 self._written[key] = written
         is_plain = not node.subgraphs and cls is not Identity and _is_specified(cls, node.domain, opset)

@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 from ingest.errors import Code
 from ingest.ir import OMITTED, Dim, Expr, Graph, Node, TensorType, Type, Value, dims
+from ingest.ir.operator import values_by_name
 from ingest.ir.sealed import SealedGraph
 from ingest.ir.types import Element
 from ingest.ops.base import Draft, InvalidNode, Op
@@ -105,7 +106,7 @@ class _Completion:
     def _body(self, node: Node, graph: Graph, meaning: _Meaning) -> None:
         if not isinstance(node.op, If) and _any_assumed(node.inputs):
             assert isinstance(node.op, Op)
-            attributes = {attribute.name: attribute.value for attribute in node.op.attributes()}
+            attributes = values_by_name(node.op.attributes())
             attributes["body"] = FinishedBody(graph, lambda inputs: self.graph(graph, inputs, meaning))
             wanted = [True] * len(node.outputs)
             with suppress(InvalidNode):

@@ -22,7 +22,7 @@ from ingest.tasks import entered_in_thread
 
 _BATCH_LIMIT_SECONDS = 5.0  # so that a model that hangs does not hold up the others of its batch
 _MOST_UNCOMMITTED = 64  # so that workers go on while a commit is under way
-_REGISTRIES_KEPT = 8  # a Dask worker's runner serves any client's
+_REGISTRIES_KEPT = 8  # on a Dask worker, one runner commits to the registries of all clients
 
 _Commit = Callable[[Sequence[Draft]], Awaitable[list[Outcome | IngestError]]]
 

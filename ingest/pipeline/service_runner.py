@@ -7,7 +7,7 @@ from anyio import from_thread, to_thread
 from msgspec.structs import replace
 
 from ingest.client.backend import ServiceBackend
-from ingest.client.upload import Upload
+from ingest.client.upload import UNNAMED_SOURCE, Upload
 from ingest.errors import Code, IngestError
 from ingest.job.job import Job
 from ingest.options import Options
@@ -20,7 +20,6 @@ from ingest.tasks import clean_up_in_thread
 from ingest.wire.files import lasting_stamps
 
 _LOCAL_OPTIONS = ("data_roots", "limits")
-_UPLOAD = "<upload>"  # what the service calls the source in its errors
 
 
 def check_defaults(options: Options, compress: bool) -> None:
@@ -68,7 +67,9 @@ class ServiceRunner(Runner):
                 await clean_up_in_thread(upload.cancel_job)
                 raise
             except IngestError as error:  # the scheduler puts the source's own name in front
-                message = error.message.removeprefix(f"{_UPLOAD}: ").replace(_UPLOAD, job.origin)
+                message = error.message.removeprefix(f"{UNNAMED_SOURCE}: ").replace(
+                    UNNAMED_SOURCE, job.origin
+                )
                 raise IngestError(error.code, message) from None
             if job.labels:
                 await to_thread.run_sync(backend.add_labels, job.name, outcome.manifest.version, job.labels)

@@ -21,7 +21,7 @@ class _Open:
 
 
 class HelperSlots:
-    """The helpers of one task, which holds one of `slots` when it comes and when it goes.
+    """The helpers of one task. The task holds one of `slots` both when this is made and when it is closed.
 
     A worker that is only waiting for helpers frees its slot, and takes over that of the helper that answers.
     So it never waits for a slot, and tasks cannot deadlock.

@@ -25,6 +25,8 @@ class Request(msgspec.Struct, frozen=True):
 
     task: bytes
     """A pickled callable that takes a `Conversation`. It may name the classes of `operators`."""
+    name: str
+    """The model, for the log."""
     operators: Operators
     progress: bool
     """Whether anybody listens."""
@@ -79,7 +81,6 @@ class Done(msgspec.Struct, frozen=True):
 
     value: object
     """What the task returned, or an IngestError."""
-    traceback: str = ""
 
 
 def frame(message: object) -> bytes:

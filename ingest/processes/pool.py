@@ -102,7 +102,7 @@ class WorkerPool:
         async def run(task: Task[Any]) -> object:
             nonlocal guard, is_sound
             call = pickle.dumps(task.call, pickle.HIGHEST_PROTOCOL)
-            request = messages.Request(call, task.operators, task.on_progress is not None)
+            request = messages.Request(call, task.name, task.operators, task.on_progress is not None)
             is_sound = False
             if guard is None:
                 guard = _Guard(await self._engage(request, task.name), task.limits, self._release_idle)
@@ -117,8 +117,6 @@ class WorkerPool:
             is_sound = True
             if log.is_enabled(logging.DEBUG) and (output := await guard.worker.output()):
                 log.debug("worker output", model=task.name, output=output)
-            if done.traceback:
-                log.error("internal error", model=task.name, traceback=done.traceback)
             if isinstance(done.value, IngestError):
                 raise done.value
             return done.value

@@ -12,7 +12,7 @@ import time
 import traceback
 from importlib import import_module
 
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, IngestError, as_ingest_error
 from ingest.logs import fields_of
 from ingest.processes import messages
 from ingest.processes.conversation import Channel, Conversation
@@ -57,15 +57,6 @@ def _die_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _failure(error: Exception) -> messages.Done:
-    if isinstance(error, IngestError):
-        return messages.Done(error)
-    if isinstance(error, MemoryError):
-        return messages.Done(IngestError(Code.LIMIT_EXCEEDED, "the model needs more memory than there is"))
-    message = f"unexpected {type(error).__name__}: {error}"
-    return messages.Done(IngestError(Code.INTERNAL, message), "".join(traceback.format_exception(error)))
-
-
 def serve(descriptor: int, parent: int, preload: str) -> None:
     _die_with(parent)
     faulthandler.enable()
@@ -86,8 +77,12 @@ def serve(descriptor: int, parent: int, preload: str) -> None:
         try:
             install(request.operators)
             done = messages.Done(pickle.loads(request.task)(Conversation(channel, request.progress)))
+        except MemoryError:
+            done = messages.Done(
+                IngestError(Code.LIMIT_EXCEEDED, "the model needs more memory than there is")
+            )
         except Exception as error:
-            done = _failure(error)
+            done = messages.Done(as_ingest_error(error, request.name))
         channel.send(done)
         del request, done
         gc.enable()

@@ -42,7 +42,7 @@ class OriginalFile(PiecedFile):
         deque(self.chunks(), 0)
 
     def _read_piece(self, number: int, start: int, count: int) -> Iterable[bytes]:
-        """Unchecked."""
+        """A range of one segment. Its bytes are not checked against any digest."""
         segment = self._segments[number]
         if segment.array:
             return self._contents.tensor(segment.array).windows(segment.offset + start, count)

@@ -22,7 +22,7 @@ from ingest.tasks import entered_in_thread
 _FETCHES_PER_JOB = 4
 
 Fetched = tuple[Source, dict[str, str]]
-"""A source, and each remote file's ETag or commit. None is given unless a later run can go by all."""
+"""A source, and each remote file's ETag or commit. That is empty unless all can show a later change."""
 
 
 class Fetcher:

@@ -56,6 +56,9 @@ class _LeaseObject(msgspec.Struct):
         except ValueError:
             return cls()
 
+    def encode(self) -> bytes:
+        return msgspec.json.encode(self)
+
 
 class _Holding:
     """When a lease was last renewed, by the monotonic clock, which stops in suspend, and the wall clock."""
@@ -98,7 +101,7 @@ class BucketLeases(Leases):
                 target=copy_context().run, args=(self._keep, lease.id, holding), daemon=True
             )
             try:
-                self._bucket.put(_key(lease.id), msgspec.json.encode(_LeaseObject(holding.seconds)))
+                self._bucket.put(_key(lease.id), _LeaseObject(holding.seconds).encode())
                 renewing.start()
                 yield lease
             finally:
@@ -112,13 +115,13 @@ class BucketLeases(Leases):
         while not holding.ended.wait(holding.seconds / 4):
             with suppress(IngestError):
                 began, found = holding.now(), self._bucket.get_dated(_key(lease))
-                renewed = msgspec.json.encode(_LeaseObject(holding.seconds))
+                renewed = _LeaseObject(holding.seconds).encode()
                 if not (found and _LeaseObject.of(found).seconds):
                     return
                 is_renewed = self._bucket.put_if_unchanged(_key(lease), renewed, found.tag)
                 if not is_renewed or holding.is_overdue():
                     # It may have been revoked and deleted meanwhile, and some stores would then make it anew.
-                    self._bucket.put(_key(lease), msgspec.json.encode(_LeaseObject()))
+                    self._bucket.put(_key(lease), _LeaseObject().encode())
                     return
                 holding.since = began
 
@@ -148,9 +151,7 @@ class BucketLeases(Leases):
             return True
         if now - found.time <= seconds + _TICK_SECONDS:
             return False
-        return dry_run or self._bucket.put_if_unchanged(
-            _key(lease), msgspec.json.encode(_LeaseObject()), found.tag
-        )
+        return dry_run or self._bucket.put_if_unchanged(_key(lease), _LeaseObject().encode(), found.tag)
 
     def sweep(self, *, dry_run: bool = False) -> list[int]:
         sizes: dict[str, int] = defaultdict(int)

@@ -212,7 +212,7 @@ def deltas_behind(storage: ObjectReader, digests: Set[str]) -> Sizes:
 
 
 def bases_of(digests: Iterable[str], deltas: Sizes) -> Set[str]:
-    """All that lies behind these tensors."""
+    """The bases that these tensors rest on, directly or through other deltas."""
     found, waiting = {ALONE}, list(digests)
     while waiting:
         waiting += (new := deltas.get(waiting.pop(), {}).keys() - found)

@@ -38,7 +38,7 @@ def _place(model: ChosenFile, location: str) -> _Place | None:
     return _Place(model.step, normpath(join(dirname(model.path), location)))
 
 
-class DataFiles:
+class DataFileMatcher:
     """Pairs places with files, rule by rule. A pair is made only if neither of the two has another fit.
 
     `files` are by their index in the request, and `models` are the indices of those that will be uploaded.

@@ -12,6 +12,7 @@ from anyio import from_thread, to_thread
 from anyio.abc import TaskGroup
 
 from ingest import Code, IngestError, Pipeline, Result
+from ingest.client.upload import UNNAMED_SOURCE
 from ingest.events import log_result
 from ingest.registry.format.manifest import MODEL_PATH
 from ingest.tasks import clean_up_in_thread
@@ -23,8 +24,6 @@ from workers.service.board import Board, ended, new_job
 from workers.service.messages import invalid
 from workers.service.schema import Job
 from workers.service.spool import Spool, SpooledJob
-
-_UPLOAD = "<upload>"
 
 
 class _ActiveJob:
@@ -84,7 +83,7 @@ class Jobs:
         with self._place_in_queue():
             job = new_job(
                 name,
-                request.source or _UPLOAD,
+                request.source or UNNAMED_SOURCE,
                 "upload",
                 bundle=request.bundle,
                 actor=actor,
@@ -161,11 +160,9 @@ class Jobs:
                 # An upload may use only the data files that came with it.
                 options = msgspec.structs.replace(self._pipeline.options, data_roots=())
                 result = await add(folder / record.upload, options=options, origin=job.source, force=True)
-                return (
-                    result
-                    if job.bundle
-                    else await to_thread.run_sync(self._with_left_out_warning, result, record)
-                )
+                if job.bundle:
+                    return result
+                return await to_thread.run_sync(self._with_left_out_warning, result, record)
             try:  # again, since a link or the configuration may have changed while the job waited
                 allowed = await to_thread.run_sync(self._allowance.check, record.source or "", job.bundle)
             except IngestError as error:
@@ -175,7 +172,7 @@ class Jobs:
         except IngestError as error:
             message = error.message.replace(f"{folder}/", "").replace(str(folder), job.source)
             if record.upload not in (None, MODEL_PATH) and not job.bundle:  # a tar or a form has named it
-                message = message.replace(_UPLOAD, str(record.upload))
+                message = message.replace(UNNAMED_SOURCE, str(record.upload))
             problem = IngestError(error.code, message)
             return Result(source=job.source, name=job.name, status="failed", error=problem)
         except Exception as error:

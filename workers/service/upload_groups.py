@@ -8,7 +8,7 @@ from pathlib import Path
 from ingest import Code, IngestError
 from ingest.sources.naming import Listing, name_in_folder, name_of_bundle, name_of_key
 from ingest.sources.selection import Selection, home_above, homes_of, is_onnx
-from workers.service.data_files import DataFiles
+from workers.service.data_files import DataFileMatcher
 from workers.service.schema import ChosenFile, ChosenFiles, Groups, LeftOutFile, Mode, UploadGroup
 
 _Files = dict[int, ChosenFile]
@@ -17,9 +17,8 @@ _Files = dict[int, ChosenFile]
 _ANY = Selection()
 _ARCHIVES = (".tar", ".tar.gz", ".tgz")
 _ROOT = Path("/")
-_MOST_PATH_CHARACTERS = (
-    64 << 20
-)  # each location is joined to its model's folder, which multiplies the request
+_MOST_PATH_CHARACTERS = 64 << 20
+"""Each location is joined to its model's folder, so the work could be far larger than the request."""
 
 
 def group_files(chosen: ChosenFiles) -> Groups:
@@ -31,7 +30,7 @@ def group_files(chosen: ChosenFiles) -> Groups:
     by_step = groupby(sorted(readable.items(), key=lambda item: item[1].step), lambda item: item[1].step)
     steps = [dict(items) for _, items in by_step]
     found = [each for step in steps for each in _uploads(step, mode)]
-    data_files = DataFiles(readable, [index for _, models in found for index in models.values()])
+    data_files = DataFileMatcher(readable, [index for _, models in found for index in models.values()])
     for upload, models in found:
         for path, index in models.items():
             data_files.add_to(upload, path, index)

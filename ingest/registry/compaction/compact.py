@@ -193,7 +193,7 @@ class _Compactor:
     def _write_batch(
         self, store: WritableStore, planner: Planner, tasks: Iterator[_Task], written: list[Step]
     ) -> bool:
-        """Whether tasks are left. The bases stay claimed until the deltas are there to speak for them."""
+        """Returns whether tasks are left. Bases stay claimed until their deltas keep them from `gc`."""
 
         def finish_one() -> None:
             task, future = under_way.popleft()
