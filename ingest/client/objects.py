@@ -60,5 +60,8 @@ class ServiceObjects(ObjectReader):
         )
         return iter(found)
 
+    def tags(self, folder: str) -> dict[str, str]:
+        return self._service.call("GET", "/v1/storage/tags", dict[str, str], params={"folder": folder})
+
     def map(self, function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_R]:
         return in_parallel(function, items)

@@ -62,6 +62,10 @@ class ObjectReader(ABC):
     def walk(self, folder: str) -> Iterator[StoredObject]:
         """Every object under `folder`, in any order."""
 
+    @abstractmethod
+    def tags(self, folder: str) -> dict[str, str]:
+        """The tag of every object under `folder`, by key. A write of other bytes changes an object's tag."""
+
     def is_folder(self, key: str) -> bool:
         """Whether there is such a folder. Only a file system has empty ones."""
         return bool(self.names(key))
@@ -91,8 +95,8 @@ class Storage(ObjectReader):
         """What is not `durable` may be lost or emptied if the power fails."""
 
     @abstractmethod
-    def put_stream(self, key: str, chunks: Chunks, size: int) -> None:
-        """Put an object of `size` bytes. If `chunks` raises, nothing is put."""
+    def put_stream(self, key: str, chunks: Chunks, size: int) -> str:
+        """Put an object of `size` bytes, and return its tag. If `chunks` raises, nothing is put."""
 
     @abstractmethod
     def put_if_unchanged(self, key: str, content: bytes, tag: object) -> bool:

@@ -22,7 +22,7 @@ from ingest.storage.files import unique_name
 from ingest.storage.parallel import in_parallel
 
 if TYPE_CHECKING:
-    from obstore import GetOptions, GetResult
+    from obstore import GetOptions, GetResult, ObjectMeta, PutResult
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -118,30 +118,39 @@ class Bucket(Storage):
         return [name for name in dict.fromkeys(names) if name and name[0] != "."]
 
     def walk(self, folder: str) -> Iterator[StoredObject]:
-        def attempt() -> list[StoredObject]:
-            pages = self._client.retrying.list(folder or None, chunk_size=1000)
-            return [StoredObject(meta["path"], meta["size"]) for page in pages for meta in page]
+        return iter(self._listed(folder, lambda meta: StoredObject(meta["path"], meta["size"])))
 
-        return (entry for entry in self._request(folder, attempt) if "/." not in f"/{entry.key}")
+    def tags(self, folder: str) -> dict[str, str]:
+        return dict(self._listed(folder, lambda meta: (meta["path"], _tag_of(meta))))
+
+    def _listed(self, folder: str, entry: Callable[[ObjectMeta], _R]) -> list[_R]:
+        def attempt() -> list[_R]:
+            pages = self._client.retrying.list(folder or None, chunk_size=1000)
+            return [entry(meta) for page in pages for meta in page if "/." not in f"/{meta['path']}"]
+
+        return self._request(folder, attempt)
 
     def put(self, key: str, content: bytes, *, durable: bool = True) -> None:
-        self._request(
+        self._put_whole(key, content)
+
+    def _put_whole(self, key: str, content: bytes) -> PutResult:
+        return self._request(
             key, lambda: self._client.single.put(key, content, use_multipart=False), Code.UNWRITABLE
         )
 
-    def put_stream(self, key: str, chunks: Chunks, size: int) -> None:
+    def put_stream(self, key: str, chunks: Chunks, size: int) -> str:
         if size <= 2 * _PART_BYTES + (1 << 20):
-            return self.put(key, b"".join(chunks()))
+            return _tag_of(self._put_whole(key, b"".join(chunks())))
         part_bytes = max(_PART_BYTES, size // _MOST_PARTS)
         with self._multipart:
-            self._request(
+            written = self._request(
                 key,
                 lambda: self._client.retrying.put(
                     key, iter(chunks()), chunk_size=part_bytes, max_concurrency=_PARTS_AT_ONCE
                 ),
                 Code.UNWRITABLE,
             )
-        return None
+        return _tag_of(written)
 
     def put_if_unchanged(self, key: str, content: bytes, tag: object) -> bool:
         def attempt() -> bool:
@@ -206,3 +215,8 @@ class Bucket(Storage):
 
     def map(self, function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_R]:
         return in_parallel(function, items)
+
+
+def _tag_of(found: ObjectMeta | PutResult) -> str:
+    """The ETag without its quotes, which Azure leaves out of a listing."""
+    return (found["e_tag"] or "").strip('"')

@@ -69,6 +69,15 @@ class Folder(Storage):
                 with suppress(FileNotFoundError):
                     yield StoredObject(key, os.stat(path).st_size)
 
+    def tags(self, folder: str) -> dict[str, str]:
+        return {entry.key: self._tag(entry.key) for entry in self.walk(folder)}
+
+    def _tag(self, key: str) -> str:
+        try:
+            return "-".join(map(str, Stamp.of(os.stat(f"{self.url}/{key}"))))
+        except FileNotFoundError:
+            return ""
+
     def is_folder(self, key: str) -> bool:
         return os.path.isdir(self.path / key)
 
@@ -86,13 +95,14 @@ class Folder(Storage):
         with writing(self.path):
             self._replace(self.path / key, content, durable)
 
-    def put_stream(self, key: str, chunks: Chunks, size: int) -> None:
+    def put_stream(self, key: str, chunks: Chunks, size: int) -> str:
         path = self.path / key
         with writing(self.path):
             changed = self.owner.make_folder(path.parent)
             with self._temporary(path, chunks()) as file:
                 os.replace(file, path)
             sync([path.parent, *changed])
+        return self._tag(key)
 
     def _replace(self, path: Path, content: bytes, durable: bool = True) -> None:
         try:

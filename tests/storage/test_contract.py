@@ -62,6 +62,14 @@ def test_a_large_object_is_put_whole_or_not_at_all(storage):
     assert b"".join(storage.stream("big")) == b"".join(pieces)
 
 
+@pytest.mark.parametrize("size", [10, 18 << 20])
+def test_a_tag_lasts_until_its_object_is_overwritten(storage, size):
+    tag = storage.put_stream("a/b", lambda: [bytes(size)], size)
+    assert storage.tags("a") == {"a/b": tag}
+    storage.put("a/b", b"\1" * size)
+    assert storage.tags("a")["a/b"] not in ("", tag)
+
+
 def test_conditions(storage):
     storage.check_conditions()
     assert [storage.put_if_absent("d/k", content) for content in (b"1", b"2")] == [True, False]

@@ -64,3 +64,10 @@ def list_names(shared: Running, folder: str) -> Response:
 def list_entries(shared: Running, folder: str) -> Response:
     """The key and the size of every object under `folder`."""
     return reply([*_storage(shared, folder).walk(folder)], 200, _UNCACHED)
+
+
+@router.get("/v1/storage/tags", **gives(dict[str, str]))
+@needs("read")
+def list_tags(shared: Running, folder: str) -> Response:
+    """For every object under `folder`, by key, a text that changes when the object is overwritten."""
+    return reply(_storage(shared, folder).tags(folder), 200, _UNCACHED)
