@@ -44,19 +44,16 @@ class _StoredTensor(SourceFile):
 
     def __init__(self, data: StoredData) -> None:
         self._data = data
-        self._is_checked = False
         self.size = data.nbytes
 
     def read(self, offset: int, length: int) -> bytes:
-        return self._data.read(offset, length)
+        return self._data.peek(offset, length)
 
     def stored_ranges(self) -> list[StoredRange]:
         return [StoredRange(0, self._data.address, 0, self.size)]
 
     def check_intact(self) -> None:
-        if not self._is_checked:
-            self._data.check()
-            self._is_checked = True
+        self._data.check_once()
 
 
 class _Piece(NamedTuple):

@@ -18,8 +18,9 @@ from ingest.registry.format.records import Record, decode_head
 from ingest.registry.outcome import Footprint, Outcome
 from ingest.registry.registry import Registry
 from ingest.sources.entries import Entry
-from ingest.storage.files import Owner, entries, read_file, replace_file, unique_name
+from ingest.storage.files import Owner, read_file, replace_file, unique_name
 from ingest.storage.stamps import Stamp
+from ingest.tensor_store.arrays import key_of
 
 _FILES = 128
 _DIGITS = 24
@@ -105,11 +106,10 @@ def _read(registry: Registry, name: str, number: int | None) -> tuple[Record, Fo
 
 
 def _state_of(registry: Registry, footprint: Footprint) -> str:
-    """A digest of a version's object and, in a local registry, of the stamps of its arrays' files."""
-    store = registry.catalog.store
-    folders = map(store.folder, footprint.holds if store.reads_in_place else ())
-    stamps = [Stamp.of(os.stat(f"{folder}/{name}")) for folder in folders for name in sorted(entries(folder))]
-    return digest_of(msgspec.json.encode([footprint.object_digest, stamps]))[:_DIGITS]
+    """A digest of a version's object and of the tags of its arrays' objects."""
+    storage = registry.catalog.storage
+    tags = [*storage.map(storage.tags, map(key_of, footprint.holds))]
+    return digest_of(msgspec.json.encode([footprint.object_digest, tags], order="sorted"))[:_DIGITS]
 
 
 def _file_and_prefix(registry: Registry, name: str) -> tuple[str, bytes]:

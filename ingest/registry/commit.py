@@ -155,10 +155,8 @@ def _are_sound(catalog: WritableCatalog, arrays: set[str]) -> bool:
     """Equal versions may pack their tensors differently, so the latest may need arrays that a draft lacks."""
     if not arrays:
         return True
-    from ingest.tensor_store.stored_data import can_reuse  # which loads NumPy
-
     suspects = catalog.store.suspects()
-    return all(can_reuse(catalog.store, digest, suspects) for digest in arrays)
+    return all(catalog.store.can_reuse(digest, suspects) for digest in arrays)
 
 
 def _after_put(catalog: WritableCatalog, attempt: _Attempt, put: Put, is_placed: bool) -> Outcome | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -32,6 +32,8 @@ class Contents:
         self.history = history
         self.record = record
         self._unpublished = unpublished
+        # The tensors of a removed version may have been collected, which is no damage.
+        self._on_damage = None if unpublished else partial(history.check_live, record.manifest.version)
 
     @cached_property
     def _small_documents(self) -> dict[str, bytes]:
@@ -44,10 +46,7 @@ class Contents:
         else:
             from ingest.tensor_store.stored_data import StoredData
 
-            try:
-                content = StoredData.open(self.store, blob).tobytes()
-            except IngestError as error:
-                raise error if self.history.is_live(number) else self.history.removed(number) from None
+            content = StoredData.open(self.store, blob, self._on_damage).tobytes()
         if content is None or (blob and digest_of(content) != digest):
             raise self.history.damaged(number, "its graph or its recipe is missing or changed")
         return content
@@ -74,7 +73,7 @@ class Contents:
         found = {}
         for digest in self.record.packs:
             for pack in msgspec.json.decode(self.document(digest), type=list[Pack]):
-                array = StoredData(self.store, pack.array, DType.UINT8, (pack.nbytes,))
+                array = StoredData(self.store, pack.array, DType.UINT8, (pack.nbytes,), self._on_damage)
                 found.update({member.digest: (array, member) for member in pack.members})
         return found
 
@@ -88,12 +87,17 @@ class Contents:
         if place := self._packed.get(digest):
             return PackedData(*place, shape)
         if dtype is None or shape is None:
-            return StoredData.open(self.store, digest)
-        return StoredData(self.store, digest, dtype, shape)
+            return StoredData.open(self.store, digest, self._on_damage)
+        return StoredData(self.store, digest, dtype, shape, self._on_damage)
 
     @contextmanager
     def fetching(self, tensors: Iterable[str], *, pinned: bool = False) -> Iterator[None]:
         """The block reads the tensors with these digests, so a remote store may fetch their arrays ahead."""
         arrays = (place[0].address if (place := self._packed.get(each)) else each for each in tensors)
-        with self.store.fetching(arrays, pinned=pinned):
-            yield
+        try:
+            with self.store.fetching(arrays, pinned=pinned):
+                yield
+        except IngestError as error:
+            if error.code is Code.DAMAGED and self._on_damage:
+                self._on_damage()
+            raise

@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 DEFAULT_CACHE_BYTES = 20 << 30
 
 
-def open_folder(path: Path) -> DirectBackend:
+def open_folder(path: Path, *, verify: bool) -> DirectBackend:
     folder = Folder(path)
-    return DirectBackend(WritableCatalog(FolderStore(folder)), folder.path)
+    return DirectBackend(WritableCatalog(FolderStore(folder, checks_on_use=verify)), folder.path)
 
 
 def open_bucket(url: str, cache: Cache, scratch: Path) -> DirectBackend:

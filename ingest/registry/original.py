@@ -32,6 +32,7 @@ class OriginalFile(PiecedFile):
         if digest:  # else it is computed when it is asked for
             self.digest = digest
         self._segments = recipe.segments
+        self._arrays = [segment.array for segment in recipe.segments if segment.array]
 
     def stored_ranges(self) -> Iterator[StoredRange]:
         for start, segment in zip(self._starts, self._segments, strict=False):
@@ -39,14 +40,22 @@ class OriginalFile(PiecedFile):
                 yield StoredRange(start, segment.array, segment.offset, segment.length)
 
     def check_intact(self) -> None:
-        deque(self.chunks(), 0)
+        with self._contents.fetching(self._arrays):
+            for array in self._arrays:
+                self._contents.tensor(array).check_once()
 
     def _read_piece(self, number: int, start: int, count: int) -> Iterable[bytes]:
-        """A range of one segment. Its bytes are not checked against any digest."""
         segment = self._segments[number]
         if segment.array:
-            return self._contents.tensor(segment.array).windows(segment.offset + start, count)
+            return [self._contents.tensor(segment.array).read(segment.offset + start, count)]
         return [segment.literal[start : start + count] if segment.literal else bytes(count)]
+
+    def _unchecked(self) -> Iterator[bytes]:
+        for number, segment in enumerate(self._segments):
+            if segment.array:
+                yield from self._contents.tensor(segment.array).windows(segment.offset, segment.length)
+            else:
+                yield from self._read_piece(number, 0, segment.length)
 
     def read_bytes(self) -> bytes:
         return b"".join(self.chunks())
@@ -54,34 +63,29 @@ class OriginalFile(PiecedFile):
     def chunks(self) -> Iterator[Buffer]:
         """The whole file. The last of it comes only if all is as it was stored."""
         if not self._digest:
-            yield from self.chunks_from(0)
+            yield from self.checked_by_tensor()
             return
-        with self._contents.fetching(segment.array for segment in self._segments if segment.array):
+        with self._contents.fetching(self._arrays):
             number = self._contents.record.manifest.version
             mismatch = self._contents.history.damaged(number, f"{self.path} does not match its digest")
-            numbered = enumerate(self._segments)
-            parts = (part for index, each in numbered for part in self._read_piece(index, 0, each.length))
             try:
-                yield from checked(parts, blake3(), self._digest, mismatch)
+                yield from checked(self._unchecked(), blake3(), self._digest, mismatch)
             except IngestError as error:
                 if error is mismatch:  # a tensor's error says more
-                    deque(self.chunks_from(0), 0)
+                    deque(self.checked_by_tensor(), 0)
                 raise
 
-    def chunks_from(self, position: int) -> Iterator[Buffer]:
-        """The end of the file. Each tensor in it is checked, and no other is read."""
-        first = self._piece_at(position)
-        skipped, segments = position - self._starts[first], self._segments[first:]
-        with self._contents.fetching(segment.array for segment in segments if segment.array):
-            for number, segment in enumerate(segments, first):
+    def checked_by_tensor(self) -> Iterator[Buffer]:
+        """The whole file, which ends early at the first damaged tensor."""
+        with self._contents.fetching(self._arrays):
+            for number, segment in enumerate(self._segments):
                 if segment.array:
-                    start, end = segment.offset + skipped, segment.offset + segment.length
+                    start, end = segment.offset, segment.offset + segment.length
                     for chunk in self._contents.tensor(segment.array).chunks():
                         yield memoryview(chunk)[max(start, 0) : max(end, 0)]
                         start, end = start - len(chunk), end - len(chunk)
                 else:
-                    yield from self._read_piece(number, skipped, segment.length - skipped)
-                skipped = 0
+                    yield from self._read_piece(number, 0, segment.length)
 
     def matches(self, path: Path) -> bool:
         if not path.is_file() or path.stat().st_size != self.size:

@@ -46,6 +46,7 @@ class Registry:
     A `ref` is `name` for the latest version, `name@3` or `name@alias`. Reading never creates anything.
     Tensors that are not in a folder are read through a cache of at most `cache_bytes` in `cache_dir`.
     A service gets `token`, which is by default that of ONNX_INGEST_TOKEN.
+    Without `verify`, a folder's tensors are mapped with no check of their digests.
     """
 
     def __init__(
@@ -55,7 +56,9 @@ class Registry:
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
         token: str | None = None,
+        verify: bool = True,
     ) -> None:
+        self._verifies = verify
         self._folder: Path | None = None
         self._cache_dir, self._cache_bytes, self._token = cache_path(cache_dir), cache_bytes, token
         self.backend: Backend
@@ -63,7 +66,7 @@ class Registry:
             self.backend = self._remote_backend(scheme, os.fspath(path).strip().rstrip("/"))
         else:
             self._folder = Path(path).absolute()
-            self.backend = open_folder(self._folder)
+            self.backend = open_folder(self._folder, verify=verify)
         self.url = self.catalog.storage.url
         self._is_swept = False
 
@@ -79,7 +82,14 @@ class Registry:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker opens a registry once for all its jobs."""
-        return _reopened, (type(self), self.url, self._cache_dir, self._cache_bytes, self._token)
+        return _reopened, (
+            type(self),
+            self.url,
+            self._cache_dir,
+            self._cache_bytes,
+            self._token,
+            self._verifies,
+        )
 
     @property
     def catalog(self) -> Catalog:
@@ -325,9 +335,9 @@ class Registry:
         try:
             admit_stored(policy, model, target.catalog.history(name))
             return target.backend.receive(version, name, labels, policy, actor)
-        except IngestError as error:
-            history = version.history
-            raise error if history.is_live(model.version) else history.removed(model.version) from None
+        except IngestError:
+            version.history.check_live(model.version)
+            raise
 
     def mirror(
         self, to: Registry | str | os.PathLike[str], *, on_step: Callable[[MirrorStep], None] | None = None
@@ -357,6 +367,11 @@ class Registry:
 
 @lru_cache(8)
 def _reopened(
-    kind: type[Registry], url: str, cache_dir: Path | None, cache_bytes: int | None, token: str | None
+    kind: type[Registry],
+    url: str,
+    cache_dir: Path | None,
+    cache_bytes: int | None,
+    token: str | None,
+    verify: bool,
 ) -> Registry:
-    return kind(url, cache_dir=cache_dir, cache_bytes=cache_bytes, token=token)
+    return kind(url, cache_dir=cache_dir, cache_bytes=cache_bytes, token=token, verify=verify)

@@ -15,6 +15,7 @@ from ingest.export import linked_onnx, write_onnx
 from ingest.ir import DType, Graph, TensorData, TensorType, Value
 from ingest.options import Opset
 from ingest.runtime import DATA_FOLDER, import_onnxruntime
+from ingest.storage.parallel import in_parallel
 from ingest.tensor_store.stored_data import StoredData
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
 
 _MOST_EMBEDDED_BYTES = 1 << 30  # protobuf stops at 2 GiB
+_CHECKING_THREADS = 4
 _BUILT_IN_DOMAINS = {"", "ai.onnx.ml", "com.microsoft"}
 
 
@@ -53,7 +55,8 @@ def open_session(
         place = data.mapped_at() if isinstance(data, StoredData) and data.dtype is not DType.STRING else None
         return place and (str(place[0].relative_to(root)), place[1])
 
-    embedded = sum(data.nbytes for data in tensors if locate(data) is None)
+    # Locating a tensor checks it, which several cores do sooner.
+    embedded = sum(in_parallel(lambda data: 0 if locate(data) else data.nbytes, tensors, _CHECKING_THREADS))
     own = runtime.SessionOptions() if options is None else _copied(options, graph)
     if own is not None:
         own.add_session_config_entry(DATA_FOLDER, str(root))

@@ -5,11 +5,11 @@ import re
 import shutil
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from ingest.errors import Code, IngestError, tolerating, unreadable
 from ingest.storage.base import Chunks, ObjectReader, Storage
@@ -59,6 +59,14 @@ class Written(NamedTuple):
     heals: bool = False
 
 
+class Found(NamedTuple):
+    """A plain array that a writer finds in the store. It relies only on a sound one, and writes any other."""
+
+    layout: Layout
+    state: Literal["sound", "damaged", "unproven"]
+    """Only a download could tell whether an `unproven` one is sound."""
+
+
 class Store(ABC):
     """Reads the arrays of a registry. Making one touches nothing."""
 
@@ -67,6 +75,8 @@ class Store(ABC):
     """The local folder in which arrays are read."""
     reads_in_place: bool
     """Whether arrays are read where they lie, and not through the cache. Checking one is then cheap."""
+    checks_on_use = False
+    """Whether an array is checked on its first use. The cache has checked what is read through it."""
     threads = 4
     """How many arrays to read or write at once."""
 
@@ -107,8 +117,11 @@ class Store(ABC):
                     sizes[digest] += entry.size
         return sizes
 
+    def note_damage(self, digest: str) -> None:  # noqa: B027  (a service's client cannot)
+        """Record that a reader has found an array damaged, if that is possible."""
+
     def suspects(self) -> set[str]:
-        """The arrays that `verify` found damaged, and that nothing has healed since."""
+        """The arrays that were found damaged, and that nothing has healed since."""
         return {name for name in self.storage.names(DAMAGED) if DIGEST.fullmatch(name)}
 
 
@@ -118,6 +131,13 @@ class WritableStore(Store):
     storage: Storage
     small_bytes = 1 << 16
     """A tensor of fewer bytes may be packed."""
+
+    @abstractmethod
+    def examine(self, digest: str, suspects: Container[str]) -> Found | None:
+        """None if there is no plain array: a new version never relies on a delta."""
+
+    def can_reuse(self, digest: str, suspects: Container[str]) -> bool:
+        return (found := self.examine(digest, suspects)) is not None and found.state == "sound"
 
     @abstractmethod
     def write(self, digest: str, layout: Layout, chunks: Chunks, scratch: Path, *, compress: bool) -> Written:
@@ -142,6 +162,11 @@ class WritableStore(Store):
     def enter_deltas(self, folders: Mapping[str, Path]) -> None:
         """Make these written deltas a durable part of the store. `folders` has each one's by its key."""
 
+    def note_damage(self, digest: str) -> None:
+        with suppress(IngestError):  # the registry may be read-only
+            if self.holds(digest):  # a writer sees for itself what is missing
+                self.suspect(digest)
+
     def suspect(self, digest: str) -> None:
         self.storage.put(f"{DAMAGED}/{digest}", b"", durable=False)
 
@@ -155,8 +180,9 @@ class FolderStore(WritableStore):
     storage: Folder
     reads_in_place = True
 
-    def __init__(self, storage: Folder) -> None:
+    def __init__(self, storage: Folder, *, checks_on_use: bool = True) -> None:
         self.storage = storage
+        self.checks_on_use = checks_on_use
         self.path = storage.path / VALUES
 
     def layout(self, digest: str) -> Layout:
@@ -177,6 +203,16 @@ class FolderStore(WritableStore):
             self.layout(digest)
             return True
         return False
+
+    def examine(self, digest: str, suspects: Container[str]) -> Found | None:
+        from ingest.tensor_store.stored_data import StoredData  # which loads NumPy
+
+        found = None
+        with tolerating(Code.DAMAGED):
+            found = Found(self.layout(digest), "damaged")
+            StoredData.open(self, digest).check()
+            return Found(found.layout, "sound")
+        return found
 
     def write(self, digest: str, layout: Layout, chunks: Chunks, scratch: Path, *, compress: bool) -> Written:
         from ingest.tensor_store.array_writer import write_array

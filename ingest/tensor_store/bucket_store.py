@@ -1,17 +1,19 @@
 """The store of a bucket, whose arrays are written straight to their places."""
 
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from itertools import chain
 from pathlib import Path
 
 import msgspec
+from blake3 import blake3
 
+from ingest.errors import Code, tolerating
 from ingest.storage.base import Chunks, Storage
 from ingest.storage.files import unique_name, writing
 from ingest.storage.folder import Folder
 from ingest.storage.leases import COLLECTOR, STAGING
-from ingest.tensor_store.arrays import DELTA_CHUNK, DeltaCheck, WritableStore, Written, key_of
+from ingest.tensor_store.arrays import DELTA_CHUNK, DeltaCheck, Found, WritableStore, Written, key_of
 from ingest.tensor_store.cached import CachedStore
 from ingest.tensor_store.layout import METADATA, Layout
 
@@ -23,6 +25,16 @@ class BucketStore(CachedStore, WritableStore):
 
     storage: Storage
     small_bytes = 1 << 18  # an array costs three requests, which take longer than sending this much
+
+    def examine(self, digest: str, suspects: Container[str]) -> Found | None:
+        """Downloads no tensor: an array is sound if its chunk file still has the tag that its writer saw."""
+        with tolerating(Code.DAMAGED):
+            layout = self._stored_layout(digest)
+            tag = self.storage.tags(key_of(digest)).get(f"{key_of(digest)}/{layout.chunk_name}")
+            if digest in suspects or tag is None:
+                return Found(layout, "damaged")
+            return Found(layout, "sound" if layout == _sealed(digest, layout, tag) else "unproven")
+        return None
 
     def write(self, digest: str, layout: Layout, chunks: Chunks, scratch: Path, *, compress: bool) -> Written:
         """The metadata goes last. Whichever racing writer's stays, the chunk file that it names is there."""
@@ -38,9 +50,10 @@ class BucketStore(CachedStore, WritableStore):
             if compress:  # only a trial tells how it will be encoded
                 with writing(scratch):
                     layout = write_array(folder, layout, chunks, compress=True)
-            self.storage.put_stream(f"{key_of(digest)}/{layout.chunk_name}", content, layout.file_bytes)
+            tag = self.storage.put_stream(f"{key_of(digest)}/{layout.chunk_name}", content, layout.file_bytes)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+        layout = _sealed(digest, layout, tag)
         self.storage.put(f"{key_of(digest)}/{METADATA}", msgspec.json.encode(layout.metadata()))
         return Written(layout)
 
@@ -66,3 +79,9 @@ class BucketStore(CachedStore, WritableStore):
 
     def begin_epoch(self) -> None:
         self.storage.put(_EPOCH, unique_name().encode())
+
+
+def _sealed(digest: str, layout: Layout, tag: str) -> Layout:
+    """The seal covers the attributes too, since a wrong dtype or shape damages a tensor just as much."""
+    covered = [digest, tag, layout.dtype, layout.shape, layout.nbytes, layout.split, layout.compressed_bytes]
+    return msgspec.structs.replace(layout, seal=blake3(msgspec.json.encode(covered)).hexdigest())

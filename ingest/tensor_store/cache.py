@@ -23,9 +23,6 @@ from ingest.tensor_store.layout import METADATA, Layout
 Download = tuple[Layout, Iterable[bytes | memoryview]]
 """An array's layout, and the content of its chunk file."""
 
-_checked: dict[str, tuple[int, int]] = {}
-"""The inode and the time of each chunk file that this process has hashed. The cache is never synced."""
-
 
 class Cache:
     """A local folder of checked arrays. It holds over `limit` bytes only while so many are in use."""
@@ -110,12 +107,8 @@ class Cache:
 
 
 def _check(store: FolderStore, digest: str) -> Layout:
+    """Each process checks a copy for itself, since the cache is never synced."""
     from ingest.tensor_store.stored_data import StoredData
 
-    data = StoredData.open(store, digest)
-    status = os.stat(data.path)
-    if _checked.get(digest) != (identity := (status.st_ino, status.st_mtime_ns)):
-        for _ in data.chunks():
-            pass
-        _checked[digest] = identity
+    (data := StoredData.open(store, digest)).check_once()
     return data.layout

@@ -106,8 +106,8 @@ class _NamedTensors(Store):
 
 
 def _is_an_array(data: TensorData) -> TypeGuard[StoredData]:
-    """Whether a tensor is an array of its own, with its shape. Any other is served as one plain chunk."""
-    return isinstance(data, StoredData) and data.array == data.address and data.base is data
+    """Whether a tensor is stored with this shape. Any other is served as one plain chunk."""
+    return isinstance(data, StoredData) and data.base is data
 
 
 def _layout(data: TensorData) -> Layout:

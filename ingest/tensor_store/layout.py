@@ -42,6 +42,8 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     """The size of the chunk file, if it is compressed."""
     bare_keys: bool = False
     """Whether the chunk file's name lacks the `c`. Writers that race with two encodings so share no file."""
+    seal: str | None = None
+    """In a bucket, a digest of these attributes and of the tag that the chunk file had when written."""
 
     @classmethod
     def plan(cls, dtype: str, shape: tuple[int, ...], nbytes: int) -> Layout:

@@ -68,7 +68,7 @@ class OpenPack(TensorData):
 @lru_cache(16)
 def _decoded(pack: StoredData, offset: int, length: int) -> bytes:
     """A block of a compacted pack has hundreds of members, and would be decoded for each."""
-    return pack.read(offset, length)
+    return pack.peek(offset, length)
 
 
 class PackedData(StoredData):
@@ -78,7 +78,7 @@ class PackedData(StoredData):
 
     def __init__(self, pack: StoredData, member: Member, shape: tuple[int, ...] | None = None) -> None:
         seen = member.shape if shape is None else shape
-        super().__init__(pack._store, member.digest, DType[member.dtype.upper()], seen)
+        super().__init__(pack._store, member.digest, DType[member.dtype.upper()], seen, pack._on_damage)
         self._pack = pack
         self._member = member
         self._layout = Layout(member.dtype, member.shape, member.nbytes)
@@ -113,7 +113,10 @@ class PackedData(StoredData):
             yield _decoded(self._pack, first, step)[max(start - first, 0) : start + length - first]
 
     def check(self) -> None:
-        self.tobytes()
+        self._check_digest(self.windows(0, self._member.nbytes))
+
+    def check_once(self) -> None:
+        self._pack.check_once()
 
     def buffer(self) -> memoryview:
         if self.mapped_at() is None:

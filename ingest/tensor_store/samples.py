@@ -18,7 +18,7 @@ _INTEGERS: dict[int, Element] = {16: "i2", 32: "i4", 64: "i8"}
 
 def probe(data: StoredData) -> bytes:
     """A little from the middle, since the first rows of an embedding may be padding."""
-    return data.read(data.layout.nbytes // 16 * 8, _PROBE_BYTES)
+    return data.peek(data.layout.nbytes // 16 * 8, _PROBE_BYTES)
 
 
 class Sample:
@@ -35,7 +35,7 @@ class Sample:
         self._own = self._spots(data)
 
     def _spots(self, data: StoredData) -> bytes:
-        return b"".join(data.read(start, self._length).ljust(self._length, b"\0") for start in self._starts)
+        return b"".join(data.peek(start, self._length).ljust(self._length, b"\0") for start in self._starts)
 
     @cached_property
     def _elements(self) -> list[Element]:

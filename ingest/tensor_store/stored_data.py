@@ -1,10 +1,10 @@
-"""Stored tensors as `TensorData`."""
+"""Stored tensors as `TensorData`: the one way to read a tensor of a registry, which checks its digest."""
 
 from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from mmap import mmap
@@ -13,17 +13,25 @@ from pathlib import Path
 from blake3 import blake3
 
 from ingest.buffers import Buffer
-from ingest.errors import Code, IngestError, tolerating, unreadable
+from ingest.errors import Code, IngestError, unreadable
 from ingest.ir.data import TensorData, decode_array
 from ingest.ir.dtypes import Array, DType
 from ingest.storage.direct import read_direct
 from ingest.storage.mapping import map_file
+from ingest.storage.stamps import Stamp
 from ingest.tensor_store.arrays import Store, damaged, key_of
 from ingest.tensor_store.deltas import ALONE, Delta, Vanished, plain_or_delta
 from ingest.tensor_store.layout import INDEX_ENTRY, Layout
 
 _WINDOW_BYTES = 4 << 20
 _TRIES = 5
+_MOST_REMEMBERED = 1 << 17
+
+_sound: set[Hashable] = set()
+"""The arrays that this process has checked, each by the state of its files."""
+
+OnDamage = Callable[[], None] | None
+"""Called before damage is reported. It may raise a better error, as when the version has been removed."""
 
 
 def checked(chunks: Iterable[Buffer], hasher: blake3, digest: str, mismatch: IngestError) -> Iterator[bytes]:
@@ -40,18 +48,6 @@ def checked(chunks: Iterable[Buffer], hasher: blake3, digest: str, mismatch: Ing
         yield held
 
 
-def can_reuse(store: Store, digest: str, suspects: Container[str]) -> bool:
-    """Whether a new version may rely on what the store has under this digest."""
-    if not store.reads_in_place:
-        return digest not in suspects and store.holds(digest)
-    if not store.holds(digest):  # a new version needs the plain array, not a delta
-        return False
-    with tolerating(Code.DAMAGED):
-        StoredData.open(store, digest).check()
-        return True
-    return False
-
-
 def read_range(store: Store, digest: str, offset: int, length: int) -> Iterator[bytes]:
     """As much of a range as an array has, unchecked."""
     data = StoredData.open(store, digest)
@@ -59,14 +55,21 @@ def read_range(store: Store, digest: str, offset: int, length: int) -> Iterator[
 
 
 class StoredData(TensorData):
-    """The array `address` of a store, seen with `shape`. Nothing is read until it is needed."""
+    """The array `address` of a store, seen with `shape`. Nothing is read until it is needed.
 
-    __slots__ = ("_form", "_layout", "_mapping", "_store", "address")
+    `chunks` hashes what it streams. `numpy`, `buffer`, `read` and `mapped_at` check the whole array on its
+    first use in this process. Only `windows` and `peek` check nothing.
+    """
 
-    def __init__(self, store: Store, address: str, dtype: DType, shape: tuple[int, ...]) -> None:
+    __slots__ = ("_form", "_layout", "_mapping", "_on_damage", "_store", "address")
+
+    def __init__(
+        self, store: Store, address: str, dtype: DType, shape: tuple[int, ...], on_damage: OnDamage = None
+    ) -> None:
         super().__init__(dtype, shape)
         self._store = store
         self.address = address
+        self._on_damage = on_damage
         self._layout: Layout | None = None
         self._form: Layout | Delta | None = None
         self._mapping: weakref.ref[mmap] | None = None
@@ -75,9 +78,9 @@ class StoredData(TensorData):
         return StoredData, (self._store, self.address, self.dtype, self.shape)
 
     @classmethod
-    def open(cls, store: Store, digest: str) -> StoredData:
+    def open(cls, store: Store, digest: str, on_damage: OnDamage = None) -> StoredData:
         """The array with the dtype and shape under which it was stored."""
-        layout = (data := cls(store, digest, DType.UNDEFINED, ())).layout
+        layout = (data := cls(store, digest, DType.UNDEFINED, (), on_damage)).layout
         if (dtype := DType.__members__.get(layout.dtype.upper())) is None:
             raise damaged(digest, "has invalid metadata")
         data.dtype, data.shape = dtype, layout.shape
@@ -87,10 +90,23 @@ class StoredData(TensorData):
     def layout(self) -> Layout:
         if self._layout is None:
             store = self._store
-            found = plain_or_delta(store.storage, self.address, partial(store.layout, self.address))
+            with self._reporting():
+                found = plain_or_delta(store.storage, self.address, partial(store.layout, self.address))
             self._layout = found.layout if isinstance(found, Delta) else found
             self._form = found if store.reads_in_place else None  # else it has yet to reach the cache
         return self._layout
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        """Records the damage that the block finds, so that the next writer heals it."""
+        try:
+            yield
+        except IngestError as error:
+            if error.code is Code.DAMAGED:
+                if self._on_damage:
+                    self._on_damage()
+                self._store.note_damage(self.array)
+            raise
 
     def _located(self) -> Layout | Delta:
         """The form in which the bytes were last found."""
@@ -119,9 +135,13 @@ class StoredData(TensorData):
 
     def mapped_at(self) -> tuple[Path, int] | None:
         """The file and the offset at which the bytes lie as they are, unless they are encoded."""
-        if not self.step and not self.path.exists():
-            self._form = None
-        return None if self.step else (self.path, 0)
+        with self._reporting():
+            if not self.step and not self.path.exists():
+                self._form = None
+            if self.step:
+                return None
+            self._check_on_use()
+            return self.path, 0
 
     @property
     def nbytes(self) -> int:
@@ -132,7 +152,7 @@ class StoredData(TensorData):
         return self if self.shape == self.layout.shape else self._as_stored()
 
     def _as_stored(self) -> StoredData:
-        return self.open(self._store, self.address)
+        return self.open(self._store, self.address, self._on_damage)
 
     @property
     def digest(self) -> str:
@@ -140,15 +160,24 @@ class StoredData(TensorData):
 
     def chunks(self) -> Iterator[Buffer]:
         """The bytes, checked against the digest before the last of them are given out."""
-        mismatch = damaged(self.array, "does not match its digest")
-        try:
-            yield from checked(
-                self.windows(0, self.layout.nbytes), self.base.hasher(), self.address, mismatch
-            )
-        except IngestError as error:
-            if error is mismatch and isinstance(self._form, Delta) and self._form.base != ALONE:
-                self.open(self._store, self._form.base).check()  # its error says more
-            raise
+        mismatch = self._mismatch()
+        with self._reporting():
+            try:
+                yield from checked(
+                    self.windows(0, self.layout.nbytes), self.base.hasher(), self.address, mismatch
+                )
+            except IngestError as error:
+                if error is mismatch:
+                    self._check_base()
+                raise
+
+    def _mismatch(self) -> IngestError:
+        return damaged(self.array, "does not match its digest")
+
+    def _check_base(self) -> None:
+        """If a delta gives wrong bytes because of its base, the base's error says more."""
+        if isinstance(self._form, Delta) and self._form.base != ALONE:
+            self.open(self._store, self._form.base).check()
 
     def windows(self, offset: int, length: int) -> Iterator[bytes]:
         """A range of any length, unchecked."""
@@ -183,34 +212,66 @@ class StoredData(TensorData):
     def check(self) -> None:
         """Raise unless this reader and zarr both get the bytes that the digest stands for."""
         with self._opened() as (form, descriptor):
-            if isinstance(form, Layout) and not form.compressed_bytes:
-                index = os.pread(descriptor, form.index_bytes, form.file_bytes - form.index_bytes)
-                hasher, is_large = self.base.hasher(), form.split and self._store.reads_in_place
-                for window in (
-                    read_direct(descriptor, form.nbytes) if is_large else self.windows(0, form.nbytes)
-                ):
-                    hasher.update(window)
-                if hasher.hexdigest() != self.address:
-                    raise damaged(self.address, "does not match its digest")
-                if index != form.index():
-                    raise damaged(self.address, "has a wrong index, which only zarr needs")
-                return
-        for _ in self.chunks():
-            pass
+            if isinstance(form, Delta) or form.compressed_bytes:
+                return self._check_digest(self.windows(0, form.nbytes))
+            index = os.pread(descriptor, form.index_bytes, form.file_bytes - form.index_bytes)
+            is_large = form.split and self._store.reads_in_place
+            self._check_digest(
+                read_direct(descriptor, form.nbytes) if is_large else self.windows(0, form.nbytes)
+            )
+            if index != form.index():
+                raise damaged(self.address, "has a wrong index, which only zarr needs")
+            return None
+
+    def _check_digest(self, windows: Iterable[Buffer]) -> None:
+        hasher = self.base.hasher()
+        for window in windows:
+            hasher.update(window)
+        if hasher.hexdigest() != self.address:
+            self._check_base()
+            raise self._mismatch()
+
+    def check_once(self) -> None:
+        """Check the bytes against the digest, unless this process has, and the files are unchanged."""
+        if (files := self._state_of_files()) not in _sound:
+            self._check_digest(self.windows(0, self.layout.nbytes))
+            if len(_sound) >= _MOST_REMEMBERED:
+                _sound.clear()
+            _sound.add(files)
+
+    def _state_of_files(self) -> Hashable:
+        """Changes when a file that the bytes come from does."""
+        with self._opened() as (form, descriptor):
+            if isinstance(form, Layout):
+                status = os.fstat(descriptor)
+                return self.address, status.st_dev, Stamp.of(status)
+        base = form.base != ALONE and self.open(self._store, form.base)._state_of_files()
+        return self._store.storage.url, frozenset(self._store.storage.tags(form.key).items()), base
+
+    def _check_on_use(self) -> None:
+        if self._store.checks_on_use:
+            self.check_once()
 
     def read(self, offset: int, length: int) -> bytes:
+        """A range of the tensor's bytes."""
+        with self._reporting():
+            self._check_on_use()
+            return self.peek(offset, length)
+
+    def peek(self, offset: int, length: int) -> bytes:
         """A range of the tensor's bytes, unchecked."""
         return b"".join(self.windows(offset, min(length, self.layout.nbytes - offset)))
 
     def numpy(self) -> Array:
-        """Mapped, and so unchecked, unless the array is compressed or compacted."""
+        """Mapped, unless the array is compressed or compacted."""
         return decode_array(self.buffer(), self.dtype, self.shape)
 
     def buffer(self) -> memoryview:
         if self._mapping is not None and (mapping := self._mapping()) is not None:
             return memoryview(mapping)
-        with self._opened() as (form, descriptor):
+        with self._reporting(), self._opened() as (form, descriptor):
             if isinstance(form, Layout) and not form.compressed_bytes:
+                self._check_on_use()
                 self._mapping = weakref.ref(mapping := map_file(descriptor, form.nbytes))
                 return memoryview(mapping)
         whole = bytearray()

@@ -11,10 +11,10 @@ from ingest.buffers import WINDOW_BYTES, Buffer
 from ingest.errors import Code, IngestError
 from ingest.ir.data import MemoryData, TensorData
 from ingest.storage.parallel import Threads, read_ahead
-from ingest.tensor_store.arrays import Store, WritableStore, Written
+from ingest.tensor_store.arrays import Found, Store, WritableStore, Written
 from ingest.tensor_store.layout import Layout
 from ingest.tensor_store.packs import FEWEST_MEMBERS, OpenPack, Pack
-from ingest.tensor_store.stored_data import StoredData, can_reuse, checked
+from ingest.tensor_store.stored_data import StoredData, checked
 
 _HELD_BYTES = 2 * WINDOW_BYTES  # of content that waits for a thread
 _LEAST_HELD_BYTES = 1 << 20
@@ -55,6 +55,8 @@ class TensorWriter:
         self._room, self._held = threading.Condition(), 0
         self._arrays: dict[str, _Loader] = {}
         self._written: dict[str, Written] = {}
+        self._found: dict[str, Found] = {}
+        """The arrays that the store had, but that could not be relied on."""
         self._small: set[str] = set()
         self._pack = OpenPack()
         self.packs: list[Pack] = []
@@ -191,15 +193,19 @@ class TensorWriter:
 
     def _ensure(self, digest: str, source: _Loader, held: list[Buffer] | None = None) -> str:
         # Of equal tensors on several threads, `setdefault` picks one.
-        if self._arrays.setdefault(digest, source) is source and not can_reuse(
-            self._store, digest, self._suspects
-        ):
+        if self._arrays.setdefault(digest, source) is source:
+            if found := self._store.examine(digest, self._suspects):
+                if found.state == "sound":
+                    return digest
+                self._found[digest] = found
             self._write(digest, held)
         return digest
 
     def _write(self, digest: str, held: list[Buffer] | None = None) -> None:
         data, nbytes, compress = self._arrays[digest]()
         layout = Layout.plan(str(data.dtype), data.shape, nbytes)
+        if found := self._found.get(digest):  # another encoding would leave the old chunk file behind
+            compress = bool(found.layout.compressed_bytes)
 
         def chunks() -> Iterable[Buffer]:
             changed = IngestError(Code.SOURCE_CHANGED, "the source changed while it was being read")
@@ -225,6 +231,11 @@ class TensorWriter:
     def enter(self) -> int:
         """Make the claimed arrays a durable part of the store. Returns the bytes that this added."""
         added = self._store.enter(self._written, self._arrays.keys() - self._written.keys())
+        added -= sum(
+            self._written[digest].layout.file_bytes
+            for digest, found in self._found.items()
+            if found.state == "unproven"
+        )
         for digest in self._arrays.keys() & self._suspects if self._arrays else ():
             with suppress(IngestError):  # a stale mark costs only another look
                 self._store.clear_suspicion(digest)

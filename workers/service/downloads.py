@@ -57,20 +57,11 @@ def of_bytes(content: bytes) -> Download:
 
 
 def of_stored(
-    size: int,
-    chunks: Iterable[Buffer],
-    read: Callable[[int, int], bytes],
-    step: int = CHUNK_BYTES,
-    end: Callable[[int], Iterable[Buffer]] | None = None,
+    size: int, chunks: Iterable[Buffer], read: Callable[[int, int], bytes], step: int = CHUNK_BYTES
 ) -> Download:
-    """A download of stored bytes. `chunks` and `end(position)` check digests, and `read` does not.
-
-    A range that reaches the end is checked, or resuming would complete a download that damage has cut short.
-    """
+    """A download of stored bytes. `read` serves ranges, and checks each tensor before it gives any of it."""
 
     def seek(part: range) -> Iterable[Buffer]:
-        if part.stop == size:
-            return end(part.start) if end else _range_of(chunks, part)
         return (read(start, min(step, part.stop - start)) for start in part[::step])
 
     return Download(Label(size), chunks, seek)
@@ -103,7 +94,7 @@ def _range_of_pieces(pieces: list[Download], part: range) -> Iterator[Buffer]:
 
 def of_file(file: OriginalFile) -> Download:
     """A source file, checked tensor by tensor. Its own digest would fail only after damage was sent."""
-    return of_stored(file.size, file.chunks_from(0), file.read, end=file.chunks_from)
+    return of_stored(file.size, file.checked_by_tensor(), file.read)
 
 
 def source_file(model: Model, path: str) -> Download:

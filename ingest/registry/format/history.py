@@ -94,6 +94,10 @@ class History:
             return self.record(number) is not None
         return True
 
+    def check_live(self, number: int) -> None:
+        if not self.is_live(number):
+            raise self.removed(number) from None
+
     def latest(self, numbers: list[int] | None = None) -> Record | None:
         return next(
             filter(None, map(self.record, reversed(self.numbers() if numbers is None else numbers))), None
