@@ -26,7 +26,7 @@ from .registry.part import Part as Part
 from .registry.registry import Registry as Registry
 from .registry.upkeep.accounts import Problem as Problem
 from .registry.upkeep.gc import Collection as Collection
-from .registry.upkeep.mirror import MirrorStep as MirrorStep
+from .registry.upkeep.replicas import MirrorStep as MirrorStep
 from .registry.upkeep.verify import Verification as Verification
 from .registry.usage import Usage as Usage
 from .tracing import Traced as Traced

@@ -18,6 +18,7 @@ from ingest.registry.format.labels import NewLabels, after_publishing
 from ingest.registry.format.records import Record
 from ingest.registry.model import Model
 from ingest.registry.outcome import Outcome
+from ingest.registry.policy import admit_aliases
 from ingest.storage.folder_leases import FolderLeases
 from ingest.tensor_store.cache import Cache
 from ingest.tensor_store.cached import CachedStore
@@ -69,14 +70,14 @@ class ServiceBackend(Backend):
         if original.is_bundle and (lost := model.files.keys() - {file.path for file in copy.files}):
             problem = f"{copy.ref} at {self.service.url} lacks {min(lost)}, as the service left it out"
             raise IngestError(Code.UNSUPPORTED, problem)
-        self.add_labels(name, copy.version, labels)
+        self.add_labels(name, copy.version, labels, policy)
         if copy.digest == original.digest:
             return outcome
         cause = f"the service made its own IR of {original.ref}, with other options or another release"
         warnings = [ModelWarning(Code.OTHER_DIGEST, cause), *outcome.warnings]
         return msgspec.structs.replace(outcome, warnings=warnings)
 
-    def add_labels(self, name: str, number: int, labels: NewLabels) -> None:
+    def add_labels(self, name: str, number: int, labels: NewLabels, policy: Policy) -> None:
         """The tags come first, so that whoever follows an alias finds them."""
         with after_publishing(ref := f"{name}@{number}"):
             if labels.tags:
@@ -84,7 +85,13 @@ class ServiceBackend(Backend):
             for alias in labels.aliases:
                 self._call_alias("PUT", ref, alias, None)
 
-    def set_alias(self, record: Record, alias: str, expect: int | None, actor: str | None) -> None:
+    def set_alias(
+        self, record: Record, alias: str, expect: int | None, actor: str | None, policy: Policy
+    ) -> None:
+        """The service applies its own policy too."""
+        if policy.keep_signature:
+            history = self.catalog.history(record.manifest.name)
+            admit_aliases(policy, history, record.manifest.version, [alias], history.labels())
         self._call_alias("PUT", record.manifest.ref, alias, expect)
 
     def delete_alias(self, name: str, alias: str, expect: int | None, actor: str | None) -> None:

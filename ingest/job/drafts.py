@@ -84,12 +84,11 @@ def _divide(job: Job, host: Host) -> list[Share]:
 
 
 def _refuse_if_against_policy(job: Job, stored: Sequence[StoredShare]) -> None:
-    """Raise with all shares' refusals, and with any part of the latest version that this one lacks."""
+    """Raise with all shares' refusals, and with any part that the signature needs and this version lacks."""
     if reasons := [reason for share in stored for reason in share.refusals]:
-        if job.policy.keep_signature and (latest := job.registry.catalog.history(job.name).latest_if_sound()):
-            parts = {path: part for share in stored for path, part in share.parts.items()}
-            reasons += signature_reasons(latest.manifest, parts)
-        refuse_for(reasons)
+        parts = {path: part for share in stored for path, part in share.parts.items()}
+        history = job.registry.catalog.history(job.name)
+        refuse_for([*reasons, *signature_reasons(job.policy, history, job.labels.aliases, parts)])
 
 
 def _version_object(job: Job, stored: Sequence[StoredShare]) -> VersionObject:

@@ -74,7 +74,7 @@ def store_share(job: Job, lease: str, share: Share, host: Host) -> StoredShare:
 
     def latest_arrays() -> set[str]:
         """The latest version's arrays. A small tensor among them is not packed, so damage to it is healed."""
-        return set(latest.holds) if (latest := history.latest_if_sound()) else set()
+        return set(latest.holds) if (latest := history.latest_if_sound(history.stored().numbers)) else set()
 
     progress = _Progress(host, share)
     writer = TensorWriter(
@@ -93,8 +93,9 @@ def store_share(job: Job, lease: str, share: Share, host: Host) -> StoredShare:
         for path, part in parts.items():
             refusals += rules.of_part(path, rules.opaque_reasons(policy, part))
         refusals += too_large
-        if policy.keep_signature and (latest := history.latest_if_sound()):
-            refusals += rules.signature_reasons(latest.manifest, parts, are_all=not job.source.is_bundle)
+        refusals += rules.signature_reasons(
+            policy, history, job.labels.aliases, parts, are_all=not job.source.is_bundle
+        )
         if refusals:
             builder.check_unchanged()
             return StoredShare(parts=parts, refusals=refusals)

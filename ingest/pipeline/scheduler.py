@@ -110,7 +110,9 @@ class Scheduler:
             known = known or await self._recall_remote(request.entry)
             if isinstance(known, Result) and self._call.labels:
                 add_labels = self._call.registry.backend.add_labels
-                await to_thread.run_sync(add_labels, known.name, known.version or 0, self._call.labels)
+                await to_thread.run_sync(
+                    add_labels, known.name, known.version or 0, self._call.labels, self._call.policy
+                )
             return self._finish(request, known or await self._run(request))
         except Exception as error:
             return self._finish(request, as_ingest_error(error, request.entry.name))

@@ -72,5 +72,7 @@ class ServiceRunner(Runner):
                 )
                 raise IngestError(error.code, message) from None
             if job.labels:
-                await to_thread.run_sync(backend.add_labels, job.name, outcome.manifest.version, job.labels)
+                await to_thread.run_sync(
+                    backend.add_labels, job.name, outcome.manifest.version, job.labels, job.policy
+                )
         return replace(outcome, files=lasting_stamps(files.values()))

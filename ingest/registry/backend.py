@@ -43,11 +43,13 @@ class Backend(ABC):
         """Publish and label a copy of another registry's version, which `policy` has admitted."""
 
     @abstractmethod
-    def add_labels(self, name: str, number: int, labels: NewLabels) -> None:
+    def add_labels(self, name: str, number: int, labels: NewLabels, policy: Policy) -> None:
         """Label a model's latest version, which the caller has just added or found unchanged."""
 
     @abstractmethod
-    def set_alias(self, record: Record, alias: str, expect: int | None, actor: str | None) -> None: ...
+    def set_alias(
+        self, record: Record, alias: str, expect: int | None, actor: str | None, policy: Policy
+    ) -> None: ...
 
     @abstractmethod
     def delete_alias(self, name: str, alias: str, expect: int | None, actor: str | None) -> None: ...

@@ -15,14 +15,15 @@ from ingest.errors import Code, IngestError
 from ingest.registry.format import format1, journal
 from ingest.registry.format.history import History
 from ingest.registry.format.history_writer import WritableHistory
-from ingest.registry.format.names import MODELS, check_name, unescaped
+from ingest.registry.format.names import MODELS, check_name, escaped, unescaped
 from ingest.registry.format.records import Record
 from ingest.storage.base import Storage
-from ingest.storage.files import MARKER
+from ingest.storage.files import MARKER, unique_name
 from ingest.storage.leases import Lease
 from ingest.tensor_store.arrays import Store, WritableStore
 
 FORMAT = 2
+LINEAGE = "lineage"
 _LITERAL = re.compile(r"[^*?\[]*")
 _MANY_MODELS = 2000
 _RECALL_SECONDS = 30
@@ -46,6 +47,7 @@ class Catalog:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.storage = store.storage
+        self.journal = journal.Reader(store.storage)
         self._checked = -float("inf")
         self._names = _Names(None, -float("inf"), {}, [])
 
@@ -64,22 +66,34 @@ class Catalog:
             if storage.is_unused():
                 return None
             if (text := storage.get(MARKER)) is None:  # unless it was made just now
-                problem = f"{storage.url} is neither a registry nor an empty folder: it has no {MARKER}"
-                raise IngestError(Code.NOT_A_REGISTRY, problem)
+                raise self._bad_marker(
+                    f"{storage.url} is neither a registry nor an empty folder: it has no {MARKER}"
+                )
         try:
             version = msgspec.json.decode(text, type=_Marker).format
         except ValueError as error:
-            raise IngestError(Code.NOT_A_REGISTRY, f"{storage.url}/{MARKER} is invalid: {error}") from None
+            raise self._bad_marker(f"{storage.url}/{MARKER} is invalid: {error}") from None
         if version > FORMAT:
             message = f"{storage.url} has format {version}, and this release reads up to {FORMAT}"
             raise IngestError(Code.NEWER_FORMAT, f"the registry {message}: upgrade onnx-ingest")
         return version
 
+    def _bad_marker(self, problem: str) -> IngestError:
+        """Only a registry has a journal, so with one this is damage, and no mistaken path."""
+        if not self.journal.snapshot().names():
+            return IngestError(Code.NOT_A_REGISTRY, problem)
+        problem = f"{self.storage.url}/{MARKER} is missing or damaged"
+        return IngestError(Code.DAMAGED, f'{problem}: write it anew, with the text {{"format": {FORMAT}}}')
+
+    def lineage(self) -> bytes | None:
+        """A random token that a registry shares only with its mirrors."""
+        return self.storage.get(LINEAGE) or None
+
     def history(self, name: str) -> History:
-        return History(self.storage, name)
+        return History(self.storage, name, self.journal.extent)
 
     def histories(self, pattern: str | None = None, after: str = "") -> Iterator[History]:
-        """The models whose names match the shell-style `pattern` and sort `after` that one, by name."""
+        """The models whose names match the shell-style `pattern` and sort `after` that one, lost ones too."""
         pattern = "*" if pattern is None else pattern
         start = _LITERAL.findall(pattern)[0]
         if start == pattern:
@@ -87,13 +101,21 @@ class Catalog:
                 check_name(pattern)
                 return iter([self.history(pattern)] if pattern > after else [])
             return iter(())
+        snapshot = self.journal.snapshot()
         ordered = self._ordered(is_continued=bool(after))
+        if lost := snapshot.names().difference(name for name, _ in ordered):
+            names = {folder: name for name, folder in ordered} | {escaped(name): name for name in lost}
+            ordered = sorted((name, folder) for folder, name in names.items())
         lowest = max(start, f"{after}\0") if after else start
         first = bisect.bisect_left(ordered, (lowest, ""))
         found = takewhile(
             lambda entry: entry[0].startswith(start), map(ordered.__getitem__, range(first, len(ordered)))
         )
-        return (History(self.storage, name, folder) for name, folder in found if fnmatchcase(name, pattern))
+        return (
+            History(self.storage, name, snapshot.extent, folder)
+            for name, folder in found
+            if fnmatchcase(name, pattern)
+        )
 
     def _ordered(self, *, is_continued: bool) -> list[tuple[str, str]]:
         """Every name with its folder, sorted. Later pages of a large listing reuse a recent result."""
@@ -113,8 +135,8 @@ class Catalog:
 
     def _long_name(self, folder: str) -> str:
         """The name of a model whose folder name is hashed, read from a version. Empty if none has it."""
-        history = History(self.storage, folder, folder)
-        for number in history.numbers():
+        history = History(self.storage, folder, self.journal.extent, folder)
+        for number in history.stored().numbers:
             with suppress(IngestError):
                 head = history.head(number)
                 if head and (name := head.manifest.name if isinstance(head, Record) else head.name) != folder:
@@ -130,11 +152,11 @@ class WritableCatalog(Catalog):
 
     def __init__(self, store: WritableStore) -> None:
         super().__init__(store)
-        self.journal = journal.Reader(store.storage)
-        self._is_created = False
+        self._is_created = self._has_lineage = False
 
-    def history(self, name: str) -> WritableHistory:
-        return WritableHistory(self.storage, name)
+    def history(self, name: str, snapshot: journal.Snapshot | None = None) -> WritableHistory:
+        """With a `snapshot`, it does not read the journal again."""
+        return WritableHistory(self.storage, name, (snapshot or self.journal).extent)
 
     def prepare(self) -> None:
         """Before any write: make the registry, or raise its format, so that older releases keep out."""
@@ -155,6 +177,13 @@ class WritableCatalog(Catalog):
             journal.note(self.storage, extents)
         self._is_created = True
         return None
+
+    def begin_lineage(self) -> None:
+        """After a publication: give the registry a lineage, unless it has one. A failure is ignored."""
+        with suppress(IngestError):
+            if not self._has_lineage and not self.lineage():
+                self.storage.put(LINEAGE, unique_name().encode())
+            self._has_lineage = True
 
     def lost_models(self) -> IngestError | None:
         """The error for a registry that has lost all its models without a trace in the journal."""

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import msgspec
@@ -14,14 +13,17 @@ from ingest.registry.catalog import WritableCatalog
 from ingest.registry.contents import Contents
 from ingest.registry.format import format1, journal
 from ingest.registry.format.documents import digest_of
+from ingest.registry.format.history_writer import WritableHistory
 from ingest.registry.format.labels import NO_LABELS, NewLabels
 from ingest.registry.format.manifest import Manifest
-from ingest.registry.format.records import VersionObject
+from ingest.registry.format.records import Record, VersionObject
 from ingest.registry.model import Model
 from ingest.registry.outcome import Footprint, Outcome
-from ingest.registry.policy import parts_of, refuse_for, signature_reasons
+from ingest.registry.policy import admit_aliases, parts_of, refuse_for, signature_reasons
+from ingest.registry.substitutes import with_substitutes
 from ingest.storage.base import Put
 from ingest.storage.stamps import Stamp
+from ingest.tensor_store.arrays import VALUES
 
 
 class Draft(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,7 +35,7 @@ class Draft(msgspec.Struct, frozen=True, kw_only=True):
     policy: Policy = NO_POLICY
     labels: NewLabels = NO_LABELS
     number: int | None = None
-    """Only a mirror chooses the number. Its draft is then not compared with the latest version."""
+    """Only `mirror` and `restore` choose the number. Their draft heals the version if that exists."""
     source_bytes: int = 0
     new_bytes: int = 0
     files: dict[str, Stamp | None] = {}
@@ -81,6 +83,8 @@ def commit(catalog: WritableCatalog, drafts: Sequence[Draft]) -> list[Outcome | 
     outcomes = [attempt.outcome for attempt in attempts if attempt.outcome]
     published = (each for each in outcomes if isinstance(each, Outcome) and each.status == "published")
     journal.note(catalog.storage, {o.manifest.name: journal.Extent(o.manifest.version) for o in published})
+    if any(each.draft.number is None and isinstance(each.outcome, Outcome) for each in attempts):
+        catalog.begin_lineage()  # a mirror gets its source's
     return [*catalog.storage.map(partial(_labelled, catalog), zip(drafts, outcomes, strict=True))]
 
 
@@ -94,11 +98,11 @@ def commit_one(catalog: WritableCatalog, draft: Draft) -> Outcome:
 
 def _run_round(catalog: WritableCatalog, attempts: list[_Attempt]) -> None:
     """Give each attempt its outcome, unless another writer takes its number first."""
-    journaled = catalog.journal.highest(attempt.draft.manifest.name for attempt in attempts)
+    snapshot, fenced = catalog.journal.snapshot(), catalog.storage.leases.fenced(VALUES)
 
     def prepared(attempt: _Attempt) -> Put | None:
         try:
-            return _prepare(catalog, attempt, journaled[attempt.draft.manifest.name])
+            return _prepare(catalog, catalog.history(attempt.draft.manifest.name, snapshot), attempt, fenced)
         except Exception as error:
             attempt.outcome = as_ingest_error(error, attempt.draft.manifest.name)
             return None
@@ -115,40 +119,55 @@ def _run_round(catalog: WritableCatalog, attempts: list[_Attempt]) -> None:
             attempt.outcome = error
 
 
-def _prepare(catalog: WritableCatalog, attempt: _Attempt, journaled: int) -> Put | None:
-    """The object to put, under the next free number. None if the latest version is the same."""
-    draft, history = attempt.draft, catalog.history(attempt.draft.manifest.name)
+def _prepare(
+    catalog: WritableCatalog, history: WritableHistory, attempt: _Attempt, fenced: set[str]
+) -> Put | None:
+    """The object to put, under the next free number. None if the registry has the version already."""
+
+    def safe_content() -> VersionObject:
+        content = with_substitutes(catalog, attempt.draft.content, draft.lease, fenced)
+        attempt.draft = msgspec.structs.replace(draft, content=content)
+        return content
+
+    draft = attempt.draft
     if draft.number is not None:
         attempt.number = draft.number
+        if history.heal(safe_content()):
+            attempt.outcome = draft.outcome(draft.manifest, None)
+            return None
     else:
-        numbers, has_labels = history.listing()
-        if latest := history.latest_if_sound(numbers):
-            if same := _match_or_heal(catalog, Contents(catalog.store, history, latest), draft):
-                catalog.storage.make_durable(history.key(same.version))
-                attempt.outcome = draft.outcome(same, None)
-                return None
-            if draft.policy.keep_signature:  # the other rules do not depend on what the registry has
-                refuse_for(signature_reasons(latest.manifest, parts_of(draft.manifest)))
-        # Never reuse the number of a lost version, which the journal or a label may still name.
-        taken = [attempt.number, journaled, *numbers[-1:]]
-        with suppress(IngestError):
-            taken += history.labels().versions() if has_labels else ()
-        attempt.number = max(taken) + 1
+        listing = history.listing()
+        if draft.labels and listing.has_labels:
+            history.labels()  # if they are damaged, nothing is published
+        latest = history.latest_if_sound(listing.numbers)
+        if latest and (same := _match_or_heal(catalog, history, latest, draft, safe_content)):
+            catalog.storage.make_durable(history.key(same.version))
+            attempt.outcome = draft.outcome(same, None)
+            return None
+        # The other rules do not depend on what the registry has.
+        refuse_for(signature_reasons(draft.policy, history, draft.labels.aliases, parts_of(draft.manifest)))
+        attempt.number = max(attempt.number, history.highest(listing)) + 1
     return Put(
-        history.key(attempt.number), draft.content.changed(version=attempt.number).encode(), draft.lease
+        history.key(attempt.number), safe_content().changed(version=attempt.number).encode(), draft.lease
     )
 
 
-def _match_or_heal(catalog: WritableCatalog, latest: Contents, draft: Draft) -> Manifest | None:
+def _match_or_heal(
+    catalog: WritableCatalog,
+    history: WritableHistory,
+    record: Record,
+    draft: Draft,
+    safe_content: Callable[[], VersionObject],
+) -> Manifest | None:
     """The manifest of the latest version, if it has the draft's content. If damaged, it is healed first."""
-    manifest = latest.record.manifest
+    latest, manifest = Contents(catalog.store, history, record), record.manifest
     if manifest.digest != draft.manifest.digest:
-        new = Model(Contents(latest.store, latest.history, draft.content.record, draft.content))
+        new = Model(Contents(catalog.store, history, draft.content.record, draft.content))
         return manifest if format1.is_same(Model(latest), new) and not latest.problem() else None
-    if not latest.problem() and _are_sound(catalog, {*latest.record.holds} - {*draft.content.record.holds}):
+    if not latest.problem() and _are_sound(catalog, {*record.holds} - {*draft.content.record.holds}):
         return manifest
-    healed = draft.content.changed(version=manifest.version, provenance=manifest.provenance)
-    return healed.record.manifest if catalog.history(manifest.name).heal(healed) else None
+    healed = safe_content().changed(version=manifest.version, provenance=manifest.provenance)
+    return healed.record.manifest if history.heal(healed) else None
 
 
 def _are_sound(catalog: WritableCatalog, arrays: set[str]) -> bool:
@@ -171,10 +190,12 @@ def _after_put(catalog: WritableCatalog, attempt: _Attempt, put: Put, is_placed:
 
 
 def _secure_or_retract(catalog: WritableCatalog, manifest: Manifest, holds: list[str]) -> None:
-    """After a lease was lost during the put: remove the version if `gc` has deleted one of its arrays."""
+    """After a lease was lost during the put: remove the version if `gc` has deleted an array, or yet may."""
     with catalog.lease() as lease:
         catalog.storage.leases.claim(lease.id, holds)
-        if all(catalog.storage.map(catalog.store.holds, holds)):
+        if all(catalog.storage.map(catalog.store.holds, holds)) and catalog.storage.leases.fenced(
+            VALUES
+        ).isdisjoint(holds):
             return
     catalog.history(manifest.name).remove([manifest.version], force=True, actor=None)
     raise catalog.storage.leases.lost()
@@ -184,7 +205,14 @@ def _labelled(catalog: WritableCatalog, pair: tuple[Draft, Outcome | IngestError
     draft, outcome = pair
     try:
         if isinstance(outcome, Outcome):
-            catalog.history(outcome.manifest.name).add_labels(outcome.manifest.version, draft.labels)
+            add_labels(
+                catalog.history(outcome.manifest.name), outcome.manifest.version, draft.labels, draft.policy
+            )
     except IngestError as error:
         return error
     return outcome
+
+
+def add_labels(history: WritableHistory, number: int, labels: NewLabels, policy: Policy) -> None:
+    """Label a version that was just added. The policy is asked again, since an alias may have moved."""
+    history.add_labels(number, labels, partial(admit_aliases, policy, history, number, labels.aliases))

@@ -17,7 +17,7 @@ from ingest.tensor_store.arrays import Store
 
 if TYPE_CHECKING:
     from ingest.ir import DType
-    from ingest.tensor_store.packs import Member
+    from ingest.tensor_store.packs import Member, Pack
     from ingest.tensor_store.stored_data import StoredData
 
 
@@ -64,17 +64,21 @@ class Contents:
             return error
         return None
 
+    def packs(self) -> list[Pack]:
+        from ingest.tensor_store.packs import Pack
+
+        lists = (msgspec.json.decode(self.document(digest), type=list[Pack]) for digest in self.record.packs)
+        return [pack for listed in lists for pack in listed]
+
     @cached_property
     def _packed(self) -> dict[str, tuple[StoredData, Member]]:
         from ingest.ir import DType
-        from ingest.tensor_store.packs import Pack
         from ingest.tensor_store.stored_data import StoredData
 
         found = {}
-        for digest in self.record.packs:
-            for pack in msgspec.json.decode(self.document(digest), type=list[Pack]):
-                array = StoredData(self.store, pack.array, DType.UINT8, (pack.nbytes,), self._on_damage)
-                found.update({member.digest: (array, member) for member in pack.members})
+        for pack in self.packs():
+            array = StoredData(self.store, pack.array, DType.UINT8, (pack.nbytes,), self._on_damage)
+            found.update({member.digest: (array, member) for member in pack.members})
         return found
 
     def tensor(

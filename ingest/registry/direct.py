@@ -6,11 +6,13 @@ from pathlib import Path
 from ingest.options import Policy
 from ingest.registry.backend import Backend
 from ingest.registry.catalog import WritableCatalog
+from ingest.registry.commit import add_labels
 from ingest.registry.contents import Contents
 from ingest.registry.format.history_writer import WritableHistory
 from ingest.registry.format.labels import Labels, NewLabels
 from ingest.registry.format.records import Record
 from ingest.registry.outcome import Outcome
+from ingest.registry.policy import admit_aliases
 from ingest.registry.refs import check_alias_is_at
 from ingest.registry.transfer import warm
 from ingest.registry.upkeep.copy import copy_version
@@ -43,18 +45,21 @@ class DirectBackend(Backend):
     ) -> Outcome:
         return copy_version(version, self.catalog, name, labels, policy, actor)
 
-    def add_labels(self, name: str, number: int, labels: NewLabels) -> None:
-        self._history(name).add_labels(number, labels)
+    def add_labels(self, name: str, number: int, labels: NewLabels, policy: Policy) -> None:
+        add_labels(self._history(name), number, labels, policy)
 
-    def set_alias(self, record: Record, alias: str, expect: int | None, actor: str | None) -> None:
-        name, number = record.manifest.name, record.manifest.version
+    def set_alias(
+        self, record: Record, alias: str, expect: int | None, actor: str | None, policy: Policy
+    ) -> None:
+        history, number = self._history(record.manifest.name), record.manifest.version
 
         def change(labels: Labels) -> None:
             if labels.aliases.get(alias) != number:
-                labels.check_at(name, alias, expect)
+                labels.check_at(history.name, alias, expect)
+                admit_aliases(policy, history, number, [alias], labels)
             labels.set_alias(alias, number, actor)
 
-        self._history(name).label(number, change)
+        history.label(number, change)
         warm(self.catalog, record.holds)
 
     def delete_alias(self, name: str, alias: str, expect: int | None, actor: str | None) -> None:

@@ -12,7 +12,7 @@ from ingest.registry.catalog import WritableCatalog
 from ingest.registry.direct import DirectBackend
 from ingest.registry.format.documents import digest_of
 from ingest.storage.folder import Folder
-from ingest.tensor_store.arrays import FolderStore
+from ingest.tensor_store.folder_store import FolderStore
 
 if TYPE_CHECKING:
     from ingest.tensor_store.cache import Cache

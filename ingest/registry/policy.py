@@ -12,7 +12,9 @@ import msgspec
 from ingest.errors import Code, IngestError
 from ingest.options import Policy
 from ingest.registry.format.history import History
+from ingest.registry.format.labels import Labels
 from ingest.registry.format.manifest import MODEL_PATH, Description, Manifest
+from ingest.registry.format.records import Record
 
 if TYPE_CHECKING:
     from ingest.check import Report
@@ -113,12 +115,39 @@ def opaque_reasons(policy: Policy, part: Description) -> Iterator[str]:
 
 
 def signature_reasons(
-    before: Manifest, parts: Mapping[str, Description], *, are_all: bool = True
+    policy: Policy,
+    history: History,
+    aliases: Sequence[str],
+    parts: Mapping[str, Description],
+    *,
+    are_all: bool = True,
 ) -> Iterator[str]:
-    """How `parts` would break the callers of `before`. Unless they `are_all`, a missing one is not gone.
+    """How a new version would break the callers of its `aliases`, or if none exists, of the latest one.
 
-    Parts are matched by their paths, unless each version has only one.
+    Unless the `parts` `are_all` that it has, a missing one is not gone.
     """
+    if policy.keep_signature:
+        holders = _holders(history, history.labels(), aliases) if aliases else []
+        for record in holders or filter(None, [history.latest()]):
+            yield from _breaches(record.manifest, parts, are_all)
+
+
+def admit_aliases(
+    policy: Policy, history: History, number: int, aliases: Sequence[str], labels: Labels
+) -> None:
+    """Raise unless these aliases may move from where `labels` have them to this version."""
+    if policy.keep_signature and (new := history.manifest(number)):
+        holders = _holders(history, labels, aliases)
+        refuse_for(reason for old in holders for reason in _breaches(old.manifest, parts_of(new), True))
+
+
+def _holders(history: History, labels: Labels, aliases: Iterable[str]) -> list[Record]:
+    numbers = sorted({labels.aliases[alias] for alias in aliases if alias in labels.aliases})
+    return [*filter(None, map(history.record, numbers))]
+
+
+def _breaches(before: Manifest, parts: Mapping[str, Description], are_all: bool) -> Iterator[str]:
+    """Parts are matched by their paths, unless each version has only one."""
     from ingest.registry.signatures import breaches
 
     for path, old in (earlier := parts_of(before)).items():
@@ -158,8 +187,8 @@ def _failure(report: Report) -> str:
     return "" if report.passed else "the IR does not agree with the original"
 
 
-def admit_stored(policy: Policy, model: Model, target: History) -> None:
-    """Raise unless a version of some registry may be copied to the model `target`."""
+def admit_stored(policy: Policy, model: Model, target: History, aliases: Sequence[str]) -> None:
+    """Raise unless a version of some registry may be copied to the model `target`, with these aliases."""
     manifest = model.manifest
     reasons = list(size_reasons(policy, manifest.logical_bytes))
     for path, part in model.parts.items():
@@ -171,8 +200,7 @@ def admit_stored(policy: Policy, model: Model, target: History) -> None:
             )
         opaque = opaque_reasons(policy, part.description)
         reasons += of_part(path if manifest.is_bundle else "", [*found, *opaque])
-    if policy.keep_signature and (latest := target.latest_if_sound()):
-        reasons += signature_reasons(latest.manifest, parts_of(manifest))
+    reasons += signature_reasons(policy, target, aliases, parts_of(manifest))
     refuse_for(reasons)
     if policy.check:
         refuse_for(check_reasons(model))

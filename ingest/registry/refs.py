@@ -1,37 +1,64 @@
 """Finds the version that a ref stands for: `name`, `name@3` or `name@alias`."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from ingest.errors import Code, IngestError
 from ingest.registry.catalog import Catalog
 from ingest.registry.contents import Contents
-from ingest.registry.format.history import History
+from ingest.registry.format.history import History, Removed
 from ingest.registry.format.labels import Labels
 from ingest.registry.format.names import parse_ref
 
+_T = TypeVar("_T")
 
-def candidates_of(catalog: Catalog, ref: str) -> tuple[History, list[int]]:
-    """The model's history and the numbers that `ref` may mean. It means the highest that is not removed."""
-    name, which = parse_ref(ref)
-    catalog.check()
-    history = catalog.history(name)
-    if isinstance(which, str):
-        return history, [*filter(None, [history.labels().aliases.get(which)])]
-    return history, history.numbers() if which is None else [which]
+
+def resolve(catalog: Catalog, ref: str) -> tuple[History, int]:
+    """The model and the number of the version that `ref` stands for, which may be damaged or lost."""
+    return _find(catalog, ref, lambda history, number: (history, number) if history.is_live(number) else None)
 
 
 def contents_of(catalog: Catalog, ref: str) -> Contents:
     """The version that `ref` stands for, which must have a sound manifest."""
-    history, numbers = candidates_of(catalog, ref)
-    if (record := history.latest(numbers)) is None:
-        raise unknown(catalog, ref)
-    return Contents(catalog.store, history, record)
+
+    def read(history: History, number: int) -> Contents | None:
+        return Contents(catalog.store, history, record) if (record := history.record(number)) else None
+
+    return _find(catalog, ref, read)
 
 
-def resolve(catalog: Catalog, ref: str) -> tuple[History, int]:
-    """The model and the number of a version that exists, though it may be damaged."""
-    history, numbers = candidates_of(catalog, ref)
-    if (number := next(filter(history.is_live, reversed(numbers)), None)) is None:
-        raise unknown(catalog, ref)
-    return history, number
+def _find(catalog: Catalog, ref: str, read: Callable[[History, int], _T | None]) -> _T:
+    """What `read` gives for the version. It gives None for one that does not exist or has been removed."""
+    name, which = parse_ref(ref)
+    catalog.check()
+    history, tried = catalog.history(name), None
+    # Others may publish or move the alias, and then remove what was found, so it looks until nothing changes.
+    while (numbers := _candidates(history, which)) != tried:
+        for number in reversed(numbers):
+            if (found := read(history, number)) is not None:
+                return found
+        tried = numbers
+    if isinstance(which, str) and numbers:
+        raise history.dangling(which, numbers[0])
+    raise unknown(catalog, ref)
+
+
+def _candidates(history: History, which: int | str | None) -> list[int]:
+    if isinstance(which, str):
+        return [*filter(None, [history.labels().aliases.get(which)])]
+    return history.numbers() if which is None else [which]
+
+
+def outlasting_removal(catalog: Catalog, ref: str, use: Callable[[Contents], _T]) -> _T:
+    """Call `use` on the version. If that is removed meanwhile, call it on the one that `ref` names then."""
+    while True:
+        version = contents_of(catalog, ref)
+        try:
+            return use(version)
+        except Removed:
+            is_of_another = version.history.is_live(version.record.manifest.version)
+            if is_of_another or isinstance(parse_ref(ref)[1], int):
+                raise
 
 
 def check_alias_is_at(catalog: Catalog, labels: Labels, name: str, alias: str, expect: int | None) -> None:
@@ -45,8 +72,6 @@ def unknown(catalog: Catalog, ref: str) -> IngestError:
     """The error for a ref that stands for no version."""
     name, which = parse_ref(ref)
     history, problem = catalog.history(name), f"there is no model {ref} in {catalog.storage.url}"
-    if isinstance(which, str) and (number := history.labels().aliases.get(which)):
-        return history.damaged(number, f"{ref} points at it, but it is missing")
     if which is not None and (latest := next(filter(history.is_live, reversed(history.numbers())), 0)):
         kind = "alias" if isinstance(which, str) else "version"
         problem = f"there is no {kind} {ref}: the latest version is {name}@{latest}"

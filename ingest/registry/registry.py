@@ -6,17 +6,17 @@ import builtins
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from functools import lru_cache, partial
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ingest.errors import Code, IngestError
 from ingest.net.urls import BUCKET_SCHEMES, needs_extra, registry_scheme
-from ingest.options import Options, Policy, strings
+from ingest.options import NO_POLICY, Options, Policy, strings
 from ingest.registry.backend import Backend
 from ingest.registry.catalog import Catalog, WritableCatalog
-from ingest.registry.format import journal
+from ingest.registry.contents import Contents
 from ingest.registry.format.labels import Labels, NewLabels
 from ingest.registry.format.manifest import Manifest
 from ingest.registry.format.names import check_alias, check_name, check_tag, parse_ref
@@ -26,11 +26,12 @@ from ingest.registry.log import LogEntry, whole_log
 from ingest.registry.model import Model
 from ingest.registry.outcome import Outcome, logged
 from ingest.registry.policy import admit_stored, checked_policy
-from ingest.registry.refs import candidates_of, check_alias_is_at, contents_of, resolve, unknown
-from ingest.registry.upkeep.accounts import account_of
+from ingest.registry.refs import check_alias_is_at, contents_of, outlasting_removal, resolve, unknown
 from ingest.registry.upkeep.gc import Collection, collect
-from ingest.registry.upkeep.mirror import MirrorStep, mirror
+from ingest.registry.upkeep.mirror import mirror
 from ingest.registry.upkeep.prune import Pruning
+from ingest.registry.upkeep.replicas import MirrorStep, followed
+from ingest.registry.upkeep.restore import restore
 from ingest.registry.upkeep.verify import Verification, verify
 from ingest.registry.usage import Usage
 from ingest.storage.folder_leases import FolderLeases
@@ -181,14 +182,23 @@ class Registry:
             raise unknown(self.catalog, name)
         return whole_log(history, numbers, on_error)
 
-    def alias(self, ref: str, alias: str, *, expect: int | None = None, actor: str | None = None) -> Manifest:
+    def alias(
+        self,
+        ref: str,
+        alias: str,
+        *,
+        expect: int | None = None,
+        actor: str | None = None,
+        policy: Policy | None = None,
+    ) -> Manifest:
         """Make `name@alias` stand for this version.
 
         With `expect`, the alias must be at that version, or with 0 not exist, or be at this one already.
+        The `policy`'s `keep_signature` holds this version against the one that has the alias.
         """
         check_alias(alias)
         record = contents_of(self.catalog, ref).record
-        self.backend.set_alias(record, alias, expect, actor)
+        self.backend.set_alias(record, alias, expect, actor, policy or NO_POLICY)
         return record.manifest
 
     def unalias(self, name: str, alias: str, *, expect: int | None = None, actor: str | None = None) -> None:
@@ -201,31 +211,35 @@ class Registry:
         """Set tags of a version, and delete those given as None. Returns all that it now has."""
         for key, value in tags.items():
             check_tag(key, "" if value is None else value)
-        history, number = resolve(self.catalog, ref)
-        return self.backend.set_tags(history.name, number, tags, actor)
+        manifest = self.open(ref).manifest
+        return self.backend.set_tags(manifest.name, manifest.version, tags, actor)
 
     def remove(
         self, ref: str, *, all_versions: bool = False, force: bool = False, actor: str | None = None
     ) -> builtins.list[str]:
         """Remove a version, or all of its model's, for good, and return their refs. `gc` frees the tensors.
 
-        If any has an alias, none is removed, unless `force` has the aliases go too. Removing a version that
-        is missing accepts its loss.
+        If any has an alias, none is removed, unless `force` has the aliases go too. Removing a lost version
+        by its number accepts its loss.
         """
         if all_versions and "@" in ref:
             raise IngestError(Code.INVALID_OPTION, f"{ref} is one version: to remove all, give only the name")
-        history, candidates = candidates_of(self.catalog, ref)
-        live = filter(history.is_live, reversed(candidates))
-        numbers = sorted(live if all_versions else islice(live, 1))
-        if all_versions or (not numbers and "@" in ref):
-            journaled = journal.read(history.storage)[1].get(history.name, journal.Extent())
-            missing = account_of(history, journaled).missing
-            numbers = sorted(numbers + [number for number in missing if all_versions or number in candidates])
-        if not numbers:
-            raise unknown(self.catalog, ref)
+        history, number = resolve(self.catalog, ref)
+        numbers = [*filter(history.is_live, history.numbers())] if all_versions else [number]
+        if not all_versions and "@" not in ref and number not in history.stored().numbers:
+            history.head(number)  # the latest is lost, and the caller may mean the one before it
         return self.backend.remove(
             history.name, numbers, is_whole_model=all_versions, force=force, actor=actor
         )
+
+    def reset_labels(self, name: str) -> None:
+        """Accept the loss of a model's aliases and tags, which must be damaged or missing."""
+        check_name(name)
+        catalog = self._for_upkeep("`rm --labels`")
+        catalog.prepare()
+        if not catalog.history(name).replace_broken_labels(Labels(reset=datetime.now(UTC))):
+            problem = f"the aliases and tags of {name} are neither damaged nor missing, so they stay"
+            raise IngestError(Code.INVALID_OPTION, problem)
 
     def prune(
         self,
@@ -246,10 +260,9 @@ class Registry:
         if pattern and "@" in pattern:
             raise IngestError(Code.INVALID_OPTION, f"{pattern} is one version: give a name or a pattern")
         self.check()
-        _, journaled = journal.read(self.catalog.storage)
         remove = partial(self.backend.remove, is_whole_model=False, force=False, actor=actor)
         one_by_one = not self.backend.removes_several
-        pruning = Pruning(keep, older_than, None if dry_run else remove, one_by_one, journaled)
+        pruning = Pruning(keep, older_than, None if dry_run else remove, one_by_one)
         return pruning.run(self.catalog.histories(pattern), on_removed, on_error)
 
     def gc(self, *, dry_run: bool = False) -> Collection:
@@ -317,23 +330,24 @@ class Registry:
     ) -> Outcome:
         """Publish a version in another registry, with its tags, unless the latest there is the same."""
         name = ref.partition("@")[0] if name is None else name
-        return logged(ref, name, partial(self._copy, ref, self._other(to), name, aliases, actor, policy))
+        copy = partial(self._copy, self._other(to), name, strings(aliases), actor, policy)
+        return logged(ref, name, partial(outlasting_removal, self.catalog, ref, copy))
 
     def _copy(
         self,
-        ref: str,
         target: Registry,
         name: str,
         aliases: Iterable[str],
         actor: str | None,
         policy: Policy | None,
+        version: Contents,
     ) -> Outcome:
-        model = Model(version := contents_of(self.catalog, ref))
+        model = Model(version)
         labels, policy = NewLabels.checked(aliases, model.tags, actor), checked_policy(policy)
         check_name(name)
         target.create()
         try:
-            admit_stored(policy, model, target.catalog.history(name))
+            admit_stored(policy, model, target.catalog.history(name), labels.aliases)
             return target.backend.receive(version, name, labels, policy, actor)
         except IngestError:
             version.history.check_live(model.version)
@@ -346,15 +360,18 @@ class Registry:
 
         What is damaged here is passed over. Without `on_step` to tell, the call raises in the end.
         """
-        target, steps = self._other(to), []
+        target = self._other(to)
         catalog = target.backend.writable_catalog("the target of `mirror`")
-        for step in mirror(self.catalog, catalog, target.create):
-            steps.append(step)
-            if on_step is not None:
-                on_step(step)
-        if on_step is None and (error := next(filter(None, (step.error for step in steps)), None)):
-            raise error
-        return steps
+        return followed(mirror(self.catalog, catalog, target.create), on_step)
+
+    def restore(
+        self,
+        backup: Registry | str | os.PathLike[str],
+        *,
+        on_step: Callable[[MirrorStep], None] | None = None,
+    ) -> builtins.list[MirrorStep]:
+        """Repair all that `verify` finds from a mirror of this registry. It reports as `mirror` does."""
+        return followed(restore(self._for_upkeep("`restore`"), self._other(backup).catalog), on_step)
 
     def _other(self, to: Registry | str | os.PathLike[str]) -> Registry:
         if isinstance(to, Registry):

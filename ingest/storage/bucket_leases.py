@@ -5,12 +5,14 @@ Claims count until their lease is revoked, so no machine's clock decides whether
 
 from __future__ import annotations
 
+import re
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -21,9 +23,11 @@ from ingest.storage.base import StoredObject
 from ingest.storage.files import unique_name
 from ingest.storage.folder_leases import FolderLeases
 from ingest.storage.leases import LEASE, STAGING, Lease, Leases, lease_seconds
+from ingest.storage.parallel import in_parallel
 
 _POLL_SECONDS = 0.2
 _TICK_SECONDS = 1  # of a store's times
+_FENCES, _FOLDERS_PER_FENCE = "fences", 32
 
 
 class Dated(NamedTuple):
@@ -72,10 +76,8 @@ class _Holding:
     def now() -> tuple[float, float]:
         return time.monotonic(), time.time()
 
-    def is_overdue(self, share: float = 1) -> bool:
-        return any(
-            now - then > share * self.seconds for now, then in zip(self.now(), self.since, strict=True)
-        )
+    def is_overdue(self) -> bool:
+        return any(now - then > self.seconds for now, then in zip(self.now(), self.since, strict=True))
 
 
 def _key(lease: str, name: str = LEASE) -> str:
@@ -179,12 +181,34 @@ class BucketLeases(Leases):
         while not self._has_ended(lease, time.monotonic() + offset):
             time.sleep(_POLL_SECONDS)
 
-    def _delete(self, lease: str, folder: str) -> None:
-        def guard() -> None:
-            """A delete takes no condition, so it is sent only while half of the lease is left."""
-            if self._held[lease].is_overdue(0.5):
-                raise self.lost()
+    def _delete(self, lease: str, folders: list[str]) -> None:
+        for start in range(0, len(folders), _FOLDERS_PER_FENCE):
+            self._delete_behind_fence(lease, folders[start : start + _FOLDERS_PER_FENCE])
 
-        # In reverse, `zarr.json` goes first: without it, nobody takes what is left for an array.
-        for key in sorted((entry.key for entry in self._bucket.walk(folder)), reverse=True):
-            self._bucket.delete(key, guard)
+    def _delete_behind_fence(self, lease: str, folders: list[str]) -> None:
+        """A delete takes no condition, and may arrive however late. So a fence goes up before it is sent.
+
+        The fence comes down only if every delete was answered at its first try, while the lease held.
+        """
+
+        def delete(folder: str) -> None:
+            # In reverse, `zarr.json` goes first: without it, nobody takes what is left for an array.
+            for key in sorted((entry.key for entry in self._bucket.walk(folder)), reverse=True):
+                self._bucket.delete(key, partial(tries.append, key))
+
+        fence, tries = f"{_FENCES}/{unique_name()}", list[str]()
+        self._bucket.put(fence, "\n".join(folders).encode())
+        try:
+            self.check(lease)  # after the put, so that whoever revokes the lease later finds the fence
+            list(in_parallel(delete, folders))
+        finally:
+            is_lost = self.is_lost(lease)
+            if not tries or (len(tries) == len(set(tries)) and not is_lost):
+                self._bucket.delete(fence)
+        if is_lost:
+            raise self.lost()
+
+    def fenced(self, root: str) -> set[str]:
+        fences = self._bucket.walk(_FENCES)
+        text = b"\n".join(in_parallel(lambda fence: self._bucket.get(fence.key) or b"", fences))
+        return set(re.findall(rf"^{root}/\w\w/(\w+)", text.decode(errors="replace"), re.MULTILINE))

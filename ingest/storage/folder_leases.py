@@ -9,13 +9,22 @@ import fcntl
 import os
 import shutil
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ingest.errors import Code, IngestError
 from ingest.storage.files import NO_ROOM, Owner, entries, read_file, size_of, unique_name, writing
-from ingest.storage.leases import COLLECTOR, CONDEMNED, LEASE, STAGING, Lease, Leases, lease_seconds
+from ingest.storage.leases import (
+    COLLECTOR,
+    CONDEMNED,
+    LEASE,
+    STAGING,
+    Collector,
+    Lease,
+    Leases,
+    lease_seconds,
+)
 
 _POLL_SECONDS = 0.02
 
@@ -133,16 +142,17 @@ class FolderLeases(Leases):
                 elif time.monotonic() - since > lease_seconds():
                     _moved_away(lock.parent)
 
-    def _delete(self, lease: str, folder: str) -> None:
-        self.renew(lease)
-        doomed = self._root / folder
-        with writing(self._root), suppress(FileNotFoundError):
-            try:
-                doomed = doomed.rename(self.folder(lease) / unique_name())
-            except OSError as error:  # overlayfs cannot move a folder of its lower layer
-                if error.errno not in (errno.EXDEV, *NO_ROOM):
-                    raise
-            shutil.rmtree(doomed)
+    def _delete(self, lease: str, folders: list[str]) -> None:
+        for folder in folders:
+            self.renew(lease)
+            doomed = self._root / folder
+            with writing(self._root), suppress(FileNotFoundError):
+                try:
+                    doomed = doomed.rename(self.folder(lease) / unique_name())
+                except OSError as error:  # overlayfs cannot move a folder of its lower layer
+                    if error.errno not in (errno.EXDEV, *NO_ROOM):
+                        raise
+                shutil.rmtree(doomed)
 
     def claim(self, lease: str, digests: Collection[str]) -> None:
         super().claim(lease, digests)
@@ -151,24 +161,23 @@ class FolderLeases(Leases):
                 pass
 
     @contextmanager
-    def condemning(
-        self, digests: Collection[str]
-    ) -> Iterator[tuple[Callable[[], None], Callable[[str], None]]]:
+    def condemning(self, digests: Collection[str]) -> Iterator[Collector]:
         """With no room even for the list, it locks the root instead, which holds off all claims."""
         with ExitStack() as stack:
             try:
-                powers = stack.enter_context(super().condemning(digests))
+                collector = stack.enter_context(super().condemning(digests))
             except IngestError as error:
                 if error.code is not Code.DISK_FULL:
                     raise
                 with writing(self._root):
                     stack.enter_context(locked(self._root, fcntl.LOCK_EX))
-                powers = (lambda: None), self._delete_in_place
-            yield powers
+                collector = Collector(lambda: None, self._delete_in_place)
+            yield collector
 
-    def _delete_in_place(self, folder: str) -> None:
-        with writing(self._root), suppress(FileNotFoundError):
-            shutil.rmtree(self._root / folder)
+    def _delete_in_place(self, folders: list[str]) -> None:
+        for folder in folders:
+            with writing(self._root), suppress(FileNotFoundError):
+                shutil.rmtree(self._root / folder)
 
 
 def _moved_away(folder: Path) -> Path:

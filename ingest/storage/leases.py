@@ -6,6 +6,7 @@ and then reads the claims. So of two that want one array, at least one sees the 
 
 import os
 import random
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
@@ -18,6 +19,7 @@ from ingest.errors import Code, IngestError
 
 STAGING, LEASE, COLLECTOR = "staging", "lease", "gc-"
 CLAIMS, CONDEMNED = "claims.", "condemned."
+_DELETABLE = re.compile(r"(values|deltas)(/\w+)+")
 _SECONDS_VARIABLE = "ONNX_INGEST_LEASE_SECONDS"
 
 
@@ -35,6 +37,19 @@ class Lease(NamedTuple):
     id: str
     folder: Path
     """A local folder for the holder's files, which is deleted when the lease ends."""
+
+
+class Collector(NamedTuple):
+    """What the holder of a collector's lease can do."""
+
+    show_progress: Callable[[], None]
+    delete_unchecked: Callable[[list[str]], None]
+
+    def delete(self, folders: list[str]) -> None:
+        """Delete these folders of arrays or deltas. Any other key is a bug, and must delete nothing."""
+        if not all(map(_DELETABLE.fullmatch, folders)):
+            raise ValueError(f"not all of these are folders of the store: {folders!r}")
+        self.delete_unchecked(folders)
 
 
 class Leases(ABC):
@@ -69,8 +84,15 @@ class Leases(ABC):
         """Wait until the lease has ended, and revoke it if it expires first."""
 
     @abstractmethod
-    def _delete(self, lease: str, folder: str) -> None:
-        """Delete a folder of objects, or raise if the lease is lost."""
+    def _delete(self, lease: str, folders: list[str]) -> None:
+        """Delete these folders of arrays or deltas, or raise if the lease is lost."""
+
+    def fenced(self, root: str) -> set[str]:
+        """The digests whose folders under `root` a delete may yet hit, though its lease has ended.
+
+        Nothing new may rely on them. Read this after claiming. In a folder, a lost lease stops every delete.
+        """
+        return set()
 
     def lost(self) -> IngestError:
         problem = "this job lost its lease on the registry, as when it is stopped for long: run it again"
@@ -95,13 +117,11 @@ class Leases(ABC):
         return {digest for _, text in self._posted(CLAIMS) for digest in _digests(text)}
 
     @contextmanager
-    def condemning(
-        self, digests: Collection[str]
-    ) -> Iterator[tuple[Callable[[], None], Callable[[str], None]]]:
-        """Holds off new claims to these arrays. Gives a way to show progress, and one to delete a folder."""
+    def condemning(self, digests: Collection[str]) -> Iterator[Collector]:
+        """Holds off new claims to these arrays."""
         with self.take(COLLECTOR) as lease:
             self._post(lease.id, CONDEMNED, "\n".join(digests).encode())
-            yield partial(self.renew, lease.id), partial(self._delete, lease.id)
+            yield Collector(partial(self.renew, lease.id), partial(self._delete, lease.id))
 
     @contextmanager
     def turn(self, task: str, *, wait_seconds: float = 0) -> Iterator[Lease | None]:

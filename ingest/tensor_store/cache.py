@@ -17,7 +17,8 @@ import msgspec
 from ingest.errors import IngestError
 from ingest.storage.files import writing
 from ingest.storage.folder import Folder
-from ingest.tensor_store.arrays import FolderStore, key_of
+from ingest.tensor_store.arrays import key_of
+from ingest.tensor_store.folder_store import FolderStore
 from ingest.tensor_store.layout import METADATA, Layout
 
 Download = tuple[Layout, Iterable[bytes | memoryview]]
@@ -78,9 +79,8 @@ class Cache:
                         doomed.append(digest)
                         excess -= sizes[digest]
                 if doomed:
-                    with leases.condemning(doomed) as (_, delete):
-                        for digest in set(doomed) - leases.claimed():
-                            delete(key_of(digest))
+                    with leases.condemning(doomed) as collector:
+                        collector.delete([*map(key_of, set(doomed) - leases.claimed())])
                 self._unused = needed + step
             self._unused -= needed
 

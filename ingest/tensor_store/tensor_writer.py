@@ -10,8 +10,9 @@ from typing import Self
 from ingest.buffers import WINDOW_BYTES, Buffer
 from ingest.errors import Code, IngestError
 from ingest.ir.data import MemoryData, TensorData
+from ingest.ir.dtypes import DType
 from ingest.storage.parallel import Threads, read_ahead
-from ingest.tensor_store.arrays import Found, Store, WritableStore, Written
+from ingest.tensor_store.arrays import VALUES, Found, Store, WritableStore, Written
 from ingest.tensor_store.layout import Layout
 from ingest.tensor_store.packs import FEWEST_MEMBERS, OpenPack, Pack
 from ingest.tensor_store.stored_data import StoredData, checked
@@ -240,3 +241,29 @@ class TensorWriter:
             with suppress(IngestError):  # a stale mark costs only another look
                 self._store.clear_suspicion(digest)
         return added
+
+
+class _Bytes(TensorData):
+    """The bytes of another tensor, as `uint8` of this shape."""
+
+    __slots__ = ("_data",)
+
+    def __init__(self, data: TensorData, shape: tuple[int, ...]) -> None:
+        super().__init__(DType.UINT8, shape)
+        self._data = data
+
+    def chunks(self) -> Iterator[Buffer]:
+        return self._data.chunks()
+
+
+def write_substitute(store: WritableStore, digest: str, lease: str) -> str:
+    """Store and claim the bytes of a fenced array under a digest that is not fenced, and return that."""
+    data = StoredData.open(store, digest)
+    shape: tuple[int, ...] = (data.nbytes,)
+    while True:
+        with TensorWriter(store, lease) as writer:
+            substitute = writer.add(_Bytes(data, shape := (1, *shape)))()
+            writer.claim()
+            writer.enter()
+        if substitute not in store.storage.leases.fenced(VALUES):
+            return substitute

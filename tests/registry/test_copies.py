@@ -125,9 +125,7 @@ def test_a_mirror_follows_numbers_labels_and_removals(source, target):
         lambda source, target: add(target, layers(7), "own"),
         lambda source, target: target.remove("m@1"),
         lambda source, target: target.alias("m@1", "prod"),
-        lambda source, target: (source.path / "models/m/3").unlink(),
-        lambda source, target: (source.path / "models/m/labels.json").unlink(),
-        lambda source, target: shutil.rmtree(source.path / "models/m"),
+        lambda source, target: [shutil.rmtree(source.path / key) for key in ("models/m", "journal")],
     ],
     ids=[
         "ahead",
@@ -136,9 +134,7 @@ def test_a_mirror_follows_numbers_labels_and_removals(source, target):
         "model",
         "removal",
         "alias",
-        "lost",
-        "lost labels",
-        "lost model",
+        "lost without a trace",
     ],
 )
 def test_a_diverged_target_is_left_alone(source, target, change):
@@ -163,10 +159,10 @@ def test_damage_does_not_spread_and_does_not_stop_the_rest(source, target):
     flip(damaged := chunk_file(source, "m@2", 1), 9)
     with refused("damaged", "m@2"):
         source.mirror(target)
-    assert ([each.ref for each in state(target)[0]], target.aliases("m")) == (
-        ["m@1", "m@3", "small/ones@1"],
-        {},
-    )
+    gaps = []
+    copied = [each.ref for each in target.list(all_versions=True, on_error=gaps.append)]
+    assert (copied, target.aliases("m")) == (["m@1", "m@3", "small/ones@1"], {})
+    assert ["m@2 (models/m/2) is missing" in gap.message for gap in gaps] == [True]
     flip(damaged, 9)
     source.mirror(target)
     for file in ("3", "labels.json"):

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import ingest
-from ingest.registry.format import journal
 from tests.support.registries import (
     Listening,
     add,
@@ -138,8 +137,8 @@ def test_format_1_has_no_journal_and_still_tells(tmp_path, lost):
 def test_the_journal_stays_small(registry):
     for number in range(70):
         add(registry, layers(1, side=2), f"m{number}")
-    entries, witnessed = journal.read(registry.catalog.storage)
-    assert (len(entries) < 10, len(witnessed)) == (True, 70)
+    journal = registry.catalog.journal.snapshot()
+    assert (len(journal.entries) < 10, len(journal.names())) == (True, 70)
 
 
 @pytest.mark.parametrize("seeds", [(1,), range(10)], ids=["array", "pack"])

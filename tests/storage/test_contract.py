@@ -118,14 +118,23 @@ def test_a_claim_waits_only_for_a_collector_that_wants_the_same(storage):
     leases = storage.leases
     storage.put("values/a/file", b"")
     with leases.take() as lease, ThreadPoolExecutor(1) as pool:
-        with leases.condemning(["a"]) as (_, delete):
+        with leases.condemning(["a"]) as collector:
             leases.claim(lease.id, ["b"])
             claiming = pool.submit(leases.claim, lease.id, ["a"])
-            delete("values/a")
+            collector.delete(["values/a"])
             time.sleep(0.2)
             assert not claiming.done()
         claiming.result()
     assert list(storage.walk("values")) == []
+
+
+@pytest.mark.parametrize("key", ["models/m", "values", "values/../models", "v"])
+def test_a_collector_deletes_nothing_but_folders_of_the_store(storage, key):
+    for kept in ("models/m/1", "values/a/file"):
+        storage.put(kept, b"")
+    with storage.leases.condemning([]) as collector, pytest.raises(ValueError, match="folders of the store"):
+        collector.delete(["values/a", key])
+    assert (storage.get("models/m/1"), storage.get("values/a/file")) == (b"", b"")
 
 
 def test_a_turn_is_one_holders_at_a_time(storage):

@@ -10,7 +10,7 @@ import zarr
 from ingest.errors import Code, IngestError
 from ingest.ir import DType, MemoryData
 from ingest.storage.folder import Folder
-from ingest.tensor_store.arrays import FolderStore
+from ingest.tensor_store.folder_store import FolderStore
 from ingest.tensor_store.layout import CHUNK_BYTES
 from ingest.tensor_store.stored_data import StoredData
 from ingest.tensor_store.tensor_writer import TensorWriter

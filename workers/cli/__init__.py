@@ -26,6 +26,7 @@ _COMMANDS = {
     "rebuild": "workers.cli.rebuild:rebuild",
     "copy": "workers.cli.copies:copy",
     "mirror": "workers.cli.copies:mirror",
+    "restore": "workers.cli.copies:restore",
     "watch": "workers.cli.watch:watch",
     "serve": "workers.cli.serve:serve",
 }

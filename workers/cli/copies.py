@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from functools import partial
 
 import click
 
@@ -16,8 +17,8 @@ _to = click.option(
 )
 
 
-def _target(settings: Settings, to: str) -> Registry:
-    return settings.open_registry(os.path.expanduser(to), os.environ.get("ONNX_INGEST_TO_TOKEN"))
+def _other(settings: Settings, place: str) -> Registry:
+    return settings.open_registry(os.path.expanduser(place), os.environ.get("ONNX_INGEST_TO_TOKEN"))
 
 
 @command()
@@ -42,7 +43,7 @@ def copy(
             raise click.UsageError("--name takes versions of one model")
     for alias in aliases:
         check_alias(alias)
-    source, target, reporter = settings.open_registry(), _target(settings, to), Reporter(settings, as_json)
+    source, target, reporter = settings.open_registry(), _other(settings, to), Reporter(settings, as_json)
     source.check()
     for ref in dict.fromkeys(refs):
         try:
@@ -59,23 +60,34 @@ def copy(
 @_to
 def mirror(settings: Settings, as_json: bool, to: str) -> int:
     """Bring a whole copy of the registry up to date."""
-    counts: Counter[str] = Counter()
-
-    def report(step: MirrorStep) -> None:
-        counts.update({step.status: 1, "bytes": step.new_bytes})
-        if as_json:
-            error = step.error and {"code": str(step.error.code), "message": step.error.message}
-            row = {"name": step.name, "version": step.version, "status": step.status}
-            say_json({**row, "new_bytes": step.new_bytes, "error": error})
-        elif step.error:
-            report_error(step.error)
-        else:
-            say(f"{step.status:<9} {step.name}{f'@{step.version}' if step.version else ''}")
-
-    target = _target(settings, to)
-    settings.open_registry().mirror(target, on_step=report)
+    target, counts = _other(settings, to), Counter[str]()
+    settings.open_registry().mirror(target, on_step=partial(_report, as_json, counts))
     state = f"lacks {plural(counts['failed'], 'change')}" if counts["failed"] else "is up to date"
     note(
         f"{target.url} {state}: {plural(counts['copied'], 'version')} copied, {size(counts['bytes'])} stored"
     )
     return FAILED if counts["failed"] else 0
+
+
+@command()
+@click.option("--from", "backup", required=True, metavar="DIR|URL", help="A mirror of the registry.")
+def restore(settings: Settings, as_json: bool, backup: str) -> int:
+    """Repair what is damaged or lost, from a mirror."""
+    counts = Counter[str]()
+    steps = settings.open_registry().restore(
+        _other(settings, backup), on_step=partial(_report, as_json, counts)
+    )
+    note(f"repaired {len(steps) - counts['failed']} of {plural(len(steps), 'problem')}")
+    return FAILED if counts["failed"] else 0
+
+
+def _report(as_json: bool, counts: Counter[str], step: MirrorStep) -> None:
+    counts.update({step.status: 1, "bytes": step.new_bytes})
+    if as_json:
+        error = step.error and {"code": str(step.error.code), "message": step.error.message}
+        row = {"name": step.name, "version": step.version, "status": step.status}
+        say_json({**row, "new_bytes": step.new_bytes, "error": error})
+    elif step.error:
+        report_error(step.error)
+    else:
+        say(f"{step.status:<9} {step.name}{f'@{step.version}' if step.version else ''}")

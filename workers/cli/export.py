@@ -4,7 +4,10 @@ from typing import get_args
 
 import click
 
+from ingest import Model
 from ingest.options import ServingLayout, checked_opset
+from ingest.registry.contents import Contents
+from ingest.registry.refs import outlasting_removal
 from workers.cli.common import command, part_flag
 from workers.cli.output import say, say_json
 from workers.config import Settings
@@ -37,10 +40,15 @@ def export(
     if out == "-":
         raise click.UsageError("an export may be several files, so it cannot go to standard output")
     chosen = checked_opset(settings.export_opset if opset is None and not original else opset)
-    model = settings.open_registry().open(ref)
-    (model if part is None else model.part(part)).export(
-        out, original=original, single_file=single_file, opset=chosen, layout=layout
-    )
+
+    def write(version: Contents) -> Model:
+        model = Model(version)
+        (model if part is None else model.part(part)).export(
+            out, original=original, single_file=single_file, opset=chosen, layout=layout
+        )
+        return model
+
+    model = outlasting_removal(settings.open_registry().catalog, ref, write)
     if as_json:
         say_json({"name": model.name, "version": model.version, "path": out})
     else:

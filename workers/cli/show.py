@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import click
 import msgspec
 
-from ingest import Manifest, Model, Part
+from ingest import Manifest, Part
 from workers.cli.common import command, part_flag
 from workers.cli.output import plural, say, say_json, say_table, size
 from workers.config import Settings
@@ -22,7 +22,7 @@ _OTHER_FILES = 40
 @click.option("--graph", is_flag=True, help="Print the IR instead.")
 def show(settings: Settings, as_json: bool, ref: str, part: str | None, graph: bool) -> None:
     """Show a version's signature, operators, weights and warnings."""
-    model = settings.open_registry().open(ref)
+    model = (registry := settings.open_registry()).open(ref)
     if graph:
         for each in model.parts.values() if part is None else [model.part(part)]:
             _graph(each, as_json, is_named=part is None and len(model.parts) > 1)
@@ -30,11 +30,13 @@ def show(settings: Settings, as_json: bool, ref: str, part: str | None, graph: b
     manifest = model.manifest_of(part)
     parameters = (model if part is None else model.part(part)).parameters
     manifest = msgspec.structs.replace(manifest, parameters=parameters)
+    labels = registry.labels(model.name)
+    aliases, tags = labels.aliases_of(model.version), labels.tags.get(model.version, {})
     if as_json:
-        say_json({**msgspec.to_builtins(manifest), "aliases": model.aliases, "tags": model.tags})
+        say_json({**msgspec.to_builtins(manifest), "aliases": aliases, "tags": tags})
     else:
         say(manifest.ref)
-        say_table([row for row in _facts(model, manifest) if row[1]], indent="  ")
+        say_table([row for row in _facts(manifest, aliases, tags) if row[1]], indent="  ")
         if manifest.is_bundle:
             _files(manifest)
         _sections(manifest)
@@ -50,7 +52,7 @@ def _graph(part: Part, as_json: bool, is_named: bool) -> None:
             say(line)
 
 
-def _facts(model: Model, manifest: Manifest) -> list[tuple[str, str]]:
+def _facts(manifest: Manifest, aliases: list[str], tags: dict[str, str]) -> list[tuple[str, str]]:
     origin = manifest.provenance
     return [
         ("digest", manifest.digest),
@@ -58,8 +60,8 @@ def _facts(model: Model, manifest: Manifest) -> list[tuple[str, str]]:
         ("added", f"{origin.time.astimezone():%Y-%m-%d %H:%M:%S} by onnx-ingest {origin.release}"),
         ("producer", origin.producer),
         ("opsets", ", ".join(f"{domain or 'ai.onnx'} {n}" for domain, n in origin.opsets.items())),
-        ("aliases", ", ".join(model.aliases)),
-        ("tags", ", ".join(f"{key}={value}" for key, value in model.tags.items())),
+        ("aliases", ", ".join(aliases)),
+        ("tags", ", ".join(f"{key}={value}" for key, value in tags.items())),
         ("parameters", f"{manifest.parameters:,}"),
         ("values", f"{manifest.values:,}: {manifest.ranked:,} ranked, {manifest.resolved:,} resolved"),
         ("opaque", ", ".join(manifest.opaque) or "none"),

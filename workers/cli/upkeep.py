@@ -4,6 +4,7 @@ import click
 
 from ingest import IngestError
 from ingest.registry.format.names import check_alias
+from ingest.registry.refs import resolve
 from workers.cli.common import FAILED, command, parse_tags, part_flag
 from workers.cli.output import note, plural, report_error, say, say_json, say_table, size
 from workers.config import Settings
@@ -37,15 +38,17 @@ def alias(
     for label in aliases:  # before any is set
         check_alias(label)
     registry = settings.open_registry()
-    manifest = registry.open(ref).manifest
+    history, number = resolve(registry.catalog, ref)
+    name = history.name
     for label in aliases:
         if delete:
-            registry.unalias(manifest.name, label, expect=expect)
+            registry.unalias(name, label, expect=expect)
         else:
-            registry.alias(manifest.ref, label, expect=expect)
-    for label, version in registry.aliases(manifest.name).items():
-        row = {"name": manifest.name, "alias": label, "version": version}
-        _print(as_json, row, f"{manifest.name}@{label} -> {manifest.name}@{version}")
+            registry.alias(f"{name}@{number}", label, expect=expect, policy=settings.policy)
+    for label, version in registry.aliases(name).items():
+        _print(
+            as_json, {"name": name, "alias": label, "version": version}, f"{name}@{label} -> {name}@{version}"
+        )
 
 
 @command()
@@ -69,13 +72,22 @@ def tag(settings: Settings, as_json: bool, ref: str, pairs: tuple[str, ...], key
 @click.argument("refs", metavar="REF...", nargs=-1, required=True)
 @click.option("--all-versions", is_flag=True, help="Remove every version of each model.")
 @click.option("--force", is_flag=True, help="Remove a version that has aliases, and them with it.")
-def rm(settings: Settings, as_json: bool, refs: tuple[str, ...], all_versions: bool, force: bool) -> int:
+@click.option("--labels", is_flag=True, help="Remove no version, but accept the loss of each model's labels.")
+def rm(
+    settings: Settings, as_json: bool, refs: tuple[str, ...], all_versions: bool, force: bool, labels: bool
+) -> int:
     """Remove versions for good. `gc` then frees their tensors."""
-    if all_versions and any("@" in ref for ref in refs):
-        raise click.UsageError("--all-versions takes names, without @")
+    if all_versions and labels:
+        raise click.UsageError("give --all-versions or --labels, not both")
+    if (all_versions or labels) and any("@" in ref for ref in refs):
+        raise click.UsageError(f"{'--labels' if labels else '--all-versions'} takes names, without @")
     registry, status = settings.open_registry(), 0
     for ref in dict.fromkeys(refs):
         try:
+            if labels:
+                registry.reset_labels(ref)
+                _print(as_json, {"name": ref, "version": None, "status": "reset"}, f"{ref} now has no labels")
+                continue
             for removed in registry.remove(ref, all_versions=all_versions, force=force):
                 name, _, version = removed.partition("@")
                 row = {"name": name, "version": int(version), "status": "removed"}

@@ -156,7 +156,14 @@ async def set_alias(
     model: Opened, alias: str, request: Request, shared: Running, caller: Admitted, expect: _Expected = None
 ) -> Response:
     """Point an alias at this version. Gives all of the model's aliases."""
-    change = partial(shared.registry.alias, model.manifest.ref, alias, expect=expect, actor=caller.name)
+    change = partial(
+        shared.registry.alias,
+        model.manifest.ref,
+        alias,
+        expect=expect,
+        actor=caller.name,
+        policy=shared.settings.policy,
+    )
     await shared.changes.make(model.name, request, change)
     return reply(await to_thread.run_sync(shared.registry.aliases, model.name))
 

@@ -19,7 +19,9 @@ from workers.service.roles import needs
 router = APIRouter(tags=["storage"])
 
 # Not jobs, leases or receipts, which hold other people's uploads, secrets in URLs and the server's paths.
-_SHARED = re.compile(r"registry\.json|(models|values|deltas|journal|damaged)(/(?!\.)[!-.0-~]{1,255}){0,4}")
+_SHARED = re.compile(
+    r"registry\.json|lineage|(models|values|deltas|journal|damaged)(/(?!\.)[!-.0-~]{1,255}){0,4}"
+)
 _PIECE_BYTES = 8 << 20
 _UNCACHED = {"Cache-Control": "no-store"}
 

@@ -18,12 +18,19 @@ from ingest.registry.catalog import WritableCatalog
 from ingest.registry.compaction.chains import Chains
 from ingest.registry.compaction.pairs import Pairing, Places
 from ingest.registry.compaction.planner import Planner, Step
-from ingest.registry.compaction.swap import drop_deltas, hot_arrays, only_compactor, restore, swap_in
+from ingest.registry.compaction.swap import (
+    drop_deltas,
+    finish_swaps,
+    hot_arrays,
+    only_compactor,
+    restore,
+    swap_in,
+)
 from ingest.registry.contents import Contents
 from ingest.registry.upkeep.accounts import Problem, accounts
 from ingest.storage.leases import Lease
 from ingest.storage.parallel import Threads, in_parallel
-from ingest.tensor_store.arrays import WritableStore
+from ingest.tensor_store.arrays import DELTAS, VALUES, WritableStore
 from ingest.tensor_store.delta_writer import add_delta, enter_deltas
 from ingest.tensor_store.deltas import ALONE, bases_of, delta_sizes
 from ingest.tensor_store.stored_data import StoredData
@@ -88,7 +95,7 @@ class _Compactor:
         self._held: set[str] = set()
         self._models: list[list[Contents]] = []
         """The versions of each model that matches, newest first."""
-        for account in accounts(catalog, {}):
+        for account in accounts(catalog):
             self._held.update(digest for record in account.records for digest in record.holds)
             if account.history.name in names:
                 report.problems += account.problems
@@ -117,6 +124,10 @@ class _Compactor:
         wanted = (chosen if everything else chosen & self._hot) & deltas.keys()
         needed = (self._held | bases_of(self._held, deltas)) & deltas.keys()
         wanted |= {digest for digest in needed if sizes.get(digest, 0) > max(deltas[digest].values())}
+        if fenced := wanted & catalog.storage.leases.fenced(VALUES):  # they cannot do without their deltas
+            wanted -= fenced
+            if not self.report.dry_run:
+                finish_swaps(catalog, fenced, self._check_turn)
 
         def restored_size(lease: str | None, digest: str) -> int | IngestError:
             try:
@@ -168,7 +179,7 @@ class _Compactor:
 
     def _tasks(self, store: WritableStore, planner: Planner, base: Contents | None) -> Iterator[_Task]:
         """From the newest version back, so that each base has its own place in a chain already."""
-        seen = self._hot | set(base.record.holds if base else ())
+        seen = self._hot | store.storage.leases.fenced(DELTAS) | set(base.record.holds if base else ())
         given = [Places(store, base)] if base else []
         for versions in self._models:
             newer: list[Places] = []

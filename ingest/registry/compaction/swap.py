@@ -69,9 +69,19 @@ def restore(catalog: WritableCatalog, digest: str, lease: str) -> None:
 
 
 def drop_deltas(catalog: WritableCatalog, restored: Collection[str], check_turn: Callable[[], None]) -> None:
-    with catalog.storage.leases.condemning(()) as (_, delete):
+    with catalog.storage.leases.condemning(()) as collector:
         check_turn()
-        list(catalog.storage.map(delete, (key_of(digest, DELTAS) for digest in restored)))
+        collector.delete([key_of(digest, DELTAS) for digest in restored])
+
+
+def finish_swaps(catalog: WritableCatalog, digests: set[str], check_turn: Callable[[], None]) -> None:
+    """Delete the plain arrays that an interrupted run had begun to delete, if their deltas are safe."""
+    storage = catalog.storage
+    with storage.leases.condemning(digests) as collector:
+        catalog.store.begin_epoch()
+        free = digests - storage.leases.claimed() - storage.leases.fenced(DELTAS)
+        check_turn()
+        collector.delete([key_of(digest) for digest in sorted(free) if find_delta(storage, digest)])
 
 
 def swap_in(
@@ -92,18 +102,20 @@ def swap_in(
         return False
 
     kept, doomed, fresh = [], [], [step.delta.digest for step in steps if step.old_base is None]
-    with storage.leases.condemning(fresh) as (on_progress, delete):
+    with storage.leases.condemning(fresh) as collector:
         store.begin_epoch()
         wanted = storage.leases.claimed()  # first: a claim is given up only once its version is published
-        wanted |= hot_arrays(catalog, on_progress)
+        wanted |= hot_arrays(catalog, collector.show_progress)
+        fenced = storage.leases.fenced(DELTAS)
         for step, whole in zip(steps, list(storage.map(is_whole, steps)), strict=True):
             digest, base = step.delta.digest, step.delta.base
-            if whole and chains.allows(digest, base) and (step.old_base or digest not in wanted):
+            is_free = digest not in fenced and (step.old_base or digest not in wanted)
+            if whole and is_free and chains.allows(digest, base):
                 chains.link(digest, base, step.size)
                 kept.append(step)
                 doomed.append(delta_key(digest, step.old_base) if step.old_base else key_of(digest))
             else:
                 doomed.append(step.delta.key if step.old_base else key_of(digest, DELTAS))
         check_turn()
-        list(storage.map(delete, doomed))
+        collector.delete(doomed)
     return kept

@@ -1,6 +1,6 @@
 """All that is particular to format 1, which release 0.1.0 wrote. docs/formats.md specifies it.
 
-A version of that format is a folder. It is read as today's records and removed in place, and never written.
+A version of that format is a folder. It is read as today's records, and healed or removed in place.
 """
 
 import re
@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from ingest.errors import Code, IngestError, tolerating
-from ingest.registry.format.documents import digest_of, is_sealed, unsealed
+from ingest.registry.format.documents import digest_of, is_sealed, sealed, unsealed
 from ingest.registry.format.identity import ir_digest
 from ingest.registry.format.labels import Labels
 from ingest.registry.format.manifest import File, Manifest, own_path
 from ingest.registry.format.names import MODELS
 from ingest.registry.format.recipe import FileRecipe, Recipe
-from ingest.registry.format.records import Record, Tombstone
+from ingest.registry.format.records import Record, Tombstone, VersionObject
 from ingest.storage.base import ObjectReader, Storage
 from ingest.tensor_store.arrays import VALUES
 
@@ -61,6 +61,20 @@ def read_head(storage: ObjectReader, key: str, name: str, number: int) -> Record
 
 def read_documents(storage: ObjectReader, key: str) -> list[bytes]:
     return [document for name in (_GRAPH, _RECIPE) if (document := storage.get(f"{key}/{name}"))]
+
+
+def is_folder_of(storage: ObjectReader, key: str, manifest: Manifest) -> bool:
+    """Whether both the version and its place `key` are of format 1."""
+    return _has_old_digest(manifest) and storage.is_folder(key)
+
+
+def heal(storage: Storage, key: str, sound: VersionObject) -> None:
+    """Write the files of the version in the folder `key` again."""
+    manifest, documents = sound.record.manifest, sound.by_digest()
+    for name, digest in ((_GRAPH, manifest.graph_digest), (_RECIPE, manifest.recipe_digest)):
+        if digest:
+            storage.put(f"{key}/{name}", documents[digest])
+    storage.put(f"{key}/{_MANIFEST}", sealed(manifest))
 
 
 def bury(storage: Storage, key: str, tombstone: Tombstone) -> bool:

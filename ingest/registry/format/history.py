@@ -1,12 +1,14 @@
 """The folder of one model: its versions, and their aliases and tags."""
 
-from collections.abc import Iterable
+import shlex
+from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ingest.errors import Code, IngestError, tolerating
 from ingest.registry.format import format1
 from ingest.registry.format.documents import unsealed
+from ingest.registry.format.journal import Extent
 from ingest.registry.format.labels import Labels
 from ingest.registry.format.manifest import Manifest
 from ingest.registry.format.names import MODELS, escaped
@@ -20,12 +22,19 @@ from ingest.registry.format.records import (
 )
 from ingest.storage.base import ObjectReader
 
+_T = TypeVar("_T")
+
 _LABELS = "labels.json"
 _HEAD_BYTES = 1 << 16
+_MOST_LOST = 1000  # of one model: a stray file's number could be any
+
+
+class Removed(IngestError):
+    """A version was removed while it was in use. The ref that named it may name another by now."""
 
 
 class Listing(NamedTuple):
-    """What a model's folder has."""
+    """What a model has, or should have."""
 
     numbers: list[int]
     """The numbers of all versions, removed ones too, in order."""
@@ -38,11 +47,18 @@ def _long_head(storage: ObjectReader, key: str, start: bytes) -> Record | Tombst
 
 
 class History:
-    """Reads the versions and the labels of one model. Making one touches nothing."""
+    """Reads the versions and the labels of one model. Making one touches nothing.
 
-    def __init__(self, storage: ObjectReader, name: str, folder: str | None = None) -> None:
+    What the model is known to have had, and has no longer, is lost. Reading it raises `damaged`.
+    `journaled` tells what the journal knows of a model.
+    """
+
+    def __init__(
+        self, storage: ObjectReader, name: str, journaled: Callable[[str], Extent], folder: str | None = None
+    ) -> None:
         self.storage = storage
         self.name = name
+        self._journaled = journaled
         self._folder = folder or escaped(name)
         self.labels_key = self.key(_LABELS)
 
@@ -54,16 +70,40 @@ class History:
     def key(self, number: int | str) -> str:
         return f"{MODELS}/{self._folder}/{number}"
 
-    def listing(self) -> Listing:
+    def stored(self) -> Listing:
+        """What the model's folder has now, and so nothing that is lost."""
         names = self.storage.names(f"{MODELS}/{self._folder}")
         numbers = (int(name) for name in names if name.isascii() and name.isdigit() and name[0] != "0")
         return Listing(sorted(numbers), _LABELS in names)
 
+    def listing(self) -> Listing:
+        """What the model should have: all that is stored, and all that is lost."""
+        journaled, stored = self._journaled(self.name), self.stored()
+        highest = max([journaled.highest, *stored.numbers[-1:]])
+        if not journaled.highest:  # as in format 1, where only the labels can tell of a lost latest version
+            highest = self.highest(stored)
+        lower = range(1, min(highest, len(stored.numbers) + _MOST_LOST))
+        numbers = sorted({*stored.numbers, *lower, highest} - {0})
+        return Listing(numbers, stored.has_labels or journaled.has_labels)
+
     def numbers(self) -> list[int]:
         return self.listing().numbers
 
+    def highest(self, listing: Listing) -> int:
+        """The last number that was given out, by `listing` or by a label."""
+        labelled = self.labels_if_sound().versions() if listing.has_labels else ()
+        return max([*listing.numbers[-1:], *labelled], default=0)
+
     def head(self, number: int) -> Record | Tombstone | None:
-        """None if there is no trace of such a version."""
+        """None if this number has not been given out."""
+        if (head := self._stored_head(number)) or not 0 < number <= self.highest(self.listing()):
+            return head
+        if head := self._stored_head(number):  # it was published just now
+            return head
+        aliases = self.labels_if_sound().aliases_of(number)
+        raise self._broken(number, "is missing" + "".join(f", and so is {self.name}@{a}" for a in aliases))
+
+    def _stored_head(self, number: int) -> Record | Tombstone | None:
         key = self.key(number)
         head: Record | Tombstone | None
         try:
@@ -82,14 +122,14 @@ class History:
         return head
 
     def record(self, number: int) -> Record | None:
-        """None if there is no such version, or no longer."""
+        """None if there is no such version, or it has been removed."""
         return head if isinstance(head := self.head(number), Record) else None
 
     def manifest(self, number: int) -> Manifest | None:
         return record.manifest if (record := self.record(number)) else None
 
     def is_live(self, number: int) -> bool:
-        """Whether the version exists and is not removed. It may be damaged."""
+        """Whether the version was published and not removed. It may be damaged or lost."""
         with tolerating(Code.DAMAGED):
             return self.record(number) is not None
         return True
@@ -104,7 +144,7 @@ class History:
         )
 
     def latest_if_sound(self, numbers: list[int] | None = None) -> Record | None:
-        """A damaged version counts as none, so that a sound one can follow it."""
+        """A damaged or lost version counts as none, so that a sound one can follow it."""
         with tolerating(Code.DAMAGED):
             return self.latest(numbers)
         return None
@@ -140,28 +180,47 @@ class History:
         )
 
     def damaged(self, number: int, problem: str) -> IngestError:
-        return IngestError(Code.DAMAGED, f"{self.name}@{number} ({self.key(number)}) is damaged: {problem}")
+        return self._broken(number, f"is damaged, since {problem}")
 
-    def lost(self, number: int, aliases: Iterable[str] = ()) -> IngestError:
-        """The error for a version that was published, and of which there is no trace."""
-        refs = ", ".join(f"{self.name}@{which}" for which in (number, *aliases))
-        problem = f"{refs} ({self.key(number)}) is missing: restore it, or remove the version"
-        return IngestError(Code.DAMAGED, problem)
+    def _broken(self, number: int, state: str) -> IngestError:
+        ref = f"{self.name}@{number}"
+        return _with_remedies(f"{ref} ({self.key(number)}) {state}", f"rm --force {shlex.quote(ref)}")
 
-    def lost_labels(self) -> IngestError:
-        remedy = "restore it, or set any of them again"
-        problem = f"the aliases and tags of {self.name} ({self.labels_key}) are missing: {remedy}"
-        return IngestError(Code.DAMAGED, problem)
+    def _broken_labels(self, state: str) -> IngestError:
+        problem = f"the aliases and tags of {self.name} ({self.labels_key}) {state}"
+        return _with_remedies(problem, f"rm --labels {shlex.quote(self.name)}")
+
+    def dangling(self, alias: str, number: int) -> IngestError:
+        """The error for an alias of a removed version, as after older labels were restored."""
+        problem = f"the alias {self.name}@{alias} points at the removed {self.name}@{number}"
+        return IngestError(Code.DAMAGED, f"{problem}: move or delete it")
 
     def removed(self, number: int) -> IngestError:
-        return IngestError(Code.UNKNOWN_MODEL, f"{self.name}@{number} has been removed")
+        return Removed(Code.UNKNOWN_MODEL, f"{self.name}@{number} has been removed")
 
     def labels(self) -> Labels:
-        return self.decode_labels(self.storage.get(self.labels_key))
+        return self.decode_labels(self._read_labels(self.storage.get))
+
+    def labels_if_sound(self) -> Labels:
+        with tolerating(Code.DAMAGED):
+            return self.labels()
+        return Labels()
+
+    def _read_labels(self, get: Callable[[str], _T | None]) -> _T | None:
+        """What `get` gives for the labels' key. None if the model has never had any."""
+        if (found := get(self.labels_key)) is not None or not self._journaled(self.name).has_labels:
+            return found
+        if (found := get(self.labels_key)) is None:  # unless the first was set just now
+            raise self._broken_labels("are missing")
+        return found
 
     def decode_labels(self, text: bytes | None) -> Labels:
         try:
             return Labels() if text is None else format1.decode_labels(text) or unsealed(text, Labels)
         except ValueError as error:
-            message = f"{self.labels_key} is damaged ({error}): restore it, or delete it and set them again"
-            raise IngestError(Code.DAMAGED, f"the aliases and tags of {self.name}: {message}") from None
+            raise self._broken_labels(f"are damaged ({error})") from None
+
+
+def _with_remedies(problem: str, accepting: str) -> IngestError:
+    remedies = f"run `restore --from BACKUP`, or accept the loss with `{accepting}`"
+    return IngestError(Code.DAMAGED, f"{problem}: {remedies}")

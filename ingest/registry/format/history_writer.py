@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, IngestError, tolerating
 from ingest.registry.format import format1, journal
 from ingest.registry.format.documents import sealed
 from ingest.registry.format.history import History
@@ -23,18 +23,27 @@ class WritableHistory(History):
     storage: Storage
 
     def heal(self, sound: VersionObject) -> bool:
-        """Put a sound copy of a version in its place. False if it has been removed, or cannot be replaced."""
-        number, content = sound.record.manifest.version, sound.encode()
-        while (found := self.storage.get_tagged(self.key(number))) and self.is_live(number):
-            if found[0] == content or self.storage.put_if_unchanged(self.key(number), content, found[1]):
+        """Put a sound copy of a version in its place. False if that is empty, or holds anything else."""
+        manifest, content = sound.record.manifest, sound.encode()
+        key = self.key(manifest.version)
+
+        def is_its_place() -> bool:
+            with tolerating(Code.DAMAGED):
+                return (own := self.manifest(manifest.version)) is not None and own.digest == manifest.digest
+            return True
+
+        while (found := self.storage.get_tagged(key)) and is_its_place():
+            if found[0] == content or self.storage.put_if_unchanged(key, content, found[1]):
                 return True
-        return False
+        if is_old := format1.is_folder_of(self.storage, key, manifest) and is_its_place():
+            format1.heal(self.storage, key, sound)
+        return is_old
 
     def relabel(self, change: Callable[[Labels], None]) -> Labels:
         """Apply `change` to the labels by compare-and-swap. After a conflict it is applied again."""
         pause, tried = 0.005, list[msgspec.Raw]()
         while True:
-            text, tag = self.storage.get_tagged(self.labels_key) or (None, None)
+            text, tag = self._read_labels(self.storage.get_tagged) or (None, None)
             known = len((labels := self.decode_labels(text)).history)
             if tried and tried[-1] in labels.history:  # its answer was lost, and others have written since
                 return labels
@@ -50,6 +59,16 @@ class WritableHistory(History):
             journal.note(self.storage, {self.name: journal.Extent(has_labels=True)})
         return is_replaced
 
+    def replace_broken_labels(self, labels: Labels) -> bool:
+        """Put these in the place of labels that are damaged or lost. False if they are neither."""
+        while True:
+            _, tag = self.storage.get_tagged(self.labels_key) or (None, None)
+            with tolerating(Code.DAMAGED):
+                self.labels()
+                return False
+            if self.replace_labels(labels, tag):
+                return True
+
     def label(self, number: int, change: Callable[[Labels], None]) -> Labels:
         """`relabel`, for a change that puts labels on a version. A removal changes the labels first."""
 
@@ -63,10 +82,14 @@ class WritableHistory(History):
 
         return self.relabel(checked_change)
 
-    def add_labels(self, number: int, new: NewLabels) -> None:
-        """Label a version that was just added. It is one write, so whoever sees an alias finds the tags."""
+    def add_labels(self, number: int, new: NewLabels, admit: Callable[[Labels], None]) -> None:
+        """Label a version that was just added, unless `admit` raises for the labels as they are.
+
+        It is one write, so whoever sees an alias finds the tags.
+        """
 
         def change(labels: Labels) -> None:
+            admit(labels)
             labels.set_tags(number, {**new.tags}, new.actor)
             for alias in new.aliases:
                 labels.set_alias(alias, number, new.actor)

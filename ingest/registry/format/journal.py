@@ -4,19 +4,22 @@ An entry is written after the change that it records, so it may lag behind but n
 is lost or damaged therefore does no harm, and `gc` writes it again.
 """
 
+import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import reduce
 from typing import NamedTuple
 
 import msgspec
 
 from ingest.errors import IngestError
-from ingest.registry.format.documents import sealed, unsealed
+from ingest.registry.format.documents import digest_of, sealed, unsealed
 from ingest.storage.base import ObjectReader, Storage
 from ingest.storage.files import unique_name
 
 JOURNAL = "journal"
+_TELLING_KEY = re.compile(r"[^.]+\.(?P<model>\w+)\.(?P<highest>[0-9]{1,18})\.(?P<labels>[01])")
 _MOST_ENTRIES = 64
 _SMALL_BYTES = 1 << 18  # larger entries are left for `gc` to fold, so that no writer's cost grows
 
@@ -36,23 +39,54 @@ class _Entry(msgspec.Struct):
     models: dict[str, Extent]
 
 
+_Entries = dict[str, dict[str, Extent]]
+"""What each entry tells, by its key."""
+
+
+class Snapshot(NamedTuple):
+    """The journal at one moment. Take it before looking at the models, or a new version would seem lost."""
+
+    entries: _Entries
+
+    def extent(self, name: str) -> Extent:
+        found = (models[name] for models in self.entries.values() if name in models)
+        return reduce(Extent.joined, found, Extent())
+
+    def names(self) -> set[str]:
+        return set[str]().union(*self.entries.values())
+
+
 class Reader:
-    """Tells `commit` which numbers have been given out. It reads each entry once."""
+    """Reads the journal of one registry, and each of its entries only once."""
 
     def __init__(self, storage: ObjectReader) -> None:
         self._storage = storage
-        self._entries: dict[str, dict[str, Extent]] = {}
+        self._entries: _Entries = {}
 
-    def highest(self, names: Iterable[str]) -> dict[str, int]:
-        def entry(key: str) -> dict[str, Extent]:
-            return before.get(key) or read_entries(self._storage, [key]) or {}
+    def __reduce__(self) -> tuple[object, ...]:
+        return Reader, (self._storage,)
 
-        before, keys = self._entries, [f"{JOURNAL}/{name}" for name in self._storage.names(JOURNAL)]
-        entries = self._entries = dict(zip(keys, self._storage.map(entry, keys), strict=True))
-        return {
-            name: max((models[name].highest for models in entries.values() if name in models), default=0)
-            for name in names
-        }
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self._read(lambda key: True)[1])
+
+    def extent(self, name: str) -> Extent:
+        """What the journal knows of one model. That takes no read of an entry whose key tells as much."""
+        keys, entries = self._read(lambda key: not _TELLING_KEY.fullmatch(key))
+        told, own = filter(None, map(_TELLING_KEY.fullmatch, keys)), _short_digest(name)
+        extents = (Extent(int(key["highest"]), key["labels"] == "1") for key in told if key["model"] == own)
+        return reduce(Extent.joined, extents, Snapshot(entries).extent(name))
+
+    def _read(self, is_wanted: Callable[[str], bool]) -> tuple[list[str], _Entries]:
+        """All keys, and at least the wanted entries."""
+        known = self._entries
+        while True:
+            keys = [f"{JOURNAL}/{name}" for name in self._storage.names(JOURNAL)]
+            new = [key for key in keys if key not in known and is_wanted(key)]
+            texts = [*self._storage.map(self._storage.get, new)] if new else []
+            known = known | dict(zip(new, map(_told_by, texts), strict=True))
+            if None not in texts:  # else another process has just merged some into a new entry
+                self._entries = entries = {key: known[key] for key in keys if key in known}
+                return keys, entries
 
 
 def note(storage: Storage, models: Mapping[str, Extent]) -> None:
@@ -67,19 +101,12 @@ def note(storage: Storage, models: Mapping[str, Extent]) -> None:
                 _replace(storage, small, known)
 
 
-def read(storage: ObjectReader) -> tuple[list[str], dict[str, Extent]]:
-    """The keys of all entries, and what they tell together."""
-    while True:
-        keys = [entry.key for entry in storage.walk(JOURNAL)]
-        if (known := read_entries(storage, keys)) is not None:
-            return keys, known
-
-
-def tidy(storage: Storage, keys: list[str], known: Mapping[str, Extent], found: Mapping[str, Extent]) -> None:
-    """Note what the entries with these keys lack, and fold them if they are many."""
+def tidy(storage: Storage, snapshot: Snapshot, found: Mapping[str, Extent]) -> None:
+    """Note what the entries of `snapshot` lack, and merge them if they are many."""
+    known = _joined(snapshot.entries.values())
     with suppress(IngestError):
-        if len(keys) > _MOST_ENTRIES // 2:
-            _replace(storage, keys, {**known, **found})
+        if len(snapshot.entries) > _MOST_ENTRIES // 2:
+            _replace(storage, snapshot.entries, _joined([known, found]))
         elif unnoted := {name: extent for name, extent in found.items() if known.get(name) != extent}:
             _write(storage, unnoted, durable=False)
 
@@ -92,16 +119,31 @@ def _replace(storage: Storage, keys: Iterable[str], models: Mapping[str, Extent]
 
 def _write(storage: Storage, models: Mapping[str, Extent], *, durable: bool) -> None:
     key = f"{JOURNAL}/{int(time.time())}-{unique_name()}"
+    if len(models) == 1:
+        [(name, extent)] = models.items()
+        key += f".{_short_digest(name)}.{extent.highest}.{extent.has_labels:d}"
     storage.put(key, sealed(_Entry(dict(models))), durable=durable)
+
+
+def _short_digest(name: str) -> str:
+    return digest_of(name.encode())[:32]
 
 
 def read_entries(storage: ObjectReader, keys: list[str]) -> dict[str, Extent] | None:
     """None if another process has replaced an entry meanwhile."""
+    texts = [*storage.map(storage.get, keys)]
+    return None if None in texts else _joined(map(_told_by, texts))
+
+
+def _told_by(text: bytes | None) -> dict[str, Extent]:
+    with suppress(ValueError):
+        return unsealed(text or b"", _Entry).models
+    return {}
+
+
+def _joined(entries: Iterable[Mapping[str, Extent]]) -> dict[str, Extent]:
     known: dict[str, Extent] = {}
-    for text in storage.map(storage.get, keys):
-        if text is None:
-            return None
-        with suppress(ValueError):
-            for name, extent in unsealed(text, _Entry).models.items():
-                known[name] = extent.joined(known.get(name, extent))
+    for models in entries:
+        for name, extent in models.items():
+            known[name] = extent.joined(known.get(name, extent))
     return known

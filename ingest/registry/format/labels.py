@@ -37,6 +37,8 @@ class Labels(msgspec.Struct):
     removing: list[int] = []
     """The versions whose removal has begun, and which so can get no label."""
     history: list[msgspec.Raw] = []
+    reset: datetime | None = None
+    """When the loss of all earlier labels was accepted. The history starts there."""
 
     def aliases_of(self, version: int) -> list[str]:
         return sorted(alias for alias, target in self.aliases.items() if target == version)

@@ -28,25 +28,25 @@ def collect(catalog: WritableCatalog, *, dry_run: bool) -> Collection:
         catalog.prepare()
     dead = leases.sweep(dry_run=dry_run)
     sizes = store.sizes()
-    entries, journaled = journal.read(storage)
-    needed, extents = _needed(catalog, journaled)
+    snapshot = catalog.journal.snapshot()
+    needed, extents = _needed(catalog)
     doomed = _sparing_bases(sizes.keys() - needed, delta_sizes(storage))
     if not dry_run:
-        with leases.condemning(doomed) as (on_progress, delete):
+        with leases.condemning(doomed) as collector:
             if doomed:
                 store.begin_epoch()
-                doomed -= _needed(catalog, journaled, on_progress)[0]
+                doomed -= _needed(catalog, collector.show_progress)[0]
                 # After the claims: a compactor claims a base until the delta on it is there.
                 doomed = _sparing_bases(doomed, deltas := delta_sizes(storage))
                 folders = [key_of(digest, DELTAS) for digest in doomed & deltas.keys()]
-                list(storage.map(delete, [*folders, *map(key_of, sorted(doomed))]))
+                collector.delete([*folders, *map(key_of, sorted(doomed))])
     freed = (
         sum(dead)
         + sum(sizes[digest] for digest in doomed)
         + _drop_suspects(catalog, needed | (sizes.keys() - doomed), dry_run)
     )
     if not dry_run:
-        journal.tidy(storage, entries, journaled, extents)
+        journal.tidy(storage, snapshot, extents)
     return Collection(dry_run, len(doomed), len(dead), freed)
 
 
@@ -55,16 +55,14 @@ def _sparing_bases(doomed: set[str], deltas: Sizes) -> set[str]:
 
 
 def _needed(
-    catalog: WritableCatalog,
-    journaled: dict[str, journal.Extent],
-    on_progress: Callable[[], None] = lambda: None,
+    catalog: WritableCatalog, on_progress: Callable[[], None] = lambda: None
 ) -> tuple[set[str], dict[str, journal.Extent]]:
     """The arrays that jobs and versions need, and the extent of each model."""
     # In this order: a claim is given up only after its version has been published.
     needed, extents = catalog.storage.leases.claimed(), {}
     if lost := catalog.lost_models():
         raise lost
-    for account in accounts(catalog, journaled):
+    for account in accounts(catalog):
         on_progress()
         for problem in account.problems:
             remedy = "Nothing is deleted until all is accounted for: `verify` lists what is not"

@@ -1,12 +1,11 @@
 """Removes old versions."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from ingest.errors import Code, IngestError
 from ingest.registry.format.history import History
-from ingest.registry.format.journal import Extent
 from ingest.registry.upkeep.accounts import account_of
 
 
@@ -19,8 +18,6 @@ class Pruning:
     remove: Callable[[str, list[int]], object] | None
     """Removes all of these versions or none, and fails if one has an alias. A dry run has None."""
     one_by_one: bool
-    journaled: Mapping[str, Extent]
-    """What the journal knows of each model."""
 
     def __post_init__(self) -> None:
         for name, value in (("keep", self.keep), ("older_than", self.older_than or 0)):
@@ -65,7 +62,7 @@ class Pruning:
         """Oldest first. Damage or loss raises, as it may hide an alias or spoil the versions that stay."""
         if len(history.numbers()) <= (keep := max(self.keep, 1)):
             return []
-        account = account_of(history, self.journaled.get(history.name, Extent()))
+        account = account_of(history)
         for problem in account.problems:
             raise IngestError(Code(problem.code), problem.message)
         live = [record.manifest for record in account.records]

@@ -6,11 +6,10 @@ from functools import partial
 
 import msgspec
 
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, IngestError, tolerating
 from ingest.plain import Plain
 from ingest.registry.catalog import WritableCatalog
 from ingest.registry.contents import Contents
-from ingest.registry.format import journal
 from ingest.registry.format.history import History
 from ingest.registry.upkeep.accounts import Problem, accounts
 from ingest.storage.parallel import Threads
@@ -38,7 +37,7 @@ def verify(catalog: WritableCatalog) -> Verification:
     users: _Users = defaultdict(list)
     if lost := catalog.lost_models():
         report.problems.append(Problem(lost.code, lost.message, []))
-    for account in accounts(catalog, journal.read(catalog.storage)[1]):
+    for account in accounts(catalog):
         history = account.history
         report.versions += len(account.records) + len(account.damaged)
         report.problems += account.problems + account.dangling
@@ -63,6 +62,21 @@ def verify(catalog: WritableCatalog) -> Verification:
         finally:
             pool.shutdown(cancel_futures=True)
     return report
+
+
+def is_whole(catalog: WritableCatalog, history: History, number: int) -> bool:
+    """Whether one version is sound. In a bucket, that takes no download of a plain array."""
+
+    def is_sound(digest: str) -> bool:
+        if found := catalog.store.examine(digest, suspects):
+            return found.state == "sound"
+        with catalog.store.uncached() as store:
+            return not _failure(store, digest)
+
+    suspects = catalog.store.suspects()
+    with tolerating(Code.DAMAGED, Code.UNKNOWN_MODEL):
+        return all(catalog.storage.map(is_sound, history.read_checked(number).record.holds))
+    return False
 
 
 def _check(store: WritableStore, users: _Users, suspects: set[str], digest: str) -> Problem | None:
