@@ -295,3 +295,62 @@ def test_a_copy_that_cannot_be_labelled_says_that_it_is_stored(source, target):
     with pytest.raises(ingest.IngestError, match="m@1 is stored, but not labelled: no labels"):
         source.copy("m@prod", target)
     assert target.open("m").version == 1
+
+
+@pytest.mark.parametrize("harmed", ["source's tensor", "source's version", "both tensors"])
+def test_a_mirror_removes_nothing_until_the_rest_of_the_model_is_whole(source, target, harmed):
+    source.alias("m@3", "prod")
+    source.mirror(target)
+    add(source, layers(1, 5, side=SIDE))
+    if harmed == "both tensors":
+        source.mirror(target)
+        flip(chunk_file(target, "m@4", 1), 9)
+    source.unalias("m", "prod")
+    source.prune("m", keep=1)
+    flip(path := source.path / "models/m/4" if "version" in harmed else chunk_file(source, "m@4", 1), 30)
+    assert steps_of(source.mirror(target, on_step=lambda step: None)) == [("m", 4, "failed")]
+    assert original(target, "m@prod") == layers(1, 4, side=SIDE).SerializeToString()
+    flip(path, 30)
+    source.mirror(target)
+    assert (state(target), target.verify().ok) == (state(source), True)
+
+
+@pytest.mark.parametrize(("source", "target"), [("folder", "folder"), ("folder", "bucket")], indirect=True)
+@pytest.mark.parametrize("key", ["tensor", "models/m/3"])
+def test_a_mirror_heals_what_stays_before_it_removes(source, target, key):
+    source.mirror(target)
+    storage = target.catalog.storage
+    if key == "tensor":
+        key = str(chunk_file(source, "m@3", 1).relative_to(source.path))
+    storage.put(key, storage.get(key)[:-9] + bytes(9))
+    source.remove("m@1")
+    assert steps_of(source.mirror(target)) == [
+        ("m", 3, "healed"),
+        ("m", None, "labelled"),
+        ("m", 1, "removed"),
+    ]
+    assert target.verify().ok
+
+
+@pytest.mark.parametrize("has_lineage", [True, False])
+@pytest.mark.parametrize("is_damaged", [True, False], ids=["damaged", "the same file"])
+def test_a_foreign_source_removes_nothing(registry, target, tmp_path, is_damaged, has_lineage):
+    add(registry, layers(1))
+    registry.mirror(target)
+    add(foreign := ingest.Registry(tmp_path / "foreign"), layers(2 if is_damaged else 1))
+    if is_damaged:
+        flip(foreign.path / "models/m/1", 30)
+    foreign.remove("m@1")
+    for each in () if has_lineage else (registry, target, foreign):
+        (each.path / "lineage").unlink()
+    before = tree(target.path)
+    with refused("diverged", "do not come from"):
+        foreign.mirror(target)
+    assert (tree(target.path), registry.mirror(target)) == (before, [])
+
+
+def test_a_restored_registry_goes_on_with_its_backup(source, target, tmp_path):
+    source.mirror(target)
+    target.mirror(restored := ingest.Registry(tmp_path / "restored"))
+    add(restored, layers(7))
+    assert steps_of(restored.mirror(target)) == [("m", 4, "copied")]

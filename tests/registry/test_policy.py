@@ -4,6 +4,7 @@ import pytest
 
 import ingest
 from ingest import Policy
+from ingest.registry.format.labels import NewLabels
 from tests.support.injection import injected
 from tests.support.models import model, parse
 from tests.support.registries import add, layers, refused, save, square, tree
@@ -172,6 +173,60 @@ def test_copy_and_rebuild_keep_the_signature(registry, tmp_path):
     add(registry, layers(1))
     with refused("policy", "'x' is gone"):
         registry.copy("m", tmp_path / "other", policy=KEEP)
+
+
+PROD = NewLabels(("prod",))
+
+
+@pytest.fixture
+def experimenting(registry):
+    """`prod` is at version 1, and the latest has another signature."""
+    add(registry, layers(1), labels=PROD)
+    add(registry, PLAIN)
+    return registry
+
+
+def test_a_version_with_an_alias_is_held_against_the_one_that_has_it(experimenting):
+    add(experimenting, PLAIN, "breaking")
+    add(experimenting, layers(3), "fix")
+    for move in (
+        lambda: add(experimenting, PLAIN, policy=KEEP, labels=PROD),
+        lambda: add(experimenting, PLAIN, policy=KEEP, labels=NewLabels(("new", "prod"))),
+        lambda: experimenting.alias("m", "prod", policy=KEEP),
+        lambda: experimenting.copy("breaking", experimenting, name="m", aliases="prod", policy=KEEP),
+    ):
+        with refused("policy", "'x0' is gone since m@1"):
+            move()
+    with refused("policy", "'x' is gone since m@2"):
+        add(experimenting, layers(2), policy=KEEP, labels=NewLabels(("new",)))
+    experimenting.alias("m@2", "experiment", policy=KEEP)
+    add(experimenting, layers(2), policy=KEEP, labels=PROD)
+    add(experimenting, PLAIN)
+    experimenting.copy("fix", experimenting, name="m", aliases="prod", policy=KEEP)
+    assert experimenting.aliases("m") == {"experiment": 2, "prod": 5}
+
+
+@pytest.mark.parametrize("way", ["add", "alias"])
+def test_an_alias_that_moves_meanwhile_is_held_against_its_new_version(experimenting, way):
+    add(experimenting, layers(2))
+    racing = injected(experimenting).before("put_if_unchanged", lambda: experimenting.alias("m@2", "prod"))
+    with refused("policy", "'x' is gone since m@2"):
+        add(racing, layers(3), policy=KEEP, labels=PROD) if way == "add" else racing.alias(
+            "m", "prod", policy=KEEP
+        )
+    assert experimenting.aliases("m") == {"prod": 2}
+
+
+def test_the_commands_guard_an_alias_with_or_without_a_receipt(registry, tmp_path):
+    add(registry, layers(1), labels=PROD)
+    save(PLAIN, tmp_path / "m.onnx")
+    (tmp_path / "c.toml").write_text("[policy]\nkeep_signature = true")
+    add(registry, PLAIN)
+    assert run_cli(tmp_path, "add", "m.onnx", "--config", "c.toml").returncode == 0
+    for command in (["add", "m.onnx", "--alias", "prod"], ["alias", "m", "prod"]):
+        ran = run_cli(tmp_path, *command, "--config", "c.toml")
+        assert (ran.returncode, "since m@1" in ran.stdout + ran.stderr) == (1, True)
+    assert (run_cli(tmp_path, "alias", "m", "prod").returncode, registry.aliases("m")) == (0, {"prod": 2})
 
 
 def test_check_publishes_only_what_agrees(registry, monkeypatch):
