@@ -70,8 +70,8 @@ class Store(ABC):
     """The local folder in which arrays are read."""
     reads_in_place: bool
     """Whether arrays are read where they lie, and not through the cache. Checking one is then cheap."""
-    checks_on_use = False
-    """Whether an array is checked on its first use. The cache has checked what is read through it."""
+    checks_on_use = True
+    """Whether an array is checked on its first use. That costs nothing for one that the cache has checked."""
     threads = 4
     """How many arrays to read or write at once."""
 

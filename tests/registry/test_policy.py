@@ -246,6 +246,7 @@ def test_check_publishes_only_what_agrees(registry, monkeypatch):
         return graph
 
     monkeypatch.setattr(ingest.phases, "run", miscompiled)
+    monkeypatch.setattr("ingest.job.graph_cache._known", {})
     with refused("policy", r"differ in y \(policy.check"):
         add(registry, PLAIN, policy=checked)
     assert len(registry.versions("m")) == 1

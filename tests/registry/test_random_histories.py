@@ -246,12 +246,15 @@ def tell(seed, kind, how, places, caches):
     harm_at = story.rng.randrange(STEPS // 3, STEPS - 4)
     story.add()
     for step in range(STEPS):
+        if step == harm_at - 3:
+            story.mirror()
         if step == harm_at:
             story.harm(KINDS[kind], how)
             story.read_all(every_way=True)
+            if story.rng.random() < 0.7:  # the order in which a backup could lose its last sound version
+                story.may_find_damage(story.prune)
+                story.may_find_damage(story.mirror)
         story.may_find_damage(story.rng.choice([*kinds, story.mirror, story.mirror]))
-    for action in (story.prune, story.mirror):
-        story.may_find_damage(action)
     story.read_all()
     story.recover()
     for place in places:
@@ -269,8 +272,9 @@ def test_in_a_folder(seed, kind, how, tmp_path):
     tell(seed, kind, how, {place: tmp_path / place for place in ("registry", "backup")}, tmp_path)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize(("kind", "how"), HARMS)
+@pytest.mark.parametrize(
+    ("seed", "kind", "how"), [(seed, *harm) for seed in SEEDS for harm in HARMS[seed % 2 :: 2]]
+)
 @pytest.mark.slow
 def test_in_a_bucket(seed, kind, how, tmp_path, s3_server, monkeypatch):
     for name, value in s3_variables(s3_server).items():

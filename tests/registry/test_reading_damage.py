@@ -7,6 +7,7 @@ import ingest
 from tests.support.buckets import new_url
 from tests.support.registries import add, chunk_file, flip, layers, original, refused, save, square, tree
 from tests.support.running import rows_of, run_cli
+from tests.support.tuning import afresh
 
 SIDE = 600
 READERS = {
@@ -39,15 +40,15 @@ def test_a_flipped_bit_is_found_on_use_and_recorded(registry, form, read):
 
 
 @pytest.mark.parametrize("read", READERS.values(), ids=READERS)
-def test_a_flipped_bit_in_a_deltas_base_is_found(registry, read):
-    add(registry, proto := layers(1, side=SIDE))
+def test_a_flipped_bit_in_a_deltas_base_is_found(anywhere, read):
+    add(registry := anywhere, proto := layers(1, side=SIDE))
     proto.graph.initializer[0].raw_data = (square(1, SIDE) + np.eye(SIDE, dtype=np.float32)).tobytes()
     add(registry, proto)
     assert registry.compact().compacted == 1
-    read(registry.open("m@1"))
-    flip(chunk_file(registry, "m@2"), 40)
+    read(afresh(registry).open("m@1"))
+    overwrite(registry)
     with refused("damaged"):
-        read(registry.open("m@1"))
+        read(afresh(registry).open("m@1"))
 
 
 def test_a_tensor_is_hashed_once_in_a_process(registry, monkeypatch):
@@ -86,13 +87,17 @@ def test_the_collected_tensors_of_a_removed_version_are_no_damage(anywhere, read
         read(model)
 
 
-def overwrite(registry, proxy, ending="c.0.0"):
-    """Change one object of the only array, and keep its size."""
+def overwrite(registry, ending="c.0.0"):
+    """Change one bit of an object of the only plain array."""
     storage = registry.catalog.storage
     [key] = [entry.key for entry in storage.walk("values") if entry.key.endswith(ending)]
     content = storage.get(key)
-    storage.put(key, content.replace(b'"nbytes":4096', b'"nbytes":4097') if "json" in key else content[::-1])
-    proxy.requests.clear()
+    storage.put(
+        key,
+        content.replace(b'"nbytes":4096', b'"nbytes":4097')
+        if "json" in key
+        else bytes([content[0] ^ 1]) + content[1:],
+    )
 
 
 def downloads(proxy):
@@ -104,7 +109,8 @@ def downloads(proxy):
 def test_in_a_bucket_nothing_is_published_on_an_overwritten_tensor(registry, in_bucket, proxy, way, ending):
     add(registry, layers(1))
     registry.mirror(in_bucket)
-    overwrite(in_bucket, proxy, ending)
+    overwrite(in_bucket, ending)
+    proxy.requests.clear()
     add(registry, tuned := layers(1, 2), "tuned")
     {
         "add": lambda: add(in_bucket, tuned, "tuned"),
@@ -122,7 +128,8 @@ def test_in_a_bucket_a_receipt_does_not_vouch_for_an_overwritten_tensor(in_bucke
 
     path = save(layers(1), tmp_path / "m.onnx")
     assert added() == "published"
-    overwrite(in_bucket, proxy)
+    overwrite(in_bucket)
+    proxy.requests.clear()
     assert (added(), downloads(proxy), in_bucket.verify().ok) == ("unchanged", [], True)
 
 

@@ -115,10 +115,9 @@ def test_resuming_does_not_complete_a_damaged_download(tmp_path):
                 size += len(chunk)
         resumed = served.get(model_url("m", "original"), headers={"Range": f"bytes={size}-"})
         assert refusal(resumed) == (500, "damaged")
-        assert refusal(served.get(model_url("m", "tensors/w2"), headers={"Range": "bytes=100-"})) == (
-            500,
-            "damaged",
-        )
+        for span in ("100-", "100-200"):
+            part = served.get(model_url("m", "tensors/w2"), headers={"Range": f"bytes={span}"})
+            assert refusal(part) == (500, "damaged")
 
 
 def test_messages_do_not_show_where_the_registry_is(served):

@@ -1,1 +1,1 @@
-"""Work on a whole registry: gc, verify, prune, copy and mirror."""
+"""Work on a whole registry: gc, verify, prune, copy, mirror and restore."""
