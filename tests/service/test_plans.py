@@ -34,7 +34,12 @@ def data_of(upload):
         (["a.onnx>w w", "b.onnx>w w"], [[1], [3]]),
         (["a.onnx>sub/w w", "b.onnx>sub/w w"], [[1], [3]]),
         (["w", "a.onnx>sub/w"], [[0]]),
-        (["a.onnx>w b.onnx>w", "w"], [[2], [2]]),
+        (["x/a.onnx>w x/b.onnx>w", "w"], [[2], [2]]),
+        (["a.onnx>w b.onnx>w", "w"], [["ambiguous"], ["ambiguous"]]),
+        (["a.onnx>w b.onnx>w w", "w"], [["ambiguous"], ["ambiguous"]]),
+        (["a.onnx>sub/w b.onnx>sub/w w"], [["ambiguous"], ["ambiguous"]]),
+        (["a.onnx>w a.onnx>w w"], [["ambiguous"], ["ambiguous"]]),
+        (["a.onnx>w b.onnx>w w", "c.onnx>w w"], [[2], [2], [4]]),
         (["a.onnx>sub/w w", "sub/w"], [[2]]),
         (["a.onnx>w w", "b.onnx>w", "w"], [[1], [3]]),
         (["x/a.onnx>.w x/.w"], [[1]]),
@@ -61,6 +66,11 @@ def test_a_bundle_takes_data_files_by_the_same_rules():
     first, second = group_files(chosen(*steps, mode="bundles")).uploads
     assert (first.members, first.nbytes) == ({"onnx/a.onnx": 0, "t.json": 1, "onnx/w": 2}, 3)
     assert second.ambiguous == ["t.json"]
+
+
+def test_a_bundle_has_no_member_that_its_job_would_skip():
+    groups = group_files(chosen("a.onnx .git/HEAD docs/a.md", mode="bundles"))
+    assert (groups.uploads[0].members, groups.left_out[0].file) == ({"a.onnx": 0, "docs/a.md": 2}, 1)
 
 
 TREE = """

@@ -9,7 +9,7 @@ from workers.service.schema import ChosenFile, UploadGroup
 
 
 class _Place(NamedTuple):
-    """Where a file is, or where a model expects one. Models that expect the same place share its file."""
+    """Where a file is, or where a model expects one. Several models may expect the same place."""
 
     step: int
     path: str
@@ -38,6 +38,20 @@ def _place(model: ChosenFile, location: str) -> _Place | None:
     return _Place(model.step, normpath(join(dirname(model.path), location)))
 
 
+def _can_share(models: list[str], place: _Place, file: ChosenFile, has_namesake: bool) -> bool:
+    """Whether the models at these paths, which all expect `place`, surely mean the same file.
+
+    Models in no folder may have been dragged together from several, each with a data file of its own. They
+    count as neighbours only if the file came with them, and no spare file has its name.
+    """
+    if len(models) == 1:
+        return True
+    if len(set(models)) < len(models):
+        return False
+    came_along = _Place(file.step, file.path) == place
+    return all("/" in model for model in models) or (came_along and not has_namesake)
+
+
 class DataFileMatcher:
     """Pairs places with files, rule by rule. A pair is made only if neither of the two has another fit.
 
@@ -50,8 +64,27 @@ class DataFileMatcher:
         self._ambiguous: set[_Place] = set()
         self.contested: set[int] = set()
         """The files that fit an ambiguous place."""
-        expected = (_place(files[index], location) for index in models for location in files[index].locations)
-        unfilled, free = set(filter(None, expected)), dict(files)
+        claimants: dict[_Place, list[str]] = defaultdict(list)
+        for model in (files[index] for index in models):
+            for place in filter(None, {_place(model, location) for location in model.locations}):
+                claimants[place].append(model.path)
+        free = dict(files)
+        self._pair(set(claimants), free)
+        spare: dict[str, list[int]] = defaultdict(list)
+        for index, file in free.items():
+            spare[basename(file.path)].append(index)
+        doubted = [
+            place
+            for place, index in self._found.items()
+            if not _can_share(claimants[place], place, files[index], basename(place.path) in spare)
+        ]
+        self._ambiguous.update(doubted)
+        self.contested.update(self._found[place] for place in doubted)
+        for name in {basename(place.path) for place in doubted}:
+            self.contested.update(spare[name])
+
+    def _pair(self, unfilled: set[_Place], free: dict[int, ChosenFile]) -> None:
+        """Apply the rules. What one of them fits is taken out of `unfilled` and `free`."""
         for eligible, key in _RULES:
             fits: dict[Hashable, tuple[list[_Place], list[int]]] = defaultdict(lambda: ([], []))
             for place in unfilled:

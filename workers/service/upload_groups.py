@@ -86,7 +86,10 @@ def _uploads(step: _Files, mode: Mode) -> Iterator[tuple[UploadGroup, dict[str, 
     homes = set() if mode == "models" else _homes(step.values(), mode)
     by_home: dict[str | None, _Files] = defaultdict(dict)
     for index, file in step.items():
-        by_home[None if _is_hidden(file) else home_above(file.path, homes)][index] = file
+        home = home_above(file.path, homes)
+        # In a bundle of the whole step, a chosen folder's name is part of the path, and so does count.
+        is_skipped = not _ANY.takes(file.path) if home == "" else _is_hidden(file)
+        by_home[None if is_skipped else home][index] = file
     for home, files in by_home.items():
         if home is not None:
             bundle = _bundle(home, files, listing)
