@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import anyio
 import msgspec
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
@@ -40,6 +40,7 @@ _FORM = {"type": "object", "properties": {"files": {"type": "array", "items": _B
 _BODIES = {BYTES: _BINARY, TAR: _BINARY, uploads.GZIP: _BINARY, uploads.MULTIPART: _FORM}
 _UPLOAD = {"required": True, "content": {kind: {"schema": schema} for kind, schema in _BODIES.items()}}
 _EVENTS = "text/event-stream"
+_LAST_EVENT = "finished"
 _REPEAT_SECONDS = 15  # a proxy ends a silent connection
 _PLAN_BYTES = 16 << 20  # some 100,000 files
 _PlanRequest = Annotated[list[PlannedUpload], msgspec.Meta(max_length=10_000)] | ChosenFiles
@@ -169,8 +170,8 @@ async def list_jobs(
     return reply(JobPage(jobs[:limit], jobs[limit - 1].id if len(jobs) > limit else None))
 
 
-def _event(job: Job) -> ServerSentEvent:
-    return ServerSentEvent(raw_data=msgspec.json.encode(job).decode())
+def _event(job: Job, identity: str | None = None) -> ServerSentEvent:
+    return ServerSentEvent(raw_data=msgspec.json.encode(job).decode(), id=identity)
 
 
 async def _find(job: str, shared: Running) -> Job:
@@ -194,12 +195,25 @@ async def get_job(found: _Found) -> Response:
     return reply(found)
 
 
-@router.get("/v1/jobs/{job}/events", response_class=EventSourceResponse)
+async def _stop_after_last_event(
+    found: _Found, last_event_id: Annotated[str | None, Header()] = None
+) -> None:
+    """An EventSource reconnects whenever a stream ends, until it is answered with 204."""
+    if found.finished and last_event_id == _LAST_EVENT:
+        raise HTTPException(204)
+
+
+@router.get(
+    "/v1/jobs/{job}/events",
+    response_class=EventSourceResponse,
+    dependencies=[Depends(_stop_after_last_event)],
+    responses={204: {"description": "The caller has had the job's last event."}},
+)
 @needs("read")
 async def follow_job(found: _Found, shared: Running) -> AsyncIterator[ServerSentEvent]:
     """The job as server-sent events, whenever it changes and until it has ended."""
     async for job in shared.board.follow(found.id):
-        yield _event(job)
+        yield _event(job, _LAST_EVENT if job.finished else None)
 
 
 @router.delete("/v1/jobs/{job}", **gives(Job))

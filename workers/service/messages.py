@@ -69,8 +69,8 @@ async def json_body(request: Request, kind: type[_T]) -> _T:
 async def _failure(request: Request, error: Exception) -> Response:
     """Answers an error. It is async so that it works even when every thread is busy."""
     if isinstance(error, HTTPException):
-        if error.status_code == 304:
-            return Response(None, 304, error.headers)
+        if error.status_code in (204, 304):
+            return Response(None, error.status_code, error.headers)
         code = Code.NOT_FOUND if error.status_code == 404 else Code.INVALID_REQUEST
         return reply(Failure(Problem(code, error.detail)), error.status_code, dict(error.headers or {}))
     if isinstance(error, RequestValidationError):
