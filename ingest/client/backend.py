@@ -65,11 +65,9 @@ class ServiceBackend(Backend):
             files = (
                 model.files if original.is_bundle else {file.path: file for file in model.original_files()}
             )
-            outcome = Upload(self.service, self.catalog, name, files, is_bundle=original.is_bundle).run()
+            upload = Upload(self.service, self.catalog, name, files, labels, is_bundle=original.is_bundle)
+            outcome, labels = upload.run()
         copy = outcome.manifest
-        if original.is_bundle and (lost := model.files.keys() - {file.path for file in copy.files}):
-            problem = f"{copy.ref} at {self.service.url} lacks {min(lost)}, as the service left it out"
-            raise IngestError(Code.UNSUPPORTED, problem)
         self.add_labels(name, copy.version, labels, policy)
         if copy.digest == original.digest:
             return outcome

@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import CancelledError
 from contextlib import suppress
-from functools import partial
 from itertools import compress
-from pathlib import PurePosixPath
 from typing import Any
+from urllib.parse import quote
 
 import httpx2
 import msgspec
 
-from ingest.buffers import Buffer
 from ingest.client.connection import Busy, Connection, ReportedError, model_route
-from ingest.client.splices import HEADER, LEAST_BYTES, Splicing
+from ingest.client.splices import LEAST_BYTES
+from ingest.client.upload_tar import UploadTar
 from ingest.errors import Code, IngestError, ModelWarning
 from ingest.logs import log
 from ingest.net.retry import CONNECT_SECONDS, STALL_SECONDS, TransientError
-from ingest.net.tar import MEDIA_TYPE, Member, tar_pieces
-from ingest.progress import BytesDone, OnProgress, PhaseBegun, Progress
+from ingest.net.tar import MEDIA_TYPE
+from ingest.progress import OnProgress, PhaseBegun, Progress
 from ingest.registry.catalog import Catalog
+from ingest.registry.format.labels import NewLabels
+from ingest.registry.format.manifest import Manifest
 from ingest.registry.outcome import Outcome
 from ingest.wire.files import SourceFile
 
@@ -31,8 +32,8 @@ UNNAMED_SOURCE = "<upload>"
 _CANCEL_SECONDS = 2
 _SLOWEST_SPLICING = 10 << 20
 """In bytes a second. The service is silent while it splices, so the timeout allows for that."""
-
-_Member = Member[Callable[[], Iterable[Buffer]]]
+_LONGEST_TAGS = 4000
+"""In characters of the query. Proxies commonly refuse a URL of over 8 KiB."""
 
 
 class _RemoteJob(msgspec.Struct):
@@ -40,6 +41,8 @@ class _RemoteJob(msgspec.Struct):
 
     id: str
     status: str
+    aliases: list[str] = []
+    tags: dict[str, str] = {}
     phase: str | None = None
     version: int | None = None
     new_bytes: int = 0
@@ -61,23 +64,31 @@ class Upload:
         catalog: Catalog,
         name: str,
         files: Mapping[str, SourceFile],
+        labels: NewLabels,
         *,
         is_bundle: bool,
         on_progress: OnProgress = lambda progress: None,
     ) -> None:
-        for path in files:
-            if path.startswith("/") or ".." in PurePosixPath(path).parts:
-                problem = f"the data file {path!r} lies outside the model's folder, so no service takes it"
-                raise IngestError(Code.DATA_OUTSIDE, problem)
-        self._service, self._catalog, self._name, self._files = service, catalog, name, files
-        self._on_progress = on_progress
-        self._query = {"wait": "true"} | ({"bundle": "true"} if is_bundle else {"file": next(iter(files))})
+        self._service, self._catalog, self._name, self._labels = service, catalog, name, labels
+        self._files, self._on_progress = files, on_progress
+        self._tar = UploadTar(files)
+        tags = [f"{key}={value}" for key, value in labels.tags.items()]
+        self._query = {
+            **({"bundle": "true"} if is_bundle else {"file": next(iter(files))}),
+            "list": self._tar.list_path,
+            "alias": labels.aliases,
+            "tag": tags if len(quote("&tag=".join(tags))) <= _LONGEST_TAGS else [],
+            "wait": "true",
+        }
         self._job: _RemoteJob | None = None
         """The job's last state, once the service has accepted the files."""
         self._is_stopped = False
 
-    def run(self) -> Outcome:
-        """Wait until the job has ended, and raise if it has failed."""
+    def run(self) -> tuple[Outcome, NewLabels]:
+        """Wait until the job has ended, and raise if it has failed.
+
+        Also returns the labels that the job does not confirm, which the caller must still give the version.
+        """
         job = self._send_what_is_lacking()
         if job.status == "cancelled":
             raise IngestError(Code.UNAVAILABLE, f"the job was cancelled at {self._service.url}")
@@ -86,11 +97,22 @@ class Upload:
         history = self._catalog.history(self._name)
         if (manifest := history.manifest(job.version or 0)) is None:
             raise history.removed(job.version or 0)
+        self._check_stored(manifest)
         size = sum(file.size for file in self._files.values())
         is_new = job.status == "published"
-        return Outcome(
+        outcome = Outcome(
             "published" if is_new else "unchanged", manifest, size, job.new_bytes, {}, job.warnings
         )
+        aliases = tuple(alias for alias in self._labels.aliases if alias not in job.aliases)
+        tags = dict(self._labels.tags.items() - job.tags.items())
+        return outcome, msgspec.structs.replace(self._labels, aliases=aliases, tags=tags)
+
+    def _check_stored(self, manifest: Manifest) -> None:
+        """A service may be too old to heed the list of files. A manifest of format 1 lists none."""
+        stored = {file.path: file.digest for file in manifest.files}
+        if stored and (differing := stored.items() ^ self._tar.digests.items()):
+            problem = f"{manifest.ref} at {self._service.url} lacks {min(differing)[0]} as it was sent"
+            raise IngestError(Code.UNSUPPORTED, f"{problem}: remove that version, and upgrade the service")
 
     def stop(self) -> None:
         """Have `run` end at its next chunk or answer. This does not block, and any thread may call it."""
@@ -123,10 +145,10 @@ class Upload:
 
     def _send(self, known: set[str]) -> _RemoteJob:
         self._backoff = self._service.backoff()
-        members = [_member(path, file, known) for path, file in self._files.items()]
-        return self._backoff.retry(partial(self._attempt, members))
+        self._tar.leave_out(known)
+        return self._backoff.retry(self._attempt)
 
-    def _attempt(self, members: list[_Member]) -> _RemoteJob:
+    def _attempt(self) -> _RemoteJob:
         if self._job is not None:
             try:
                 return self._follow("GET", f"/v1/jobs/{self._job.id}/events")
@@ -134,33 +156,21 @@ class Upload:
                 if error.code is not Code.UNKNOWN_JOB:
                     raise
                 self._job = None
-        pieces, sent = [*tar_pieces(members, with_root=True)], sum(member.size for member in members)
-        framing = sum(len(piece) for piece in pieces if isinstance(piece, bytes))
-        spliced = sum(file.size for file in self._files.values()) - sent
+        splicing_seconds = self._tar.spliced_bytes / _SLOWEST_SPLICING
         request = {
             "params": self._query,
-            "headers": {"Content-Type": MEDIA_TYPE, "Content-Length": str(framing + sent)},
-            "timeout": httpx2.Timeout(STALL_SECONDS + spliced / _SLOWEST_SPLICING, connect=CONNECT_SECONDS),
+            "headers": {"Content-Type": MEDIA_TYPE, "Content-Length": str(self._tar.size)},
+            "timeout": httpx2.Timeout(STALL_SECONDS + splicing_seconds, connect=CONNECT_SECONDS),
         }
         while True:
             self._report(PhaseBegun("upload"))
             try:
                 return self._follow(
-                    "PUT", model_route(self._name), content=self._body(pieces, sent), **request
+                    "PUT", model_route(self._name), content=self._tar.chunks(self._report), **request
                 )
             except Busy as busy:
                 log.warning("waiting for the service", model=self._name, reason=str(busy))
                 time.sleep(max(busy.retry_after, 1))
-
-    def _body(self, pieces: list[bytes | Callable[[], Iterable[Buffer]]], total: int) -> Iterator[bytes]:
-        done = 0
-        for piece in pieces:
-            if isinstance(piece, bytes):
-                yield piece
-                continue
-            for chunk in piece():
-                yield bytes(chunk)
-                self._report(BytesDone(done := done + len(chunk), total))
 
     def _follow(self, method: str, path: str, **arguments: Any) -> _RemoteJob:
         """The job's last state, from an answer that streams its states."""
@@ -175,10 +185,3 @@ class Upload:
                 if before is None or before.phase != job.phase:
                     self._report(PhaseBegun(job.phase or "queued"))
         raise TransientError("the service stopped before the job had ended")
-
-
-def _member(path: str, file: SourceFile, known: set[str]) -> _Member:
-    if (splicing := Splicing.of(file, known)) is None:
-        return Member(path, file.size, file.chunks)
-    header = {HEADER: msgspec.json.encode(splicing).decode()}
-    return Member(path, file.size - splicing.nbytes, partial(splicing.rest, file), header)

@@ -17,6 +17,7 @@ from ingest.registry.format.documents import digest_of
 from ingest.registry.format.identity import version_digest
 from ingest.registry.format.manifest import File, Manifest
 from ingest.registry.format.names import check_name
+from ingest.registry.format.recipe import OWN_LOCATION
 from ingest.registry.format.records import Record, VersionObject
 from ingest.registry.model import Model
 from ingest.registry.policy import check_reasons, refuse_for, signature_reasons, size_reasons
@@ -128,9 +129,18 @@ def _each_once(stored: Sequence[StoredShare]) -> list[File]:
 
 def _check_against_sender(job: Job, manifest: Manifest) -> None:
     """Raise unless a source that has travelled was read just as its sender listed it."""
-    if listed := job.source.digests:
-        own = manifest.files[0].path  # a lone model's file has the empty path in its source
-        sent = {path or own: digest for path, digest in listed.items()}
-        if differing := sent.items() ^ {(file.path, file.digest) for file in manifest.files}:
-            problem = f"{min(differing)[0]} did not arrive as it was sent: add the model again"
+    source = job.source
+    if not (sent := source.digests):
+        return
+    own = manifest.files[0].path
+    read = {file.path: file.digest for file in manifest.files}
+    if not source.is_bundle:
+        read[OWN_LOCATION] = read.pop(own)
+    for path in sorted(sent.keys() | read.keys()):
+        if path not in read and source.local_path:  # it lies in the folder, and the job has passed it over
+            cause = "it is hidden or temporary" if source.is_bundle else "the model does not name it"
+            problem = f"{path} is listed, but would not be stored, as {cause}: send the others without it"
+            raise IngestError(Code.LEFT_OUT, problem)
+        if path not in read or path not in sent or sent[path] not in (read[path], None):
+            problem = f"{path or own} did not arrive as it was sent: add the model again"
             raise IngestError(Code.SOURCE_CHANGED, problem)

@@ -30,8 +30,9 @@ class Source(msgspec.Struct, frozen=True):
     """The folder that the caller gave for a bundle, into which the bundle's links may lead."""
     stamps: frozenset[Stamp] | None = None
     """If given, a file whose stamp is none of these has changed since the caller saw it complete."""
-    digests: Mapping[str, str] = {}
-    """Each file's digest on the machine that sent it. The job fails if it reads other bytes."""
+    digests: Mapping[str, str | None] = {}
+    """The files as their sender listed them, each with its digest unless the sender cannot compute one.
+    The job fails if its version would have other files or other bytes."""
 
     @classmethod
     def lone_model(cls, file: SourceFile | Path, data_files: Mapping[str, SourceFile] = {}) -> Source:

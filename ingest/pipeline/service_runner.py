@@ -57,11 +57,12 @@ class ServiceRunner(Runner):
                 backend.catalog,
                 job.name,
                 files,
+                job.labels,
                 is_bundle=source.is_bundle,
                 on_progress=report,
             )
             try:
-                outcome = await to_thread.run_sync(upload.run, abandon_on_cancel=True)
+                outcome, labels = await to_thread.run_sync(upload.run, abandon_on_cancel=True)
             except anyio.get_cancelled_exc_class():
                 upload.stop()
                 await clean_up_in_thread(upload.cancel_job)
@@ -71,8 +72,8 @@ class ServiceRunner(Runner):
                     UNNAMED_SOURCE, job.origin
                 )
                 raise IngestError(error.code, message) from None
-            if job.labels:
+            if labels:
                 await to_thread.run_sync(
-                    backend.add_labels, job.name, outcome.manifest.version, job.labels, job.policy
+                    backend.add_labels, job.name, outcome.manifest.version, labels, job.policy
                 )
         return replace(outcome, files=lasting_stamps(files.values()))

@@ -2,7 +2,9 @@ import shutil
 
 import pytest
 
+import ingest
 from tests.support.bundles import assert_runs, contents, make_bundle
+from tests.support.registries import layers, save
 from tests.support.running import ROOT, bias
 from tests.support.serving import model_url, refusal, serving, tar_of, untarred
 
@@ -32,8 +34,38 @@ def original(served, ref):
 def test_a_tar_gives_the_folder_that_it_wraps(served, files, lead):
     members = [(lead + path, content) for path, content in files.items()]
     job = served.outcome(served.upload("m", tar_of(*members, ("._m", b"x")), params={"bundle": True}))
-    assert (job["status"], job["warnings"]) == ("unchanged", [])
+    skipped = {"code": "left-out", "message": "not stored: ._m. Hidden and temporary files are skipped"}
+    assert (job["status"], job["warnings"]) == ("unchanged", [skipped])
     assert original(served, "m") == files
+
+
+def test_hidden_and_temporary_files_are_reported_unless_a_model_names_them(served, tmp_path):
+    save(layers(1), tmp_path / "m/onnx/a.onnx", ".weights")
+    members = *contents(tmp_path).items(), ("m/.git/HEAD", b""), ("m/onnx/x.tmp", b"")
+    for query in ({"bundle": True}, {}):
+        [warning] = served.outcome(served.upload("hidden", tar_of(*members), params=query))["warnings"]
+        assert (warning["code"], warning["message"].split(". ")[0]) == (
+            "left-out",
+            "not stored: m/.git/HEAD, m/onnx/x.tmp",
+        )
+
+
+@pytest.mark.parametrize("way", ["tar", "form", "client"])
+async def test_an_upload_takes_the_names_that_add_takes(served, tmp_path, way):
+    folder = save(layers(1), tmp_path / "m/a\u3000b.onnx", "w\u00a0.bin").parent
+    for name in ("9.41\u202fAM.png", "\U0001f469\u200d\U0001f4bb", "soft\u00ad ", "\ue000"):
+        (folder / name).write_text(name)
+    if way != "form":  # whose sender escapes them
+        (folder / 'line\nbreak\t"\\').touch()
+    async with ingest.Pipeline(tmp_path / "local", jobs=1) as pipeline:
+        local = await pipeline.add(folder, bundle=True)
+    if way == "client":
+        ingest.Registry(tmp_path / "local").copy("m", served.url, name=way)
+    else:
+        items = contents(folder).items()
+        body = {"content": tar_of(*items)} if way == "tar" else {"files": [("files", item) for item in items]}
+        served.outcome(served.upload(way, params={"bundle": True}, **body))
+    assert served.get(model_url(way)).json()["digest"] == local.digest
 
 
 def test_a_form_keeps_a_folder_of_graphs(served, files):

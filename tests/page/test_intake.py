@@ -104,6 +104,76 @@ def test_data_files_of_one_name_are_never_guessed(page, served, tmp_path):
         assert stored["w.bin"].read_bytes() == data.read_bytes()
 
 
+@pytest.mark.parametrize(
+    "steps",
+    [
+        ["a/a.onnx b/b.onnx", "a/w.bin"],
+        ["a/a.onnx b/b.onnx a/w.bin", "b/w.bin"],
+        ["a/a.onnx", "b/b.onnx", "a/w.bin"],
+    ],
+    ids=["one file for both", "the second file comes late", "each by itself"],
+)
+def test_no_model_gets_the_data_file_of_another(page, served, tmp_path, steps):
+    for seed, name in enumerate("ab"):
+        save(layers(seed), tmp_path / f"{name}/{name}.onnx", "w.bin")
+    page.goto(served.url)
+    for step in steps:
+        drop(page, *(tmp_path / file for file in step.split()))
+    expect(page.locator(".left-out")).to_contain_text("w.bin")
+    expect(page.locator(".plan p.bad")).to_contain_text(["It is not clear which w.bin is its own"] * 2)
+    expect(button(page, "Upload 2 models")).to_be_disabled()
+
+
+def test_the_page_lists_the_files_that_it_sends(page, served, tmp_path):
+    """The page's own tar is sent with one member's name altered, as no checksum of a tar would notice."""
+    folder = save(layers(1), tmp_path / "listed/m.onnx").parent
+    (folder / "notes.txt").write_text("x")
+    page.add_init_script("""
+        const send = XMLHttpRequest.prototype.send;
+        XMLHttpRequest.prototype.send = async function (body) {
+            const bytes = new Uint8Array(await body.arrayBuffer());
+            bytes[new TextDecoder("latin1").decode(bytes).indexOf("notes.txt")] ^= 1;
+            send.call(this, new Blob([bytes], { type: body.type }));
+        };
+    """)
+    page.goto(served.url)
+    drop(page, folder)
+    page.get_by_label("is a bundle").check()
+    expect_planned(page, "listed")
+    press(page, "Upload 1 model")
+    expect(job_row(page, "listed")).to_contain_text("'notes.txt' is in the list of files, but did not arrive")
+
+
+def test_a_tensor_that_only_remembers_a_data_file_needs_none(page, served, tmp_path):
+    proto = layers(1)
+    proto.graph.initializer[0].external_data.add(key="location", value="once.bin")
+    page.goto(served.url)
+    choose(page, save(proto, tmp_path / "loaded.onnx"))
+    press(page, "Upload 1 model")
+    expect_status(page, "loaded@1", "published")
+
+
+def test_a_retried_job_keeps_its_labels(page, served):
+    (source := served.registry.parent / "root/mended.onnx").write_bytes(b"junk")
+    served.outcome(served.post("/v1/jobs", json={"source": str(source), "aliases": ["prod"]}))
+    save(layers(1), source)
+    page.goto(served.url)
+    press(job_row(page, "mended"), "Retry")
+    expect_status(page, "mended@1", "published")
+    assert ingest.Registry(served.registry).aliases("mended") == {"prod": 1}
+
+
+def test_an_event_source_stops_when_its_job_has_ended(page, served):
+    follow = """url => new Promise((resolve) => {
+        const [source, statuses] = [new EventSource(url), []];
+        source.onmessage = ({ data }) => statuses.push(JSON.parse(data).status) > 1 && resolve(statuses);
+        source.onerror = () => source.readyState === EventSource.CLOSED && resolve(statuses);
+    })"""
+    job = served.publish("followed", layers(1))
+    page.goto(served.url)
+    assert page.evaluate(follow, f"v1/jobs/{job['id']}/events") == ["published"]
+
+
 def test_a_late_or_failed_answer_leaves_no_stale_plan(page, served, tmp_path):
     held = []
     first, second, third = (save(layers(1), tmp_path / f"{name}.onnx") for name in ("one", "two", "three"))

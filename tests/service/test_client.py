@@ -176,6 +176,73 @@ async def test_an_upload_reports_its_progress_and_is_not_repeated(remote, relay,
     assert (again.skipped, again.version, relay.moved["up"] < 1.1 * WEIGHT_BYTES) == (True, 1, True)
 
 
+def replacing(*pairs):
+    """For a relay: on the way up, each text becomes its partner, which is as long."""
+
+    def alter(way, data):
+        for old, new in pairs if way == "up" else ():
+            data = data.replace(old, new)
+        return data
+
+    return alter
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A bundle, in whose file `notes.txt` a relay finds a text however the stream is divided."""
+    (save(layers(50), tmp_path / "m/m.onnx", "w.bin").parent / "notes.txt").write_bytes(b"as sent " * 2)
+    return tmp_path / "m"
+
+
+async def test_a_byte_that_changes_on_the_way_publishes_nothing(remote, relay, folder, tmp_path):
+    await pushed(local := ingest.Registry(tmp_path / "local"), folder, "m", bundle=True)
+    relay.alter = replacing((b"as sent", b"as lent"))
+    with refused("source-changed", "notes.txt did not arrive as it was sent"):
+        await pushed(remote, folder, "altered", bundle=True)
+    with refused("source-changed", "notes.txt did not arrive as it was sent"):
+        local.copy("m", remote, name="altered")
+    assert [*remote.list("altered")] == []
+
+
+async def test_a_file_that_changes_after_it_was_sent_publishes_nothing(remote, folder):
+    def rewrite(event):
+        if isinstance(event, ingest.events.Bytes) and event.done == event.total:
+            (folder / "notes.txt").write_text("later")
+
+    with refused("source-changed", "notes.txt changed while it was being read"):
+        await pushed(remote, folder, "rewritten", bundle=True, on_event=rewrite)
+    assert [*remote.list("rewritten")] == []
+
+
+async def test_labels_go_with_the_upload(remote, served, folder, tmp_path):
+    await pushed(local := ingest.Registry(tmp_path / "local"), folder / "m.onnx", "m", tags={"é": "a=b&c"})
+    await pushed(remote, folder / "m.onnx", "labelled/added", aliases=["prod"], tags={"é": "a=b&c"})
+    local.copy("m", remote, name="labelled/copied", aliases=["prod"])
+    for job in served.get("/v1/jobs").json()["jobs"][:2]:
+        assert (job["aliases"], job["tags"]) == (["prod"], {"é": "a=b&c"})
+        assert remote.open(f"{job['name']}@prod").tags == {"é": "a=b&c"}
+
+
+async def test_tags_that_no_url_could_hold_are_set_too(remote, folder):
+    await pushed(
+        remote, folder / "m.onnx", "wordy", aliases=["prod"], tags=(tags := {"card": "{ }" * 10_000})
+    )
+    assert remote.open("wordy@prod").tags == tags
+
+
+async def test_a_service_that_ignores_the_list_and_the_labels_misleads_nobody(remote, relay, folder):
+    ignored = (b"&list=", b"&xxxx="), (b"&alias=", b"&xxxxx="), (b"&tag=", b"&xxx=")
+    relay.alter = replacing(*ignored)
+    await pushed(remote, folder, "ignored", bundle=True, aliases=["prod"], tags={"a": "b"})
+    model = remote.open("ignored@prod")
+    assert (model.tags, model.files.keys()) == ({"a": "b"}, tree(folder).keys())
+
+    relay.alter = replacing(*ignored, (b"as sent", b"as lent"))
+    with refused("unsupported", "ignored@2 at .* lacks notes.txt as it was sent"):
+        await pushed(remote, folder, "ignored", bundle=True, aliases=["prod"], force=True)
+    assert remote.aliases("ignored") == {"prod": 1}
+
+
 async def test_bytes_and_graphs_are_sent(remote):
     content = layers(4).SerializeToString()
     assert (await pushed(remote, content, "..")).status == "published"

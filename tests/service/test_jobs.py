@@ -1,3 +1,4 @@
+import json
 import signal
 from contextlib import ExitStack
 
@@ -6,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.registries import layers
 from tests.support.running import PATIENCE, add_model, custom_model, rows_of, wait_until
-from tests.support.serving import PLUGIN, block, events_of, model_url, refusal, serving
+from tests.support.serving import PLUGIN, block, events_of, model_url, refusal, serving, tar_of
 
 
 def samples(served):
@@ -68,6 +69,42 @@ def test_accepted_jobs_survive_a_restart_in_their_order(tmp_path, stop, status):
         assert served.get(model_url("m@3", "original")).content == layers(2).SerializeToString()
         assert served.spooled() == []
         assert served.log.read_text() == ""
+
+
+def test_a_jobs_labels_and_list_of_files_survive_a_restart(tmp_path):
+    flags, body = (*PLUGIN, "--root", tmp_path), layers(1).SerializeToString()
+    request = {"source": str(add_model(tmp_path / "m.onnx")), "aliases": ["next"], "tags": {"by": "path"}}
+    wrong_list = json.dumps([{"path": "m.onnx", "size": len(body), "digest": "0" * 64}]).encode()
+    with serving(tmp_path, *flags) as served:
+        _, release = block(served, tmp_path)
+        queued = [
+            served.upload("m", body, params={"alias": ["prod", "v1"], "tag": ["a=b=c", "empty="]}),
+            served.post("/v1/jobs", json=request),
+            served.upload("m", tar_of(("m.onnx", body), (".l", wrong_list)), params="list=.l&alias=prod"),
+        ]
+    release()
+    with serving(tmp_path, *flags) as served:
+        assert [served.outcome(each)["status"] for each in queued] == ["published", "published", "failed"]
+        versions = served.get(model_url("m", "history")).json()["versions"]
+    assert {row["version"]: (row["aliases"], row["tags"]) for row in versions} == {
+        1: (["prod", "v1"], {"a": "b=c", "empty": ""}),
+        2: (["next"], {"by": "path"}),
+    }
+
+
+@pytest.mark.parametrize(
+    ("query", "code"),
+    [("alias=1st", "invalid-name"), ("tag==x", "invalid-name"), ("tag=x", "invalid-request")],
+)
+def test_a_bad_label_is_refused_before_there_is_a_job(served, query, code):
+    assert refusal(served.upload("mislabelled", layers(1).SerializeToString(), params=query)) == (400, code)
+
+
+def test_only_a_caller_who_has_had_the_last_event_is_told_to_stop(served):
+    events = f"/v1/jobs/{served.publish('over', layers(1))['id']}/events"
+    assert "\nid: finished\n" in served.get(events, headers={"Last-Event-ID": "other"}).text
+    again = served.get(events, headers={"Last-Event-ID": "finished"})
+    assert (again.status_code, again.content) == (204, b"")
 
 
 def test_a_path_that_leaves_its_root_while_it_waits_fails_like_any_model(tmp_path):

@@ -78,11 +78,25 @@ REFUSED = {
         TAR,
         INVALID,
     ),
-    "hard link": (
-        tar_of(("m.onnx", LONE), ("w", b"", {"type": tarfile.LNKTYPE, "linkname": "m.onnx"})),
+    "hard link out": (
+        tar_of(("m.onnx", LONE), ("w", b"", {"type": tarfile.LNKTYPE, "linkname": "../../../log"})),
         TAR,
         INVALID,
     ),
+    "hard link ahead": (
+        tar_of(("w", b"", {"type": tarfile.LNKTYPE, "linkname": "m.onnx"}), ("m.onnx", LONE)),
+        TAR,
+        INVALID,
+    ),
+    "swelling hard links": (
+        tar_of(
+            ("m.onnx", bytes(3 << 20)),
+            *((name, b"", {"type": tarfile.LNKTYPE, "linkname": "m.onnx"}) for name in "ab"),
+        ),
+        TAR,
+        TOO_LARGE,
+    ),
+    "no UTF-8": (tar_of(("m\udcff.onnx", LONE)), TAR, INVALID),
     "device": (tar_of(("m.onnx", b"", {"type": tarfile.CHRTYPE})), TAR, INVALID),
     "pipe": (tar_of(("m.onnx", b"", {"type": tarfile.FIFOTYPE})), TAR, INVALID),
     "repeated": (tar_of(("m.onnx", LONE), ("./m.onnx", LONE)), TAR, INVALID),
@@ -101,6 +115,7 @@ REFUSED = {
     "parent in form": (form_of(b"../../../../escaped.onnx"), FORM, INVALID),
     "nameless part": (form_of(b""), FORM, INVALID),
     "cut form": (form_of(b"m.onnx", end=b""), FORM, INVALID),
+    "two forms": (form_of(b"m.onnx") + form_of(b"notes"), FORM, INVALID),
     "no boundary": (form_of(b"m.onnx"), "multipart/form-data", INVALID),
     "declared too large": (bytes(9 << 20), None, TOO_LARGE),
     "found too large": ([bytes(1 << 20)] * 9, None, TOO_LARGE),

@@ -24,7 +24,7 @@ class _Handler(socketserver.BaseRequestHandler):
                 if relay.breaks and relay.breaks[0](way, data):
                     relay.breaks.pop(0)
                     break
-                sink.sendall(data)
+                sink.sendall(relay.alter(way, data))
         for end in (source, sink):
             with suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
@@ -43,6 +43,8 @@ class Relay(socketserver.ThreadingTCPServer):
         self.clients = []
         self.breaks = []
         """The first is asked about each piece, with its way. If it says so, that ends the connection."""
+        self.alter = lambda way, data: data
+        """Gives what to pass on in place of each piece."""
 
     def hang_up(self):
         while self.clients:

@@ -9,6 +9,7 @@ import anyio
 import msgspec
 
 from ingest import Code, IngestError, events
+from ingest.registry.format.labels import NO_LABELS, NewLabels
 from ingest.storage.files import unique_name
 from workers.service.metrics import Metrics
 from workers.service.schema import Job, JobKind, Problem, Status
@@ -18,9 +19,15 @@ _PACE_SECONDS = 0.1
 
 
 def new_job(
-    name: str, source: str, kind: JobKind, *, bundle: bool, actor: str | None = None, mark: str | None = None
+    name: str,
+    source: str,
+    kind: JobKind,
+    *,
+    bundle: bool,
+    labels: NewLabels = NO_LABELS,
+    mark: str | None = None,
 ) -> Job:
-    """Ids sort by age."""
+    """Ids sort by age. The job's actor is that of `labels`."""
     identity = f"{time.time_ns():016x}{unique_name()[:8]}"
     return Job(
         id=identity,
@@ -28,7 +35,9 @@ def new_job(
         source=source,
         kind=kind,
         bundle=bundle,
-        actor=actor,
+        aliases=[*labels.aliases],
+        tags=labels.tags,
+        actor=labels.actor,
         mark=mark,
         created=datetime.now(UTC),
     )

@@ -11,6 +11,7 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from ingest import Code, IngestError
 from ingest.errors import printable
+from ingest.registry.format.labels import NewLabels
 from ingest.registry.format.names import check_name
 from workers.service import uploads
 from workers.service.context import Running
@@ -31,6 +32,7 @@ from workers.service.schema import (
     Status,
     UploadCheck,
 )
+from workers.service.upload_body import check_size
 from workers.service.upload_groups import group_files
 
 router = APIRouter(tags=["jobs"])
@@ -57,6 +59,13 @@ def _check_addressable(name: str) -> None:
         )
 
 
+def _key_and_value(tag: str) -> tuple[str, str]:
+    key, equals, value = tag.partition("=")
+    if not equals:
+        raise invalid(f"the tag {tag!r} is not KEY=VALUE")
+    return key, value
+
+
 def _accepted(job: Job, request: Request, shared: Running, wait: bool) -> Response:
     headers = {"Location": f"{request.scope.get('root_path', '')}/v1/jobs/{job.id}"}
     if not wait:
@@ -81,14 +90,20 @@ async def upload_model(
     caller: Admitted,
     file: Annotated[str | None, Query(description="The model's file, among several.")] = None,
     bundle: Annotated[bool, Query(description="Keep all the files, as one version.")] = False,
+    file_list: Annotated[
+        str | None, Query(alias="list", description="The member that lists the other files, as JSON.")
+    ] = None,
+    alias: Annotated[tuple[str, ...], Query(description="An alias for the version.")] = (),
+    tag: Annotated[tuple[str, ...], Query(description="A tag for the version, as KEY=VALUE.")] = (),
     source: Annotated[str | None, Query(max_length=4096, description="Recorded as the source.")] = None,
     mark: Annotated[str | None, Query(max_length=64, description="Becomes the job's `mark`.")] = None,
     wait: _Wait = False,
 ) -> Response:
     """Upload a model under the name `ref`: one file, or with its data files a tar or a form."""
     _check_addressable(ref)
+    labels = NewLabels.checked(alias, dict(map(_key_and_value, tag)), caller.name)
     settings = shared.settings.service
-    uploads.check_size(int(request.headers.get("content-length", 0)), settings.upload_bytes)
+    check_size(int(request.headers.get("content-length", 0)), settings.upload_bytes)
     if request.headers.get("content-encoding", "identity") not in ("identity", "gzip"):
         raise invalid("an upload can have no Content-Encoding but gzip")
     if bundle and file is not None:
@@ -106,16 +121,16 @@ async def upload_model(
             if not chunk:
                 break
             chunks.append(chunk)
-            uploads.check_size(size := size + len(chunk), settings.upload_bytes)
+            check_size(size := size + len(chunk), settings.upload_bytes)
         return b"".join(chunks)
 
     job = await shared.jobs.upload(
         ref,
         pull,
-        uploads.UploadRequest(
-            request.headers.get("content-type", ""), file, bundle, source and printable(source), mark
-        ),
-        caller.name,
+        uploads.UploadRequest(request.headers.get("content-type", ""), file, bundle, file_list),
+        labels,
+        source=source and printable(source),
+        mark=mark,
     )
     return _accepted(job, request, shared, wait)
 
@@ -128,7 +143,7 @@ async def plan_uploads(request: Request, shared: Running) -> Response:
     def check(upload: PlannedUpload) -> UploadCheck:
         try:
             _check_addressable(upload.name)
-            uploads.check_size(upload.nbytes, shared.settings.service.upload_bytes)
+            check_size(upload.nbytes, shared.settings.service.upload_bytes)
         except IngestError as error:
             return UploadCheck(error=Problem.of(error))
         history = shared.registry.catalog.history(upload.name)
@@ -148,12 +163,9 @@ async def create_job(request: Request, shared: Running, caller: Admitted, wait: 
     wanted = await json_body(request, JobRequest)
     if wanted.name is not None:
         _check_addressable(wanted.name)
-    return _accepted(
-        await shared.jobs.submit(wanted.source, wanted.name, bundle=wanted.bundle, actor=caller.name),
-        request,
-        shared,
-        wait,
-    )
+    labels = NewLabels.checked(wanted.aliases, wanted.tags, caller.name)
+    job = await shared.jobs.submit(wanted.source, wanted.name, labels, bundle=wanted.bundle)
+    return _accepted(job, request, shared, wait)
 
 
 @router.get("/v1/jobs", **gives(JobPage))

@@ -1,6 +1,6 @@
 """Accepts jobs, runs each one in the pipeline, and records its outcome."""
 
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,7 +13,10 @@ from anyio.abc import TaskGroup
 
 from ingest import Code, IngestError, Pipeline, Result
 from ingest.client.upload import UNNAMED_SOURCE
+from ingest.errors import tolerating
 from ingest.events import log_result
+from ingest.pipeline.uploaded import uploaded_source
+from ingest.registry.format.labels import NewLabels
 from ingest.registry.format.manifest import MODEL_PATH
 from ingest.tasks import clean_up_in_thread
 from workers.config import ServiceSettings
@@ -31,6 +34,12 @@ class _ActiveJob:
         self.scope = anyio.CancelScope()
         self.outcome: Job
         self.over = anyio.Event()
+
+
+def _refused(job: Job, error: IngestError) -> Result:
+    """The result of a job that fails before it reaches the pipeline, logged as the pipeline's are."""
+    log_result(result := Result.failure(job.source, job.name, error))
+    return result
 
 
 class Jobs:
@@ -66,38 +75,37 @@ class Jobs:
         name: str,
         pull: Callable[[], Coroutine[Any, Any, bytes]],
         request: uploads.UploadRequest,
-        actor: str,
+        labels: NewLabels,
+        *,
+        source: str | None,
+        mark: str | None,
     ) -> Job:
         def receive() -> SpooledJob:
             folder, limit = self._spool.folder(job.id), self._settings.upload_bytes
             store = self._pipeline.registry.catalog.store
             try:
-                model = uploads.receive(partial(from_thread.run, pull), folder, limit, request, store)
+                model, digests = uploads.receive(
+                    partial(from_thread.run, pull), folder, limit, request, store
+                )
                 job.total_bytes = sum(file.stat().st_size for file in uploads.files_in(folder))
-                self._spool.save(record := SpooledJob(job, upload=model))
+                self._spool.save(record := SpooledJob(job, upload=model, digests=digests))
             except BaseException:
                 self._spool.forget(job.id)
                 raise
             return record
 
         with self._place_in_queue():
-            job = new_job(
-                name,
-                request.source or UNNAMED_SOURCE,
-                "upload",
-                bundle=request.bundle,
-                actor=actor,
-                mark=request.mark,
-            )
+            shown = source or UNNAMED_SOURCE
+            job = new_job(name, shown, "upload", bundle=request.bundle, labels=labels, mark=mark)
             return self._start(await to_thread.run_sync(receive, limiter=self._upload_threads))
 
-    async def submit(self, source: str, name: str | None, *, bundle: bool, actor: str) -> Job:
+    async def submit(self, source: str, name: str | None, labels: NewLabels, *, bundle: bool) -> Job:
         with self._place_in_queue():
             allowed = await to_thread.run_sync(self._allowance.check, source, bundle)
             if not (name or allowed.name):
                 raise IngestError(Code.INVALID_NAME, f"{allowed.shown} needs a `name`")
             record = SpooledJob(
-                new_job(name or allowed.name, allowed.shown, "source", bundle=bundle, actor=actor),
+                new_job(name or allowed.name, allowed.shown, "source", bundle=bundle, labels=labels),
                 source=source,
             )
             await to_thread.run_sync(self._spool.save, record)
@@ -151,24 +159,19 @@ class Jobs:
         add = partial(
             self._pipeline.add,
             name=job.name,
-            bundle=job.bundle,
+            aliases=job.aliases,
+            tags=job.tags,
             actor=job.actor,
             on_event=partial(self._board.advance, job),
         )
         try:
             if record.upload is not None:
-                # An upload may use only the data files that came with it.
-                options = msgspec.structs.replace(self._pipeline.options, data_roots=())
-                result = await add(folder / record.upload, options=options, origin=job.source, force=True)
-                if job.bundle:
-                    return result
-                return await to_thread.run_sync(self._with_left_out_warning, result, record)
+                return await self._ingest_upload(add, job, record.upload, record.digests)
             try:  # again, since a link or the configuration may have changed while the job waited
                 allowed = await to_thread.run_sync(self._allowance.check, record.source or "", job.bundle)
             except IngestError as error:
-                log_result(refusal := Result.failure(job.source, job.name, error))
-                return refusal
-            return await add(allowed.source, allow_url=self._allowance.allows_url)
+                return _refused(job, error)
+            return await add(allowed.source, bundle=job.bundle, allow_url=self._allowance.allows_url)
         except IngestError as error:
             message = error.message.replace(f"{folder}/", "").replace(str(folder), job.source)
             if record.upload not in (None, MODEL_PATH) and not job.bundle:  # a tar or a form has named it
@@ -180,14 +183,26 @@ class Jobs:
             problem = IngestError(Code.INTERNAL, f"unexpected {type(error).__name__}")
             return Result.failure(job.source, job.name, problem)
 
-    def _with_left_out_warning(self, result: Result, record: SpooledJob) -> Result:
-        """`result` with a warning if its version lacks files of the upload."""
+    async def _ingest_upload(
+        self, add: Callable[..., Awaitable[Result]], job: Job, model: str, digests: Mapping[str, str | None]
+    ) -> Result:
+        """The result has a warning if the version lacks files of the upload."""
 
-        def data_files() -> list[str]:
-            return list(self._pipeline.registry.open(f"{result.name}@{result.version}").files)[1:]
+        def stored() -> list[str]:
+            return [*self._pipeline.registry.open(f"{result.name}@{result.version}").files]
 
-        more = uploads.left_out(self._spool.folder(record.job.id), record.upload or "", data_files)
-        return msgspec.structs.replace(result, warnings=[*result.warnings, *more])
+        folder = self._spool.folder(job.id)
+        try:
+            source = await to_thread.run_sync(uploaded_source, folder, model, digests, job.bundle)
+        except IngestError as error:
+            return _refused(job, error)
+        # An upload may use only the data files that came with it.
+        options = msgspec.structs.replace(self._pipeline.options, data_roots=())
+        result = await add(source, options=options, origin=job.source, force=True)
+        with tolerating(Code.UNKNOWN_MODEL):  # the version may have been removed at once
+            more = await to_thread.run_sync(uploads.left_out, folder, model, job.bundle, stored)
+            result = msgspec.structs.replace(result, warnings=[*result.warnings, *more])
+        return result
 
     def _record_outcome(self, job: Job) -> None:
         try:

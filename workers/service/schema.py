@@ -52,6 +52,8 @@ class JobRequest(Struct, forbid_unknown_fields=True):
     source: Annotated[str, msgspec.Meta(min_length=1, max_length=8192, description="A path or a URL.")]
     name: str | None = None
     bundle: bool = False
+    aliases: list[str] = []
+    tags: dict[str, str] = {}
 
 
 class Job(Struct, kw_only=True):
@@ -64,6 +66,9 @@ class Job(Struct, kw_only=True):
     """The name of the token that started it."""
     kind: JobKind = "upload"
     bundle: bool = False
+    aliases: list[str] = []
+    tags: dict[str, str] = {}
+    """The aliases and tags that its version is to get."""
     mark: str | None = None
     """A text from the upload's sender, by which it finds its job among the events."""
     status: Status = "queued"

@@ -29,6 +29,8 @@ class SpooledJob(msgspec.Struct):
     job: Job
     upload: str | None = None
     """The model's file or folder within the job's folder."""
+    digests: dict[str, str | None] = {}
+    """The sender's list of the upload's files, by their paths within the job's folder."""
     source: str | None = None
     """The path or URL of a job that is no upload. It may hold a secret."""
     saved_ns: int = msgspec.field(default_factory=time.time_ns)

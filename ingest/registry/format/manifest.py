@@ -144,6 +144,12 @@ def path_in_bundle(part: str, location: str) -> str | None:
     return None if path.partition("/")[0] in ("", "..") else path
 
 
+def is_plain_path(path: str) -> bool:
+    """Whether a manifest can hold this as a file's path, and an export can write it."""
+    is_text = path == path.encode(errors="replace").decode() and "\0" not in path
+    return is_text and not path.startswith("/") and path == posixpath.normpath(path)
+
+
 def local_user() -> str:
     """The actor, unless a caller names another."""
     try:

@@ -22,8 +22,8 @@ export function note(job) {
 
 export const cancelJob = async (job) => note(await call(`v1/jobs/${job.id}`, { method: "DELETE" }));
 
-export async function repeatJob({ source, name, bundle }) {
-  const job = await call("v1/jobs", { method: "POST", json: { source, name, bundle } });
+export async function repeatJob({ source, name, bundle, aliases, tags }) {
+  const job = await call("v1/jobs", { method: "POST", json: { source, name, bundle, aliases, tags } });
   if (!jobs.has(job.id)) note(job);
 }
 

@@ -5,6 +5,7 @@ const LONGEST_HEAD = 20; // a tag and a length
 const DEEPEST = 128;
 const IR_VERSION_TAG = 8;
 const [VARINT, DELIMITED] = [0, 2];
+const [DATA_LOCATION, EXTERNAL] = [14, 1];
 const FIXED_BYTES = { 1: 8, 5: 4 };
 
 // The fields of ONNX's messages, by number, that lead to a tensor's location.
@@ -76,22 +77,27 @@ class Cursor {
   }
 }
 
+// Gives the message's texts and numbers, by field.
 async function walk(cursor, kind, end, found, depth = 0) {
-  const texts = {};
+  const values = {};
+  let location;
   while (cursor.position < end) {
     if (cursor.held < LONGEST_HEAD) await cursor.hold(LONGEST_HEAD);
     if (cursor.held <= 0) break;
     const tag = cursor.varint();
     const [number, wire] = [tag >> 3, tag & 7];
-    const length = wire === DELIMITED ? cursor.varint() : wire === VARINT ? (cursor.varint(), 0) : FIXED_BYTES[wire];
+    if (wire === VARINT) values[number] = cursor.varint();
+    const length = wire === DELIMITED ? cursor.varint() : wire === VARINT ? 0 : FIXED_BYTES[wire];
     const [next, inner] = [cursor.position + length, wire === DELIMITED && FIELDS[kind][number]];
     if (!(number > 0 && next <= end && depth < DEEPEST)) throw new RangeError("the file is no protobuf");
-    if (inner === "text") texts[number] = await cursor.text(length);
-    else if (inner) await walk(cursor, inner, next, found, depth + 1);
+    if (inner) values[number] = await (inner === "text" ? cursor.text(length) : walk(cursor, inner, next, found, depth + 1));
+    if (inner === "entry" && values[number][1] === "location") location = values[number][2];
     if (inner === "node") found.isModel = true;
     cursor.position = next;
   }
-  if (texts[1] === "location" && texts[2]) found.locations.add(texts[2]);
+  // A tensor that has been loaded into the file may still name where it once was.
+  if (location && values[DATA_LOCATION] === EXTERNAL) found.locations.add(location);
+  return values;
 }
 
 // Text or weights can look like protobuf for gigabytes, so only a likely start or name is read further.

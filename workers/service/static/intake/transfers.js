@@ -20,14 +20,23 @@ let queue = Promise.resolve();
 
 const unique = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
 
+// The service stores exactly the listed files, or nothing. The list has no digests, since a browser can hash
+// only what it holds in memory whole, and not with BLAKE3.
+function listed(files, query) {
+  const list = `.${unique()}.json`;
+  const text = JSON.stringify(files.map(([path, { size }]) => ({ path, size })));
+  return [tarOf([...files, [list, new Blob([text])]]), { ...query, list }];
+}
+
+// A file that goes by itself needs no list: the request states its size.
 async function bodyOf({ members, model, isBundle, isPacked }) {
   if (isPacked) return [model.file, { bundle: isBundle }];
   if (!isBundle && members.size === 1) return [model.file, {}];
   const files = [...members].filter(([, chosen]) => chosen !== model).map(([path, { file }]) => [path, file]);
-  if (isBundle) return [tarOf(files), { bundle: true }];
+  if (isBundle) return listed(files, { bundle: true });
   const file = `${unique()}.onnx`; // a lone model's own file has no name to keep
   const graph = model.isGzip ? await new Response(unzipped(model.file)).blob() : model.file;
-  return [tarOf([[file, graph], ...files]), { file }];
+  return listed([[file, graph], ...files], { file });
 }
 
 const answers = () => call("healthz").then(() => true, () => false);
