@@ -7,34 +7,32 @@ machine's role. botocore takes 0.4 s to load, so it is loaded only when there is
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from ingest.errors import Code, IngestError, unreadable
+from ingest.net.variables import first_set, is_true
 
 if TYPE_CHECKING:
     from obstore.store import S3Credential
 
 _PROFILE_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
 _DEFAULT_REGION = "us-east-1"
+_MACHINE_ROLES = ("container-role", "iam-role")  # botocore's sources that ask a metadata address
 _CREDENTIAL_LIFE = timedelta(minutes=10)  # botocore renews those that have less left
 
 
 def store_settings(bucket: str) -> tuple[dict[str, Any], bytes | None]:
     """The arguments of obstore's `S3Store`, and the certificates to trust beside the system's."""
-    variable, session = os.environ.get, cache(_new_session)
-    endpoint = variable("AWS_ENDPOINT_URL_S3") or variable("AWS_ENDPOINT_URL") or ""
-    region, authorities = variable("AWS_REGION") or variable("AWS_DEFAULT_REGION"), variable("AWS_CA_BUNDLE")
-    is_virtual = _is_true("AWS_VIRTUAL_HOSTED_STYLE_REQUEST")
-    settings: dict[str, Any] = {"skip_signature": _is_true("AWS_SKIP_SIGNATURE")}
-    if not (settings["skip_signature"] or variable("AWS_ACCESS_KEY_ID")):  # obstore reads the keys' variables
-        with _botocore_errors():
-            settings["credential_provider"] = partial(_credential, session().get_credentials())
-        settings["credential_provider"]()  # obstore would hide the reason why it fails
+    session = cache(_new_session)
+    endpoint = first_set("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL") or ""
+    region, authorities = first_set("AWS_REGION", "AWS_DEFAULT_REGION"), first_set("AWS_CA_BUNDLE")
+    is_virtual = is_true("AWS_VIRTUAL_HOSTED_STYLE_REQUEST")
     if _has_profiles() or not endpoint:
         with _botocore_errors():
             region = region or session().get_config_variable("region")
@@ -47,6 +45,7 @@ def store_settings(bucket: str) -> tuple[dict[str, Any], bytes | None]:
         raise IngestError(Code.INVALID_OPTION, "the endpoint of S3 must start with https:// or http://")
     if is_virtual and not host.startswith(f"{bucket}."):
         host = f"{bucket}.{host}"
+    settings = _credential_settings(session, endpoint)
     settings |= dict.fromkeys(["endpoint", "aws_endpoint_url_s3"], f"{scheme}://{host}")
     settings |= {"region": region or _DEFAULT_REGION, "virtual_hosted_style_request": is_virtual}
     if not authorities or scheme != "https":
@@ -57,9 +56,32 @@ def store_settings(bucket: str) -> tuple[dict[str, Any], bytes | None]:
         raise unreadable(f"the CA bundle {authorities}", error) from None
 
 
-def _is_true(variable: str) -> bool:
-    """Whether a variable has one of the values that obstore takes for true."""
-    return os.environ.get(variable, "").lower() in ("1", "true", "on", "yes", "y")
+def _credential_settings(session: Callable[[], Any], endpoint: str) -> dict[str, Any]:
+    """obstore always gets keys or a provider, since it would otherwise ask the metadata address itself."""
+    if is_true("AWS_SKIP_SIGNATURE"):
+        return {"skip_signature": True, "access_key_id": "anonymous", "secret_access_key": "anonymous"}
+    if os.environ.get("AWS_ACCESS_KEY_ID"):  # obstore reads the keys' variables
+        return {"skip_signature": False}
+    with _botocore_errors():
+        if not (is_aws := _is_aws(session(), endpoint)):
+            for source in _MACHINE_ROLES:
+                session().get_component("credential_provider").remove(source)
+        credentials = session().get_credentials()
+    if credentials is None:
+        problem = "there are no credentials for S3"
+        if not is_aws:
+            problem += ", and the machine's role is used only for AWS's own endpoints"
+        remedy = "set AWS_ACCESS_KEY_ID or AWS_PROFILE, or AWS_SKIP_SIGNATURE=true for a public bucket"
+        raise IngestError(Code.ACCESS_DENIED, f"{problem}: {remedy}")
+    _credential(credentials)  # obstore would hide the reason why it fails
+    return {"skip_signature": False, "credential_provider": partial(_credential, credentials)}
+
+
+def _is_aws(session: Any, endpoint: str) -> bool:
+    """Whether an endpoint is in the domain of one of the AWS partitions that botocore lists."""
+    partitions = [partition["outputs"] for partition in session.get_data("partitions")["partitions"]]
+    domains = (f".{each[kind]}" for each in partitions for kind in ("dnsSuffix", "dualStackDnsSuffix"))
+    return (urlsplit(endpoint).hostname or "").endswith(tuple(domains))
 
 
 def _has_profiles() -> bool:
@@ -77,13 +99,12 @@ def _unsigned_client(session: Any, region: str) -> Any:
     """A client that sends no request: making one is botocore's way to resolve the endpoint."""
     from botocore import UNSIGNED, config
 
-    return session.create_client("s3", region, config=config.Config(signature_version=UNSIGNED))
+    # The mode `auto` of a profile would ask the metadata address for the machine's region.
+    unsigned = config.Config(signature_version=UNSIGNED, defaults_mode="legacy")
+    return session.create_client("s3", region, config=unsigned)
 
 
 def _credential(credentials: Any) -> S3Credential:
-    if credentials is None:
-        remedy = "set AWS_ACCESS_KEY_ID or AWS_PROFILE, or AWS_SKIP_SIGNATURE=true for a public bucket"
-        raise IngestError(Code.ACCESS_DENIED, f"there are no credentials for S3: {remedy}")
     with _botocore_errors():
         frozen = credentials.get_frozen_credentials()
     return {

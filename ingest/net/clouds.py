@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from itertools import chain, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from obstore import exceptions
 from obstore.store import AzureStore, GCSStore, S3Store
 
 from ingest.errors import Code, IngestError
-from ingest.net import aws
+from ingest.net import aws, azure, gcs
 from ingest.net.retry import (
     CONNECT_SECONDS,
     STALL_SECONDS,
@@ -93,9 +93,9 @@ def obstore_for(url: BucketUrl, tries: int = TRIES) -> BucketClient:
         if authorities:
             options["root_certificate"] = authorities
     elif url.scheme == "gs":
-        kind, settings = GCSStore, _google_settings()
+        kind, settings = GCSStore, gcs.store_settings()
     else:
-        kind, settings = AzureStore, _azure_settings()
+        kind, settings = AzureStore, azure.store_settings()
     endpoint = settings.get("endpoint") or settings.get("base_url") or ""
     options["allow_http"] = endpoint.startswith("http://")
     make = partial(kind, url.bucket, prefix=url.key.strip("/") or None, client_options=options, **settings)
@@ -104,37 +104,6 @@ def obstore_for(url: BucketUrl, tries: int = TRIES) -> BucketClient:
     except (exceptions.BaseError, ValueError, OSError) as error:  # whose message could quote a key
         problem = f"cannot set up the client for {url} ({type(error).__name__}): check its variables"
         raise IngestError(Code.INVALID_OPTION, problem) from None
-
-
-def _google_settings() -> dict[str, Any]:
-    """obstore finds the application default credentials. An emulator takes none, as in Google's libraries."""
-    if host := os.environ.get("STORAGE_EMULATOR_HOST"):
-        return {"base_url": host if "://" in host else f"http://{host}", "skip_signature": True}
-    return {}
-
-
-def _azure_settings() -> dict[str, Any]:
-    """obstore knows its own variables and managed identities, but not the variables of the Azure CLI."""
-    parts = (
-        part.strip().partition("=")
-        for part in os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";")
-    )
-    given, variable = {key.lower(): value for key, _, value in parts}.get, os.environ.get
-    if given("usedevelopmentstorage"):
-        return {"use_emulator": True}
-    account, endpoint = given("accountname") or variable("AZURE_STORAGE_ACCOUNT"), given("blobendpoint")
-    if not (account or endpoint):
-        remedy = "set AZURE_STORAGE_ACCOUNT or AZURE_STORAGE_CONNECTION_STRING"
-        raise IngestError(Code.INVALID_OPTION, f"az:// needs the storage account: {remedy}")
-    if not endpoint and given("endpointsuffix"):
-        endpoint = f"https://{account}.blob.{given('endpointsuffix')}"
-    settings = {
-        "account_name": account or "unnamed",  # only a key signs with it
-        "account_key": given("accountkey") or variable("AZURE_STORAGE_KEY"),
-        "sas_key": given("sharedaccesssignature"),
-        "endpoint": endpoint,
-    }
-    return {key: value for key, value in settings.items() if value}
 
 
 class Failure(NamedTuple):

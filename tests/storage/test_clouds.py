@@ -1,10 +1,7 @@
 """Where requests go, and with what credentials."""
 
 import json
-import ssl
-import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import httpx2
@@ -12,12 +9,12 @@ import pytest
 
 import ingest
 from ingest import IngestError
-from ingest.net import aws, clouds
+from ingest.net import aws
 from ingest.net.clouds import explained, list_objects, obstore_for
 from ingest.net.http import seconds_to_wait
 from ingest.net.urls import BucketUrl, registry_scheme
-from tests.support.clouds import no_cloud_settings  # noqa: F401
-from tests.support.web import serving
+from tests.support.clouds import DEFAULT_STORES
+from tests.support.web import private_tls, serving
 
 KEYS = {"AWS_ACCESS_KEY_ID": "ENVKEY", "AWS_SECRET_ACCESS_KEY": "SECRET"}
 PROFILE_KEYS = "aws_access_key_id = TEAMKEY\naws_secret_access_key = SECRET\n"
@@ -32,9 +29,15 @@ def site():
 
 @pytest.fixture
 def configure(monkeypatch, tmp_path, site):
+    """The test starts with no endpoint and no key for S3."""
+    for name in DEFAULT_STORES:
+        if name.startswith("AWS_"):
+            monkeypatch.delenv(name)
+
     def write(profile=None, **variables):
         if profile is not None:
             (tmp_path / "AWS_CONFIG_FILE").write_text(f"[profile team]\n{profile}".format(site.url))
+            monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "AWS_CONFIG_FILE"))
             monkeypatch.setenv("AWS_PROFILE", "team")
         for name, value in variables.items():
             monkeypatch.setenv(name, value.format(site.url))
@@ -49,13 +52,6 @@ def fetch(scheme="s3"):
 
 def listing(scheme="s3", key=""):
     return [*list_objects(obstore_for(BucketUrl(scheme, "b")), BucketUrl(scheme, "b", key))]
-
-
-@pytest.fixture(autouse=True)
-def fixed_google_token(monkeypatch):
-    """Without one, obstore may ask the metadata address even when an emulator is set."""
-    token = {"token": "fixed", "expires_at": None}
-    monkeypatch.setattr(clouds, "GCSStore", partial(clouds.GCSStore, credential_provider=lambda: token))
 
 
 @pytest.mark.parametrize(
@@ -98,7 +94,7 @@ def test_the_endpoint_is_that_of_the_aws_tools(configure, profile, endpoint):
 @pytest.mark.parametrize("spelling", ["true", "True", "1"])
 def test_a_public_bucket_needs_no_credentials(configure, site, spelling):
     configure("endpoint_url = {}", AWS_SKIP_SIGNATURE=spelling)
-    assert "credential_provider" not in aws.store_settings("b")[0]
+    assert aws.store_settings("b")[0]["access_key_id"] == "anonymous"
     configure(**KEYS)
     assert (fetch(), "authorization" in site.requests[0].headers) == (b"content", False)
 
@@ -119,6 +115,56 @@ def test_a_public_bucket_needs_no_credentials(configure, site, spelling):
 def test_missing_credentials_are_named(configure, site, profile, variables, words):
     configure(profile, AWS_ENDPOINT_URL="{}", **variables)
     with pytest.raises(IngestError, match=words) as caught:
+        aws.store_settings("b")
+    assert (caught.value.code, site.requests) == ("access-denied", [])
+
+
+@pytest.fixture
+def machine_role(configure, site, request):
+    """The site plays the metadata service of an instance or of a container."""
+    role = {
+        "AccessKeyId": "ROLEKEY",
+        "SecretAccessKey": "SECRET",
+        "Token": "T",
+        "Expiration": "2999-01-01T00:00Z",
+    }
+    roles = "/latest/meta-data/iam/security-credentials/"
+    site.files |= {"/latest/api/token": b"t", roles: b"r", f"{roles}r": json.dumps(role).encode()}
+    if request.param == "instance":
+        configure(AWS_EC2_METADATA_SERVICE_ENDPOINT="{}", AWS_EC2_METADATA_DISABLED="false")
+    else:
+        configure(AWS_CONTAINER_CREDENTIALS_FULL_URI=f"{{}}{roles}r")
+
+
+@pytest.mark.parametrize("machine_role", ["instance", "container"], indirect=True)
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {},
+        {"AWS_REGION": "cn-north-1"},
+        {"AWS_ENDPOINT_URL": "https://bucket.vpce-1a2b.s3.us-east-1.vpce.amazonaws.com"},
+    ],
+    ids=str,
+)
+def test_the_machines_role_signs_for_aws(configure, machine_role, variables):
+    configure(**variables)
+    assert aws.store_settings("b")[0]["credential_provider"]()["access_key_id"] == "ROLEKEY"
+
+
+@pytest.mark.parametrize("machine_role", ["instance", "container"], indirect=True)
+@pytest.mark.parametrize(
+    ("profile", "variables"),
+    [
+        (None, {"AWS_ENDPOINT_URL": "{}"}),
+        (None, {"AWS_ENDPOINT_URL_S3": "https://s3.amazonaws.com.store.example"}),
+        ("endpoint_url = {}\ndefaults_mode = auto", {}),
+    ],
+)
+def test_the_machines_role_is_not_fetched_for_another_store(
+    configure, site, machine_role, profile, variables
+):
+    configure(profile, **variables)
+    with pytest.raises(IngestError, match="only for AWS's own endpoints") as caught:
         aws.store_settings("b")
     assert (caught.value.code, site.requests) == ("access-denied", [])
 
@@ -151,13 +197,7 @@ def test_an_endpoint_in_another_variable_is_never_ignored(configure, site, schem
 
 
 def test_a_private_authority_is_trusted_by_its_bundle(configure, tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=store"
-    names = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
-    subprocess.run(
-        [*f"{request} {names}".split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
-    )
-    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    context, certificate = private_tls(tmp_path)
     with serving(context) as site:
         site.files["/b/k"] = b"content"
         configure(**KEYS, AWS_ENDPOINT_URL=site.url)

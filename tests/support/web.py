@@ -1,6 +1,8 @@
 """A file server on loopback that can be told to misbehave, and that can play a model hub."""
 
 import hashlib
+import ssl
+import subprocess
 import threading
 from collections import defaultdict
 from contextlib import contextmanager, suppress
@@ -15,6 +17,7 @@ class Request(NamedTuple):
     path: str
     query: str
     headers: dict
+    body: bytes
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -24,11 +27,13 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path, _, query = self.path.partition("?")
         self.file, site = unquote(path), self.server
-        site.requests.append(Request(self.file, query, {k.lower(): v for k, v in self.headers.items()}))
+        headers = {key.lower(): value for key, value in self.headers.items()}
+        body = self.rfile.read(int(headers.get("content-length", 0)))
+        site.requests.append(Request(self.file, query, headers, body))
         with suppress(ConnectionError):
             site.script[self.file].pop(0)(self) if site.script[self.file] else self.serve()
 
-    do_CONNECT = do_GET
+    do_CONNECT = do_PUT = do_POST = do_DELETE = do_GET
 
     def answer(self, status, headers=(), body=b""):
         self.send_response(status)
@@ -84,6 +89,18 @@ def status(code, **headers):
 
 def cut(size):
     return lambda handler: handler.serve(cut=size)
+
+
+def private_tls(folder):
+    """The context for a site on loopback, and the path of the certificate that its clients must trust."""
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=store"
+    names = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    subprocess.run(
+        [*f"{request} {names}".split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
+    )
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    return context, certificate
 
 
 @contextmanager

@@ -170,7 +170,7 @@ async def test_credentials_stay_with_their_server(pipeline, site, other_site, tm
     result = await pipeline.add(site.url.replace("//", f"//{userinfo}") + "/m.onnx?key=SECRET", name)
     assert {request.headers["authorization"] for request in site.requests} == {BASIC}
     assert site.asked("/m.onnx.data")[0].query == "key=SECRET"
-    [(_, query, headers)] = other_site.requests
+    [(_, query, headers, _)] = other_site.requests
     assert query == "own=SECRET"
     assert not {"authorization", "cookie", "referer"} & headers.keys()
     assert result.source == f"{site.url}/m.onnx"
