@@ -58,6 +58,19 @@ _STORE_CODES = {
     "RequestTimeTooSkewed": (Code.ACCESS_DENIED, "is denied: this machine's clock is wrong"),
 }
 """The error codes of the stores' APIs for which the HTTP status alone would mislead."""
+_BROKEN_UPLOADS = {
+    "RequestTimeout": "the store stopped waiting for the upload",
+    "IncompleteBody": "the upload did not arrive whole",
+    "InvalidBlockList": "another write to it discarded the uploaded blocks",
+    "NoSuchUpload": "the store has already ended the upload",
+}
+"""The error codes after which a put may succeed from its start, though their status is 400 or 404."""
+_DELETE_STATUSES = {
+    **dict.fromkeys(["AccessDenied", "AllAccessDisabled", "401", "403"], 403),
+    **dict.fromkeys(["InternalError", "500"], 500),
+    **dict.fromkeys(["SlowDown", "ServiceUnavailable", "503"], 503),
+}
+"""obstore deletes with a batch request, which succeeds and has S3's code or Azure's status for each key."""
 _STATUSES = {
     FileNotFoundError: 404,
     exceptions.PermissionDeniedError: 403,
@@ -113,6 +126,8 @@ class Failure(NamedTuple):
     cause: tuple[Code, str] | None
     """The error's code and words, where they do not follow from the status."""
     was_retried: bool
+    broken_upload: str | None
+    """Why an upload must start again, if it must."""
 
     @classmethod
     def of(cls, error: Exception) -> Failure:
@@ -125,13 +140,20 @@ class Failure(NamedTuple):
         status, code = re.search(r"status code: (\d{3})", text), re.search(r"<Code>(\w+)</Code>", text)
         number = 407 if "ProxyAuthRequired" in text else int(status[1]) if status else None
         cause = _STORE_CODES.get(code[1]) if code else None
-        if "redirect without LOCATION" in text:
+        if of_key := re.search(r"request failed for key .*\(code: (\w+)\)", text):
+            if (number := _DELETE_STATUSES.get(of_key[1])) is None:
+                cause = Code.UNWRITABLE, f"cannot be deleted ({of_key[1]}): look for a lock or a hold on it"
+        elif code and not number:  # obstore takes some codes in a successful answer for the request's own
+            number = _DELETE_STATUSES.get(code[1])
+        elif "redirect without LOCATION" in text:
             cause = _ELSEWHERE
         elif "InvalidCertificate" in text:
             cause = Code.DOWNLOAD_FAILED, "has an untrusted certificate: set AWS_CA_BUNDLE or SSL_CERT_FILE"
         elif "TokenRequest" in text and (number or 0) < 408:  # from 408 on, the issuer is busy or down
             cause = Code.ACCESS_DENIED, "is denied: there are no credentials that work"
-        return cls(_STATUSES.get(type(error), number), cause, bool(re.search(r", after \d+ retries", text)))
+        was_retried = bool(re.search(r", after \d+ retries", text))
+        broken_upload = _BROKEN_UPLOADS.get(code[1]) if code else None
+        return cls(_STATUSES.get(type(error), number), cause, was_retried, broken_upload)
 
 
 @contextmanager
@@ -148,9 +170,11 @@ def explained(url: str) -> Iterator[None]:
         problem = f"{url} has a key with an empty part, a dot as a part, or a control character"
         raise IngestError(Code.INVALID_URL, problem) from None
     except (FileNotFoundError, exceptions.BaseError) as error:
-        status, cause, was_retried = Failure.of(error)
+        status, cause, was_retried, broken_upload = Failure.of(error)
         if cause:
             raise IngestError(cause[0], f"{url} {cause[1]}") from None
+        if broken_upload:
+            raise TransientError(broken_upload) from None
         if status == 416:
             raise StartOver(f"{url} has shrunk") from None
         if status == 409:

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from blake3 import blake3
 from obstore import exceptions
 
 from ingest.errors import Code, IngestError
@@ -22,7 +23,7 @@ from ingest.storage.files import unique_name
 from ingest.storage.parallel import in_parallel
 
 if TYPE_CHECKING:
-    from obstore import GetOptions, GetResult, ObjectMeta, PutResult
+    from obstore import Attributes, GetOptions, GetResult, ObjectMeta, PutResult
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -30,6 +31,8 @@ _R = TypeVar("_R")
 _TRIES = 10  # more than for a source: one job makes thousands of requests, and fails if any of them does
 _STREAM_BYTES = 1 << 20
 _PART_BYTES, _MOST_PARTS, _PARTS_AT_ONCE = 8 << 20, 9000, 2
+# Any object can be replaced or deleted, and GCS serves a public one from its caches for an hour by default.
+_UNCACHED: Attributes = {"Cache-Control": "no-cache"}
 
 
 class Bucket(Storage):
@@ -133,30 +136,53 @@ class Bucket(Storage):
     def put(self, key: str, content: bytes, *, durable: bool = True) -> None:
         self._put_whole(key, content)
 
-    def _put_whole(self, key: str, content: bytes) -> PutResult:
-        return self._request(
-            key, lambda: self._client.single.put(key, content, use_multipart=False), Code.UNWRITABLE
-        )
+    def _put_whole(self, key: str, content: bytes) -> str:
+        def send() -> PutResult:
+            return self._client.single.put(key, content, attributes=_UNCACHED, use_multipart=False)
+
+        return self._overwrite(key, lambda: [content], send)
 
     def put_stream(self, key: str, chunks: Chunks, size: int) -> str:
-        if size <= 2 * _PART_BYTES + (1 << 20):
-            return _tag_of(self._put_whole(key, b"".join(chunks())))
-        part_bytes = max(_PART_BYTES, size // _MOST_PARTS)
-        with self._multipart:
-            written = self._request(
+        def send() -> PutResult:
+            part_bytes = max(_PART_BYTES, size // _MOST_PARTS)
+            return self._client.retrying.put(
                 key,
-                lambda: self._client.retrying.put(
-                    key, iter(chunks()), chunk_size=part_bytes, max_concurrency=_PARTS_AT_ONCE
-                ),
-                Code.UNWRITABLE,
+                iter(chunks()),
+                attributes=_UNCACHED,
+                chunk_size=part_bytes,
+                max_concurrency=_PARTS_AT_ONCE,
             )
-        return _tag_of(written)
+
+        if size <= 2 * _PART_BYTES + (1 << 20):
+            return self._put_whole(key, b"".join(chunks()))
+        with self._multipart:
+            return self._overwrite(key, chunks, send)
+
+    def _overwrite(self, key: str, chunks: Chunks, send: Callable[[], PutResult]) -> str:
+        """Retry `send` until the object has the bytes of `chunks`, whoever wrote them. Returns its tag.
+
+        Writers of one tensor get in each other's way: Azure discards the blocks of all but the first to
+        finish, and GCS takes one write a second to a name. By retries alone, one would succeed in each round.
+        """
+
+        def attempt() -> str:
+            try:
+                return _tag_of(send())
+            except (FileNotFoundError, exceptions.BaseError) as error:
+                failure = Failure.of(error)
+                if (failure.broken_upload or failure.status == 429) and (found := self._open(key)):
+                    tag = _tag_of(found.meta)
+                    if _digest(map(memoryview, found.stream(_STREAM_BYTES))) == _digest(chunks()):
+                        return tag
+                raise
+
+        return self._request(key, attempt, Code.UNWRITABLE)
 
     def put_if_unchanged(self, key: str, content: bytes, tag: object) -> bool:
         def attempt() -> bool:
             mode: Any = "create" if tag is None else tag
             try:
-                self._client.single.put(key, content, mode=mode, use_multipart=False)
+                self._client.single.put(key, content, mode=mode, attributes=_UNCACHED, use_multipart=False)
             except (exceptions.AlreadyExistsError, exceptions.PreconditionError, FileNotFoundError) as error:
                 # A put whose answer was lost is tried again, and then loses to itself.
                 if (found := self._open(key)) is not None and bytes(found.bytes()) == content:
@@ -220,3 +246,10 @@ class Bucket(Storage):
 def _tag_of(found: ObjectMeta | PutResult) -> str:
     """The ETag without its quotes, which Azure leaves out of a listing."""
     return (found["e_tag"] or "").strip('"')
+
+
+def _digest(chunks: Iterable[bytes | memoryview]) -> bytes:
+    hasher = blake3()
+    for chunk in chunks:
+        hasher.update(chunk)
+    return hasher.digest()

@@ -56,7 +56,7 @@ def minio(program, folder):
 
 
 @contextmanager
-def _serving(server):
+def running(server):
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
         yield f"127.0.0.1:{server.server_port}"
@@ -77,7 +77,7 @@ def moto():
         with turn:
             return list(app(environ, start_response))
 
-    return _serving(make_server("127.0.0.1", 0, one_at_a_time, threaded=True))
+    return running(make_server("127.0.0.1", 0, one_at_a_time, threaded=True))
 
 
 def make_bucket(address):
@@ -156,7 +156,7 @@ class _Forwarding(BaseHTTPRequestHandler):
 @pytest.fixture
 def proxy(s3_server, no_cloud_settings, monkeypatch, tmp_path):
     """S3 clients that are made during the test go through it, and get a cache of their own."""
-    with _serving(server := Proxy(s3_server)) as address:
+    with running(server := Proxy(s3_server)) as address:
         for name, value in {**s3_variables(address), "XDG_CACHE_HOME": tmp_path / "cache"}.items():
             monkeypatch.setenv(name, str(value))
         yield server
