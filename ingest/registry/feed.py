@@ -84,6 +84,10 @@ class Feed:
                 with suppress(IngestError):  # then some changes are given again
                     self.save()
 
+    def check_turn(self) -> None:
+        """Raise if the turn was lost, since another process may then have given later changes already."""
+        self._storage.leases.check(self._lease)
+
     def _load(self) -> None:
         self.subscribe()
         try:
@@ -110,7 +114,6 @@ class Feed:
 
     def news(self, name: str) -> tuple[list[LogEntry], Cursor]:
         """What is new of a model, and the cursor to `advance` to once the reader has it."""
-        self._storage.leases.check(self._lease)
         history, then = self._catalog.history(name), self._cursors.models.get(name, Cursor())
         labels, labels_size = self._labels(history)  # first, so that each version that they name is listed
         sizes = self._listing(f"{MODELS}/{escaped(name)}")[escaped(name)].sizes

@@ -18,8 +18,9 @@ from tests.support.running import ROOT, wait_until
 from tests.support.serving import model_url, serving
 from workers.config import ServiceSettings, Settings, WebhookSettings
 from workers.service.app import Service
+from workers.service.webhook_schedule import Schedule
 
-KEY = b"0123456789abcdef"  # the shortest that is allowed
+KEY = b"0123456789abcdefghijklmn"  # the shortest that is allowed
 SECRET = f"whsec_{base64.b64encode(KEY).decode()}"
 
 
@@ -32,10 +33,12 @@ class _Handler(BaseHTTPRequestHandler):
         assert abs(time.time() - int(sent)) < 300
         status = self.server.answer(message := json.loads(body))
         self.server.tries.append((self.path, identity, time.monotonic()))
+        status, retry_after = status if isinstance(status, tuple) else (status, 0)
         if status == 204:
             self.server.taken.append((message["type"], message["data"]["name"], message["data"]["version"]))
         self.send_response(status)
         self.send_header("Location", "/elsewhere")
+        self.send_header("Retry-After", str(retry_after))
         self.end_headers()
 
     def log_message(self, *_):
@@ -116,6 +119,81 @@ def test_failures_back_off_hold_up_no_other_model_and_outlast_a_kill(tmp_path):
     assert receiver.tries[-1][1] == identity
 
 
+def test_a_refused_message_holds_back_only_its_own_model(tmp_path):
+    """Its pause is longer than the test's patience."""
+    registry = ingest.Registry(tmp_path / "registry")
+    with (
+        receiving(lambda message: (500, 300) if message["data"]["name"] == "refused" else 204) as receiver,
+        hooked(tmp_path, receiver),
+    ):
+        add(registry, layers(1), "refused")
+        wait_until(lambda: receiver.tries)
+        for name in ("refused", "other"):
+            add(registry, layers(2), name)
+        wait_until(lambda: receiver.taken)
+    assert (receiver.taken, len(receiver.tries)) == ([("version.published", "other", 1)], 2)
+
+
+def test_a_receiver_that_is_gone_gets_nothing_until_the_next_start(tmp_path):
+    registry = ingest.Registry(tmp_path / "registry")
+    with receiving(lambda message: 410) as gone, receiving() as other:
+        with hooked(tmp_path, gone, other) as served:
+            add(registry, layers(1), "a")
+            wait_until(lambda: "off until a restart" in served.log.read_text())
+            add(registry, layers(1), "b")
+            wait_until(lambda: len(other.taken) == 2)
+        assert len(gone.tries) == 1
+        gone.answer = lambda message: 204
+        with hooked(tmp_path, gone):
+            wait_until(lambda: len(gone.taken) == 2)
+    assert sorted(gone.taken) == other.taken
+
+
+def test_a_service_that_has_lost_its_turn_does_not_retry(tmp_path):
+    def revoke(message):
+        added.wait()  # or its lease would go too
+        shutil.rmtree(registry.path / "staging", ignore_errors=True)
+        return 500
+
+    registry, added = ingest.Registry(tmp_path / "registry"), threading.Event()
+    with receiving(revoke) as receiver, hooked(tmp_path, receiver) as served:
+        add(registry, layers(1))
+        added.set()
+        wait_until(lambda: "lost its lease" in served.log.read_text())
+    assert served.log.read_text().partition("lost its lease")[0].count("was not delivered") == 1
+
+
+def tries_of(models, seconds, *, is_outage):
+    """The schedule after every try has failed for this long, and the times of those tries."""
+    (schedule := Schedule()).add(models)
+    times = []
+    for now in range(seconds):
+        while (name := schedule.take(now)) is not None:
+            schedule.failed(name, now, 0, is_outage=is_outage)
+            times.append(now)
+    return schedule, times
+
+
+@pytest.mark.parametrize(("failing", "is_outage"), [(50, False), (1, True)], ids=["refusals", "one timeout"])
+def test_a_new_message_does_not_wait_for_those_that_keep_failing(failing, is_outage):
+    schedule, times = tries_of(map(str, range(failing)), 3600, is_outage=is_outage)
+    schedule.add(["new"])
+    assert (schedule.take(3602), 15 < len(times) / failing < 25) == ("new", True)
+
+
+def test_a_receiver_that_is_down_gets_as_few_tries_for_many_models_as_for_one():
+    schedule, times = tries_of(map(str, range(1000)), 3600, is_outage=True)
+    assert (15 < len(times) < 25, times[-1] - times[-2]) == (True, 300)
+    schedule.accepted(schedule.take(3900))
+    assert len(set(iter(lambda: schedule.take(3900), None))) == 999
+
+
+def test_a_busy_receivers_wish_for_a_pause_holds_for_all_models():
+    (schedule := Schedule()).add(["a", "b"])
+    schedule.failed(schedule.take(0), 0, 60, is_outage=True)
+    assert [schedule.take(now) for now in (59, 60, 60, 60)] == [None, "b", "a", None]
+
+
 def drained(feed):
     found = []
     for name in feed.changed():
@@ -147,8 +225,8 @@ def test_a_feed_gives_each_change_once_in_any_format(tmp_path):
     [
         ("http://127.0.0.1:1", "", "SECRET is not set"),
         ("http://127.0.0.1:1", "pass-word", "whsec_"),
-        ("http://127.0.0.1:1", "whsec_" + "A" * 20, "at least 16 bytes"),
-        ("http://127.0.0.1:1", "whsec_" + "A" * 25, "in base64"),
+        ("http://127.0.0.1:1", "whsec_" + "A" * 31 + "=", "at least 24 bytes"),
+        ("http://127.0.0.1:1", "whsec_" + "A" * 33, "in base64"),
         ("http://127.0.0.1:1", "whsec_" + "AAAA-" * 8, "in base64"),
         ("127.0.0.1:1/hook", SECRET, "needs a `url`"),
     ],

@@ -1,11 +1,11 @@
 """Posts the registry's changes to receivers, signed as Standard Webhooks specifies."""
 
-import random
 import re
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
+from http import HTTPStatus
 from typing import TypeVar
 
 import anyio
@@ -21,6 +21,7 @@ from ingest.tasks import entered_in_thread
 from workers.config import WebhookSettings, secret_of
 from workers.logs import log
 from workers.service.metrics import Metrics
+from workers.service.webhook_schedule import Schedule
 
 _T = TypeVar("_T")
 
@@ -33,9 +34,13 @@ _TYPES = {
 _POLL_SECONDS = 1
 _STANDBY_SECONDS = 5
 _ANSWER_SECONDS = 15
-_LONGEST_PAUSE = 300
-# The library takes a key of any length, and skips what is not base64. 22 digits make 16 bytes.
-_SECRET = re.compile(r"(whsec_)?[A-Za-z0-9+/]{22,}={0,2}")
+_OUTAGE_STATUSES = (429, 502, 503, 504)  # these tell of the receiver, and any other of one message
+# The library takes a key of any length, and skips what is not base64. 32 digits make 24 bytes.
+_SECRET = re.compile(r"(whsec_)?[A-Za-z0-9+/]{32,}={0,2}")
+
+
+class _Gone(Exception):
+    """The receiver has answered 410, by which it asks for no more messages."""
 
 
 class _Message(msgspec.Struct):
@@ -52,7 +57,6 @@ class Webhook:
         # The rest of a URL is often a secret.
         self._shown = f"{self._url.scheme}://{self._url.netloc.decode()}"
         self._thread = anyio.CapacityLimiter(1)
-        self._failures = 0
 
     def subscribe(self, registry: Registry, metrics: Metrics) -> None:
         """Every change after this has returned will be sent to the receiver. It blocks."""
@@ -61,7 +65,7 @@ class Webhook:
         self._feed.subscribe()
 
     async def run(self) -> None:
-        """Sends until cancelled. Of the services with this registry and URL, one sends at a time."""
+        """Sends until cancelled or told to stop. Of the services that share a feed, one sends at a time."""
         # On a thread, since a new client reads the certificates.
         async with await self._blocking(_new_client) as client:
             while True:
@@ -69,6 +73,9 @@ class Webhook:
                     async with entered_in_thread(self._feed.turn()) as is_ours:
                         if is_ours:
                             await self._deliver(client)
+                except _Gone:  # the cursor stays, so the next start sends all that is left
+                    log.error("a webhook is off until a restart", receiver=self._shown, cause="status 410")
+                    return
                 except IngestError as error:
                     log.warning("a webhook waits", receiver=self._shown, cause=error.message)
                 except Exception:
@@ -76,36 +83,30 @@ class Webhook:
                 await anyio.sleep(_STANDBY_SECONDS)
 
     async def _deliver(self, client: httpx2.AsyncClient) -> None:
-        """A model whose message is refused goes to the back, so that it does not hold up the others."""
-        feed, changed = self._feed, dict[str, None]()
+        feed, schedule = self._feed, Schedule()
         begun: dict[str, tuple[deque[LogEntry], Cursor]] = {}
         while True:
             await self._blocking(feed.save)
-            changed |= dict.fromkeys(await self._blocking(feed.changed))
+            schedule.add(await self._blocking(feed.changed))
             until = anyio.current_time() + _POLL_SECONDS
-            while (changed or begun) and anyio.current_time() < until:
-                name = next((name for name in changed if name not in begun), None)
-                if name is None:
-                    entries, cursor = begun.pop(name := next(iter(begun)))
-                else:
-                    del changed[name]
+            while (now := anyio.current_time()) < until and (name := schedule.take(now)) is not None:
+                await self._blocking(feed.check_turn)
+                if name not in begun:
                     news, cursor = await self._blocking(feed.news, name)
-                    entries = deque(entry for entry in news if entry.action in _TYPES)
-                while entries and (pause := await self._send(client, entries[0])) is None:
+                    begun[name] = deque(entry for entry in news if entry.action in _TYPES), cursor
+                entries, cursor = begun[name]
+                while entries and await self._send(client, entries[0], schedule):
                     entries.popleft()
-                if entries:
-                    begun[name] = entries, cursor
-                    await self._blocking(feed.save)
-                    await anyio.sleep(pause or 0)
-                else:
+                if not entries:
+                    del begun[name]
                     feed.advance(name, cursor)
             await anyio.sleep_until(until)
 
     async def _blocking(self, function: Callable[..., _T], *arguments: object) -> _T:
         return await anyio.to_thread.run_sync(function, *arguments, limiter=self._thread)
 
-    async def _send(self, client: httpx2.AsyncClient, entry: LogEntry) -> float | None:
-        """Posts one message. Returns None if it was accepted, or else the seconds until the next attempt."""
+    async def _send(self, client: httpx2.AsyncClient, entry: LogEntry, schedule: Schedule) -> bool:
+        """Posts one message, and tells the schedule how that went. Returns whether it was accepted."""
         identity, now = f"msg_{digest_of(msgspec.json.encode(entry))[:32]}", datetime.now(UTC)
         body = msgspec.json.encode(_Message(_TYPES[entry.action], entry.time or now, entry))
         headers = {
@@ -117,19 +118,21 @@ class Webhook:
         try:
             with anyio.fail_after(_ANSWER_SECONDS), unlogged():
                 async with client.stream("POST", self._url, content=body, headers=headers) as answer:
-                    cause = None if answer.is_success else f"status {answer.status_code}"
-                    retry_after = seconds_to_wait(answer.headers)
+                    status, retry_after = answer.status_code, seconds_to_wait(answer.headers)
+                    cause = None if answer.is_success else f"status {status}"
         except (httpx2.HTTPError, httpx2.InvalidURL, TimeoutError) as error:
-            cause, retry_after = type(error).__name__, 0
+            status, cause, retry_after = None, type(error).__name__, 0
         self._metrics.webhooks.labels(self._shown, "failed" if cause else "delivered").inc()
         if cause is None:
-            self._failures = 0
-            return None
-        pause = min(max(retry_after, 2 ** min(self._failures, 16) * random.uniform(1, 1.25)), _LONGEST_PAUSE)
-        self._failures += 1
+            schedule.accepted(entry.name)
+            return True
+        if status == HTTPStatus.GONE:
+            raise _Gone
+        is_outage = status is None or status in _OUTAGE_STATUSES
+        pause = schedule.failed(entry.name, anyio.current_time(), retry_after, is_outage=is_outage)
         details = {"receiver": self._shown, "model": entry.name, "cause": cause, "retry_in": round(pause)}
         log.warning("a webhook was not delivered", **details)
-        return float(pause)
+        return False
 
 
 def _new_client() -> httpx2.AsyncClient:
@@ -151,6 +154,6 @@ def _signer(settings: WebhookSettings) -> standardwebhooks.Webhook:
     if _SECRET.fullmatch(secret := secret_of(settings.env, "a webhook's secret")):
         with suppress(ValueError):  # a length that base64 cannot have
             return standardwebhooks.Webhook(secret)
-    form = "`whsec_` and at least 16 bytes in base64"
+    form = "`whsec_` and at least 24 bytes in base64"
     remedy = "make one with `echo whsec_$(openssl rand -base64 32)`"
     raise IngestError(Code.INVALID_OPTION, f"{settings.env} must hold {form}: {remedy}")
