@@ -85,7 +85,7 @@ spec:
             preStop:
               exec: { command: [sleep, "5"] } # until the load balancer has stopped sending requests
           resources:
-            requests: { cpu: "2", memory: 8Gi, ephemeral-storage: 110Gi }
+            requests: { cpu: "2", memory: 8Gi }
             limits: { memory: 8Gi }
           securityContext:
             allowPrivilegeEscalation: false
@@ -98,7 +98,12 @@ spec:
         - name: config
           configMap: { name: onnx-ingest }
         - name: scratch
-          emptyDir: {}
+          ephemeral: # a volume of the default storage class, which is deleted with the pod
+            volumeClaimTemplate:
+              spec:
+                accessModes: [ReadWriteOnce]
+                resources:
+                  requests: { storage: 110Gi }
 ---
 apiVersion: v1
 kind: Service

@@ -1,5 +1,6 @@
 """docker/kubernetes.yaml, as far as it can be tried without a cluster."""
 
+import tomllib
 from contextlib import ExitStack
 
 import kubernetes_validate
@@ -32,6 +33,15 @@ def test_the_objects_fit_their_schemas_and_each_other():
         port["name"],
         ["--port", str(port["containerPort"])],
     )
+
+
+def test_the_cache_and_a_full_queue_fit_a_volume_that_is_not_the_nodes_disk():
+    config = tomllib.loads(OBJECTS["ConfigMap"]["data"]["service.toml"])
+    [scratch] = [volume for volume in POD["spec"]["volumes"] if volume["name"] == "scratch"]
+    size = scratch["ephemeral"]["volumeClaimTemplate"]["spec"]["resources"]["requests"]["storage"]
+    needed = config["cache_bytes"] + config["service"]["queue"] * config["service"]["upload_bytes"]
+    assert int(size.removesuffix("Gi")) << 30 > needed
+    assert "ephemeral-storage" not in CONTAINER["resources"]["requests"]
 
 
 @pytest.mark.slow
