@@ -63,6 +63,19 @@ async def test_a_platform_mounts_it(tmp_path):
                 assert (await client.get(f"/ingest/{path}")).status_code == 200
 
 
+@pytest.mark.parametrize(
+    ("peer", "host_names", "status"),
+    [("192.0.2.1", (), 403), ("192.0.2.1", ("localhost",), 200), ("::ffff:127.0.0.1", (), 200)],
+)
+async def test_without_a_token_it_answers_no_other_machine_by_default(tmp_path, peer, host_names, status):
+    service = Service(
+        Settings(registry=str(tmp_path), jobs=1, service=ServiceSettings(host_names=host_names))
+    )
+    transport = httpx2.ASGITransport(service.app, client=(peer, 1))  # in this process, with no socket
+    async with service.running(), httpx2.AsyncClient(transport=transport) as client:
+        assert (await client.get("http://localhost/v1/models")).status_code == status
+
+
 def test_the_wheel_has_the_page(tmp_path):
     ran = run_program([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], ROOT)
     assert ran.returncode == 0, ran.stderr

@@ -31,6 +31,13 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def _is_other_machine(peer: str) -> bool:
+    try:
+        return not ipaddress.ip_address(peer.removeprefix("::ffff:")).is_loopback
+    except ValueError:  # a Unix socket, or a client in this process
+        return False
+
+
 def callers_of(settings: Settings) -> dict[str, Caller]:
     """By token."""
     callers = {settings.token: Caller(_ADMIN, "admin")} if settings.token else {}
@@ -88,6 +95,9 @@ class Guard:
         if not is_loopback(name) and name not in self._host_names:
             remedy = "set a token, or list it in service.host_names"
             raise IngestError(Code.FORBIDDEN, f"the service does not answer to the host {name!r}: {remedy}")
+        if name not in self._host_names and request.client and _is_other_machine(request.client.host):
+            remedy = "set a token, or list the host in service.host_names"  # any client can send `localhost`
+            raise IngestError(Code.FORBIDDEN, f"the service answers only its own machine: {remedy}")
         origin = request.headers.get("origin")
         is_foreign = origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}")
         if is_foreign or request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
