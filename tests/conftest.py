@@ -1,11 +1,15 @@
 import os
+import tempfile
 
 from hypothesis import settings
 
 from tests.support.clouds import hide_clouds
+from tests.support.mappings import lies_in_memory
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reads it on import
 hide_clouds(os.environ)
+if lies_in_memory(tempfile.gettempdir()):  # where sources get no receipts
+    os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/var/tmp")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -34,7 +34,7 @@ class SourceOpener:
         if path not in self._opened:
             if isinstance(file := self.source.files[path], Path):
                 file = LocalFile(file, mapped=self._mapped)
-                self.check_stamp(file)
+                self.admit(file)
                 if self.source.local_path is None:
                     file.folders = ()
                 elif path not in self.source.parts:
@@ -45,10 +45,13 @@ class SourceOpener:
     def data_files(self, part: str) -> DataFiles:
         return _DataFiles(self, part)
 
-    def check_stamp(self, file: SourceFile) -> None:
-        stamps = self.source.stamps
-        if stamps is not None and isinstance(file, LocalFile) and file.stamp not in stamps:
+    def admit(self, file: SourceFile) -> None:
+        """Refuse a file that has changed since the caller saw it, and guard it against later changes."""
+        if not isinstance(file, LocalFile) or self.source.is_private:
+            return
+        if self.source.stamps is not None and file.stamp not in self.source.stamps:
             raise IngestError(Code.SOURCE_CHANGED, f"{file.path} changed before it was read")
+        file.guard()
 
     def _check_link(self, path: str, target: Path) -> None:
         """Refuse a link that leads out of the bundle, or a folder from elsewhere could publish any secret."""
@@ -70,7 +73,7 @@ class _DataFiles(DataFiles):
         source = self._opener.source
         if source.local_path is None and (path := path_of_data(self._part, location)) in source.files:
             return self._opener.open(path)
-        self._opener.check_stamp(found := super().find(location))
+        self._opener.admit(found := super().find(location))
         return found
 
 

@@ -19,7 +19,7 @@ from ingest.registry.outcome import Footprint, Outcome
 from ingest.registry.registry import Registry
 from ingest.sources.entries import Entry
 from ingest.storage.files import Owner, read_file, replace_file, unique_name
-from ingest.storage.stamps import Stamp
+from ingest.storage.stamps import Stamp, opened
 from ingest.tensor_store.arrays import key_of
 
 _FILES = 128
@@ -69,8 +69,10 @@ def recall(registry: Registry, entry: Entry, settings: str) -> Recalled | None:
         receipt = unsealed(rest.partition(b"\n")[0], _Receipt) if found else None
         if not receipt or (receipt.settings, receipt.place) != (settings, _place_of(entry)):
             return None
-        if any(Stamp.of(os.stat(file)) != stamp for file, stamp in receipt.files):
-            return None
+        for file, stamp in receipt.files:
+            with opened(file) as descriptor:
+                if Stamp.of(os.fstat(descriptor)) != stamp:
+                    return None
         record, footprint = _read(registry, entry.name, None)
         if _state_of(registry, footprint) != receipt.state:
             return None

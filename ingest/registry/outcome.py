@@ -28,7 +28,7 @@ class Outcome(msgspec.Struct, frozen=True):
     new_bytes: int
     """What was added to the store."""
     files: dict[str, Stamp | None] = {}
-    """The local files that were read, by absolute path. One that had only just changed has no stamp."""
+    """The local files that were read, by absolute path. One that can change unnoticed has no stamp."""
     warnings: list[ModelWarning] = []
     """The warnings of this run. An unchanged version keeps its own."""
     footprint: Footprint | None = None

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import anyio
 from anyio import from_thread, to_thread
+from msgspec.structs import replace
 
 from ingest.errors import Code, IngestError
 from ingest.job.source import Source
@@ -53,8 +54,8 @@ class Fetcher:
             folder = await stack.enter_async_context(entered_in_thread(self._registry.temporary_folder()))
             listener(PhaseBegun("fetch"))
             with writing(self._registry.backend.scratch):
-                fetched = await _fetch(content, folder, options, self._policy, listener)
-            yield fetched
+                source, versions = await _fetch(content, folder, options, self._policy, listener)
+            yield replace(source, is_private=True), versions
 
 
 async def _fetch(

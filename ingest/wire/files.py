@@ -10,6 +10,7 @@ import os
 import shutil
 import stat
 import tempfile
+import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -24,9 +25,11 @@ from blake3 import blake3
 from ingest.buffers import WINDOW_BYTES, Buffer
 from ingest.errors import Code, IngestError, unreadable
 from ingest.storage.stamps import Stamp
+from ingest.storage.writers import make_stamp_reliable
 
 _WORTH_MAPPING = 1 << 18
 _CHUNK_BYTES = 4 << 20
+_TICK_POLL_SECONDS = 0.002
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 50)]  # a service gets ranges from its clients
 
@@ -135,8 +138,9 @@ class LocalFile(SourceFile):
         if not stat.S_ISREG(status.st_mode):
             raise IngestError(Code.UNREADABLE, f"{path} is not a regular file")
         self.stamp = Stamp.of(status)
-        self.lasting_stamp = None if self.stamp.is_too_fresh() else self.stamp
-        """The stamp, if any later change of the file is sure to alter it."""
+        self.lasting_stamp: Stamp | None = None
+        """The stamp, once `guard` has made sure that any later change of the file alters it."""
+        self._guarded_digest: str | None = None
         self.size = status.st_size
         self.folders = self.path.parent, self.real_path.parent
 
@@ -170,7 +174,27 @@ class LocalFile(SourceFile):
         finally:
             os.close(descriptor)
 
+    def guard(self) -> None:
+        """Have `check_unchanged` notice any write from now on: by the stamp if it can, else by a digest."""
+        while self.stamp.is_too_fresh():
+            time.sleep(_TICK_POLL_SECONDS)
+        with self.descriptor() as descriptor:
+            is_reliable = make_stamp_reliable(descriptor)
+        if is_reliable:
+            self.lasting_stamp = self.stamp
+        else:
+            self._guarded_digest = self.digest_now()
+
+    def digest_now(self) -> str:
+        """Reads the file anew, where `digest` is kept from its first use."""
+        hasher = blake3()
+        for window in self.windows(0, self.size):
+            hasher.update(window)
+        return hasher.hexdigest()
+
     def check_unchanged(self) -> None:
+        if self._guarded_digest and self.digest_now() != self._guarded_digest:
+            raise self._changed()
         with self.descriptor():
             pass
 

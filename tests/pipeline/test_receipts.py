@@ -4,19 +4,17 @@ import shutil
 import pytest
 
 import ingest
-from ingest.storage.stamps import Stamp
 from tests.support.registries import chunk_file, flip
-from tests.support.running import add_model, until
+from tests.support.running import add_model
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
 async def added_until_skipped(pipeline, path):
-    """A file that was written a moment ago gets no receipt."""
-    for _ in range(1000):
-        if (result := await pipeline.add(path)).skipped:
-            return result
-    pytest.fail("the source is always read")
+    await pipeline.add(path)
+    result = await pipeline.add(path)
+    assert result.skipped
+    return result
 
 
 def rewrite_data(path):
@@ -65,7 +63,6 @@ async def test_a_change_has_the_source_read(pipeline, tmp_path, change):
 
 async def test_a_version_that_rots_after_its_first_receipt_is_healed(pipeline, tmp_path):
     path = add_model(tmp_path / "rotten.onnx")
-    await until(lambda: not Stamp.of(path.stat()).is_too_fresh())
     await pipeline.add(path)
     assert (await pipeline.add(path)).skipped
     flip(pipeline.registry.path / "models/rotten/1", -20)
