@@ -1,6 +1,6 @@
 """Runs a pipeline's jobs on a Dask cluster.
 
-A worker reads a source itself if it sees the very files that the client does. Any other source is shipped.
+A worker reads a source itself if it has the client's files. Any other source is shipped.
 A Dask worker keeps a `LocalRunner` of its own, so a model that crashes or hangs does not take it down.
 """
 
@@ -10,23 +10,20 @@ import pickle
 import uuid
 from collections import Counter
 from concurrent.futures import CancelledError
-from contextlib import AsyncExitStack, nullcontext, suppress
-from pathlib import Path
-from typing import Any, NamedTuple
+from contextlib import AsyncExitStack, suppress
+from typing import Any
 
 import anyio
 import distributed
-import msgspec
 
 from ingest import Code, IngestError, Outcome
 from ingest.job.job import Job
 from ingest.pipeline.local_runner import LocalRunner
 from ingest.pipeline.runner import Runner, source_to_send
-from ingest.pipeline.shipment import Shipment, has_same_files, received, shipped, stamps_of
+from ingest.pipeline.shipment import InPlace, Shipment, run_elsewhere
 from ingest.processes.cores import usable_cores
 from ingest.processes.pool import WorkerPool
 from ingest.progress import OnProgress, PhaseBegun
-from ingest.storage.stamps import Stamp
 from ingest.version import VERSION
 
 _FIRST_WORKER_SECONDS = 60
@@ -38,21 +35,12 @@ _runners: dict[str, LocalRunner] = {}
 _running: Counter[str] = Counter()
 
 
-class _InPlace(NamedTuple):
-    """A job whose source has not been shipped, with the stamps that its files have on the client."""
-
-    job: Job
-    stamps: dict[Path, Stamp]
-
-
 async def _run_remotely(client_release: str, pickled: bytes) -> Outcome | IngestError | None:
     """None if the source must be shipped first."""
     if client_release != VERSION:
         problem = f"a Dask worker has onnx-ingest {VERSION}, and this machine has {client_release}"
         return IngestError(Code.CLUSTER_UNAVAILABLE, problem)
-    sent: _InPlace | Shipment = pickle.loads(pickled)
-    if isinstance(sent, _InPlace) and not await anyio.to_thread.run_sync(has_same_files, sent.stamps):
-        return None
+    sent: InPlace | Shipment = pickle.loads(pickled)
     key = sent.job.operators.fingerprint
     if key not in _runners:
         _runners[key] = LocalRunner(distributed.get_worker().state.nthreads)
@@ -62,8 +50,7 @@ async def _run_remotely(client_release: str, pickled: bytes) -> Outcome | Ingest
             await _runners.pop(unused[0]).aclose()
         # Without this, a worker that lacks the registry's folder would make one and publish there.
         await anyio.to_thread.run_sync(sent.job.registry.check)
-        async with received(sent) if isinstance(sent, Shipment) else nullcontext(sent.job) as job:
-            return await _runners[key].run(job, None)
+        return await sent.run(_runners[key])
     except IngestError as error:
         return error
     finally:
@@ -116,15 +103,9 @@ class ClusterRunner(Runner):
         async with self._limit:
             if listener:
                 listener(PhaseBegun("on the cluster"))
-            full_source = await source_to_send(job, self._scans)
-            if (stamps := stamps_of(full_source)) and (outcome := await self._outcome(_InPlace(job, stamps))):
-                return outcome
-            async with shipped(job, full_source) as shipment:
-                outcome = await self._outcome(shipment)
-        assert outcome is not None
-        return msgspec.structs.replace(outcome, files=shipment.stamps)
+            return await run_elsewhere(job, await source_to_send(job, self._scans), self._outcome)
 
-    async def _outcome(self, sent: _InPlace | Shipment) -> Outcome | None:
+    async def _outcome(self, sent: InPlace | Shipment) -> Outcome | None:
         try:
             outcome = await self._submit(pickle.dumps(sent))
         except distributed.KilledWorker as error:

@@ -1,25 +1,58 @@
-"""Takes a source to a machine that cannot see it, by way of the registry's storage."""
+"""Takes a job to another machine, with the digests of its files: only those bytes are published there.
+
+That machine reads the files in place if it has them. Otherwise they travel through the registry's storage.
+"""
 
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
 import msgspec
-from anyio import to_thread
+from anyio import from_thread, to_thread
 from blake3 import blake3
 from msgspec.structs import replace
 
-from ingest.buffers import Buffer
 from ingest.errors import Code, IngestError
 from ingest.job.job import Job
 from ingest.job.source import Source
-from ingest.storage.base import Storage
+from ingest.pipeline.runner import Runner
+from ingest.registry.outcome import Outcome
 from ingest.storage.files import writing
 from ingest.storage.leases import STAGING
 from ingest.storage.stamps import Stamp
 from ingest.tasks import entered_in_thread
 from ingest.wire.files import LocalFile, SourceFile, lasting_stamps
+
+
+class InPlace(msgspec.Struct, frozen=True):
+    """A job whose source lies at the sender's paths, which another machine may or may not share."""
+
+    job: Job
+    stamps: dict[Path, Stamp]
+    """The sender's. They show that reading is worth a try, but prove nothing: a cloned disk has them too."""
+
+    async def run(self, runner: Runner) -> Outcome | None:
+        """None if this machine does not have the sender's files."""
+        if not await to_thread.run_sync(self._has_stamps):
+            return None
+        try:
+            return await runner.run(self.job, None)
+        except IngestError:
+            if await to_thread.run_sync(self._has_digests):  # else the error is about other files
+                raise
+            return None
+
+    def _has_stamps(self) -> bool:
+        try:
+            return all(Stamp.of(os.stat(path)) == stamp for path, stamp in self.stamps.items())
+        except OSError:
+            return False
+
+    def _has_digests(self) -> bool:
+        try:
+            return _digests(self.job.source.open_files()) == self.job.source.digests
+        except IngestError:
+            return False
 
 
 class Shipment(msgspec.Struct, frozen=True):
@@ -29,61 +62,53 @@ class Shipment(msgspec.Struct, frozen=True):
     """Its source has the digests of the files, but not the files."""
     keys: dict[str, str]
     """Each file's object, by its path in the source."""
-    stamps: dict[str, Stamp | None]
-    """The stamps of the original files on the sending machine, for the receipt."""
+
+    async def run(self, runner: Runner) -> Outcome:
+        job = self.job
+        async with entered_in_thread(job.registry.temporary_folder()) as folder:
+            files = {path: folder / str(number) for number, path in enumerate(self.keys)}
+            for path, key in self.keys.items():
+                await to_thread.run_sync(_download, job, key, files[path])
+            return await runner.run(replace(job, source=replace(job.source, files=files)), None)
 
 
-def stamps_of(full_source: Source) -> dict[Path, Stamp] | None:
-    """The stamp of each file of a source from `source_to_send`. None unless all are files on the disk."""
-    local = [file for file in full_source.files.values() if isinstance(file, LocalFile)]
-    return {file.path: file.stamp for file in local} if len(local) == len(full_source.files) else None
+Submit = Callable[[InPlace | Shipment], Awaitable[Outcome | None]]
+"""Calls the argument's `run` on another machine."""
 
 
-def has_same_files(stamps: Mapping[Path, Stamp]) -> bool:
-    """Whether this machine has the very files that another has stamped, at the same paths."""
-    try:
-        return all(Stamp.of(os.stat(path)) == stamp for path, stamp in stamps.items())
-    except OSError:
-        return False
+async def run_elsewhere(job: Job, full_source: Source, submit: Submit) -> Outcome:
+    """Run the job in place if that works, and else ship it. `full_source` is from `source_to_send`."""
+    files, parts = full_source.open_files(), full_source.parts
+    digests, outcome = await to_thread.run_sync(_digests, files), None
+    local = {path: file for path, file in files.items() if isinstance(file, LocalFile)}
+    if len(local) == len(files):
+        source = Source({path: file.path for path, file in local.items()}, parts, digests=digests)
+        stamps = {file.path: file.stamp for file in local.values()}
+        outcome = await submit(InPlace(replace(job, source=source), stamps))
+    if outcome is None:
+        catalog = job.registry.backend.writable_catalog("a cluster")
+        async with entered_in_thread(catalog.lease()) as lease:  # its end deletes the objects
+            keys = {path: f"{STAGING}/{lease.id}/source/{number}" for number, path in enumerate(files)}
+            for path, file in files.items():
+                await to_thread.run_sync(catalog.storage.put_stream, keys[path], file.chunks, file.size)
+            source = Source({}, parts, digests=digests, is_private=True)
+            outcome = await submit(Shipment(replace(job, source=source), keys))
+    assert outcome is not None
+    return replace(outcome, files=lasting_stamps(files.values()))  # a receipt is about this machine's files
 
 
-@asynccontextmanager
-async def shipped(job: Job, full_source: Source) -> AsyncIterator[Shipment]:
-    """Put the job's files in the storage, under a lease that deletes them when the block ends."""
-    files = full_source.open_files()
-    catalog = job.registry.backend.writable_catalog("a cluster")
-    async with entered_in_thread(catalog.lease()) as lease:
-        keys = {path: f"{STAGING}/{lease.id}/source/{number}" for number, path in enumerate(files)}
-        digests = {
-            path: await to_thread.run_sync(_put, catalog.storage, keys[path], files[path]) for path in files
-        }
-        sent = Source({}, full_source.parts, digests=digests)
-        yield Shipment(replace(job, source=sent), keys, lasting_stamps(files.values()))
-
-
-def _put(storage: Storage, key: str, file: SourceFile) -> str:
-    """Returns the digest of what was sent."""
-
-    def chunks() -> Iterator[Buffer]:
-        hasher.reset()  # a retry starts from the beginning
+def _digests(files: Mapping[str, SourceFile]) -> dict[str, str]:
+    """The digests of one state of all files. This blocks, on a worker thread of the event loop."""
+    digests = {}
+    for path, file in files.items():
+        hasher = blake3()
         for chunk in file.chunks():
+            from_thread.check_cancelled()
             hasher.update(chunk)
-            yield chunk
-
-    hasher = blake3()
-    storage.put_stream(key, chunks, file.size)
-    return hasher.hexdigest()
-
-
-@asynccontextmanager
-async def received(shipment: Shipment) -> AsyncIterator[Job]:
-    """The job, with a local copy of its source."""
-    job = shipment.job
-    async with entered_in_thread(job.registry.temporary_folder()) as folder:
-        files = {path: folder / str(number) for number, path in enumerate(shipment.keys)}
-        for path, key in shipment.keys.items():
-            await to_thread.run_sync(_download, job, key, files[path])
-        yield replace(job, source=replace(job.source, files=files))
+        digests[path] = hasher.hexdigest()
+    for file in [*files.values()][:-1]:  # one may have changed while the later ones were read
+        file.check_unchanged()
+    return digests
 
 
 def _download(job: Job, key: str, path: Path) -> None:

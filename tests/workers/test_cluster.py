@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -9,7 +10,7 @@ import psutil
 import pytest
 
 import ingest
-from tests.support.registries import tree
+from tests.support.registries import flip, tree
 from tests.support.running import (
     CLI,
     PATIENCE,
@@ -117,25 +118,50 @@ def test_a_missing_scheduler_is_an_error(tmp_path):
     assert "cluster-unavailable" in ran.stderr and "Traceback" not in ran.stderr
 
 
-def test_workers_need_only_the_bucket(in_bucket, tmp_path):
-    """The worker has a mount namespace of its own, in which the client's folder is empty."""
-    hiding = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"']
-    (zoo := tmp_path / "client" / "zoo").mkdir(parents=True)
-    if not shutil.which("unshare") or subprocess.run([*hiding, zoo, "true"], capture_output=True).returncode:
+@contextmanager
+def cluster_that_sees(folder, instead, of):
+    """The address of a cluster whose worker has the folder `instead` at the path `of`."""
+    script = 'mount --bind "$0" "$1" && shift && exec "$@"'
+    mounted = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, instead, of]
+    if not shutil.which("unshare") or subprocess.run([*mounted, "true"], capture_output=True).returncode:
         pytest.skip("needs user namespaces")
-    (zoo / "m").mkdir()
-    add_model(zoo / "m" / "model.onnx", external=True)
-    (zoo / "m" / "config.json").write_text("{}")
-    worker = [*hiding, zoo.parent, sys.executable, "-m", "dask", "worker", *LOOPBACK, "--no-nanny"]
-    with dask(tmp_path, "scheduler", "--port", "0"):
-        file = tmp_path / "cluster.json"
+    worker = [*mounted, sys.executable, "-m", "dask", "worker", *LOOPBACK, "--no-nanny"]
+    with dask(folder, "scheduler", "--port", "0"):
+        file = folder / "cluster.json"
         address = json.loads(wait_until(lambda: file.exists() and file.read_text()))["address"]
-        with started([*worker, address], tmp_path, stderr=subprocess.DEVNULL):
-            for flags in ([], ["--bundle"]):
-                arguments = ["add", zoo, *flags, "--registry", in_bucket.url, "--scheduler", address]
-                done = run_cli(tmp_path, *arguments)
-                assert done.returncode == 0, done.stderr
-            assert "not read again" in run_cli(tmp_path, *arguments).stderr
-    files = {path: file.read_bytes() for path, file in in_bucket.open("m").files.items()}
-    assert (files, len(list(in_bucket.list(all_versions=True)))) == (tree(zoo / "m"), 2)
+        with started([*worker, address], folder, stderr=subprocess.DEVNULL):
+            yield address
+
+
+def files_of(registry, name):
+    return {path: file.read_bytes() for path, file in registry.open(name).files.items()}
+
+
+def test_workers_need_only_the_bucket(in_bucket, tmp_path):
+    add_model((zoo := tmp_path / "client" / "zoo") / "m" / "model.onnx", external=True)
+    (zoo / "m" / "config.json").write_text("{}")
+    (tmp_path / "empty").mkdir()
+    with cluster_that_sees(tmp_path, tmp_path / "empty", of=zoo.parent) as address:
+        for flags in ([], ["--bundle"]):
+            arguments = ["add", zoo, *flags, "--registry", in_bucket.url, "--scheduler", address]
+            done = run_cli(tmp_path, *arguments)
+            assert done.returncode == 0, done.stderr
+        assert "not read again" in run_cli(tmp_path, *arguments).stderr
+    assert (files_of(in_bucket, "m"), len(list(in_bucket.list(all_versions=True)))) == (tree(zoo / "m"), 2)
     assert in_bucket.catalog.storage.names("staging") == []
+
+
+def test_a_workers_stale_copy_is_never_published(in_bucket, tmp_path):
+    add_model((client := tmp_path / "client") / "model.onnx", external=True)
+    (client / "config.json").write_text("{}")
+    subprocess.run(["cp", "-a", client, tmp_path / "stale"], check=True)
+    for name in ("model.onnx.data", "config.json"):  # sizes and modification times stay
+        before = (client / name).stat()
+        flip(client / name, 1)
+        os.utime(client / name, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with cluster_that_sees(tmp_path, tmp_path / "stale", of=client) as address:
+        for source in ([client / "model.onnx"], [client, "--bundle"]):
+            done = run_cli(tmp_path, "add", *source, "--registry", in_bucket.url, "--scheduler", address)
+            assert done.returncode == 0, done.stderr
+    assert files_of(in_bucket, "client") == tree(client)
+    assert files_of(in_bucket, "model")["model.onnx.data"] == (client / "model.onnx.data").read_bytes()
