@@ -33,6 +33,8 @@ class Source(msgspec.Struct, frozen=True):
     digests: Mapping[str, str | None] = {}
     """The files as their sender listed them, each with its digest unless the sender cannot compute one.
     The job fails if its version would have other files or other bytes."""
+    skipped: tuple[str, ...] = ()
+    """The hidden and temporary files and folders of a bundle's folder, which are not among `files`."""
     is_private: bool = False
     """The files are the pipeline's own copies, to which nobody else writes."""
 

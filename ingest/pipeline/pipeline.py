@@ -147,10 +147,14 @@ class Pipeline:
         """
 
         def find_one() -> Entry:
-            entries = entries_of([source], self._expander(Selection(), allow_url, bundle, name), name)
+            selection = Selection()
+            entries = entries_of([source], self._expander(selection, allow_url, bundle, name), name)
             entry = only_entry(entries, "use add_many")
+            entry.left_out += tuple(selection.left_out.files())  # there is only the result to tell of them
             if origin is not None and not isinstance(entry.content, RemoteFile | RemoteBundle):
                 entry.source, entry.is_copy = origin, True
+                if not entry.is_bundle:  # what lies beside a temporary file has nothing to do with it
+                    entry.left_out = ()
             return entry
 
         with self._working():

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 
 import anyio
 from anyio import to_thread
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
 from ingest import events
 from ingest.errors import IngestError, as_ingest_error
@@ -23,8 +24,10 @@ from ingest.progress import PhaseBegun, Progress
 from ingest.registry.outcome import Outcome
 from ingest.sources.entries import Entry
 from ingest.sources.fetch import Fetcher
+from ingest.sources.left_out import left_out_warnings
 from ingest.sources.remote_files import RemoteBundle, RemoteFile, is_unchanged
 from ingest.sources.runs import next_entries
+from ingest.sources.selection import USUAL_DATA_SUFFIXES, LeftOut
 
 _SMALL_BYTES = 4 << 20
 _BATCH_BYTES, _BATCH_MODELS = 16 << 20, 32
@@ -107,7 +110,7 @@ class Scheduler:
         """Run one model unless its result is known. An exception becomes a failed result."""
         request.started = time.monotonic()
         try:
-            known = known or await self._recall_remote(request.entry)
+            known = known or await self._recall_remote(request)
             if isinstance(known, Result) and self._call.labels:
                 add_labels = self._call.registry.backend.add_labels
                 await to_thread.run_sync(
@@ -121,7 +124,6 @@ class Scheduler:
         entry, call = request.entry, self._call
         async with self._fetcher.source_of(entry, call.options, request.listener) as (source, versions):
             request.versions = versions
-            call.left_out.taken(_urls(entry, versions))
             outcome = await self._runner.run(call.job(entry, source), request.listener)
         await to_thread.run_sync(self._keep_receipts, [(request, outcome)])
         return outcome
@@ -147,12 +149,31 @@ class Scheduler:
         entry = request.entry
         if isinstance(end, IngestError):
             end = Result.failure(entry.source, entry.name, end)
+            place = entry.local_path or entry.source  # the failure speaks for the model's data file too
+            self._call.left_out.taken(place + suffix for suffix in USUAL_DATA_SUFFIXES)
         elif isinstance(end, Outcome):
-            end = end.result(entry.source, tuple(end.files) if entry.lasting_path else ())
-        self._call.left_out.taken(end.files)
+            result = end.result(entry.source, tuple(end.files) if entry.lasting_path else ())
+            stored = (
+                end.files if entry.local_path else _urls(entry, (file.path for file in end.manifest.files))
+            )
+            end = self._with_left_out(entry, result, stored)
+        else:
+            end = self._with_left_out(entry, end, end.files or _urls(entry, request.versions))
         log_result(end, request.started)
         self._call.tell(events.Finished(request.number, entry.name, end))
         return end
+
+    def _with_left_out(self, entry: Entry, result: Result, stored: Collection[str]) -> Result:
+        """Tell the call, and in the result, of the files that came with the model and are not `stored`."""
+        self._call.left_out.taken(stored)
+        if not entry.left_out:
+            return result
+        own = LeftOut()
+        own.taken(stored)
+        own.found(entry.left_out)
+        self._call.left_out.found(files := own.files())
+        warnings = left_out_warnings(files, entry.folder, bundle=entry.is_bundle)
+        return replace(result, warnings=[*result.warnings, *warnings])
 
     def _known_result(self, entry: Entry) -> Result | IngestError | None:
         """What becomes of a model, if it takes neither a job nor a download to know. This blocks."""
@@ -165,8 +186,8 @@ class Scheduler:
         call = self._call
         return None if call.force else receipts.recall(call.registry, entry, call.settings_digest(entry))
 
-    async def _recall_remote(self, entry: Entry) -> Result | None:
-        remote = entry.content
+    async def _recall_remote(self, request: _Request) -> Result | None:
+        entry, remote = request.entry, request.entry.content
         if not (
             isinstance(remote, RemoteBundle)
             or (isinstance(remote, RemoteFile) and remote.has_lasting_version)
@@ -174,7 +195,7 @@ class Scheduler:
             return None
         if (recalled := await to_thread.run_sync(self._recall, entry)) is None:
             return None
-        self._call.left_out.taken(_urls(entry, recalled.versions))
+        request.versions = recalled.versions
         return (
             recalled.result if recalled.versions and await is_unchanged(remote, recalled.versions) else None
         )
@@ -204,11 +225,10 @@ def _batches(requests: Sequence[_Request], workers: int) -> Iterator[Sequence[_R
 
 
 def _is_small(entry: Entry) -> bool:
-    is_lone_file = isinstance(entry.content, Source) and not entry.content.is_bundle
-    return is_lone_file and (entry.size or 0) <= _SMALL_BYTES
+    return isinstance(entry.content, Source) and not entry.is_bundle and (entry.size or 0) <= _SMALL_BYTES
 
 
 def _urls(entry: Entry, locations: Iterable[str]) -> list[str]:
-    """The URLs of a remote model's data files."""
+    """The URLs of a remote model's files, from their paths in it."""
     folder = entry.source if isinstance(entry.content, RemoteBundle) else entry.source.rpartition("/")[0]
     return [f"{folder}/{location}" for location in locations if location]

@@ -27,4 +27,5 @@ def uploaded_source(folder: Path, model: str, digests: Mapping[str, str | None],
         OWN_LOCATION if file == model else posixpath.relpath(folder / file, home): digest
         for file, digest in digests.items()
     }
-    return msgspec.structs.replace(source, digests=listed)
+    # The service reports what is left out itself, since that may also lie outside the bundle's folder.
+    return msgspec.structs.replace(source, digests=listed, skipped=(), is_private=True)

@@ -3,17 +3,19 @@
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from ingest.errors import Code, IngestError, unreadable
 from ingest.job.source import Source
 from ingest.net.urls import scheme_of
-from ingest.sources.entries import Entry, Given, is_url, no_onnx_file
-from ingest.sources.folders import Found, files_in, walk
-from ingest.sources.naming import is_cached, name_of_bundle, name_of_folder
+from ingest.sources.entries import Entry, Given, is_url, left_out_of, no_onnx_file
+from ingest.sources.folders import Found, files_around, offered_in, walk
+from ingest.sources.naming import name_of_bundle, name_of_folder
 from ingest.sources.remote_files import ListedFile, RemoteBundle, RemoteFolder, no_model
-from ingest.sources.selection import Selection, home_above, homes_of, is_onnx
+from ingest.sources.selection import Selection, check_one_model, home_above, homes_of, is_onnx, is_skipped
 from ingest.storage.stamps import Stamp
 
 
@@ -51,32 +53,21 @@ def bundle_at(
     root: Path, home: str, selection: Selection, avoid: Path | None, stamps: frozenset[Stamp] | None = None
 ) -> Source:
     """The folder `home` of the absolute path `root`, with the files that it has now."""
-    files = []
-    for relative, error in files_in(root, home, selection.takes, selection.enters, avoid):
+    files, skipped, lead = [], [], home and f"{home}/"
+    for relative, error in offered_in(root, home, selection, avoid):
         if error:
             raise unreadable(root / relative, error)
-        files.append(_checked_path(relative.removeprefix(home and f"{home}/")))
-    return local_bundle(root / home, files, root, stamps)
+        if is_skipped(relative):
+            skipped.append(relative.removeprefix(lead))
+        else:
+            files.append(_checked_path(relative.removeprefix(lead)))
+    return replace(local_bundle(root / home, files, root), stamps=stamps, skipped=tuple(skipped))
 
 
-def local_bundle(
-    folder: Path, files: Sequence[str], within: Path, stamps: frozenset[Stamp] | None = None
-) -> Source:
+def local_bundle(folder: Path, files: Sequence[str], within: Path) -> Source:
     """These files of a folder as one model. Its parts' data files are taken in any case."""
     paths = {file: folder / file for file in files}
-    return Source(paths, tuple(filter(is_onnx, files)), str(folder), str(within), stamps)
-
-
-def note_loose_files(root: Path, homes: Iterable[str], selection: Selection, avoid: Path | None) -> None:
-    """Count as left out what lies in no model's folder. A hub's cache has files of its own there."""
-    taken = set(homes)
-    if taken and "" not in taken and not any(is_cached(root / home) for home in taken):
-
-        def enters(folder: str) -> bool:
-            return folder not in taken and selection.enters(folder)
-
-        loose = files_in(root, "", selection.takes, enters, avoid)
-        selection.left_out.found(f"{root}/{relative}" for relative, error in loose if not error)
+    return Source(paths, tuple(filter(is_onnx, files)), str(folder), str(within))
 
 
 def _local(given: str, selection: Selection, avoid: Path, whole: bool) -> Iterator[Entry]:
@@ -88,14 +79,14 @@ def _local(given: str, selection: Selection, avoid: Path, whole: bool) -> Iterat
         try:
             if error:
                 raise unreadable(source, error)
-            yield _entry(source, name, bundle_at(root, home, selection, avoid))
+            bundle = bundle_at(root, home, selection, avoid)
+            if not whole:
+                check_one_model(bundle.files.keys())
+            yield Entry(source, name, bundle, bundle.size_of(bundle.files), left_out=left_out_of(bundle))
         except IngestError as refusal:
             yield Entry(source, name, refusal)
-    note_loose_files(root, (home for home, error in found if not error), selection, avoid)
-
-
-def _entry(source: str, name: str, bundle: Source) -> Entry:
-    return Entry(source, name, bundle, bundle.size_of(bundle.files))
+    if homes := {home for home, error in found if not error}:
+        selection.left_out.found(files_around(root, homes, selection, avoid, without=homes))
 
 
 def _remote(
@@ -114,22 +105,32 @@ def _remote(
     by_home: dict[str | None, list[ListedFile]] = defaultdict(list)
     for member in members:
         by_home["" if whole else home_above(member.path, homes)].append(member)
-    loose = (member.path for member in by_home.pop(None, ()) if selection.takes(member.path))
-    selection.left_out.found(f"{folder.source}/{path}" for path in loose)
+    selection.note_beside_models(folder.source, [member.path for member in by_home.pop(None, ())])
     for home, own in by_home.items():
-        yield _remote_entry(folder, home or "", own, selection)
+        yield _remote_entry(folder, home or "", own, selection, whole)
 
 
-def _remote_entry(folder: RemoteFolder, home: str, members: list[ListedFile], selection: Selection) -> Entry:
+def _remote_entry(
+    folder: RemoteFolder, home: str, members: list[ListedFile], selection: Selection, whole: bool
+) -> Entry:
     source, origin = (f"{url}/{home}".rstrip("/") for url in (folder.source, folder.origin))
-    is_hub = scheme_of(source) == "hf"
+    is_hub, lead = scheme_of(source) == "hf", home and f"{home}/"
     name = name_of_folder(f"{folder.name}/{home}".rstrip("/") if is_hub or not home else home)
-    listed = {member.path.removeprefix(home and f"{home}/"): member for member in members}
+    listed = {member.path.removeprefix(lead): member for member in members}
     try:
         files = tuple(_checked_path(path) for path, member in listed.items() if selection.takes(member.path))
+        if not whole:
+            check_one_model(files)
     except IngestError as error:
         return Entry(source, name, error)
-    return Entry(source, name, RemoteBundle(origin, files, listed), sum(listed[f].size or 0 for f in files))
+    skipped = filter(is_skipped, selection.offered(member.path for member in members))
+    return Entry(
+        source,
+        name,
+        RemoteBundle(origin, files, listed),
+        sum(listed[file].size or 0 for file in files),
+        left_out=tuple(f"{folder.source}/{path}" for path in skipped),
+    )
 
 
 def _checked_path(path: str) -> str:

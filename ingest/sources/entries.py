@@ -16,10 +16,10 @@ import msgspec
 
 from ingest.errors import Code, IngestError, printable, unreadable
 from ingest.job.source import Source
-from ingest.sources.folders import note_beside_models, note_companions, walk
+from ingest.sources.folders import companions_of, files_around, walk
 from ingest.sources.naming import name_in_folder, name_of_file
 from ingest.sources.remote_files import RemoteBundle, RemoteFile
-from ingest.sources.selection import USUAL_DATA_SUFFIXES, Selection
+from ingest.sources.selection import USUAL_DATA_SUFFIXES, Selection, home_of
 
 if TYPE_CHECKING:
     from ingest.ir import Graph
@@ -48,6 +48,19 @@ class Entry(msgspec.Struct):
     in_memory: bool = False
     is_copy: bool = False
     """The content stands in for `source`, and will not be there for a later run."""
+    left_out: tuple[str, ...] = ()
+    """The absolute paths or URLs of files that came with it, and that it takes only as data files."""
+
+    @property
+    def is_bundle(self) -> bool:
+        content = self.content
+        return isinstance(content, RemoteBundle) or (isinstance(content, Source) and content.is_bundle)
+
+    @property
+    def folder(self) -> str:
+        """The absolute path or URL of the model's folder."""
+        place = self.local_path or self.source
+        return place if self.is_bundle else home_of(place)
 
     @property
     def local_path(self) -> str | None:
@@ -81,15 +94,14 @@ def expand(source: Given, selection: Selection, registry: Path, expand_url: Expa
     if is_url(source):
         yield from expand_url(source.strip(), selection)
     elif isinstance(source, Source):
-        yield Entry(source.local_path or "<source>", "", source, source.size_of(source.files))
+        size = source.size_of(source.files)
+        yield Entry(source.local_path or "<source>", "", source, size, left_out=left_out_of(source))
     elif isinstance(source, str | os.PathLike):
         given = os.fsdecode(source)
         if os.path.isdir(given):
             yield from _folder(given, selection, registry)
         else:
-            yield (entry := _file(given))
-            if entry.local_path:
-                note_companions(entry.local_path, selection)
+            yield _given_file(given)
     elif isinstance(source, bytes | bytearray | memoryview):
         yield Entry("<bytes>", "", content := bytes(source), len(content), in_memory=True)
     elif isinstance(source, AsyncIterable):
@@ -138,13 +150,26 @@ def _open_file(file: IO[bytes]) -> Entry:
     with suppress(OSError, ValueError):
         is_plain = isinstance(file, io.BufferedReader | io.FileIO) and isinstance(file.name, str)
         if is_plain and file.tell() == 0 and os.path.samestat(os.fstat(file.fileno()), os.stat(file.name)):
-            return _file(file.name)
+            return _given_file(file.name)
     return Entry("<stream>", "", chunks())
 
 
-def _file(given: str, name: str | None = None) -> Entry:
+def left_out_of(source: Source) -> tuple[str, ...]:
+    """The absolute paths of the files that lie with a source, and are not among its own."""
+    if source.local_path is None or source.is_bundle:
+        return tuple(f"{source.local_path}/{path}" for path in source.skipped)
+    return companions_of(source.local_path)
+
+
+def _given_file(given: str) -> Entry:
+    entry = _file(given, name_of_file(Path(given).absolute()))
+    if entry.local_path:
+        entry.left_out = companions_of(entry.local_path)
+    return entry
+
+
+def _file(given: str, name: str) -> Entry:
     path = Path(given).absolute()
-    name = name_of_file(path) if name is None else name
     try:
         size = os.stat(given).st_size
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -158,17 +183,18 @@ def _file(given: str, name: str | None = None) -> Entry:
 
 
 def _folder(given: str, selection: Selection, registry: Path) -> Iterator[Entry]:
-    root, empty, one_per_folder = Path(os.path.abspath(given)), True, {}
+    root, empty, homes = Path(os.path.abspath(given)), True, set()
     for relative, error in walk(Path(given), selection, avoid=registry):
         empty, source = False, os.path.join(given, relative)
         if error is None:
-            one_per_folder[os.path.dirname(relative)] = relative
+            homes.add(home_of(relative))
             yield _file(source, name_in_folder(root, relative))
         else:
             yield Entry(source, relative, unreadable(source, error))
     if empty:
         yield no_onnx_file(given, selection)
-    note_beside_models(Path(given).absolute(), one_per_folder.values(), selection, registry)
+    else:
+        selection.left_out.found(files_around(Path(given).absolute(), homes, selection, registry))
 
 
 def no_onnx_file(folder: str, selection: Selection) -> Entry:

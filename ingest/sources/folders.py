@@ -2,25 +2,17 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
-from ingest.sources.selection import Selection, homes_of
+from ingest.sources.naming import is_cached
+from ingest.sources.selection import COMPANIONS, Selection, home_of, is_skipped
 
 Found: TypeAlias = tuple[str, OSError | None]
 """The path of a file below the root, or that of a folder which cannot be listed, with the reason."""
 _Wanted: TypeAlias = Callable[[str], bool]
-
-_COMPANIONS = (
-    "config.json",
-    "genai_config.json",
-    "preprocessor_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.txt",
-)
 
 
 def walk(root: Path, selection: Selection, avoid: Path | None = None) -> Iterator[Found]:
@@ -45,13 +37,21 @@ def walk(root: Path, selection: Selection, avoid: Path | None = None) -> Iterato
         pending.extend(links)
 
 
-def files_in(root: Path, home: str, takes: _Wanted, enters: _Wanted, avoid: Path | None) -> Iterator[Found]:
-    """The files of any kind in the folder `home` of `root`. A folder with two names is listed under both."""
+def files_in(
+    root: Path, home: str, takes: _Wanted, enters: _Wanted, avoid: Path | None, as_file: _Wanted | None = None
+) -> Iterator[Found]:
+    """The files of any kind in the folder `home` of `root`. A folder with two names is listed under both.
+
+    A folder that `as_file` picks is listed itself, with a `/` at its end, in place of its files.
+    """
     pending = [(home and f"{home}/", _barred(root / home, avoid))]
     while pending:
         prefix, above = pending.pop()
         try:
             if (identity := _identity(root / prefix)) in above:
+                continue
+            if as_file and as_file(prefix):
+                yield prefix, None
                 continue
             files, folders, links = _listing(root / prefix, prefix, takes, enters)
         except OSError as error:
@@ -61,17 +61,39 @@ def files_in(root: Path, home: str, takes: _Wanted, enters: _Wanted, avoid: Path
         pending += [(folder, above | {identity}) for folder in reversed(folders + links)]
 
 
-def note_beside_models(root: Path, models: Iterable[str], selection: Selection, avoid: Path | None) -> None:
-    """Count as left out what bundles of these ONNX files below `root` would have."""
-    for home in homes_of(models):
-        beside = files_in(root, home, selection.takes, selection.enters, avoid)
-        selection.left_out.found(f"{root}/{relative}" for relative, error in beside if not error)
+def offered_in(
+    root: Path, home: str, selection: Selection, avoid: Path | None, without: Container[str] = ()
+) -> Iterator[Found]:
+    """The files in `home` that the patterns choose, outside the folders `without`.
+
+    Hidden and temporary files are among them. A hidden folder stands for all in it.
+    """
+
+    def enters(folder: str) -> bool:
+        return folder not in without and not selection.excludes(folder)
+
+    return files_in(root, home, selection.matches, enters, avoid, is_skipped)
 
 
-def note_companions(model: str, selection: Selection) -> None:
+def files_around(
+    root: Path, homes: Iterable[str], selection: Selection, avoid: Path | None, without: Container[str] = ()
+) -> Iterator[str]:
+    """The absolute paths of what `root` offers, with models in `homes`, outside the folders `without`.
+
+    In a hub's cache only the models' folders count, since the files outside them are the cache's own.
+    """
+    folders = set(homes)
+    if is_cached(root) or not any(is_cached(root / home) for home in folders):
+        folders = {""}
+    for folder in folders:
+        if folder not in without:
+            found = offered_in(root, folder, selection, avoid, without)
+            yield from (f"{root}/{relative}" for relative, error in found if not error)
+
+
+def companions_of(model: str) -> tuple[str, ...]:
     """A file that is given alone may lie anywhere, so only the usual names beside it count as left out."""
-    [home] = homes_of([model])
-    selection.left_out.found(filter(os.path.isfile, (f"{home}/{name}" for name in _COMPANIONS)))
+    return tuple(filter(os.path.isfile, (f"{home_of(model)}/{name}" for name in COMPANIONS)))
 
 
 def _barred(root: Path, avoid: Path | None) -> set[tuple[int, int]]:

@@ -1,10 +1,11 @@
 """Which files of a folder are wanted, and which folders are models."""
 
 import posixpath
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from fnmatch import fnmatchcase
-from itertools import filterfalse, islice
+from itertools import islice
 
+from ingest.errors import Code, IngestError
 from ingest.options import strings
 
 _SUFFIX = ".onnx"
@@ -14,13 +15,22 @@ _TEMPORARY = (*_MARKS, *(mark + _SUFFIX for mark in _MARKS), ".crdownload", ".in
 _GRAPHS_FOLDER = "onnx"
 USUAL_DATA_SUFFIXES = (".data", "_data")
 _USUAL_DATA = tuple(_SUFFIX + suffix for suffix in USUAL_DATA_SUFFIXES)
+COMPANIONS = (
+    "config.json",
+    "genai_config.json",
+    "preprocessor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.txt",
+)
+"""The usual names of the files that describe a model, or that it needs beside its graphs."""
 _MOST_LEFT_OUT = 100_000
 
 
 class LeftOut:
-    """The files that were found with a run's models, and that no model took.
+    """The files that were found with a run's models, and that no model took. Hidden folders end in `/`.
 
-    An ONNX file has a result of its own, and its usual data file goes with it, so those never count.
+    An ONNX file has a result of its own, so it counts only if it is skipped.
     """
 
     def __init__(self) -> None:
@@ -28,13 +38,30 @@ class LeftOut:
         self._taken: set[str] = set()
 
     def found(self, files: Iterable[str]) -> None:
-        self._found.update(islice(filterfalse(is_onnx_or_data, files), _MOST_LEFT_OUT - len(self._found)))
+        self._found.update(islice(filter(self._is_left, files), _MOST_LEFT_OUT - len(self._found)))
 
     def taken(self, files: Iterable[str]) -> None:
-        self._taken.update(map(posixpath.normpath, filterfalse(is_onnx_or_data, files)))
+        self._taken.update(map(posixpath.normpath, filter(_may_be_left_out, files)))
 
     def files(self) -> list[str]:
-        return sorted(file for file in self._found if posixpath.normpath(file) not in self._taken)
+        return sorted(filter(self._is_left, self._found))
+
+    def _is_left(self, file: str) -> bool:
+        return _may_be_left_out(file) and posixpath.normpath(file) not in self._taken
+
+
+def _may_be_left_out(file: str) -> bool:
+    return not is_onnx(file) or is_skipped(file)
+
+
+def last_name(path: str) -> str:
+    """The name of a file, or that of a folder with its `/`."""
+    return path[path.rfind("/", 0, -1) + 1 :]
+
+
+def is_skipped(path: str) -> bool:
+    """Whether a file or folder is hidden or temporary by its own name."""
+    return last_name(path).startswith(_HIDDEN) or is_temporary(path)
 
 
 def is_onnx_or_data(file: str) -> bool:
@@ -56,21 +83,34 @@ class Selection:
 
     def takes(self, relative: str) -> bool:
         """Whether the file, of any kind, is chosen."""
-        is_included = not self._include or _matches(relative, self._include)
-        return is_included and not is_temporary(relative) and self.enters(relative)
+        return self.matches(relative) and not is_temporary(relative) and not _is_hidden(relative)
+
+    def matches(self, relative: str) -> bool:
+        """Whether the patterns choose the file. If it is hidden or temporary, it is still not taken."""
+        return (not self._include or _matches(relative, self._include)) and not self.excludes(relative)
 
     def enters(self, relative: str) -> bool:
-        hidden = any(part.startswith(_HIDDEN) for part in relative.split("/"))
-        return not hidden and not self.excludes(relative)
+        return not _is_hidden(relative) and not self.excludes(relative)
 
     def excludes(self, relative: str) -> bool:
         return bool(self._exclude) and _matches(relative, self._exclude)
 
+    def offered(self, files: Iterable[str]) -> list[str]:
+        """Those of a listing's files that the patterns choose. A hidden folder stands for all in it."""
+        return list(dict.fromkeys(map(_up_to_hidden_folder, filter(self.matches, files))))
+
     def note_beside_models(self, url: str, files: list[str]) -> None:
-        """Of all `files` below a remote folder, count as left out those in a folder that is a model."""
-        homes = homes_of(filter(self.wants, files))
-        beside = (file for file in files if home_above(file, homes) is not None and self.takes(file))
-        self.left_out.found(f"{url}/{file}" for file in beside)
+        """Count all `files` below a remote folder as left out, unless a model takes them."""
+        self.left_out.found(f"{url}/{file}" for file in self.offered(files))
+
+
+def _is_hidden(relative: str) -> bool:
+    return any(part.startswith(_HIDDEN) for part in relative.split("/"))
+
+
+def _up_to_hidden_folder(relative: str) -> str:
+    hidden = [f"{folder}/" for folder in _folders_above(relative) if is_skipped(f"{folder}/")]
+    return hidden[-1] if hidden else relative
 
 
 def is_onnx(path: str) -> bool:
@@ -83,11 +123,32 @@ def is_temporary(path: str) -> bool:
 
 def homes_of(onnx_files: Iterable[str]) -> dict[str, None]:
     """The topmost folders that hold one of these, directly or in `onnx/`, in order. The root is ""."""
-    folders: dict[str, None] = {}
-    for folder in map(posixpath.dirname, onnx_files):
-        above, name = posixpath.split(folder)
-        folders[above if name == _GRAPHS_FOLDER else folder] = None
+    folders = dict.fromkeys(map(home_of, onnx_files))
     return {folder: None for folder in folders if home_above(folder, folders) is None}
+
+
+def home_of(onnx_file: str) -> str:
+    """The folder that holds this file, directly or in `onnx/`."""
+    above, name = posixpath.split(folder := posixpath.dirname(onnx_file))
+    return above if name == _GRAPHS_FOLDER else folder
+
+
+def check_one_model(files: Collection[str]) -> None:
+    """Refuse a folder with these files if it may as well be several models, of which one lies loose.
+
+    Its subfolders are plainly variants only if they have nothing but graphs, and the folder has the config.
+    """
+    graphs = {file: home_of(file) for file in sorted(filter(is_onnx, files))}
+    if not (inner := {home for home in graphs.values() if home}):
+        return
+    has_own_files = any(home_above(file, inner) and not is_onnx_or_data(file) for file in files)
+    if has_own_files or not any(name in files for name in COMPANIONS):
+        loose, nested = min(graphs, key=graphs.__getitem__), max(graphs, key=graphs.__getitem__)
+        raise IngestError(
+            Code.INVALID_OPTION,
+            f"it may be one model or several, since it has both {loose} and {nested}: for several, move "
+            f"{loose} into a folder of its own or exclude it; for one, add this folder with a name (--name)",
+        )
 
 
 def home_above(relative: str, homes: Container[str]) -> str | None:

@@ -1,27 +1,44 @@
 """What counts as one model in a watched folder: an ONNX file, or a bundle. All of it blocks."""
 
 import os
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
+from ingest.errors import IngestError
 from ingest.job.source import Source
-from ingest.sources.bundles import bundle_at, find_bundles, note_loose_files
-from ingest.sources.folders import Found, files_in, note_beside_models, walk
+from ingest.sources.bundles import bundle_at, find_bundles
+from ingest.sources.folders import Found, files_around, files_in, walk
 from ingest.sources.naming import name_in_folder, name_of_bundle, prefixed
-from ingest.sources.selection import Selection, is_temporary
-from ingest.storage.stamps import Stamp
+from ingest.sources.selection import LeftOut, Selection, check_one_model, home_of, is_temporary
+from ingest.storage.stamps import Stamp, opened
+from ingest.storage.writers import has_writer, is_in_memory
+from ingest.wire.files import LocalFile
 
-Stamps: TypeAlias = dict[str, Stamp | None]
+
+class FileState(NamedTuple):
+    """What the watcher compares to tell that a file has changed."""
+
+    stamp: Stamp
+    digest: str | None
+    """Only of a file in memory, which can change while its stamp stays."""
+
+
+Stamps: TypeAlias = dict[str, FileState | None]
 """By path. None stands for a file that is not there."""
 
 
 class WatchedModels:
     """The ONNX files of a watched folder, each a model that goes by its path below `root`."""
 
+    are_bundles = False
+
     def __init__(self, root: Path, selection: Selection, prefix: str, avoid: Path) -> None:
         self._root, self._selection, self._prefix, self._avoid = root, selection, prefix, avoid
+        self._in_memory: dict[int, bool] = {}
+        """By device."""
 
     def find(self) -> Iterable[Found]:
         return walk(self._root, self._selection, self._avoid)
@@ -32,26 +49,57 @@ class WatchedModels:
     def path(self, model: str) -> str:
         return str(self._root / model)
 
+    def relative(self, path: str) -> str:
+        return path.removeprefix(f"{self._root}/")
+
+    def home(self, model: str) -> str:
+        """The folder below `root` that holds the model's files."""
+        return home_of(model)
+
     def stamps(self, model: str, known: Iterable[str]) -> Stamps:
-        """The stamps of the files that can be seen to be the model's, and of the `known` ones."""
-        return _stamps_of([self.path(model), *known])
+        """The states of the files that can be seen to be the model's, and of the `known` ones."""
+        return {
+            path: self._state(path) for path in dict.fromkeys([*map(self.path, self._files(model)), *known])
+        }
 
     def graphs(self, model: str) -> list[str]:
         """The model's ONNX files."""
-        return [self.path(model)]
+        return [self.path(file) for file in self._files(model) if self._selection.wants(file)]
 
     def source(self, model: str, stamps: Stamps) -> Source:
         """What the pipeline takes only if each file still has its stamp."""
-        return Source.local_model(self._root / model, frozenset(filter(None, stamps.values())))
+        return Source.local_model(self._root / model, _bare(stamps))
 
     def left_out(self, models: Iterable[str], taken: Iterable[str]) -> list[str]:
-        note_beside_models(self._root, models, self._selection, self._avoid)
-        self._selection.left_out.taken(taken)
-        return self._selection.left_out.files()
+        """The files that the folder has now, other than the `taken` ones of these models."""
+        left_out = LeftOut()
+        left_out.taken(taken)
+        left_out.found(files_around(self._root, map(self.home, models), self._selection, self._avoid))
+        return left_out.files()
+
+    def _files(self, model: str) -> Iterable[str]:
+        return [model]
+
+    def _state(self, path: str) -> FileState | None:
+        with suppress(OSError, ValueError):
+            status, digest = os.stat(path), None
+            with suppress(OSError, IngestError):  # ingesting the model reports why it cannot be read
+                if stat.S_ISREG(status.st_mode) and self._lies_in_memory(path, status.st_dev):
+                    digest = LocalFile(Path(path)).digest
+            return FileState(Stamp.of(status), digest)
+        return None
+
+    def _lies_in_memory(self, path: str, device: int) -> bool:
+        if device not in self._in_memory:
+            with opened(path) as descriptor:
+                self._in_memory[device] = is_in_memory(descriptor)
+        return self._in_memory[device]
 
 
 class WatchedBundles(WatchedModels):
     """The folders in a watched folder that are models, each by its path below `root`."""
+
+    are_bundles = True
 
     def find(self) -> Iterable[Found]:
         return find_bundles(self._root, self._selection, self._avoid)
@@ -59,47 +107,52 @@ class WatchedBundles(WatchedModels):
     def name(self, model: str) -> str:
         return prefixed(self._prefix, name_of_bundle(self._root, model))
 
-    def stamps(self, model: str, known: Iterable[str]) -> Stamps:
-        """Hidden and temporary files count too, since a copy under way writes to those."""
-        return _stamps_of([*map(self.path, self._files(model)), *known])
-
-    def graphs(self, model: str) -> list[str]:
-        return [self.path(file) for file in self._files(model) if self._selection.wants(file)]
+    def home(self, model: str) -> str:
+        return model
 
     def source(self, model: str, stamps: Stamps) -> Source:
-        seen = frozenset(filter(None, stamps.values()))
-        return bundle_at(self._root, model, self._selection, self._avoid, seen)
-
-    def left_out(self, models: Iterable[str], taken: Iterable[str]) -> list[str]:
-        note_loose_files(self._root, models, self._selection, self._avoid)
-        return self._selection.left_out.files()
+        bundle = bundle_at(self._root, model, self._selection, self._avoid, _bare(stamps))
+        check_one_model(bundle.files.keys())
+        return bundle
 
     def _files(self, model: str) -> Iterator[str]:
+        """Hidden and temporary files count too, since a copy under way writes to those."""
+
         def counts(relative: str) -> bool:
             return not self._selection.excludes(relative)
 
         return (relative for relative, _ in files_in(self._root, model, counts, counts, self._avoid))
 
 
-def _stamps_of(paths: Iterable[str]) -> Stamps:
-    stamps: Stamps = dict.fromkeys(paths)
-    for path in stamps:
-        with suppress(OSError, ValueError):
-            stamps[path] = Stamp.of(os.stat(path))
-    return stamps
+def _bare(stamps: Stamps) -> frozenset[Stamp]:
+    return frozenset(state.stamp for state in stamps.values() if state)
 
 
-def seems_unfinished(stamps: Stamps) -> bool:
-    """Whether a file is temporary, or has a hole, as a preallocated one has until it is full."""
-    for path, stamp in stamps.items():
-        if stamp and is_temporary(path):
-            return True
-        if stamp and stamp.size:
-            with suppress(OSError):
-                descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-                try:
-                    if os.lseek(descriptor, 0, os.SEEK_HOLE) < stamp.size:
-                        return True
-                finally:
-                    os.close(descriptor)
-    return False
+def stamp_at(path: str) -> Stamp | None:
+    with suppress(OSError):
+        return Stamp.of(os.stat(path))
+    return None
+
+
+class Signs(NamedTuple):
+    """What suggests that a model's files are not complete yet."""
+
+    being_written: str | None = None
+    """A file that a process has open for writing."""
+    seems_unfinished: bool = False
+    """A file is temporary, or has a hole, as a preallocated one has until it is full."""
+
+
+def signs_of_copying(stamps: Stamps) -> Signs:
+    """Opens each file, so that on NFS too the stamps that are taken next are current."""
+    being_written, seems_unfinished = None, False
+    for path, state in stamps.items():
+        if state is None:
+            continue
+        seems_unfinished |= is_temporary(path)
+        with suppress(OSError), opened(path) as descriptor:
+            if has_writer(descriptor):
+                being_written = path
+            if size := state.stamp.size:
+                seems_unfinished |= os.lseek(descriptor, 0, os.SEEK_HOLE) < size
+    return Signs(being_written, seems_unfinished)

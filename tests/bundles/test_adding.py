@@ -63,7 +63,6 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 async def test_only_a_changed_bundle_is_read_again(pipeline, tmp_path, change):
     folder = make_bundle(tmp_path / change)
-    await anyio.sleep(0.05)  # files as young as the clock's tick get no receipt
     await pipeline.add(folder, bundle=True)
     assert (await pipeline.add(folder, bundle=True)).skipped
     CHANGES[change](folder)
@@ -166,10 +165,12 @@ async def test_without_the_flag_what_is_left_out_is_told(pipeline, tmp_path):
     for part in ("decoder", "twin"):
         name_data(folder / f"onnx/{part}.onnx", "weights.bin")
     (tmp_path / "zoo/README").touch()
-    await anyio.sleep(0.05)
     for _ in range(2):
         results, left_out = await run(pipeline, tmp_path / "zoo", exclude="docs")
-        assert (len(results), left_out) == (3, [f"{folder}/empty", f"{folder}/tokenizer.json"])
+        assert (len(results), left_out) == (
+            3,
+            [f"{tmp_path}/zoo/README", f"{folder}/empty", f"{folder}/tokenizer.json"],
+        )
 
 
 async def test_beside_a_file_that_is_given_alone_only_the_usual_names_count(pipeline, tmp_path):

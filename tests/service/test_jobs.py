@@ -145,6 +145,10 @@ def test_the_watched_folder_shows_as_jobs(tmp_path):
 
         wait_until(lambda: len(outcomes()) == 3)
         assert outcomes() == {"in/there": "published", "in/new/later": "published", "in/bad": "failed"}
+        (tmp_path / "inbox/new/tokenizer.json").touch()
+        wait_until(lambda: "left out 1 file beside the models (new/tokenizer.json)" in served.log.read_text())
+        [failure] = (line for line in served.log.read_text().splitlines() if "not-onnx" in line)
+        assert "inbox/bad.onnx" in failure
         served.process.terminate()
         assert served.process.wait(PATIENCE) == 0
 

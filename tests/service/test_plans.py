@@ -75,7 +75,7 @@ def test_a_bundle_has_no_member_that_its_job_would_skip():
 
 TREE = """
     zoo/a@1.onnx.txt zoo/bert/onnx/q8.ONNX zoo/bert/vocab.txt zoo/bert/.git/x.onnx zoo/bert/half.part.onnx
-    zoo/t5@2/enc.onnx zoo/t5@2/inner/dec.onnx zoo/t5@2/~lock zoo/t5@2/x.crdownload
+    zoo/t5@2/enc.onnx zoo/t5@2/inner/dec.onnx zoo/t5@2/~lock zoo/t5@2/x.crdownload zoo/t5@2/config.json
     repo/net/config.pbtxt repo/net/3/model.onnx repo/plain/3/model.onnx onnx/m.onnx
     hub/models--org--mini/snapshots/0123456789abcdef/onnx/model.onnx
 """

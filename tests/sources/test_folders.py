@@ -104,23 +104,33 @@ def test_a_closed_folder_is_a_failure_of_its_own(tmp_path):
 def bundles(root, name=None, **patterns):
     """The files of each bundle or its error's code, and the files that are left out."""
     choice = (selection := Selection(**patterns)), root / "registry", pytest.fail
-    entries = entries_of([root], lambda source: bundle_entries(source, *choice, whole=bool(name)), name)
+    entries = [*entries_of([root], lambda source: bundle_entries(source, *choice, whole=bool(name)), name)]
     held = {e.name: getattr(e.content, "code", None) or " ".join(sorted(e.content.files)) for e in entries}
-    return held, [os.path.relpath(file, root) for file in selection.left_out.files()]
+    left_out = [*selection.left_out.files(), *(file for entry in entries for file in entry.left_out)]
+    return held, sorted(file.removeprefix(f"{root}/") for file in left_out)
 
 
 BUNDLES = {
-    "one folder": (
-        ["a.onnx", "b.ONNX", "deep/c.onnx", "t.json"],
-        {"root": "a.onnx b.ONNX deep/c.onnx t.json"},
-    ),
+    "one folder": (["a.onnx", "b.ONNX", "deep/v", "t.json"], {"root": "a.onnx b.ONNX deep/v t.json"}),
     "graphs in onnx/": (["onnx/a.onnx", "t.json"], {"root": "onnx/a.onnx t.json"}),
-    "the topmost wins": (["m/b/a.onnx", "m/onnx/a.onnx"], {"m": "b/a.onnx onnx/a.onnx"}),
-    "a zoo": (["o/a@1/m.onnx", "o/a@1/t", "onnx/b/m.onnx"], {"o/a_1": "m.onnx t", "onnx/b": "m.onnx"}),
-    "hidden and temporary": (
-        ["a.onnx", ".git/x", ".DS_Store", "~$d", "e.json~", "f.bin.part", "g.tmp.onnx", "registry/x"],
-        {"root": "a.onnx"},
+    "variants in onnx/": (
+        ["a.onnx", "onnx/b.onnx", "onnx/t.json"],
+        {"root": "a.onnx onnx/b.onnx onnx/t.json"},
     ),
+    "bare variants below a config": (
+        ["a.onnx", "config.json", "int8/a.onnx", "int8/a.onnx_data"],
+        {"root": "a.onnx config.json int8/a.onnx int8/a.onnx_data"},
+    ),
+    "a loose model in a zoo": (["loose.onnx", "a/m.onnx", "b/m.onnx"], {"root": "invalid-option"}),
+    "a loose model with its config": (
+        ["loose.onnx", "config.json", "a/onnx/m.onnx", "a/t.json"],
+        {"root": "invalid-option"},
+    ),
+    "a loose model further down": (
+        ["text/onnx/loose.onnx", "text/a/m.onnx", "b/m.onnx"],
+        {"text": "invalid-option", "b": "m.onnx"},
+    ),
+    "a zoo": (["o/a@1/m.onnx", "o/a@1/t", "onnx/b/m.onnx"], {"o/a_1": "m.onnx t", "onnx/b": "m.onnx"}),
     "a folder that two share": (
         ["a/m.onnx", "a/words/v", "b/m.onnx", "b/words -> ../a/words", "b/loop -> .", "b/up -> .."],
         {"a": "m.onnx words/v", "b": "m.onnx words/v"},
@@ -143,6 +153,22 @@ def test_bundles_are_found_and_named(tmp_path, layout):
     paths, expected = BUNDLES[layout]
     make(tmp_path / "root", paths)
     assert bundles(tmp_path / "root") == (expected, [])
+
+
+def test_hidden_and_temporary_files_are_left_out(tmp_path):
+    skipped = [".DS_Store", "e.json~", "f.bin.part", "g.tmp.onnx", "~$d"]
+    make(tmp_path / "root", ["a.onnx", ".git/x", ".git/y", "registry/x", *skipped])
+    assert bundles(tmp_path / "root") == ({"root": "a.onnx"}, sorted([".git/", *skipped]))
+
+
+def test_each_remedy_for_a_loose_model_works(tmp_path):
+    make(tmp_path, ["loose.onnx", "a/m.onnx"])
+    [entry] = bundle_entries(tmp_path, Selection(), tmp_path / "registry", pytest.fail, whole=False)
+    assert "both loose.onnx and a/m.onnx" in entry.content.message
+    assert bundles(tmp_path, "all") == ({"all": "a/m.onnx loose.onnx"}, [])
+    assert bundles(tmp_path, exclude="/loose.onnx") == ({"a": "m.onnx"}, [])
+    os.renames(tmp_path / "loose.onnx", tmp_path / "b/loose.onnx")
+    assert bundles(tmp_path) == ({"a": "m.onnx", "b": "loose.onnx"}, [])
 
 
 def test_a_name_makes_the_source_one_bundle(tmp_path):

@@ -1,18 +1,18 @@
 """What `add`, `watch` and `rebuild` print about each model, and their summary."""
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 
-from ingest import Result
+from ingest import Code, Result
 from ingest.errors import printable
+from ingest.sources.left_out import describe_left_out
+from ingest.sources.selection import last_name
 from workers.bulk import Tally
 from workers.cli.output import json_line, note, plural, size
 from workers.config import Settings
 from workers.logs import log
 
 _WARNINGS_SHOWN = 5
-_FILES_SHOWN = 3
 
 
 class Reporter:
@@ -35,7 +35,8 @@ class Reporter:
             self._print(line, error=not self._json_log)
         else:
             self._print(f"{result.status}  {result.name}@{result.version}", error=False)
-            warnings = result.warnings
+            # What is left out is told for the whole run, in the summary.
+            warnings = [warning for warning in result.warnings if warning.code != Code.LEFT_OUT]
             if result.status == "unchanged":  # the model's own were shown when it was published
                 warnings = [warning for warning in warnings if warning.code == "unused-dim"]
             if not self._json_log:
@@ -71,13 +72,7 @@ def _summary(tally: Tally, settings: Settings) -> Iterator[str]:
             f"{size(tally.read_bytes)} read at {size(tally.read_bytes / seconds)}/s, "
             f"{size(tally.new_bytes)} stored, {size(tally.saved_bytes)} saved by {means}"
         )
-    if files := tally.left_out:
-        names = ", ".join([*dict.fromkeys(map(os.path.basename, files))][:_FILES_SHOWN])
-        what = f"left out {plural(len(files), 'file')}"
-        if settings.bundle:
-            yield f"{what} in no model's folder, such as {names}: with --name, all of SOURCE is one bundle"
-        else:
-            yield f"{what} beside the models, such as {names}: --bundle keeps a model's whole folder"
+    yield from describe_left_out(tally.left_out, last_name, bundle=settings.bundle)
     for code, group in sorted(tally.failures.items(), key=lambda item: (-item[1].count, item[0])):
         more = ", …" if group.count > len(group.examples) else ""
         yield f"  {group.count:,} {code}: {', '.join(group.examples)}{more}"

@@ -9,6 +9,7 @@ from ingest import Pipeline, events
 from ingest.errors import printable
 from ingest.tasks import background
 from workers.config import Settings
+from workers.logs import log
 from workers.service.board import Board, ended, new_job
 from workers.service.jobs import Jobs
 from workers.service.schema import Job
@@ -53,6 +54,8 @@ async def watching(
 
     async def report() -> None:
         async for result in watcher:
+            if result.error:  # nobody waits for this job, as the sender of an upload does
+                log.warning(result.error.message, model=result.name, code=str(result.error.code))
             if not result.skipped:
                 job = unreported.pop(result.source, None) or job_for(result.name, result.source)
                 await jobs.finish(ended(job, result))

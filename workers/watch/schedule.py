@@ -23,11 +23,18 @@ class Watched(msgspec.Struct, eq=False):
     still_since: float = 0.0
     is_scanned: bool = False
     """Whether `stamps` covers the data files."""
+    stored: tuple[str, ...] = ()
+    """The files that its version has, if these stamps gave one."""
     faults: int = 0
     reported: str | None = None
     """The code of the failure that was reported for these stamps."""
     due: float | None = None
     is_busy: bool = False
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether its files, as they are now, have yet to give their first result."""
+        return (self.is_busy or self.due is not None) and not self.faults
 
 
 class Alarm:

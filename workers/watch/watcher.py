@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import aiofiles.os
@@ -18,11 +19,12 @@ from ingest.net.urls import check_local
 from ingest.pipeline.call import OnEvent
 from ingest.sources.scans import data_files_of
 from ingest.sources.selection import Selection
-from ingest.sources.watched import Stamps, WatchedBundles, WatchedModels, seems_unfinished
+from ingest.sources.watched import Signs, Stamps, WatchedBundles, WatchedModels, signs_of_copying
 from ingest.tasks import background
 from workers.config import WatchSettings
 from workers.logs import log
 from workers.watch.changes import follow_changes
+from workers.watch.left_out import LeftOutLog
 from workers.watch.schedule import Alarm, Schedule, Watched
 
 _RESULTS_AHEAD = 64
@@ -40,6 +42,7 @@ _PASSING = {
 }
 _MOST_CRASHES = 3
 _LONGEST_BACKOFF = 300
+_LEAST_PAUSE = 0.05  # before a second look, even with no settle time
 _POLL_SECONDS, _RESCAN_SECONDS = 2.0, 30.0
 # A survey is followed by a rest of this many times its CPU time, so that a huge folder takes no whole core.
 _BUSY_REST, _IDLE_REST = 4, 50
@@ -120,6 +123,8 @@ class _WatchLoop:
         self._models: dict[str, Watched] = {}
         """By path below the folder, in the order in which they were first seen."""
         self._unlisted: set[str] = set()
+        self._left_out_log = LeftOutLog(subjects, settings.settle)
+        self._pause = max(settings.settle, _LEAST_PAUSE)
         self._schedule = Schedule()
         self._changes = Alarm()
         self._has_events = not settings.poll
@@ -144,8 +149,7 @@ class _WatchLoop:
             looking.start_soon(self._keep_surveying)
             looking.start_soon(dispatch)
             await self.stopping.wait()
-        taken = [path for model in self._models.values() for path in model.stamps]
-        self.left_out = await anyio.to_thread.run_sync(self._subjects.left_out, list(self._models), taken)
+        await self._note_left_out()
         self._results.close()
 
     async def _listen(self) -> None:
@@ -164,10 +168,26 @@ class _WatchLoop:
                     await self._results.send(failure)
             self._unlisted = set(unlisted)
             del known, found
+            cost += await self._note_left_out()
             interval = self._settings.interval or (_RESCAN_SECONDS if self._has_events else _POLL_SECONDS)
+            if self._left_out_log.is_waiting:
+                interval = min(interval, self._pause)
             deadline = anyio.current_time() + max(interval, _IDLE_REST * cost)
             await anyio.sleep(_BUSY_REST * cost)
             await self._changes.wait(deadline)
+
+    async def _note_left_out(self) -> float:
+        """Find and log the files that no model has. Returns the CPU time that it took."""
+        taken = {path: model.stored or model.stamps for path, model in self._models.items()}
+        busy = [path for path, model in self._models.items() if model.is_pending]
+
+        def note() -> float:
+            start = time.thread_time()
+            self.left_out = self._subjects.left_out(taken, chain.from_iterable(taken.values()))
+            self._left_out_log.update(self.left_out, {*map(self._subjects.home, busy)})
+            return time.thread_time() - start
+
+        return await anyio.to_thread.run_sync(note)
 
     def _survey(
         self, known: dict[str, Stamps]
@@ -208,7 +228,7 @@ class _WatchLoop:
     def _restart(self, model: Watched, stamps: Stamps, *, is_scanned: bool = False) -> None:
         """Begin the settle time anew."""
         model.stamps, model.is_scanned, model.still_since = stamps, is_scanned, anyio.current_time()
-        model.faults, model.reported = 0, None
+        model.stored, model.faults, model.reported = (), 0, None
         self._schedule.put(model, model.still_since + self._settings.settle)
 
     async def _attempt(self, model: Watched) -> Result | None:
@@ -216,13 +236,19 @@ class _WatchLoop:
         stamps = model.stamps
         patience_ends = model.still_since + _PATIENCE * self._settings.settle
         is_patient = anyio.current_time() < patience_ends
-        now, is_scanned, is_unfinished = await self._look(model)
+        now, is_scanned, signs = await self._look(model)
         if model.stamps is not stamps:
             return None
         if now != stamps:
             self._restart(model, now, is_scanned=is_scanned)
             return None
-        if is_unfinished and is_patient:
+        if signs.being_written and is_patient:
+            self._schedule.put(model, anyio.current_time() + self._pause)
+            return None
+        if signs.being_written:
+            problem = f"{signs.being_written} is still open for writing: the model waits until it is closed"
+            return self._failed(model, IngestError(Code.SOURCE_CHANGED, problem), in_pipeline=False)
+        if signs.seems_unfinished and is_patient:
             self._schedule.put(model, patience_ends)
             return None
         if model.rival:
@@ -231,7 +257,7 @@ class _WatchLoop:
         settled = None
         try:
             settled = await anyio.to_thread.run_sync(self._subjects.source, model.relative, stamps)
-            return await self._pipeline.add(settled, model.name, on_event=self._on_event)
+            result = await self._pipeline.add(settled, model.name, on_event=self._on_event)
         except IngestError as error:
             now = await self._stamps(model, stamps)
             if model.stamps is not stamps:
@@ -244,20 +270,24 @@ class _WatchLoop:
                 in_pipeline = settled is not None
                 return self._failed(model, error, in_pipeline=in_pipeline) if model.stamps is stamps else None
             return None
+        if model.stamps is stamps:
+            model.stored = result.files
+        return result
 
     async def _stamps(self, model: Watched, known: Iterable[str]) -> Stamps:
         return await anyio.to_thread.run_sync(self._subjects.stamps, model.relative, known)
 
-    async def _look(self, model: Watched) -> tuple[Stamps, bool, bool]:
-        """The stamps now, whether they cover all the model's files, and whether a copy may have stalled."""
+    async def _look(self, model: Watched) -> tuple[Stamps, bool, Signs]:
+        """The stamps now, whether they cover all the model's files, and the signs of a copy under way."""
         before = model.stamps
+        signs = await anyio.to_thread.run_sync(signs_of_copying, before)
         if (stamps := await self._stamps(model, before)) != before:
-            return stamps, False, False
+            return stamps, False, signs
         graphs = await anyio.to_thread.run_sync(self._subjects.graphs, model.relative)
         if not model.is_scanned or model.faults:  # a fault may have kept the scan from a file
             stamps = await self._stamps(model, await self._data_files(model, graphs))
         is_scanned = all(stamps.get(graph) == before.get(graph) for graph in graphs)
-        return stamps, is_scanned, await anyio.to_thread.run_sync(seems_unfinished, stamps)
+        return stamps, is_scanned, signs
 
     async def _data_files(self, model: Watched, graphs: list[str]) -> list[str]:
         pool, limits = self._pipeline.pool, self._pipeline.options.limits

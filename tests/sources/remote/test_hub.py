@@ -8,6 +8,7 @@ from ingest.net.retry import Backoff
 from ingest.sources.remote.clients import Clients
 from tests.support import zoo
 from tests.support.bundles import make_bundle
+from tests.support.registries import layers, save
 from tests.support.running import PATIENCE, add_model, rows_of, run_cli, until
 from tests.support.web import cut, status
 
@@ -200,3 +201,17 @@ async def test_a_repository_is_one_bundle(pipeline, hub, tmp_path):
     async with pipeline.add_many("hf://org/repo", exclude="docs") as results:
         assert len([result async for result in results]) == 3
     assert results.left_out == ["hf://org/repo/empty", "hf://org/repo/tokenizer.json"]
+
+
+async def test_a_repositorys_hidden_files_are_told_of(pipeline, hub, tmp_path):
+    save(layers(1), tmp_path / "m.onnx", ".weights")
+    for path in (".gitattributes", ".github/a", ".github/b"):
+        (tmp_path / path).parent.mkdir(exist_ok=True)
+        (tmp_path / path).write_text("x")
+    commit(hub, tmp_path, FIRST)
+    for is_skipped in (False, True):
+        async with pipeline.add_many("hf://org/repo", name="hidden", bundle=True) as results:
+            [result] = [result async for result in results]
+        [warning] = result.warnings
+        assert result.skipped == is_skipped and "(.gitattributes, .github/)" in warning.message
+        assert results.left_out == ["hf://org/repo/.gitattributes", "hf://org/repo/.github/"]

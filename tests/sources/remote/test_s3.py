@@ -218,3 +218,24 @@ async def test_a_prefix_holds_bundles(pipeline, bucket, upload, tmp_path, result
     (first / "encoder.onnx").write_text("<html>")
     upload(tmp_path)
     assert "a: encoder.onnx: " in (await added())[0].error.message
+
+
+async def test_a_loose_model_beside_bundles_is_ambiguous(bucket, upload, tmp_path, results_of):
+    for path in ("loose.onnx", "a/m.onnx"):
+        add_model(tmp_path / "zoo" / path)
+    upload(tmp_path)
+    [result] = await results_of(f"s3://{bucket}/zoo", bundle=True)
+    assert result.error.code == "invalid-option" and "both loose.onnx and a/m.onnx" in result.error.message
+    [result] = await results_of(f"s3://{bucket}/zoo", bundle=True, name=bucket)
+    assert result.status == "published"
+
+
+async def test_what_lies_beside_the_models_is_listed(pipeline, bucket, upload, tmp_path):
+    add_model(tmp_path / "zoo/b é+%20#/m.onnx", external=True)
+    for path in ("README", "m.tmp.onnx"):
+        (tmp_path / "zoo" / path).write_text("x")
+    upload(tmp_path)
+    for is_skipped in (False, True):
+        async with pipeline.add_many(f"s3://{bucket}/zoo", prefix=bucket) as results:
+            assert [result.skipped async for result in results] == [is_skipped]
+        assert results.left_out == [f"s3://{bucket}/zoo/{path}" for path in ("README", "m.tmp.onnx")]

@@ -95,3 +95,12 @@ def test_the_unit_runs_the_example():
     settings = load_settings(ROOT / "configs" / given["config"].name, environ={})
     assert (name, settings.watch) == (watch.name, WatchSettings(settle=5))
     assert settings.registry.startswith(f"/var/lib/{unit['Service']['StateDirectory']}/")
+
+
+def test_what_is_left_out_is_told_while_it_runs(tmp_path):
+    add_model(tmp_path / "m/model.onnx")
+    (tmp_path / "m/tokenizer\x1b.json").touch()
+    with watching(tmp_path) as process:
+        assert r"(m/tokenizer\x1b.json)" in next(line for line in process.stderr if "left out" in line)
+        process.terminate()
+        assert [row["name"] for row in rows_of(process.communicate(timeout=PATIENCE)[0])] == ["m/model"]

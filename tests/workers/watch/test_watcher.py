@@ -1,7 +1,7 @@
 import errno
 import os
 import shutil
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 
 import anyio
 import psutil
@@ -14,6 +14,8 @@ from ingest import events
 from tests.support.buckets import new_url, proxy, s3_server  # noqa: F401
 from tests.support.bundles import contents, make_bundle
 from tests.support.clouds import no_cloud_settings  # noqa: F401
+from tests.support.mappings import anywhere, in_memory, mapped  # noqa: F401
+from tests.support.registries import layers, save
 from tests.support.running import PATIENCE, add_model, until
 from workers.watch import WatchSettings, watch, watcher
 
@@ -125,16 +127,16 @@ async def test_a_preallocated_data_file_is_waited_for(scene, sparse, monkeypatch
     settle, pause, parts = (0.05, 0.5, 2) if sparse else (1.5, 0.06, 64)
     monkeypatch.setattr(watcher, "_PATIENCE", NEVER)
     scene.drop(model, "m.onnx")
-    with open(scene.folder / "m.onnx.data", "wb", buffering=0) as file:
+    with open(data := scene.folder / "m.onnx.data", "wb", buffering=0) as file:
         file.truncate(len(content)) if sparse else file.write(bytes(len(content)))
         if sparse and os.lseek(file.fileno(), 0, os.SEEK_HOLE):
             pytest.skip("the file system shows no holes")
-        file.seek(0)
-        async with scene.watched(settle):
-            for start in range(0, len(content), step := len(content) // parts):
-                await anyio.sleep(pause)
-                file.write(content[start : start + step])
-            await scene.reports(1)
+    async with scene.watched(settle):
+        for start in range(0, len(content), step := len(content) // parts):
+            await anyio.sleep(pause)
+            with open(data, "r+b") as file:  # an open file would be waited for in any case
+                os.pwrite(file.fileno(), content[start : start + step], start)
+        await scene.reports(1)
     assert [result.digest for result in scene.results] == [await scene.digest_of(model)]
 
 
@@ -302,3 +304,70 @@ async def test_what_lone_models_leave_out_is_told(scene):
         async for _ in running:
             running.stop()
     assert running.left_out == [f"{scene.folder}/m/tokenizer.json"]
+
+
+def notices(caplog):
+    return [record.getMessage().rpartition(": ")[0] for record in caplog.records if record.name == "workers"]
+
+
+async def test_what_is_left_out_is_logged_once_while_it_runs(scene, caplog):
+    save(layers(1), scene.folder / "m/m.onnx", "weights.bin")
+    (scene.folder / "m/tokenizer.json").touch()
+    async with scene.watched(poll=True):
+        await until(lambda: notices(caplog))
+        (scene.folder / "m/.env").touch()
+        await until(lambda: notices(caplog)[1:])
+        scene.drop(scene.model(2), "other.onnx")
+        await scene.reports(2)
+    assert notices(caplog) == [
+        "left out 1 file beside the models (m/tokenizer.json)",
+        "left out 1 hidden or temporary file (m/.env)",
+    ]
+    assert [warning.code for warning in scene.results[0].warnings] == ["left-out"]
+
+
+async def test_what_bundles_leave_out_is_logged(scene, caplog):
+    save(layers(1), scene.folder / "m/m.onnx", ".weights")
+    for path in ("README", "m/tokenizer.json", "m/.env"):
+        (scene.folder / path).touch()
+    async with scene.watched(bundle=True):
+        await until(lambda: notices(caplog)[1:])
+    assert notices(caplog) == [
+        "left out 1 file in no model's folder (README)",
+        "left out 1 hidden or temporary file (m/.env)",
+    ]
+    assert "(.env)" in scene.results[0].warnings[0].message
+
+
+async def test_a_loose_model_beside_bundles_is_reported_until_it_is_moved(scene):
+    for path in ("loose.onnx", "a/m.onnx"):
+        scene.drop(scene.model(1), path)
+    async with scene.watched(bundle=True):
+        assert await scene.reports(1) == [("in", "invalid-option")]
+        os.renames(scene.folder / "loose.onnx", scene.folder / "b/loose.onnx")
+        assert sorted((await scene.reports(3))[1:]) == [("a", 1), ("b", 1)]
+
+
+async def test_a_file_that_is_open_for_writing_is_not_published(pipeline, anywhere):  # noqa: F811
+    scene = Scene(pipeline, anywhere)
+    add_model(scene.folder / "m.onnx", external=True)
+    with ExitStack() as writer:
+        content = writer.enter_context(mapped(scene.folder / "m.onnx.data"))
+        content[0] = 1
+        async with scene.watched():
+            assert await scene.reports(1) == [("m", "source-changed")]
+            assert "m.onnx.data is still open for writing" in scene.results[0].error.message
+            content[0] = 2  # the page is dirty, so the times stay
+            writer.close()
+            assert (await scene.reports(2))[1] == ("m", 1)
+    assert pipeline.registry.open(scene.results[1].name).files["m.onnx.data"].read_bytes()[0] == 2
+
+
+async def test_a_write_through_a_mapping_gives_a_new_version(pipeline, anywhere):  # noqa: F811
+    scene = Scene(pipeline, anywhere)
+    add_model(scene.folder / "m.onnx", external=True)
+    async with scene.watched(poll=True):
+        await scene.reports(1)
+        with mapped(scene.folder / "m.onnx.data") as content:
+            content[0] ^= 1
+        assert await scene.reports(2) == [("m", 1), ("m", 2)]
