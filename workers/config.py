@@ -132,6 +132,7 @@ def load_settings(
     if file is None and (named := environ.get(f"{_PREFIX}CONFIG")):
         file = Path(named)
     merged = _from_file(file) if file else {}
+    _check_policy_variables(environ)
     for variable, layer in _from_environment(Settings, _PREFIX, _without_service_links(environ)):
         merged = _overlaid(
             merged, msgspec.to_builtins(_given(layer, _checked(layer, variable, strict=False)))
@@ -299,6 +300,15 @@ def _without_service_links(environ: Mapping[str, str]) -> dict[str, str]:
             name = variable.removesuffix("_PORT")
             links |= {variable: text, f"{name}_SERVICE_HOST": link[1], f"{name}_SERVICE_PORT": link[2]}
     return {variable: text for variable, text in environ.items() if links.get(variable) != text}
+
+
+def _check_policy_variables(environ: Mapping[str, str]) -> None:
+    """Other unknown variables are ignored, but a misspelt rule would silently not apply."""
+    known = [f"{_PREFIX}POLICY_{field.name.upper()}" for field in fields(Policy)]
+    for variable, text in environ.items():
+        if text and variable.startswith(f"{_PREFIX}POLICY_") and variable not in known:
+            [near] = get_close_matches(variable, known, 1, 0)
+            raise _invalid(variable, f"the policy has no such rule: did you mean `{near}`?")
 
 
 def _from_environment(

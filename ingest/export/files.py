@@ -93,6 +93,11 @@ def write_onnx(
     """Write the model to `path`, and large weights to `path.data`. A failure leaves older files alone."""
     path = Path(path)
     files = onnx_files(graph, path.name, single_file=single_file, opset=opset, inferred_types=inferred_types)
+    data_file = path.with_name(f"{path.name}.data")
+    # Without the model, it is that of another, such as an earlier export that has been renamed.
+    if data_file.name in files and os.path.lexists(data_file) and not os.path.lexists(path):
+        problem = f"{data_file} exists, and may hold another model's weights: export under another name"
+        raise IngestError(Code.NAME_CONFLICT, problem)
     with OutputFiles.beside(path) as outputs:
         for name, chunks in files.items():
             outputs.write(path.with_name(name), chunks)

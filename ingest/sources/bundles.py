@@ -1,7 +1,6 @@
 """Finds the folders that are whole models, on a disk or at a URL. All of it blocks."""
 
 import os
-import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 from ingest.errors import Code, IngestError, unreadable
 from ingest.job.source import Source
 from ingest.net.urls import scheme_of
+from ingest.registry.format.manifest import is_plain_path
 from ingest.sources.entries import Entry, Given, is_url, left_out_of, no_onnx_file
 from ingest.sources.folders import Found, files_around, offered_in, walk
 from ingest.sources.naming import name_of_bundle, name_of_folder
@@ -134,9 +134,7 @@ def _remote_entry(
 
 
 def _checked_path(path: str) -> str:
-    """A manifest must be able to hold it, and an export to write it."""
-    is_text = path == path.encode(errors="replace").decode() and "\0" not in path
-    if not is_text or path.startswith("/") or path != posixpath.normpath(path):
+    if not is_plain_path(path):
         raise IngestError(
             Code.INVALID_NAME, f"the file {path!r} has no plain UTF-8 path: rename or exclude it"
         )

@@ -133,17 +133,23 @@ def home_of(onnx_file: str) -> str:
     return above if name == _GRAPHS_FOLDER else folder
 
 
-def check_one_model(files: Collection[str]) -> None:
-    """Refuse a folder with these files if it may as well be several models, of which one lies loose.
+def is_one_model(files: Collection[str]) -> bool:
+    """False if a folder with these files may as well be several models, perhaps with one lying loose.
 
     Its subfolders are plainly variants only if they have nothing but graphs, and the folder has the config.
     """
-    graphs = {file: home_of(file) for file in sorted(filter(is_onnx, files))}
-    if not (inner := {home for home in graphs.values() if home}):
-        return
+    homes = {home_of(file) for file in files if is_onnx(file)}
+    if len(homes) <= 1:
+        return True
+    inner = homes - {""}
     has_own_files = any(home_above(file, inner) and not is_onnx_or_data(file) for file in files)
-    if has_own_files or not any(name in files for name in COMPANIONS):
-        loose, nested = min(graphs, key=graphs.__getitem__), max(graphs, key=graphs.__getitem__)
+    return "" in homes and not has_own_files and any(name in files for name in COMPANIONS)
+
+
+def check_one_model(files: Collection[str]) -> None:
+    """Refuse a folder that has an ONNX file of its own, unless it `is_one_model`."""
+    if not is_one_model(files):
+        loose, *_, nested = sorted(sorted(filter(is_onnx, files)), key=home_of)
         raise IngestError(
             Code.INVALID_OPTION,
             f"it may be one model or several, since it has both {loose} and {nested}: for several, move "

@@ -135,6 +135,14 @@ def test_a_job_takes_a_folder_under_a_root(served, root, files):
         assert refusal(submit(source, bundle=True)) == (403, "forbidden")
 
 
+def test_a_job_takes_several_models_as_one_only_with_a_name(served, root):
+    for name in ("a", "b"):
+        make_bundle(root / "allowed/zoo" / name)
+    request = {"source": str(root / "allowed/zoo"), "bundle": True}
+    assert refusal(served.post("/v1/jobs", json=request)) == (400, "invalid-name")
+    assert served.outcome(served.post("/v1/jobs", json={**request, "name": "zoo"}))["status"] == "published"
+
+
 def test_the_warning_needs_no_list_of_files_in_the_manifest(tmp_path):
     shutil.copytree(ROOT / "tests/registry/format-1", tmp_path / "registry")
     with serving(tmp_path, "--disable", "linear") as old:  # as the versions were made

@@ -68,6 +68,16 @@ def test_large_weights_go_to_a_data_file(tmp_path, monkeypatch, single_file, wri
     assert np.array_equal(run(onnx.load(tmp_path / "m.onnx"), FEED), run(LINEAR, FEED))
 
 
+def test_the_data_file_of_a_renamed_export_is_not_replaced(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "EMBEDDED_BYTES", 1000)
+    for _ in range(2):
+        write_onnx(parse(LINEAR), tmp_path / "m.onnx")
+    (tmp_path / "m.onnx").rename(tmp_path / "old.onnx")
+    with pytest.raises(ingest.IngestError, match="another model's weights"):
+        write_onnx(parse(LINEAR), tmp_path / "m.onnx")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx.data", "old.onnx"]
+
+
 def test_a_graph_may_hold_weights_of_several_models():
     first, second = (parse(model("g () => (float[64,64] w) {}", w=WEIGHT + n)).outputs[0] for n in (0, 1))
     graph = through_json(ingest.ir.Graph(outputs=[first, second]))

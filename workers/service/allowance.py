@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 from ingest import Code, IngestError
 from ingest.sources.bundles import bundle_at
 from ingest.sources.naming import name_of_bundle, name_of_file
-from ingest.sources.selection import Selection
+from ingest.sources.selection import Selection, is_one_model
 from workers.config import ServiceSettings
 from workers.service.messages import invalid
 
@@ -23,7 +23,7 @@ class Allowed(NamedTuple):
     shown: str
     """The source without its secrets."""
     name: str
-    """Empty if it takes a request to learn it."""
+    """Empty if it takes a request to learn it, or if the source is a folder that may be several models."""
 
 
 def _site(scheme: str, host: str) -> str:
@@ -81,9 +81,9 @@ class Allowance:
         self._admit(path)
         if not os.path.isdir(path):
             raise IngestError(Code.NOT_FOUND, f"there is no folder {path}")
-        for file in bundle_at(path, "", Selection(), None).files:
+        for file in (files := bundle_at(path, "", Selection(), None).files):
             self._admit(path / file)
-        return Allowed(path, str(path), name_of_bundle(path, ""))
+        return Allowed(path, str(path), name_of_bundle(path, "") if is_one_model(files.keys()) else "")
 
     def _admit(self, path: Path, *others: Path) -> None:
         if "\0" in str(path) or not (path.is_absolute() and all(map(self._holds, (path, *others)))):

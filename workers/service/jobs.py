@@ -103,7 +103,8 @@ class Jobs:
         with self._place_in_queue():
             allowed = await to_thread.run_sync(self._allowance.check, source, bundle)
             if not (name or allowed.name):
-                raise IngestError(Code.INVALID_NAME, f"{allowed.shown} needs a `name`")
+                remedy = ", to be taken whole as one model" if bundle else ""
+                raise IngestError(Code.INVALID_NAME, f"{allowed.shown} needs a `name`{remedy}")
             record = SpooledJob(
                 new_job(name or allowed.name, allowed.shown, "source", bundle=bundle, labels=labels),
                 source=source,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ingest import Code, IngestError
 from ingest.sources.naming import Listing, name_in_folder, name_of_bundle, name_of_key
-from ingest.sources.selection import Selection, home_above, homes_of, is_onnx
+from ingest.sources.selection import Selection, home_above, homes_of, is_one_model, is_onnx
 from workers.service.data_files import DataFileMatcher
 from workers.service.schema import ChosenFile, ChosenFiles, Groups, LeftOutFile, Mode, UploadGroup
 
@@ -16,6 +16,7 @@ _Files = dict[int, ChosenFile]
 
 _ANY = Selection()
 _ARCHIVES = (".tar", ".tar.gz", ".tgz")
+_UNCLEAR = "its folder may be one model or several: take it whole, or choose each model by itself"
 _ROOT = Path("/")
 _MOST_PATH_CHARACTERS = 64 << 20
 """Each location is joined to its model's folder, so the work could be far larger than the request."""
@@ -30,6 +31,8 @@ def group_files(chosen: ChosenFiles) -> Groups:
     by_step = groupby(sorted(readable.items(), key=lambda item: item[1].step), lambda item: item[1].step)
     steps = [dict(items) for _, items in by_step]
     found = [each for step in steps for each in _uploads(step, mode)]
+    unclear = {index for upload, _ in found if _is_unclear(upload, mode) for index in upload.members.values()}
+    found = [(upload, models) for upload, models in found if not _is_unclear(upload, mode)]
     data_files = DataFileMatcher(readable, [index for _, models in found for index in models.values()])
     for upload, models in found:
         for path, index in models.items():
@@ -37,11 +40,17 @@ def group_files(chosen: ChosenFiles) -> Groups:
         upload.nbytes = sum(files[index].nbytes for index in upload.members.values())
     taken = {index for upload, _ in found for index in upload.members.values()}
     left = [
-        LeftOutFile(index, _reason(file, mode, index in data_files.contested))
+        LeftOutFile(
+            index, _UNCLEAR if index in unclear else _reason(file, mode, index in data_files.contested)
+        )
         for index, file in enumerate(files)
         if index not in taken
     ]
-    return Groups([upload for upload, _ in found], left, _modes(steps, mode))
+    return Groups([upload for upload, _ in found], left, _modes(steps, mode, bool(unclear)))
+
+
+def _is_unclear(upload: UploadGroup, mode: Mode) -> bool:
+    return mode == "bundles" and not is_one_model(upload.members.keys())
 
 
 def _is_hidden(file: ChosenFile) -> bool:
@@ -128,12 +137,13 @@ def _reason(file: ChosenFile, mode: Mode, is_contested: bool) -> str:
     return "no ONNX model, and no model names it" if mode == "models" else "in no model's folder"
 
 
-def _modes(steps: list[_Files], asked: Mode) -> list[Mode]:
+def _modes(steps: list[_Files], asked: Mode, has_unclear: bool) -> list[Mode]:
     """The modes that make a difference for these files, and the one that was asked for."""
     files = [file for step in steps for file in step.values()]
     differs: dict[Mode, bool] = {
         "models": True,
         "bundles": any(map(_is_archive, files)) or (len(files) > 1 and any(map(_is_part, files))),
-        "whole": any(_homes(step.values(), "whole") != _homes(step.values(), "bundles") for step in steps),
+        "whole": has_unclear
+        or any(_homes(step.values(), "whole") != _homes(step.values(), "bundles") for step in steps),
     }
     return [mode for mode in differs if differs[mode] or mode == asked]
