@@ -83,7 +83,7 @@ def test_a_variable_can_name_the_file(tmp_path):
 @pytest.mark.parametrize(
     ("content", "variables", "words"),
     [
-        ("", {"ONNX_INGEST_POLICY_MAXOPSET": "13"}, "did you mean `ONNX_INGEST_POLICY_MAX_OPSET`?"),
+        ("", {"POLICY_MAXOPSET": "13"}, "did you mean `ONNX_INGEST_POLICY_MAX_OPSET`?"),
         ("job = 1", {}, "unknown key `job`: did you mean `jobs`?"),
         ("Log-Level = 'info'", {}, "did you mean `log_level`?"),
         ("[limits]\nminutes = 1", {}, "unknown key `limits.minutes`"),
