@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -15,7 +17,7 @@ from ingest.export import linked_onnx, write_onnx
 from ingest.ir import DType, Graph, TensorData, TensorType, Value
 from ingest.options import Opset
 from ingest.runtime import DATA_FOLDER, import_onnxruntime
-from ingest.storage.parallel import in_parallel
+from ingest.storage.parallel import Threads
 from ingest.tensor_store.stored_data import StoredData
 
 if TYPE_CHECKING:
@@ -37,12 +39,16 @@ if TYPE_CHECKING:
 
 
 _MOST_EMBEDDED_BYTES = 1 << 30  # protobuf stops at 2 GiB
-_CHECKING_THREADS = 4
+_LARGE_SIZE = 1 << 16
 _BUILT_IN_DOMAINS = {"", "ai.onnx.ml", "com.microsoft"}
 
 
 def open_session(
-    root: Path, graph: Graph, tensors: Iterable[TensorData], options: SessionOptions | None, **arguments: Any
+    root: Path,
+    graph: Graph,
+    tensors: Collection[TensorData],
+    options: SessionOptions | None,
+    **arguments: Any,
 ) -> Session:
     """onnxruntime gets the source's opset, and only the inner types that the source declared.
 
@@ -51,12 +57,16 @@ def open_session(
     """
     runtime = import_onnxruntime()
 
+    @cache
     def locate(data: TensorData) -> tuple[str, int] | None:
         place = data.mapped_at() if isinstance(data, StoredData) and data.dtype is not DType.STRING else None
-        return place and (str(place[0].relative_to(root)), place[1])
+        return place and (place[0].removeprefix(f"{root}/"), place[1])
 
-    # Locating a tensor checks it, which several cores do sooner.
-    embedded = sum(in_parallel(lambda data: 0 if locate(data) else data.nbytes, tensors, _CHECKING_THREADS))
+    # Locating a tensor checks it, which for large ones is worth several cores.
+    large = sorted((data for data in tensors if data.size >= _LARGE_SIZE), key=lambda data: -data.size)
+    with Threads(min(os.cpu_count() or 1, 4), "check") as pool:
+        list(pool.map(locate, large))
+    embedded = sum(data.nbytes for data in tensors if locate(data) is None)
     own = runtime.SessionOptions() if options is None else _copied(options, graph)
     if own is not None:
         own.add_session_config_entry(DATA_FOLDER, str(root))

@@ -47,10 +47,15 @@ def write_direct(descriptor: int, chunks: Iterable[Buffer]) -> None:
 
 
 def read_direct(descriptor: int, length: int) -> Iterator[memoryview]:
-    """The start of a file as the disk has it. Each part is valid until the next is asked for."""
-    flags, position = fcntl.fcntl(descriptor, fcntl.F_GETFL), 0
+    """`read_buffered`, but as the disk has it."""
     with suppress(OSError):
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | _DIRECT)
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | _DIRECT)
+    return read_buffered(descriptor, length)
+
+
+def read_buffered(descriptor: int, length: int) -> Iterator[memoryview]:
+    """The start of a file, through one buffer. Each part is valid until the next is asked for."""
+    position = 0
     with _buffer() as buffer:
         while position < length:
             try:
@@ -58,7 +63,7 @@ def read_direct(descriptor: int, length: int) -> Iterator[memoryview]:
             except OSError as error:
                 if error.errno != errno.EINVAL:
                     raise
-                fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+                fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~_DIRECT)
                 count = os.preadv(descriptor, [buffer.data], position)
             if not count:
                 return

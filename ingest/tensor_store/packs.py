@@ -101,8 +101,8 @@ class PackedData(StoredData):
     def step(self) -> int | None:
         return self._pack.step
 
-    def mapped_at(self) -> tuple[Path, int] | None:
-        return self._pack.mapped_at() and (self.path, self._member.offset)
+    def mapped_at(self) -> tuple[str, int] | None:
+        return (place := self._pack.mapped_at()) and (place[0], self._member.offset)
 
     def windows(self, offset: int, length: int) -> Iterator[bytes]:
         start = self._member.offset + offset
@@ -119,6 +119,6 @@ class PackedData(StoredData):
         self._pack.check_once()
 
     def buffer(self) -> memoryview:
-        if self.mapped_at() is None:
+        if self.step:
             return memoryview(self.tobytes())
         return self._pack.buffer()[self._member.offset :][: self._member.nbytes]

@@ -16,7 +16,7 @@ from ingest.buffers import Buffer
 from ingest.errors import Code, IngestError, unreadable
 from ingest.ir.data import TensorData, decode_array
 from ingest.ir.dtypes import Array, DType
-from ingest.storage.direct import read_direct
+from ingest.storage.direct import read_buffered, read_direct
 from ingest.storage.mapping import map_file
 from ingest.storage.stamps import Stamp
 from ingest.tensor_store.arrays import Store, damaged, key_of
@@ -126,22 +126,24 @@ class StoredData(TensorData):
     def path(self) -> Path:
         """The chunk file. Unless it is compressed, it starts with the tensor's bytes."""
         self._located()
-        return self._store.folder(self.address) / self.layout.chunk_name
+        return Path(self._chunk_file(self.layout))
+
+    def _chunk_file(self, layout: Layout) -> str:
+        return f"{os.path.dirname(self._store.path)}/{key_of(self.address)}/{layout.chunk_name}"
 
     @property
     def array(self) -> str:
         """The digest of the array that holds the bytes."""
         return self.address
 
-    def mapped_at(self) -> tuple[Path, int] | None:
+    def mapped_at(self) -> tuple[str, int] | None:
         """The file and the offset at which the bytes lie as they are, unless they are encoded."""
-        with self._reporting():
-            if not self.step and not self.path.exists():
-                self._form = None
-            if self.step:
+        with self._reporting(), self._opened() as (form, descriptor):
+            if isinstance(form, Delta) or form.compressed_bytes:
                 return None
-            self._check_on_use()
-            return self.path, 0
+            if self._store.checks_on_use:
+                self._check_opened_once(form, descriptor)
+            return self._chunk_file(form), 0
 
     @property
     def nbytes(self) -> int:
@@ -233,29 +235,35 @@ class StoredData(TensorData):
 
     def check_once(self) -> None:
         """Check the bytes against the digest, unless this process has, and the files are unchanged."""
-        if (files := self._state_of_files()) not in _sound:
-            self._check_digest(self.windows(0, self.layout.nbytes))
+        with self._opened() as (form, descriptor):
+            self._check_opened_once(form, descriptor)
+
+    def _check_opened_once(self, form: Layout | Delta, descriptor: int) -> None:
+        if (files := self._state_of_files(form, descriptor)) not in _sound:
+            is_raw = isinstance(form, Layout) and not form.compressed_bytes
+            self._check_digest(
+                read_buffered(descriptor, form.nbytes) if is_raw else self.windows(0, form.nbytes)
+            )
             if len(_sound) >= _MOST_REMEMBERED:
                 _sound.clear()
             _sound.add(files)
 
-    def _state_of_files(self) -> Hashable:
+    def _state_of_files(self, form: Layout | Delta, descriptor: int) -> Hashable:
         """Changes when a file that the bytes come from does."""
-        with self._opened() as (form, descriptor):
-            if isinstance(form, Layout):
-                status = os.fstat(descriptor)
-                return self.address, status.st_dev, Stamp.of(status)
-        base = form.base != ALONE and self.open(self._store, form.base)._state_of_files()
-        return self._store.storage.url, frozenset(self._store.storage.tags(form.key).items()), base
-
-    def _check_on_use(self) -> None:
-        if self._store.checks_on_use:
-            self.check_once()
+        if isinstance(form, Layout):
+            status = os.fstat(descriptor)
+            return self.address, status.st_dev, Stamp.of(status)
+        own = self._store.storage.url, frozenset(self._store.storage.tags(form.key).items())
+        if form.base == ALONE:
+            return own
+        with (base := self.open(self._store, form.base))._opened() as opened:
+            return own, base._state_of_files(*opened)
 
     def read(self, offset: int, length: int) -> bytes:
         """A range of the tensor's bytes."""
         with self._reporting():
-            self._check_on_use()
+            if self._store.checks_on_use:
+                self.check_once()
             return self.peek(offset, length)
 
     def peek(self, offset: int, length: int) -> bytes:
@@ -271,7 +279,8 @@ class StoredData(TensorData):
             return memoryview(mapping)
         with self._reporting(), self._opened() as (form, descriptor):
             if isinstance(form, Layout) and not form.compressed_bytes:
-                self._check_on_use()
+                if self._store.checks_on_use:
+                    self._check_opened_once(form, descriptor)
                 self._mapping = weakref.ref(mapping := map_file(descriptor, form.nbytes))
                 return memoryview(mapping)
         whole = bytearray()
@@ -289,7 +298,7 @@ class StoredData(TensorData):
             if isinstance(form := self._located(), Delta):
                 yield form, -1
                 return
-            path = f"{os.path.dirname(self._store.path)}/{key_of(self.address)}/{form.chunk_name}"
+            path = self._chunk_file(form)
             try:
                 with open(path, "rb", buffering=0) as file:
                     if os.fstat(file.fileno()).st_size == form.file_bytes:
