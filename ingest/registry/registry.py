@@ -262,7 +262,9 @@ class Registry:
         self.check()
         remove = partial(self.backend.remove, is_whole_model=False, force=False, actor=actor)
         one_by_one = not self.backend.removes_several
-        pruning = Pruning(keep, older_than, None if dry_run else remove, one_by_one)
+        pruning = Pruning(
+            keep, older_than, None if dry_run else remove, one_by_one, self.catalog.store.suspects()
+        )
         return pruning.run(self.catalog.histories(pattern), on_removed, on_error)
 
     def gc(self, *, dry_run: bool = False) -> Collection:

@@ -118,6 +118,15 @@ def test_no_write_covers_up_lost_labels(filled, tmp_path):
     assert add(filled, layers(4), NAME).manifest.version == 4
 
 
+def test_prune_keeps_the_older_versions_of_one_that_was_found_damaged(registry):
+    flip(chunk_file(fill(registry), NAME), 9)
+    registry.verify()
+    with refused("damaged", "my net@3 was found damaged"):
+        registry.prune(keep=1)
+    add(registry, layers(3), NAME)
+    assert registry.prune(keep=1) == [f"{NAME}@2"]
+
+
 def test_sound_labels_are_not_reset(filled):
     with refused("invalid-option", "neither damaged nor missing"):
         filled.reset_labels(NAME)

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from ingest.errors import Code, IngestError
 from ingest.registry.format.history import History
 from ingest.registry.upkeep.accounts import account_of
+from ingest.tensor_store.arrays import damaged
 
 
 @dataclass
@@ -18,6 +19,8 @@ class Pruning:
     remove: Callable[[str, list[int]], object] | None
     """Removes all of these versions or none, and fails if one has an alias. A dry run has None."""
     one_by_one: bool
+    suspects: set[str]
+    """The arrays that were found damaged."""
 
     def __post_init__(self) -> None:
         for name, value in (("keep", self.keep), ("older_than", self.older_than or 0)):
@@ -68,8 +71,12 @@ class Pruning:
         live = [record.manifest for record in account.records]
         aliased, now = set(history.labels().aliases.values()), datetime.now(UTC)
         ages = {old.version: (now - old.provenance.time) / timedelta(days=1) for old in live[:-keep]}
-        return [
+        expired = {
             number
             for number, days in ages.items()
             if number not in aliased and (self.older_than is None or days > self.older_than)
-        ]
+        }
+        for record in account.records if expired else ():
+            if record.manifest.version not in expired and (found := self.suspects.intersection(record.holds)):
+                raise damaged(min(found), f"of {record.manifest.ref} was found damaged")
+        return sorted(expired)
