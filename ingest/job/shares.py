@@ -74,7 +74,9 @@ def store_share(job: Job, lease: str, share: Share, host: Host) -> StoredShare:
 
     def latest_arrays() -> set[str]:
         """The latest version's arrays. A small tensor among them is not packed, so damage to it is healed."""
-        return set(latest.holds) if (latest := history.latest_if_sound(history.stored().numbers)) else set()
+        return (
+            set(latest.holds) if (latest := history.latest_if_sound(history.in_folder().numbers)) else set()
+        )
 
     progress = _Progress(host, share)
     writer = TensorWriter(

@@ -12,18 +12,17 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from ingest.errors import Code, IngestError
-from ingest.registry.format import format1, journal
+from ingest.registry.format import format1, journal, lineage
 from ingest.registry.format.history import History
 from ingest.registry.format.history_writer import WritableHistory
 from ingest.registry.format.names import MODELS, check_name, escaped, unescaped
 from ingest.registry.format.records import Record
 from ingest.storage.base import Storage
-from ingest.storage.files import MARKER, unique_name
+from ingest.storage.files import MARKER
 from ingest.storage.leases import Lease
 from ingest.tensor_store.arrays import Store, WritableStore
 
 FORMAT = 2
-LINEAGE = "lineage"
 _LITERAL = re.compile(r"[^*?\[]*")
 _MANY_MODELS = 2000
 _RECALL_SECONDS = 30
@@ -85,10 +84,6 @@ class Catalog:
         problem = f"{self.storage.url}/{MARKER} is missing or damaged"
         return IngestError(Code.DAMAGED, f'{problem}: write it anew, with the text {{"format": {FORMAT}}}')
 
-    def lineage(self) -> bytes | None:
-        """A random token that a registry shares only with its mirrors."""
-        return self.storage.get(LINEAGE) or None
-
     def history(self, name: str) -> History:
         return History(self.storage, name, self.journal.extent)
 
@@ -136,7 +131,7 @@ class Catalog:
     def _long_name(self, folder: str) -> str:
         """The name of a model whose folder name is hashed, read from a version. Empty if none has it."""
         history = History(self.storage, folder, self.journal.extent, folder)
-        for number in history.stored().numbers:
+        for number in history.in_folder().numbers:
             with suppress(IngestError):
                 head = history.head(number)
                 if head and (name := head.manifest.name if isinstance(head, Record) else head.name) != folder:
@@ -179,11 +174,11 @@ class WritableCatalog(Catalog):
         return None
 
     def begin_lineage(self) -> None:
-        """After a publication: give the registry a lineage, unless it has one. A failure is ignored."""
-        with suppress(IngestError):
-            if not self._has_lineage and not self.lineage():
-                self.storage.put(LINEAGE, unique_name().encode())
-            self._has_lineage = True
+        """Call this after a publication. The version is there already, so a failure is ignored."""
+        if not self._has_lineage:
+            with suppress(IngestError):
+                lineage.begin(self.storage)
+                self._has_lineage = True
 
     def lost_models(self) -> IngestError | None:
         """The error for a registry that has lost all its models without a trace in the journal."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import msgspec
@@ -81,10 +81,14 @@ def commit(catalog: WritableCatalog, drafts: Sequence[Draft]) -> list[Outcome | 
             for attempt in next_round.values():
                 attempt.outcome = attempt.outcome or error
     outcomes = [attempt.outcome for attempt in attempts if attempt.outcome]
-    published = (each for each in outcomes if isinstance(each, Outcome) and each.status == "published")
-    journal.note(catalog.storage, {o.manifest.name: journal.Extent(o.manifest.version) for o in published})
-    if any(each.draft.number is None and isinstance(each.outcome, Outcome) for each in attempts):
-        catalog.begin_lineage()  # a mirror gets its source's
+    published = [
+        each for each in attempts if isinstance(each.outcome, Outcome) and each.outcome.status == "published"
+    ]
+    journal.note(
+        catalog.storage, {each.draft.manifest.name: journal.Extent(each.number) for each in published}
+    )
+    if any(each.draft.number is None for each in published):  # and not only a mirror's versions
+        catalog.begin_lineage()
     return [*catalog.storage.map(partial(_labelled, catalog), zip(drafts, outcomes, strict=True))]
 
 
@@ -123,16 +127,11 @@ def _prepare(
     catalog: WritableCatalog, history: WritableHistory, attempt: _Attempt, fenced: set[str]
 ) -> Put | None:
     """The object to put, under the next free number. None if the registry has the version already."""
-
-    def safe_content() -> VersionObject:
-        content = with_substitutes(catalog, attempt.draft.content, draft.lease, fenced)
-        attempt.draft = msgspec.structs.replace(draft, content=content)
-        return content
-
-    draft = attempt.draft
+    content = with_substitutes(catalog, attempt.draft.content, attempt.draft.lease, fenced)
+    draft = attempt.draft = msgspec.structs.replace(attempt.draft, content=content)
     if draft.number is not None:
         attempt.number = draft.number
-        if history.heal(safe_content()):
+        if history.heal(content):
             attempt.outcome = draft.outcome(draft.manifest, None)
             return None
     else:
@@ -140,24 +139,18 @@ def _prepare(
         if draft.labels and listing.has_labels:
             history.labels()  # if they are damaged, nothing is published
         latest = history.latest_if_sound(listing.numbers)
-        if latest and (same := _match_or_heal(catalog, history, latest, draft, safe_content)):
+        if latest and (same := _match_or_heal(catalog, history, latest, draft)):
             catalog.storage.make_durable(history.key(same.version))
             attempt.outcome = draft.outcome(same, None)
             return None
         # The other rules do not depend on what the registry has.
         refuse_for(signature_reasons(draft.policy, history, draft.labels.aliases, parts_of(draft.manifest)))
-        attempt.number = max(attempt.number, history.highest(listing)) + 1
-    return Put(
-        history.key(attempt.number), safe_content().changed(version=attempt.number).encode(), draft.lease
-    )
+        attempt.number = max(attempt.number, history.last_number(listing)) + 1
+    return Put(history.key(attempt.number), content.changed(version=attempt.number).encode(), draft.lease)
 
 
 def _match_or_heal(
-    catalog: WritableCatalog,
-    history: WritableHistory,
-    record: Record,
-    draft: Draft,
-    safe_content: Callable[[], VersionObject],
+    catalog: WritableCatalog, history: WritableHistory, record: Record, draft: Draft
 ) -> Manifest | None:
     """The manifest of the latest version, if it has the draft's content. If damaged, it is healed first."""
     latest, manifest = Contents(catalog.store, history, record), record.manifest
@@ -166,7 +159,7 @@ def _match_or_heal(
         return manifest if format1.is_same(Model(latest), new) and not latest.problem() else None
     if not latest.problem() and _are_sound(catalog, {*record.holds} - {*draft.content.record.holds}):
         return manifest
-    healed = safe_content().changed(version=manifest.version, provenance=manifest.provenance)
+    healed = draft.content.changed(version=manifest.version, provenance=manifest.provenance)
     return healed.record.manifest if history.heal(healed) else None
 
 

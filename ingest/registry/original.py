@@ -66,14 +66,15 @@ class OriginalFile(PiecedFile):
             yield from self.checked_by_tensor()
             return
         with self._contents.fetching(self._arrays):
-            number = self._contents.record.manifest.version
-            mismatch = self._contents.history.damaged(number, f"{self.path} does not match its digest")
+            mismatch = IngestError(Code.DAMAGED, f"{self.path} does not match its digest")
             try:
                 yield from checked(self._unchecked(), blake3(), self._digest, mismatch)
             except IngestError as error:
-                if error is mismatch:  # a tensor's error says more
-                    deque(self.checked_by_tensor(), 0)
-                raise
+                if error is not mismatch:
+                    raise
+                deque(self.checked_by_tensor(), 0)  # a tensor's error says more
+                number = self._contents.record.manifest.version
+                raise self._contents.history.damaged(number, error.message) from None
 
     def checked_by_tensor(self) -> Iterator[Buffer]:
         """The whole file, which ends early at the first damaged tensor."""

@@ -6,7 +6,6 @@ import builtins
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,7 +29,7 @@ from ingest.registry.refs import check_alias_is_at, contents_of, outlasting_remo
 from ingest.registry.upkeep.gc import Collection, collect
 from ingest.registry.upkeep.mirror import mirror
 from ingest.registry.upkeep.prune import Pruning
-from ingest.registry.upkeep.replicas import MirrorStep, followed
+from ingest.registry.upkeep.replicas import MirrorStep, take_steps
 from ingest.registry.upkeep.restore import restore
 from ingest.registry.upkeep.verify import Verification, verify
 from ingest.registry.usage import Usage
@@ -226,18 +225,20 @@ class Registry:
             raise IngestError(Code.INVALID_OPTION, f"{ref} is one version: to remove all, give only the name")
         history, number = resolve(self.catalog, ref)
         numbers = [*filter(history.is_live, history.numbers())] if all_versions else [number]
-        if not all_versions and "@" not in ref and number not in history.stored().numbers:
+        if not all_versions and "@" not in ref and number not in history.in_folder().numbers:
             history.head(number)  # the latest is lost, and the caller may mean the one before it
         return self.backend.remove(
             history.name, numbers, is_whole_model=all_versions, force=force, actor=actor
         )
 
     def reset_labels(self, name: str) -> None:
-        """Accept the loss of a model's aliases and tags, which must be damaged or missing."""
+        """Accept the loss of a model's aliases and tags. Those of an old copy stay, and else it has none."""
         check_name(name)
         catalog = self._for_upkeep("`rm --labels`")
+        if not (history := catalog.history(name)).numbers():
+            raise unknown(catalog, name)
         catalog.prepare()
-        if not catalog.history(name).replace_broken_labels(Labels(reset=datetime.now(UTC))):
+        if not history.accept_loss_of_labels():
             problem = f"the aliases and tags of {name} are neither damaged nor missing, so they stay"
             raise IngestError(Code.INVALID_OPTION, problem)
 
@@ -364,7 +365,7 @@ class Registry:
         """
         target = self._other(to)
         catalog = target.backend.writable_catalog("the target of `mirror`")
-        return followed(mirror(self.catalog, catalog, target.create), on_step)
+        return take_steps(mirror(self.catalog, catalog, target.create), on_step)
 
     def restore(
         self,
@@ -373,7 +374,7 @@ class Registry:
         on_step: Callable[[MirrorStep], None] | None = None,
     ) -> builtins.list[MirrorStep]:
         """Repair all that `verify` finds from a mirror of this registry. It reports as `mirror` does."""
-        return followed(restore(self._for_upkeep("`restore`"), self._other(backup).catalog), on_step)
+        return take_steps(restore(self._for_upkeep("`restore`"), self._other(backup).catalog), on_step)
 
     def _other(self, to: Registry | str | os.PathLike[str]) -> Registry:
         if isinstance(to, Registry):

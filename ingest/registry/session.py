@@ -8,7 +8,6 @@ import tempfile
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -40,7 +39,11 @@ if TYPE_CHECKING:
 
 _MOST_EMBEDDED_BYTES = 1 << 30  # protobuf stops at 2 GiB
 _LARGE_SIZE = 1 << 16
+_TRIES = 5
 _BUILT_IN_DOMAINS = {"", "ai.onnx.ml", "com.microsoft"}
+
+_Places = dict[TensorData, tuple[str, int] | None]
+"""The file below the store and the offset of each tensor, or None if it cannot be mapped."""
 
 
 def open_session(
@@ -55,12 +58,31 @@ def open_session(
     It then optimises the graph as it does the original. With all shapes known, it would pick fusions that are
     slower on a CPU, such as SkipLayerNormalization.
     """
+    for _ in range(_TRIES - 1):
+        places: _Places = {}
+        try:
+            return _open(root, graph, tensors, places, options, arguments)
+        except Exception:  # onnxruntime's errors share no base class
+            if all(os.path.exists(root / place[0]) for place in places.values() if place):
+                raise  # it is not that `compact` has just replaced a file
+    return _open(root, graph, tensors, {}, options, arguments)
+
+
+def _open(
+    root: Path,
+    graph: Graph,
+    tensors: Collection[TensorData],
+    places: _Places,
+    options: SessionOptions | None,
+    arguments: Mapping[str, Any],
+) -> Session:
+    """Notes in `places` where it has found each tensor."""
     runtime = import_onnxruntime()
 
-    @cache
     def locate(data: TensorData) -> tuple[str, int] | None:
-        place = data.mapped_at() if isinstance(data, StoredData) and data.dtype is not DType.STRING else None
-        return place and (place[0].removeprefix(f"{root}/"), place[1])
+        if data not in places and isinstance(data, StoredData) and data.dtype is not DType.STRING:
+            places[data] = (place := data.mapped_at()) and (place[0].removeprefix(f"{root}/"), place[1])
+        return places.get(data)
 
     # Locating a tensor checks it, which for large ones is worth several cores.
     large = sorted((data for data in tensors if data.size >= _LARGE_SIZE), key=lambda data: -data.size)

@@ -5,6 +5,7 @@ A substitute has the same bytes under another shape, and so another key. The ver
 
 import msgspec
 
+from ingest.errors import Code, IngestError
 from ingest.registry.catalog import WritableCatalog
 from ingest.registry.contents import Contents
 from ingest.registry.format.documents import digest_of
@@ -22,13 +23,20 @@ def with_substitutes(
     from ingest.tensor_store.stored_data import StoredData
     from ingest.tensor_store.tensor_writer import write_substitute
 
-    moved = {digest: write_substitute(catalog.store, digest, lease) for digest in sorted(unsafe)}
+    try:
+        layouts = {digest: StoredData.open(catalog.store, digest).layout for digest in sorted(unsafe)}
+        moved = {digest: write_substitute(catalog.store, digest, lease) for digest in layouts}
+    except IngestError as error:
+        if error.code is not Code.DAMAGED:
+            raise
+        problem = "a late delete of `gc` or `compact` has just taken one of its tensors: run it again"
+        raise IngestError(Code.UNAVAILABLE, problem) from None
     packs = [
         msgspec.structs.replace(pack, array=moved.get(pack.array, pack.array))
         for pack in Contents(catalog.store, catalog.history(record.manifest.name), record, content).packs()
     ]
     for digest in sorted(unsafe.intersection(record.manifest.arrays)):
-        layout = StoredData.open(catalog.store, digest).layout
+        layout = layouts[digest]
         member = Member(digest, 0, layout.nbytes, layout.dtype, layout.shape)
         packs.append(Pack(moved[digest], layout.nbytes, [member]))
     listed = msgspec.json.encode(packs)

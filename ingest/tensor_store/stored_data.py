@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-import weakref
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from mmap import mmap
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from blake3 import blake3
 
@@ -29,6 +30,10 @@ _MOST_REMEMBERED = 1 << 17
 
 _sound: set[Hashable] = set()
 """The arrays that this process has checked, each by the state of its files."""
+_checking: WeakValueDictionary[Hashable, threading.Lock] = WeakValueDictionary()
+"""A lock for each array that is being checked, so that other threads wait instead of hashing it too."""
+_mappings: WeakValueDictionary[Hashable, mmap] = WeakValueDictionary()
+"""The chunk files that are mapped. The members of a pack so share one mapping."""
 
 OnDamage = Callable[[], None] | None
 """Called before damage is reported. It may raise a better error, as when the version has been removed."""
@@ -61,7 +66,7 @@ class StoredData(TensorData):
     first use in this process. Only `windows` and `peek` check nothing.
     """
 
-    __slots__ = ("_form", "_layout", "_mapping", "_on_damage", "_store", "address")
+    __slots__ = ("_form", "_layout", "_on_damage", "_store", "address")
 
     def __init__(
         self, store: Store, address: str, dtype: DType, shape: tuple[int, ...], on_damage: OnDamage = None
@@ -72,7 +77,6 @@ class StoredData(TensorData):
         self._on_damage = on_damage
         self._layout: Layout | None = None
         self._form: Layout | Delta | None = None
-        self._mapping: weakref.ref[mmap] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         return StoredData, (self._store, self.address, self.dtype, self.shape)
@@ -239,21 +243,26 @@ class StoredData(TensorData):
             self._check_opened_once(form, descriptor)
 
     def _check_opened_once(self, form: Layout | Delta, descriptor: int) -> None:
-        if (files := self._state_of_files(form, descriptor)) not in _sound:
-            is_raw = isinstance(form, Layout) and not form.compressed_bytes
-            self._check_digest(
-                read_buffered(descriptor, form.nbytes) if is_raw else self.windows(0, form.nbytes)
-            )
-            if len(_sound) >= _MOST_REMEMBERED:
-                _sound.clear()
-            _sound.add(files)
+        if (files := self._state_of_files(form, descriptor)) in _sound:
+            return
+        with _checking.setdefault((self._store, self.address), threading.Lock()):
+            if files not in _sound:
+                is_raw = isinstance(form, Layout) and not form.compressed_bytes
+                self._check_digest(
+                    read_buffered(descriptor, form.nbytes) if is_raw else self.windows(0, form.nbytes)
+                )
+                if len(_sound) >= _MOST_REMEMBERED:
+                    _sound.clear()
+                _sound.add(files)
 
     def _state_of_files(self, form: Layout | Delta, descriptor: int) -> Hashable:
         """Changes when a file that the bytes come from does."""
         if isinstance(form, Layout):
             status = os.fstat(descriptor)
             return self.address, status.st_dev, Stamp.of(status)
-        own = self._store.storage.url, frozenset(self._store.storage.tags(form.key).items())
+        if not (tags := self._store.storage.tags(form.key)):
+            return object()  # the delta has gone, and the bytes come from wherever they are now
+        own = self._store.storage.url, frozenset(tags.items())
         if form.base == ALONE:
             return own
         with (base := self.open(self._store, form.base))._opened() as opened:
@@ -275,13 +284,13 @@ class StoredData(TensorData):
         return decode_array(self.buffer(), self.dtype, self.shape)
 
     def buffer(self) -> memoryview:
-        if self._mapping is not None and (mapping := self._mapping()) is not None:
-            return memoryview(mapping)
         with self._reporting(), self._opened() as (form, descriptor):
             if isinstance(form, Layout) and not form.compressed_bytes:
                 if self._store.checks_on_use:
                     self._check_opened_once(form, descriptor)
-                self._mapping = weakref.ref(mapping := map_file(descriptor, form.nbytes))
+                status = os.fstat(descriptor)
+                if (mapping := _mappings.get(file := (status.st_dev, status.st_ino, form.nbytes))) is None:
+                    mapping = _mappings[file] = map_file(descriptor, form.nbytes)
                 return memoryview(mapping)
         whole = bytearray()
         for chunk in self.chunks():

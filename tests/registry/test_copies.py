@@ -5,6 +5,7 @@ import operator
 import shutil
 import signal
 import threading
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -354,3 +355,18 @@ def test_a_restored_registry_goes_on_with_its_backup(source, target, tmp_path):
     target.mirror(restored := ingest.Registry(tmp_path / "restored"))
     add(restored, layers(7))
     assert steps_of(restored.mirror(target)) == [("m", 4, "copied")]
+
+
+def test_a_mirror_sees_the_version_that_a_removal_made_way_for(registry, target):
+    def move_on():
+        add(registry, layers(2))
+        registry.prune(keep=1)
+
+    add(registry, layers(1))
+    registry.mirror(target)
+    registry.alias("m@1", "prod")
+    registry.unalias("m", "prod")
+    reader = injected(registry)
+    arm = partial(reader.before, "get", move_on, "models/m/1")  # between the listing and the heads
+    reader.mirror(injected(target).before("get_tagged", arm, "labels.json"))
+    assert (len(state(registry)[0]), state(target)) == (1, state(registry))

@@ -185,11 +185,45 @@ def test_restore_heals_tensors_and_says_what_the_backup_lacks(registry, tmp_path
     assert [problem.versions for problem in registry.verify().problems] == [[f"{NAME}@4"]]
 
 
-def test_restored_labels_may_name_a_removed_version(filled, backup):
+@pytest.mark.parametrize("way", ["restore", "snapshot"])
+def test_old_labels_move_no_alias_back_until_that_is_accepted(filled, backup, way):
+    filled.alias(f"{NAME}@2", "prod")
+    harm(filled, key := f"{FOLDER}/labels.json", "lost")
+    if way == "restore":
+        assert statuses(filled.restore(backup, on_step=lambda step: None)) == [
+            (None, "labelled"),
+            (None, "failed"),
+        ]
+    else:
+        filled.catalog.storage.put(key, backup.catalog.storage.get(key))
+    for command in (
+        lambda: filled.open(f"{NAME}@prod"),
+        lambda: filled.prune(keep=1),
+        lambda: filled.mirror(backup),
+    ):
+        with refused("damaged", "an old copy"):
+            command()
+    filled.reset_labels(NAME)
+    assert (filled.aliases(NAME), statuses(filled.mirror(backup))) == ({"prod": 1}, [(None, "labelled")])
+
+
+@pytest.mark.parametrize("remedy", ["restore", "reset_labels"])
+def test_labels_that_are_older_than_the_mirrors_leave_it_working(filled, backup, remedy):
+    old = filled.catalog.storage.get(key := f"{FOLDER}/labels.json")
+    filled.alias(f"{NAME}@2", "prod")
+    filled.mirror(backup)
+    filled.catalog.storage.put(key, old)
+    filled.restore(backup) if remedy == "restore" else filled.reset_labels(NAME)
+    filled.mirror(backup)
+    assert filled.aliases(NAME) == backup.aliases(NAME) == {"prod": 2 if remedy == "restore" else 1}
+
+
+def test_accepted_labels_may_name_a_removed_version(filled, backup):
     filled.alias(f"{NAME}@3", "prod")
     filled.prune(keep=1)
     harm(filled, f"{FOLDER}/labels.json", "lost")
-    assert statuses(filled.restore(backup, on_step=lambda step: None)) == [(None, "labelled"), (1, "failed")]
+    filled.restore(backup, on_step=lambda step: None)
+    filled.reset_labels(NAME)
     for command in (lambda: filled.open(f"{NAME}@prod"), lambda: filled.mirror(backup)):
         with refused("damaged", "move or delete it"):
             command()
@@ -197,6 +231,65 @@ def test_restored_labels_may_name_a_removed_version(filled, backup):
     filled.alias(f"{NAME}@3", "prod")
     filled.mirror(backup)
     assert (sources(backup), backup.verify().ok) == (sources(filled), True)
+
+
+def test_a_tensor_that_is_restored_heals_versions_that_the_backup_lacks(registry, tmp_path):
+    add(registry, layers(1))
+    registry.mirror(tmp_path / "backup")
+    add(registry, layers(1, 2))
+    flip(chunk_file(registry, "m"), 9)
+    assert (statuses(registry.restore(tmp_path / "backup")), registry.verify().ok) == ([(1, "healed")], True)
+
+
+@pytest.mark.parametrize("lost", [["models", "journal"], [f"{FOLDER}/3", "journal"]], ids=["all", "latest"])
+def test_restore_brings_what_was_lost_together_with_the_journal(filled, backup, lost):
+    for entry in [*filled.catalog.storage.walk("")]:
+        if entry.key.startswith(tuple(lost)):
+            filled.catalog.storage.delete(entry.key)
+    with refused("diverged", "`restore` it"):
+        filled.mirror(backup)
+    filled.restore(backup)
+    assert (sources(filled), filled.aliases(NAME), filled.mirror(backup)) == (
+        sources(backup),
+        {"prod": 1},
+        [],
+    )
+
+
+def test_a_gap_in_a_mirror_is_filled_as_its_error_says(registry, tmp_path):
+    flip(path := chunk_file(fill(registry), f"{NAME}@2"), 9)
+    registry.mirror(backup := ingest.Registry(tmp_path / "backup"), on_step=lambda step: None)
+    with refused("damaged", "this is a mirror, so run `restore --from SOURCE`"):
+        backup.gc()
+    flip(path, 9)
+    backup.restore(registry)
+    assert (sources(backup), registry.mirror(backup), backup.verify().ok) == (sources(registry), [], True)
+
+
+def test_a_fork_is_not_taken_for_the_mirrors_source(registry, tmp_path):
+    add(registry, layers(1))
+    registry.mirror(backup := ingest.Registry(tmp_path / "backup"))
+    backup.mirror(fork := ingest.Registry(tmp_path / "fork"))
+    add(registry, layers(2))
+    add(fork, layers(3))
+    registry.mirror(backup)
+    (fork.path / "models/m/2").unlink()
+    with refused("diverged"):
+        fork.restore(backup)
+    fork.remove("m@2")
+    with refused("diverged"):
+        fork.mirror(backup)
+    assert (sources(backup), registry.mirror(backup)) == (sources(registry), [])
+
+
+def test_a_stray_file_with_a_far_number_is_no_version(registry):
+    add(registry, layers(1))
+    (registry.path / "models/m/20240101").write_text("notes")
+    assert (registry.open("m").version, registry.verify().ok, add(registry, layers(2)).manifest.version) == (
+        1,
+        True,
+        2,
+    )
 
 
 @pytest.mark.parametrize("file", ["manifest.json", "graph.json", "recipe.json"])

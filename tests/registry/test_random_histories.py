@@ -219,10 +219,8 @@ class Story:
         if "backup" in self.existing():
             steps = self.fresh().restore(self.fresh("backup"), on_step=lambda step: None)
         for name in NAMES:
-            with tolerating(ingest.Code.INVALID_OPTION):  # they are sound
+            with tolerating(ingest.Code.INVALID_OPTION, ingest.Code.UNKNOWN_MODEL):  # nothing is lost
                 self.fresh().reset_labels(name)
-                self.aliases[name] = {}
-            if (name, None, "labelled") in [(step.name, step.version, step.status) for step in steps]:
                 self.aliases[name] = self.fresh().labels(name).aliases
         for ref in {ref for problem in self.fresh().verify().problems for ref in problem.versions}:
             name, number = ref.split("@")

@@ -1,6 +1,7 @@
 """A damaged tensor is never given out, and no new version relies on one."""
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import ingest
@@ -145,3 +146,43 @@ def test_an_array_with_no_seal_goes_up_again_once_and_adds_nothing(registry, pro
         assert add(in_bucket, proto, compress=not compress).new_bytes == 0
         assert sum(method == "PUT" and key.endswith("0.0") for method, key in proxy.requests) == uploads
         assert (downloads(proxy), len([*storage.walk("values")])) == ([], 2)
+
+
+def test_a_live_mapping_does_not_vouch_for_a_file_that_has_changed(registry):
+    add(registry, layers(1))
+    held = (data := registry.open("m").tensors["w0"]).numpy()
+    flip(data.path, 9)
+    with refused("damaged"):
+        data.numpy()
+    add(registry, layers(1))
+    assert (np.array_equal(data.numpy(), square(1)), np.array_equal(held, square(1))) == (True, False)
+
+
+def test_tensors_whose_deltas_have_gone_are_each_checked(registry):
+    add(registry, layers(1, 2, side=SIDE))
+    add(registry, layers(3))
+    assert registry.compact().compacted == 2
+    first, second = registry.open("m@1").tensors.values()
+    assert (first.read(0, 4), second.read(0, 4)) == (
+        square(1, SIDE).tobytes()[:4],
+        square(2, SIDE).tobytes()[:4],
+    )
+    registry.compact(undo=True)
+    flip(chunk_file(registry, "m@1", 1), 0)
+    first.read(0, 4)
+    with refused("damaged"):
+        second.read(0, 4)
+
+
+def test_a_session_outlasts_a_compaction_of_its_files(registry, monkeypatch):
+    def compact_first(*arguments):
+        monkeypatch.setattr(onnxruntime, "InferenceSession", real)
+        assert registry.compact().compacted == 1
+        return real(*arguments)
+
+    add(registry, layers(1, side=SIDE))
+    add(registry, layers(2))
+    real = onnxruntime.InferenceSession
+    monkeypatch.setattr(onnxruntime, "InferenceSession", compact_first)
+    [y] = registry.open("m@1").session().run(None, {"x0": np.eye(SIDE, dtype=np.float32)})
+    assert np.array_equal(y, square(1, SIDE))

@@ -43,7 +43,9 @@ def test_a_loss_is_damage_to_clients_and_on_the_routes(served, direct):
     (direct.path / "models/lossy/2").unlink()
     with refused("damaged", "lossy@2"):
         ingest.Registry(served.url).open("lossy")
-    assert refusal(served.get(model_url("lossy", "original"))) == (500, "damaged")
+    for resource in ("original", "log"):
+        assert refusal(served.get(model_url("lossy", resource))) == (500, "damaged")
+    assert len(served.get(model_url("lossy", "log"), params={"skip_damage": True}).json()) == 1
     assert ["lossy@2" in each["message"] for each in served.get("/v1/models").json()["errors"]] == [True]
     assert ingest.Registry(served.url).remove("lossy@2") == ["lossy@2"]
     assert ingest.Registry(served.url).open("lossy").version == 1

@@ -77,7 +77,8 @@ def restore(settings: Settings, as_json: bool, backup: str) -> int:
     steps = settings.open_registry().restore(
         _other(settings, backup), on_step=partial(_report, as_json, counts)
     )
-    note(f"repaired {len(steps) - counts['failed']} of {plural(len(steps), 'problem')}")
+    repairs = plural(len(steps) - counts["failed"], "repair")
+    note(f"made {repairs}, and left {plural(counts['failed'], 'problem')}")
     return FAILED if counts["failed"] else 0
 
 

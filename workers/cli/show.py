@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import click
 import msgspec
 
-from ingest import Manifest, Part
+from ingest import Manifest, Model, Part
+from ingest.registry.refs import contents_of
 from workers.cli.common import command, part_flag
 from workers.cli.output import plural, say, say_json, say_table, size
 from workers.config import Settings
@@ -22,7 +23,7 @@ _OTHER_FILES = 40
 @click.option("--graph", is_flag=True, help="Print the IR instead.")
 def show(settings: Settings, as_json: bool, ref: str, part: str | None, graph: bool) -> None:
     """Show a version's signature, operators, weights and warnings."""
-    model = (registry := settings.open_registry()).open(ref)
+    model = Model(version := contents_of(settings.open_registry().catalog, ref))
     if graph:
         for each in model.parts.values() if part is None else [model.part(part)]:
             _graph(each, as_json, is_named=part is None and len(model.parts) > 1)
@@ -30,7 +31,7 @@ def show(settings: Settings, as_json: bool, ref: str, part: str | None, graph: b
     manifest = model.manifest_of(part)
     parameters = (model if part is None else model.part(part)).parameters
     manifest = msgspec.structs.replace(manifest, parameters=parameters)
-    labels = registry.labels(model.name)
+    labels = version.history.labels()
     aliases, tags = labels.aliases_of(model.version), labels.tags.get(model.version, {})
     if as_json:
         say_json({**msgspec.to_builtins(manifest), "aliases": aliases, "tags": tags})

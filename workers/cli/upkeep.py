@@ -86,7 +86,11 @@ def rm(
         try:
             if labels:
                 registry.reset_labels(ref)
-                _print(as_json, {"name": ref, "version": None, "status": "reset"}, f"{ref} now has no labels")
+                _print(
+                    as_json,
+                    {"name": ref, "version": None, "status": "reset"},
+                    f"accepted the loss of labels of {ref}",
+                )
                 continue
             for removed in registry.remove(ref, all_versions=all_versions, force=force):
                 name, _, version = removed.partition("@")

@@ -12,7 +12,6 @@ from starlette.convertors import PathConvertor, register_url_convertor
 
 from ingest import Change, Code, IngestError, Labels, LogEntry, Model
 from workers.config import parse_dims
-from workers.logs import log
 from workers.service import reader_tasks
 from workers.service.context import Running
 from workers.service.description import gives
@@ -145,9 +144,13 @@ async def make_ticket(ref: str, request: Request, caller: Admitted) -> Response:
 
 @router.get(f"{VERSION}/-/log", **gives(list[LogEntry]))
 @needs("read")
-def get_log(ref: str, shared: Running) -> Response:
-    """Who changed the model and when, oldest first. It outlasts the versions, and omits what is damaged."""
-    return reply(shared.registry.log(ref, on_error=lambda error: log.warning(error.message)))
+def get_log(
+    ref: str,
+    shared: Running,
+    skip_damage: Annotated[bool, Query(description="Omit what is damaged.")] = False,
+) -> Response:
+    """Who changed the model and when, oldest first. It outlasts the versions."""
+    return reply(shared.registry.log(ref, on_error=(lambda error: None) if skip_damage else None))
 
 
 @router.put(f"{VERSION}/-/aliases/{{alias}}", **gives(dict[str, int]))

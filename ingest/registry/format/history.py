@@ -2,11 +2,11 @@
 
 import shlex
 from collections.abc import Callable
-from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from ingest.errors import Code, IngestError, tolerating
-from ingest.registry.format import format1
+from ingest.registry.format import format1, lineage
 from ingest.registry.format.documents import unsealed
 from ingest.registry.format.journal import Extent
 from ingest.registry.format.labels import Labels
@@ -22,11 +22,9 @@ from ingest.registry.format.records import (
 )
 from ingest.storage.base import ObjectReader
 
-_T = TypeVar("_T")
-
 _LABELS = "labels.json"
 _HEAD_BYTES = 1 << 16
-_MOST_LOST = 1000  # of one model: a stray file's number could be any
+_MOST_LOST = 1000  # of one model: a number that is further off may be a stray file's, such as a date
 
 
 class Removed(IngestError):
@@ -58,7 +56,7 @@ class History:
     ) -> None:
         self.storage = storage
         self.name = name
-        self._journaled = journaled
+        self._read_journal = journaled
         self._folder = folder or escaped(name)
         self.labels_key = self.key(_LABELS)
 
@@ -67,36 +65,43 @@ class History:
         """False if the folder's name is hashed or stray, and the model's real name could not be found."""
         return escaped(self.name) == self._folder
 
+    @cached_property
+    def journaled(self) -> Extent:
+        """Use it before reading what it is held against, so that it never runs ahead of that."""
+        return self._read_journal(self.name)
+
     def key(self, number: int | str) -> str:
         return f"{MODELS}/{self._folder}/{number}"
 
-    def stored(self) -> Listing:
+    def in_folder(self) -> Listing:
         """What the model's folder has now, and so nothing that is lost."""
         names = self.storage.names(f"{MODELS}/{self._folder}")
         numbers = (int(name) for name in names if name.isascii() and name.isdigit() and name[0] != "0")
         return Listing(sorted(numbers), _LABELS in names)
 
     def listing(self) -> Listing:
-        """What the model should have: all that is stored, and all that is lost."""
-        journaled, stored = self._journaled(self.name), self.stored()
-        highest = max([journaled.highest, *stored.numbers[-1:]])
-        if not journaled.highest:  # as in format 1, where only the labels can tell of a lost latest version
-            highest = self.highest(stored)
-        lower = range(1, min(highest, len(stored.numbers) + _MOST_LOST))
-        numbers = sorted({*stored.numbers, *lower, highest} - {0})
-        return Listing(numbers, stored.has_labels or journaled.has_labels)
+        """What the model should have: all that is in its folder, and all that is lost."""
+        journaled, (present, has_labels) = self.journaled, self.in_folder()
+        reach = len(present) + _MOST_LOST
+        if journaled.highest:
+            present = [number for number in present if number <= journaled.highest + reach]
+            last = max([journaled.highest, *present[-1:]])
+        else:  # as in format 1, where only the labels can tell of a lost latest version
+            last = self.last_number(Listing(present, has_labels))
+        numbers = sorted({*present, *range(1, min(last, reach)), last} - {0})
+        return Listing(numbers, has_labels or journaled.has_labels)
 
     def numbers(self) -> list[int]:
         return self.listing().numbers
 
-    def highest(self, listing: Listing) -> int:
+    def last_number(self, listing: Listing) -> int:
         """The last number that was given out, by `listing` or by a label."""
         labelled = self.labels_if_sound().versions() if listing.has_labels else ()
         return max([*listing.numbers[-1:], *labelled], default=0)
 
     def head(self, number: int) -> Record | Tombstone | None:
         """None if this number has not been given out."""
-        if (head := self._stored_head(number)) or not 0 < number <= self.highest(self.listing()):
+        if (head := self._stored_head(number)) or not 0 < number <= self.last_number(self.listing()):
             return head
         if head := self._stored_head(number):  # it was published just now
             return head
@@ -184,11 +189,11 @@ class History:
 
     def _broken(self, number: int, state: str) -> IngestError:
         ref = f"{self.name}@{number}"
-        return _with_remedies(f"{ref} ({self.key(number)}) {state}", f"rm --force {shlex.quote(ref)}")
+        return self._with_remedies(f"{ref} ({self.key(number)}) {state}", f"rm --force {shlex.quote(ref)}")
 
     def _broken_labels(self, state: str) -> IngestError:
         problem = f"the aliases and tags of {self.name} ({self.labels_key}) {state}"
-        return _with_remedies(problem, f"rm --labels {shlex.quote(self.name)}")
+        return self._with_remedies(problem, f"rm --labels {shlex.quote(self.name)}")
 
     def dangling(self, alias: str, number: int) -> IngestError:
         """The error for an alias of a removed version, as after older labels were restored."""
@@ -199,20 +204,20 @@ class History:
         return Removed(Code.UNKNOWN_MODEL, f"{self.name}@{number} has been removed")
 
     def labels(self) -> Labels:
-        return self.decode_labels(self._read_labels(self.storage.get))
+        return self._current_labels(self.journaled, self.storage.get(self.labels_key))
 
     def labels_if_sound(self) -> Labels:
         with tolerating(Code.DAMAGED):
             return self.labels()
         return Labels()
 
-    def _read_labels(self, get: Callable[[str], _T | None]) -> _T | None:
-        """What `get` gives for the labels' key. None if the model has never had any."""
-        if (found := get(self.labels_key)) is not None or not self._journaled(self.name).has_labels:
-            return found
-        if (found := get(self.labels_key)) is None:  # unless the first was set just now
+    def _current_labels(self, journaled: Extent, text: bytes | None) -> Labels:
+        """The labels in `text`, unless the journal has seen newer ones."""
+        if text is None and journaled.has_labels:
             raise self._broken_labels("are missing")
-        return found
+        if (labels := self.decode_labels(text)).revision < journaled.revision:
+            raise self._broken_labels("are an old copy, which lacks later changes")
+        return labels
 
     def decode_labels(self, text: bytes | None) -> Labels:
         try:
@@ -220,7 +225,10 @@ class History:
         except ValueError as error:
             raise self._broken_labels(f"are damaged ({error})") from None
 
-
-def _with_remedies(problem: str, accepting: str) -> IngestError:
-    remedies = f"run `restore --from BACKUP`, or accept the loss with `{accepting}`"
-    return IngestError(Code.DAMAGED, f"{problem}: {remedies}")
+    def _with_remedies(self, problem: str, accepting: str) -> IngestError:
+        """To accept a loss in a mirror would make it diverge from its source."""
+        if lineage.read(self.storage).is_mirror:
+            first = "this is a mirror, so run `restore --from SOURCE` once that is sound. If it is gone,"
+        else:
+            first = "run `restore --from BACKUP`, or"
+        return IngestError(Code.DAMAGED, f"{problem}: {first} accept the loss with `{accepting}`")

@@ -43,8 +43,8 @@ class WritableHistory(History):
         """Apply `change` to the labels by compare-and-swap. After a conflict it is applied again."""
         pause, tried = 0.005, list[msgspec.Raw]()
         while True:
-            text, tag = self._read_labels(self.storage.get_tagged) or (None, None)
-            known = len((labels := self.decode_labels(text)).history)
+            journaled, (text, tag) = self.journaled, self.storage.get_tagged(self.labels_key) or (None, None)
+            known = len((labels := self._current_labels(journaled, text)).history)
             if tried and tried[-1] in labels.history:  # its answer was lost, and others have written since
                 return labels
             change(labels)
@@ -56,18 +56,26 @@ class WritableHistory(History):
     def replace_labels(self, labels: Labels, tag: object) -> bool:
         """False if the labels are no longer those with this tag."""
         if is_replaced := self.storage.put_if_unchanged(self.labels_key, sealed(labels), tag):
-            journal.note(self.storage, {self.name: journal.Extent(has_labels=True)})
+            journal.note(self.storage, {self.name: journal.Extent(0, True, labels.revision)})
         return is_replaced
 
-    def replace_broken_labels(self, labels: Labels) -> bool:
-        """Put these in the place of labels that are damaged or lost. False if they are neither."""
+    def mend_labels(self, mended: Callable[[Labels], Labels]) -> bool:
+        """Replace damaged, lost or old labels. `mended` gets what is left. False if they are sound."""
         while True:
-            _, tag = self.storage.get_tagged(self.labels_key) or (None, None)
+            journaled, (text, tag) = self.journaled, self.storage.get_tagged(self.labels_key) or (None, None)
+            left = Labels()
             with tolerating(Code.DAMAGED):
-                self.labels()
+                left = self.decode_labels(text)
+                self._current_labels(journaled, text)
                 return False
-            if self.replace_labels(labels, tag):
+            if self.replace_labels(mended(left), tag):
                 return True
+
+    def accept_loss_of_labels(self) -> bool:
+        """Make what is left of the labels the current ones. False if nothing is lost."""
+        return self.mend_labels(
+            lambda left: msgspec.structs.replace(left, offset=self.journaled.revision + 1)
+        )
 
     def label(self, number: int, change: Callable[[Labels], None]) -> Labels:
         """`relabel`, for a change that puts labels on a version. A removal changes the labels first."""

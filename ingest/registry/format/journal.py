@@ -19,7 +19,7 @@ from ingest.storage.base import ObjectReader, Storage
 from ingest.storage.files import unique_name
 
 JOURNAL = "journal"
-_TELLING_KEY = re.compile(r"[^.]+\.(?P<model>\w+)\.(?P<highest>[0-9]{1,18})\.(?P<labels>[01])")
+_TELLING_KEY = re.compile(r"[^_]+_(?P<model>[^_]+)_(?P<highest>\d+)_(?P<labels>[01])_(?P<revision>\d+)")
 _MOST_ENTRIES = 64
 _SMALL_BYTES = 1 << 18  # larger entries are left for `gc` to fold, so that no writer's cost grows
 
@@ -30,13 +30,17 @@ class Extent(NamedTuple):
     highest: int = 0
     """The last number that was given out."""
     has_labels: bool = False
+    revision: int = 0
+    """The `revision` that the labels have reached."""
 
     def joined(self, other: "Extent") -> "Extent":
-        return Extent(max(self.highest, other.highest), self.has_labels or other.has_labels)
+        has_labels = self.has_labels or other.has_labels
+        return Extent(max(self.highest, other.highest), has_labels, max(self.revision, other.revision))
 
 
-class _Entry(msgspec.Struct):
-    models: dict[str, Extent]
+class _Entry(msgspec.Struct, omit_defaults=True):
+    models: dict[str, tuple[int, bool]]
+    revisions: dict[str, int] = {}
 
 
 _Entries = dict[str, dict[str, Extent]]
@@ -73,7 +77,11 @@ class Reader:
         """What the journal knows of one model. That takes no read of an entry whose key tells as much."""
         keys, entries = self._read(lambda key: not _TELLING_KEY.fullmatch(key))
         told, own = filter(None, map(_TELLING_KEY.fullmatch, keys)), _short_digest(name)
-        extents = (Extent(int(key["highest"]), key["labels"] == "1") for key in told if key["model"] == own)
+        extents = (
+            Extent(int(key["highest"]), key["labels"] == "1", int(key["revision"]))
+            for key in told
+            if key["model"] == own
+        )
         return reduce(Extent.joined, extents, Snapshot(entries).extent(name))
 
     def _read(self, is_wanted: Callable[[str], bool]) -> tuple[list[str], _Entries]:
@@ -121,8 +129,12 @@ def _write(storage: Storage, models: Mapping[str, Extent], *, durable: bool) -> 
     key = f"{JOURNAL}/{int(time.time())}-{unique_name()}"
     if len(models) == 1:
         [(name, extent)] = models.items()
-        key += f".{_short_digest(name)}.{extent.highest}.{extent.has_labels:d}"
-    storage.put(key, sealed(_Entry(dict(models))), durable=durable)
+        key += f"_{_short_digest(name)}_{extent.highest}_{extent.has_labels:d}_{extent.revision}"
+    entry = _Entry(
+        {name: (extent.highest, extent.has_labels) for name, extent in models.items()},
+        {name: extent.revision for name, extent in models.items() if extent.revision},
+    )
+    storage.put(key, sealed(entry), durable=durable)
 
 
 def _short_digest(name: str) -> str:
@@ -137,7 +149,8 @@ def read_entries(storage: ObjectReader, keys: list[str]) -> dict[str, Extent] | 
 
 def _told_by(text: bytes | None) -> dict[str, Extent]:
     with suppress(ValueError):
-        return unsealed(text or b"", _Entry).models
+        entry = unsealed(text or b"", _Entry)
+        return {name: Extent(*pair, entry.revisions.get(name, 0)) for name, pair in entry.models.items()}
     return {}
 
 

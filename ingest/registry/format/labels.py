@@ -37,8 +37,13 @@ class Labels(msgspec.Struct):
     removing: list[int] = []
     """The versions whose removal has begun, and which so can get no label."""
     history: list[msgspec.Raw] = []
-    reset: datetime | None = None
-    """When the loss of all earlier labels was accepted. The history starts there."""
+    offset: int = 0
+    """Accepting a loss raises it above every earlier `revision`."""
+
+    @property
+    def revision(self) -> int:
+        """It grows with each change, so that the journal can tell old labels from the current ones."""
+        return self.offset + len(self.history)
 
     def aliases_of(self, version: int) -> list[str]:
         return sorted(alias for alias, target in self.aliases.items() if target == version)

@@ -49,7 +49,9 @@ def account_of(history: History) -> Account:
     except IngestError as error:
         problems.append(Problem(error.code, error.message, []))
     expected = sorted({*numbers, *labels.versions()})
-    account = Account(history, Extent(max(expected, default=0), has_labels), [], [], problems, [])
+    account = Account(
+        history, Extent(max(expected, default=0), has_labels, labels.revision), [], [], problems, []
+    )
     for number in expected:
         ref = f"{history.name}@{number}"
         try:

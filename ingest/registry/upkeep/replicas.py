@@ -1,19 +1,18 @@
-"""What `mirror` and `restore` share: two registries with one history, and a version's way between them."""
+"""What `mirror` and `restore` share: their steps, and a version's way from one registry to the other."""
 
 import time
 from collections.abc import Callable, Iterable
-from datetime import datetime
 from typing import Literal
 
 import msgspec
 
-from ingest.errors import Code, IngestError, tolerating
+from ingest.errors import Code, IngestError
 from ingest.events import Result, log_result
 from ingest.registry.catalog import Catalog, WritableCatalog
 from ingest.registry.commit import Draft, commit_one
 from ingest.registry.format import journal
 from ingest.registry.format.history import History
-from ingest.registry.format.records import Record, Tombstone
+from ingest.registry.format.records import Tombstone
 from ingest.registry.transfer import transfer
 
 
@@ -27,8 +26,8 @@ class MirrorStep(msgspec.Struct, frozen=True):
     error: IngestError | None = None
 
 
-def followed(steps: Iterable[MirrorStep], on_step: Callable[[MirrorStep], None] | None) -> list[MirrorStep]:
-    """Take all steps. With no `on_step` to tell, the first failure is raised in the end."""
+def take_steps(steps: Iterable[MirrorStep], on_step: Callable[[MirrorStep], None] | None) -> list[MirrorStep]:
+    """Run to the end. With no `on_step` to tell, the first failure is raised in the end."""
     taken = []
     for step in steps:
         taken.append(step)
@@ -37,34 +36,6 @@ def followed(steps: Iterable[MirrorStep], on_step: Callable[[MirrorStep], None] 
     if on_step is None and (error := next(filter(None, (step.error for step in taken)), None)):
         raise error
     return taken
-
-
-def is_mirror_of(mirror: Catalog, source: Catalog) -> bool:
-    """Whether `mirror` has no version yet, or took its versions from `source` or from a mirror of that.
-
-    The lineage may be lost, or younger than the mirror. Then a version proves it that both have from the
-    same publication, which no `add` or `copy` repeats.
-    """
-    if (lineage := mirror.lineage()) and lineage == source.lineage():
-        return True
-    has_versions = False
-    for history in mirror.histories():
-        for number in history.stored().numbers:
-            has_versions = True
-            published = history.is_named and _publication(history, number)
-            if published and published == _publication(source.history(history.name), number):
-                return True
-    return not has_versions
-
-
-def _publication(history: History, number: int) -> tuple[str | None, datetime] | None:
-    with tolerating(Code.DAMAGED):
-        head = history.head(number)
-        if isinstance(head, Record):
-            return head.manifest.digest, head.manifest.provenance.time
-        if head and head.published:
-            return head.digest, head.published.time
-    return None
 
 
 def bring_tombstone(source: History, target: WritableCatalog, number: int) -> None:

@@ -1,44 +1,61 @@
 """Repairs a registry from a mirror of it. Only what is damaged or lost is written."""
 
 from collections.abc import Iterator
+from functools import partial
+from operator import attrgetter
 
 from ingest.errors import Code, IngestError, tolerating
 from ingest.registry.catalog import Catalog, WritableCatalog
-from ingest.registry.format.history_writer import WritableHistory
+from ingest.registry.format import journal
+from ingest.registry.format.history import History
 from ingest.registry.format.records import Record, Tombstone
-from ingest.registry.upkeep.replicas import MirrorStep, bring_tombstone, bring_version, is_mirror_of
+from ingest.registry.upkeep.descent import divergence, is_mirror_of, state_of_copy, state_of_original
+from ingest.registry.upkeep.replicas import MirrorStep, bring_tombstone, bring_version
 from ingest.registry.upkeep.verify import verify
 
 
 def restore(catalog: WritableCatalog, backup: Catalog) -> Iterator[MirrorStep]:
+    """The repairs, and then a failed step for each problem that `verify` still finds."""
     backup.check()
     if not is_mirror_of(backup, catalog):
         raise IngestError(Code.DIVERGED, f"{backup.storage.url} is no mirror of {catalog.storage.url}")
     catalog.prepare()
-    for history in catalog.histories():
-        try:
-            history.labels()
-        except IngestError as error:
-            yield _labels(catalog.history(history.name), backup, error)
-    problems = {ref: problem for problem in verify(catalog).problems for ref in problem.versions}
-    for ref, problem in problems.items():
-        name, _, number = ref.partition("@")
-        step = _version(catalog, backup, name, int(number))
-        yield step or _failed(name, int(number), backup, IngestError(Code(problem.code), problem.message))
+    for saved in backup.histories():
+        if saved.is_named:
+            _note_what_was_lost_unseen(catalog, saved)
+            yield from _labels(catalog, saved)
+    problems, tried = verify(catalog).problems, set[str]()
+    while refs := dict.fromkeys(ref for problem in problems for ref in problem.versions if ref not in tried):
+        tried.update(refs)
+        steps = (_version(catalog, backup, *_parts(ref)) for ref in refs)
+        yield from (step for step in steps if step and not step.error)
+        problems = verify(catalog, only={problem.array for problem in problems if problem.array}).problems
+    for problem in problems:
+        error = IngestError(Code(problem.code), f"not repaired by {backup.storage.url}: {problem.message}")
+        yield from (MirrorStep(*_parts(ref), "failed", error=error) for ref in problem.versions)
+        if not problem.versions:
+            yield MirrorStep("", None, "failed", error=error)
 
 
-def _failed(name: str, number: int | None, backup: Catalog, error: IngestError) -> MirrorStep:
-    problem = f"{backup.storage.url} cannot repair this: {error.message}"
-    return MirrorStep(name, number, "failed", error=IngestError(error.code, problem))
+def _parts(ref: str) -> tuple[str, int]:
+    name, _, number = ref.partition("@")
+    return name, int(number)
 
 
-def _labels(history: WritableHistory, backup: Catalog, error: IngestError) -> MirrorStep:
-    saved = backup.history(history.name)
+def _note_what_was_lost_unseen(catalog: WritableCatalog, saved: History) -> None:
+    """If the mirror is ahead, the journal was lost or put back too. It then learns what the model has had."""
+    history = catalog.history(saved.name)
+    is_ahead = history.journaled.joined(saved.journaled) != history.journaled
+    if is_ahead and not divergence(saved.name, state_of_copy(history), state_of_original(saved)):
+        journal.note(catalog.storage, {saved.name: saved.journaled})
+
+
+def _labels(catalog: WritableCatalog, saved: History) -> Iterator[MirrorStep]:
+    """Labels that lack later changes are put in place too, but count as damaged until that is accepted."""
     with tolerating(Code.DAMAGED):
-        if error.code is Code.DAMAGED and saved.stored().has_labels:
-            history.replace_broken_labels(saved.labels())
-            return MirrorStep(history.name, None, "labelled")
-    return _failed(history.name, None, backup, error)
+        newest = partial(max, saved.labels(), key=attrgetter("revision"))
+        if saved.in_folder().has_labels and catalog.history(saved.name).mend_labels(newest):
+            yield MirrorStep(saved.name, None, "labelled")
 
 
 def _version(catalog: WritableCatalog, backup: Catalog, name: str, number: int) -> MirrorStep | None:

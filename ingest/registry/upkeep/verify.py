@@ -32,7 +32,8 @@ class Verification(Plain, msgspec.Struct):
         return not self.problems
 
 
-def verify(catalog: WritableCatalog) -> Verification:
+def verify(catalog: WritableCatalog, only: set[str] | None = None) -> Verification:
+    """With `only`, no other arrays are read."""
     report = Verification()
     users: _Users = defaultdict(list)
     if lost := catalog.lost_models():
@@ -51,7 +52,7 @@ def verify(catalog: WritableCatalog) -> Verification:
     for digest, own in [(digest, [*users[digest]]) for digest in deltas.keys() & users.keys()]:
         for base in () if catalog.store.holds(digest) else bases_of([digest], deltas):
             users[base] += own
-    digests = sorted({*users, *catalog.store.sizes()})
+    digests = sorted({*users, *catalog.store.sizes()} if only is None else only)
     report.arrays = len(digests)
     with catalog.store.uncached() as store:
         pool = Threads(_THREADS)
@@ -92,7 +93,8 @@ def _check(store: WritableStore, users: _Users, suspects: set[str], digest: str)
         return None
     with suppress(IngestError):  # a read-only registry can still be checked
         store.suspect(digest)
-    return Problem(failure.code, failure.message, refs, digest)
+    unneeded = f"the stored tensor {digest} is damaged, but no version needs it: `gc` deletes it"
+    return Problem(failure.code, failure.message if refs else unneeded, refs, digest)
 
 
 def _failure(store: Store, digest: str) -> IngestError | None:

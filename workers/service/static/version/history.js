@@ -46,7 +46,7 @@ function logTable(entries) {
 
 // The log outlasts the versions. What the head already says of a missing model is not said again.
 export function historyTab(view) {
-  const log = load(modelUrl(view.name, "log"), { live: true });
+  const log = load(modelUrl(view.name, "log", { skip_damage: true }), { live: true });
   const isWorthShowing = (answer) => view.manifest || answer.value;
   return [
     isWorthShowing(view.history) && card("Versions", shown(view.history, (history) => versions(view, history))),
