@@ -76,7 +76,7 @@ class ServiceBackend(Backend):
         return msgspec.structs.replace(outcome, warnings=warnings)
 
     def add_labels(self, name: str, number: int, labels: NewLabels, policy: Policy) -> None:
-        """The tags come first, so that whoever follows an alias finds them."""
+        """The tags come first, so that whoever follows an alias finds them. The policy is the service's."""
         with after_publishing(ref := f"{name}@{number}"):
             if labels.tags:
                 self.set_tags(name, number, labels.tags, labels.actor)

@@ -25,6 +25,7 @@ class SourceOpener:
         self.source = source
         self._mapped = mapped
         self._opened: dict[str, SourceFile] = {}
+        self._data_files: dict[object, SourceFile] = {}
         self.roots = [*data_roots]
         """The folders, beside a part's own, in which data files may lie and into which links may lead."""
         if source.local_path and source.within:
@@ -53,6 +54,13 @@ class SourceOpener:
             raise IngestError(Code.SOURCE_CHANGED, f"{file.path} changed before it was read")
         file.guard()
 
+    def shared(self, data_file: SourceFile) -> SourceFile:
+        """One admitted file for all parts that name it, since guarding it may take a whole read."""
+        key = data_file.path if isinstance(data_file, LocalFile) else data_file
+        if key not in self._data_files:
+            self.admit(data_file)
+        return self._data_files.setdefault(key, data_file)
+
     def _check_link(self, path: str, target: Path) -> None:
         """Refuse a link that leads out of the bundle, or a folder from elsewhere could publish any secret."""
         beside_parts = (os.path.realpath(f"{self.source.local_path}/{part}") for part in self.source.parts)
@@ -73,8 +81,7 @@ class _DataFiles(DataFiles):
         source = self._opener.source
         if source.local_path is None and (path := path_of_data(self._part, location)) in source.files:
             return self._opener.open(path)
-        self._opener.admit(found := super().find(location))
-        return found
+        return self._opener.shared(super().find(location))
 
 
 def path_of_data(part: str, location: str) -> str:

@@ -120,7 +120,7 @@ class _ShareBuilder:
         self._files: dict[str, SourceFile] = {}
         """Each file once, by its path in the source."""
         self._paths: dict[int, str] = {}
-        """By the identity of an open file: parts that share a data file each open it for themselves."""
+        """By the identity of an open file: a part may open a data file that is among the others too."""
         self._tensors: dict[str, list[SourceData]] = defaultdict(list)
         self._data_files: dict[str, list[str]] = {}
         """The paths of each part's data files."""
@@ -149,7 +149,8 @@ class _ShareBuilder:
         if path not in self._files:
             file.check_intact()  # damage must not be published as a new source
             self._files[path] = file
-        self._opened.append(file)
+        if id(file) not in self._paths:
+            self._opened.append(file)
         self._paths[id(file)] = path
         return file
 

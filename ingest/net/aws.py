@@ -7,6 +7,7 @@ machine's role. botocore takes 0.4 s to load, so it is loaded only when there is
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _PROFILE_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
 _DEFAULT_REGION = "us-east-1"
 _MACHINE_ROLES = ("container-role", "iam-role")  # botocore's sources that ask a metadata address
+_S3_LABEL = re.compile(r"(^|\.)s3(express)?[.-]")
 _CREDENTIAL_LIFE = timedelta(minutes=10)  # botocore renews those that have less left
 
 
@@ -78,10 +80,11 @@ def _credential_settings(session: Callable[[], Any], endpoint: str) -> dict[str,
 
 
 def _is_aws(session: Any, endpoint: str) -> bool:
-    """Whether an endpoint is in the domain of one of the AWS partitions that botocore lists."""
+    """Whether an endpoint is S3 over HTTPS in an AWS partition. Other stores run on hosts of AWS's too."""
     partitions = [partition["outputs"] for partition in session.get_data("partitions")["partitions"]]
     domains = (f".{each[kind]}" for each in partitions for kind in ("dnsSuffix", "dualStackDnsSuffix"))
-    return (urlsplit(endpoint).hostname or "").endswith(tuple(domains))
+    host = urlsplit(endpoint).hostname or ""
+    return endpoint.startswith("https://") and host.endswith(tuple(domains)) and bool(_S3_LABEL.search(host))
 
 
 def _has_profiles() -> bool:

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
@@ -13,6 +13,7 @@ from ingest.sources.selection import COMPANIONS, Selection, home_of, is_skipped
 Found: TypeAlias = tuple[str, OSError | None]
 """The path of a file below the root, or that of a folder which cannot be listed, with the reason."""
 _Wanted: TypeAlias = Callable[[str], bool]
+_Identity: TypeAlias = tuple[int, int]
 
 
 def walk(root: Path, selection: Selection, avoid: Path | None = None) -> Iterator[Found]:
@@ -20,15 +21,29 @@ def walk(root: Path, selection: Selection, avoid: Path | None = None) -> Iterato
 
     The order is always the same. A folder is entered once, under its own name if it has one below `root`.
     """
-    seen = _barred(root, avoid)
-    pending = deque([""])
+    return _walk(root, "", selection.wants, selection.enters, _barred(root, avoid))
+
+
+def _walk(
+    root: Path,
+    home: str,
+    takes: _Wanted,
+    enters: _Wanted,
+    seen: set[_Identity],
+    as_file: _Wanted | None = None,
+) -> Iterator[Found]:
+    """`files_in`, except that it enters no folder twice, and none that is `seen` already."""
+    pending = deque([home and f"{home}/"])
     while pending:
         prefix = pending.popleft()
         try:
             if (identity := _identity(root / prefix)) in seen:
                 continue
             seen.add(identity)
-            files, folders, links = _listing(root / prefix, prefix, selection.wants, selection.enters)
+            if as_file and as_file(prefix):
+                yield prefix, None
+                continue
+            files, folders, links = _listing(root / prefix, prefix, takes, enters)
         except OSError as error:
             yield prefix.rstrip("/"), error
             continue
@@ -61,22 +76,16 @@ def files_in(
         pending += [(folder, above | {identity}) for folder in reversed(folders + links)]
 
 
-def offered_in(
-    root: Path, home: str, selection: Selection, avoid: Path | None, without: Container[str] = ()
-) -> Iterator[Found]:
-    """The files in `home` that the patterns choose, outside the folders `without`.
+def offered_in(root: Path, home: str, selection: Selection, avoid: Path | None) -> Iterator[Found]:
+    """The files in `home` that the patterns choose.
 
     Hidden and temporary files are among them. A hidden folder stands for all in it.
     """
-
-    def enters(folder: str) -> bool:
-        return folder not in without and not selection.excludes(folder)
-
-    return files_in(root, home, selection.matches, enters, avoid, is_skipped)
+    return files_in(root, home, selection.matches, selection.allows, avoid, is_skipped)
 
 
 def files_around(
-    root: Path, homes: Iterable[str], selection: Selection, avoid: Path | None, without: Container[str] = ()
+    root: Path, homes: Iterable[str], selection: Selection, avoid: Path | None, without: Iterable[str] = ()
 ) -> Iterator[str]:
     """The absolute paths of what `root` offers, with models in `homes`, outside the folders `without`.
 
@@ -85,10 +94,10 @@ def files_around(
     folders = set(homes)
     if is_cached(root) or not any(is_cached(root / home) for home in folders):
         folders = {""}
+    seen = _barred(root, avoid) | _identities(root / folder for folder in without)
     for folder in folders:
-        if folder not in without:
-            found = offered_in(root, folder, selection, avoid, without)
-            yield from (f"{root}/{relative}" for relative, error in found if not error)
+        found = _walk(root, folder, selection.matches, selection.allows, seen, is_skipped)
+        yield from (f"{root}/{relative}" for relative, error in found if not error)
 
 
 def companions_of(model: str) -> tuple[str, ...]:
@@ -96,16 +105,20 @@ def companions_of(model: str) -> tuple[str, ...]:
     return tuple(filter(os.path.isfile, (f"{home_of(model)}/{name}" for name in COMPANIONS)))
 
 
-def _barred(root: Path, avoid: Path | None) -> set[tuple[int, int]]:
+def _barred(root: Path, avoid: Path | None) -> set[_Identity]:
     """The folders that a link must not lead into."""
-    barred = set()
-    for folder in (*Path(os.path.realpath(root)).parents, *([avoid] if avoid else [])):
+    return _identities([*Path(os.path.realpath(root)).parents, *([avoid] if avoid else [])])
+
+
+def _identities(folders: Iterable[Path]) -> set[_Identity]:
+    found = set()
+    for folder in folders:
         with suppress(OSError):
-            barred.add(_identity(folder))
-    return barred
+            found.add(_identity(folder))
+    return found
 
 
-def _identity(folder: Path) -> tuple[int, int]:
+def _identity(folder: Path) -> _Identity:
     status = os.stat(folder)
     return status.st_dev, status.st_ino
 

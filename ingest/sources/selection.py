@@ -92,6 +92,9 @@ class Selection:
     def enters(self, relative: str) -> bool:
         return not _is_hidden(relative) and not self.excludes(relative)
 
+    def allows(self, relative: str) -> bool:
+        return not self.excludes(relative)
+
     def excludes(self, relative: str) -> bool:
         return bool(self._exclude) and _matches(relative, self._exclude)
 
@@ -136,14 +139,18 @@ def home_of(onnx_file: str) -> str:
 def is_one_model(files: Collection[str]) -> bool:
     """False if a folder with these files may as well be several models, perhaps with one lying loose.
 
-    Its subfolders are plainly variants only if they have nothing but graphs, and the folder has the config.
+    Its subfolders plainly belong to it only if it has the config, and they have nothing but graphs. If there
+    are several, those must be variants, which are named after its own.
     """
     homes = {home_of(file) for file in files if is_onnx(file)}
     if len(homes) <= 1:
         return True
     inner = homes - {""}
     has_own_files = any(home_above(file, inner) and not is_onnx_or_data(file) for file in files)
-    return "" in homes and not has_own_files and any(name in files for name in COMPANIONS)
+    graphs = [(home_of(file), last_name(file)[: -len(_SUFFIX)]) for file in files if is_onnx(file)]
+    own = tuple(stem for home, stem in graphs if not home)
+    do_belong = not has_own_files and (len(inner) == 1 or all(stem.startswith(own) for _, stem in graphs))
+    return do_belong and any(name in files for name in COMPANIONS)
 
 
 def check_one_model(files: Collection[str]) -> None:

@@ -1,7 +1,9 @@
 """What counts as one model in a watched folder: an ONNX file, or a bundle. All of it blocks."""
 
 import os
+import re
 import stat
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +18,9 @@ from ingest.sources.selection import LeftOut, Selection, check_one_model, home_o
 from ingest.storage.stamps import Stamp, opened
 from ingest.storage.writers import has_writer, is_in_memory
 from ingest.wire.files import LocalFile
+
+_HASHING_REST = 50  # times as long as the hashing took
+_SWAP_FILE = re.compile(r"\..+\.sw[a-p]")  # an editor holds it open, and no copy is under way
 
 
 class FileState(NamedTuple):
@@ -39,6 +44,10 @@ class WatchedModels:
         self._root, self._selection, self._prefix, self._avoid = root, selection, prefix, avoid
         self._in_memory: dict[int, bool] = {}
         """By device."""
+        self._hashed: dict[str, tuple[FileState, float]] = {}
+        """The last state of each file in memory, and the time until which it is not hashed again."""
+        self.hashing_seconds = 0.0
+        """The processor time that those have taken so far."""
 
     def find(self) -> Iterable[Found]:
         return walk(self._root, self._selection, self._avoid)
@@ -82,12 +91,22 @@ class WatchedModels:
 
     def _state(self, path: str) -> FileState | None:
         with suppress(OSError, ValueError):
-            status, digest = os.stat(path), None
+            stamp = Stamp.of(status := os.stat(path))
             with suppress(OSError, IngestError):  # ingesting the model reports why it cannot be read
                 if stat.S_ISREG(status.st_mode) and self._lies_in_memory(path, status.st_dev):
-                    digest = LocalFile(Path(path)).digest
-            return FileState(Stamp.of(status), digest)
+                    return self._with_digest(path, stamp)
+            return FileState(stamp, None)
+        self._hashed.pop(path, None)
         return None
+
+    def _with_digest(self, path: str, stamp: Stamp) -> FileState:
+        """A file that keeps its stamp is hashed again only after a rest, so that it takes no whole core."""
+        state, until = self._hashed.get(path, (None, 0.0))
+        if state is None or state.stamp != stamp or time.monotonic() > until:
+            start, state = time.thread_time(), FileState(stamp, LocalFile(Path(path)).digest)
+            self.hashing_seconds += (seconds := time.thread_time() - start)
+            self._hashed[path] = state, time.monotonic() + _HASHING_REST * seconds
+        return state
 
     def _lies_in_memory(self, path: str, device: int) -> bool:
         if device not in self._in_memory:
@@ -117,11 +136,8 @@ class WatchedBundles(WatchedModels):
 
     def _files(self, model: str) -> Iterator[str]:
         """Hidden and temporary files count too, since a copy under way writes to those."""
-
-        def counts(relative: str) -> bool:
-            return not self._selection.excludes(relative)
-
-        return (relative for relative, _ in files_in(self._root, model, counts, counts, self._avoid))
+        allows = self._selection.allows
+        return (relative for relative, _ in files_in(self._root, model, allows, allows, self._avoid))
 
 
 def _bare(stamps: Stamps) -> frozenset[Stamp]:
@@ -151,7 +167,7 @@ def signs_of_copying(stamps: Stamps) -> Signs:
             continue
         seems_unfinished |= is_temporary(path)
         with suppress(OSError), opened(path) as descriptor:
-            if has_writer(descriptor):
+            if has_writer(descriptor) and not _SWAP_FILE.fullmatch(os.path.basename(path)):
                 being_written = path
             if size := state.stamp.size:
                 seems_unfinished |= os.lseek(descriptor, 0, os.SEEK_HOLE) < size

@@ -79,6 +79,20 @@ async def test_a_data_file_is_listed_if_no_model_names_it(pipeline, tmp_path):
     assert results.left_out == [f"{tmp_path}/{name}.onnx.data" for name in ("deleted", "replaced")]
 
 
+@pytest.mark.parametrize("bundle", [False, True])
+async def test_a_folder_with_many_names_is_looked_at_once(pipeline, tmp_path, bundle):
+    add_model(tmp_path / "bert/v3/m.onnx", external=True)
+    (tmp_path / "bert/latest").symlink_to("v3")
+    for number in range(40):
+        (tmp_path / f"runs/{number}").mkdir(parents=True)
+        for link in "ab" if number else "":
+            (tmp_path / f"runs/{number}/{link}").symlink_to(f"../{number - 1}")
+    (tmp_path / "runs/0/notes").touch()
+    async with pipeline.add_many(tmp_path, bundle=bundle) as results:
+        assert [result.error async for result in results] == [None]
+    assert results.left_out == [f"{tmp_path}/runs/0/notes"]
+
+
 async def test_the_warning_is_bounded_and_plain_text(pipeline, tmp_path):
     add_model(tmp_path / "m.onnx")
     for name in (".\x1b[2J\udcff", *(f"{number}.tmp" for number in range(500))):

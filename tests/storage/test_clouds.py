@@ -157,6 +157,8 @@ def test_the_machines_role_signs_for_aws(configure, machine_role, variables):
     [
         (None, {"AWS_ENDPOINT_URL": "{}"}),
         (None, {"AWS_ENDPOINT_URL_S3": "https://s3.amazonaws.com.store.example"}),
+        (None, {"AWS_ENDPOINT_URL": "https://ec2-1-2-3-4.compute-1.amazonaws.com:9000"}),
+        (None, {"AWS_ENDPOINT_URL": "http://s3.amazonaws.com"}),
         ("endpoint_url = {}\ndefaults_mode = auto", {}),
     ],
 )

@@ -25,11 +25,19 @@ class Watched(msgspec.Struct, eq=False):
     """Whether `stamps` covers the data files."""
     stored: tuple[str, ...] = ()
     """The files that its version has, if these stamps gave one."""
+    published: Stamps = {}
+    """The states that gave its last version."""
     faults: int = 0
     reported: str | None = None
     """The code of the failure that was reported for these stamps."""
     due: float | None = None
     is_busy: bool = False
+
+    @property
+    def is_partly_replaced(self) -> bool:
+        """Whether some files of its last version have changed, and others not: their turn may yet come."""
+        changes = {self.stamps.get(path) != state for path, state in self.published.items()}
+        return changes == {True, False}
 
     @property
     def is_pending(self) -> bool:

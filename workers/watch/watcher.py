@@ -193,7 +193,8 @@ class _WatchLoop:
         self, known: dict[str, Stamps]
     ) -> tuple[dict[str, tuple[str, Stamps]], dict[str, IngestError], float]:
         """Each model's name and stamps, the folders that cannot be listed, and the CPU time that it took."""
-        found, unlisted, start = {}, {}, time.thread_time()
+        # Hashing has rests of its own.
+        found, unlisted, start = {}, {}, time.thread_time() - self._subjects.hashing_seconds
         for relative, error in self._subjects.find():
             anyio.from_thread.check_cancelled()
             if error is None:
@@ -202,7 +203,7 @@ class _WatchLoop:
             elif not (relative and isinstance(error, FileNotFoundError)):  # else it was removed just now
                 path = self._subjects.path(relative)
                 unlisted[path] = unreadable("the folder", error)
-        return found, unlisted, time.thread_time() - start
+        return found, unlisted, max(time.thread_time() - self._subjects.hashing_seconds - start, 0)
 
     def _merge(self, known: dict[str, Stamps], found: dict[str, tuple[str, Stamps]]) -> None:
         for path, model in list(self._models.items()):
@@ -242,13 +243,13 @@ class _WatchLoop:
         if now != stamps:
             self._restart(model, now, is_scanned=is_scanned)
             return None
-        if signs.being_written and is_patient:
-            self._schedule.put(model, anyio.current_time() + self._pause)
-            return None
         if signs.being_written:
-            problem = f"{signs.being_written} is still open for writing: the model waits until it is closed"
-            return self._failed(model, IngestError(Code.SOURCE_CHANGED, problem), in_pipeline=False)
-        if signs.seems_unfinished and is_patient:
+            self._schedule.put(model, anyio.current_time() + self._pause)  # closing it moves no stamp
+            file = self._subjects.relative(signs.being_written)
+            problem = f"{file} is still open for writing: the model waits until it is closed"
+            error = IngestError(Code.SOURCE_CHANGED, problem)
+            return None if is_patient else self._reported(model, error, in_pipeline=False)
+        if is_patient and (signs.seems_unfinished or model.is_partly_replaced):
             self._schedule.put(model, patience_ends)
             return None
         if model.rival:
@@ -272,6 +273,7 @@ class _WatchLoop:
             return None
         if model.stamps is stamps:
             model.stored = result.files
+        model.published = stamps
         return result
 
     async def _stamps(self, model: Watched, known: Iterable[str]) -> Stamps:
@@ -297,12 +299,16 @@ class _WatchLoop:
         return []
 
     def _failed(self, model: Watched, error: IngestError, *, in_pipeline: bool) -> Result | None:
-        """Count a failure, and plan the retry. None if this failure has been reported before."""
+        """Count a failure, plan the retry, and report it once."""
         model.faults += 1
         if error.code in _PASSING or (error.code is Code.WORKER_CRASHED and model.faults < _MOST_CRASHES):
             seconds = min(2 ** (model.faults - 1), _LONGEST_BACKOFF)
             log.info("retrying", model=model.name, code=str(error.code), seconds=seconds)
             self._schedule.put(model, anyio.current_time() + seconds)
+        return self._reported(model, error, in_pipeline=in_pipeline)
+
+    def _reported(self, model: Watched, error: IngestError, *, in_pipeline: bool) -> Result | None:
+        """None if this failure has been reported before."""
         if model.reported == error.code:
             return None
         model.reported = error.code

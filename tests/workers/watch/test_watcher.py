@@ -371,3 +371,23 @@ async def test_a_write_through_a_mapping_gives_a_new_version(pipeline, anywhere)
         with mapped(scene.folder / "m.onnx.data") as content:
             content[0] ^= 1
         assert await scene.reports(2) == [("m", 1), ("m", 2)]
+
+
+async def test_a_new_graph_waits_for_its_new_weights(scene, monkeypatch):
+    old, new = (scene.model(seed, external=True, input_name=f"x{seed}") for seed in (1, 2))
+    for suffix in (".data", ""):
+        scene.drop(f"{old}{suffix}", f"m.onnx{suffix}")
+    async with scene.watched():
+        await scene.reports(1)
+        monkeypatch.setattr(watcher, "_PATIENCE", NEVER)
+        scene.drop(new, "m.onnx")
+        await anyio.sleep(0.5)
+        scene.drop(f"{new}.data", "m.onnx.data")
+        assert await scene.reports(2) == [("m", 1), ("m", 2)]
+    assert scene.results[1].digest == await scene.digest_of(new)
+
+
+async def test_an_editors_swap_file_holds_up_no_bundle(scene):
+    with open(make_bundle(scene.folder / "m") / ".config.json.swp", "wb"):
+        async with scene.watched(bundle=True):
+            assert await scene.reports(1) == [("m", 1)]
