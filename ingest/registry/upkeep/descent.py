@@ -1,5 +1,6 @@
 """Tells whether one registry is an earlier state of another, as a mirror is of its source."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Literal, NamedTuple
 
@@ -14,21 +15,23 @@ from ingest.registry.format.records import Record
 def is_mirror_of(mirror: Catalog, source: Catalog) -> bool:
     """Whether `mirror` has no version yet, or took its versions from `source` or from a mirror of that.
 
-    Equal lineages prove it. Otherwise their versions must come from the same publications, which no `add` or
-    `copy` repeats: one of them if a lineage is not known, and all if they differ, as after a restore.
+    Equal lineages prove it. Without that, the evidence is a shared publication: a version with the same
+    digest and time, which no `add` or `copy` repeats.
     """
     ours, theirs = (lineage.read(catalog.storage).token for catalog in (mirror, source))
-    if ours and ours == theirs:
-        return True
-    is_empty = True
+    if ours and theirs:  # they differ after a restore into a new place, but also after a fork
+        return ours == theirs or all(_are_shared(mirror, source))
+    are_shared = _are_shared(mirror, source)
+    return next(are_shared, True) or any(are_shared)
+
+
+def _are_shared(mirror: Catalog, source: Catalog) -> Iterator[bool]:
+    """For each version of `mirror` whose publication is known, whether `source` has the same."""
     for history in (history for history in mirror.histories() if history.is_named):
         original = source.history(history.name)
         for number in history.in_folder().numbers:
             if published := _publication(history, number):
-                is_empty, is_shared = False, published == _publication(original, number)
-                if is_shared != bool(ours and theirs):
-                    return is_shared
-    return is_empty or bool(ours and theirs)
+                yield published == _publication(original, number)
 
 
 def _publication(history: History, number: int) -> tuple[str | None, datetime] | None:
