@@ -9,6 +9,7 @@ from .errors import Code as Code
 from .errors import IngestError as IngestError
 from .errors import ModelWarning as ModelWarning
 from .events import Result as Result
+from .export import save as save
 from .options import Limits as Limits
 from .options import Options as Options
 from .options import Policy as Policy
@@ -30,4 +31,6 @@ from .registry.upkeep.replicas import MirrorStep as MirrorStep
 from .registry.upkeep.verify import Verification as Verification
 from .registry.usage import Usage as Usage
 from .tracing import Traced as Traced
+from .tracing import register_pass as register_pass
+from .tracing import rewrite as rewrite
 from .tracing import trace as trace

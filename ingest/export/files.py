@@ -9,6 +9,7 @@ from pathlib import Path
 from ingest.buffers import Buffer
 from ingest.errors import Code, IngestError
 from ingest.export.rope import Rope
+from ingest.export.round_trip import for_export
 from ingest.export.writer import Locator, model_rope
 from ingest.ir import Graph, TensorData
 from ingest.ir.summary import summarize
@@ -80,6 +81,13 @@ def onnx_ropes(
     model = _checked(model_rope(graph, locate, opset, inferred_types=inferred_types))
     ropes = {name: model, f"{name}.data": data_file.rope}
     return {file: rope for file, rope in ropes.items() if rope.size}
+
+
+def save(
+    graph: Graph, path: str | os.PathLike[str], *, opset: Opset = None, single_file: bool = False
+) -> None:
+    """Check a graph, infer its types again, and write it as ONNX. Large weights go to `path.data`."""
+    write_onnx(for_export(graph), path, single_file=single_file, opset=opset)
 
 
 def write_onnx(

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import msgspec
 
 from ingest import ops
 from ingest.export.bodies import function_body
-from ingest.ir import OMITTED, Attribute, Expr, Graph, Node, Value
-from ingest.ir.graph import Notes
+from ingest.ir import OMITTED, Expr, Graph, Node, Value
 from ingest.ir.operator import Operator, values_by_name
 from ingest.ir.summary import qualified_name
 from ingest.ops.base import Inexpressible
+from ingest.ops.bodies import with_subgraphs
+from ingest.phases.annotations import own_notes
 from ingest.phases.builder import Builder, stand_in
 from ingest.phases.context import NEWEST_OPSETS
 
@@ -203,18 +203,6 @@ def _bindings(node: Node) -> Iterator[tuple[Graph, Sequence[Value]]]:
                 yield nested, [own[value] for value in values]
 
 
-def with_subgraphs(op: Operator, lowered: dict[Graph, Graph]) -> ops.Op:
-    def swapped(attribute: Attribute) -> Any:
-        if attribute.kind == "graphs":
-            return tuple(lowered[graph] for graph in attribute.value)
-        return lowered[attribute.value] if attribute.kind == "graph" else attribute.value
-
-    assert isinstance(op, ops.Op)
-    if op.is_opaque:
-        return op.replace(values=tuple(Attribute(a.name, a.kind, swapped(a)) for a in op.attributes()))
-    return op.replace(**{a.name: swapped(a) for a in op.attributes() if a.kind == "graph"})
-
-
 def _taking_over(node: Node, results: Sequence[Value], steps: list[Node]) -> list[Node]:
     """The steps, with the node's own outputs in place of `results`."""
     made = {value for step in steps for value in step.outputs}
@@ -239,9 +227,7 @@ def _taking_over(node: Node, results: Sequence[Value], steps: list[Node]) -> lis
 
 def _label(steps: list[Node], node: Node, is_replaced: bool) -> None:
     """Give the steps the names and the notes of the source's nodes that they stand for."""
-    notes = node.notes or Notes()
-    own = Notes(notes.doc, notes.metadata) if notes.doc or notes.metadata else None
-    absorbed = list(notes.absorbed)
+    own, absorbed = own_notes(node), list(node.notes.absorbed if node.notes else ())
     last = next(
         (s for s in reversed(steps) if is_replaced and not {*s.outputs}.isdisjoint(node.outputs)), None
     )

@@ -13,8 +13,9 @@ from ingest.ir.operator import values_by_name
 from ingest.ir.summary import qualified_name
 from ingest.ops import catalog
 from ingest.ops.base import Inexpressible
-from ingest.options import LOWEST_CHOSEN_OPSET, Opset
+from ingest.options import LOWEST_CHOSEN_OPSET, Limits, Opset
 from ingest.phases.builder import Builder, stand_in
+from ingest.phases.edits import checked
 
 _HIGHEST_CUSTOM_OPSET = 100
 
@@ -31,7 +32,14 @@ def opsets_to_try(graph: Graph, highest: int | None) -> list[Opset]:
     return choices
 
 
-def with_custom_opsets(graph: Graph) -> ModelInfo:
+def for_export(graph: Graph, limits: Limits | None = None) -> Graph:
+    """A checked copy of a graph that a program may have made or changed."""
+    copy = checked(graph, limits)
+    copy.info = _with_custom_opsets(copy)
+    return copy
+
+
+def _with_custom_opsets(graph: Graph) -> ModelInfo:
     """The graph's info, with an opset for each domain of a user's operators at which they stay as they are.
 
     A parser upgrades what it reads, so a node that is written in a form too new for its opset would change.

@@ -15,6 +15,7 @@ from ingest.ir.data import TensorData
 from ingest.ir.dtypes import Array, DType
 from ingest.ir.operator import Attribute, Operator, formal_inputs
 from ingest.ir.text import graph_lines, node_line
+from ingest.ir.tracer import active_tracer
 from ingest.ir.types import Element, TensorType, Type
 
 MOST_ELEMENTS = 128
@@ -46,6 +47,7 @@ class Value:
         "default",
         "elements",
         "is_output",
+        "is_unread",
         "name",
         "producer",
         "proven",
@@ -70,6 +72,8 @@ class Value:
         self.users: dict[Node, int] = {}
         """The nodes that read or capture the value, with how often each does."""
         self.is_output = False
+        self.is_unread = False
+        """Whether this is a weight that an edit passes on, and whose contents no pass may look at."""
 
     @classmethod
     def constant(cls, name: str, data: TensorData) -> Value:
@@ -228,6 +232,11 @@ class Node:
                 if value.data is not None and index not in written
             ]
 
+    @property
+    def was_edited(self) -> bool:
+        """Whether a program has given the node another operator."""
+        return self.op is not self._spelled_op
+
     def detach(self) -> None:
         for value in (*self.inputs, *self.captures) if self.captures else self.inputs:
             value.users.pop(self, None)
@@ -298,7 +307,7 @@ class Graph:
     ) -> None:
         self.name = name
         self.inputs = list(inputs)
-        self._first_types = {value: value.type for value in self.inputs}
+        self.note_inputs()
         self.nodes = list(nodes)
         self.outputs = list(outputs)
         self.captures = list(captures)
@@ -316,19 +325,23 @@ class Graph:
         for value in self.outputs:
             value.is_output = True
 
-    def had_input(self, value: Value, kind: Type | None) -> bool:
-        """Whether the graph was made with this input of this type, from which its other types follow."""
-        return value in self._first_types and self._first_types[value] == kind
+    def note_inputs(self) -> None:
+        """Remember the inputs with their types, from which the graph's other types follow."""
+        self._input_types = {value: value.type for value in self.inputs}
+
+    def has_new_input(self, value: Value) -> bool:
+        """Whether a program has added this input since, or given it another type."""
+        return value not in self._input_types or self._input_types[value] != value.type
+
+    def annotate_as(self, other: Graph) -> None:
+        """Take over what the source says of `other`."""
+        self.doc, self.metadata, self.port_notes = other.doc, other.metadata, dict(other.port_notes)
+        self.info = msgspec.structs.replace(other.info, opsets=dict(other.info.opsets))
 
     def describe_as(self, other: Graph) -> None:
         """Take over all that `other` has beside its name, values and nodes."""
-        self.doc, self.metadata, self.port_notes = other.doc, other.metadata, other.port_notes
-        self.fault, self.info, self.warnings, self.passes = (
-            other.fault,
-            other.info,
-            other.warnings,
-            other.passes,
-        )
+        self.annotate_as(other)
+        self.fault, self.warnings, self.passes = other.fault, other.warnings, other.passes
 
     @property
     def constants(self) -> list[Value]:
@@ -355,6 +368,19 @@ class Graph:
             yield node
             for graph in node.op.subgraphs():
                 yield from graph.walk()
+
+    def cut(self, inputs: Iterable[str] | None = None, outputs: Iterable[str] | None = None) -> Graph:
+        """A new graph that computes the values named `outputs` from those named `inputs`.
+
+        By default the outputs are this graph's, and the inputs are those of its own that they need.
+        """
+        from ingest.phases.cuts import cut  # it needs inference, which is built on this module
+
+        return cut(self, inputs, outputs)
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        """Inline the graph, within a trace. It gives one value, or a tuple if it has several outputs."""
+        return active_tracer("a graph").inline(self, inputs, named)
 
     def __str__(self) -> str:
         return "\n".join(graph_lines(self))

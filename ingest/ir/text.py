@@ -38,6 +38,13 @@ def _literal(value: Any) -> str:
     return repr(value) if isinstance(value, str) else str(value)
 
 
+def node_label(node: Node) -> str:
+    """The node as an error names it."""
+    operator = getattr(node.op, "op_type", "")
+    output = next((value.name for value in node.outputs if value.name), "")
+    return f"the {operator} node {repr(node.name) if node.name else f'with output {output!r}'}"
+
+
 def node_line(node: Node) -> str:
     arguments = [_name(value) for value in node.inputs]
     for attribute in node.op.attributes():

@@ -15,6 +15,7 @@ from ingest.ir.watching import Watch, WatchedData
 from ingest.job.manifests import Sketch, sketch_of
 from ingest.ops import catalog
 from ingest.options import Options
+from ingest.phases.passes import user_passes
 from ingest.phases.steps import PHASES
 from ingest.processes.host import Host
 from ingest.progress import PhaseBegun
@@ -59,7 +60,8 @@ def encoded_ir(model: ScannedModel, options: Options, host: Host) -> Encoded:
         host.report(PhaseBegun(phase))
 
     helpers = host if host.is_worker else None
-    if model.skeleton_bytes > _MOST_BYTES or catalog.registered():  # a user's rules may read anything
+    has_user_code = catalog.registered() or user_passes(options)  # which may read anything
+    if model.skeleton_bytes > _MOST_BYTES or has_user_code:
         return Encoded.of(phases.run(model, options, helpers, on_phase), model.tensors)
     weights = [*model.tensors, *lift_small_weights(model)]
     key = model.skeleton.SerializeToString(), *[(data.dtype, data.shape) for data in model.tensors]

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from ingest.errors import Code, tolerating
 from ingest.export.files import onnx_ropes
-from ingest.export.fresh_types import with_fresh_types
 from ingest.export.rope import Rope
-from ingest.export.round_trip import opsets_to_try, with_custom_opsets
+from ingest.export.round_trip import for_export, opsets_to_try
 from ingest.ir import Graph, TensorData
 from ingest.job.source import Source
 from ingest.options import Opset, Options, Policy
@@ -23,8 +22,7 @@ def source_of_graph(
     graph: Graph, folder: Path, options: Options, policy: Policy, checkpoint: Callable[[], None]
 ) -> Source:
     """Export the graph, writing to `folder` what is in no registry. `checkpoint` raises to stop that."""
-    fresh = with_fresh_types(graph, options.limits)
-    fresh.info = with_custom_opsets(fresh)
+    fresh = for_export(graph, options.limits)
     stored: dict[str, _StoredTensor] = {}
     ropes = _export(fresh, opsets_to_try(fresh, policy.max_opset))
     files = {name: _joined(rope, folder / name, stored, checkpoint) for name, rope in ropes.items()}

@@ -4,7 +4,6 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar
 from typing import Annotated, Any, ClassVar, Protocol, Self, TypeAlias, cast
 
 import msgspec
@@ -16,6 +15,7 @@ from ingest.ir.dims import product
 from ingest.ir.dtypes import Array
 from ingest.ir.graph import MOST_ELEMENTS
 from ingest.ir.operator import PARAMETER, Operator, formal_inputs
+from ingest.ir.tracer import active_tracer
 from ingest.ir.types import Element
 
 # The names that ONNX and onnxruntime give to the inputs that hold no parameters.
@@ -174,10 +174,6 @@ class OpsetChange(msgspec.Struct, frozen=True):
         """The way back, or `Inexpressible`."""
 
 
-TRACER: ContextVar[Callable[..., Any]] = ContextVar("tracer")
-"""While `ingest.trace` runs, what a call of an operator goes to."""
-
-
 class Op(Operator):
     """An operator in its one canonical form: that of the newest opset, with ONNX's names and defaults.
 
@@ -193,9 +189,7 @@ class Op(Operator):
 
     def __call__(self, /, *inputs: Any, outputs: int | None = None, **named: Any) -> Any:
         """Apply the operator, within `ingest.trace`. With `outputs`, give a tuple of so many results."""
-        if (tracer := TRACER.get(None)) is None:
-            raise TypeError(f"{self.op_type} can be called only while ingest.trace runs the function")
-        return tracer(self, inputs, named, outputs)
+        return active_tracer("an operator").apply(self, inputs, named, outputs)
 
     def infer(self, *inputs: Any, **_: Any) -> Any:
         """The facts of the outputs: one, a tuple of all that the operator can have, or an endless iterator.

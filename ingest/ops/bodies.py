@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import msgspec
 
 from ingest.ir import (
+    Attribute,
     Dim,
     DType,
     Expr,
@@ -20,6 +22,7 @@ from ingest.ir import (
     Value,
     dims,
 )
+from ingest.ir.operator import Operator
 from ingest.ops.base import Draft, Fact, InvalidNode, Op, Tensor
 
 # Each pass over a body repeats the passes over the bodies inside it, so deep ones start out wider.
@@ -78,6 +81,20 @@ def body_of(node: Draft, name: str) -> Body:
     if not isinstance(body, Body):
         raise InvalidNode(f"it needs a graph as its attribute `{name}`")
     return body
+
+
+def with_subgraphs(op: Operator, copies: Mapping[Graph, Graph]) -> Op:
+    """The operator with these graphs in the place of its own."""
+
+    def swapped(attribute: Attribute) -> Any:
+        if attribute.kind == "graphs":
+            return tuple(copies[graph] for graph in attribute.value)
+        return copies[attribute.value] if attribute.kind == "graph" else attribute.value
+
+    assert isinstance(op, Op)
+    if op.is_opaque:
+        return op.replace(values=tuple(Attribute(a.name, a.kind, swapped(a)) for a in op.attributes()))
+    return op.replace(**{a.name: swapped(a) for a in op.attributes() if a.kind == "graph"})
 
 
 def join(a: Type | None, b: Type | None) -> Type | None:

@@ -31,6 +31,12 @@ def annotate(graph: Graph, section: GraphProto) -> None:
     graph.port_notes = {text(port.name): notes for port in ports if (notes := notes_of(port))}
 
 
+def own_notes(node: Node) -> Notes | None:
+    """The node's notes for the nodes that replace it: without those that it has absorbed."""
+    notes = node.notes
+    return Notes(notes.doc, notes.metadata) if notes and (notes.doc or notes.metadata) else None
+
+
 def with_absorbed(notes: Notes | None, nodes: Sequence[Node]) -> Notes:
     """The notes of a node that takes over the work of `nodes`."""
     absorbed = [Absorbed(node.op.op_type, node.name, node.outputs[0].name, node.notes) for node in nodes]

@@ -82,14 +82,16 @@ class Builder:
         self.unnamed.add(value)
         return value
 
-    def place(self, op: Op, inputs: Sequence[Value], names: Sequence[str], name: str = "") -> list[Value]:
+    def place(
+        self, op: Op, inputs: Sequence[Value], names: Sequence[str], name: str = "", *, folds: bool = True
+    ) -> list[Value]:
         """Add a node whose outputs have these names, empty for omitted ones. It may fold into constants."""
         inputs = list(inputs)
         while inputs and inputs[-1] is OMITTED and not op.is_opaque:
             inputs.pop()
         subgraphs = op.subgraphs() if self.bound else ()
         inferred = self.infer(op, inputs, len(names), not subgraphs)
-        may_fold = inferred and (inferred[0].contents or (inputs and inputs[0].producer is None))
+        may_fold = folds and inferred and (inferred[0].contents or (inputs and inputs[0].producer is None))
         if may_fold and not subgraphs and (folded := self.folder.fold(op, inputs, inferred)) is not None:
             self.counts[folded[0]] += 1
             return [
@@ -172,6 +174,17 @@ class Builder:
     def child_path(self) -> str:
         return f"{self.path}{next(self._children)}_"
 
+    def for_subgraph(self, path: str, taken_names: Iterable[str]) -> Builder:
+        """A builder for a subgraph that has all its captures from the start."""
+        return Builder(
+            self.passes,
+            self.limits,
+            path=path,
+            taken_names=taken_names,
+            taken_symbols=self.taken_symbols,
+            budget=self.budget,
+        )
+
     def warn(self, code: Code, message: str) -> None:
         self.warnings.append(ModelWarning(code.value, message))
 
@@ -187,6 +200,22 @@ class Builder:
             value.name = name
         value.is_output = True
         return value
+
+    def as_outputs(
+        self, values: Sequence[Value], names: Sequence[str], passed: Container[Value] | None = None
+    ) -> list[Value]:
+        """`as_output` of each value. `passed` is what a subgraph gets from outside, and None for a model."""
+        wanted = set(names)
+        outputs: dict[str, Value] = {}
+        found = []
+        for name, value in zip(names, values, strict=True):
+            if passed is not None and (name in outputs or (value in passed and value.name == name)):
+                # Runtimes want each output of a subgraph to be made within it, and once.
+                name = self.names.claim(name)
+            if name not in outputs:
+                outputs[name] = self.as_output(value, name, wanted)
+            found.append(outputs[name])
+        return found
 
     def copy(self, value: Value, name: str) -> Value:
         """An Identity of `value` that is never folded."""
@@ -220,6 +249,7 @@ def stand_in(value: Value, name: str) -> Value:
     """The value through which a subgraph or a lowering sees another. It has only what is proven."""
     inner = Value(name, value.proven or value.type)
     inner.data, inner.elements = value.data, None if value.proven else value.elements
+    inner.is_unread = value.is_unread
     return inner
 
 
@@ -259,7 +289,9 @@ class _NestedBuilder(Builder):
     def constant(self, values: ArrayLike | TensorData, dtype: DType | None = None) -> Value:
         return self.own(super().constant(values, dtype))
 
-    def place(self, op: Op, inputs: Sequence[Value], names: Sequence[str], name: str = "") -> list[Value]:
+    def place(
+        self, op: Op, inputs: Sequence[Value], names: Sequence[str], name: str = "", *, folds: bool = True
+    ) -> list[Value]:
         for graph in op.subgraphs():
             self.bound[graph] = [self.local(value) for value in self._outer_values(graph)]
-        return [self.own(value) for value in super().place(op, [*map(self.local, inputs)], names, name)]
+        return [*map(self.own, super().place(op, [*map(self.local, inputs)], names, name, folds=folds))]

@@ -43,7 +43,7 @@ class ConstantFolder:
             return None
         is_constant = bool(inputs)
         for value in inputs:
-            if value.data is None and value is not OMITTED:
+            if (value.data is None and value is not OMITTED) or value.is_unread:
                 is_constant = False
                 break
         if outputs[0].contents is not None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import count
 
 from ingest.errors import Code, IngestError
 from ingest.ir import Dim, MapType, OptionalType, SequenceType, TensorData, TensorType, Type, Value, dims
@@ -11,7 +12,7 @@ from ingest.phases.builder import Builder
 from ingest.phases.context import Context
 from ingest.phases.input_dims import InputDims
 from ingest.phases.ordering import passed_names
-from ingest.wire.proto import GraphProto, ValueInfoProto, text
+from ingest.wire.proto import GraphProto, text
 
 _FIRST_IR_WITH_DEFAULTS = 4
 
@@ -40,30 +41,42 @@ def model_inputs(
     entries = [entry for entry in section.input if not (frozen and text(entry.name) in constants)]
     if context.ir_version >= _FIRST_IR_WITH_DEFAULTS and len(entries) < len(section.input):
         builder.counts["freeze-inputs"] += len(section.input) - len(entries)
-    named = InputDims((context.values.type(entry.type) for entry in entries), context.options.dims)
-    names = named.names
-    builder.taken_symbols = named.written
-    inputs = []
-    for entry in entries:
-        value = Value(text(entry.name), _input_type(entry, named, context, builder))
+    written = [(text(entry.name), context.values.type(entry.type, _as_given)) for entry in entries]
+    inputs, named = typed_inputs(written, context.options.dims, builder)
+    for value in inputs:
         value.default = constants.pop(value.name, None)
         if value.type is None and value.default is not None:
             value.type = TensorType(value.default.dtype)
-        inputs.append(value)
-    if unused := sorted(context.options.dims.keys() - names.taken):
-        known = ", ".join(sorted(names.taken - {"?"})) or "none"
+    return inputs, named
+
+
+def _as_given(given: int | str) -> Dim:
+    """Unlike a hint's, a negative size is kept, to be warned of."""
+    return dims.symbol(given or "?") if isinstance(given, str) else given
+
+
+def typed_inputs(
+    written: Sequence[tuple[str, Type | None]], sizes: Mapping[str, int], builder: Builder
+) -> tuple[list[Value], InputDims]:
+    """Inputs of these names and types, whose dims are sizes or names. `sizes` fixes some of the latter."""
+    named = InputDims((kind for _, kind in written), sizes)
+    builder.taken_symbols = named.written
+    inputs = [Value(name, kind and _input_type(name, kind, named, builder)) for name, kind in written]
+    if unused := sorted(sizes.keys() - named.names.taken):
+        known = ", ".join(sorted(named.names.taken - {"?"})) or "none"
         builder.warn(
             Code.UNUSED_DIM, f"no input has a dim named {', '.join(unused)}; the inputs' dims are: {known}"
         )
     return inputs, named
 
 
-def _input_type(entry: ValueInfoProto, named: InputDims, context: Context, builder: Builder) -> Type | None:
-    name = text(entry.name)
+def _input_type(name: str, written: Type, named: InputDims, builder: Builder) -> Type:
+    axes = count()
 
-    def read_dim(axis: int, given: int | str) -> Dim:
-        if isinstance(given, str):
-            return named.read(name, axis, given)
+    def read_dim(given: Dim) -> Dim:
+        axis = next(axes)
+        if isinstance(given, Expr):
+            return named.read(name, axis, given.args[0])
         if given >= 0:
             return given
         builder.warn(Code.NEGATIVE_DIM, f"input {name!r} has a dim of {given}, taken as unknown")
@@ -78,9 +91,9 @@ def _input_type(entry: ValueInfoProto, named: InputDims, context: Context, build
             named.meanings[size] = named.meanings.get(dim, dim)
         return size
 
-    kind = context.values.type(entry.type, read_dim)
+    kind = written.map_dims(read_dim)
     held = kind.element if isinstance(kind, OptionalType) else kind
-    return kind.map_dims(per_member) if kind and isinstance(held, SequenceType | MapType) else kind
+    return kind.map_dims(per_member) if isinstance(held, SequenceType | MapType) else kind
 
 
 def body_inputs(

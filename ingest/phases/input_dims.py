@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 from ingest.errors import Code, IngestError
-from ingest.ir import Dim, Expr, Type, dims
+from ingest.ir import Dim, Expr, Type, Value, dims
 from ingest.ir.names import Names, identifier
 
 _PLACEHOLDER = re.compile(r"[\W\d_]*|none|null|unk|unknown|dynamic|any", re.IGNORECASE)
@@ -49,6 +49,16 @@ class InputDims:
         if meaning is not None and meaning is not dims.symbol(name):
             self.meanings[dims.symbol(name)] = meaning
         return dims.symbol(name)
+
+    def keep_only(self, inputs: Iterable[Value]) -> None:
+        """Forget the dims that none of these inputs has, and what they meant for the others."""
+        left = {dim for value in inputs if value.type for dim in value.type.dims() if isinstance(dim, Expr)}
+        self._shared = {dim.args[0] for dim in left if dim.kind == "symbol"}
+        self.meanings = {
+            dim: meant
+            for dim, meant in self.meanings.items()
+            if dim in left and all(name in self._shared for _, name in getattr(meant, "leaves", ()))
+        }
 
     def meaning(self, name: str) -> Dim | None:
         """The size that a dim of this name has by the source's word, if the inputs determine it."""

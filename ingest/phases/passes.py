@@ -1,8 +1,12 @@
 """The passes that a caller can turn on and off by name. docs/passes.md says what each does."""
 
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
 import msgspec
 
 from ingest.errors import Code, IngestError
+from ingest.ir import Graph
 from ingest.options import Options
 
 
@@ -36,18 +40,47 @@ PASSES = {
     "common-nodes": Pass(),
     "equal-constants": Pass(),
     "unused-outputs": Pass(),
+    "infer-again": Pass(),
     "fuse": Pass(default=False),
     "fold-into-conv": Pass(default=False),
     "freeze-inputs": Pass(default=False),
 }
 
 
+class UserPass(Protocol):
+    """A pass that a program or a plugin has registered. It gives a new graph."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def functions(self) -> Sequence[Callable[..., object]]:
+        """The user's code, which a worker must get too."""
+
+    def __call__(self, graph: Graph, options: Options) -> Graph: ...
+
+
+_registered: dict[str, UserPass] = {}
+
+
+def register(user_pass: UserPass) -> None:
+    _registered[user_pass.name] = user_pass
+
+
+def registered() -> list[UserPass]:
+    return list(_registered.values())
+
+
+def user_passes(options: Options) -> list[UserPass]:
+    """Those that the options turn on, in their order."""
+    return [_registered[name] for name in dict.fromkeys(options.enable) if name in _registered]
+
+
 def check_options(options: Options) -> None:
     for name in (*options.enable, *options.disable):
-        if name not in PASSES:
-            raise IngestError(
-                Code.INVALID_OPTION, f"there is no pass {name!r}: choose from {', '.join(PASSES)}"
-            )
+        if name not in PASSES and name not in _registered:
+            choices = ", ".join([*PASSES, *_registered])
+            raise IngestError(Code.INVALID_OPTION, f"there is no pass {name!r}: choose from {choices}")
         if name in options.enable and name in options.disable:
             raise IngestError(Code.INVALID_OPTION, f"the pass {name!r} is both enabled and disabled")
     for name, size in options.dims.items():

@@ -10,7 +10,7 @@ from functools import partial
 
 import msgspec
 
-from ingest.ir import Graph, Value
+from ingest.ir import Graph
 from ingest.phases.annotations import annotate
 from ingest.phases.builder import Builder
 from ingest.phases.context import Context, Section
@@ -44,10 +44,11 @@ def build_graph(
 
     on_phase("conversion")
     results = Conversion(section, scope, context, builder, Subgraphs(type_subgraph, helpers)).run()
-    graph = builder.graph(text(section.proto.name), inputs, _named_outputs(section.proto, results, builder))
+    outputs = builder.as_outputs(results, _output_names(section.proto))
+    graph = builder.graph(text(section.proto.name), inputs, outputs)
     annotate(graph, section.proto)
 
-    _finish(graph, builder, on_phase)
+    finish(graph, builder, on_phase)
     state_types(graph, input_dims, builder)
     return graph
 
@@ -66,13 +67,13 @@ def type_subgraph(section: Section, context: Context, nesting: Nesting, subgraph
 
     conversion = Conversion(section, initial_scope(captures, constants, inputs), context, builder, subgraphs)
     builder.on_fault = conversion.describe
-    outputs = _named_outputs(section.proto, conversion.run(), builder, {*inputs, *captures})
+    outputs = builder.as_outputs(conversion.run(), _output_names(section.proto), {*inputs, *captures})
     graph = builder.graph(text(section.proto.name), inputs, outputs, captures)
     annotate(graph, section.proto)
-    return Typed(graph, partial(_finish, graph, builder))
+    return Typed(graph, partial(finish, graph, builder))
 
 
-def _finish(graph: Graph, builder: Builder, on_phase: Callable[[str], None] = lambda phase: None) -> None:
+def finish(graph: Graph, builder: Builder, on_phase: Callable[[str], None] = lambda phase: None) -> None:
     on_phase("post-processing")
     builder.finish_subgraphs()
     post_process(graph, builder)
@@ -81,19 +82,5 @@ def _finish(graph: Graph, builder: Builder, on_phase: Callable[[str], None] = la
     finalize(graph, drop_dead="dead-code" in builder.passes)
 
 
-def _named_outputs(
-    section: GraphProto, values: list[Value], builder: Builder, passed: set[Value] | None = None
-) -> list[Value]:
-    """`passed` is what a subgraph gets from outside, and None for the main graph."""
-    names = [text(entry.name) for entry in section.output]
-    wanted = set(names)
-    outputs: dict[str, Value] = {}
-    found = []
-    for name, value in zip(names, values, strict=True):
-        if passed is not None and (name in outputs or (value in passed and value.name == name)):
-            # Runtimes want each output of a subgraph to be made within it, and once.
-            name = builder.names.claim(name)
-        if name not in outputs:
-            outputs[name] = builder.as_output(value, name, wanted)
-        found.append(outputs[name])
-    return found
+def _output_names(section: GraphProto) -> list[str]:
+    return [text(entry.name) for entry in section.output]

@@ -33,6 +33,7 @@ _Meaning: TypeAlias = Callable[[str], Dim | None]
 def state_types(graph: Graph, input_dims: InputDims, builder: Builder) -> None:
     completion = _Completion(graph, input_dims, builder)
     completion.graph(graph, [None] * len(graph.inputs), input_dims.meaning)
+    graph.note_inputs()
 
 
 class _Completion:
@@ -107,7 +108,7 @@ class _Completion:
         if not isinstance(node.op, If) and _any_assumed(node.inputs):
             assert isinstance(node.op, Op)
             attributes = values_by_name(node.op.attributes())
-            attributes["body"] = FinishedBody(graph, lambda inputs: self.graph(graph, inputs, meaning))
+            attributes["body"] = _FinishedBody(graph, lambda inputs: self.graph(graph, inputs, meaning))
             wanted = [True] * len(node.outputs)
             with suppress(InvalidNode):
                 node.op.upgrade(Draft(NEWEST_OPSETS[""], attributes, [*node.inputs], wanted, self._builder))
@@ -147,7 +148,7 @@ class _Completion:
         return known[value]
 
 
-class FinishedBody(Body):
+class _FinishedBody(Body):
     """A finished body, for its operator to find the types that hold in every trip once more."""
 
     def __init__(self, graph: Graph, state: Callable[[Sequence[Type | None]], Graph]) -> None:

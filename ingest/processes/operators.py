@@ -1,4 +1,4 @@
-"""Carries the operator classes that a user has registered to the workers."""
+"""Carries the operator classes and the passes that a user has registered to the workers."""
 
 from __future__ import annotations
 
@@ -25,50 +25,58 @@ _packing = threading.Lock()  # cloudpickle's list of modules to send by value is
 
 
 def packed() -> Operators:
-    """The classes that are registered in this process."""
+    """The classes and the passes that are registered in this process."""
     if "ingest.ops" not in sys.modules:  # then there are none, and it need not be loaded
         return Operators()
-    from ingest.ops.catalog import registered
+    from ingest.ops import catalog
 
+    passes = sys.modules.get("ingest.phases.passes")
     with _packing:
-        return _pack(tuple[Any, ...](registered()))
+        return _pack(tuple[Any, ...](catalog.registered()), tuple(passes.registered() if passes else ()))
 
 
 @lru_cache(maxsize=1)
 def install(operators: Operators) -> None:
-    """Register the classes of another process in this one."""
+    """Register the classes and the passes of another process in this one."""
     if not operators.pickled:
         return
-    from ingest.ops import register
+    from ingest.ops import catalog
+    from ingest.phases import passes
 
     sys.path.extend(entry for entry in operators.path if entry not in sys.path)
     try:
-        for cls in pickle.loads(operators.pickled):
-            register(cls)
+        classes, user_passes = pickle.loads(operators.pickled)
+        for cls in classes:
+            catalog.register(cls)
+        for user_pass in user_passes:
+            passes.register(user_pass)
     except Exception as error:
-        problem = f"a worker cannot load the registered operators: {error!r}"
+        problem = f"a worker cannot load the registered operators and passes: {error!r}"
         raise IngestError(Code.INVALID_OPTION, problem) from error
 
 
 @lru_cache(maxsize=1)
-def _pack(classes: tuple[Any, ...]) -> Operators:
-    if not classes:
+def _pack(classes: tuple[Any, ...], user_passes: tuple[Any, ...]) -> Operators:
+    if not classes and not user_passes:
         return Operators()
-    modules = [sys.modules[name] for name in sorted({cls.__module__ for cls in classes} & set(sys.modules))]
+    functions = [getattr(one, "func", one) for user_pass in user_passes for one in user_pass.functions]
+    names = {getattr(code, "__module__", "") for code in (*classes, *functions)}
+    modules = [sys.modules[name] for name in sorted(names & set(sys.modules))]
     try:
-        pickled = _dumps(classes, [module for module in modules if not _importable(module.__name__)])
+        by_value = [module for module in modules if not _importable(module.__name__)]
+        pickled = _dumps((classes, user_passes), by_value)
     except Exception as error:
-        problem = f"the registered operators cannot be sent to the workers: {error}"
+        problem = f"the registered operators and passes cannot be sent to the workers: {error}"
         raise IngestError(Code.INVALID_OPTION, problem) from error
     fingerprint = blake3(pickled)
-    for module in modules:  # a class that is sent by name can change while its pickle does not
+    for module in modules:  # code that is sent by name can change while its pickle does not
         with suppress(OSError):
             status = os.stat(getattr(module, "__file__", None) or "")
             fingerprint.update(f"{status.st_size} {status.st_mtime_ns}".encode())
     return Operators(pickled, import_path(), fingerprint.hexdigest())
 
 
-def _dumps(classes: tuple[type, ...], by_value: list[Any]) -> bytes:
+def _dumps(content: object, by_value: list[Any]) -> bytes:
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -81,7 +89,7 @@ def _dumps(classes: tuple[type, ...], by_value: list[Any]) -> bytes:
     for module in added:
         cloudpickle.register_pickle_by_value(module)
     try:
-        Pickler(buffer := io.BytesIO()).dump(classes)
+        Pickler(buffer := io.BytesIO()).dump(content)
     finally:
         for module in added:
             cloudpickle.unregister_pickle_by_value(module)

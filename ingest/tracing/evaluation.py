@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 
 from ingest import ops
-from ingest.export import stream_onnx
-from ingest.ir import OMITTED, Graph, Node, SequenceType, TensorType, Type, Value, dims
+from ingest.ir import OMITTED, Graph, MemoryData, Node, SequenceType, TensorType, Type, Value, dims
+from ingest.ir.dtypes import Array
 from ingest.ir.operator import Operator
 from ingest.phases.folding import compute, is_plain
 from ingest.tracing.traced import Traced
@@ -19,7 +19,33 @@ from ingest.tracing.traced import Traced
 
 def is_determined(node: Node, sequences: Mapping[Value, Any]) -> bool:
     """Whether the outputs depend neither on an input nor on chance."""
-    return all(v.is_constant or v in sequences for v in _read(node)) and all(op.pure for op in _within(node))
+    are_known = all((v.is_constant and not v.is_unread) or v in sequences for v in _read(node))
+    return are_known and all(op.pure for op in _within(node))
+
+
+def contents_of(value: Value) -> Array | None:
+    """The tensor, if it depends on no input. This reads the weights that it depends on."""
+    known: dict[Value, Value] = {OMITTED: OMITTED}
+    pending = [value]
+    while pending:
+        last, node = pending[-1], pending[-1].producer
+        if last.data is not None:
+            known[last] = Value.constant(last.name, last.data)
+        if last in known:
+            pending.pop()
+        elif node is None or not all(op.pure for op in _within(node)):
+            return None
+        elif unknown := [read for read in _read(node) if read not in known]:
+            pending += unknown
+        else:
+            inputs, captures = ([known[v] for v in values] for values in (node.inputs, node.captures))
+            outputs = [Value(output.name, output.type) for output in node.outputs]
+            arrays = evaluate(Node(node.op, inputs, outputs, captures), {})
+            if arrays is None or any(isinstance(array, list) for array in arrays):
+                return None
+            pairs = zip(node.outputs, arrays, strict=True)
+            known |= {v: Value.constant(v.name, MemoryData.of(a)) for v, a in pairs if v is not OMITTED}
+    return known[value].numpy()
 
 
 def _read(node: Node) -> list[Value]:
@@ -73,6 +99,8 @@ def evaluate(node: Node, sequences: Mapping[Value, Any]) -> list[Any] | None:
 
 def _by_reference(node: Node, contents: Mapping[Value, Any]) -> list[Any]:
     from onnx.reference import ReferenceEvaluator
+
+    from ingest.export import stream_onnx  # which traces its expansions, though it never evaluates them
 
     fed = {value: Value(f"fed_{index}", value.type) for index, value in enumerate(contents)}
     inputs, captures = ([fed.get(v, OMITTED) for v in values] for values in (node.inputs, node.captures))

@@ -11,12 +11,17 @@ from numpy.typing import ArrayLike, DTypeLike
 from ingest.errors import Code
 from ingest.ir import Dim, DType, Expr, Graph, ModelInfo, TensorData, TensorType, Type, Value, dims
 from ingest.ir.names import Names, identifier
-from ingest.ops.base import TRACER, InvalidNode
+from ingest.ops.base import InvalidNode
 from ingest.options import Options
 from ingest.phases import check_options
+from ingest.phases.builder import Builder
+from ingest.phases.input_dims import InputDims
+from ingest.phases.parsing import last_passes
+from ingest.phases.passes import active_passes
+from ingest.phases.type_completion import state_types
 from ingest.tracing.blame import blame, misfit
 from ingest.tracing.traced import Traced, as_dtype
-from ingest.tracing.tracer import Tracer
+from ingest.tracing.tracer import WHILE_TRACING, Tracer
 
 InputType: TypeAlias = Type | tuple[DType | DTypeLike, Sequence[object] | None]
 
@@ -40,17 +45,17 @@ def trace(
     if problem := misfit(function, **inputs, **weights):
         raise blame(f"the inputs and weights do not fit the function: {problem}", Code.INVALID_OPTION)
     values, symbols = _input_values(inputs, options)
-    tracer = Tracer(options, [*inputs, *weights], symbols)
-    (builder,) = tracer.scopes
-    token = TRACER.set(tracer.apply)
+    builder = Builder(WHILE_TRACING, options.limits, taken_names=[*inputs, *weights], taken_symbols=symbols)
+    tracer = Tracer(builder, active_passes(options))
     try:
-        arrays = {name: tracer.weight(name, given) for name, given in weights.items()}
-        results = _named(function(**{v.name: Traced(v, builder) for v in values}, **arrays), builder.names)
-        found = dict(zip(results, tracer.values([*results.values()]), strict=True))
+        with tracer:
+            arrays = {name: tracer.weight(name, given) for name, given in weights.items()}
+            results = _named(
+                function(**{v.name: Traced(v, builder) for v in values}, **arrays), builder.names
+            )
+            found = dict(zip(results, tracer.values([*results.values()]), strict=True))
     except InvalidNode as error:
         raise blame(error, Code.INVALID_GRAPH) from None
-    finally:
-        TRACER.reset(token)
     for name, value in found.items():
         if (name in inputs or name in weights) and value.name != name:
             raise blame(f"the output {name!r} has the name of an input or a weight", Code.INVALID_GRAPH)
@@ -60,10 +65,11 @@ def trace(
         value.name = builder.names.claim(value.name)
     outputs = [builder.as_output(value, name, found) for name, value in found.items()]
     graph = builder.graph(getattr(function, "__name__", ""), values, outputs)
-    tracer.finish(graph, builder)
+    editing = tracer.finish(graph, builder)
+    state_types(graph, InputDims((value.type for value in values), {}), editing)
     graph.passes = dict(graph.passes)
-    graph.info = ModelInfo(producer_name="ingest.trace")
-    return graph
+    graph.info = ModelInfo(producer_name="ingest.trace", opsets=tracer.opsets)
+    return last_passes(graph, graph.passes, options)
 
 
 def _input_values(inputs: Mapping[str, InputType], options: Options) -> tuple[list[Value], frozenset[str]]:

@@ -8,67 +8,143 @@ from typing import Any
 import numpy as np
 
 from ingest import ops
-from ingest.errors import Code
+from ingest.errors import Code, IngestError, printable
 from ingest.ir import OMITTED, DType, Graph, MemoryData, Node, SequenceType, TensorData, Type, Value
 from ingest.ir.dtypes import Array
 from ingest.ir.operator import attribute_fields, formal_inputs
+from ingest.ir.tracer import TRACER
 from ingest.ops.bodies import Body
 from ingest.ops.catalog import configure
 from ingest.ops.rules import require
-from ingest.options import Options
 from ingest.phases.builder import Builder
 from ingest.phases.context import NEWEST_OPSETS
+from ingest.phases.copier import unread_constant
 from ingest.phases.finalization import finalize
-from ingest.phases.passes import active_passes
 from ingest.phases.post_processing import post_process
-from ingest.tracing.blame import blame, misfit
+from ingest.tracing.blame import Line, TraceError, blame, current_line, misfit
 from ingest.tracing.evaluation import evaluate, is_determined, run_loop
-from ingest.tracing.operands import Operand, schema_of, settle_dtypes
+from ingest.tracing.graph_calls import arguments, inlined, merge_opsets
+from ingest.tracing.operands import Operand, _convert, schema_of, settle_dtypes
 from ingest.tracing.traced import Traced, as_dtype, is_weak, weakened
 
-_WHILE_TRACING = frozenset({"fold", "fold-shapes"})
+WHILE_TRACING = frozenset({"fold", "fold-shapes"})
+"""The passes of a tracer's builder."""
 _LATEST = 1 << 31  # of a domain whose versions we do not know
 
 
-class Tracer:
-    """Builds a graph from the operations of a traced function."""
+def _constant_only(value: Value) -> Value:
+    if value.data is None:
+        raise ops.InvalidNode(f"{value!r} belongs to another graph: call that graph, or a cut of it")
+    return unread_constant(value.name, value.data)
 
-    def __init__(self, options: Options, names: Sequence[str], symbols: frozenset[str]) -> None:
-        self.scopes = [Builder(_WHILE_TRACING, options.limits, taken_names=names, taken_symbols=symbols)]
-        """The main graph's builder, and then that of each body whose function is running."""
-        self._passes = active_passes(options)
+
+class Tracer:
+    """Adds the operations of a traced function to a builder, for as long as it is entered."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        passes: frozenset[str] = frozenset({"remap"}),
+        *,
+        prefix: str = "",
+        resolve: Callable[[Value], Value] = _constant_only,
+        opsets: dict[str, int] | None = None,
+        is_built_in: bool = False,
+    ) -> None:
+        self.scopes = [builder]
+        """The given builder, and then that of each body whose function is running."""
+        self.opsets = {} if opsets is None else opsets
+        """Those of the graphs that were called."""
+        self.bodies: dict[Graph, tuple[Graph, Sequence[Value]]] = {}
+        """For each subgraph that may be called: the graph that is inlined for it, and what that captures."""
+        self.lines: dict[Value, Line | None] = {}
+        """Where the user's function has made each value, if there is a `prefix`."""
+        self.is_built_in = is_built_in
+        """Whether the function is an expansion, for which nothing is evaluated and every value is traced."""
+        self._passes = passes
+        """Those that finish a graph or a body."""
+        self._prefix = prefix
+        """What new values are named after, if not their operators alone."""
+        self._resolve = resolve
+        """Gives the builder's value for a `Value` that the function uses as an operand."""
         self._weights: dict[int, tuple[Array, Value]] = {}
         self._sequences: dict[Value, list[Array]] = {}
         """The contents of those that depend on no input. The IR has no constants for them."""
+
+    def __enter__(self) -> None:
+        self._token = TRACER.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        TRACER.reset(self._token)
 
     def weight(self, name: str, given: Any) -> Array:
         """The read-only array by which the function knows a weight."""
         if not isinstance(given, TensorData):
             operand = Operand.of(given)
             given = MemoryData.of(np.asarray(operand.content), operand.dtype)
-        array: Array = given.numpy().view()
-        self._weights[id(array)] = array, Value.constant(name, given)
+        return self._array_for(Value.constant(name, given))
+
+    def _array_for(self, constant: Value) -> Array:
+        array: Array = constant.numpy().view()
+        self._weights[id(array)] = array, constant
         return array
+
+    def argument(self, value: Value) -> Any:
+        """A value of the builder as the function gets it."""
+        if value is OMITTED:
+            return None
+        return self._array_for(value) if self._is_at_hand(value) else Traced(value, self.scopes[0])
+
+    def _is_at_hand(self, value: Value) -> bool:
+        return value.data is not None and not value.is_unread and not self.is_built_in
 
     def apply(self, op: ops.Op, inputs: Sequence[Any], named: Mapping[str, Any], outputs: int | None) -> Any:
         try:
             require(outputs is None or outputs > 0, "`outputs` must be positive")
             operands = [*map(self._operand, _arranged(op, inputs, named))]
             settle_dtypes(op, operands)
-            self.scopes[-1].hint = op.op_type.lower()
+            self.scopes[-1].hint = self._prefix or op.op_type.lower()
             results = self._place(op, [*map(self._value, operands)], outputs)
         except ops.InvalidNode as error:
             raise blame(f"{op.op_type}: {error}") from None
         is_single = len(results) == 1 and outputs is None and not isinstance(op, ops.Split)
         return results[0] if is_single else tuple(results)
 
+    def inline(self, graph: Graph, inputs: Sequence[Any], named: Mapping[str, Any]) -> Any:
+        graph, outer = self.bodies.get(graph, (graph, ()))
+        builder = self.scopes[-1]
+        try:
+            require(len(graph.captures) == len(outer), "it captures values of the graph around it")
+            merge_opsets(self.opsets, graph)
+            given = map(self._input, graph.inputs, arguments(graph, inputs, named))
+            builder.hint = self._prefix or graph.name or "graph"
+            function = builder.function
+            values = inlined(graph, [*given], outer, builder)
+            builder.function = function
+        except TraceError:
+            raise
+        except (ops.InvalidNode, IngestError) as error:
+            code = getattr(error, "code", Code.INVALID_NODE)
+            raise blame(printable(f"the graph {graph.name!r}: {error}"), code) from None
+        results = tuple(map(self._result, values))
+        return results[0] if len(results) == 1 else results
+
+    def _input(self, formal: Value, given: Any) -> Value:
+        """An argument of a graph. As for an operator, a number or an array takes the dtype that is needed."""
+        if isinstance(formal.type, SequenceType) and isinstance(given, list | tuple):
+            given = ops.SequenceConstruct()(*given)
+        operand = self._operand(given)
+        if operand and operand.dtype and formal.dtype and not operand.is_fixed:
+            _convert(operand, formal.dtype)
+        return self._value(operand)
+
     def values(self, results: Sequence[Any]) -> list[Value]:
         """What a function returned, as values."""
         require(results and all(result is not None for result in results), "the function must return values")
         return [self._value(self._operand(result)) for result in results]
 
-    def finish(self, graph: Graph, builder: Builder) -> None:
-        """The last phases, with the passes that the caller chose."""
+    def finish(self, graph: Graph, builder: Builder) -> Builder:
+        """The last phases, with the passes that the caller chose. It gives the builder that they used."""
         editing = Builder(
             self._passes,
             builder.limits,
@@ -80,10 +156,13 @@ class Tracer:
         finalize(graph)
         post_process(graph, editing)
         finalize(graph)
+        return editing
 
     def _operand(self, given: Any) -> Operand | None:
         if given is None:
             return None
+        if isinstance(given, Value):
+            given = Traced(self._resolve(given), self.scopes[0])
         if isinstance(given, list | tuple) and _holds_traced(given):
             given = _stacked(given)
         if isinstance(given, Traced) and given.scope not in self.scopes:
@@ -117,11 +196,12 @@ class Tracer:
             starts_well = not is_loop or bodies[0].outputs[0].dtype is DType.BOOL
             require(starts_well, "the first result of its body must be a boolean: whether to go on")
             count = outputs or len(bodies[0].outputs) - is_loop
-        values = builder.place(op, inputs, [builder.names.claim(op.op_type.lower()) for _ in range(count)])
+        name = f"{self._prefix}/{op.op_type}" if self._prefix else op.op_type.lower()
+        values = builder.place(op, inputs, [builder.names.claim(name) for _ in range(count)])
         builder.unnamed.difference_update(inputs)  # or it would keep every intermediate array alive
         node = values[0].producer if values else None
         found = None
-        if node is not None and is_determined(node, self._sequences):
+        if node is not None and not self.is_built_in and is_determined(node, self._sequences):
             if isinstance(op, ops.Loop):
                 given = [None if v is OMITTED else self._result(v) for v in (*inputs, OMITTED, OMITTED)]
                 found = run_loop(node, function, given[: max(len(inputs), 2)])
@@ -140,7 +220,11 @@ class Tracer:
         return [self._result(v) if v in sequences else _plain(a) for v, a in zip(values, known, strict=True)]
 
     def _result(self, value: Value) -> Any:
-        return _plain(value.numpy()) if value.is_constant else Traced(value, self.scopes[-1])
+        if self._is_at_hand(value):
+            return _plain(value.numpy())
+        if self._prefix and not self.is_built_in:
+            self.lines[value] = current_line()
+        return Traced(value, self.scopes[-1])
 
     def _attributes(self, op: ops.Op) -> dict[str, Any]:
         attributes = {}

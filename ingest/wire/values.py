@@ -30,7 +30,7 @@ from ingest.wire.proto import AttributeProto, SparseTensorProto, TensorProto, Ty
 from ingest.wire.sparse import densify
 from ingest.wire.tensors import Forms, checked_shape, invalid, small_tensor
 
-DimReader: TypeAlias = Callable[[int, int | str], Dim]
+DimReader: TypeAlias = Callable[[int | str], Dim]
 """Makes a dim from its axis and what the file says of it: a number, a name, or an empty string."""
 
 ATTRIBUTE_FIELDS: dict[int, tuple[str, str]] = {
@@ -52,7 +52,7 @@ ATTRIBUTE_FIELDS: dict[int, tuple[str, str]] = {
 """For each of AttributeProto's types, the IR's kind and the field that holds the value."""
 
 
-def as_written(axis: int, given: int | str) -> Dim:
+def as_written(given: int | str) -> Dim:
     """A dim of a hint. Its name binds nothing, and is `?` if the file gives no size."""
     if isinstance(given, str):
         return dims.symbol(given or "?")
@@ -120,7 +120,7 @@ class ValueReader:
         given = (
             dim.dim_value if dim.HasField("dim_value") else text(dim.dim_param) for dim in proto.shape.dim
         )
-        return TensorType(_dtype(proto.elem_type), tuple([read_dim(*entry) for entry in enumerate(given)]))
+        return TensorType(_dtype(proto.elem_type), tuple(map(read_dim, given)))
 
     def attribute(self, proto: AttributeProto) -> Attribute:
         """An attribute. Subgraphs stay GraphProtos, since they wait for the types of their captures."""

@@ -55,7 +55,7 @@ _SHARED_FLAGS = (
         "--config", type=click.Path(path_type=Path), metavar="FILE", help="A TOML file of settings."
     ),
     click.option("--json", "as_json", is_flag=True, help="Print JSON Lines."),
-    click.option("--plugin", "plugins", multiple=True, metavar="MODULE", help="Import operator classes."),
+    click.option("--plugin", "plugins", multiple=True, metavar="MODULE", help="Import operators and passes."),
     click.option("--log-level", type=click.Choice(CHOICES["log_level"]), help="The least level to log."),
     click.option("--log-format", type=click.Choice(CHOICES["log_format"]), help="The form of stderr."),
 )

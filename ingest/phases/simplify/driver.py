@@ -6,7 +6,7 @@ from functools import cache
 from itertools import compress
 from operator import attrgetter
 
-from ingest.ir import OMITTED, DType, Graph, Node, TensorType, Type, Value, dims
+from ingest.ir import OMITTED, DType, Graph, Node, TensorData, TensorType, Type, Value, dims
 from ingest.ir.watching import ask
 from ingest.ops import BatchNormalization, InvalidNode
 from ingest.phases.builder import Builder
@@ -193,9 +193,11 @@ def _merge_constants(graph: Graph, editor: Editor) -> None:
                 used[value] = value.data
     for value in apart:
         used.pop(value, None)
-    weights = [value for value, data in used.items() if data.dtype is not DType.INT64]
+    weights = [value for value, data in used.items() if data.dtype is not DType.INT64 and not value.is_unread]
     places = ask(first_equals, *map(used.__getitem__, weights))
     firsts = dict(zip(weights, map(weights.__getitem__, places), strict=True))
+    by_handle: dict[TensorData, Value] = {}
+    firsts |= {value: by_handle.setdefault(data, value) for value, data in used.items() if value.is_unread}
     for value, data in used.items():
         if (first := firsts.get(value) or editor.sizes.first_like(value, data)) is not value:
             editor.redirect(value, first)

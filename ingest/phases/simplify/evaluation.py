@@ -66,7 +66,7 @@ def _copied(branch: Graph, outer: list[Value], editor: Editor) -> list[Value]:
         if value not in copies:
             name = builder.names.claim(value.name)
             copy = copies[value] = Value.constant(name, value.data) if value.data else Value(name, value.type)
-            copy.declared = value.declared
+            copy.declared, copy.is_unread = value.declared, value.is_unread
             if not value.dtype.is_float:  # a graph from another process has no others
                 copy.elements = value.elements
     for node in nodes:

@@ -72,9 +72,9 @@ def filling(value: Value) -> float | None:
         if isinstance(node.op, ops.ConstantOfShape):
             if (data := node.op.value) is None:
                 return 0
-        elif not isinstance(node.op, ops.Expand) or (data := node.inputs[0].data) is None:
+        elif not isinstance(node.op, ops.Expand) or (data := (value := node.inputs[0]).data) is None:
             return None
-    if data.dtype not in _NUMBERS or not 0 < data.nbytes <= _MOST_COMPARED_BYTES:
+    if value.is_unread or data.dtype not in _NUMBERS or not 0 < data.nbytes <= _MOST_COMPARED_BYTES:
         return None
     if (element := ask(_repeated_element, data)) is None:
         return None

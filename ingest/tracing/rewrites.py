@@ -1,0 +1,178 @@
+"""Rewrites the nodes of a graph by a user's functions, at once or as a named pass."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from ingest import ops
+from ingest.errors import Code, IngestError, printable
+from ingest.ir import OMITTED, Dim, Expr, Graph, Node, TensorType, Type, Value, dims
+from ingest.ir.summary import qualified_name
+from ingest.ir.text import node_label
+from ingest.options import Limits, Options
+from ingest.phases import passes
+from ingest.phases.annotations import own_notes
+from ingest.phases.copier import Copier, Scope
+from ingest.phases.edits import Edit
+from ingest.phases.post_processing import _remap
+from ingest.tracing.blame import TraceError, raising_line
+from ingest.tracing.replacements import Rewrite, conflict, replacement
+from ingest.tracing.tracer import WHILE_TRACING, Tracer
+
+Rewrites: TypeAlias = (
+    Mapping[type[ops.Op], Rewrite] | Mapping[str, Rewrite] | Mapping[type[ops.Op] | str, Rewrite]
+)
+"""Functions by operator: a class, which covers its subclasses, or a name such as `com.example.Gelu`."""
+
+_USUAL_SIZES = (96, 20160)  # with many divisors, as a model may require
+
+
+def rewrite(graph: Graph, rewrites: Rewrites) -> Graph:
+    """A new graph, in which each node with one of these operators is replaced by what its function gives.
+
+    `function(node, *inputs)` is traced. It returns the node's outputs, or None to keep the node.
+    """
+    return _Rewriter(_checked(rewrites)).run(graph, Limits())
+
+
+def register_pass(name: str, rewrites: Rewrites) -> None:
+    """Make these rewrites a pass, which `Options.enable` and `--enable` turn on by its name."""
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
+        raise IngestError(Code.INVALID_OPTION, f"{name!r} is no name for a pass: use letters, digits and -")
+    if name in passes.PASSES:
+        raise IngestError(Code.INVALID_OPTION, f"the pass {name!r} is built in: choose another name")
+    passes.register(_RewritePass(name, _checked(rewrites)))
+
+
+class _RewritePass:
+    """A user's rewrites under a name."""
+
+    def __init__(self, name: str, rewrites: dict[type[ops.Op] | str, Rewrite]) -> None:
+        self.name = name
+        self.functions = [*rewrites.values()]
+        self._rewrites = rewrites
+
+    def __call__(self, graph: Graph, options: Options) -> Graph:
+        rewriter = _Rewriter(self._rewrites)
+        copy = rewriter.run(graph, options.limits)
+        if rewriter.count:
+            copy.passes[self.name] = copy.passes.get(self.name, 0) + rewriter.count
+        return copy
+
+
+def _checked(rewrites: Rewrites) -> dict[type[ops.Op] | str, Rewrite]:
+    example = "as in {ops.Gelu: function}"
+    if not isinstance(rewrites, Mapping):
+        raise IngestError(Code.INVALID_OPTION, f"the rewrites must be a dict, {example}")
+    for key, function in rewrites.items():
+        if not isinstance(key, str) and not (isinstance(key, type) and issubclass(key, ops.Op)):
+            raise IngestError(Code.INVALID_OPTION, f"{key!r} is no operator's class or name, {example}")
+        if not callable(function):
+            raise IngestError(Code.INVALID_OPTION, f"the rewrite of {key!r} is no function, {example}")
+    return dict(rewrites.items())
+
+
+class _Rewriter(Copier):
+    """Copies a graph, with a replacement for each node that has a rewrite."""
+
+    def __init__(self, rewrites: dict[type[ops.Op] | str, Rewrite]) -> None:
+        super().__init__()
+        self._rewrites = rewrites
+        self._chosen: dict[object, Rewrite | None] = {}
+        self._opsets: dict[str, int] = {}
+        self._replaced: set[Node] = set()
+
+    @property
+    def count(self) -> int:
+        return len(self._replaced)
+
+    def run(self, graph: Graph, limits: Limits) -> Graph:
+        self._opsets = dict(graph.info.opsets)
+        copy = Edit(graph, self, WHILE_TRACING, limits).run()
+        copy.info.opsets.update(self._opsets)
+        return copy
+
+    def _function_for(self, op: ops.Op) -> Rewrite | None:
+        """The most specific one: for the operator's own class, then for its name, then for a base class."""
+        if (key := op.identity if op.is_opaque else type(op)) not in self._chosen:
+            own, *bases = type(op).__mro__
+            name = qualified_name(op)
+            order: list[type | str] = [name, own, *bases] if op.is_opaque else [own, name, *bases]
+            self._chosen[key] = next(filter(None, map(self._rewrites.get, order)), None)
+        return self._chosen[key]
+
+    def replacement(
+        self, node: Node, op: ops.Op, inputs: list[Value], scope: Scope
+    ) -> Sequence[Value] | None:
+        if (function := self._function_for(op)) is None:
+            return None
+        builder = scope.builder
+        inferred = builder.infer(op, inputs, len(node.outputs), remember=not op.subgraphs())
+        expected = [
+            found.type or value.proven or value.type
+            for found, value in zip(inferred, node.outputs, strict=True)
+        ]
+        first, on_fault, builder.on_fault = len(builder.nodes), builder.on_fault, None
+        builder.function = node.function
+        tracer = Tracer(builder, prefix=node.outputs[0].name, resolve=scope.__getitem__, opsets=self._opsets)
+        for old, new in zip(node.op.subgraphs(), op.subgraphs(), strict=True):
+            tracer.bodies[old] = new, builder.bound[new]
+        try:
+            values = replacement(function, node, inputs, expected, tracer, _conflict_at_usual_sizes)
+        except Exception as error:
+            if builder.fault:  # the branch cannot run, and the types that the function needs may be missing
+                return None
+            raise _naming(node, error) from (None if isinstance(error, TraceError) else error)
+        finally:
+            builder.on_fault = on_fault
+        if values is not None:
+            self.has_edits = True
+            self._replaced.add(node)
+            _remap(Graph(nodes=builder.nodes[first:]), builder)
+            _take_names(node, values, builder.nodes[first:], scope)
+        return values
+
+
+def _naming(node: Node, error: Exception) -> IngestError:
+    """The error with the node that was being rewritten."""
+    if isinstance(error, TraceError):
+        code, problem, line = error.code, error.problem, error.line
+    elif isinstance(error, IngestError):
+        code, problem, line = error.code, error.message, raising_line(error)
+    else:
+        code, problem, line = Code.INVALID_NODE, f"{type(error).__name__}: {error}", raising_line(error)
+    return TraceError(code, printable(f"rewriting {node_label(node)}: {problem}"), line)
+
+
+def _take_names(node: Node, values: Sequence[Value], steps: Sequence[Node], scope: Scope) -> None:
+    """Give the node's names to those of the values that were made for it, and to their nodes."""
+    made = {value for step in steps for value in step.outputs}
+    for output, value in zip(node.outputs, values, strict=True):
+        is_new = value in made or (value.is_constant and value in scope.builder.unnamed)
+        if is_new and value is not OMITTED:
+            made.discard(value)
+            scope.builder.unnamed.discard(value)
+            value.name = output.name or value.name
+            if value.producer is not None:
+                value.producer.name, value.producer.notes = node.name, own_notes(node)
+
+
+def _conflict_at_usual_sizes(a: Type | None, b: Type | None) -> bool:
+    """Whether the types differ for usual inputs. That `[n, m]` is not `[m, n]` cannot be proven for all."""
+    if conflict(a, b):
+        return True
+    if not isinstance(a, TensorType) or not isinstance(b, TensorType):
+        return False
+    pairs = zip(a.dims(), b.dims(), strict=False)
+    return any(_usually_differ(x, y) for x, y in pairs if dims.is_resolved(x) and dims.is_resolved(y))
+
+
+def _usually_differ(a: Dim, b: Dim) -> bool:
+    names = sorted({name for dim in (a, b) if isinstance(dim, Expr) for _, name in dim.leaves})
+    samples = ({name: size * number for number, name in enumerate(names, 1)} for size in _USUAL_SIZES)
+    try:
+        return all(dims.evaluate(a, sizes) != dims.evaluate(b, sizes) for sizes in samples)
+    except (ValueError, ZeroDivisionError):  # the model does not take such sizes
+        return False
