@@ -10,11 +10,12 @@ from ingest.ir import Graph, Node
 from ingest.ir.operator import Operator
 from ingest.ops.base import Inexpressible
 from ingest.phases.builder import Builder
+from ingest.phases.edits import checked
 from ingest.phases.inference import input_facts
 
 
 def for_back_end(graph: Graph, is_supported: Callable[[Operator], bool]) -> tuple[Graph, list[Obstacle]]:
-    return lower(graph, _BackEnd(is_supported))
+    return lower(checked(graph), _BackEnd(is_supported))
 
 
 class _BackEnd(Target):

@@ -44,11 +44,13 @@ __all__ = [
     "total",
     "truncate_divide",
     "unknown",
+    "usually_differ",
 ]
 
 
 _PROOF_DEPTH = 4
 _MOST_CASES = 8  # the arguments of a wider minimum, maximum or broadcast are not compared
+_SAMPLE_SIZES = (96, 20160)  # with many divisors, as a model may require
 _placeholders = itertools.count()
 
 
@@ -96,6 +98,21 @@ def at_most(a: Dim, b: Dim) -> bool:
 def differ(a: Dim, b: Dim) -> bool:
     """Whether `a != b` is proven."""
     return at_most(a + 1, b) or at_most(b + 1, a)
+
+
+def usually_differ(a: Dim, b: Dim) -> bool:
+    """Whether `a != b` for both a small and a large sample of sizes. That proves nothing of the others."""
+    if a == b:
+        return False
+    leaves = sorted({leaf for dim in (a, b) if isinstance(dim, Expr) for leaf in dim.leaves})
+    for size in _SAMPLE_SIZES:
+        sizes = {intern(kind, (name,)): size * number for number, (kind, name) in enumerate(leaves, 1)}
+        try:
+            if substitute(a, sizes) == substitute(b, sizes):
+                return False
+        except (ValueError, ZeroDivisionError):  # the model does not take such sizes
+            return False
+    return True
 
 
 def is_zero_with(dim: Dim, other: Dim) -> bool:

@@ -158,7 +158,9 @@ class Copier:
         if self._trusts or before is None or now is None:
             return False
         pairs = zip(map(self._translated, before.dims()), now.dims(), strict=False)
-        return contradicts(before, now) or any(old is not None and old != new for old, new in pairs)
+        # A pass may have left a dim in another form than inference finds, such as n for min(n, 10**9).
+        differs = (old is not None and dims.usually_differ(old, new) for old, new in pairs)
+        return contradicts(before, now) or any(differs)
 
     def _translated(self, dim: Dim) -> Dim | None:
         """A dim of the old graph in the terms of the copy. None for one that has no name there."""

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from ingest import ops
 from ingest.errors import Code, IngestError, printable
-from ingest.ir import OMITTED, Dim, Expr, Graph, Node, TensorType, Type, Value, dims
+from ingest.ir import OMITTED, Graph, Node, TensorType, Type, Value, dims
 from ingest.ir.summary import qualified_name
 from ingest.ir.text import node_label
 from ingest.options import Limits, Options
@@ -25,8 +25,6 @@ Rewrites: TypeAlias = (
     Mapping[type[ops.Op], Rewrite] | Mapping[str, Rewrite] | Mapping[type[ops.Op] | str, Rewrite]
 )
 """Functions by operator: a class, which covers its subclasses, or a name such as `com.example.Gelu`."""
-
-_USUAL_SIZES = (96, 20160)  # with many divisors, as a model may require
 
 
 def rewrite(graph: Graph, rewrites: Rewrites) -> Graph:
@@ -166,13 +164,4 @@ def _conflict_at_usual_sizes(a: Type | None, b: Type | None) -> bool:
     if not isinstance(a, TensorType) or not isinstance(b, TensorType):
         return False
     pairs = zip(a.dims(), b.dims(), strict=False)
-    return any(_usually_differ(x, y) for x, y in pairs if dims.is_resolved(x) and dims.is_resolved(y))
-
-
-def _usually_differ(a: Dim, b: Dim) -> bool:
-    names = sorted({name for dim in (a, b) if isinstance(dim, Expr) for _, name in dim.leaves})
-    samples = ({name: size * number for number, name in enumerate(names, 1)} for size in _USUAL_SIZES)
-    try:
-        return all(dims.evaluate(a, sizes) != dims.evaluate(b, sizes) for sizes in samples)
-    except (ValueError, ZeroDivisionError):  # the model does not take such sizes
-        return False
+    return any(dims.usually_differ(x, y) for x, y in pairs if dims.is_resolved(x) and dims.is_resolved(y))

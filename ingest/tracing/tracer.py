@@ -13,7 +13,7 @@ from ingest.ir import OMITTED, DType, Graph, MemoryData, Node, SequenceType, Ten
 from ingest.ir.dtypes import Array
 from ingest.ir.operator import attribute_fields, formal_inputs
 from ingest.ir.tracer import TRACER
-from ingest.ops.bodies import Body
+from ingest.ops.bodies import Body, Control, with_subgraphs
 from ingest.ops.catalog import configure
 from ingest.ops.rules import require
 from ingest.phases.builder import Builder
@@ -111,10 +111,9 @@ class Tracer:
         return results[0] if is_single else tuple(results)
 
     def inline(self, graph: Graph, inputs: Sequence[Any], named: Mapping[str, Any]) -> Any:
-        graph, outer = self.bodies.get(graph, (graph, ()))
         builder = self.scopes[-1]
         try:
-            require(len(graph.captures) == len(outer), "it captures values of the graph around it")
+            graph, outer = self._with_captures(graph)
             merge_opsets(self.opsets, graph)
             given = map(self._input, graph.inputs, arguments(graph, inputs, named))
             builder.hint = self._prefix or graph.name or "graph"
@@ -185,13 +184,15 @@ class Tracer:
     def _place(self, op: ops.Op, inputs: list[Value], outputs: int | None) -> list[Any]:
         builder, count = self.scopes[-1], outputs or _required_outputs(op, inputs)
         function: Any = getattr(op, "body", None)
+        if not isinstance(op, Control) and op.subgraphs():
+            op = with_subgraphs(op, {graph: self._bound(graph) for graph in op.subgraphs()})
         if not op.is_opaque:
             opset = NEWEST_OPSETS.get(op.domain, _LATEST)
             draft = ops.Draft(opset, self._attributes(op), inputs, [True] * count, builder)
             if (replacement := type(op).upgrade(draft)) is not None:
                 return [*map(self._result, replacement[:outputs])]
             op, inputs = configure(type(op), draft.attributes), draft.inputs
-        if bodies := op.subgraphs():
+        if isinstance(op, Control) and (bodies := op.subgraphs()):
             is_loop = isinstance(op, ops.Loop)
             starts_well = not is_loop or bodies[0].outputs[0].dtype is DType.BOOL
             require(starts_well, "the first result of its body must be a boolean: whether to go on")
@@ -208,6 +209,18 @@ class Tracer:
             else:
                 found = self._evaluated(node)
         return found or [*map(self._result, values)]
+
+    def _bound(self, graph: Graph) -> Graph:
+        """A subgraph of an operator that does not say what it passes, and so cannot have a function."""
+        require(isinstance(graph, Graph), "its subgraphs must be graphs")
+        graph, outer = self._with_captures(graph)
+        self.scopes[-1].bound[graph] = outer
+        return graph
+
+    def _with_captures(self, graph: Graph) -> tuple[Graph, list[Value]]:
+        graph, outer = self.bodies.get(graph, (graph, ()))
+        require(len(graph.captures) == len(outer), "it captures values of the graph around it")
+        return graph, [*outer]
 
     def _evaluated(self, node: Node) -> list[Any] | None:
         if (known := evaluate(node, self._sequences)) is None:
@@ -234,7 +247,7 @@ class Tracer:
             if _holds_traced(given):
                 problem = f"{op.op_type}: the attribute `{name}` depends on a value known only at run time"
                 raise blame(problem, Code.RUN_TIME_VALUE)
-            if kind == "graph":
+            if kind == "graph" and isinstance(op, Control):
                 require(callable(given), f"`{name}` must be a Python function")
                 given = _FunctionBody(self, name, given)
             elif kind == "tensor" and not isinstance(given, TensorData):

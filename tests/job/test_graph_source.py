@@ -210,10 +210,10 @@ def define_twice(graph):
 @pytest.mark.parametrize(
     ("edit", "code", "cause"),
     [
-        (reverse, "invalid-graph", "Sin node reads 't'"),
+        (reverse, "invalid-graph", "Sin node with output 'y' reads 't'"),
         (mix_dtypes, "invalid-node", "int64"),
         (name_alike, "invalid-graph", "two inputs or outputs have the name 'a'"),
-        (dangle, "invalid-graph", "Add node reads 'b'"),
+        (dangle, "invalid-graph", "Add node with output 't' reads 'b'"),
         (name_output_like_input, "invalid-graph", "have the name 'a'"),
         (outgrow_default, "invalid-graph", "its default"),
         (define_twice, "invalid-graph", "defines 'y' a second time"),

@@ -6,11 +6,14 @@ here are equal as expressions. onnxruntime has the last word on whether a model 
 
 import math
 import random
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
 
 import numpy as np
 from onnx import helper, numpy_helper
+
+from tests.support.judge import REFUSALS, session
 
 F32, F64, I32, I64, U8, BOOL = map(np.dtype, ("float32", "float64", "int32", "int64", "uint8", "bool"))
 SYMBOLS = {(11, 17): "n", (13, 19): "m"}
@@ -220,6 +223,15 @@ class RandomModel:
         outputs = [scope.node("Identity", [value]) if value in self.inputs else value for value in outputs]
         opsets = [helper.make_opsetid("", self.opset)]
         self.proto = helper.make_model(scope.graph(self.inputs, outputs), opset_imports=opsets, ir_version=10)
+
+    def accepted_feeds(self):
+        """The inputs that the model runs on."""
+        with suppress(*REFUSALS):
+            runner = session(self.proto)
+            for feed in self.feeds():
+                with suppress(*REFUSALS):
+                    runner.run(None, feed)
+                    yield feed
 
     def feeds(self):
         rng = np.random.default_rng(self.rng.getrandbits(32))

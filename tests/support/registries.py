@@ -109,5 +109,5 @@ def tree(folder):
 @contextmanager
 def refused(code, match=None):
     with pytest.raises(ingest.IngestError, match=match) as raised:
-        yield
+        yield raised
     assert raised.value.code == code

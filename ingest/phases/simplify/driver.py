@@ -127,6 +127,9 @@ def _commit(node: Node, outcome: Outcome, editor: Editor) -> bool:
         for old, new in zip(node.outputs, inferred, strict=True):
             if _conflict(old.type, new.type):
                 return False
+        for old, new in zip(node.outputs, inferred, strict=True):
+            if new.settled and old is not OMITTED:
+                editor.note_gain(old, new.type, new.elements)
         editor.admit(node)
         editor.rewire(node, outcome.op, outcome.inputs, outcome.absorbs)
         return True

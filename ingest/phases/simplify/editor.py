@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from ingest import ops
-from ingest.ir import OMITTED, DType, Graph, MemoryData, Node, Value
+from ingest.ir import OMITTED, Dim, DType, Graph, MemoryData, Node, TensorType, Type, Value, dims
 from ingest.phases.annotations import with_absorbed
 from ingest.phases.builder import Builder
 from ingest.phases.simplify.constants import ConstantPool
@@ -111,6 +111,8 @@ class Editor:
         A subgraph was built for a dynamic capture or for a constant one, and keeps what it was built for.
         """
         users, old.users = old.users, {}
+        if users:
+            self.note_gain(old, new.type, new.elements)
         becomes_constant = new.data is not None and old.data is None
         for user, count in users.items():
             if becomes_constant and user.captures and self._captures(user, old):
@@ -124,6 +126,12 @@ class Editor:
                     user.captures = [new if value is old else value for value in user.captures]
             new.users[user] = new.users.get(user, 0) + count
         self.revisit(users)
+
+    def note_gain(self, old: Value, kind: Type | None, elements: object) -> None:
+        """Ask for `infer-again` if these facts say more than those that `old` has given to later values."""
+        is_open = kind != old.type and _open_dims(kind) != _open_dims(old.type)
+        if (is_open or (elements and not old.elements)) and "infer-again" in self.builder.passes:
+            self.builder.counts["infer-again"] += 1
 
     def _slots_of(self, node: Node) -> dict[Value, list[int]]:
         """Where each value stands among the node's inputs and then its captures."""
@@ -172,6 +180,13 @@ class Editor:
             while value in self._outputs:
                 value = self._outputs[value]
             graph.outputs[index] = value
+
+
+def _open_dims(kind: Type | None) -> list[Dim] | None:
+    """The dims that the inputs do not determine, or None if not even the rank is known."""
+    if kind is None or (isinstance(kind, TensorType) and kind.shape is None):
+        return None
+    return [dim for dim in kind.dims() if not dims.is_resolved(dim)]
 
 
 def can_take_name(new: Value, old: Value) -> bool:

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 from ingest.phases.passes import PASSES
-from tests.support.judge import all_nodes, judge, session
+from tests.support.judge import all_nodes, judge
 from tests.support.models import exported, parse, through_json
 from tests.support.random_graphs import RandomModel
 from tests.support.random_moves import MOVES
@@ -24,20 +24,6 @@ def options(seed):
     return {"simplify": seed % 10 != 0, "enable": ("fold-into-conv",) if seed % 3 == 0 else ()}
 
 
-def accepted_feeds(made):
-    """The inputs that the original runs on. onnxruntime's errors share no base class."""
-    try:
-        runner = session(made.proto)
-    except Exception:
-        return
-    for feed in made.feeds():
-        try:
-            runner.run(None, feed)
-        except Exception:
-            continue
-        yield feed
-
-
 def assert_lowered(made, graph, feeds, opset):
     """All that these graphs have can be said in any opset."""
     export = exported(graph, opset)
@@ -48,7 +34,7 @@ def assert_lowered(made, graph, feeds, opset):
 def check(seed):
     """Whether the model of this seed ran at all."""
     made = RandomModel(seed, MOVES)
-    if not (feeds := [*accepted_feeds(made)]):
+    if not (feeds := [*made.accepted_feeds()]):
         return False
     graph = through_json(parse(made.proto, **options(seed)))
     export = exported(graph)
@@ -78,6 +64,6 @@ def test_the_graphs_reach_every_pass():
     counts = Counter()
     for seed in range(400):
         made = RandomModel(seed, MOVES)
-        if any(accepted_feeds(made)):
+        if any(made.accepted_feeds()):
             counts.update(parse(made.proto, enable=("fold-into-conv",)).passes)
     assert PASSES.keys() - counts.keys() == {"freeze-inputs", "fuse"}

@@ -1,0 +1,181 @@
+"""A graph that a program has changed is checked and inferred again by whatever takes it."""
+
+import numpy as np
+import onnx
+import pytest
+
+import ingest
+from ingest import codegen, ops
+from ingest.ir import DType, MemoryData, Node, TensorType, Value
+from tests.support import judge
+from tests.support.edits import in_a_trace, names, results
+from tests.support.models import model, op_types, output_types, parse
+from tests.support.registries import add, chunk_file, layers, refused, save, square
+
+MEAN = "g (float[1,2] x) => (y) { t=Relu(x) s=Size(t) n=Cast<to=1>(s) u=ReduceSum(t) y=Div(u, n) }"
+BRANCHES = """g (float[2] a, float[2] b, bool c) => (y) {
+    t = Add(a, b)
+    y = If(c) <then_branch = p () => (u) { u = Mul(t, a) }, else_branch = q () => (v) { v = Sin(t) }>
+}"""
+
+
+def saved(graph, folder):
+    ingest.save(graph, folder / "out.onnx")
+    return ingest.parse(folder / "out.onnx")
+
+
+TAKERS = {
+    "parse": lambda graph, _: ingest.parse(graph),
+    "cut": lambda graph, _: graph.cut(),
+    "rewrite": lambda graph, _: ingest.rewrite(graph, {}),
+    "save": saved,
+    "lower": lambda graph, _: codegen.lowered(graph, ["Max", "CastLike", "Size", "Cast", "ReduceSum", "Div"]),
+}
+
+
+@pytest.mark.parametrize("taker", TAKERS)
+@pytest.mark.parametrize("batch", ["b", None, ingest.ir.dims.symbol("b")])
+def test_types_follow_an_input_that_was_changed(taker, batch, tmp_path):
+    graph = parse(model(MEAN), simplify=False)
+    graph.inputs[0].type = TensorType(DType.FLOAT32, (batch, 2))
+    before = str(graph)
+    copy = TAKERS[taker](graph, tmp_path)
+    assert str(copy.nodes[-2].inputs[0].type) == f"float32[{batch or 'x_dim0'}, 2]"
+    assert results(copy, x=np.ones((3, 2), np.float32))[0].item() == 1
+    assert str(graph) == before and not {*copy.values()} & {*graph.values()}
+
+
+def in_branch(edit):
+    return lambda graph: edit(graph.nodes[1].op.then_branch.nodes[0], graph)
+
+
+BREAKS = {
+    "order": (lambda g: g.nodes.reverse(), "invalid-graph", "If node with output 'y' reads 't'"),
+    "a lost input": (lambda g: g.inputs.pop(1), "invalid-graph", "Add node with output 't' reads 'b'"),
+    "a lost output": (lambda g: g.outputs.append(Value("z")), "invalid-graph", "has the output 'z'"),
+    "one input twice": (lambda g: g.inputs.append(g.inputs[0]), "invalid-graph", "have the name 'a'"),
+    "no name": (lambda g: setattr(g.inputs[0], "name", ""), "invalid-graph", "has no name"),
+    "a negative dim": (
+        lambda g: setattr(g.inputs[0], "type", TensorType(DType.FLOAT32, (-1,))),
+        "invalid-graph",
+        "give a size or a name",
+    ),
+    "a shape": (
+        lambda g: setattr(g.inputs[0], "type", TensorType(DType.FLOAT32, (3,))),
+        "invalid-node",
+        "Add node with output 't'",
+    ),
+    "a class": (lambda g: setattr(g.nodes[0], "op", ops.Sub), "invalid-node", "no instance"),
+    "an attribute": (
+        lambda g: setattr(g.nodes[0], "op", ops.BitShift(direction="UP")),
+        "invalid-node",
+        "direction",
+    ),
+    "captures": (lambda g: setattr(g.nodes[1], "captures", []), "invalid-graph", "number of captures"),
+    "an outer value in a branch": (
+        in_branch(lambda node, graph: node.inputs.__setitem__(0, graph.inputs[1])),
+        "invalid-graph",
+        "Mul node with output 'u' reads 'b'",
+    ),
+    "a dtype in a branch": (
+        in_branch(lambda node, _: node.inputs.__setitem__(0, Value.constant("k", MemoryData.of(1)))),
+        "invalid-node",
+        "Mul node with output 'u'",
+    ),
+}
+
+
+@pytest.mark.parametrize("taker", ["parse", "cut", "rewrite", "save"])
+@pytest.mark.parametrize("name", BREAKS)
+def test_a_broken_graph_is_refused(taker, name, tmp_path):
+    edit, code, cause = BREAKS[name]
+    edit(graph := parse(model(BRANCHES)))
+    with refused(code, cause):
+        TAKERS[taker](graph, tmp_path)
+    assert not [*tmp_path.iterdir()]
+
+
+def test_a_node_that_was_made_by_hand_is_typed_and_simplified():
+    graph = parse(model("g (float[n,2,3] x) => (y) { y = Transpose<perm=[0,2,1]>(x) }"))
+    graph.nodes.append(Node(ops.Transpose(perm=[0, 2, 1]), graph.outputs, [back := Value("")]))
+    graph.nodes.append(Node(ops.Cast(to=7), [back], [result := Value("z")]))
+    graph.outputs = [result]
+    copy = ingest.parse(graph)
+    assert (op_types(copy), output_types(copy)) == (["Cast"], ["int64[n, 2, 3]"])
+
+
+def test_the_options_apply_to_a_graph():
+    text = """g (float[n,2] x, float[2] w) => (y) {
+        s = Shape<end=1>(x) c = Greater(s, one)
+        y = If(c) <then_branch = p () => (u) { u = Mul(x, w) }, else_branch = q () => (v) { v = Sin(x) }>
+    }"""
+    proto = model(text, w=np.float32([2, 3]), one=[1])
+    options = {"dims": {"n": 4}, "enable": ("freeze-inputs",)}
+    copy = ingest.parse(parse(proto), ingest.Options(**options))
+    assert str(copy) == str(parse(proto, **options))
+    assert (op_types(copy), names(copy.inputs), output_types(copy)) == (["Mul"], ["x"], ["float32[4, 2]"])
+    with refused("invalid-option", "no pass"):
+        ingest.parse(copy, ingest.Options(enable=("magic",)))
+
+
+def test_an_opaque_operator_keeps_its_declared_shape_or_at_least_its_dtype():
+    text = "g (float[n,2] x) => (y) <int32[n,5] a> { a = custom.Thing(x) y = Neg(a) }"
+    graph = parse(model(text, domains={"custom": 1}))
+    assert output_types(ingest.parse(graph, ingest.Options(dims={"n": 3}))) == ["int32[3, 5]"]
+    assert output_types(ingest.trace(lambda z: graph(z), {"z": ("float32", ["m", 2])})) == ["int32[m, 5]"]
+    graph.inputs[0].type = TensorType(DType.FLOAT32, (7, 2))
+    assert output_types(ingest.parse(graph)) == ["int32[...]"]
+
+
+def test_dims_keep_the_meaning_that_the_source_gave_them():
+    graph = parse(model('g (float[a] x, float[b] z, float["a + b"] m) => (y) { y = Neg(m) }'))
+    assert [str(copy) for copy in (ingest.parse(graph), graph.cut(["x", "z", "m"]))] == [str(graph)] * 2
+    assert output_types(ingest.parse(graph, ingest.Options(dims={"a": 1, "b": 2}))) == ["float32[3]"]
+    assert graph.cut().outputs[0].shape == (ingest.ir.dims.symbol("a + b"),)
+
+
+def test_the_passes_leave_no_stale_type():
+    text = """g (float[n] x) => (y) {
+        a = NonZero(x) b = NonZero(x) p = Neg(a) q = Abs(b) y = Concat<axis=1>(p, q)
+    }"""
+    assert output_types(parse(model(text))) == ["int64[1, 2 * unk0]"]
+    judge.assert_faithful(model(text), {"x": np.float32([0, 1, 2])})
+
+
+def test_save_writes_the_opset_that_is_asked_for(tmp_path):
+    graph = parse(model("g (float[n,2,3] x) => (y) { y = Softmax<axis=1>(x) }", 11))
+    for opset, version, operators in [("source", 11, 1), (17, 17, 3), (None, 21, 3)]:
+        ingest.save(graph, path := tmp_path / "new" / "m.onnx", opset=opset)
+        onnx.checker.check_model(written := onnx.load(path), full_check=True)
+        assert (written.opset_import[0].version, len(written.graph.node)) == (version, operators)
+
+
+def test_a_model_can_be_saved_over_its_own_files(tmp_path, monkeypatch):
+    monkeypatch.setattr("ingest.export.files.EMBEDDED_BYTES", 0)
+    path = save(layers(1, 2), tmp_path / "m.onnx", "m.onnx.data")
+    ingest.save(ingest.parse(path).cut(["x1"]), path)
+    [y] = judge.ort.InferenceSession(path).run(None, {"x1": square(3)})
+    np.testing.assert_allclose(y, square(3) @ square(2), atol=1e-5)
+
+
+def test_no_edit_reads_a_weight(registry):
+    text = """g (float[n,512] x) => (y) {
+        t = Transpose(u) a = MatMul(x, t) b = Mul(a, ones) c = MatMul(b, v) d = Gelu(c) y = Add(d, zeros)
+    }"""
+    flat = {"ones": np.ones(512, np.float32), "zeros": np.zeros(512, np.float32)}
+    proto = model(text, u=square(1, 512), v=square(2, 512), **flat)
+    add(registry, proto, options=ingest.Options(simplify=False))
+    files = {chunk_file(registry, "m", number) for number in range(4)}
+    graph, contents = registry.open("m").graph, {path: path.read_bytes() for path in files}
+    for path in files:
+        path.unlink()
+
+    def linear(node, x, weight, bias):
+        product = x @ (weight.T if node.op.layout == "out_in" else weight)
+        return product if bias is None else product + bias
+
+    edited = in_a_trace(ingest.rewrite(ingest.parse(graph), {ops.Linear: linear}).cut(outputs=["y"]))
+    for path, content in contents.items():
+        path.write_bytes(content)
+    feed = {"x": square(3, 512)}
+    assert judge.agree(results(edited, **feed), judge.run(proto, feed))
