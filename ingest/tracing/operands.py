@@ -33,7 +33,10 @@ class Operand(msgspec.Struct):
     @classmethod
     def of(cls, given: Any) -> Operand:
         if isinstance(given, Traced):
-            return cls(given, given.value.dtype, not given.is_weak, given.is_weak)
+            is_float = given.is_weak and given.value.dtype.is_float
+            return cls(
+                given, DType.FLOAT32 if is_float else given.value.dtype, not given.is_weak, given.is_weak
+            )
         try:
             array = np.asarray(given)
         except ValueError:
@@ -115,7 +118,7 @@ def _convert(operand: Operand, dtype: DType) -> None:
     if isinstance(content, Traced):
         if _kind(own) > _kind(dtype):
             raise mismatch
-        operand.content = content if own is dtype else content.astype(dtype)
+        operand.content = content if content.value.dtype is dtype else content.astype(dtype)
     elif not operand.is_fixed:
         operand.content = _cast(content, dtype)
     operand.dtype = dtype

@@ -1,293 +1,350 @@
-"""The stand-in for a run-time value, which spells Python's and NumPy's operators in ONNX's."""
+"""The stand-in for a run-time value, which takes NumPy's and Python's protocols to their implementations."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import operator
+import re
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from ingest import ops
-from ingest.errors import Code
-from ingest.ir import DType, Expr, SequenceType, Type, Value, dims
-from ingest.ops.rules import INT64_MAX
+from ingest.errors import Code, IngestError
+from ingest.ir import DType, SequenceType
 from ingest.tracing.blame import blame
+from ingest.tracing.numpy_api import FUNCTIONS, VIEWS, indexing, shapes, writing
+from ingest.tracing.numpy_api.arguments import (
+    as_array,
+    as_dtype,
+    cast,
+    count,
+    holds_symbolic,
+    rank,
+    require,
+)
+from ingest.tracing.numpy_api.creation import NEW_ARRAYS
+from ingest.tracing.numpy_api.ufuncs import apply_operator, apply_ufunc
+from ingest.tracing.symbolic import Symbolic, copied, mutable, weakened
+
+__all__ = ["Traced", "as_dtype", "is_weak", "weakened"]
+
+_UNSUPPORTED = "it cannot be traced: use the classes of ingest.ops"
+_PLACE = re.compile(r"(.*?:\d+: )?((numpy|ndarray)\.[\w.]+: )?")
+"""The start of an error's message: the user's line, and the call if one is named."""
 
 
-class Traced(NDArrayOperatorsMixin):
+class _UnsupportedAttribute(IngestError, AttributeError):
+    """It is an AttributeError too, so that `hasattr` works."""
+
+
+def _call(name: str, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    """Run an implementation. Whatever goes wrong in it is reported as an error of the call `name`."""
+    try:
+        return function(*arguments, **named)
+    except IngestError as error:  # an operator's, or that of a function by which this one is written
+        message = _PLACE.sub(lambda start: f"{start[1] or ''}{name}: ", error.message, count=1)
+        raise IngestError(error.code, message) from None
+    except (TypeError, ValueError, IndexError, OverflowError) as error:
+        raise blame(f"{name}: {_reason(error)}") from None
+
+
+def _reason(error: Exception) -> str:
+    """The error's text, without the name of an implementation that could not take the arguments."""
+    if keyword := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
+        return f"`{keyword[1]}` cannot be traced"
+    if re.search(r"\(\) takes .* positional argument", str(error)):
+        return "it cannot be traced with so many positional arguments: pass the later ones by name"
+    return re.sub(r"^[\w.<>]+\(\) ", "it is ", str(error))
+
+
+def _function(name: str, /, *arguments: Any, out: Any = None, **named: Any) -> Any:
+    """The function of this name below `numpy`."""
+    if name in VIEWS:
+        result = VIEWS[name](*arguments, **named)
+    else:
+        require(name in FUNCTIONS, _UNSUPPORTED)
+        result = _own(FUNCTIONS[name](*arguments, **named))
+        if name in NEW_ARRAYS:
+            result = mutable(result if isinstance(result, Symbolic) else Traced._of(np.asarray(result)))
+    return result if out is None else writing.store(out, result)
+
+
+def _own(result: Any) -> Any:
+    """`result` with no tie to the arguments, which an implementation may have returned or taken a view of."""
+    if isinstance(result, tuple):
+        return getattr(result, "_make", tuple)(map(_own, result))
+    return copied(result) if isinstance(result, Symbolic) else result
+
+
+def _ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, out: Any = (), **options: Any) -> Any:
+    where = True
+    if method == "__call__" and ufunc.__name__ not in FUNCTIONS:
+        where = options.pop("where", True)
+        require(where is True or out, "`where` needs `out`, or the other elements would be undefined")
+        results = _own(apply_ufunc(ufunc, *inputs, **options))
+    elif method == "outer":
+        a, b = map(as_array, inputs)
+        results = ufunc(shapes.expand_dims(a, [*range(-b.ndim, 0)]), b, **options)
+    else:
+        results = _function(ufunc.__name__ + f".{method}" * (method != "__call__"), *inputs, **options)
+    if not out:
+        return results
+    pairs = zip(out, results if ufunc.nout > 1 else [results], strict=True)
+    casting = options.get("casting", "same_kind")
+    stored = [new if old is None else writing.store(old, new, where, casting) for old, new in pairs]
+    return tuple(stored) if ufunc.nout > 1 else stored[0]
+
+
+def _rebound(ufunc: np.ufunc, references: int, caller: FrameType, array: Any, other: Any) -> Any:
+    """`array += other` on a NumPy array."""
+    writing.require_sole_name(array, references, caller)
+    return mutable(copied(writing.converted(apply_ufunc(ufunc, array, other), array)))
+
+
+def _updated(ufunc: np.ufunc, target: Traced, other: Any) -> Any:
+    """`target += other`."""
+    result = apply_operator(ufunc, target, other)
+    if target._is_scalar():
+        return result
+    target._assign(writing.converted(result, target))  # it was an operand, so the result is no smaller
+    return target
+
+
+def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
+    name = f"numpy.{ufunc.__name__}"
+
+    def method(*operands: Any) -> Any:
+        if getattr(operands[-1], "__array_ufunc__", True) is None:  # NumPy's sign to leave it to the other
+            return NotImplemented
+        return _call(name, apply_operator, ufunc, *(operands[::-1] if reflected else operands))
+
+    return method
+
+
+def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
+    """A binary operator's plain, reflected and in-place methods."""
+    name = f"numpy.{ufunc.__name__}"
+    return _operator(ufunc), _operator(ufunc, True), lambda x, other: _call(name, _updated, ufunc, x, other)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    """A method that is NumPy's function of the same name."""
+    return lambda self, *given, **named: _call(f"ndarray.{name}", _function, name, self, *given, **named)
+
+
+def _to_int(rounding: np.ufunc) -> Callable[..., Any]:
+    """`round(x)`, `math.floor(x)` and the like, which give a Python int."""
+
+    def apply(x: Traced) -> Any:
+        require(x.ndim == 0, "only a scalar can become a Python int")
+        return weakened(cast(x if x.dtype.kind in "biu" else rounding(x), np.int64))
+
+    return lambda self, *digits: _call(f"numpy.{rounding.__name__}", apply, self, *digits)
+
+
+class Traced(Symbolic):
     """A value that is known only at run time. A traced function sees any other as a NumPy array."""
 
-    __slots__ = ("is_weak", "scope", "value")
+    __slots__ = ()
 
-    def __init__(self, value: Value, scope: object, is_weak: bool = False) -> None:
-        self.value = value
-        self.scope = scope
-        """The builder of the graph or body that has the value."""
-        self.is_weak = is_weak
-        """Whether it stands for a Python number, as a dim does, and so takes the dtype of what it meets."""
+    __add__, __radd__, __iadd__ = _operators(np.add)
+    __sub__, __rsub__, __isub__ = _operators(np.subtract)
+    __mul__, __rmul__, __imul__ = _operators(np.multiply)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(np.remainder)
+    __pow__, __rpow__, __ipow__ = _operators(np.power)
+    __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
+    __and__, __rand__, __iand__ = _operators(np.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
+    __divmod__, __rdivmod__ = _operator(np.divmod), _operator(np.divmod, True)
+    __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
+    __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
+    __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
+    __neg__, __pos__ = _operator(np.negative), _operator(np.positive)
+    __abs__, __invert__ = _operator(np.absolute), _operator(np.invert)
+    __round__, __floor__, __ceil__, __trunc__ = map(_to_int, (np.rint, np.floor, np.ceil, np.trunc))
+
+    sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
+    max, min, argmax, argmin, any, all = map(_method, ("max", "min", "argmax", "argmin", "any", "all"))
+    cumsum, cumprod, clip, round, dot = map(_method, ("cumsum", "cumprod", "clip", "round", "dot"))
+    ravel, squeeze, swapaxes, repeat, copy = map(_method, ("ravel", "squeeze", "swapaxes", "repeat", "copy"))
+    take, nonzero, diagonal, trace = map(_method, ("take", "nonzero", "diagonal", "trace"))
+    argsort, searchsorted = map(_method, ("argsort", "searchsorted"))
+    conj = conjugate = lambda self: _call("ndarray.conj", lambda: copied(shapes.real(self)))
+
+    device = "cpu"
 
     @property
-    def type(self) -> Type | None:
-        return self.value.type
+    def size(self) -> Any:
+        return count(self)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        if not self.value.dtype:
-            raise blame(f"the dtype of {self!r} is not known", Code.RUN_TIME_VALUE)
-        return self.value.dtype.numpy
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
 
     @property
-    def ndim(self) -> int:
-        if self.value.rank is None:
-            raise blame(f"the rank of {self!r} is not known: use ops.Shape", Code.RUN_TIME_VALUE)
-        return self.value.rank
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
 
     @property
-    def shape(self) -> tuple[Any, ...]:
-        """An int for each static dim, and a traced scalar for each other."""
-        return tuple(map(self._size, range(self.ndim)))
+    def real(self) -> Any:
+        return _call("ndarray.real", shapes.real, self)
 
-    def _size(self, axis: int) -> Any:
-        size = (self.value.shape or ())[axis]
-        return size if isinstance(size, int) else weakened(ops.Shape()(self)[axis])
+    @property
+    def imag(self) -> Any:
+        return _call("ndarray.imag", _function, "imag", self)
 
     @property
     def T(self) -> Any:
         return self.transpose()
 
+    @property
+    def mT(self) -> Any:
+        return _call("ndarray.mT", shapes.swapaxes, self, -1, -2)
+
     def transpose(self, *axes: Any) -> Any:
-        perm = [axis % self.ndim if axis < 0 else axis for axis in _unpacked(axes)]
-        return ops.Transpose(perm=tuple(perm) or None)(self)
+        return _call("ndarray.transpose", shapes.transpose, self, _unpacked(axes) if axes else None)
 
-    def reshape(self, *shape: Any) -> Any:
-        return ops.Reshape()(self, _unpacked(shape))
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return _call("ndarray.reshape", shapes.reshape, self, _unpacked(shape), **options)
 
-    def astype(self, dtype: DType | DTypeLike) -> Any:
-        return ops.Cast(to=as_dtype(dtype))(self)
+    def flatten(self, order: str = "C") -> Any:
+        return _call("ndarray.flatten", shapes.reshape, self, -1, order, copy=True)
+
+    def astype(self, dtype: DType | DTypeLike, **options: Any) -> Any:
+        return _call("ndarray.astype", shapes.astype, self, dtype, **options)
+
+    def compress(self, condition: Any, *others: Any, **named: Any) -> Any:
+        return _call("ndarray.compress", _function, "compress", condition, self, *others, **named)
+
+    def sort(self, axis: int = -1, *others: Any, **named: Any) -> None:
+        _call("ndarray.sort", _function, "sort", self, axis, *others, out=self, **named)
+
+    def fill(self, value: Any) -> None:
+        _call("ndarray.fill", writing.setitem, self, ..., value)
+
+    def __copy__(self, _memo: object = None) -> Any:
+        return weakened(self) if self.is_weak else copied(self)
+
+    __deepcopy__ = __copy__
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(self.type, SequenceType):
             return ops.SequenceAt()(self, key)
-        return _indexed(self, key if isinstance(key, tuple) else (key,))
+        return _call("ndarray.__getitem__", indexing.getitem, self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _call("ndarray.__setitem__", writing.setitem, self, key, value)
 
     def __len__(self) -> int:
         kind = self.type
         size = kind.length if isinstance(kind, SequenceType) else next(iter(self.value.shape or ()), None)
         if not isinstance(size, int):
-            raise blame(f"the length of {self!r} is not static: use ops.Loop", Code.RUN_TIME_VALUE)
+            problem = f"the length of {self!r} is not static: use ops.Loop, or shape[0] for len"
+            raise blame(problem, Code.RUN_TIME_VALUE)
         return size
 
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
 
-    def __bool__(self) -> NoReturn:
-        problem = f"Python cannot branch on {self!r}, which is known only at run time"
-        raise blame(f"{problem}: use ops.If or ops.Where", Code.RUN_TIME_VALUE)
+    def _contents(self, problem: str, remedy: str) -> Any:
+        """The array that Python asks for when it branches on the value or converts it."""
+        problem = f"Python cannot {problem} {self!r}, which is known only at run time"
+        raise blame(f"{problem}: {remedy}", Code.RUN_TIME_VALUE)
 
-    def __index__(self, *_: Any, **__: Any) -> NoReturn:
-        problem = f"Python cannot read {self!r}, which is known only at run time"
-        raise blame(f"{problem}: use an operator, such as ops.Gather or ops.Loop", Code.RUN_TIME_VALUE)
+    def __bool__(self) -> bool:
+        return bool(self._contents("branch on", "use ops.If or np.where"))
 
-    __float__ = __array__ = __index__
+    def __index__(self) -> int:
+        remedy = (
+            "use ops.Loop for a range, and np.zeros_like(x, shape=...) or np.arange(n, like=x) for an array"
+        )
+        return operator.index(self._contents("read", remedy))
+
+    def __float__(self) -> float:
+        return float(self._contents("read", "use NumPy's functions, and astype"))
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
+        remedy = (
+            "use astype or np.stack for np.asarray, ops.Gather to index a NumPy array,"
+            " and np.zeros_like for an array to write to"
+        )
+        return np.array(self._contents("read", remedy), dtype, copy=copy)
+
+    def item(self, *index: Any) -> Any:
+        return self._contents("read", "leave out ndarray.item").item(*index)
+
+    def tolist(self) -> Any:
+        return self._contents("read", "leave out ndarray.tolist").tolist()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name == "value":
+            raise blame(
+                "this array may share memory with one that was changed in place, as `reshape` may or may not"
+                " copy: call `copy` on one of them"
+            )
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(
+                f"neither a traced value nor a NumPy array has {name!r}", name=name, obj=self
+            )
+        error = blame(f"ndarray.{name}: {_UNSUPPORTED}")
+        raise _UnsupportedAttribute(error.code, error.message)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        # `a += x` comes with `out`, and only has to bind the name anew.
-        in_place = all(target is inputs[0] for target in options.pop("out", ()))
-        if method != "__call__" or options or not in_place or ufunc not in _UFUNCS:
-            raise blame(f"this use of numpy.{ufunc.__name__} cannot be traced: use the classes of ingest.ops")
-        result = _UFUNCS[ufunc](*inputs)
-        return weakened(result) if all(map(is_weak, inputs)) else result
+        references = sys.getrefcount(inputs[0])
+        name = f"numpy.{ufunc.__name__}" + f".{method}" * (method != "__call__")
+        if isinstance(inputs[0], np.ndarray) and options.get("out", [None])[0] is inputs[0]:
+            return _call(name, _rebound, ufunc, references, sys._getframe(1), inputs[0], inputs[-1])
+        return _call(name, _ufunc, ufunc, method, *inputs, **options)
 
-    def __repr__(self) -> str:
-        known = self.value.elements if self.value.rank == 0 else None
-        return f"<{known[0]}>" if known and isinstance(known[0], Expr) else repr(self.value)
+    def __array_function__(
+        self, function: Any, types: Collection[type], arguments: Sequence[Any], named: Mapping[str, Any]
+    ) -> Any:
+        name = f"{function.__module__}.{function.__name__}"
+        return _call(name, _function, name.removeprefix("numpy."), *arguments, **named)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return _NAMESPACE
 
 
-def as_dtype(dtype: DType | DTypeLike) -> DType:
-    try:
-        if isinstance(dtype, str) and dtype.upper() in DType.__members__:
-            return DType[dtype.upper()]
-        return dtype if isinstance(dtype, DType) else DType.of(dtype)
-    except (TypeError, ValueError) as error:
-        raise blame(error, Code.INVALID_TENSOR) from None
+class _Namespace:
+    """NumPy as the array API's namespace. It also traces the calls that NumPy hands to no protocol."""
+
+    def __getattr__(self, name: str) -> Any:
+        original = getattr(np, name)
+        if isinstance(original, np.ufunc) or (name not in FUNCTIONS and name not in VIEWS):
+            return original
+
+        def call(*arguments: Any, **named: Any) -> Any:
+            if name in NEW_ARRAYS or holds_symbolic([*arguments, *named.values()]):
+                return _call(f"numpy.{name}", _function, name, *arguments, **named)
+            return original(*arguments, **named)
+
+        return call
+
+
+_NAMESPACE = _Namespace()
 
 
 def is_weak(operand: object) -> bool:
-    """Whether it has no dtype of its own."""
+    """Whether it has no dtype of its own in a call of an operator, where a list has none either."""
     return (
         operand.is_weak if isinstance(operand, Traced) else not isinstance(operand, np.ndarray | np.generic)
     )
 
 
-def weakened(result: Any) -> Any:
-    return Traced(result.value, result.scope, is_weak=True) if isinstance(result, Traced) else result.tolist()
-
-
 def _unpacked(arguments: tuple[Any, ...]) -> Any:
     """NumPy takes `f(2, 3)` and `f((2, 3))` alike."""
-    is_packed = len(arguments) == 1 and (isinstance(arguments[0], list | tuple) or _rank(arguments[0]))
-    return arguments[0] if is_packed else arguments
+    return arguments[0] if len(arguments) == 1 and not _is_int(arguments[0]) else arguments
 
 
-def _rank(operand: Any) -> int:
-    return 1 if isinstance(operand, list | tuple) else getattr(operand, "ndim", 0)
-
-
-def _indexed(x: Any, key: tuple[Any, ...]) -> Any:
-    taken = sum(part is not None and part is not ... for part in key)
-    picks = [part for part in key if part is not None and part is not ... and not isinstance(part, slice)]
-    if taken > x.ndim or sum(part is ... for part in key) > 1:
-        raise blame(f"there are too many indices for {x!r}")
-    if any(map(_is_mask, picks)) or (len(picks) > 1 and any(map(_rank, picks))):
-        raise blame("a mask, or an array beside another index, needs ops.Compress or ops.GatherND")
-    axis, skipped = 0, x.ndim - taken
-    for part in key:
-        if part is ...:
-            axis += skipped
-        elif part is None:
-            x, axis = ops.Unsqueeze()(x, [axis]), axis + 1
-        elif isinstance(part, slice):
-            x, axis = _sliced(x, part, axis), axis + 1
-        else:
-            before, x = x.ndim, ops.Gather(axis=axis)(x, part)
-            axis += x.ndim - before + 1
-    return x
-
-
-def _is_mask(index: Any) -> bool:
-    if isinstance(index, list | tuple):
-        return any(map(_is_mask, index))
-    return isinstance(index, bool) or getattr(index, "dtype", None) == np.bool_
-
-
-def _sliced(x: Any, part: slice, axis: int) -> Any:
-    if part.start is None and part.stop is None and part.step is None:
-        return x
-    step = 1 if part.step is None else part.step
-    first, last = (0, INT64_MAX) if step > 0 else (-1, -INT64_MAX)
-    start, stop = first if part.start is None else part.start, last if part.stop is None else part.stop
-    if step < 0 and (isinstance(start, Traced) or start < -1):
-        # ONNX moves a start before the axis to its first element, where Python takes nothing.
-        forward = slice(-1 - start, None if part.stop is None else -1 - stop, -step)
-        return _sliced(_sliced(x, slice(None, None, -1), axis), forward, axis)
-    return ops.Slice()(x, [start], [stop], [axis], [step])
-
-
-def _as_float(number: Any) -> Any:
-    return number * 1.0 if isinstance(number, Traced) else np.multiply(number, 1.0).tolist()
-
-
-def _divide(a: Any, b: Any) -> Any:
-    quotient = ops.Div()(_as_float(a) if is_weak(a) and is_weak(b) else a, b)
-    if _is_integer(quotient):
-        raise blame("`/` needs floats: cast the integers first, or use `//`")
-    return quotient
-
-
-def _floor_divide(a: Any, b: Any) -> Any:
-    quotient = ops.Div()(a, b)
-    if not _is_integer(quotient):
-        return _float_divmod(quotient)[0]
-    if _is_size(a) and _is_size(b):
-        return quotient
-    remainder = ops.Mod()(a, b)
-    if quotient.dtype == np.int64:  # this form keeps sizes symbolic, but would overflow a shorter dtype
-        return ops.Div()(ops.Sub()(a, remainder), b)
-    return quotient - (ops.Sub()(a, quotient * b) != remainder).astype(quotient.dtype)
-
-
-def _remainder(a: Any, b: Any) -> Any:
-    quotient = ops.Div()(a, b)
-    return ops.Mod()(a, b) if _is_integer(quotient) else _float_divmod(quotient)[1]
-
-
-def _float_divmod(division: Traced) -> tuple[Any, Any]:
-    """`a // b` and `a % b` for this `a / b`. They come from the exact remainder, since `a / b` is rounded."""
-    assert division.value.producer is not None
-    dtype = division.dtype
-    wide = np.dtype(np.float32) if dtype.itemsize < 4 else dtype
-    a, b = (_cast(Traced(value, division.scope), wide) for value in division.value.producer.inputs)
-    rest = ops.Mod(fmod=True)(a, b)
-    wraps = rest * ops.Sign()(b) < 0
-    near = (a - rest) / b - wraps.astype(wide)
-    below = ops.Floor()(near)
-    quotient = ops.Where()(b == 0, a / b, below + (near - below > 0.5).astype(wide))
-    return _cast(quotient, dtype), _cast(ops.Where()(wraps, rest + b, rest), dtype)
-
-
-def _cast(operand: Any, dtype: np.dtype[Any]) -> Any:
-    return operand if operand.dtype == dtype else operand.astype(dtype)
-
-
-def _power(base: Any, exponent: Any) -> Any:
-    power = ops.Pow()(base, exponent)
-    if not _is_integer(power) or not _has_negative(exponent):
-        return power
-    if not (is_weak(base) and is_weak(exponent)):
-        raise blame("a negative power needs floats: cast the integers first")
-    return ops.Pow()(_as_float(base), exponent)
-
-
-def _has_negative(operand: Any) -> bool:
-    """Whether an element is known to be below 0, or is the negative of a size."""
-    if isinstance(operand, list | tuple):
-        return any(map(_has_negative, operand))
-    if not isinstance(operand, Traced):
-        return bool(np.any(np.less(operand, 0)))
-    known = operand.value.elements or ()
-    return any(isinstance(entry, int | Expr) and entry != 0 and dims.at_most(entry, 0) for entry in known)
-
-
-def _is_integer(result: Any) -> bool:
-    return DType.of(result.dtype).is_integer
-
-
-def _is_size(operand: Any) -> bool:
-    """Whether it is never negative, so that ONNX's division, which truncates, rounds down."""
-    known = (operand.value.elements or (None,)) if isinstance(operand, Traced) else (operand,)
-    return all(isinstance(entry, int | Expr) and dims.at_most(0, entry) for entry in known)
-
-
-def _logical(on_bools: ops.Op, on_integers: ops.Op) -> Callable[..., Any]:
-    def apply(*operands: Any) -> Any:
-        traced = next(operand for operand in operands if isinstance(operand, Traced))
-        return (on_bools if traced.value.dtype is DType.BOOL else on_integers)(*operands)
-
-    return apply
-
-
-_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
-    np.add: ops.Add(),
-    np.subtract: ops.Sub(),
-    np.multiply: ops.Mul(),
-    np.divide: _divide,
-    np.floor_divide: _floor_divide,
-    np.remainder: _remainder,
-    np.power: _power,
-    np.matmul: ops.MatMul(),
-    np.negative: ops.Neg(),
-    np.positive: lambda x: x,
-    np.absolute: ops.Abs(),
-    np.equal: ops.Equal(),
-    np.not_equal: lambda a, b: ops.Not()(ops.Equal()(a, b)),
-    np.less: ops.Less(),
-    np.less_equal: ops.LessOrEqual(),
-    np.greater: ops.Greater(),
-    np.greater_equal: ops.GreaterOrEqual(),
-    np.bitwise_and: _logical(ops.And(), ops.BitwiseAnd()),
-    np.bitwise_or: _logical(ops.Or(), ops.BitwiseOr()),
-    np.bitwise_xor: _logical(ops.Xor(), ops.BitwiseXor()),
-    np.invert: _logical(ops.Not(), ops.BitwiseNot()),
-    np.left_shift: ops.BitShift(direction="LEFT"),
-    np.right_shift: ops.BitShift(direction="RIGHT"),
-    np.maximum: ops.Max(),
-    np.minimum: ops.Min(),
-    np.sqrt: ops.Sqrt(),
-    np.exp: ops.Exp(),
-    np.log: ops.Log(),
-    np.sin: ops.Sin(),
-    np.cos: ops.Cos(),
-    np.tanh: ops.Tanh(),
-}
+def _is_int(argument: Any) -> bool:
+    return isinstance(argument, int | np.integer) or (isinstance(argument, Traced) and rank(argument) == 0)
