@@ -65,7 +65,7 @@ def test_a_loop_may_end_on_a_condition_and_fill_a_sequence():
 @pytest.mark.parametrize(("most", "going"), [(4, None), (4, True), (None, True), (9, True)])
 def test_a_loop_on_constants_is_evaluated(most, going):
     def step(i, going, a, b):
-        return i < 3, b, a + b, a * np.ones((2, 2))
+        return i < 3, b, a + b, a * np.ones((2, 2), np.float32)
 
     def model():
         a, b, history = ops.Loop(body=step)(most, going, 1.0, 1.0)

@@ -74,8 +74,9 @@ def test_floats_are_divided_with_the_remainder_of_numpy(dtype):
 
 
 CALLS = {
-    "a float64 array": (lambda x: np.full(5, 2.0) * x, 2 * X),
-    "a list": (lambda x: [1, 2, 3, 4, 5] + x, X + np.arange(1, 6, dtype=np.float32)),  # noqa: RUF005
+    "a float64 array": (lambda x: ops.Mul()(np.full(5, 2.0), x), 2 * X),
+    "a list": (lambda x: ops.Add()([1, 2, 3, 4, 5], x), X + np.arange(1, 6, dtype=np.float32)),
+    "a quotient of dims": (lambda x: ops.Sqrt()(x.shape[1] / 16), np.float32(0.5)),
     "an omitted input": (lambda x: ops.Clip()(x, None, 0), np.minimum(X, 0)),
     "a named input": (lambda x: ops.Clip()(x, max=0), np.minimum(X, 0)),
     "axes": (lambda x: ops.ReduceSum(keepdims=False)(x, axes=(0, 2)), X.sum((0, 2))),
@@ -113,7 +114,7 @@ def test_a_call_takes_plain_python(name):
 
 @pytest.mark.parametrize("dtype", [DType.FLOAT16, DType.FLOAT64, DType.BFLOAT16])
 def test_numbers_and_dims_take_the_dtype_of_the_tensor(dtype):
-    graph = ingest.trace(lambda x: (0.1 + x) * x.shape[0] - np.ones(1), {"x": (dtype, ["n"])})
+    graph = ingest.trace(lambda x: (0.1 + x) * x.shape[0] - 1 / x.shape[0], {"x": (dtype, ["n"])})
     assert output_types(graph) == [f"{dtype}[n]"]
     assert graph.nodes[0].inputs[0].numpy() == np.array(0.1, dtype.numpy)
 

@@ -20,7 +20,7 @@ def classifier(image, head, **kernels):
         image = ops.Relu()(ops.Conv(pads=[kernel.shape[-1] // 2] * 4)(image, kernel))
         image = ops.MaxPool(kernel_shape=(2, 2), strides=(2, 2))(image)
     features = ops.GlobalAveragePool()(image).reshape(image.shape[0], -1)
-    return {"scores": ops.Softmax()(features @ head + np.arange(10) / 10)}
+    return {"scores": ops.Softmax()(features @ head + np.arange(10, dtype=np.float32) / 10)}
 
 
 def classifier_in_numpy(image, head, **kernels):
