@@ -18,6 +18,7 @@ from ingest.export.quirks import (
     source_is_in_gap,
     without_shape,
 )
+from ingest.export.written_axes import restore_axes
 from ingest.ir import OMITTED, Attribute, Graph, Node, Value
 from ingest.ir.graph import Spelling
 from ingest.ops.base import Inexpressible
@@ -93,6 +94,7 @@ class _OpsetTarget(Target):
         draft.opset, draft.source_opset = self.opsets.get(node.op.domain, self.opsets[""]), self._source
         if node.notes and self.writes_out and self.opsets[""] == self._source:
             draft.absorbed = tuple(absorbed.op_type for absorbed in node.notes.absorbed)
+        restore_axes(node, draft)
         return draft
 
     def express(self, node: Node, emit: Builder, in_faulty_branch: bool) -> Form | Sequence[Value]:

@@ -186,6 +186,10 @@ class Op(Operator):
     """Whether only the passes make it. A source's node of this name is an unknown operator."""
     opset_changes: ClassVar[tuple[OpsetChange, ...]] = ()
     """Its history, oldest first. An attribute, input or dtype that was merely added needs no entry."""
+    axis_names: ClassVar[tuple[str, ...]] = ()
+    """The attributes and parameters that hold axes of the first input. `remap` counts them from the front."""
+    counts_output_axes: ClassVar[bool] = False
+    """Whether those are axes of the one output instead."""
 
     def __call__(self, /, *inputs: Any, outputs: int | None = None, **named: Any) -> Any:
         """Apply the operator, within `ingest.trace`. With `outputs`, give a tuple of so many results."""
@@ -243,8 +247,12 @@ class Op(Operator):
         return cast(Self, msgspec.structs.replace(cast(Any, self), **attributes))
 
     def refine(self, *inputs: Any, **_: Any) -> "Op":
-        """The special kind of this operator for these inputs, such as Conv2d for Conv."""
+        """This operator in the one form that these inputs decide, such as a Conv2d with explicit pads."""
         return self
+
+    def implied_axes(self, *inputs: Any, **_: Any) -> ArrayLike | None:
+        """What omitted or empty axes stand for, if that can be said as axes."""
+        return None
 
     @classmethod
     def upgrade(cls, node: Draft) -> Sequence[Value] | None:

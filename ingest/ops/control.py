@@ -8,6 +8,7 @@ from ingest.ir import OMITTED, Dim, DType, Graph, OptionalType, SequenceType, Te
 from ingest.ir.operator import values_by_name
 from ingest.ir.sealed import Trail, trails
 from ingest.ops.arithmetic import Sub
+from ingest.ops.axes import from_front
 from ingest.ops.base import Draft, Emitter, Fact, InvalidNode, Op, Tensor, fact_of, type_of
 from ingest.ops.bodies import Body, Call, Control, as_tensor, body_of, join, without_locals
 from ingest.ops.casting import Cast
@@ -182,6 +183,17 @@ class Scan(Control):
     def runs(self, *inputs: Tensor) -> Dim:
         return inputs[-1].shape[_axes(self.scan_input_axes, self.num_scan_inputs)[-1]]
 
+    def refine(self, *inputs: Tensor) -> Op:
+        scanned = inputs[-self.num_scan_inputs :]
+        stacked = self.body.outputs[len(inputs) - len(scanned) :]
+        steps = [as_tensor(value.proven or value.type, "a scan output").rank for value in stacked]
+        return self.replace(
+            scan_input_axes=_counted(self.scan_input_axes, [x.type.rank for x in scanned]),
+            scan_input_directions=self.scan_input_directions or (0,) * len(scanned),
+            scan_output_axes=_counted(self.scan_output_axes, [None if n is None else n + 1 for n in steps]),
+            scan_output_directions=self.scan_output_directions or (0,) * len(stacked),
+        )
+
     @classmethod
     def calls(cls, node: Draft) -> dict[str, Call]:
         if node.opset < 9:
@@ -200,19 +212,33 @@ class Scan(Control):
         return super().upgrade(node)
 
     def lower(self, node: Draft) -> None:
-        """Only a source of opset 8 is exported at it, so this is the outer Scan of `_scan_batches`."""
-        if node.opset < 9:
+        """Leave out the lists that say nothing, which may be empty."""
+        if node.opset < 9:  # only a source of opset 8 is exported at it: this is the outer of `_scan_batches`
             inner = next(step for step in self.body.walk() if isinstance(step.op, Scan))
             node.attributes = values_by_name(inner.op.attributes())
-            if directions := node.attributes.pop("scan_input_directions", None):
-                node.attributes["directions"] = directions
             count = len(inner.inputs)
             node.inputs = [node.input(count), *node.inputs[:count]]
+        for name in (
+            "scan_input_axes",
+            "scan_input_directions",
+            "scan_output_axes",
+            "scan_output_directions",
+        ):
+            if not any(node.attributes.get(name, ())):
+                node.attributes.pop(name, None)
+        if node.opset < 9 and (directions := node.attributes.pop("scan_input_directions", None)):
+            node.attributes["directions"] = directions
 
 
 def _axes(given: tuple[int, ...] | None, count: int) -> tuple[int, ...]:
     require(not given or len(given) == count, f"it needs {count} scan axes")
     return given or (0,) * count
+
+
+def _counted(given: tuple[int, ...] | None, ranks: Sequence[int | None]) -> tuple[int, ...]:
+    """The scan axes, each counted from the front if its tensor's rank is known."""
+    pairs = zip(_axes(given, len(ranks)), ranks, strict=True)
+    return tuple(from_front(axis, rank or 0) for axis, rank in pairs)
 
 
 def _slice_type(value: Value, *axes: int) -> TensorType:

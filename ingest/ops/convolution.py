@@ -1,11 +1,12 @@
 """Convolutions."""
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
-from ingest.ir import Dim, DType, dims
+from ingest.ir import Dim, DType, Shape, dims
 from ingest.ops.base import Op, SameDtype, Tensor
 from ingest.ops.rules import common_dtype, require, same_dim, shaped
-from ingest.ops.windows import Axis, Convolution, Ints, Spelled, checked_size
+from ingest.ops.windows import Axis, Convolution, Ints, Spelled, checked_size, window_axes, with_defaults
 
 __all__ = [
     "CausalConvWithState",
@@ -23,17 +24,12 @@ __all__ = [
 ]
 
 
-def _static_kernel(w: Tensor) -> Ints | None:
-    return w.with_shape(w.dims and w.dims[2:]).type.static_shape
-
-
 class Conv(Convolution):
     def infer(self, x: Tensor, w: Tensor, b: Tensor | None = None) -> Tensor:
         return Tensor(common_dtype(x, w, b), self.convolved(x, w))
 
-    def refine(self, x: Tensor, w: Tensor, b: Tensor | None = None) -> Op:
-        count = self.spatial_rank(x, w) or 0
-        return self.as_kind((Conv1d, Conv2d, Conv3d), count, kernel_shape=_static_kernel(w))
+    def kinds(self) -> Sequence[type[Op]]:
+        return Conv1d, Conv2d, Conv3d
 
 
 class Conv1d(Spelled, Conv):
@@ -71,10 +67,25 @@ class ConvTranspose(Convolution):
         # Automatic padding only ever crops.
         return dims.minimum(full, size * axis.stride) if self.pads_to_same else full
 
-    def refine(self, x: Tensor, w: Tensor, b: Tensor | None = None) -> Op:
-        kinds = ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
-        implied = {"pads": None} if self.output_shape else {}
-        return self.as_kind(kinds, self.spatial_rank(x, w) or 0, kernel_shape=_static_kernel(w), **implied)
+    def kinds(self) -> Sequence[type[Op]]:
+        return ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+
+    def spelled_out(self, sizes: Shape, kernel: Shape) -> Self:
+        """The pads crop the output. SAME and `output_shape` each imply some."""
+        if not self.pads_to_same and not self.output_shape:
+            return super().spelled_out(sizes, kernel)
+        op = with_defaults(self, kernel).replace(auto_pad=self.auto_pad if self.pads_to_same else "NOTSET")
+        axes = window_axes(kernel, self.strides, self.dilations, None)
+        full = [
+            axis.source(n) + more for n, axis, more in zip(sizes, axes, op.output_padding or (), strict=True)
+        ]
+        if not self.output_shape:
+            crops = (whole - size * axis.stride for whole, size, axis in zip(full, sizes, axes, strict=True))
+            return op.padded_by([dims.maximum(crop, 0) for crop in crops])
+        wanted = self.output_shape[-len(sizes) :]
+        # No pads make an output larger.
+        op = op.padded_by([a - b if dims.at_most(b, a) else None for a, b in zip(full, wanted, strict=True)])
+        return op.replace(output_shape=None if op.pads else wanted)
 
 
 class ConvTranspose1d(Spelled, ConvTranspose):
@@ -117,6 +128,9 @@ class QuantizedConvolution(Convolution):
     def macs(self, *inputs: Any) -> Dim:
         return self.infer(*inputs).count * dims.product(inputs[3].shape[1:])
 
+    def kernel(self, *inputs: Tensor) -> Shape | None:
+        return super().kernel(inputs[0], inputs[3])
+
     def unranked(self, *inputs: Tensor) -> Tensor:
         return Tensor(inputs[7].dtype)
 
@@ -135,14 +149,20 @@ class DeformConv(SameDtype):
     def infer(
         self, x: Tensor, w: Tensor, offset: Tensor, b: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor:
-        plain = Conv(
+        return self._plain().infer(x, w, b)
+
+    def refine(self, x: Tensor, w: Tensor, *rest: Tensor | None) -> Op:
+        kernel = self._plain().kernel(x, w)
+        return self if kernel is None else with_defaults(self, kernel)
+
+    def _plain(self) -> Conv:
+        return Conv(
             kernel_shape=self.kernel_shape,
             strides=self.strides,
             dilations=self.dilations,
             pads=self.pads,
             group=self.group,
         )
-        return plain.infer(x, w, b)
 
     def macs(self, x: Tensor, w: Tensor, *rest: Any) -> Dim:
         return self.infer(x, w, *rest).count * dims.product(w.shape[1:])

@@ -120,6 +120,9 @@ class EyeLike(Op):
 
 
 class OneHot(Op):
+    axis_names = ("axis",)
+    counts_output_axes = True
+
     axis: int = -1
 
     def infer(self, indices: Tensor, depth: Param, values: Param) -> Tensor:

@@ -55,6 +55,7 @@ def _along_axis(indices: Array, axis: int) -> tuple[Array, ...]:
 
 
 class Gather(Movement):
+    axis_names = ("axis",)
     opset_changes = (NegativeAxes(11, "axis"),)
 
     axis: int = 0
@@ -70,6 +71,9 @@ class Gather(Movement):
 
 
 class GatherElements(Movement):
+    axis_names = ("axis",)
+    counts_output_axes = True
+
     axis: int = 0
 
     def infer(self, x: Tensor, indices: Tensor) -> Tensor:
@@ -141,6 +145,9 @@ class _Scatter(Movement):
 
 
 class ScatterElements(_Scatter):
+    axis_names = ("axis",)
+    counts_output_axes = True
+
     axis: int = 0
 
     def infer(self, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
@@ -194,6 +201,9 @@ class ScatterND(_Scatter):
 
 
 class TensorScatter(SameDtype):
+    axis_names = ("axis",)
+    counts_output_axes = True
+
     axis: int = -2
     mode: Literal["linear", "circular"] = "linear"
 
@@ -245,6 +255,8 @@ def _count_nonzero(x: Tensor, length: Dim | None = None) -> Dim:
 
 
 class Compress(Movement):
+    axis_names = ("axis",)
+
     axis: int | None = None
 
     def infer(self, x: Tensor, condition: Tensor) -> Tensor:
@@ -292,6 +304,8 @@ def _evident_count(x: Value) -> Dim | None:
 
 
 class Unique(Op):
+    axis_names = ("axis",)
+
     axis: int | None = None
     sorted: bool = True
 

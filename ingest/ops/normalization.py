@@ -52,6 +52,8 @@ def statistics(x: Tensor, axis: int, dtype: DType) -> Tensor:
 
 
 class _AlongAxis(SameDtype):
+    axis_names = ("axis",)
+
     axis: int = -1
 
     def infer(self, x: Tensor) -> Tensor:
@@ -223,6 +225,8 @@ class GroupNormalization(SameDtype):
 class OverTrailingAxes(Op):
     """A normalisation over all the dims from `axis` on."""
 
+    axis_names = ("axis",)
+
     axis: int = -1
     epsilon: float = 1e-5
     stash_type: DType = DType.FLOAT32
@@ -259,6 +263,8 @@ class RMSNormalization(OverTrailingAxes):
 
 
 class MeanVarianceNormalization(SameDtype):
+    axis_names = ("axes",)
+
     axes: tuple[int, ...] = (0, 2, 3)
     epsilon: float = 1e-9
 

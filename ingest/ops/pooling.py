@@ -10,7 +10,7 @@ from ingest.ops.catalog import configure
 from ingest.ops.elementwise import Abs
 from ingest.ops.operands import given_shape
 from ingest.ops.rules import require, shaped
-from ingest.ops.windows import Ints, Pool, Spelled, checked_size, window_axes
+from ingest.ops.windows import Ints, Pool, Spelled, checked_size, window_axes, with_defaults
 
 __all__ = [
     "AveragePool",
@@ -41,8 +41,8 @@ class MaxPool(Pool):
         shape = self.pooled(x, self.dilations)
         return x.with_shape(shape), Tensor(DType.INT64, shape)
 
-    def refine(self, x: Tensor) -> Op:
-        return self.as_kind((MaxPool1d, MaxPool2d, MaxPool3d), len(self.kernel_shape))
+    def kinds(self) -> Sequence[type[Op]]:
+        return MaxPool1d, MaxPool2d, MaxPool3d
 
     def write_out(self, node: Draft) -> Sequence[Value] | None:
         takes_bytes = node.inputs[0].dtype in (DType.INT8, DType.UINT8) and len(node.wanted) == 1
@@ -68,8 +68,8 @@ class AveragePool(Pool):
     def infer(self, x: Tensor) -> Tensor:
         return x.with_shape(self.pooled(x, self.dilations))
 
-    def refine(self, x: Tensor) -> Op:
-        return self.as_kind((AveragePool1d, AveragePool2d, AveragePool3d), len(self.kernel_shape))
+    def kinds(self) -> Sequence[type[Op]]:
+        return AveragePool1d, AveragePool2d, AveragePool3d
 
 
 class AveragePool1d(Spelled, AveragePool):
@@ -105,8 +105,8 @@ class LpPool(Pool):
     def infer(self, x: Tensor) -> Tensor:
         return x.with_shape(self.pooled(x, self.dilations))
 
-    def refine(self, x: Tensor) -> Op:
-        return self.as_kind((LpPool1d, LpPool2d, LpPool3d), len(self.kernel_shape))
+    def kinds(self) -> Sequence[type[Op]]:
+        return LpPool1d, LpPool2d, LpPool3d
 
     @classmethod
     def upgrade(cls, node: Draft) -> Sequence[Value] | None:
@@ -158,6 +158,9 @@ class MaxUnpool(SameDtype):
             return x.with_shape(given_shape(output_shape, "output_shape", len(axes) + 2))
         spatial = (checked_size(axis.source(size)) for size, axis in zip(sizes, axes, strict=True))
         return x.with_shape((batch, channels, *spatial))
+
+    def refine(self, *inputs: Tensor | None) -> Op:
+        return with_defaults(self, self.kernel_shape)
 
 
 class MaxRoiPool(SameDtype):

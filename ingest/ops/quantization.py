@@ -22,6 +22,8 @@ __all__ = [
 
 
 class _Linear(Op):
+    axis_names = ("axis",)
+
     axis: int = 1
     block_size: int = 0
     output_dtype: DType = DType.UNDEFINED
@@ -111,6 +113,8 @@ class DequantizePacked(Op):
 
 
 class _Packing(Op):
+    axis_names = ("axis",)
+
     axis: int = -1
     bits: int | None = None
     radix: int | None = None

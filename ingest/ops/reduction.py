@@ -36,6 +36,7 @@ __all__ = [
 
 
 class _Reduce(SameDtype):
+    axis_names = ("axes",)
     opset_changes = (NegativeAxes(11, "axes"), BecameInput(18, "axes", 1))
 
     keepdims: bool = True
@@ -55,6 +56,9 @@ class _Reduce(SameDtype):
         reduced = self._axes(given, x.rank)
         kept = [(axis, size) for axis, size in enumerate(x.shape) if self.keepdims or axis not in reduced]
         return x.with_shape(1 if axis in reduced else size for axis, size in kept)
+
+    def implied_axes(self, x: Tensor, axes: Tensor | None = None) -> tuple[int, ...]:
+        return self._axes((), x.rank)
 
     def _axes(self, given: Sequence[int], rank: int) -> tuple[int, ...]:
         if not given and not self.noop_with_empty_axes:
@@ -185,6 +189,8 @@ class ReduceLogSumExp(_Reduce):
 
 
 class _ArgExtreme(Op):
+    axis_names = ("axis",)
+
     axis: int = 0
     keepdims: bool = True
     select_last_index: bool = False
@@ -219,6 +225,7 @@ class ArgMin(_ArgExtreme):
 
 
 class TopK(Op):
+    axis_names = ("axis",)
     opset_changes = (BecameInput(10, "k", 1, "vector of one"),)
 
     axis: int = -1
@@ -247,6 +254,8 @@ class TopK(Op):
 
 
 class _Cumulative(SameDtype):
+    axis_names = ("axis",)
+
     function: ClassVar[np.ufunc]
 
     exclusive: bool = False
@@ -281,6 +290,8 @@ class CumProd(_Cumulative):
 
 
 class LogCumSumExp(Unary):
+    axis_names = ("axis",)
+
     axis: int = 0
 
     def infer(self, x: Tensor) -> Tensor:

@@ -27,6 +27,16 @@ class Shape(Op):
     def elements(self, x: Tensor) -> list[Dim]:
         return list(x.shape[self.start : self.end])
 
+    def refine(self, x: Tensor) -> Op:
+        if x.dims is None:
+            return self
+        start, end, _ = slice(self.start, self.end).indices(x.rank)
+        return self.replace(start=start, end=max(start, end))
+
+    def lower(self, node: Draft) -> None:
+        if self.end == node.inputs[0].rank:  # which opsets before 15 cannot say, and fusions do not expect
+            node.attributes.pop("end", None)
+
     def write_out(self, node: Draft) -> Sequence[Value] | None:
         if self == Shape():
             return None
@@ -125,6 +135,7 @@ def _copies_no_other_size(entry: object, size: Dim | None) -> bool:
 
 
 class Flatten(_View):
+    axis_names = ("axis",)
     opset_changes = (NegativeAxes(11, "axis"),)
 
     axis: int = 1
@@ -138,6 +149,7 @@ class Flatten(_View):
 
 
 class Squeeze(_View):
+    axis_names = ("axes",)
     opset_changes = (NegativeAxes(11, "axes"), BecameInput(13, "axes", 1))
 
     def infer(self, x: Tensor, axes: Param | None = None) -> Tensor:
@@ -158,8 +170,14 @@ class Squeeze(_View):
             return x.with_shape(unknown_shape(x.rank - count))
         return x.with_shape(size for axis, size in enumerate(x.shape) if axis not in dropped)
 
+    def implied_axes(self, x: Tensor, axes: Tensor | None = None) -> list[int] | None:
+        is_decided = all(size == 1 or dims.differ(size, 1) for size in x.shape)
+        return [axis for axis, size in enumerate(x.shape) if size == 1] if is_decided else None
+
 
 class Unsqueeze(_View):
+    axis_names = ("axes",)
+    counts_output_axes = True
     opset_changes = (NegativeAxes(11, "axes", adds_axes=True), BecameInput(13, "axes", 1))
 
     def infer(self, x: Tensor, axes: Param) -> Tensor:
@@ -185,6 +203,13 @@ class Transpose(Movement):
 
     def fold(self, x: Array) -> Array:
         return x.transpose(self.perm or None)
+
+    def refine(self, x: Tensor) -> Op:
+        return self if self.perm or x.dims is None else self.replace(perm=tuple(reversed(range(x.rank))))
+
+    def lower(self, node: Draft) -> None:
+        if self.perm == ():  # a scalar's
+            del node.attributes["perm"]
 
 
 class Expand(Movement):

@@ -42,6 +42,7 @@ def _scaled(size: Dim, scale: Element) -> Dim:
 
 
 class Resize(SameDtype):
+    axis_names = ("axes",)
     opset_changes = (NewValues(19, "coordinate_transformation_mode", ("half_pixel_symmetric",)),)
 
     mode: Literal["nearest", "linear", "cubic"] = "nearest"
@@ -81,6 +82,9 @@ class Resize(SameDtype):
             new = tuple(map(_scaled, old, known.elements or [None] * len(old)))
         changed = dict(zip(axes, new, strict=True))
         return x.with_shape(changed.get(axis, size) for axis, size in enumerate(shape))
+
+    def implied_axes(self, x: Tensor, *rest: Tensor | None) -> range:
+        return range(x.rank)
 
     def _fitted(self, old: Shape, wanted: Shape) -> Shape:
         if self.keep_aspect_ratio_policy == "stretch":

@@ -76,6 +76,9 @@ class SequenceLength(Op):
 
 
 class ConcatFromSequence(Op):
+    axis_names = ("axis",)
+    counts_output_axes = True
+
     axis: int
     new_axis: bool = False
 
@@ -94,6 +97,8 @@ class ConcatFromSequence(Op):
 
 
 class SplitToSequence(Op):
+    axis_names = ("axis",)
+
     axis: int = 0
     keepdims: bool = True
 

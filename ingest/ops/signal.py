@@ -50,6 +50,7 @@ class MelWeightMatrix(Op):
 
 
 class DFT(SameDtype):
+    axis_names = ("axis",)
     opset_changes = (NewDefault(20, "axis", 1, -2), BecameInput(20, "axis", 2, "number"))
 
     inverse: bool = False
@@ -73,6 +74,9 @@ class DFT(SameDtype):
         if self.onesided and not self.inverse:
             length = length // 2 + 1
         return x.with_shape((*replaced(signal, along, length), parts))
+
+    def implied_axes(self, *inputs: Tensor | None) -> int:
+        return -2
 
 
 class STFT(SameDtype):

@@ -30,6 +30,8 @@ _INT32_MAX = (1 << 31) - 1
 
 
 class Concat(Op):
+    axis_names = ("axis",)
+    counts_output_axes = True
     opset_changes = (NewDefault(4, "axis", 1, None), NegativeAxes(11, "axis"))
 
     axis: int
@@ -59,6 +61,7 @@ class Concat(Op):
 
 
 class Split(Movement):
+    axis_names = ("axis",)
     opset_changes = (NegativeAxes(11, "axis"), BecameInput(13, "split", 1))
 
     axis: int = 0
@@ -144,6 +147,7 @@ def _span(length: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
 
 
 class Slice(Movement):
+    axis_names = ("axes",)
     opset_changes = (
         NegativeAxes(10, "axes"),
         *(BecameInput(10, name, index) for index, name in enumerate(("starts", "ends", "axes"), 1)),
@@ -187,6 +191,10 @@ class Slice(Movement):
             index[axis] = slice(first, stop if stop >= 0 else None, step) if count else slice(0)
         return np.asarray(x[tuple(index)], x.dtype)
 
+    def implied_axes(self, x: Tensor, starts: Tensor, *rest: Tensor | None) -> Array | None:
+        """They must have the dtype of the starts."""
+        return np.arange(len(starts.entries()), dtype=starts.dtype.numpy) if starts.dtype else None
+
     def lower(self, node: Draft) -> None:
         if node.opset < 10 and set(node.input(4).elements or ()) == {1}:
             del node.inputs[4]
@@ -200,6 +208,7 @@ def _distinct(axes: Sequence[int], rank: int) -> list[int]:
 
 
 class Pad(Movement):
+    axis_names = ("axes",)
     data_inputs = (0, 2)
     opset_changes = (
         BecameInput(11, "pads", 1),
@@ -248,6 +257,11 @@ class Pad(Movement):
         padded[tuple(map(slice, widths[:, 0], widths[:, 0] + kept.shape))] = kept
         return padded
 
+    def implied_axes(
+        self, x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor | None
+    ) -> range | None:
+        return range(x.rank) if axes is None else None
+
     @classmethod
     def upgrade(cls, node: Draft) -> None:
         attributes = node.attributes
@@ -261,6 +275,8 @@ class Pad(Movement):
         super().upgrade(node)
 
     def lower(self, node: Draft) -> None:
+        if (rank := node.inputs[0].rank) and node.input(3).elements == tuple(range(rank)):
+            del node.inputs[3]  # onnxruntime fuses only a Pad without axes
         if node.opset < 18 and node.input(3) is not OMITTED:
             node.inputs[1:] = composites.pads_of_all_axes(node), node.inputs[2]
         super().lower(node)
@@ -272,6 +288,8 @@ class Pad(Movement):
 
 
 class CenterCropPad(SameDtype):
+    axis_names = ("axes",)
+
     axes: tuple[int, ...] | None = None
 
     def infer(self, x: Tensor, shape: Param) -> Tensor:
@@ -281,3 +299,6 @@ class CenterCropPad(SameDtype):
         require(shape.size in (None, len(axes)), f"it needs {len(axes)} sizes, not {shape.size}")
         sizes = dict(zip(axes, shape.elements or repeat(None), strict=False))
         return x.with_shape(as_size(sizes.get(axis, size), "a dim") for axis, size in enumerate(x.shape))
+
+    def implied_axes(self, x: Tensor, shape: Tensor) -> range | None:
+        return range(x.rank) if self.axes is None else None

@@ -7,7 +7,7 @@ from ingest.ops.base import Draft, Inexpressible, NotKnown, Op, Param, SameDtype
 from ingest.ops.changes import NewDefault, NewNames
 from ingest.ops.operands import given_shape
 from ingest.ops.rules import require, require_rank, same_dim, shaped
-from ingest.ops.windows import Ints, window_axes
+from ingest.ops.windows import Ints, window_axes, with_defaults
 
 __all__ = [
     "AffineGrid",
@@ -65,6 +65,10 @@ class Col2Im(SameDtype):
         window_axes(block, self.strides, self.dilations, self.pads)
         channels = _divided(columns, dims.product(block), "the column size")
         return x.with_shape((batch, channels, *given_shape(image_shape, "image_shape", count)))
+
+    def refine(self, x: Tensor, image_shape: Tensor, block_shape: Tensor) -> Op:
+        count = image_shape.size or block_shape.size
+        return with_defaults(self, given_shape(block_shape, "block_shape", count)) if count else self
 
 
 _INTERPOLATIONS = NewNames(20, "mode", {"bilinear": "linear", "bicubic": "cubic"})

@@ -1,7 +1,7 @@
 """What convolutions and pools share: a window that slides over the axes after batch and channels."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 import msgspec
 
@@ -10,6 +10,7 @@ from ingest.ops.base import Draft, Inexpressible, NotKnown, Op, SameDtype, Tenso
 from ingest.ops.rules import require, same_dim, shaped
 
 Ints: TypeAlias = tuple[int, ...]
+_Windowed = TypeVar("_Windowed", bound=Op)
 
 
 class Axis(NamedTuple):
@@ -74,8 +75,8 @@ class Window(SameDtype):
         return None
 
     def lower(self, node: Draft) -> Sequence[Value] | None:
-        """Leave out the defaults that `as_kind` spelled: onnxruntime hands them to fusions that lack them."""
-        for name, default in (("strides", 1), ("dilations", 1), ("pads", 0)):
+        """Leave out the defaults that `refine` gave: onnxruntime hands them to fusions that lack them."""
+        for name, default in (("strides", 1), ("dilations", 1), ("pads", 0), ("output_padding", 0)):
             if {*node.attributes.get(name, ())} == {default}:
                 del node.attributes[name]
         return None
@@ -84,20 +85,69 @@ class Window(SameDtype):
     def pads_to_same(self) -> bool:
         return self.auto_pad.startswith("SAME")
 
-    def as_kind(self, kinds: Sequence[type[Op]], count: int, **known: Any) -> Op:
-        """This operator as the one of `kinds` with `count` spatial axes, its defaults spelled out."""
-        if not 1 <= count <= len(kinds):
+    def spatial_sizes(self, x: Tensor, count: int) -> Shape:
+        """The sizes that the window slides over."""
+        shape = shaped(x, "the input", count + 2)
+        return shape[1:-1] if self.has_channels_last else shape[2:]
+
+    @property
+    def has_channels_last(self) -> bool:
+        return bool(getattr(self, "channels_last", False))
+
+    def spelled_out(self, sizes: Shape, kernel: Shape) -> Self:
+        """This operator with its defaults filled in, and with explicit pads if these sizes decide them."""
+        pads = self.pads or (0, 0) * len(sizes)
+        if not self.pads_to_same:
+            return with_defaults(self, kernel).replace(auto_pad="NOTSET", pads=pads)
+        axes = window_axes(kernel, self.strides, getattr(self, "dilations", None), None)
+        return with_defaults(self, kernel).padded_by([*map(self.same_padding, sizes, axes)])
+
+    def same_padding(self, size: Dim, axis: Axis) -> Dim | None:
+        """How much SAME pads on both ends of an axis together. None where runtimes disagree."""
+        total = axis.source(dims.ceil_divide(size, axis.stride)) - size
+        if not isinstance(total, int) or not (isinstance(size, int) or axis.stride == 1):
+            return None
+        # A stride beyond the window leaves elements over. onnxruntime skips half of them at the front.
+        return max(total, 0) if total >= -1 - (self.auto_pad == "SAME_LOWER") else None
+
+    def padded_by(self, totals: Sequence[Dim | None]) -> Self:
+        """With these amounts split between the ends of each axis, if all are known, and else with no pads."""
+        known = [total for total in totals if isinstance(total, int)]
+        if len(known) < len(totals):
+            return self.replace(pads=None)
+        less, more = [total // 2 for total in known], [total - total // 2 for total in known]
+        pads = less + more if self.auto_pad == "SAME_UPPER" else more + less
+        return self.replace(auto_pad="NOTSET", pads=tuple(pads))
+
+    def kinds(self) -> Sequence[type[Op]]:
+        """The operator's special kinds for 1, 2 and 3 spatial axes, if it has any."""
+        return ()
+
+    def as_kind(self) -> Op:
+        """An operator that is `spelled_out` as the special kind for its number of spatial axes."""
+        kinds = self.kinds()
+        if not self.strides or len(self.strides) > len(kinds):
             return self
-        fields = msgspec.structs.asdict(self)  # type: ignore[arg-type]
-        pads = (0, 0) * count if self.auto_pad == "NOTSET" else None
-        defaults = {"strides": (1,) * count, "dilations": (1,) * count, "pads": pads, **known}
-        return kinds[count - 1](**fields | {name: fields[name] or value for name, value in defaults.items()})
+        return kinds[len(self.strides) - 1](**msgspec.structs.asdict(self))  # type: ignore[arg-type]
+
+
+def with_defaults(op: _Windowed, kernel: Shape) -> _Windowed:
+    """`op` with numbers for those attributes of a window that it has and leaves out."""
+    ones = (1,) * len(kernel)
+    defaults = {
+        "kernel_shape": kernel if all(isinstance(size, int) for size in kernel) else None,
+        "strides": ones,
+        "dilations": ones,
+        "pads": (0, 0) * len(kernel),
+        "output_padding": (0,) * len(kernel),
+    }
+    return op.replace(**{name: value for name, value in defaults.items() if not getattr(op, name, True)})
 
 
 if TYPE_CHECKING:
 
     class Spelled(Window):
-        """A window whose rank is known, so that `as_kind` has put numbers in the place of None."""
+        """A window whose rank is known, so that `refine` has put numbers in the place of None."""
 
         strides: Ints = ()
         dilations: Ints = ()
@@ -132,6 +182,17 @@ class Convolution(Window):
         axes = window_axes(kernel, self.strides, self.dilations, self.pads)
         return shaped(x, "the input", count + 2), weight, axes
 
+    def kernel(self, *inputs: Tensor) -> Shape | None:
+        """The spatial sizes of the weight, if their number is known."""
+        x, w = inputs[:2]
+        count = self.spatial_rank(x, w)
+        return self.kernel_shape or shaped(w, "the weight", count + 2)[2:] if count else None
+
+    def refine(self, *inputs: Any) -> Op:
+        if (kernel := self.kernel(*inputs)) is None:
+            return self.replace(auto_pad="NOTSET") if self.auto_pad == "VALID" else self
+        return self.spelled_out(self.spatial_sizes(inputs[0], len(kernel)), kernel).as_kind()
+
     def convolved(self, x: Tensor, w: Tensor) -> Shape:
         (batch, channels, *sizes), weight, axes = self.operands(x, w)
         same_dim(channels, weight[1] * self.group, "the channels of the input and the weight")
@@ -157,6 +218,15 @@ class Pool(Window):
         batch, channels, *sizes = shaped(x, "the input", len(self.kernel_shape) + 2)
         axes = window_axes(self.kernel_shape, self.strides, dilations, self.pads)
         return (batch, channels, *map(self._size, sizes, axes))
+
+    def refine(self, x: Tensor, *rest: Tensor | None) -> Op:
+        pool = self.spelled_out(self.spatial_sizes(x, len(self.kernel_shape)), self.kernel_shape)
+        if self.pads_to_same and not pool.pads_to_same:  # SAME ignores `ceil_mode`, and explicit pads do not
+            pool = pool.replace(ceil_mode=False)
+        return pool.as_kind()
+
+    def same_padding(self, size: Dim, axis: Axis) -> Dim | None:
+        return super().same_padding(size, axis) if axis.span == axis.kernel else None  # see `_size`
 
     def lower(self, node: Draft) -> Sequence[Value] | None:
         """Before opset 22, the specification counts a last window that starts in the padding."""

@@ -47,7 +47,8 @@ def with_absorbed(notes: Notes | None, nodes: Sequence[Node]) -> Notes:
 def _is_converted(cls: type[Op]) -> bool:
     """Whether the class has other forms than the one that the source wrote."""
     bases = cls.__mro__[: cls.__mro__.index(Op)]
-    return any(vars(base).keys() & {"opset_changes", "upgrade", "refine", "lower"} for base in bases)
+    converting = {"opset_changes", "upgrade", "axis_names", "refine", "lower"}
+    return any(vars(base).keys() & converting for base in bases)
 
 
 def spelling_of(cls: type[Op], opset: int, attributes: Sequence[Attribute]) -> Spelling | None:

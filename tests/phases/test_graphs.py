@@ -171,7 +171,7 @@ def test_names_that_are_not_utf8_are_escaped():
 
 def test_parameters_are_lifted():
     graph = parse(model("g (float[n] x, int64[1] e) => (float[?] y) { y = Slice(x, s, e) }", s=[1]))
-    assert graph.nodes[0].parameters == {"starts": (1,), "ends": graph.inputs[1], "axes": None, "steps": None}
+    assert graph.nodes[0].parameters == {"starts": (1,), "ends": graph.inputs[1], "axes": (0,), "steps": None}
 
 
 def test_an_unknown_pass_is_refused():

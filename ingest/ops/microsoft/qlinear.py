@@ -50,11 +50,15 @@ class QLinearLeakyRelu(_Unary):
 
 
 class QLinearSoftmax(_Unary):
+    axis_names = ("axis",)
+
     opset: int
     axis: int = -1
 
 
 class QLinearReduceMean(_Unary):
+    axis_names = ("axes",)
+
     axes: tuple[int, ...]
     keepdims: bool
 
@@ -65,6 +69,9 @@ class QLinearReduceMean(_Unary):
             for axis, size in enumerate(x.shape)
             if self.keepdims or axis not in axes
         )
+
+    def implied_axes(self, x: Tensor, *rest: Tensor | None) -> range:
+        return range(x.rank)
 
 
 class QLinearGlobalAveragePool(_Unary):
@@ -120,6 +127,9 @@ class QLinearWhere(Contrib):
 
 
 class QLinearConcat(Contrib):
+    axis_names = ("axis",)
+    counts_output_axes = True
+
     axis: int
 
     def infer(self, y_scale: Tensor, y_zero_point: Tensor, *inputs: Tensor) -> Tensor:

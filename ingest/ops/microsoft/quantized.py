@@ -21,6 +21,8 @@ __all__ = [
 
 
 class QuantizeLinear(Contrib):
+    axis_names = ("axis",)
+
     axis: int | None = None
 
     def infer(self, x: Tensor, y_scale: Tensor, y_zero_point: Tensor | None = None) -> Tensor:
@@ -28,6 +30,8 @@ class QuantizeLinear(Contrib):
 
 
 class DequantizeLinear(Contrib):
+    axis_names = ("axis",)
+
     axis: int | None = None
 
     def infer(self, x: Tensor, x_scale: Tensor, x_zero_point: Tensor | None = None) -> Tensor:
@@ -95,6 +99,8 @@ class QEmbedLayerNormalization(Contrib):
 
 
 class GatherBlockQuantized(Contrib):
+    axis_names = ("gather_axis", "quantize_axis")
+
     bits: int = 4
     block_size: int = 128
     gather_axis: int = 0
