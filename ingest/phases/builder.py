@@ -20,6 +20,7 @@ from ingest.phases.finalization import finalize
 from ingest.phases.folding import ConstantFolder
 from ingest.phases.inference import Inferred, WrongArity, infer_outputs, needs_name
 from ingest.phases.memo import Memo
+from ingest.phases.refinement import refine_nodes
 
 
 class Builder:
@@ -239,6 +240,8 @@ class Builder:
             is_fresh = result.producer is not None and not result.is_output
             outputs.append(inner.as_output(result, result.name if is_fresh else inner.names.claim("output")))
         graph = inner.graph(self.hint, formals, outputs, inner.captured.values())
+        if "remap" in self.passes and not graph.fault:
+            refine_nodes(graph.nodes, inner)
         finalize(graph)
         outer = {stand_in: value for value, stand_in in inner.captured.items()}
         self.bound[graph] = [outer[stand_in] for stand_in in graph.captures]
