@@ -186,7 +186,8 @@ def copied_node(node: Node, copies: dict[Value, Value]) -> Node:
     if node.spelling and node.spelling.inputs:
         given = node.spelling.inputs
         if all(isinstance(entry, int) or entry in copies or entry.is_constant for entry in given):
-            earlier = tuple(e if isinstance(e, int) else copies.get(e) or stand_in(e, e.name) for e in given)
+            copies |= {e: stand_in(e, e.name) for e in given if not isinstance(e, int) and e not in copies}
+            earlier = tuple(e if isinstance(e, int) else copies[e] for e in given)
             copy.spelling = msgspec.structs.replace(node.spelling, inputs=earlier)
         else:  # a pass has removed one
             copy.spelling = None

@@ -105,7 +105,8 @@ class _Decoder:
         types = [decode_type(kind) for kind in record.types]
         values = [self._value(value, types) for value in record.values]
         shared = {n: self._operator(op) for n, op in enumerate(record.operators) if not _has_graphs(op)}
-        spellings = [self._spelling(spelling, values) for spelling in record.spellings]
+        constants: dict[bytes, Value] = {}
+        spellings = [self._spelling(spelling, values, constants) for spelling in record.spellings]
         nodes = []
         for entry in record.nodes:
             node = Node(
@@ -156,12 +157,17 @@ class _Decoder:
         attributes = self._attributes(record.attributes)
         return self._make_operator(record.domain, record.type, attributes, record.opaque)
 
-    def _spelling(self, record: records.SpellingRecord, values: list[Value]) -> Spelling:
+    def _spelling(
+        self, record: records.SpellingRecord, values: list[Value], constants: dict[bytes, Value]
+    ) -> Spelling:
+        """`constants` holds those that only spellings read, so that an export writes each of them once."""
+
         def earlier(entry: int | records.EarlierRecord) -> int | Value:
             if isinstance(entry, int):
                 return entry
             if entry.data is not None:
-                return Value.constant(entry.name, self._tensor(entry.data))
+                constant = Value.constant(entry.name, self._tensor(entry.data))
+                return constants.setdefault(msgspec.json.encode(entry), constant)
             return OMITTED if entry.value is None else values[entry.value]
 
         inputs = None if record.inputs is None else tuple(map(earlier, record.inputs))
