@@ -39,6 +39,7 @@ lint: install
 	$(BIN)/lint-imports
 
 docs: install
+	$(BIN)/python -m tests.support.lowering_table > ingest/lowers_to.json
 	$(BIN)/python -m tests.support.operator_table > docs/operators.md
 
 bench: install

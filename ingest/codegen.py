@@ -1,4 +1,4 @@
-"""What a code generator needs beside the graph itself: names, and the operators that it lacks."""
+"""What a code generator needs beside the graph itself: names, the operators, and those that it lacks."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -9,9 +9,19 @@ from ingest.ir import OMITTED, Graph, Node, Value
 from ingest.ir.names import Names, identifier
 from ingest.ir.operator import Operator
 from ingest.ir.summary import qualified_name
+from ingest.operator_specs import AttributeSpec, OperatorSpec, PortSpec, operators
 from ingest.ops import Op
 
-__all__ = ["identifiers", "lowered", "require_supported", "unsupported"]
+__all__ = [
+    "AttributeSpec",
+    "OperatorSpec",
+    "PortSpec",
+    "identifiers",
+    "lowered",
+    "operators",
+    "require_supported",
+    "unsupported",
+]
 
 Supported: TypeAlias = Iterable[type[Op] | str]
 """Operators by class, which covers its special kinds, or by ONNX name, with any domain and a dot in front."""

@@ -47,6 +47,11 @@ def encode_graph(graph: Graph, *, is_main: bool = False) -> Document:
     return Document(record if encoder.tensors or encoder.has_watched else _written(record), encoder.tensors)
 
 
+def encode_attribute(kind: str, value: Any) -> Any:
+    """The value of an attribute as a graph's JSON has it."""
+    return _Encoder(is_main=False).attribute(kind, value)
+
+
 def _written(record: object) -> Any:
     """Records that wait for no digest, as text, which is smaller and passes between processes at once."""
     return msgspec.Raw(msgspec.json.encode(record))
@@ -216,13 +221,13 @@ class _Encoder:
         return None if data is None else records.EarlierRecord(name=entry.name, data=self._tensor(data))
 
     def _attributes(self, attributes: Iterable[Attribute]) -> list[records.AttributeRecord]:
-        return [records.AttributeRecord(a.name, a.kind, self._attribute(a.kind, a.value)) for a in attributes]
+        return [records.AttributeRecord(a.name, a.kind, self.attribute(a.kind, a.value)) for a in attributes]
 
-    def _attribute(self, kind: str, value: Any) -> Any:
+    def attribute(self, kind: str, value: Any) -> Any:
         if _is_plain_list(kind, value):
             return value
         if kind.endswith("s"):
-            return [self._attribute(kind[:-1], item) for item in value]
+            return [self.attribute(kind[:-1], item) for item in value]
         if isinstance(value, Graph):
             document = encode_graph(value)
             self.tensors.update(document.tensors)

@@ -1,43 +1,41 @@
-"""Writes docs/operators.md from the operator classes: `make docs`."""
+"""Writes docs/operators.md from the catalogue of operators: `make docs`."""
 
 from itertools import groupby
 
-import msgspec
-
-from ingest.ir.operator import attribute_fields, formal_inputs
-from ingest.ops import Op, catalog
+from ingest import codegen
+from ingest.ops import catalog
 
 HEAD = """# Operators
 
 Generated from the classes by `make docs`. Each class stands for its operator at every opset, in the newest
 form. Any other operator passes through as `Opaque`.
+[`onnx-ingest operators --json`](backends.md#the-catalogue) also gives defaults, dtypes and lowerings.
 
 An input with `?` is optional, one with `*` repeats, and one in bold is lifted into `node.parameters`.
 An attribute with `!` is required. "Folds" says that a node with constant inputs is evaluated.
 """
 
 
-def _row(cls):
+def _row(spec):
     inputs = [
-        ("**{}**" if formal.parameter else "{}").format(formal.name)
-        + ("\\*" if formal.variadic else "?" if formal.optional else "")
-        for formal in formal_inputs(cls)
+        ("**{}**" if port.parameter else "{}").format(port.name) + "\\*" * port.variadic + "?" * port.optional
+        for port in spec.inputs
     ]
-    attributes = [name + "!" * (default is msgspec.NODEFAULT) for name, _, default in attribute_fields(cls)]
-    folds = "yes" if cls.pure and (cls.views_input or cls.fold is not Op.fold) else ""
-    return f"| `{cls.__name__}` | {', '.join(inputs)} | {', '.join(attributes)} | {folds} |"
+    attributes = [attribute.name + "!" * attribute.required for attribute in spec.attributes]
+    return f"| `{spec.name}` | {', '.join(inputs)} | {', '.join(attributes)} | {'yes' * spec.folds} |"
 
 
 def page():
     lines = [HEAD]
-    ordered = sorted(catalog.built_in(), key=lambda cls: (cls.domain, cls.__name__))
-    for domain, classes in groupby(ordered, lambda cls: cls.domain):
+    own = {(cls.domain, cls.__name__) for cls in catalog.built_in()}
+    listed = [spec for spec in codegen.operators() if (spec.domain, spec.name) in own]
+    for domain, specs in groupby(listed, lambda spec: spec.domain):
         lines += [
             f"## {domain or 'ai.onnx'}\n",
             "| class | inputs | attributes | folds |",
             "| --- | --- | --- | --- |",
         ]
-        lines += [*map(_row, classes), ""]
+        lines += [*map(_row, specs), ""]
     return "\n".join(lines)
 
 

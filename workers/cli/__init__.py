@@ -14,6 +14,7 @@ _COMMANDS = {
     "export": "workers.cli.export:export",
     "check": "workers.cli.check:check",
     "cost": "workers.cli.cost:cost",
+    "operators": "workers.cli.operators:operators",
     "diff": "workers.cli.upkeep:diff",
     "alias": "workers.cli.upkeep:alias",
     "tag": "workers.cli.upkeep:tag",
