@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Literal
 
 import numpy as np
@@ -20,14 +21,15 @@ from ingest.ops.rules import normal_axes, require, unknown_shape
 __all__ = ["Resize", "Upsample"]
 
 _FINEST_FRACTION = 8
+_HIDDEN_ERROR = Fraction(1, 2**25)
 _SCALES = BecameInput(9, "scales", 1, dtype=DType.FLOAT32)
 
 
 def _scaled(size: Dim, scale: Element) -> Dim:
     """`size * scale` rounded down, where runtimes multiply in float32.
 
-    For a symbolic size, that is exact arithmetic only under a power of two or a whole number of eighths,
-    and then for results of up to two million.
+    For a symbolic size, that is exact arithmetic under a power of two or a whole number of eighths,
+    for results of up to two million. Any other scale needs a size that it divides: see `_scaled_multiple`.
     """
     if not isinstance(scale, int | float):
         return dims.unknown()
@@ -38,7 +40,21 @@ def _scaled(size: Dim, scale: Element) -> Dim:
         return size if scale == 1 else int(np.float32(product))
     numerator, denominator = scale.as_integer_ratio()
     exact = numerator == 1 or denominator <= _FINEST_FRACTION
-    return size * numerator // denominator if exact else dims.unknown()
+    return size * numerator // denominator if exact else _scaled_multiple(size, Fraction(scale))
+
+
+def _scaled_multiple(size: Dim, scale: Fraction) -> Dim:
+    """A size such as `600 * n` under a scale such as 1/300, whose own rounding the product hides.
+
+    The product is a whole number k times `1 + error`. Short of k by less than k / 2**25, it rounds up to k in
+    float32. Beyond k by less than a half, it stays below k + 1, where sizes and k are at most 2**24.
+    """
+    factor = dims.content(size)
+    if whole := round(factor * scale):
+        error = factor * scale / whole - 1
+        if error > -_HIDDEN_ERROR and error * min(scale, Fraction(1)) < _HIDDEN_ERROR:
+            return size // factor * whole
+    return dims.unknown()
 
 
 class Resize(SameDtype):

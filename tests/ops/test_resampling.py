@@ -108,3 +108,40 @@ def test_the_first_upsample_has_a_scale_per_side():
 def test_an_old_hamming_window_keeps_its_coefficients():
     op = Row(17, "int64 n", "y = HammingWindow(n)").graph().nodes[0].op
     assert (op.alpha, op.beta) == pytest.approx((25 / 46, 21 / 46))
+
+
+def there_and_back(multiple, scale):
+    body = "wide = Resize(x, , up)\n y = Resize(wide, , down)"
+    return Row(13, "float[L] x", body, f"float[1] up = {{{multiple}}}, float[1] down = {{{scale!r}}}")
+
+
+@pytest.mark.parametrize(
+    ("multiple", "scale", "times"),
+    [(600, 1 / 300, 2), (3, 1 / 3, 1), (6, 2 / 3, 4), (10, 0.1, 1), (10, 0.7, 7), (480, 1 / 480, 1)],
+)
+def test_a_scale_that_divides_the_size_gives_a_known_one(multiple, scale, times):
+    row = there_and_back(multiple, scale)
+    assert row.graph().outputs[0].shape == (times * dims.symbol("L"),)
+    assert_agrees(row._replace(sizes=(1, 2, 3, 7, 64, 1000, 4097)))
+
+
+def test_a_scale_that_rounds_a_whole_product_down_gives_no_known_size():
+    row = there_and_back(41, 1 / 41)
+    assert row.run({"x": np.ones(1, np.float32)})[0].shape == (0,)
+    assert not dims.is_resolved(row.graph().outputs[0].shape[0])
+
+
+@pytest.mark.parametrize("numerator", [1, 2, 7])
+def test_a_known_size_holds_in_float32_for_all_sizes_that_fit_it(numerator):
+    known = 0
+    for multiple in range(3, 100):
+        (size,) = there_and_back(multiple, numerator / multiple).graph().outputs[0].shape
+        scale = np.float32(numerator / multiple)
+        if dims.is_resolved(size) and not (scale * 8).is_integer():
+            lengths = np.arange(2**24 // max(multiple, numerator) + 1)
+            assert size == numerator * dims.symbol("L")
+            assert np.array_equal(
+                ((lengths * multiple).astype(np.float32) * scale).astype(int), lengths * numerator
+            )
+            known += 1
+    assert known > 50
