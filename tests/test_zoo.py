@@ -24,8 +24,7 @@ from tests.support.registries import refused
 
 pytestmark = pytest.mark.zoo
 
-MOST_UNRESOLVED = {"kokoro": 1394, "piper-john": 1902, "piper-ljspeech": 1902, "silero-vad": 30}
-MOST_UNRANKED = {"silero-vad": 26}  # in its branches, after an If that squeezes only a dim of 1
+MOST_UNRESOLVED = {"kokoro": 1394, "piper-john": 1902, "piper-ljspeech": 1902}
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +52,7 @@ def test_the_export_runs_alike_and_has_no_wrong_type(registry, name, tmp_path):
     ingest.Registry(registry).open(name).export(tmp_path / "m.onnx")
     verdict = zoo.judged(name, onnx.load(tmp_path / "m.onnx"))
     assert verdict.faults == []
-    assert len(verdict.graded("unknown")) <= MOST_UNRANKED.get(name, 0)
+    assert not verdict.graded("unknown")
     assert len(verdict.graded("ranked")) <= MOST_UNRESOLVED.get(name, len(verdict.grades) // 100)
 
 

@@ -22,10 +22,12 @@ from ingest.ops import catalog
 from ingest.ops.base import Draft, InvalidNode, Op, Opaque
 from ingest.ops.bodies import Body, Call, Control, body_of
 from ingest.ops.constants import Constant, Identity
+from ingest.ops.control import If
 from ingest.ops.dropped import DROPPED, Dropped
 from ingest.ops.slicing import Split
 from ingest.phases.annotations import attach, notes_of, spelling_of
 from ingest.phases.builder import Builder
+from ingest.phases.conditional_squeezes import ConditionalSqueezes
 from ingest.phases.context import NEWEST_OPSETS, Context, Origin, Section
 from ingest.phases.declared_types import Hints
 from ingest.phases.ordering import SourceNode, SubgraphNames, is_sorted, sort, source_nodes
@@ -41,6 +43,8 @@ class BodyMaker(Protocol):
     def body(self, outer: Conversion, section: Section, names: SubgraphNames) -> Body: ...
 
     def build_together(self, outer: Conversion, calls: Sequence[tuple[Body, Call]]) -> None: ...
+
+    def for_trial(self) -> BodyMaker: ...
 
 
 class _Written(msgspec.Struct):
@@ -87,6 +91,7 @@ class Conversion:
         """By all that a node says beside its names: the operators that take any inputs with no upgrade."""
         self._read_early: dict[int, list[Attribute]] = {}
         """The attributes of the nodes whose bodies were built together, by the node's identity."""
+        self._squeezes: ConditionalSqueezes | None = None
 
     def run(self, *, inlined: bool = False) -> list[Value]:
         """The values of the section's outputs. The names of an `inlined` section may be taken already."""
@@ -101,6 +106,8 @@ class Conversion:
         if not inlined:
             builder.names.take_over(defined)
         scope[""] = OMITTED
+        if parents and "known-branch" in builder.passes:
+            self._squeezes = ConditionalSqueezes(nodes, section)
         try:
             self._convert_all(nodes, waves(nodes) if parents else [], inlined)
         except InvalidNode as error:
@@ -197,6 +204,9 @@ class Conversion:
         ):
             builder.counts["identity"] += 1
             return inputs
+        if cls is If and self._squeezes and len(inputs) == 1 and inputs[0].elements not in ((0,), (1,)):
+            condition = self._squeezes.condition(node, self.scope, self._cannot_run)
+            inputs = inputs if condition is None else [builder.constant(condition)]
         opset = origin.opsets.get(domain) or self._assume_opset(domain, origin)
         try:
             return self._place(node, cls, opset, inputs, names)
@@ -205,6 +215,20 @@ class Conversion:
                 raise
             builder.warn(Code.UNKNOWN_FORM, self.describe(f"kept opaque, since {error}"))
             return self._place_opaque(node, inputs, names)
+
+    def _cannot_run(self, nodes: Sequence[SourceNode], scope: dict[str, Value]) -> bool:
+        """Whether inference refuses one of these nodes. They are converted apart, and with no pass."""
+        own = self.builder
+        # Its own path keeps the trial's unknowns distinct from those that it is given.
+        builder = Builder(limits=own.limits, path=f"{own.path}t", taken_symbols=own.taken_symbols)
+        context = msgspec.structs.replace(self.context, passes=builder.passes)
+        section = Section(GraphProto(), self._section.origin)
+        trial = Conversion(section, scope | {"": OMITTED}, context, builder, self._bodies.for_trial())
+        try:
+            trial._convert_all([*nodes], [], inlined=False)
+        except (InvalidNode, IngestError) as error:
+            return isinstance(error, InvalidNode)
+        return False
 
     def _assume_opset(self, domain: str, origin: Origin) -> int:
         if not domain:

@@ -91,6 +91,10 @@ class Subgraphs(msgspec.Struct, frozen=True):
         outer.builder.limits.check("depth", self.depth, "the nesting of subgraphs")
         return _SectionBody(self, outer, section, names)
 
+    def for_trial(self) -> Subgraphs:
+        """For a conversion whose result is dropped: it uses no helpers, and leaves no widenings behind."""
+        return Subgraphs(self.type_subgraph, depth=self.depth)
+
     def build_together(self, outer: Conversion, calls: Sequence[tuple[Body, Call]]) -> None:
         """Build the large ones among these bodies now, so that `called` has only to hand them out."""
         large = [
