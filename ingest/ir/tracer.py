@@ -8,6 +8,9 @@ from typing import Any, Protocol
 class Calls(Protocol):
     """What operators and graphs need of `ingest.tracing`."""
 
+    scopes: list[Any]
+    """The main graph's builder, and then that of each body whose function is running."""
+
     def apply(self, op: Any, inputs: Sequence[Any], named: Mapping[str, Any], outputs: int | None) -> Any: ...
 
     def inline(self, graph: Any, inputs: Sequence[Any], named: Mapping[str, Any]) -> Any: ...

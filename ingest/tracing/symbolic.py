@@ -7,7 +7,6 @@ object sees the write, and each of its views is computed again.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 from weakref import WeakValueDictionary
 
@@ -17,11 +16,13 @@ from ingest import ops
 from ingest.errors import Code
 from ingest.ir import DType, Expr, Node, TensorType, Type, Value
 from ingest.ir.dtypes import Array
+from ingest.ir.tracer import TRACER
 from ingest.phases.builder import Builder
 from ingest.tracing.blame import blame
 
-SCOPES: ContextVar[Sequence[Builder]] = ContextVar("scopes", default=())
-"""While a function is traced: the main graph's builder, and then that of each body that is running."""
+
+def _open_scopes() -> Sequence[Builder]:
+    return tracer.scopes if (tracer := TRACER.get(None)) else ()
 
 
 class Link(NamedTuple):
@@ -54,7 +55,7 @@ class Symbolic:
     @classmethod
     def _of(cls, array: Array) -> Self:
         """A constant that is traced, so that run-time values can be written to it. The passes fold it."""
-        main, *_ = scopes = SCOPES.get()
+        main, *_ = scopes = _open_scopes()
         is_uniform = array.size > 1 and not any(array.strides)
         inputs = [
             main.constant(array.flat[0] if is_uniform else array),
@@ -110,7 +111,7 @@ class Symbolic:
                 raise ValueError("the array is a read-only view")
             base._assign(write(base, new))
             return
-        if any(owner.scope is not SCOPES.get()[-1] for owner in (self, self._root())):
+        if any(owner.scope is not _open_scopes()[-1] for owner in (self, self._root())):
             raise ValueError("a body cannot change an array from outside: copy it, and return the copy")
         if base is not None:
             self._detach()
@@ -166,7 +167,7 @@ def copied(x: Any) -> Any:
     """`x` as an array of its own, which the running body may change. It takes no node."""
     if not isinstance(x, Symbolic):
         return x.copy()
-    scopes = SCOPES.get()
+    scopes = _open_scopes()
     return type(x)(x.value, scopes[-1] if x.scope in scopes else x.scope)
 
 
