@@ -16,7 +16,7 @@ from ingest.phases import passes
 from ingest.phases.annotations import own_notes
 from ingest.phases.copier import Copier, Scope
 from ingest.phases.edits import Edit
-from ingest.phases.post_processing import _remap
+from ingest.phases.refinement import refine_nodes
 from ingest.tracing.blame import TraceError, raising_line
 from ingest.tracing.replacements import Rewrite, conflict, replacement
 from ingest.tracing.tracer import WHILE_TRACING, Tracer
@@ -128,7 +128,7 @@ class _Rewriter(Copier):
         if values is not None:
             self.has_edits = True
             self._replaced.add(node)
-            _remap(Graph(nodes=builder.nodes[first:]), builder)
+            refine_nodes(builder.nodes[first:], builder)
             _take_names(node, values, builder.nodes[first:], scope)
         return values
 
