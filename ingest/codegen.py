@@ -1,7 +1,7 @@
 """What a code generator needs beside the graph itself: names, the operators, and those that it lacks."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 from ingest.errors import Code, IngestError, printable
@@ -64,7 +64,8 @@ def unsupported(graph: Graph, supported: Supported) -> list[Node]:
 def lowered(graph: Graph, operators: Supported) -> Graph:
     """`graph` or, if it has others than `operators`, a copy in which they are written out in those.
 
-    One `unsupported` error lists the operators for which there is no way.
+    One `unsupported` error lists the operators for which there is no way, each with those that would do in
+    its place.
     """
     is_supported = _test(operators)
     if all(is_supported(node.op) for node in graph.walk()):
@@ -72,16 +73,24 @@ def lowered(graph: Graph, operators: Supported) -> Graph:
     from ingest.export.backends import for_back_end  # it needs onnx, and the rest of this module does not
 
     copy, obstacles = for_back_end(graph, is_supported)
-    _require_none(obstacle.operator for obstacle in obstacles)
+    instead: defaultdict[str, set[str]] = defaultdict(set)
+    for obstacle in obstacles:
+        instead[obstacle.operator] |= obstacle.lacking
+    _require_none((obstacle.operator for obstacle in obstacles), instead)
     return copy
 
 
 def require_supported(graph: Graph, supported: Supported) -> None:
     """Raise one `unsupported` error that lists every operator that the graph needs and `supported` lacks."""
-    _require_none(qualified_name(node.op) for node in unsupported(graph, supported))
+    _require_none((qualified_name(node.op) for node in unsupported(graph, supported)), {})
 
 
-def _require_none(lacking: Iterable[str]) -> None:
+def _require_none(lacking: Iterable[str], instead: Mapping[str, set[str]]) -> None:
+    def described(name: str, count: int) -> str:
+        if name in (others := instead.get(name, {name})):
+            return f"{name} ({count})"
+        return f"{name} ({count}, or {' and '.join(sorted(others))} in its place)"
+
     if counts := Counter(lacking):
-        listed = ", ".join(f"{name} ({count})" for name, count in sorted(counts.items()))
+        listed = ", ".join(described(*pair) for pair in sorted(counts.items()))
         raise IngestError(Code.UNSUPPORTED, printable(f"the back end lacks these operators: {listed}"))

@@ -1,8 +1,10 @@
 import os
 import tempfile
 
+import pytest
 from hypothesis import settings
 
+import ingest
 from tests.support.clouds import hide_clouds
 from tests.support.mappings import lies_in_memory
 
@@ -13,3 +15,8 @@ if lies_in_memory(tempfile.gettempdir()):  # where sources get no receipts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def registry(tmp_path):
+    return ingest.Registry(tmp_path / "registry")

@@ -123,8 +123,29 @@ def test_lowering_writes_out_what_a_back_end_lacks_and_leaves_the_graph_alone():
     lowered = codegen.lowered(graph, plain)
     assert (codegen.unsupported(lowered, plain), str(graph)) == ([], before)
     assert judge(source, models.exported(lowered), [{"x": np.float32([[1, -2, 3, -1]])}]).faults == []
-    with pytest.raises(ingest.IngestError, match=r"lacks these operators: Gelu \(1\), Linear \(1\)$"):
-        codegen.lowered(graph, ["Add"])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "formula", "operators", "lacking"),
+    [
+        ("float[n,4] x", "Gelu(x)", ["Add", "Div"], "Gelu (1, or Erf and Mul in its place)"),
+        ("float[n,4] x", "MatMul(x, float32(grid(4, 4)))", ["Add"], "Linear (1, or MatMul in its place)"),
+        ("float[n,4] x", "Relu(Relu(Sin(x)))", ["Add"], "or Max in its place), Sin (1)"),
+        ("uint8[n,4] x", "Add(x, x)", ["Sub"], "operators: Add (1)"),
+    ],
+)
+def test_lowering_names_what_a_back_end_really_lacks(inputs, formula, operators, lacking):
+    with pytest.raises(ingest.IngestError) as raised:
+        codegen.lowered(models.parse(build(inputs, formula)), operators)
+    assert raised.value.message.endswith(lacking)
+
+
+def test_the_steps_of_a_lowering_have_the_one_form():
+    graph = models.parse(build("float[n,3,4] x, float[4] s", "LayerNormalization(x, s)"))
+    lowered = codegen.lowered(graph, {cls.__name__ for cls in built_in()} - {"LayerNormalization"})
+    assert [node.parameters for node in lowered.nodes if node.op.op_type == "ReduceMean"] == [
+        {"axes": (2,)}
+    ] * 2
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,26 @@ from ingest.ir import Graph, Node
 from ingest.ir.operator import Operator
 from ingest.ops.base import Inexpressible
 from ingest.phases.builder import Builder
+from ingest.phases.copier import names_in
 from ingest.phases.edits import checked
 from ingest.phases.inference import input_facts
+from ingest.phases.refinement import refine_nodes
 
 
 def for_back_end(graph: Graph, is_supported: Callable[[Operator], bool]) -> tuple[Graph, list[Obstacle]]:
-    return lower(checked(graph), _BackEnd(is_supported))
+    lowered, obstacles = lower(checked(graph), _BackEnd(is_supported))
+    if not obstacles:
+        _refine(lowered)
+    return lowered, obstacles
+
+
+def _refine(graph: Graph) -> None:
+    """Give the steps of expansions the one form that the other nodes have."""
+    if not graph.fault:
+        refine_nodes(graph.nodes, Builder(taken_names=names_in(graph)))
+        for node in graph.nodes:
+            for subgraph in node.op.subgraphs():
+                _refine(subgraph)
 
 
 class _BackEnd(Target):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import msgspec
 
 from ingest import ops
+from ingest.expansions import EXPANSIONS
 from ingest.export.bodies import function_body
 from ingest.ir import OMITTED, Expr, Graph, Node, Value
 from ingest.ir.operator import Operator, values_by_name
@@ -17,6 +19,9 @@ from ingest.ops.bodies import with_subgraphs
 from ingest.phases.annotations import own_notes
 from ingest.phases.builder import Builder, stand_in
 from ingest.phases.context import NEWEST_OPSETS
+from ingest.tracing.blame import TraceError
+from ingest.tracing.replacements import Rewrite, replacement
+from ingest.tracing.tracer import Tracer
 
 _DEEPEST = 8  # operators within operators, which also ends two that are written out as each other
 
@@ -37,7 +42,7 @@ class Target(ABC):
     """What a graph is lowered to."""
 
     writes_out = True
-    """Whether an operator that it lacks is written out in others."""
+    """Whether an operator that it lacks is written out in others. One that only the IR has always is."""
 
     def draft(self, node: Node, emit: Builder) -> ops.Draft:
         """The node in its canonical form, for its operator's rules to edit."""
@@ -49,12 +54,14 @@ class Target(ABC):
         """The node's form, or the values that replace it. `Inexpressible` if the target lacks it."""
 
 
-class Obstacle(msgspec.Struct, frozen=True):
+class Obstacle(msgspec.Struct):
     """A node of the given graph that has no exact form in the target."""
 
     operator: str
     node: str
     reason: str
+    lacking: set[str]
+    """The operators of its expansion that the target lacks. Its own, if nothing else would do."""
 
 
 class _Pending(msgspec.Struct):
@@ -64,6 +71,18 @@ class _Pending(msgspec.Struct):
     root: Node
     """The node of the given graph that this one is, or is a step of."""
     depth: int = 0
+    expanded: str = ""
+    """The first operator, other than the root's, that was written out on the way to this node."""
+
+    @property
+    def lacking(self) -> str:
+        """The operator to ask for if the node has no form: the nearest to the root that would do."""
+        own = qualified_name(self.node.op)
+        return own if self.node.op.identity == self.root.op.identity else self.expanded or own
+
+    def step(self, node: Node, *, is_replaced: bool) -> _Pending:
+        is_other = is_replaced and self.node.op.identity != self.root.op.identity
+        return _Pending(node, self.root, self.depth + 1, self.lacking if is_other else self.expanded)
 
 
 def lower(graph: Graph, target: Target) -> tuple[Graph, list[Obstacle]]:
@@ -85,7 +104,8 @@ class _Lowering:
         self._target = target
         self._builder = Builder(frozenset({"fold", "fold-shapes"}), path="x", taken_symbols=symbols)
 
-    def graph(self, graph: Graph) -> Graph:
+    def graph(self, graph: Graph, holder: _Pending | None = None) -> Graph:
+        """`holder` is the step of an expansion that has this subgraph, if the given graph does not."""
         copies = {OMITTED: OMITTED} | {value: stand_in(value, value.name) for value in graph.values()}
         inputs, outputs, captures = (
             [*map(copies.__getitem__, v)] for v in (graph.inputs, graph.outputs, graph.captures)
@@ -94,6 +114,8 @@ class _Lowering:
         lowered.describe_as(graph)
         self._builder.names.taken.update(value.name for value in copies)
         pending = [_Pending(copied_node(node, copies), node) for node in graph.nodes]
+        if holder is not None:
+            pending = [holder.step(entry.node, is_replaced=False) for entry in pending]
         while pending:
             entry = pending.pop()
             # What only a rewritten node needed goes, but what was dead already is the caller's choice.
@@ -121,24 +143,39 @@ class _Lowering:
         node.detach()
         if isinstance(outcome, Form):
             steps = builder.nodes
-            graph.nodes.append(self._finished(node, outcome))
+            graph.nodes.append(self._finished(entry, outcome))
         else:
             steps = _taking_over(node, outcome, builder.nodes)
-        _label(steps, node, is_replaced=not isinstance(outcome, Form))
-        return [_Pending(step, entry.root, entry.depth + 1) for step in steps]
+        _label(steps, node, is_replaced := not isinstance(outcome, Form))
+        return [entry.step(step, is_replaced=is_replaced) for step in steps]
 
     def _outcome(self, entry: _Pending, in_faulty_branch: bool) -> Form | Sequence[Value]:
         node, builder = entry.node, self._builder
         try:
             return self._target.express(node, builder, in_faulty_branch)
         except Inexpressible:
-            if not self._target.writes_out or entry.depth >= _DEEPEST or not isinstance(node.op, ops.Op):
+            op = node.op
+            if not isinstance(op, ops.Op) or entry.depth >= _DEEPEST:
                 raise
-            self._discard()
-            values = node.op.write_out(self._target.draft(node, builder)) or function_body(node, builder)
-            if values is None:
-                raise
-            return values
+            if self._target.writes_out or op.ir_only:
+                for function in filter(None, (self._write_out, EXPANSIONS.find(op), self._function_body)):
+                    if (values := self._expanded(node, function)) is not None:
+                        return values
+            raise
+
+    def _expanded(self, node: Node, function: Rewrite) -> list[Value] | None:
+        self._discard()
+        tracer = Tracer(self._builder, prefix=self._builder.hint, resolve=lambda v: v, is_built_in=True)
+        try:
+            return replacement(function, node, node.inputs, [value.type for value in node.outputs], tracer)
+        except TraceError as error:
+            raise Inexpressible(error.problem) from None
+
+    def _write_out(self, node: Node, *_: object) -> Sequence[Value] | None:
+        return cast(ops.Op, node.op).write_out(self._target.draft(node, self._builder))
+
+    def _function_body(self, node: Node, *_: object) -> Sequence[Value] | None:
+        return function_body(node, self._builder)
 
     def _discard(self) -> None:
         for step in self._builder.nodes:
@@ -150,15 +187,17 @@ class _Lowering:
         if entry.node.op.op_type != root.op.op_type:
             reason = f"written out, it has {qualified_name(entry.node.op)}, and {reason}"
         name = root.name or next((value.name for value in root.outputs if value.name), "")
-        self.obstacles[root] = Obstacle(qualified_name(root.op), name, reason)
+        obstacle = self.obstacles.setdefault(root, Obstacle(qualified_name(root.op), name, reason, set()))
+        obstacle.reason = reason  # that of the earliest step
+        obstacle.lacking.add(entry.lacking)
 
-    def _finished(self, node: Node, form: Form) -> Node:
-        op, captures = form.op, []
+    def _finished(self, entry: _Pending, form: Form) -> Node:
+        node, op, captures = entry.node, form.op, []
         if subgraphs := op.subgraphs():
             lowered = {}
             for subgraph in subgraphs:
                 outer = next(values for inner, values in _bindings(node) if inner is subgraph)
-                copy = lowered[subgraph] = self.graph(subgraph)
+                copy = lowered[subgraph] = self.graph(subgraph, entry if entry.depth else None)
                 captures += [
                     value for inner, value in zip(copy.captures, outer, strict=True) if inner.is_used
                 ]
@@ -209,7 +248,7 @@ def _taking_over(node: Node, results: Sequence[Value], steps: list[Node]) -> lis
     made = {value for step in steps for value in step.outputs}
     renamed: dict[Value, Value] = {}
     for result, output in zip(results, node.outputs, strict=False):
-        if output is OMITTED:
+        if OMITTED in (output, result):
             continue
         if result in made and result not in renamed:
             renamed[result] = output

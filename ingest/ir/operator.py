@@ -21,6 +21,7 @@ from typing import (
 )
 
 import msgspec
+import numpy as np
 
 from ingest.ir.data import SparseData, TensorData
 from ingest.ir.types import Type
@@ -196,3 +197,10 @@ def formal_inputs(cls: type[Operator]) -> tuple[Formal, ...]:
             )
         )
     return tuple(formals)
+
+
+def plain_attribute(given: Any) -> Any:
+    """An attribute as a program may give it, with tuples for its lists and Python's numbers for NumPy's."""
+    if isinstance(given, np.ndarray | np.generic):
+        given = given.tolist()
+    return tuple(map(plain_attribute, given)) if isinstance(given, list | tuple | range) else given

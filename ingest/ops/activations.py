@@ -1,14 +1,13 @@
 """Activation functions."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
-from ingest.ir import OMITTED, DType, Value, dims
+from ingest.ir import DType, dims
 from ingest.ir.dtypes import Array
 from ingest.ir.types import Element
-from ingest.ops import composites, emitting
+from ingest.ops import emitting
 from ingest.ops.arithmetic import Max, Min, broadcast_dims
 from ingest.ops.base import Draft, Op, Param, SameDtype, Tensor
 from ingest.ops.changes import BecameInput, NewDefault
@@ -48,17 +47,11 @@ class Relu(Pointwise, Unary):
     def entry(self, dtype: DType, x: Element) -> Element:
         return Max().entry(dtype, x, 0)
 
-    def write_out(self, node: Draft) -> Sequence[Value]:
-        (x,) = node.inputs
-        return [node.emit.add(Max(), x, node.emit.constant(0, emitting.known_dtype(x)))]
-
 
 class Sigmoid(Unary): ...
 
 
-class Softplus(Unary):
-    def write_out(self, node: Draft) -> Sequence[Value]:
-        return [composites.softplus(node, node.inputs[0])]
+class Softplus(Unary): ...
 
 
 class Softsign(Unary): ...
@@ -103,9 +96,6 @@ class Shrink(Unary):
 class Gelu(Unary):
     approximate: Literal["none", "tanh"] = "none"
 
-    def write_out(self, node: Draft) -> Sequence[Value]:
-        return [composites.gelu(node, node.inputs[0], by_tanh=self.approximate == "tanh")]
-
 
 class Selu(Unary):
     opset_changes = (
@@ -148,14 +138,6 @@ class Clip(SameDtype):
         if 6 <= node.opset < 11 and node.input(0).dtype is not DType.FLOAT32:
             node.attributes = {"min": -_FLOAT32_MAX, "max": _FLOAT32_MAX} | node.attributes
         super().upgrade(node)
-
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        x, *limits = node.inputs
-        if not x.dtype.is_integer:
-            return None
-        for op, limit in zip((Max(), Min()), limits, strict=False):
-            x = x if limit is OMITTED else node.emit.add(op, x, limit)
-        return [x]
 
 
 class PRelu(SameDtype):

@@ -1,13 +1,13 @@
 """Arithmetic on two or more tensors that broadcast."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import reduce
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ingest.ir import Dim, DType, Expr, Shape, Value, dims
+from ingest.ir import Dim, DType, Expr, Shape, dims
 from ingest.ir.dtypes import Array
 from ingest.ir.types import Element
 from ingest.ops import emitting, entries
@@ -19,7 +19,6 @@ __all__ = ["Add", "Div", "Max", "Mean", "Min", "Mod", "Mul", "Pow", "Sub", "Sum"
 
 _FLOAT64_INTEGERS = 1 << 53
 _LARGEST_POWER = 4
-SHORT_INTEGERS = (DType.INT8, DType.UINT8, DType.INT16, DType.UINT16)
 
 
 def broadcast_dims(*tensors: Tensor) -> Shape | None:
@@ -59,15 +58,7 @@ class Binary(Pointwise):
                 node.set_input(1, emitting.aligned_at(node, axis))
 
 
-class _Arithmetic(Binary):
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        """The cast back drops the high bits, as the short type's own arithmetic does."""
-        return (
-            emitting.computed_as(DType.INT32, self, node) if node.inputs[0].dtype in SHORT_INTEGERS else None
-        )
-
-
-class _Wrapping(_Arithmetic):
+class _Wrapping(Binary):
     def entry(self, dtype: DType, a: Element, b: Element) -> Element:
         result = super().entry(dtype, a, b)
         return (
@@ -114,7 +105,7 @@ def _divides(a: Array, b: Array) -> bool:
     return a.dtype.kind == "f" or bool(b.all())
 
 
-class Div(_Arithmetic):
+class Div(Binary):
     def fold(self, a: Array, b: Array) -> Any:
         if not _divides(a, b):
             return None
@@ -167,28 +158,6 @@ class Pow(Binary):
             return dims.product([a] * int(b))
         return None
 
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        """Before opset 12, the base and the exponent were floats of one dtype."""
-        a, b = node.inputs
-        if a.dtype.is_float and a.dtype is b.dtype:
-            return None
-        dtype = emitting.known_dtype(a)
-        if dtype is DType.INT64 and not b.dtype.is_float:
-            return [_repeated_product(node, a, b)]
-        fits = dtype.is_float and b.is_constant and np.array_equal(b.numpy().astype(dtype.numpy), b.numpy())
-        wide = [emitting.cast(node, value, dtype if fits else DType.FLOAT64) for value in (a, b)]
-        return [emitting.cast(node, node.emit.add(self, *wide), dtype)]
-
-
-def _repeated_product(node: Draft, base: Value, exponent: Value) -> Value:
-    """An int64 power, which may have more digits than a float64."""
-    count = exponent.numpy().item() if exponent.data and exponent.data.size == 1 else 0
-    if not 0 < count < DType.INT64.bits or (exponent.rank or 0) > (base.rank or 0):
-        raise Inexpressible(
-            "floats would round an int64 power, so its exponent must be one positive constant"
-        )
-    return reduce(lambda a, b: node.emit.add(Mul(), a, b), [base] * count)
-
 
 class _Variadic(Pointwise):
     function: ClassVar[np.ufunc]
@@ -211,33 +180,12 @@ class _Variadic(Pointwise):
         return result
 
 
-class _Extreme(_Variadic):
-    wins: ClassVar[str]
-
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        best, *others = node.inputs
-        dtype = emitting.known_dtype(best)
-        if dtype in SHORT_INTEGERS:
-            return emitting.computed_as(DType.INT32, self, node)
-        # onnxruntime has no Where for the unsigned types, and the casts keep every bit.
-        plain = DType.INT64 if dtype in (DType.UINT32, DType.UINT64) else dtype
-        for other in others:
-            wins = emitting.emit(node, self.wins, other, best)
-            if dtype.is_float:  # a NaN wins too
-                best = emitting.emit(node, "Where", emitting.emit(node, "Equal", other, other), best, other)
-            choices = (emitting.cast(node, value, plain) for value in (other, best))
-            best = emitting.cast(node, emitting.emit(node, "Where", wins, *choices), dtype)
-        return [best]
-
-
-class Max(_Extreme):
-    wins = "Greater"
+class Max(_Variadic):
     function = np.maximum
     combine = dims.maximum
 
 
-class Min(_Extreme):
-    wins = "Less"
+class Min(_Variadic):
     function = np.minimum
     combine = dims.minimum
 
@@ -248,9 +196,6 @@ class Sum(_Variadic):
     @staticmethod
     def combine(*parts: Dim) -> Dim:
         return dims.total(parts)
-
-    def write_out(self, node: Draft) -> Sequence[Value]:
-        return [reduce(lambda a, b: node.emit.add(Add(), a, b), node.inputs)]
 
 
 class Mean(_Variadic):

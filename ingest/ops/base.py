@@ -270,9 +270,9 @@ class Op(Operator):
         return None
 
     def write_out(self, node: Draft) -> Sequence[Value] | None:
-        """The outputs in simpler operators, for a target that lacks this one or this form of it.
+        """A registered class's expansion: its outputs in simpler operators, for a target that lacks it.
 
-        With None, the body that ONNX gives the operator is used, if it has one.
+        It is traced as a rewrite is. The built-in classes have theirs in `ingest.expansions`.
         """
         return None
 

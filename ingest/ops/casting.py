@@ -1,14 +1,13 @@
 """Changes of the element type."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
-from ingest.ir import DType, Expr, Value, dims
+from ingest.ir import DType, Expr, dims
 from ingest.ir.dtypes import Array
 from ingest.ir.types import Element, Ratio
-from ingest.ops import emitting, entries
+from ingest.ops import entries
 from ingest.ops.base import Draft, Op, Tensor
 from ingest.ops.elementwise import Pointwise
 from ingest.ops.rules import require
@@ -75,11 +74,6 @@ class CastLike(_Conversion):
 
     def elements(self, x: Tensor, target_type: Tensor) -> Any:
         return Cast(to=target_type.dtype).elements(x)
-
-    def write_out(self, node: Draft) -> Sequence[Value]:
-        x, like = node.inputs
-        to = emitting.known_dtype(like)
-        return [node.emit.add(Cast(to=to, saturate=self.saturate, round_mode=self.round_mode), x)]
 
 
 class BitCast(Op):

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ingest.ir import DType, SequenceType, SparseData, TensorData, TensorType, Type, Value
+from ingest.ir import DType, SparseData, TensorData, Type, Value
 from ingest.ir.dtypes import Array
-from ingest.ops import emitting
 from ingest.ops.base import Draft, Fact, Op, Tensor
 from ingest.ops.catalog import configure
 from ingest.ops.rules import require
@@ -43,11 +42,3 @@ class Identity(Op):
 
     def elements(self, input: Any) -> Array | None:
         return input.symbolic() if isinstance(input, Tensor) else None
-
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        """It took no sequence before opset 14."""
-        (x,) = node.inputs
-        if not isinstance(x.type, SequenceType) or not isinstance(item := x.type.element, TensorType):
-            return None
-        longer = emitting.emit(node, "SequenceInsert", x, node.emit.constant([], item.dtype))
-        return [emitting.emit(node, "SequenceErase", longer)]

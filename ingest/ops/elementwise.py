@@ -1,16 +1,16 @@
 """Functions of one tensor that keep its shape."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ingest.ir import Dim, DType, Expr, Value, dims
+from ingest.ir import Dim, DType, Expr, dims
 from ingest.ir.dtypes import Array
 from ingest.ir.types import Element, Ratio
-from ingest.ops import emitting, entries
-from ingest.ops.base import Draft, NotKnown, Op, SameDtype, Tensor
+from ingest.ops import entries
+from ingest.ops.base import NotKnown, Op, SameDtype, Tensor
 from ingest.ops.rules import require_kind
 
 __all__ = [
@@ -249,11 +249,6 @@ class _Test(Op):
     def infer(self, x: Tensor) -> Tensor:
         require_kind("f", x)
         return x.with_dtype(DType.BOOL)
-
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        (x,) = node.inputs
-        is_narrow = x.dtype.is_float and x.dtype.bits < 32
-        return [node.emit.add(self, emitting.cast(node, x, DType.FLOAT32))] if is_narrow else None
 
 
 class IsNaN(_Test):

@@ -7,7 +7,7 @@ import numpy as np
 
 from ingest.ir import OMITTED, DType, MemoryData, Value
 from ingest.ops import catalog
-from ingest.ops.base import Draft, Inexpressible, Op
+from ingest.ops.base import Draft, Inexpressible
 from ingest.ops.rules import require
 
 Operand: TypeAlias = Value | int | Sequence[int]
@@ -44,17 +44,6 @@ def known_dtype(value: Value) -> DType:
 
 def cast(node: Draft, value: Value, dtype: DType) -> Value:
     return value if value is OMITTED or value.dtype is dtype else emit(node, "Cast", value, to=dtype)
-
-
-def computed_as(dtype: DType, op: Op, node: Draft) -> list[Value]:
-    """`op` on inputs of a wider dtype, with the result in that of the first again."""
-    narrow = node.inputs[0].dtype
-    inputs = [cast(node, value, dtype) if value.dtype is narrow else value for value in node.inputs]
-    return [cast(node, node.emit.add(op, *inputs), narrow)]
-
-
-def size_of(node: Draft, value: Value, axis: int) -> Value:
-    return emit(node, "Gather", emit(node, "Shape", value), axis)
 
 
 def scalar_like(node: Draft, number: float, like: Value) -> Value:

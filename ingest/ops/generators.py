@@ -1,12 +1,11 @@
 """Operators that make a tensor from a few numbers."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ingest.ir import Dim, DType, Expr, TensorData, Value, dims
+from ingest.ir import Dim, DType, Expr, TensorData, dims
 from ingest.ir.dtypes import Array
 from ingest.ir.types import Element, Ratio
 from ingest.ops import emitting, entries
@@ -101,10 +100,6 @@ class Range(Op):
         """ONNX asks for scalars, though exporters and its own body of AffineGrid pass vectors of one."""
         node.inputs = [emitting.emit(node, "Squeeze", v) if v.rank else v for v in node.inputs]
         super().lower(node)
-
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        is_half = node.inputs[0].dtype in (DType.FLOAT16, DType.BFLOAT16) and self.stash_type.bits > 16
-        return emitting.computed_as(self.stash_type, Range(), node) if is_half else None
 
 
 class EyeLike(Op):

@@ -7,7 +7,7 @@ import numpy as np
 
 from ingest.ir import Dim, DType, Expr, TensorType, Value, dims
 from ingest.ir.dtypes import Array
-from ingest.ops import catalog, composites, emitting
+from ingest.ops import catalog
 from ingest.ops.base import Draft, NotKnown, Op, Param, SameDtype, Tensor
 from ingest.ops.casting import Cast
 from ingest.ops.changes import NegativeAxes, NewValues
@@ -87,13 +87,6 @@ class GatherElements(Movement):
         return x[index] if _in_range(index, x.shape) else None
 
 
-def _with_long_indices(op: Op, node: Draft) -> list[Value] | None:
-    x, indices, *rest = node.inputs
-    if indices.dtype is not DType.INT32:
-        return None
-    return [node.emit.add(op, x, emitting.cast(node, indices, DType.INT64), *rest)]
-
-
 class GatherND(Movement):
     batch_dims: int = 0
 
@@ -115,9 +108,6 @@ class GatherND(Movement):
         if not indices.shape[-1] or x.shape[:batch] != indices.shape[:batch] or not _in_range(index, x.shape):
             return None
         return np.asarray(x[index], x.dtype)
-
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        return _with_long_indices(self, node)
 
 
 class _Scatter(Movement):
@@ -196,9 +186,6 @@ class ScatterND(_Scatter):
             return None
         return self._scattered(x, tuple(np.moveaxis(indices, -1, 0)), updates)
 
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        return _with_long_indices(self, node)
-
 
 class TensorScatter(SameDtype):
     axis_names = ("axis",)
@@ -229,9 +216,6 @@ class Trilu(Movement):
         offset = 0 if k is None else k.item()
         kept = columns - rows >= offset if self.upper else columns - rows <= offset
         return np.where(kept, x, np.zeros((), x.dtype))
-
-    def write_out(self, node: Draft) -> Sequence[Value]:
-        return [composites.triangle(node, self.upper)]
 
 
 class ReverseSequence(SameDtype):

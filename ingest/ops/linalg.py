@@ -10,14 +10,13 @@ import numpy as np
 
 from ingest.ir import OMITTED, Dim, DType, Shape, Value, dims
 from ingest.ir.dtypes import Array
-from ingest.ops import composites, emitting
+from ingest.ops import emitting
 from ingest.ops.base import Draft, Inexpressible, InvalidNode, Op, SameDtype, Tensor
 from ingest.ops.rules import broadcast_shapes, common_dtype, require, same_dim, shaped
 
 __all__ = ["Det", "Einsum", "Gemm", "GroupedMatMul", "MatMul", "MatMulInteger", "QLinearMatMul"]
 
 _MOST_PRODUCTS = 1 << 24  # a small result can still take long to compute
-_FIRST_SPARE_LABEL = 0x100
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
@@ -180,14 +179,14 @@ def _sizes_by_label(term: str, operand: Tensor) -> dict[str, Shape]:
 class Einsum(SameDtype):
     equation: str
 
-    def _terms(self) -> tuple[list[str], str]:
+    def terms(self) -> tuple[list[str], str]:
         """Those of the inputs, and that of the output, which may be implied."""
         left, arrow, right = self.equation.replace(" ", "").partition("->")
         single = sorted(label for label, count in Counter(left).items() if count == 1 and label.isalpha())
         return left.split(","), right if arrow else "..." + "".join(single)
 
     def infer(self, *operands: Tensor) -> Tensor:
-        terms, right = self._terms()
+        terms, right = self.terms()
         require(
             len(terms) == len(operands), f"the equation has {len(terms)} terms for {len(operands)} inputs"
         )
@@ -233,15 +232,3 @@ class Einsum(SameDtype):
             return np.asarray(np.einsum(self.equation.replace(" ", ""), *map(_widened, operands)))
         except ValueError:  # NumPy sums over no ellipsis, and broadcasts no label within one term
             return None
-
-    def write_out(self, node: Draft) -> Sequence[Value]:
-        terms, right = self._terms()
-        longest = ""
-        for index, (term, x) in enumerate(zip(terms, node.inputs, strict=True)):
-            if "..." in term:
-                count = emitting.known_rank(x) - len(term) + 3
-                batch = "".join(chr(_FIRST_SPARE_LABEL + axis) for axis in reversed(range(count)))
-                terms[index], longest = term.replace("...", batch), max(longest, batch, key=len)
-        if any(len(set(term)) < len(term) for term in terms):
-            raise Inexpressible("it cannot take a diagonal")
-        return [composites.contraction(node, terms, right.replace("...", longest))]

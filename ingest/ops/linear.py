@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from ingest.ir import Value
-from ingest.ops.arithmetic import Add
-from ingest.ops.base import Draft, Tensor
-from ingest.ops.linalg import Gemm, MatMul, RowProduct, product_shape, swapped
-from ingest.ops.reshaping import Transpose
+from ingest.ops.base import Draft, Inexpressible, Tensor
+from ingest.ops.linalg import Gemm, RowProduct, product_shape, swapped
 from ingest.ops.rules import common_dtype, shaped
 
 __all__ = ["Linear"]
@@ -34,11 +32,4 @@ class Linear(RowProduct):
         wants_gemm = (bias or is_turned) and not {"MatMul", "Transpose"} & {*node.absorbed}
         if fits_gemm and wants_gemm and weight.dtype.is_float:  # onnxruntime has no integer Gemm
             return [node.emit.add(Gemm(transB=is_turned), *node.inputs)]
-        return self.write_out(node)
-
-    def write_out(self, node: Draft) -> Sequence[Value]:
-        emit, (x, weight, *bias) = node.emit, node.inputs
-        if self.layout == "out_in":
-            weight = emit.add(Transpose(perm=(1, 0)), weight)
-        product = emit.add(MatMul(), x, weight)
-        return [emit.add(Add(), product, *bias) if bias else product]
+        raise Inexpressible("ONNX has no such operator")

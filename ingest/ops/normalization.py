@@ -6,7 +6,7 @@ import numpy as np
 
 from ingest.ir import OMITTED, DType, Value
 from ingest.ir.dtypes import Array
-from ingest.ops import composites, emitting
+from ingest.ops import emitting
 from ingest.ops.arithmetic import Add, Div, Mul, Sub
 from ingest.ops.base import Draft, Emitter, Inexpressible, InvalidNode, Op, Param, SameDtype, Tensor
 from ingest.ops.casting import CastLike
@@ -216,11 +216,6 @@ class GroupNormalization(SameDtype):
             node.set_input(index, emit.add(Reshape(), spread, channels))
         return None
 
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        if node.inputs[0].rank is None:
-            return None
-        return [composites.normalized_in_groups(node, self.num_groups, self.epsilon, self.stash_type)]
-
 
 class OverTrailingAxes(Op):
     """A normalisation over all the dims from `axis` on."""
@@ -230,9 +225,6 @@ class OverTrailingAxes(Op):
     axis: int = -1
     epsilon: float = 1e-5
     stash_type: DType = DType.FLOAT32
-
-    def write_out(self, node: Draft) -> Sequence[Value]:
-        return composites.normalized(node, self.axis, self.epsilon, self.stash_type, centred=False)
 
 
 class LayerNormalization(OverTrailingAxes):
@@ -250,9 +242,6 @@ class LayerNormalization(OverTrailingAxes):
         inputs = [emitting.cast(node, value, wide) for value in node.inputs]
         y, *rest = node.emit.add_many(configure(cls, node.attributes), inputs, len(node.wanted))
         return [emitting.cast(node, y, dtype), *rest]
-
-    def write_out(self, node: Draft) -> Sequence[Value]:
-        return composites.normalized(node, self.axis, self.epsilon, self.stash_type, centred=True)
 
 
 class RMSNormalization(OverTrailingAxes):
@@ -285,11 +274,6 @@ class MeanVarianceNormalization(SameDtype):
 
     def lower(self, node: Draft) -> None:
         node.attributes["axes"] = self.axes  # onnx's checker does not find the default
-
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        """ONNX's body takes only float32."""
-        is_half = node.inputs[0].dtype in (DType.FLOAT16, DType.BFLOAT16)
-        return emitting.computed_as(DType.FLOAT32, self, node) if is_half else None
 
 
 class LRN(SameDtype):

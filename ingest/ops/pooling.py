@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 from ingest.ir import DType, Value
-from ingest.ops import emitting
 from ingest.ops.arithmetic import Pow
 from ingest.ops.base import Draft, Op, Param, SameDtype, Tensor
 from ingest.ops.catalog import configure
@@ -43,10 +42,6 @@ class MaxPool(Pool):
 
     def kinds(self) -> Sequence[type[Op]]:
         return MaxPool1d, MaxPool2d, MaxPool3d
-
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        takes_bytes = node.inputs[0].dtype in (DType.INT8, DType.UINT8) and len(node.wanted) == 1
-        return emitting.computed_as(DType.FLOAT32, self, node) if takes_bytes else None
 
 
 class MaxPool1d(Spelled, MaxPool):

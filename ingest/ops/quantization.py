@@ -1,12 +1,9 @@
 """Quantisation and bit packing. None of these is folded, so that weights stay as small as they came."""
 
 import math
-from collections.abc import Sequence
 
-import numpy as np
-
-from ingest.ir import OMITTED, DType, Value, dims
-from ingest.ops import composites, emitting
+from ingest.ir import OMITTED, DType, dims
+from ingest.ops import emitting
 from ingest.ops.base import Draft, Inexpressible, InvalidNode, Op, Param, Tensor
 from ingest.ops.operands import given_size
 from ingest.ops.rules import normal_axis, replaced, require
@@ -35,11 +32,6 @@ class _Linear(Op):
         elif node.opset < 13 <= node.source_opset:
             raise Inexpressible("it takes a single scale")
 
-    def _is_per_axis(self, node: Draft, real: DType, code: DType) -> bool:
-        """Whether this is the form of opset 13."""
-        has_bytes = real is node.inputs[1].dtype is DType.FLOAT32 and code in (DType.INT8, DType.UINT8)
-        return has_bytes and not self.block_size and node.inputs[1].rank in (0, 1)
-
 
 class QuantizeLinear(_Linear):
     saturate: bool = True
@@ -60,17 +52,6 @@ class QuantizeLinear(_Linear):
             node.attributes.pop("saturate", None)
         super().lower(node)
 
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        x, code = node.inputs[0], self.output_dtype or node.input(2).dtype or DType.UINT8
-        if not self._is_per_axis(node, x.dtype, code) or self.precision not in (DType.UNDEFINED, x.dtype):
-            return None
-        scale, *zero = composites.per_axis(node, self.axis)
-        steps = emitting.emit(node, "Round", emitting.emit(node, "Div", x, scale))
-        limits = np.iinfo(code.numpy)
-        low, high = (emitting.scalar_like(node, limit, x) for limit in (limits.min, limits.max))
-        shifted = emitting.emit(node, "Add", steps, *zero) if zero else steps
-        return [emitting.cast(node, emitting.emit(node, "Clip", shifted, low, high), code)]
-
 
 class DequantizeLinear(_Linear):
     def infer(self, x: Tensor, x_scale: Tensor, x_zero_point: Tensor | None = None) -> Tensor:
@@ -83,15 +64,6 @@ class DequantizeLinear(_Linear):
         if self.output_dtype is node.inputs[1].dtype:
             node.attributes.pop("output_dtype", None)
         super().lower(node)
-
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        x = node.inputs[0]
-        code = DType.INT8 if x.dtype is DType.INT32 else x.dtype  # a bias, whose zero point is 0
-        if not self._is_per_axis(node, self.output_dtype or DType.FLOAT32, code):
-            return None
-        scale, *zero = composites.per_axis(node, self.axis)
-        real = emitting.cast(node, x, DType.FLOAT32)
-        return [emitting.emit(node, "Mul", emitting.emit(node, "Sub", real, *zero) if zero else real, scale)]
 
 
 class DynamicQuantizeLinear(Op):

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from ingest.ir import OMITTED, Dim, Value
-from ingest.ops import emitting
+from ingest.ir import Dim, Value
 from ingest.ops.base import Draft, Op, Tensor
 from ingest.ops.rules import require, same_dim, shaped
 
@@ -61,18 +60,6 @@ class _Layer(Recurrent):
         if node.attributes.get("direction") == "foward":  # the default of the first GRU
             del node.attributes["direction"]
         return None
-
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        """With the batch first, it is the plain layer between Transposes."""
-        if not self.layout:
-            return None
-
-        def turned(x: Value, *perm: int) -> Value:
-            return x if x is OMITTED else emitting.emit(node, "Transpose", x, perm=perm)
-
-        inputs = [turned(x, 1, 0, 2) if index in (0, 5, 6) else x for index, x in enumerate(node.inputs)]
-        y, *states = node.emit.add_many(self.replace(layout=0), inputs, len(node.wanted))
-        return [turned(y, 2, 0, 1, 3), *(turned(state, 1, 0, 2) for state in states)]
 
 
 class RNN(_Layer):

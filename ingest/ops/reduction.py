@@ -8,7 +8,7 @@ import numpy as np
 
 from ingest.ir import Dim, DType, Value, dims
 from ingest.ir.dtypes import Array
-from ingest.ops import composites, emitting
+from ingest.ops import emitting
 from ingest.ops.base import Draft, Op, Param, SameDtype, Tensor
 from ingest.ops.changes import BecameInput, NegativeAxes
 from ingest.ops.elementwise import Unary
@@ -127,17 +127,7 @@ def _is_ordered(x: Array) -> bool:
     return x.size > 0 and not np.isnan(x).any()
 
 
-class _ReduceExtreme(_SymbolicReduce):
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        x, *axes = node.inputs
-        if x.dtype is not DType.BOOL:
-            return None
-        # Not a cast back: with nothing to reduce, the result is an extreme of int32.
-        extreme = node.emit.add(self, emitting.cast(node, x, DType.INT32), *axes)
-        return [emitting.emit(node, "Greater", extreme, node.emit.constant(0, DType.INT32))]
-
-
-class ReduceMax(_ReduceExtreme):
+class ReduceMax(_SymbolicReduce):
     def combine(self, row: list[Dim]) -> Dim:
         return dims.maximum(*row)
 
@@ -145,7 +135,7 @@ class ReduceMax(_ReduceExtreme):
         return rows.max(-1) if _is_ordered(rows) else None
 
 
-class ReduceMin(_ReduceExtreme):
+class ReduceMin(_SymbolicReduce):
     def combine(self, row: list[Dim]) -> Dim:
         return dims.minimum(*row)
 
@@ -167,13 +157,6 @@ class ReduceL2(_Reduce):
     def reduce(self, rows: Array) -> Any:
         return np.sqrt(np.square(rows).sum(-1)) if rows.dtype.kind == "f" else None
 
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        """ONNX's body takes the root in float32."""
-        if node.inputs[0].dtype is not DType.FLOAT64:
-            return None
-        squares = emitting.emit(node, "ReduceSumSquare", *node.inputs, **node.attributes)
-        return [emitting.emit(node, "Sqrt", squares)]
-
 
 class ReduceSumSquare(_Reduce):
     def reduce(self, rows: Array) -> Any:
@@ -183,9 +166,7 @@ class ReduceSumSquare(_Reduce):
 class ReduceLogSum(_Reduce): ...
 
 
-class ReduceLogSumExp(_Reduce):
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        return [composites.log_sum_exp(node)] if node.inputs[0].dtype.is_float else None
+class ReduceLogSumExp(_Reduce): ...
 
 
 class _ArgExtreme(Op):
@@ -207,11 +188,6 @@ class _ArgExtreme(Op):
         if not self.select_last_index:
             return find(x, self.axis, keepdims=self.keepdims)
         return x.shape[self.axis] - 1 - find(np.flip(x, self.axis), self.axis, keepdims=self.keepdims)
-
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        if not self.select_last_index:
-            return None
-        return [composites.last_extreme(node, self.op_type, self.axis, self.keepdims)]
 
 
 class ArgMax(_ArgExtreme):

@@ -8,8 +8,8 @@ import numpy as np
 
 from ingest.ir import Dim, DType, Expr, Value, dims
 from ingest.ir.dtypes import Array
-from ingest.ops import composites, emitting
-from ingest.ops.base import Draft, NotKnown, Op, Param, SameDtype, Tensor
+from ingest.ops import emitting
+from ingest.ops.base import Draft, Inexpressible, NotKnown, Op, Param, SameDtype, Tensor
 from ingest.ops.changes import BecameInput, NegativeAxes
 from ingest.ops.movement import Movement, as_size
 from ingest.ops.rules import broadcast_shapes, normal_axes, require, require_kind, shaped, unknown_shape
@@ -36,12 +36,6 @@ class Shape(Op):
     def lower(self, node: Draft) -> None:
         if self.end == node.inputs[0].rank:  # which opsets before 15 cannot say, and fusions do not expect
             node.attributes.pop("end", None)
-
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        if self == Shape():
-            return None
-        end = np.iinfo(np.int64).max if self.end is None else self.end
-        return [emitting.emit(node, "Slice", node.emit.add(Shape(), *node.inputs), [self.start], [end], [0])]
 
 
 class Size(Op):
@@ -117,14 +111,13 @@ class Reshape(_View):
         fits = x.size % count == 0 if -1 in target and count else x.size == count
         require(fits, f"the shape {list(x.shape)} cannot become {target}")
 
-    def lower(self, node: Draft) -> Sequence[Value] | None:
+    def lower(self, node: Draft) -> None:
         if node.opset >= 14 or not node.attributes.pop("allowzero", False):
-            return None
+            return
         x, target = node.inputs
         pairs = zip_longest(target.elements or [None], (x.shape or ())[: len(target.elements or ())])
-        if target.shape == (0,) or all(_copies_no_other_size(*pair) for pair in pairs):
-            return None
-        return [composites.reshaped_with_zeros(node)]
+        if target.shape != (0,) and not all(_copies_no_other_size(*pair) for pair in pairs):
+            raise Inexpressible("it has no `allowzero` there")
 
 
 def _copies_no_other_size(entry: object, size: Dim | None) -> bool:

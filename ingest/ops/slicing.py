@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ingest.ir import OMITTED, Dim, DType, Value, dims
+from ingest.ir import OMITTED, Dim, DType, dims
 from ingest.ir.dtypes import Array
-from ingest.ops import composites, emitting
-from ingest.ops.base import Draft, Op, Param, SameDtype, Tensor
+from ingest.ops import emitting
+from ingest.ops.base import Draft, Inexpressible, Op, Param, SameDtype, Tensor
 from ingest.ops.changes import BecameInput, NegativeAxes, NewDefault, NewValues
 from ingest.ops.movement import Movement, as_size
 from ingest.ops.rules import (
@@ -116,14 +116,8 @@ class Split(Movement):
             can_run = not dims.at_most(length + 1, dims.ceil_divide(length, count) * (count - 1))
             may_be_uneven = length % count != 0 and (node.source_opset >= 18 or isinstance(length, int))
             if may_be_uneven and can_run:
-                node.set_input(1, composites.split_sizes(node, self.axis, count))
+                raise Inexpressible("its parts may differ in size")
         super().lower(node)
-
-    def write_out(self, node: Draft) -> Sequence[Value]:
-        sizes = node.input(1)
-        if sizes is OMITTED:
-            sizes = composites.split_sizes(node, self.axis, len(node.wanted))
-        return composites.slices(node, self.axis, sizes)
 
 
 def _position(index: Dim, length: Dim) -> Dim:
@@ -278,13 +272,8 @@ class Pad(Movement):
         if (rank := node.inputs[0].rank) and node.input(3).elements == tuple(range(rank)):
             del node.inputs[3]  # onnxruntime fuses only a Pad without axes
         if node.opset < 18 and node.input(3) is not OMITTED:
-            node.inputs[1:] = composites.pads_of_all_axes(node), node.inputs[2]
+            raise Inexpressible("it has no `axes` there")
         super().lower(node)
-
-    def write_out(self, node: Draft) -> Sequence[Value] | None:
-        if self.mode == "wrap":
-            return [composites.wrapped(node)]
-        return emitting.computed_as(DType.INT32, self, node) if node.inputs[0].dtype is DType.BOOL else None
 
 
 class CenterCropPad(SameDtype):

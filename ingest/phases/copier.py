@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -15,7 +16,7 @@ from ingest.errors import Code, IngestError, printable
 from ingest.ir import OMITTED, Dim, Expr, Graph, Node, TensorData, TensorType, Type, Value, dims
 from ingest.ir.data import INLINE_BYTES
 from ingest.ir.graph import Spelling
-from ingest.ir.operator import Operator, values_by_name
+from ingest.ir.operator import Operator, attribute_fields, plain_attribute
 from ingest.ir.text import node_label
 from ingest.ops import catalog
 from ingest.ops.base import Draft, InvalidNode, Op
@@ -134,7 +135,7 @@ class Copier:
         """The operator with its attributes checked, which making one by hand does not do."""
         if not isinstance(op, Op):
             raise InvalidNode(f"{op!r:.60} is no instance of an operator class")
-        checked = op if op.is_opaque else catalog.configure(type(op), values_by_name(op.attributes()))
+        checked = op if op.is_opaque else catalog.configure(type(op), _plain_attributes(op))
         self._checked[id(op)] = checked
         return checked
 
@@ -302,6 +303,11 @@ def names_in(graph: Graph) -> set[str]:
     names.update(value.name for node in graph.nodes for value in node.outputs)
     names.update(value.name for node in graph.nodes for value in (*node.inputs, *node.captures))
     return names
+
+
+def _plain_attributes(op: Op) -> dict[str, Any]:
+    given = ((name, getattr(op, name), default) for name, _, default in attribute_fields(type(op)))
+    return {name: plain_attribute(value) for name, value, default in given if value is not default}
 
 
 def _keeps_dtypes(node: Node, scope: Scope) -> bool:

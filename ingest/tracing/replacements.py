@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -12,7 +12,8 @@ import numpy as np
 from ingest.errors import Code
 from ingest.ir import OMITTED, Node, TensorType, Type, Value, dims
 from ingest.ir.operator import formal_inputs
-from ingest.ops.base import InvalidNode
+from ingest.ir.summary import qualified_name
+from ingest.ops.base import InvalidNode, Op
 from ingest.phases.declared_types import contradicts
 from ingest.tracing.blame import TraceError, first_line, misfit
 from ingest.tracing.tracer import Tracer
@@ -20,7 +21,27 @@ from ingest.tracing.tracer import Tracer
 Rewrite: TypeAlias = Callable[..., Any]
 """`function(node, *inputs)` gives what stands for the node's outputs, or None to keep the node."""
 
+Rewrites: TypeAlias = Mapping[type[Op], Rewrite] | Mapping[str, Rewrite] | Mapping[type[Op] | str, Rewrite]
+"""Functions by operator: a class, which covers its subclasses, or a name such as `com.example.Gelu`."""
+
 Conflict: TypeAlias = Callable[[Type | None, Type | None], bool]
+
+
+class RewriteTable:
+    """Finds the rewrite of an operator."""
+
+    def __init__(self, rewrites: Rewrites) -> None:
+        self.rewrites: dict[type | str, Rewrite] = dict(rewrites.items())
+        self._found: dict[object, Rewrite | None] = {}
+
+    def find(self, op: Op) -> Rewrite | None:
+        """The most specific one: for the operator's own class, then for its name, then for a base class."""
+        if (key := op.identity if op.is_opaque else type(op)) not in self._found:
+            own, *bases = type(op).__mro__
+            name = qualified_name(op)
+            order: list[type | str] = [name, own, *bases] if op.is_opaque else [own, name, *bases]
+            self._found[key] = next(filter(None, map(self.rewrites.get, order)), None)
+        return self._found[key]
 
 
 def conflict(a: Type | None, b: Type | None) -> bool:
@@ -67,7 +88,7 @@ def replacement(
 
 def _values(results: list[Any], node: Node, expected: Sequence[Type | None], tracer: Tracer) -> list[Value]:
     """One value for each of the node's outputs. One that nothing reads may be left out."""
-    if len(results) > len(node.outputs) and not tracer.is_built_in:
+    if len(results) > len(node.outputs):
         raise InvalidNode(f"the replacement gives {len(results)} values for {len(node.outputs)} outputs")
     values = []
     for index, (output, kind) in enumerate(zip(node.outputs, expected, strict=True)):

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
 
 from ingest import ops
 from ingest.errors import Code, IngestError, printable
 from ingest.ir import OMITTED, Graph, Node, TensorType, Type, Value, dims
-from ingest.ir.summary import qualified_name
 from ingest.ir.text import node_label
 from ingest.options import Limits, Options
 from ingest.phases import passes
@@ -18,13 +16,8 @@ from ingest.phases.copier import Copier, Scope
 from ingest.phases.edits import Edit
 from ingest.phases.refinement import refine_nodes
 from ingest.tracing.blame import TraceError, raising_line
-from ingest.tracing.replacements import Rewrite, conflict, replacement
+from ingest.tracing.replacements import Rewrites, RewriteTable, conflict, replacement
 from ingest.tracing.tracer import WHILE_TRACING, Tracer
-
-Rewrites: TypeAlias = (
-    Mapping[type[ops.Op], Rewrite] | Mapping[str, Rewrite] | Mapping[type[ops.Op] | str, Rewrite]
-)
-"""Functions by operator: a class, which covers its subclasses, or a name such as `com.example.Gelu`."""
 
 
 def rewrite(graph: Graph, rewrites: Rewrites) -> Graph:
@@ -47,9 +40,9 @@ def register_pass(name: str, rewrites: Rewrites) -> None:
 class _RewritePass:
     """A user's rewrites under a name."""
 
-    def __init__(self, name: str, rewrites: dict[type[ops.Op] | str, Rewrite]) -> None:
+    def __init__(self, name: str, rewrites: RewriteTable) -> None:
         self.name = name
-        self.functions = [*rewrites.values()]
+        self.functions = [*rewrites.rewrites.values()]
         self._rewrites = rewrites
 
     def __call__(self, graph: Graph, options: Options) -> Graph:
@@ -60,7 +53,7 @@ class _RewritePass:
         return copy
 
 
-def _checked(rewrites: Rewrites) -> dict[type[ops.Op] | str, Rewrite]:
+def _checked(rewrites: Rewrites) -> RewriteTable:
     example = "as in {ops.Gelu: function}"
     if not isinstance(rewrites, Mapping):
         raise IngestError(Code.INVALID_OPTION, f"the rewrites must be a dict, {example}")
@@ -69,16 +62,15 @@ def _checked(rewrites: Rewrites) -> dict[type[ops.Op] | str, Rewrite]:
             raise IngestError(Code.INVALID_OPTION, f"{key!r} is no operator's class or name, {example}")
         if not callable(function):
             raise IngestError(Code.INVALID_OPTION, f"the rewrite of {key!r} is no function, {example}")
-    return dict(rewrites.items())
+    return RewriteTable(rewrites)
 
 
 class _Rewriter(Copier):
     """Copies a graph, with a replacement for each node that has a rewrite."""
 
-    def __init__(self, rewrites: dict[type[ops.Op] | str, Rewrite]) -> None:
+    def __init__(self, rewrites: RewriteTable) -> None:
         super().__init__()
         self._rewrites = rewrites
-        self._chosen: dict[object, Rewrite | None] = {}
         self._opsets: dict[str, int] = {}
         self._replaced: set[Node] = set()
 
@@ -92,19 +84,10 @@ class _Rewriter(Copier):
         copy.info.opsets.update(self._opsets)
         return copy
 
-    def _function_for(self, op: ops.Op) -> Rewrite | None:
-        """The most specific one: for the operator's own class, then for its name, then for a base class."""
-        if (key := op.identity if op.is_opaque else type(op)) not in self._chosen:
-            own, *bases = type(op).__mro__
-            name = qualified_name(op)
-            order: list[type | str] = [name, own, *bases] if op.is_opaque else [own, name, *bases]
-            self._chosen[key] = next(filter(None, map(self._rewrites.get, order)), None)
-        return self._chosen[key]
-
     def replacement(
         self, node: Node, op: ops.Op, inputs: list[Value], scope: Scope
     ) -> Sequence[Value] | None:
-        if (function := self._function_for(op)) is None:
+        if (function := self._rewrites.find(op)) is None:
             return None
         builder = scope.builder
         inferred = builder.infer(op, inputs, len(node.outputs), remember=not op.subgraphs())

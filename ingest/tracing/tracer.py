@@ -11,7 +11,7 @@ from ingest import ops
 from ingest.errors import Code, IngestError, printable
 from ingest.ir import OMITTED, DType, Graph, MemoryData, Node, SequenceType, TensorData, Type, Value
 from ingest.ir.dtypes import Array
-from ingest.ir.operator import attribute_fields, formal_inputs
+from ingest.ir.operator import attribute_fields, formal_inputs, plain_attribute
 from ingest.ir.tracer import TRACER
 from ingest.ops.bodies import Body, Control, with_subgraphs
 from ingest.ops.catalog import configure
@@ -162,13 +162,15 @@ class Tracer:
             return None
         if isinstance(given, Value):
             given = Traced(self._resolve(given), self.scopes[0])
-        if isinstance(given, list | tuple) and _holds_traced(given):
+        elif isinstance(given, TensorData):
+            given = Traced(self.scopes[-1].constant(given), self.scopes[-1])
+        elif isinstance(given, list | tuple) and _holds_traced(given):
             given = _stacked(given)
         if isinstance(given, Traced) and given.scope not in self.scopes:
             raise ops.InvalidNode(
                 f"{given!r} belongs to a body or a trace that has ended: return it from there"
             )
-        operand = Operand.of(given.numpy() if isinstance(given, TensorData) else given)
+        operand = Operand.of(given)
         operand.is_fixed |= id(given) in self._weights
         return operand
 
@@ -255,7 +257,7 @@ class Tracer:
                 given = MemoryData.of(np.asarray(operand.content), operand.dtype)
             elif kind == "int" and isinstance(given, np.dtype | type | str):
                 given = as_dtype(given)
-            attributes[name] = _builtin(given)
+            attributes[name] = plain_attribute(given)
         return attributes
 
 
@@ -341,9 +343,3 @@ def _stacked(items: Sequence[Any]) -> Any:
 def _plain(array: Array) -> Any:
     """As NumPy gives a result: a scalar, or an array of its own."""
     return array.copy() if array.ndim else array[()]
-
-
-def _builtin(given: Any) -> Any:
-    if isinstance(given, np.ndarray | np.generic):
-        given = given.tolist()
-    return tuple(map(_builtin, given)) if isinstance(given, list | tuple | range) else given

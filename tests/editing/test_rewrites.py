@@ -135,7 +135,7 @@ def test_a_branch_or_another_graph_can_replace_a_node():
         parse(model(NESTED)),
         {ops.If: lambda node, c: node.op.then_branch(), ops.Gelu: lambda node, x: simple("y = Neg(x)")(x)},
     )
-    assert [node.op.op_type for node in new.walk()] == ["Neg", "Loop", "Identity", "Neg"]
+    assert [node.op.op_type for node in new.walk()] == ["Neg", "Loop", "Neg", "Identity"]
     assert judge.agree(results(new, x=X, c=np.array(False), k=np.array(2)), [-X])
 
 
