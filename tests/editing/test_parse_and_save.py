@@ -143,8 +143,8 @@ def test_the_passes_leave_no_stale_type():
 
 
 def test_save_writes_the_opset_that_is_asked_for(tmp_path):
-    graph = parse(model("g (float[n,2,3] x) => (y) { y = Softmax<axis=1>(x) }", 11))
-    for opset, version, operators in [("source", 11, 1), (17, 17, 3), (None, 21, 3)]:
+    graph = parse(model("g (float[n,2,3] x) => (y) { y = Gelu(x) }", 20))
+    for opset, version, operators in [("source", 20, 1), (17, 17, 5), (None, 21, 1)]:
         ingest.save(graph, path := tmp_path / "new" / "m.onnx", opset=opset)
         onnx.checker.check_model(written := onnx.load(path), full_check=True)
         assert (written.opset_import[0].version, len(written.graph.node)) == (version, operators)

@@ -207,6 +207,14 @@ def measure(g, x):
     return replace(g.sizes(x.shape) if g.chance() else size, rounded=False)
 
 
+def count_twice(g, x):
+    """A sum over two NonZeros, whose sizes are equal only once the two are merged."""
+    if not x.rank or x.rounded or x.dtype not in (F32, I64, BOOL) or g.opset < 9:
+        return None
+    found = [g.node("Abs", [g.node("NonZero", [x], I64)]), g.node("Neg", [g.node("NonZero", [x], I64)])]
+    return g.node("Size", [g.node("Concat", found, axis=1)], shape=())
+
+
 def repeat(g, x):
     """The node that made `x` once more, and the two results together."""
     if (
@@ -349,4 +357,5 @@ def loop(g, x):
 MOVES = [
     *(unary, arithmetic, arithmetic, logic, where, cast, transpose, view, view, slicing, gather, concat),
     *(expand, harmless, reduce, measure, repeat, softmax, linear, attention, convolution, branch, loop),
+    count_twice,
 ]

@@ -98,10 +98,12 @@ def test_subgraphs_are_simplified_and_their_captures_rewired():
     assert [value.name for value in node.captures] == ["x", "x"]
 
 
-def test_a_capture_that_turns_out_constant_stays_dynamic():
+def test_a_capture_that_turns_out_constant_stays_dynamic_until_it_is_inferred_again():
     branches = BRANCHES.format("p = Neg(c2)", "q = Abs(c2)")
     body = f"{LATE} c2 = Cast<to=7>(c) y = If<{branches}>(d)"
-    assert_becomes(graph_of("bool d, float[200] z", body, **LATE_CONSTANTS), "Identity If")
+    proto = graph_of("bool d, float[200] z", body, **LATE_CONSTANTS)
+    assert_becomes(proto, "Identity If", disable=("infer-again",))
+    assert_becomes(proto, "If")
 
 
 @pytest.mark.parametrize(("negation", "expected"), [("Not", "Mul Exp"), ("Identity", "Neg")])
