@@ -10,6 +10,7 @@ import ingest
 from ingest import codegen, ops
 from ingest.ir import DType
 from ingest.ir.decode import decode
+from ingest.ops import catalog
 from ingest.ops.catalog import built_in, make_operator
 from tests.support import models
 from tests.support.formulas import build
@@ -165,3 +166,32 @@ def test_an_operator_that_is_written_out_holds_at_the_extremes(inputs, formula, 
     others = {cls.__name__ for cls in built_in()} - {graph.nodes[0].op.op_type}
     feed = {"x": np.array(x, graph.inputs[0].dtype.numpy)}
     assert judge(source, models.exported(codegen.lowered(graph, others)), [feed]).faults == []
+
+
+def lowered_by(write_out, monkeypatch):
+    monkeypatch.setattr(catalog, "_registered", {})
+
+    @ops.register
+    class Twice(ops.Op):
+        domain = "example"
+
+        def infer(self, x: ops.Tensor) -> ops.Tensor:
+            return x
+
+        def write_out(self, node):
+            return [write_out(node, *node.inputs)]
+
+    graph = parse(model("g (float[n] x) => (y) { y = example.Twice(x) }", domains={"example": 1}))
+    return codegen.lowered(graph, ["Add", "Cast"])
+
+
+@pytest.mark.parametrize(
+    "steps", [lambda node, x: node.emit.add(ops.Add(), x, x), lambda _, x: ops.Add()(x, x)]
+)
+def test_a_registered_class_writes_itself_out(steps, monkeypatch):
+    assert models.op_types(lowered_by(steps, monkeypatch)) == ["Add"]
+
+
+def test_an_expansion_of_another_type_is_not_used(monkeypatch):
+    with pytest.raises(ingest.IngestError, match=r"example.Twice \(1\)"):
+        lowered_by(lambda _, x: ops.Cast(to="int64")(x), monkeypatch)

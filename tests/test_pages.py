@@ -19,7 +19,16 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["../README.md", "python-api.md", "ir.md", "tracing.md", "backends.md", "adding-operators.md"]
+    "page",
+    [
+        "../README.md",
+        "python-api.md",
+        "ir.md",
+        "tracing.md",
+        "editing.md",
+        "backends.md",
+        "adding-operators.md",
+    ],
 )
 def test_the_code_of_a_page_runs(page, folder):
     run_page(page, folder)

@@ -31,7 +31,7 @@ class RewriteTable:
     """Finds the rewrite of an operator."""
 
     def __init__(self, rewrites: Rewrites) -> None:
-        self.rewrites: dict[type | str, Rewrite] = dict(rewrites.items())
+        self._rewrites: dict[type | str, Rewrite] = dict(rewrites.items())
         self._found: dict[object, Rewrite | None] = {}
 
     def find(self, op: Op) -> Rewrite | None:
@@ -40,7 +40,7 @@ class RewriteTable:
             own, *bases = type(op).__mro__
             name = qualified_name(op)
             order: list[type | str] = [name, own, *bases] if op.is_opaque else [own, name, *bases]
-            self._found[key] = next(filter(None, map(self.rewrites.get, order)), None)
+            self._found[key] = next(filter(None, map(self._rewrites.get, order)), None)
         return self._found[key]
 
 

@@ -40,9 +40,9 @@ def register_pass(name: str, rewrites: Rewrites) -> None:
 class _RewritePass:
     """A user's rewrites under a name."""
 
-    def __init__(self, name: str, rewrites: RewriteTable) -> None:
+    def __init__(self, name: str, rewrites: Rewrites) -> None:
         self.name = name
-        self.functions = [*rewrites.rewrites.values()]
+        self.functions = [*rewrites.values()]
         self._rewrites = rewrites
 
     def __call__(self, graph: Graph, options: Options) -> Graph:
@@ -53,7 +53,7 @@ class _RewritePass:
         return copy
 
 
-def _checked(rewrites: Rewrites) -> RewriteTable:
+def _checked(rewrites: Rewrites) -> Rewrites:
     example = "as in {ops.Gelu: function}"
     if not isinstance(rewrites, Mapping):
         raise IngestError(Code.INVALID_OPTION, f"the rewrites must be a dict, {example}")
@@ -62,15 +62,15 @@ def _checked(rewrites: Rewrites) -> RewriteTable:
             raise IngestError(Code.INVALID_OPTION, f"{key!r} is no operator's class or name, {example}")
         if not callable(function):
             raise IngestError(Code.INVALID_OPTION, f"the rewrite of {key!r} is no function, {example}")
-    return RewriteTable(rewrites)
+    return dict(rewrites.items())
 
 
 class _Rewriter(Copier):
     """Copies a graph, with a replacement for each node that has a rewrite."""
 
-    def __init__(self, rewrites: RewriteTable) -> None:
+    def __init__(self, rewrites: Rewrites) -> None:
         super().__init__()
-        self._rewrites = rewrites
+        self._rewrites = RewriteTable(rewrites)
         self._opsets: dict[str, int] = {}
         self._replaced: set[Node] = set()
 
