@@ -158,7 +158,8 @@ class _Lowering:
             if not isinstance(op, ops.Op) or entry.depth >= _DEEPEST:
                 raise
             if self._target.writes_out or op.ir_only:
-                for function in filter(None, (self._write_out, EXPANSIONS.find(op), self._function_body)):
+                own = None if type(op).write_out is ops.Op.write_out else self._write_out
+                for function in filter(None, (own, EXPANSIONS.find(op), self._function_body)):
                     if (values := self._expanded(node, function)) is not None:
                         return values
             raise
