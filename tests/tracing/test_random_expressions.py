@@ -113,8 +113,8 @@ def is_exact(x):
     """Whether every float dtype holds it exactly, and it has no zero whose sign a runtime may lose."""
     if x.dtype.kind != "f":
         return True
-    finite = x[np.isfinite(x)]
-    return not np.any((abs(finite) > 32) | (finite * 4 % 1 != 0) | ((finite == 0) & np.signbit(finite)))
+    finite = x[np.isfinite(x)].astype(np.float64)
+    return not np.any((abs(finite) > 32) | (finite % 0.25 != 0) | ((finite == 0) & np.signbit(finite)))
 
 
 def random_program(rng, arrays):

@@ -44,7 +44,7 @@ x[:] = 0; x[0] = n[0]; x
 x[x > 0] = 0; t[t[..., 0] > 0] = x[0]; x, t
 x[x > 0] *= 2; t[:, x < 0] = -t[:, x < 0]; x[n[:, 0] < 0, 1:] = 3; x, t
 x[[0, 0, 2]] += 1; x[[0, 1], [1, -1]] = [7, 8]; t[0, :, [1, 2]] = x.T[:2]; t[:, [[0], [2]], [1, 2]] = 4; x, t
-x[:0] = 1; x[[]] = 2; x[x > 9] = x[x > 9]; x
+x[:0] = 1; x[:0] = x[1:2]; x[[]] = 2; x[x > 9] = x[x > 9]; x
 z = x; x.sort(); n.fill(3); z, n
 np.copyto(x, 0, where=n > 0); np.fill_diagonal(n, 9); np.put_along_axis(t, t.argmax(1, keepdims=True), 0, 1); x, n, t
 y = np.ones_like(x) * 2; y[0] = x[0]; y

@@ -121,12 +121,20 @@ def rot90(m: Any, k: Any = 1, axes: Sequence[int] = (0, 1)) -> Any:
     return swapaxes(flipped, first, second) if turns % 2 else flipped
 
 
+def _expand(x: Any, sizes: Sequence[Any]) -> Any:
+    """ONNX's Expand. onnxruntime's optimiser drops one that only makes a dim of 1 empty, so a Slice does that."""
+    emptied = [axis for axis in range(-min(x.ndim, len(sizes)), 0) if known(sizes[axis]) == 0]
+    if emptied:
+        x = ops.Slice()(x, [0] * len(emptied), [0] * len(emptied), emptied)
+    return ops.Expand()(x, sizes)
+
+
 def expanded(x: Any, shape: Any) -> Any:
     """`np.broadcast_to(x, shape)`, as a plain value."""
     sizes = as_sizes(shape)
     target = tuple(dims.unknown() if (entry := known(size)) is None else entry for size in sizes)
     require_broadcast(x, target)
-    return x if dims_of(x) == target else ops.Expand()(x, sizes)
+    return x if dims_of(x) == target else _expand(x, sizes)
 
 
 def stretched(a: Any, b: Any, pairs: Iterable[tuple[int, int]]) -> tuple[Any, Any]:
@@ -136,7 +144,7 @@ def stretched(a: Any, b: Any, pairs: Iterable[tuple[int, int]]) -> tuple[Any, An
         sizes = {
             at: length(other, by) for at, by in axes.items() if dims_of(other)[by] not in (1, dims_of(x)[at])
         }
-        return ops.Expand()(x, [sizes.get(at, 1) for at in range(x.ndim)]) if sizes else x
+        return _expand(x, [sizes.get(at, 1) for at in range(x.ndim)]) if sizes else x
 
     forward = dict(pairs)
     return grown(a, b, forward), grown(b, a, {by: at for at, by in forward.items()})
@@ -152,12 +160,12 @@ def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Any, ...]:
 
     def read(x: Any) -> Any:
         for shape in shapes:
-            x = ops.Expand()(x, shape)
+            x = _expand(x, shape)
         return x
 
     if len({*map(dims_of, arrays)}) == 1:
         return tuple(arrays)
-    shapes = [ops.Shape()(x) for x in arrays]
+    shapes = [x.shape for x in arrays if x.ndim]
     return tuple(view(x, Link(read)) for x in arrays)
 
 

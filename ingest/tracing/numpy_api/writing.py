@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ingest import ops
-from ingest.tracing.numpy_api import indexing
+from ingest.tracing.numpy_api import indexing, shapes
 from ingest.tracing.numpy_api.arguments import (
     Functions,
     as_array,
@@ -51,8 +51,10 @@ def store(target: Any, result: Any, where: Any = True, casting: Any = "same_kind
     """`out=target`."""
     require(isinstance(target, Symbolic), _REAL_ARRAY)
     result = converted(result, target, casting)
-    if None in (rank(result), rank(target)) or dims_of(result) != dims_of(target):
+    if None in (rank(result), rank(target)):
         result = ops.Expand()(result, ops.Shape()(target))
+    else:
+        result = shapes.expanded(result, target.shape)
     assign(target, result if where is True else np.where(where, result, target))
     return target
 
