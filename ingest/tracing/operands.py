@@ -101,7 +101,7 @@ def settle_dtypes(op: ops.Op, operands: Sequence[Operand | None]) -> None:
         if slot.allowed and dtype not in slot.allowed:
             raise ops.InvalidNode(f"it cannot take {dtype} there, only {', '.join(map(str, slot.allowed))}")
         for member in members:
-            _convert(member, dtype)
+            convert(member, dtype)
 
 
 def _nearest(own: DType, allowed: tuple[DType, ...], floats: DType | None) -> DType:
@@ -110,7 +110,8 @@ def _nearest(own: DType, allowed: tuple[DType, ...], floats: DType | None) -> DT
     return next((dtype for dtype in wishes if not allowed or dtype in allowed), own)
 
 
-def _convert(operand: Operand, dtype: DType) -> None:
+def convert(operand: Operand, dtype: DType) -> None:
+    """Give the operand this dtype. Refuses one whose dtype is fixed, or whose values it cannot hold."""
     content, own = operand.content, operand.dtype
     mismatch = ops.InvalidNode(f"the inputs must have one dtype, not {dtype} and {own}")
     if own is not dtype and (operand.is_fixed or DType.STRING in (own, dtype)):

@@ -24,7 +24,7 @@ from ingest.phases.post_processing import post_process
 from ingest.tracing.blame import Line, TraceError, blame, current_line, misfit
 from ingest.tracing.evaluation import evaluate, is_determined, run_loop
 from ingest.tracing.graph_calls import arguments, inlined, merge_opsets
-from ingest.tracing.operands import Operand, _convert, schema_of, settle_dtypes
+from ingest.tracing.operands import Operand, convert, schema_of, settle_dtypes
 from ingest.tracing.traced import Traced, as_dtype, is_weak, weakened
 
 WHILE_TRACING = frozenset({"fold", "fold-shapes"})
@@ -134,7 +134,7 @@ class Tracer:
             given = ops.SequenceConstruct()(*given)
         operand = self._operand(given)
         if operand and operand.dtype and formal.dtype and not operand.is_fixed:
-            _convert(operand, formal.dtype)
+            convert(operand, formal.dtype)
         return self._value(operand)
 
     def values(self, results: Sequence[Any]) -> list[Value]:
