@@ -14,7 +14,7 @@ from ingest.ir import OMITTED, Graph, MemoryData, Node, SequenceType, TensorType
 from ingest.ir.dtypes import Array
 from ingest.ir.operator import Operator
 from ingest.phases.folding import compute, is_plain
-from ingest.tracing.traced import Traced
+from ingest.tracing.symbolic import Symbolic
 
 
 def is_determined(node: Node, sequences: Mapping[Value, Any]) -> bool:
@@ -62,16 +62,16 @@ def run_loop(node: Node, body: Callable[..., Any], given: Sequence[Any]) -> list
     going, count = going is None or going, len(carried)
     dtypes = [value.dtype for value in node.outputs]
     trips: list[list[Any]] = []
-    while not isinstance(going, Traced) and going and (most is None or len(trips) < most):
+    while not isinstance(going, Symbolic) and going and (most is None or len(trips) < most):
         results = body(np.int64(len(trips)), np.True_, *carried)
         going, *results = results if isinstance(results, tuple | list) else [results]
         pairs = zip(results, dtypes, strict=False)
-        results = [r if isinstance(r, Traced) or not d else np.asarray(r, d.numpy)[()] for r, d in pairs]
+        results = [r if isinstance(r, Symbolic) or not d else np.asarray(r, d.numpy)[()] for r, d in pairs]
         carried, scanned = results[:count], results[count:]
         trips.append(scanned)
-        if any(isinstance(result, Traced) for result in scanned):
+        if any(isinstance(result, Symbolic) for result in scanned):
             return None
-    if isinstance(going, Traced) or (not trips and len(dtypes) > count):
+    if isinstance(going, Symbolic) or (not trips and len(dtypes) > count):
         return None
     return [*carried, *map(np.stack, zip(*trips, strict=True))][: len(dtypes)]
 

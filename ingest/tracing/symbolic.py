@@ -39,7 +39,17 @@ class Link(NamedTuple):
 class Symbolic:
     """The state of a `Traced`, without NumPy's interface, which is written in terms of this class."""
 
-    __slots__ = ("__weakref__", "_base", "_is_array", "_link", "_views", "is_weak", "scope", "value")
+    __slots__ = (
+        "__weakref__",
+        "_base",
+        "_is_array",
+        "_is_shared",
+        "_link",
+        "_views",
+        "is_weak",
+        "scope",
+        "value",
+    )
 
     def __init__(self, value: Value, scope: object, is_weak: bool = False) -> None:
         self.value = value
@@ -48,6 +58,9 @@ class Symbolic:
         self.is_weak = is_weak
         """Whether it stands for a Python number, as a dim does, and so takes the dtype of what it meets."""
         self._is_array = False
+        """Whether it can be written to even if its rank is 0."""
+        self._is_shared = False
+        """Whether `np.asarray` has given out its contents, which would miss a write."""
         self._base: Symbolic | None = None
         self._link = _UNCERTAIN
         self._views: WeakValueDictionary[int, Symbolic] | None = None
@@ -106,6 +119,8 @@ class Symbolic:
         base, (read, write, _) = self._base, self._link
         if self._is_scalar():
             raise ValueError("a scalar cannot be written to")
+        if self._root()._is_shared:
+            raise ValueError("the result of np.asarray would miss the change: use np.array, which copies")
         if base is not None and read is not None:
             if write is None:
                 raise ValueError("the array is a read-only view")

@@ -15,7 +15,8 @@ from numpy.typing import DTypeLike
 from ingest import ops
 from ingest.errors import Code, IngestError
 from ingest.ir import DType, SequenceType
-from ingest.tracing.blame import blame
+from ingest.tracing.blame import TraceError, blame
+from ingest.tracing.evaluation import contents_of
 from ingest.tracing.numpy_api import FUNCTIONS, VIEWS, indexing, shapes, writing
 from ingest.tracing.numpy_api.arguments import (
     as_array,
@@ -33,8 +34,7 @@ from ingest.tracing.symbolic import Symbolic, copied, mutable, weakened
 __all__ = ["Traced", "as_dtype", "is_weak", "weakened"]
 
 _UNSUPPORTED = "it cannot be traced: use the classes of ingest.ops"
-_PLACE = re.compile(r"(.*?:\d+: )?((numpy|ndarray)\.[\w.]+: )?")
-"""The start of an error's message: the user's line, and the call if one is named."""
+_CALL_NAME = re.compile(r"^(numpy|ndarray)\.[\w.]+: ")
 
 
 class _UnsupportedAttribute(IngestError, AttributeError):
@@ -45,9 +45,11 @@ def _call(name: str, function: Callable[..., Any], /, *arguments: Any, **named: 
     """Run an implementation. Whatever goes wrong in it is reported as an error of the call `name`."""
     try:
         return function(*arguments, **named)
-    except IngestError as error:  # an operator's, or that of a function by which this one is written
-        message = _PLACE.sub(lambda start: f"{start[1] or ''}{name}: ", error.message, count=1)
-        raise IngestError(error.code, message) from None
+    except (
+        IngestError
+    ) as error:  # it may name a function that the implementation called, and the user did not
+        problem = error.problem if isinstance(error, TraceError) else error.message
+        raise blame(f"{name}: {_CALL_NAME.sub('', problem)}", error.code) from None
     except (TypeError, ValueError, IndexError, OverflowError) as error:
         raise blame(f"{name}: {_reason(error)}") from None
 
@@ -256,28 +258,39 @@ class Traced(Symbolic):
         return (self[index] for index in range(len(self)))
 
     def _contents(self, problem: str, remedy: str) -> Any:
-        """The array that Python asks for when it branches on the value or converts it."""
+        """The array, for Python to branch on or convert. This is where a rewrite reads a weight."""
+        if (array := contents_of(self.value)) is not None:
+            return array
         problem = f"Python cannot {problem} {self!r}, which is known only at run time"
         raise blame(f"{problem}: {remedy}", Code.RUN_TIME_VALUE)
 
     def __bool__(self) -> bool:
-        return bool(self._contents("branch on", "use ops.If or np.where"))
+        return bool(self._contents("branch on", "use ops.If, np.where, or np.minimum for min"))
 
     def __index__(self) -> int:
         remedy = (
-            "use ops.Loop for a range, and np.zeros_like(x, shape=...) or np.arange(n, like=x) for an array"
+            "pass like=x to np.zeros or np.arange, index a NumPy array by ops.Gather, or loop by ops.Loop"
         )
         return operator.index(self._contents("read", remedy))
+
+    def __int__(self) -> int:
+        return int(self._contents("read", "use math.trunc or astype for int"))
 
     def __float__(self) -> float:
         return float(self._contents("read", "use NumPy's functions, and astype"))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
         remedy = (
-            "use astype or np.stack for np.asarray, ops.Gather to index a NumPy array,"
-            " and np.zeros_like for an array to write to"
+            "pass like=x to np.array, np.asarray or np.zeros, join a list by np.stack,"
+            " or index a NumPy array by ops.Gather"
         )
-        return np.array(self._contents("read", remedy), dtype, copy=copy)
+        contents = self._contents("read", remedy)
+        array = np.array(contents, dtype, copy=copy)
+        if array is contents and not self._is_scalar():  # NumPy would share the memory, so neither may change
+            self._root()._is_shared = True
+            array = array.view()
+            array.flags.writeable = False
+        return array
 
     def item(self, *index: Any) -> Any:
         return self._contents("read", "leave out ndarray.item").item(*index)

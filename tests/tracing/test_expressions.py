@@ -195,3 +195,14 @@ def test_outputs_have_names_that_nothing_else_has(function, names):
     expected = results.values() if isinstance(results, dict) else results if len(names) > 1 else [results]
     for found, one in zip(outputs_of(graph, x=X), expected, strict=True):
         assert_close(found, one)
+
+
+def test_python_can_read_a_traced_value_that_depends_on_no_input():
+    def model(x):
+        y = np.full_like(x, 2.5, shape=3) * [1, 2, 3]
+        assert isinstance(y, ingest.Traced) and y.max() > 7 and y.tolist() == [2.5, 5, 7.5]
+        assert (float(y[0]), int(y[0]), y[1].item(), "abc"[y.argmax()]) == (2.5, 2, 5, "c")
+        assert not np.asarray(y).flags.writeable
+        return x
+
+    traced(model, x=X)

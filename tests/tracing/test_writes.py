@@ -48,6 +48,7 @@ x[:0] = 1; x[:0] = x[1:2]; x[[]] = 2; x[x > 9] = x[x > 9]; x
 z = x; x.sort(); n.fill(3); z, n
 np.copyto(x, 0, where=n > 0); np.fill_diagonal(n, 9); np.put_along_axis(t, t.argmax(1, keepdims=True), 0, 1); x, n, t
 y = np.ones_like(x) * 2; y[0] = x[0]; y
+z = np.ones_like(x, shape=2) * 2.5; kept = np.array(z); z += x[0, 0] * int(kept[0]); kept += 1; kept, z
 total = np.zeros((3, 4), np.float32); total += x; z = total; total += n.astype('f'); z
 total = np.zeros(12).reshape(3, 4); total += x[0]; total
 sums = {'a': np.ones(4)}; sums['a'] *= x[0]; sums['a']
@@ -71,7 +72,8 @@ REFUSED = {
     "total = np.zeros((3, 4)); np.add(total, x, out=total); total": "a NumPy array cannot hold",
     "total = np.zeros((3, 4)); np.exp(x, out=total); total": "a NumPy array cannot hold",
     "total = np.zeros(4); x.sum(0, out=total); total": "a NumPy array cannot hold",
-    "total = np.zeros((3, 4)); total[0] = x[0]; total": "np.zeros_like",
+    "total = np.zeros((3, 4)); total[0] = x[0]; total": "like=x",
+    "z = np.zeros_like(x); same = np.asarray(z); z += x; same": "np.asarray would miss the change",
     "total = np.zeros((3, 4), int); total += x; total": "which int64 cannot take",
 }
 
