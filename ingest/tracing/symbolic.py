@@ -111,7 +111,8 @@ class Symbolic:
         """Whether it stands for a number or a NumPy scalar, which never changes, and not for an array."""
         return self.value.rank == 0 and not self._is_array
 
-    def _is_part(self, base: Symbolic, key: object) -> bool:
+    def _is_view(self, base: Symbolic, key: object) -> bool:
+        """Whether it is the view that `base[key]` gave."""
         return self._base is base and self._link.key is key
 
     def _assign(self, new: Any) -> None:
@@ -139,6 +140,7 @@ class Symbolic:
         return self
 
     def _replace(self, new: Any) -> None:
+        """Take new contents, and pass them on to the views."""
         self.value = (new if isinstance(new, Symbolic) else self._of(np.asarray(new))).value
         for view in self._live_views():
             if view._link.read is None:
@@ -163,6 +165,7 @@ class Symbolic:
 
 
 _UNCERTAIN = Link()
+"""The link of a result that NumPy may or may not have copied."""
 
 
 def length(x: Any, axis: int) -> Any:
@@ -198,12 +201,16 @@ def view(base: Any, link: Link = _UNCERTAIN, contents: Any = None) -> Any:
     if contents is None:
         assert link.read is not None
         contents = link.read(base)
+    if not isinstance(base, Symbolic) or base._is_scalar():
+        return copied(contents) if isinstance(contents, Symbolic) else contents
     if not isinstance(contents, Symbolic):
-        return contents
-    result = copied(contents)
-    if isinstance(base, Symbolic) and not base._is_scalar():
-        if base._views is None:
-            base._views = WeakValueDictionary()
-        base._views[id(result)] = result
-        result._base, result._link, result._is_array = base, link, True
+        node = base.value.producer
+        if not contents.size or (node is not None and isinstance(node.op, ops.Shape)):
+            return contents  # the static dims of a shape stay plain, so that an attribute can take them
+        contents = base._of(np.asarray(contents))
+    result = mutable(copied(contents))
+    if base._views is None:
+        base._views = WeakValueDictionary()
+    base._views[id(result)] = result
+    result._base, result._link = base, link
     return result

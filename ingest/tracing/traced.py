@@ -34,6 +34,8 @@ from ingest.tracing.symbolic import Symbolic, copied, mutable, weakened
 __all__ = ["Traced", "as_dtype", "is_weak", "weakened"]
 
 _UNSUPPORTED = "it cannot be traced: use the classes of ingest.ops"
+_NEVER_SCALAR = frozenset({"where", "select", "pad", "tile", "roll", "tensordot", "linalg.tensordot", "cov"})
+"""Functions whose result is an array, which `+=` changes in place, even if its rank is 0."""
 _CALL_NAME = re.compile(r"^(numpy|ndarray)\.[\w.]+: ")
 
 
@@ -70,8 +72,10 @@ def _function(name: str, /, *arguments: Any, out: Any = None, **named: Any) -> A
     else:
         require(name in FUNCTIONS, _UNSUPPORTED)
         result = _own(FUNCTIONS[name](*arguments, **named))
-        if name in NEW_ARRAYS:
-            result = mutable(result if isinstance(result, Symbolic) else Traced._of(np.asarray(result)))
+        if name in NEW_ARRAYS and not isinstance(result, Symbolic):
+            result = Traced._of(np.asarray(result))
+        if name in NEW_ARRAYS or name in _NEVER_SCALAR:
+            result = mutable(result)
     return result if out is None else writing.store(out, result)
 
 
@@ -180,7 +184,7 @@ class Traced(Symbolic):
     ravel, squeeze, swapaxes, repeat, copy = map(_method, ("ravel", "squeeze", "swapaxes", "repeat", "copy"))
     take, nonzero, diagonal, trace = map(_method, ("take", "nonzero", "diagonal", "trace"))
     argsort, searchsorted = map(_method, ("argsort", "searchsorted"))
-    conj = conjugate = lambda self: _call("ndarray.conj", lambda: copied(shapes.real(self)))
+    conj = conjugate = lambda self: _call("ndarray.conj", shapes.real, self)
 
     device = "cpu"
 

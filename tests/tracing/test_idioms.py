@@ -175,6 +175,8 @@ REFUSED = {
 }
 
 OPTIONS = """
+x.T @ y[:, 0], t.mT @ w[0], (2 * x.T).dot(np.ones(4, 'f')), mask[0, 0] ** 2, np.quantile(n, 1), np.bincount([0, 1, 1], v[:3])
+np.interp(x, [0, 1], [np.inf, 1]), np.interp(np.log(x), [0], [1])
 x.sum(()), x.max(()), n.sum(()), x.mean(()), mask.any(())
 x.sum(dtype=np.float64), n.sum(0, np.int8), image.sum(dtype=np.uint8), x.sum(dtype=int), n.sum(dtype=bool)
 x.sum(1, where=mask, initial=2), x.max(1, where=mask, initial=-9), x.mean(0, where=mask), n.prod(1, initial=3)

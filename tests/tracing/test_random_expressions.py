@@ -32,8 +32,8 @@ DTYPES = [
     "float64",
 ]
 SHAPES = [(3, 4), (3, 4), (4,), (3, 1), (2, 3, 4), (4, 4), (1,), (0, 4)]
-LIMIT = "may share memory"
-"""The one documented reason to refuse a program."""
+LIMITS = "may share memory|numpy.where: Python integer .* out of bounds"
+"""The documented reasons to refuse a program that NumPy runs."""
 
 # A and B are arrays, S is an array or a number, and the other capitals are drawn from CHOICES.
 STEPS = """
@@ -145,7 +145,7 @@ def test_a_random_program_gives_what_numpy_gives(batch):
         try:
             assert_like_numpy(*function_of(source, arrays), symbolic=rng.random() < 0.5)
         except Exception as error:
-            if not (isinstance(error, ingest.IngestError) and LIMIT in error.message):
+            if not (isinstance(error, ingest.IngestError) and re.search(LIMITS, error.message)):
                 error.add_note(f"seed {seed}: {source}\n{arrays}")
                 raise
             refused += 1

@@ -28,11 +28,14 @@ y = np.flip(np.expand_dims(x, 1), 0).squeeze(1); y[0] = 0; x
 a, b = np.split(x, 2, 1); a += b; b -= 1; x, a, b
 wide = np.broadcast_to(x, (2, 3, 4)); line = x.diagonal(); x += 1; wide, line
 copies = [x.copy(), +x, x.astype('f'), x.flatten(), x[[0]], x.take(0, 0), x.sum(()), np.tile(x, 1), x[0, 0], np.einsum('ij,', x, np.float32(1))]; x += 1; copies
-same = x.astype('f', copy=False); x += 1; same
+same = x.astype('f', copy=False), x.conj(), np.diff(x, 0); x += 1; same
+z = np.stack([x.shape[0] + n.sum(), 3, 4]); tail = z[1:]; z += 1; tail *= 2; z, tail
+i = np.zeros_like(n[0, 0], int); row, rest = x[i], x[i:]; i += 1; x += 1; row, rest
 y = x.reshape(-1); y += 1; y
 y = x.reshape(-1); x += 1; x
 s = x.sum(); kept = s; s += 1; kept, s
 s = n.sum(); s /= 2; s
+s = np.where(x[0, 0] > 0, x[0, 0], 0); kept = s; s += np.float64(1); kept, s
 s = x.sum(); y = s[None]; y += 1; s, y
 cell = x[0, 0, ...]; cell += 1; x
 total = np.zeros_like(x[0, 0]); z = total; total += 1; z

@@ -36,6 +36,7 @@ VIEWS: Functions = {
     **indexing.VIEWS,
     **joining.VIEWS,
     **products.VIEWS,
+    **reductions.VIEWS,
     **shapes.VIEWS,
     **writing.FUNCTIONS,
     "result_type": result_type,

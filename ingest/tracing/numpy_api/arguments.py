@@ -48,6 +48,8 @@ def as_array(x: Any) -> Any:
         return copied(x) if x.is_weak else x
     if holds_symbolic(x):
         return np.stack([*map(as_array, x)])
+    is_special = isinstance(x, np.ndarray) and x.__array_priority__ > 0  # a matrix or a masked array
+    require(not is_special, f"a {type(x).__name__} has rules of its own: convert it with np.asarray")
     array = x.numpy() if isinstance(x, TensorData) else np.asarray(x)
     if array.dtype == object and not all(isinstance(item, str | bytes) for item in array.flat):
         raise TypeError(f"ONNX has no tensor for this {type(x).__name__}")

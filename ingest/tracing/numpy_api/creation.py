@@ -23,7 +23,7 @@ from ingest.tracing.numpy_api.arguments import (
     result_type,
 )
 from ingest.tracing.numpy_api.kernels import computed
-from ingest.tracing.symbolic import copied, view
+from ingest.tracing.symbolic import Symbolic, copied, mutable, view
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None) -> Any:
@@ -127,7 +127,8 @@ def asarray(a: Any, dtype: Any = None, *, device: Any = None, copy: bool | None 
     require_option("device", device, None, "cpu")
     result = as_array(a) if dtype is None else cast(a, dtype)
     require(copy is not False or result is a, "it needs a copy")
-    return copied(result) if copy else result
+    is_scalar = isinstance(result, Symbolic) and result._is_scalar()
+    return mutable(copied(result) if copy or is_scalar else result)
 
 
 NEW_ARRAYS: Functions = {

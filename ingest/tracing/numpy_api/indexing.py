@@ -49,7 +49,8 @@ def getitem(x: Any, key: Any) -> Any:
     parts = _parts(key)
     selection = _selection(x, parts)
     result = _selected(x, selection)
-    if selection.arrays or (rank(result) == 0 and not any(part is ... for part in parts)):
+    is_copy = selection.arrays or any(isinstance(part, Symbolic) and not part._is_scalar() for part in parts)
+    if is_copy or (rank(result) == 0 and not any(part is ... for part in parts)):
         return copied(result)
     link = Link(lambda x: _selected(x, selection), lambda x, new: _replaced(x, selection.steps, new), key)
     return view(x, link, result)
@@ -86,7 +87,9 @@ def _bound(entry: Any) -> Any:
         return None
     entry = as_index(entry)
     require(rank(entry) == 0, "the bounds of a slice must be scalars")
-    return entry if isinstance(entry, Symbolic) else max(-INT64_MAX, min(int(entry), INT64_MAX - 1))
+    if isinstance(entry, Symbolic):
+        return entry if entry._is_scalar() else copied(entry)  # a later write to it must not move the view
+    return max(-INT64_MAX, min(int(entry), INT64_MAX - 1))
 
 
 def _is_mask(part: Any) -> bool:

@@ -38,6 +38,13 @@ def _arrays(*operands: Any) -> list[Any]:
     return promoted(*map(as_array, operands))
 
 
+def matmul(a: Any, b: Any) -> Any:
+    # onnxruntime's optimiser gets a transposed matrix times a vector wrong, so the vector becomes a column.
+    if is_float(a) and rank(b) == 1 and rank(a) not in (0, 1, None):
+        return ops.Squeeze()(ops.MatMul()(a, ops.Unsqueeze()(b, [1])), [-1])
+    return computed(ops.MatMul(), a, b)
+
+
 def _ordered(x: Any, labels: Labels, order: Labels) -> Any:
     return shapes.transpose(x, [*map(labels.index, order)])
 
@@ -230,7 +237,7 @@ def det(a: Any) -> Any:
     return ops.Det()(a)
 
 
-UFUNCS: dict[np.ufunc, Callable[..., Any]] = {np.matmul: lambda a, b: computed(ops.MatMul(), a, b)}
+UFUNCS: dict[np.ufunc, Callable[..., Any]] = {np.matmul: matmul}
 
 FUNCTIONS: Functions = {
     "dot": dot,

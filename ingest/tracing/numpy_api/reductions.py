@@ -28,7 +28,7 @@ from ingest.tracing.numpy_api.arguments import (
 from ingest.tracing.numpy_api.creation import positions
 from ingest.tracing.numpy_api.indexing import along, sliced, take
 from ingest.tracing.numpy_api.kernels import computed, narrowed, widened
-from ingest.tracing.symbolic import Symbolic, length
+from ingest.tracing.symbolic import Symbolic, copied, length
 
 Axes = tuple[int, ...] | None
 """None stands for all, which needs no rank."""
@@ -264,14 +264,16 @@ def _running_extreme(extreme: np.ufunc, a: Any, axis: Any) -> Any:
 def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Any:
     x, axis = along(a, operator.index(axis))
     require(operator.index(n) >= 0, "the order must not be negative")
-    if n and (prepend is not None or append is not None):
+    if n == 0:
+        return a
+    if prepend is not None or append is not None:
         edge = [1 if at == axis else size for at, size in enumerate(x.shape)]
         parts = [as_array(part) for part in (prepend, x, append) if part is not None]
         x = np.concatenate([part if part.ndim else shapes.expanded(part, edge) for part in parts], axis)
     for _ in range(n):
         later, earlier = sliced(x, axis, slice(1, None)), sliced(x, axis, slice(-1))
         x = later != earlier if x.dtype == bool else later - earlier
-    return x
+    return copied(x)
 
 
 def _by_ufunc(reduce: Callable[..., Any]) -> Callable[..., Any]:
@@ -305,7 +307,6 @@ FUNCTIONS: Functions = {
     "nanstd": lambda *given, **named: np.sqrt(nanvar(*given, **named)),
     **dict.fromkeys(("cumsum", "cumulative_sum"), partial(cumulative, ops.CumSum())),
     **dict.fromkeys(("cumprod", "cumulative_prod"), partial(cumulative, ops.CumProd())),
-    "diff": diff,
     "add.reduce": _by_ufunc(sum_),
     "multiply.reduce": _by_ufunc(prod),
     "maximum.reduce": _by_ufunc(max_),
@@ -317,3 +318,5 @@ FUNCTIONS: Functions = {
     "maximum.accumulate": _by_ufunc(partial(_running_extreme, np.maximum)),
     "minimum.accumulate": _by_ufunc(partial(_running_extreme, np.minimum)),
 }
+
+VIEWS: Functions = {"diff": diff}  # of order 0, it is its argument

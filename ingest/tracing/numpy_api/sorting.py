@@ -61,7 +61,10 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
     below = np.maximum(searchsorted(xp, x, "right") - 1, 0)
     x0, y0 = take(xp, below), take(fp, below)
     x1, y1 = take(xp, below + 1, mode="clip"), take(fp, below + 1, mode="clip")
-    between = np.where((x == x0) | ((y0 == y1) & ~np.isnan(x)), y0, (y1 - y0) / (x1 - x0) * (x - x0) + y0)
+    slope = (y1 - y0) / (x1 - x0)
+    between = slope * (x - x0) + y0
+    between = np.where(np.isnan(between), slope * (x - x1) + y1, between)  # y0 may be infinite
+    between = np.where((x == x0) | ((y0 == y1) & ~np.isnan(x)) | (xp.size == 1), y0, between)
     outside = [fp[0] if left is None else left, fp[-1] if right is None else right]
     return np.select([x < xp[0], x > xp[-1]], outside, between)
 
@@ -99,7 +102,7 @@ def _unique_with(*fields: str) -> Callable[[Any], Any]:
 
 
 def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
-    index = cast(x, np.int64) if x.dtype == bool else as_index(x)
+    index = cast(x, np.int64) if as_array(x).dtype == bool else as_index(x)
     require(index.ndim == 1, "it counts a vector")
     amounts = np.ones_like(index) if weights is None else cast(weights, np.float64)
     size = np.maximum(np.max(index, initial=-1) + 1, as_index(minlength))
@@ -133,9 +136,11 @@ def _quantile(function: Callable[..., Any], whole: int) -> Callable[..., Any]:
         below = np.floor(place)
         low, high = (take(rows, cast(below, np.int64) + step, -1, mode="clip") for step in (0, 1))
         part, gap = cast(place - below, dtype), high - low
-        found = np.where(
-            np.isnan(rows[..., -1:]), np.nan, np.where(part < 0.5, low + gap * part, high - gap * (1 - part))
-        )
+        found = np.where(part < 0.5, low + gap * part, high - gap * (1 - part))
+        if whole == 1 and np.asarray(q).dtype.kind != "f":  # NumPy does not interpolate for an int
+            found = cast(low, dtype)
+        if is_float(x):
+            found = np.where(np.isnan(rows[..., -1:]), np.nan, found)
         results = [with_axes(found[..., index], x, axis, keepdims) for index in range(fractions.size)]
         require(fractions.ndim <= 1, "`q` must be a number or a vector")
         return np.stack(results) if fractions.ndim else results[0]

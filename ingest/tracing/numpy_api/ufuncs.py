@@ -46,10 +46,12 @@ def apply_ufunc(ufunc: np.ufunc, *inputs: Any, dtype: Any = None, casting: Any =
 
 def apply_operator(ufunc: np.ufunc, *inputs: Any) -> Any:
     """A Python operator. It is the ufunc, except that Python's numbers among themselves stay such."""
+    if any(isinstance(x, list | tuple) for x in inputs):
+        _refuse_list_operator(ufunc, next(x for x in inputs if isinstance(x, Symbolic)))
     if not all(map(is_number, inputs)):
         is_square = ufunc is np.power and type(inputs[1]) is int and inputs[1] == 2
-        if is_square and inputs[0].value.dtype is DType.BOOL:  # `** 2` is `square`, whose dtype differs here
-            return apply_ufunc(np.square, inputs[0])
+        if is_square and inputs[0].value.dtype is DType.BOOL and not inputs[0]._is_scalar():
+            return apply_ufunc(np.square, inputs[0])  # an array's `** 2`, whose dtype differs from `power`'s
         return apply_ufunc(ufunc, *inputs)
     kinds = {*map(_promotes_as, inputs)}
     dtype: np.dtype[Any] = _FLOAT64 if float in kinds else _INT64
@@ -66,6 +68,14 @@ def apply_operator(ufunc: np.ufunc, *inputs: Any) -> Any:
         return weakened(_ON_SIZES[ufunc](*operands))
     result = apply_ufunc(ufunc, *operands)
     return tuple(map(weakened, result)) if ufunc is np.divmod else weakened(result)
+
+
+def _refuse_list_operator(ufunc: np.ufunc, x: Symbolic) -> None:
+    """Between a list and the scalar `x`, some operators are Python's, which are not elementwise."""
+    if ufunc is np.multiply and x._is_scalar() and x.dtype.kind in "iu":
+        raise ValueError("Python would repeat the list: use np.multiply, or np.full with like=x")
+    if ufunc in (np.equal, np.not_equal) and x.is_weak:
+        raise ValueError("Python would compare a number with the whole list: use np.equal")
 
 
 def _promotes_as(x: Any) -> Any:

@@ -61,7 +61,7 @@ def store(target: Any, result: Any, where: Any = True, casting: Any = "same_kind
 
 def setitem(x: Symbolic, key: Any, value: Any) -> None:
     # `x[key] += 1` has already written through the view that it now stores.
-    if not (isinstance(value, Symbolic) and value._is_part(x, key)):
+    if not (isinstance(value, Symbolic) and value._is_view(x, key)):
         assign(x, indexing.with_item(x, key, value))
 
 
