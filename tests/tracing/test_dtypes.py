@@ -26,6 +26,7 @@ ORDERING = [
     "x.max(0), x.min(1), x.max()",
     "x.argmax(0), x.argmin(1), x.argmin()",
     "np.sort(x), x.argsort(0, stable=True)",
+    "np.searchsorted(np.sort(x[0]), x), np.searchsorted(np.sort(x, None), x[0], 'right')",
 ]
 OTHERS = [
     "x.any(0), x.all(1), np.count_nonzero(x), np.nonzero(x)[1]",

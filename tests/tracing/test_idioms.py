@@ -2,6 +2,8 @@
 
 # ruff: noqa: E501
 
+import math
+
 import numpy as np
 import pytest
 
@@ -242,3 +244,11 @@ def test_the_other_idioms_are_refused(source):
     assert source in EVERYDAY
     with pytest.raises(ingest.IngestError, match=REFUSED[source]):
         assert_like_numpy(*function_of(source, ARRAYS), symbolic=False)
+
+
+def test_a_search_in_a_long_array_makes_no_tensor_of_all_pairs():
+    grid = np.arange(16000)
+    graph = ingest.trace(
+        lambda v: np.interp(np.arange(48000) / 3 + v[0], grid, v), {"v": (float, grid.shape)}
+    )
+    assert max(math.prod(value.shape) for value in graph.values()) <= 16000 + 48000

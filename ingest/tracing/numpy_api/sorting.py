@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ingest import ops
+from ingest.ir import dims
 from ingest.tracing.numpy_api import shapes
 from ingest.tracing.numpy_api.arguments import (
     Functions,
@@ -17,6 +18,7 @@ from ingest.tracing.numpy_api.arguments import (
     as_index,
     as_sizes,
     cast,
+    dims_of,
     is_float,
     promoted,
     require,
@@ -27,6 +29,9 @@ from ingest.tracing.numpy_api.indexing import along, compress, sliced, take
 from ingest.tracing.numpy_api.kernels import narrowed, widened
 from ingest.tracing.numpy_api.reductions import as_rows, with_axes
 from ingest.tracing.symbolic import length
+
+_SHORT = 32
+"""Up to this length, a search compares each value with every element, which takes memory for all pairs."""
 
 
 def _sorted(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> tuple[Any, Any]:
@@ -39,15 +44,28 @@ def _sorted(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> 
 
 
 def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
-    """It counts the elements that sort before each value."""
+    """It counts the elements that sort before each value, so `a` need not be sorted."""
     require_option("side", side, "left", "right")
     x, values = promoted(as_array(a), as_array(v))
     require(x.ndim == 1, "it searches a vector")
+    if not all(dims.at_most(size, _SHORT) for size in dims_of(x)):
+        return _ranks(x, values, side == "left")
     values = shapes.expand_dims(values, -1)
     before = x < values if side == "left" else x <= values
     if is_float(x):
         before = before | (np.isnan(values) & ~np.isnan(x) if side == "left" else np.isnan(values))
     return np.sum(before, -1)
+
+
+def _ranks(x: Any, values: Any, values_first: bool) -> Any:
+    """`searchsorted` by one stable sort of both arrays together, in which the first array wins a tie."""
+    flat = values.ravel()
+    order = _sorted(np.concatenate([flat, x] if values_first else [x, flat]))[1]
+    counts = np.cumsum(order >= flat.size if values_first else order < x.size)
+    counts = ops.ScatterElements()(order, order, counts)
+    return shapes.reshaped(
+        sliced(counts, 0, slice(flat.size) if values_first else slice(x.size, None)), values.shape
+    )
 
 
 def digitize(x: Any, bins: Any, right: bool = False) -> Any:
