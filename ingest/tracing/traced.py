@@ -106,7 +106,7 @@ def _ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, out: Any = (), **optio
 
 
 def _rebound(ufunc: np.ufunc, references: int, caller: FrameType, array: Any, other: Any) -> Any:
-    """`array += other` on a NumPy array."""
+    """`array += other` on a NumPy array, which cannot hold the result. Python binds the name to it instead."""
     writing.require_sole_name(array, references, caller)
     return mutable(copied(writing.converted(apply_ufunc(ufunc, array, other), array)))
 

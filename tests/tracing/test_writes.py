@@ -54,7 +54,8 @@ y = np.ones_like(x) * 2; y[0] = x[0]; y
 z = np.ones_like(x, shape=2) * 2.5; kept = np.array(z); z += x[0, 0] * int(kept[0]); kept += 1; kept, z
 total = np.zeros((3, 4), np.float32); total += x; z = total; total += n.astype('f'); z
 total = np.zeros(12).reshape(3, 4); total += x[0]; total
-sums = {'a': np.ones(4)}; sums['a'] *= x[0]; sums['a']
+total = np.zeros(4); peek = lambda: total; total += x[0]; peek()
+sums = {'a': np.ones(4, like=x)}; sums['a'] *= x[0]; sums['a']
 """.strip().splitlines()
 
 REFUSED = {
@@ -70,6 +71,10 @@ REFUSED = {
     "y = np.broadcast_to(x, (2, 3, 4)); y += 1; y": "read-only",
     "s = x.sum(); s[...] = 1; s": "a scalar cannot be written to",
     "total = np.zeros((3, 4)); z = total; total += x; z": "another name",
+    "held = [np.zeros(4)]; total = held[0]; total += x[0]; held": "another name",
+    "held = [np.zeros(12)]; total = held[0][:4]; total += x[0]; held": "another name",
+    "total = np.zeros(4); add = lambda y: (y.__iadd__(x[0]), y); add(total)": "a NumPy array cannot hold",
+    "kind = type('Sums', (), {'a': np.zeros(4)}); kind().a += x[0]; kind.a": "a NumPy array cannot hold",
     "total = np.zeros((3, 4)); z = total[0]; total += x; z": "another name",
     "total = np.zeros((3, 4)); row = total[0]; row += x[0]; total": "another name",
     "total = np.zeros((3, 4)); np.add(total, x, out=total); total": "a NumPy array cannot hold",
@@ -92,6 +97,19 @@ def test_a_write_that_could_go_unseen_is_refused(source):
     function, feed = function_of(source, ARRAYS)
     with pytest.raises(ingest.IngestError, match=REFUSED[source]):
         ingest.trace(function, {name: (x.dtype, x.shape) for name, x in feed.items()})
+
+
+def test_an_argument_that_the_caller_holds_is_not_rebound():
+    def add(total, x):
+        total += x
+
+    def model(x):
+        total = np.zeros(x.shape)
+        add(total, x)
+        return total
+
+    with pytest.raises(ingest.IngestError, match="another name"):
+        ingest.trace(model, {"x": ("float32", [4])})
 
 
 def test_a_weight_is_read_only():

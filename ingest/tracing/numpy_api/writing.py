@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from dis import opname
+from dis import get_instructions
 from functools import cache
 from types import FrameType
 from typing import Any
@@ -27,7 +27,7 @@ from ingest.tracing.numpy_api.arguments import (
 )
 from ingest.tracing.symbolic import Symbolic
 
-_REAL_ARRAY = "a NumPy array cannot hold a traced value: make it with np.zeros_like(x, shape=...)"
+_REAL_ARRAY = "a NumPy array cannot hold a traced value: pass like=x to np.zeros or np.array"
 
 
 def converted(result: Any, target: Any, casting: Any = "same_kind") -> Any:
@@ -89,11 +89,14 @@ def _references_of_one_name() -> int:
 
 
 def require_sole_name(array: Any, references: int, caller: FrameType) -> None:
-    """Allow `array += x` on a NumPy array only if to bind its name to the result is as good as to change it.
+    """Allow `array += x` on a NumPy array only if binding its name to the result has the same effect.
 
-    That is so if the caller is an augmented assignment, and nothing else refers to the array or its memory.
+    That is so if the name is a variable, and nothing else refers to the array or its memory. An attribute or
+    an item may be stored elsewhere than it was read from, as a class's attribute is through an instance.
     """
-    require(opname[caller.f_code.co_code[caller.f_lasti]] == "BINARY_OP", _REAL_ARRAY)
+    later = (step.opname for step in get_instructions(caller.f_code) if step.offset >= caller.f_lasti)
+    current, following, *_ = *(name for name in later if name != "EXTENDED_ARG"), ""
+    require(current == "BINARY_OP" and following.startswith(("STORE_FAST", "STORE_DEREF")), _REAL_ARRAY)
     require(array.flags.writeable, "the array is read-only")
     owns_memory = array.base is None or (
         isinstance(array.base, np.ndarray) and array.base.base is None and sys.getrefcount(array.base) == 2
