@@ -106,7 +106,7 @@ def _ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, out: Any = (), **optio
 
 
 def _rebound(ufunc: np.ufunc, references: int, caller: FrameType, array: Any, other: Any) -> Any:
-    """`array += other` on a NumPy array, which cannot hold the result. Python binds the name to it instead."""
+    """`array += other` on a NumPy array, which cannot hold the result: Python rebinds the name instead."""
     writing.require_sole_name(array, references, caller)
     return mutable(copied(writing.converted(apply_ufunc(ufunc, array, other), array)))
 
@@ -149,7 +149,7 @@ def _to_int(rounding: np.ufunc) -> Callable[..., Any]:
         require(x.ndim == 0, "only a scalar can become a Python int")
         return weakened(cast(x if x.dtype.kind in "biu" else rounding(x), np.int64))
 
-    return lambda self, *digits: _call(f"numpy.{rounding.__name__}", apply, self, *digits)
+    return lambda self: _call(f"numpy.{rounding.__name__}", apply, self)
 
 
 class Traced(Symbolic):
@@ -176,7 +176,7 @@ class Traced(Symbolic):
     __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
     __neg__, __pos__ = _operator(np.negative), _operator(np.positive)
     __abs__, __invert__ = _operator(np.absolute), _operator(np.invert)
-    __round__, __floor__, __ceil__, __trunc__ = map(_to_int, (np.rint, np.floor, np.ceil, np.trunc))
+    __floor__, __ceil__, __trunc__ = map(_to_int, (np.floor, np.ceil, np.trunc))
 
     sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
     max, min, argmax, argmin, any, all = map(_method, ("max", "min", "argmax", "argmin", "any", "all"))
@@ -236,6 +236,11 @@ class Traced(Symbolic):
 
     def fill(self, value: Any) -> None:
         _call("ndarray.fill", writing.setitem, self, ..., value)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is not None and self.is_weak:
+            raise blame("round: Python's rounding to decimals cannot be traced: use np.round")
+        return _to_int(np.rint)(self) if digits is None else self.round(digits)
 
     def __copy__(self, _memo: object = None) -> Any:
         return weakened(self) if self.is_weak else copied(self)

@@ -179,6 +179,13 @@ REFUSED = {
 OPTIONS = """
 x.T @ y[:, 0], t.mT @ w[0], (2 * x.T).dot(np.ones(4, 'f')), mask[0, 0] ** 2, np.quantile(n, 1), np.bincount([0, 1, 1], v[:3])
 np.interp(x, [0, 1], [np.inf, 1]), np.interp(np.log(x), [0], [1])
+np.rollaxis(t, 0, 3), np.rollaxis(t, -1, 1), np.resize(x, (5, 7)), np.resize(v[:0], 2), np.kron(x, v), np.kron([1, 2], n)
+np.sinc(n), np.polyval([1, -2, 3], x), round(d[0, 0], 1), x.astype('f', order='C', copy=False)
+np.correlate(v, v[:3]), np.correlate(v[:2], v, 'full'), np.convolve(v, [np.inf, 1]), np.corrcoef(x[0], y[0])
+z = np.log(x + 1); np.nanargmax(z, 1), np.nanargmin(z), np.nanmedian(z, 0), np.nanmedian(z * np.nan), np.logaddexp.reduce(x * 200, 1)
+*np.gradient(n), np.gradient(v, 0.5), np.lexsort((x, n // 4)), np.setdiff1d(n, labels)
+*np.histogram(x, 7, (-1, 1)), *np.histogram(n, [-3, 0, 0, 4])
+np.putmask(n, mask, 1); np.add.at(v, labels, 1); np.add.at(x, (labels % 4, 0), y[:, 0]); n, v, x
 x.sum(()), x.max(()), n.sum(()), x.mean(()), mask.any(())
 x.sum(dtype=np.float64), n.sum(0, np.int8), image.sum(dtype=np.uint8), x.sum(dtype=int), n.sum(dtype=bool)
 x.sum(1, where=mask, initial=2), x.max(1, where=mask, initial=-9), x.mean(0, where=mask), n.prod(1, initial=3)

@@ -74,7 +74,10 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, *, de
     return cast(ops.Range()(*map(as_index, bounds)), np.int64 if dtype is None else dtype)
 
 
-def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None) -> Any:
+def linspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None, device: Any = None
+) -> Any:
+    require_option("device", device, None, "cpu")
     start, stop, num = as_operand(start), as_operand(stop), as_index(num)
     own = result_type(start, stop, 1.0)
     first, last = cast(start, own), cast(stop, own)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,16 @@ def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
     return select([np.isnan(x), x == np.inf, x == -np.inf], [cast(fill, x.dtype) for fill in fills], x)
 
 
+def sinc(x: Any) -> Any:
+    angle = np.pi * x
+    return np.where(angle == 0, 1, np.sin(angle) / angle)
+
+
+def polyval(p: Any, x: Any) -> Any:
+    x = as_array(x)
+    return reduce(lambda y, coefficient: y * x + coefficient, as_array(p), np.zeros_like(x))
+
+
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
     a, b = as_operand(a), b * 1.0 if is_number(b) else as_float(b)
     close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
@@ -118,6 +129,8 @@ FUNCTIONS: Functions = {
     "around": round_,
     "fix": lambda x: np.trunc(x),
     "nan_to_num": nan_to_num,
+    "sinc": sinc,
+    "polyval": polyval,
     "isposinf": lambda x: x == np.inf,
     "isneginf": lambda x: x == -np.inf,
     "isclose": isclose,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -115,6 +116,11 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     return indexing.take(x, np.searchsorted(ends, positions(ends[-1:].sum()), "right"), axis)
 
 
+def resize(a: Any, new_shape: Any) -> Any:
+    sizes, x = as_sizes(new_shape), np.pad(a.ravel(), (0, 1))  # an empty array gives zeros
+    return shapes.reshaped(indexing.take(x, positions(math.prod(sizes)) % np.maximum(a.size, 1)), sizes)
+
+
 def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     x = as_array(a)
     if axis is None:
@@ -203,6 +209,7 @@ FUNCTIONS: Functions = {
     "insert": insert,
     "tile": tile,
     "repeat": repeat,
+    "resize": resize,
     "roll": roll,
     "pad": pad,
 }

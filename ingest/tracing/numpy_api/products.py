@@ -160,6 +160,13 @@ def outer(a: Any, b: Any) -> Any:
     return as_array(a).ravel()[:, None] * as_array(b).ravel()
 
 
+def kron(a: Any, b: Any) -> Any:
+    ndim = max(as_array(x).ndim for x in (a, b))
+    a, b = (shapes.expand_dims(x, [*range(ndim - x.ndim)]) for x in _arrays(a, b))
+    blocks = shapes.expand_dims(a, [*range(1, 2 * ndim, 2)]) * shapes.expand_dims(b, [*range(0, 2 * ndim, 2)])
+    return shapes.reshaped(blocks, [*map(operator.mul, a.shape, b.shape)])
+
+
 def vecdot(x1: Any, x2: Any, /, *, axis: Any = -1) -> Any:
     a, b = (shapes.moveaxis(x, axis, -1) for x in _arrays(x1, x2))
     require(not dims.differ(dims_of(a)[-1], dims_of(b)[-1]), "the vectors differ in length")
@@ -181,13 +188,21 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Any:
     require_option("mode", mode, "full", "same", "valid")
     x, kernel = (shapes.at_least(1, given) for given in _arrays(a, v))
     require(x.ndim == kernel.ndim == 1, "it takes two vectors")
-    windows = indexing.sliding_window_view(joining.pad(x, kernel.size - 1), kernel.size)
-    full = windows @ kernel[::-1]
+    windows, inside = (
+        indexing.sliding_window_view(joining.pad(one, kernel.size - 1), kernel.size)
+        for one in (x, np.ones_like(x, bool))
+    )
+    full = np.sum(windows * kernel[::-1], -1, x.dtype, where=inside)  # padding times inf would be NaN
     short, long = np.minimum(x.size, kernel.size), np.maximum(x.size, kernel.size)
     if mode == "full":
         return full
     start = short - 1 if mode == "valid" else (short - 1) // 2
     return indexing.sliced(full, 0, slice(start, long if mode == "valid" else start + long))
+
+
+def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
+    require_option("mode", mode, "full", "valid")
+    return convolve(a, as_array(v)[::-1], mode)
 
 
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Any:
@@ -232,6 +247,14 @@ def cov(m: Any, *, rowvar: bool = True, bias: bool = False, ddof: Any = None) ->
     return shapes.squeeze(result)  # as NumPy does, so the number of variables must be static
 
 
+def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
+    parts = [part if rowvar else part.T for part in (as_array(one) for one in (x, y) if one is not None)]
+    rows = cast(np.vstack(parts), np.float64)
+    rows = rows - np.mean(rows, -1, keepdims=True)
+    sizes = vector_norm(rows, axis=-1)
+    return shapes.squeeze(np.clip(rows @ rows.T / sizes[:, None] / sizes, -1, 1))
+
+
 def det(a: Any) -> Any:
     require(a.dtype == np.float32, "onnxruntime has Det only for float32")
     return ops.Det()(a)
@@ -243,6 +266,7 @@ FUNCTIONS: Functions = {
     "dot": dot,
     "vdot": lambda a, b, /: dot(as_array(a).ravel(), as_array(b).ravel()),
     "inner": inner,
+    "kron": kron,
     **dict.fromkeys(("outer", "linalg.outer"), outer),
     **dict.fromkeys(("tensordot", "linalg.tensordot"), tensordot),
     **dict.fromkeys(("vecdot", "linalg.vecdot"), vecdot),
@@ -251,7 +275,9 @@ FUNCTIONS: Functions = {
     "trace": trace,
     "linalg.trace": lambda x, /, *, offset=0, dtype=None: trace(x, offset, -2, -1, dtype),
     "convolve": convolve,
+    "correlate": correlate,
     "cov": cov,
+    "corrcoef": corrcoef,
     "linalg.norm": norm,
     "linalg.vector_norm": vector_norm,
     "linalg.matrix_norm": lambda x, /, *, keepdims=False, ord="fro": norm(x, ord, (-2, -1), keepdims),

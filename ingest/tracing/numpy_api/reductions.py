@@ -231,6 +231,19 @@ def _nan_extreme(op: Any, a: Any, axis: Any = None, *, keepdims: Any = False) ->
     return np.where(all_(nans, axis, keepdims=keepdims), np.nan, result)
 
 
+def _nan_position(op: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    worst = -np.inf if op is ops.ArgMax else np.inf
+    return _position(op, np.where(np.isnan(a), worst, a) if is_float(a) else a, axis, keepdims=keepdims)
+
+
+def _log_sum_exp(a: Any, axis: Any, *, keepdims: Any = False) -> Any:
+    require(is_float(a), "it takes floats")
+    most = max_(a, axis, keepdims=True, initial=-np.inf)
+    shift = np.where(np.isfinite(most), most, 0)
+    total = np.log(sum_(np.exp(a - shift), axis, keepdims=True)) + shift
+    return total if keepdims else shapes.squeeze(total, as_axes(a, axis))
+
+
 def nanvar(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
     x = as_float(a)
     valid = ~np.isnan(x)
@@ -276,6 +289,20 @@ def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = 
     return copied(x)
 
 
+def gradient(f: Any, spacing: Any = 1.0, *, axis: Any = None) -> Any:
+    require(
+        f.dtype != bool and rank(as_array(spacing)) == 0,
+        "it can be traced only for numbers that are evenly spaced",
+    )
+    x, results = as_float(f), []
+    for at in as_axes(x, axis):
+        size = length(x, at)
+        before, after = np.maximum(positions(size) - 1, 0), np.minimum(positions(size) + 1, size - 1)
+        steps = shapes.expand_dims(cast(after - before, x.dtype), [*range(1, x.ndim - at)])
+        results.append(cast((take(x, after, at) - take(x, before, at)) / (steps * spacing), x.dtype))
+    return results[0] if len(results) == 1 else tuple(results)
+
+
 def _by_ufunc(reduce: Callable[..., Any]) -> Callable[..., Any]:
     """A ufunc's methods work along the first axis unless they are told otherwise."""
     return lambda array, axis=0, **options: reduce(array, axis, **options)
@@ -303,10 +330,14 @@ FUNCTIONS: Functions = {
     "nanmean": _skipping_nan(mean),
     "nanmax": partial(_nan_extreme, ops.ReduceMax),
     "nanmin": partial(_nan_extreme, ops.ReduceMin),
+    "nanargmax": partial(_nan_position, ops.ArgMax),
+    "nanargmin": partial(_nan_position, ops.ArgMin),
     "nanvar": nanvar,
     "nanstd": lambda *given, **named: np.sqrt(nanvar(*given, **named)),
     **dict.fromkeys(("cumsum", "cumulative_sum"), partial(cumulative, ops.CumSum())),
     **dict.fromkeys(("cumprod", "cumulative_prod"), partial(cumulative, ops.CumProd())),
+    "gradient": gradient,
+    "logaddexp.reduce": _by_ufunc(_log_sum_exp),
     "add.reduce": _by_ufunc(sum_),
     "multiply.reduce": _by_ufunc(prod),
     "maximum.reduce": _by_ufunc(max_),

@@ -29,7 +29,7 @@ from ingest.tracing.numpy_api.arguments import (
     require_broadcast,
     require_option,
 )
-from ingest.tracing.symbolic import Link, Symbolic, copied, length, view
+from ingest.tracing.symbolic import Link, Symbolic, copied, length, mutable, view
 
 
 def reshaped(x: Any, shape: Any) -> Any:
@@ -74,6 +74,11 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Any:
     moved = dict(zip(as_axes(a, destination), as_axes(a, source), strict=True))
     others = (axis for axis in range(a.ndim) if axis not in moved.values())
     return transpose(a, [moved[axis] if axis in moved else next(others) for axis in range(a.ndim)])
+
+
+def rollaxis(a: Any, axis: Any, start: Any = 0) -> Any:
+    axis, start = as_axis(a, axis), start + a.ndim * (start < 0)
+    return moveaxis(a, axis, start - (axis < start))
 
 
 def swapaxes(a: Any, axis1: Any, axis2: Any) -> Any:
@@ -122,7 +127,7 @@ def rot90(m: Any, k: Any = 1, axes: Sequence[int] = (0, 1)) -> Any:
 
 
 def _expand(x: Any, sizes: Sequence[Any]) -> Any:
-    """ONNX's Expand. onnxruntime's optimiser drops one that only makes a dim of 1 empty, so a Slice does that."""
+    """ONNX's Expand, with a Slice to make a dim empty, since onnxruntime's optimiser would skip that."""
     emptied = [axis for axis in range(-min(x.ndim, len(sizes)), 0) if known(sizes[axis]) == 0]
     if emptied:
         x = ops.Slice()(x, [0] * len(emptied), [0] * len(emptied), emptied)
@@ -169,9 +174,12 @@ def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Any, ...]:
     return tuple(view(x, Link(read)) for x in arrays)
 
 
-def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Any:
+def astype(x: Any, dtype: Any, /, order: str = "K", *, copy: bool = True, device: Any = None) -> Any:
+    require_option("device", device, None, "cpu")
     result = cast(x, dtype)
-    return copied(result) if copy else result
+    if result is x and not copy:
+        return x if order == "K" else view(x, contents=x)
+    return copied(result) if x._is_scalar() else mutable(copied(result))
 
 
 def real(val: Any) -> Any:
@@ -184,6 +192,7 @@ VIEWS: Functions = {
     "ravel": ravel,
     "transpose": transpose,
     "moveaxis": moveaxis,
+    "rollaxis": rollaxis,
     "swapaxes": swapaxes,
     "matrix_transpose": lambda x, /: swapaxes(x, -1, -2),
     "linalg.matrix_transpose": lambda x, /: swapaxes(x, -1, -2),

@@ -21,6 +21,7 @@ from ingest.tracing.numpy_api.arguments import (
     dims_of,
     is_float,
     promoted,
+    rank,
     require,
     require_option,
 )
@@ -41,6 +42,18 @@ def _sorted(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> 
     op = ops.TopK(axis=axis, largest=False)
     values, indices = op(widened(op, x), [length(x, axis)])
     return narrowed(op, values, x), indices
+
+
+def lexsort(keys: Any) -> Any:
+    first, *others = map(as_array, keys)
+    order = _sorted(first)[1]
+    for key in others:
+        order = np.take_along_axis(order, _sorted(np.take_along_axis(key, order, -1))[1], -1)
+    return order
+
+
+def _partition(*_given: Any, **_named: Any) -> Any:
+    raise ValueError("NumPy's order within the parts cannot be traced: use np.sort or np.argsort")
 
 
 def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
@@ -119,6 +132,20 @@ def _unique_with(*fields: str) -> Callable[[Any], Any]:
     return lambda x: result(*unique(x, *wanted, equal_nan=False))
 
 
+def setdiff1d(ar1: Any, ar2: Any) -> Any:
+    values = unique(ar1)
+    return compress(~np.isin(values, ar2), values)
+
+
+def histogram(a: Any, bins: Any = 10, range: Any = None) -> tuple[Any, Any]:
+    require(range is not None or rank(bins) == 1, "it needs `range`, or the edges as `bins`")
+    require(not isinstance(bins, str), "`bins` must be a count or the edges")
+    x = as_array(a).ravel()
+    edges = np.histogram_bin_edges(np.zeros(0, x.dtype), bins, range)
+    below = [searchsorted(x, edges[:-1]), searchsorted(x, edges[-1:], "right")]
+    return np.diff(np.concatenate(below)), edges
+
+
 def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     index = cast(x, np.int64) if as_array(x).dtype == bool else as_index(x)
     require(index.ndim == 1, "it counts a vector")
@@ -142,6 +169,14 @@ def median(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     size = length(rows, -1)
     middle = np.mean(sliced(rows, -1, slice((size - 1) // 2, size // 2 + 1)), -1)
     return with_axes(np.where(np.isnan(rows[..., -1:]).any(-1), np.nan, middle), a, axis, keepdims)
+
+
+def nanmedian(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    rows = np.sort(as_rows(as_float(a), axis))
+    size = np.sum(~np.isnan(rows), -1, keepdims=True)
+    rows = np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, 1)], constant_values=np.nan)  # for an empty row
+    middle = np.take_along_axis(rows, np.concatenate([(size - 1) // 2, size // 2], -1), -1)
+    return with_axes(np.mean(middle, -1), a, axis, keepdims)
 
 
 def _quantile(function: Callable[..., Any], whole: int) -> Callable[..., Any]:
@@ -169,6 +204,8 @@ def _quantile(function: Callable[..., Any], whole: int) -> Callable[..., Any]:
 FUNCTIONS: Functions = {
     "sort": lambda *given, **named: _sorted(*given, **named)[0],
     "argsort": lambda *given, **named: _sorted(*given, **named)[1],
+    "lexsort": lexsort,
+    **dict.fromkeys(("partition", "argpartition"), _partition),
     "searchsorted": searchsorted,
     "digitize": digitize,
     "interp": interp,
@@ -177,9 +214,12 @@ FUNCTIONS: Functions = {
     "unique_counts": _unique_with("counts"),
     "unique_inverse": _unique_with("inverse_indices"),
     "unique_all": _unique_with("indices", "inverse_indices", "counts"),
+    "setdiff1d": setdiff1d,
+    "histogram": histogram,
     "bincount": bincount,
     "unravel_index": unravel_index,
     "median": median,
+    "nanmedian": nanmedian,
     "quantile": _quantile(np.quantile, 1),
     "percentile": _quantile(np.percentile, 100),
 }

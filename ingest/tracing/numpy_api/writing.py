@@ -25,6 +25,7 @@ from ingest.tracing.numpy_api.arguments import (
     require_broadcast,
     result_type,
 )
+from ingest.tracing.numpy_api.creation import positions
 from ingest.tracing.symbolic import Symbolic
 
 _REAL_ARRAY = "a NumPy array cannot hold a traced value: pass like=x to np.zeros or np.array"
@@ -74,6 +75,22 @@ def fill_diagonal(a: Any, val: Any) -> None:
     assign(a, np.where(np.eye(*a.shape, dtype=np.bool_, like=a), cast(val, a.dtype), a))
 
 
+def putmask(a: Any, /, mask: Any, values: Any) -> None:
+    require(rank(as_operand(values)) == 0, "it can be traced only for one value: use np.copyto")
+    store(a, cast(values, a.dtype), shapes.reshaped(cast(mask, bool), a.shape))
+
+
+def add_at(a: Any, indices: Any, b: Any, /) -> None:
+    require(isinstance(a, Symbolic), _REAL_ARRAY)
+    amounts = as_operand(b)
+    require(result_type(a, amounts).kind == a.dtype.kind, f"cast the amounts to {a.dtype} first")
+    places = indexing.getitem(shapes.reshaped(positions(a.size), a.shape), indices)
+    wide = np.float32 if a.dtype == np.float16 else a.dtype  # onnxruntime cannot add up float16
+    amounts = shapes.expanded(cast(amounts, wide), places.shape)
+    total = ops.ScatterElements(reduction="add")(cast(a, wide).ravel(), places.ravel(), amounts.ravel())
+    assign(a, shapes.reshaped(cast(total, a.dtype), a.shape))
+
+
 class _Probe:
     """Counts the references to an array that has one name, as `Traced.__array_ufunc__` counts them."""
 
@@ -107,6 +124,8 @@ def require_sole_name(array: Any, references: int, caller: FrameType) -> None:
 
 FUNCTIONS: Functions = {
     "copyto": copyto,
+    "putmask": putmask,
+    "add.at": add_at,
     "fill_diagonal": fill_diagonal,
     "put_along_axis": lambda arr, indices, values, axis: assign(
         arr, indexing.put_along_axis(arr, indices, values, axis)
