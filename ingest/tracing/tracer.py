@@ -140,7 +140,11 @@ class Tracer:
     def values(self, results: Sequence[Any]) -> list[Value]:
         """What a function returned, as values."""
         require(results and all(result is not None for result in results), "the function must return values")
-        return [self._value(self._operand(result)) for result in results]
+        operands = [*filter(None, map(self._operand, results))]
+        for operand in operands:
+            if operand.is_weak:  # a number gets the same dtype whether it is traced or not
+                convert(operand, operand.dtype)
+        return [*map(self._value, operands)]
 
     def finish(self, graph: Graph, builder: Builder) -> Builder:
         """The last phases, with the passes that the caller chose. It gives the builder that they used."""

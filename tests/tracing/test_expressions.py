@@ -206,3 +206,12 @@ def test_python_can_read_a_traced_value_that_depends_on_no_input():
         return x
 
     traced(model, x=X)
+
+
+@pytest.mark.parametrize("size", [4, "n"])
+def test_a_returned_python_float_is_float32_whether_it_is_traced_or_not(size):
+    def model(x):
+        half = x.shape[0] / 2
+        return half, ops.If(then_branch=lambda: half, else_branch=lambda: 0.5)(x[0] > 0)
+
+    assert output_types(ingest.trace(model, {"x": ("float32", [size])})) == ["float32[]"] * 2
