@@ -121,7 +121,7 @@ class Symbolic:
         if self._is_scalar():
             raise ValueError("a scalar cannot be written to")
         if self._root()._is_shared:
-            raise ValueError("the result of np.asarray would miss the change: use np.array, which copies")
+            raise ValueError("the result of np.asarray would miss the change: give it a copy")
         if base is not None and read is not None:
             if write is None:
                 raise ValueError("the array is a read-only view")

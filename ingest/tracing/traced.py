@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -103,12 +101,6 @@ def _ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, out: Any = (), **optio
     casting = options.get("casting", "same_kind")
     stored = [new if old is None else writing.store(old, new, where, casting) for old, new in pairs]
     return tuple(stored) if ufunc.nout > 1 else stored[0]
-
-
-def _rebound(ufunc: np.ufunc, references: int, caller: FrameType, array: Any, other: Any) -> Any:
-    """`array += other` on a NumPy array, which cannot hold the result: Python rebinds the name instead."""
-    writing.require_sole_name(array, references, caller)
-    return mutable(copied(writing.converted(apply_ufunc(ufunc, array, other), array)))
 
 
 def _updated(ufunc: np.ufunc, target: Traced, other: Any) -> Any:
@@ -290,7 +282,7 @@ class Traced(Symbolic):
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
         remedy = (
-            "pass like=x to np.array, np.asarray or np.zeros, join a list by np.stack,"
+            "pass like=x to np.asarray, np.arange and the like, join a list by np.stack,"
             " or index a NumPy array by ops.Gather"
         )
         contents = self._contents("read", remedy)
@@ -321,10 +313,7 @@ class Traced(Symbolic):
         raise _UnsupportedAttribute(error.code, error.message)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        references = sys.getrefcount(inputs[0])
         name = f"numpy.{ufunc.__name__}" + f".{method}" * (method != "__call__")
-        if isinstance(inputs[0], np.ndarray) and options.get("out", [None])[0] is inputs[0]:
-            return _call(name, _rebound, ufunc, references, sys._getframe(1), inputs[0], inputs[-1])
         return _call(name, _ufunc, ufunc, method, *inputs, **options)
 
     def __array_function__(

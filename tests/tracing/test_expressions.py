@@ -15,7 +15,7 @@ W = floats(5, 5)
 
 
 def accumulated(x):
-    total = np.zeros_like(X)
+    total = np.zeros(X.shape, X.dtype, like=x)
     total += x
     total *= 2
     return total

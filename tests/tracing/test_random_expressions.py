@@ -32,7 +32,7 @@ DTYPES = [
     "float64",
 ]
 SHAPES = [(3, 4), (3, 4), (4,), (3, 1), (2, 3, 4), (4, 4), (1,), (0, 4)]
-LIMITS = "may share memory|numpy.where: Python integer .* out of bounds"
+LIMITS = "may share memory|numpy.where: Python integer .* out of bounds|would repeat the list"
 """The documented reasons to refuse a program that NumPy runs."""
 
 # A and B are arrays, S is an array or a number, and the other capitals are drawn from CHOICES.

@@ -51,10 +51,8 @@ x[:0] = 1; x[:0] = x[1:2]; x[[]] = 2; x[x > 9] = x[x > 9]; x
 z = x; x.sort(); n.fill(3); z, n
 np.copyto(x, 0, where=n > 0); np.fill_diagonal(n, 9); np.put_along_axis(t, t.argmax(1, keepdims=True), 0, 1); x, n, t
 y = np.ones_like(x) * 2; y[0] = x[0]; y
-z = np.ones_like(x, shape=2) * 2.5; kept = np.array(z); z += x[0, 0] * int(kept[0]); kept += 1; kept, z
-total = np.zeros((3, 4), np.float32); total += x; z = total; total += n.astype('f'); z
-total = np.zeros(12).reshape(3, 4); total += x[0]; total
-total = np.zeros(4); peek = lambda: total; total += x[0]; peek()
+z = np.ones_like(x, shape=2) * 2.5; kept = np.array(z.copy()); z += x[0, 0] * int(kept[0]); kept += 1; kept, z
+total = np.zeros((3, 4), np.float32, like=x); total += x; z = total; total += n.astype('f'); z
 sums = {'a': np.ones(4, like=x)}; sums['a'] *= x[0]; sums['a']
 """.strip().splitlines()
 
@@ -70,19 +68,12 @@ REFUSED = {
     "y = np.einsum('ij->ji', x); y += 1; x": "may share memory",
     "y = np.broadcast_to(x, (2, 3, 4)); y += 1; y": "read-only",
     "s = x.sum(); s[...] = 1; s": "a scalar cannot be written to",
-    "total = np.zeros((3, 4)); z = total; total += x; z": "another name",
-    "held = [np.zeros(4)]; total = held[0]; total += x[0]; held": "another name",
-    "held = [np.zeros(12)]; total = held[0][:4]; total += x[0]; held": "another name",
-    "total = np.zeros(4); add = lambda y: (y.__iadd__(x[0]), y); add(total)": "a NumPy array cannot hold",
-    "kind = type('Sums', (), {'a': np.zeros(4)}); kind().a += x[0]; kind.a": "a NumPy array cannot hold",
-    "total = np.zeros((3, 4)); z = total[0]; total += x; z": "another name",
-    "total = np.zeros((3, 4)); row = total[0]; row += x[0]; total": "another name",
+    "total = np.zeros((3, 4)); total += x; total": "numpy.add: a NumPy array cannot hold .* `a = a \\+ x`",
     "total = np.zeros((3, 4)); np.add(total, x, out=total); total": "a NumPy array cannot hold",
     "total = np.zeros((3, 4)); np.exp(x, out=total); total": "a NumPy array cannot hold",
     "total = np.zeros(4); x.sum(0, out=total); total": "a NumPy array cannot hold",
     "total = np.zeros((3, 4)); total[0] = x[0]; total": "like=x",
     "z = np.zeros_like(x); same = np.asarray(z); z += x; same": "np.asarray would miss the change",
-    "total = np.zeros((3, 4), int); total += x; total": "which int64 cannot take",
 }
 
 
@@ -99,24 +90,11 @@ def test_a_write_that_could_go_unseen_is_refused(source):
         ingest.trace(function, {name: (x.dtype, x.shape) for name, x in feed.items()})
 
 
-def test_an_argument_that_the_caller_holds_is_not_rebound():
-    def add(total, x):
-        total += x
-
-    def model(x):
-        total = np.zeros(x.shape)
-        add(total, x)
-        return total
-
-    with pytest.raises(ingest.IngestError, match="another name"):
-        ingest.trace(model, {"x": ("float32", [4])})
-
-
-def test_a_weight_is_read_only():
+def test_a_weight_cannot_be_changed():
     def model(x, w):
         w += x
 
-    with pytest.raises(ingest.IngestError, match="read-only"):
+    with pytest.raises(ingest.IngestError, match="a NumPy array cannot hold"):
         ingest.trace(model, {"x": ("float32", [4])}, {"w": floats(4)})
 
 

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-from dis import get_instructions
-from functools import cache
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -28,7 +24,9 @@ from ingest.tracing.numpy_api.arguments import (
 from ingest.tracing.numpy_api.creation import positions
 from ingest.tracing.symbolic import Symbolic
 
-_REAL_ARRAY = "a NumPy array cannot hold a traced value: pass like=x to np.zeros or np.array"
+_NOT_TRACED = (
+    "a NumPy array cannot hold a traced value: make it with like=x, or write `a = a + x` for `a += x`"
+)
 
 
 def converted(result: Any, target: Any, casting: Any = "same_kind") -> Any:
@@ -44,13 +42,13 @@ def converted(result: Any, target: Any, casting: Any = "same_kind") -> Any:
 
 
 def assign(target: Any, contents: Any) -> None:
-    require(isinstance(target, Symbolic), _REAL_ARRAY)
+    require(isinstance(target, Symbolic), _NOT_TRACED)
     target._assign(contents)
 
 
 def store(target: Any, result: Any, where: Any = True, casting: Any = "same_kind") -> Any:
     """`out=target`."""
-    require(isinstance(target, Symbolic), _REAL_ARRAY)
+    require(isinstance(target, Symbolic), _NOT_TRACED)
     result = converted(result, target, casting)
     if None in (rank(result), rank(target)):
         result = ops.Expand()(result, ops.Shape()(target))
@@ -81,7 +79,7 @@ def putmask(a: Any, /, mask: Any, values: Any) -> None:
 
 
 def add_at(a: Any, indices: Any, b: Any, /) -> None:
-    require(isinstance(a, Symbolic), _REAL_ARRAY)
+    require(isinstance(a, Symbolic), _NOT_TRACED)
     amounts = as_operand(b)
     require(result_type(a, amounts).kind == a.dtype.kind, f"cast the amounts to {a.dtype} first")
     places = indexing.getitem(shapes.reshaped(positions(a.size), a.shape), indices)
@@ -89,37 +87,6 @@ def add_at(a: Any, indices: Any, b: Any, /) -> None:
     amounts = shapes.expanded(cast(amounts, wide), places.shape)
     total = ops.ScatterElements(reduction="add")(cast(a, wide).ravel(), places.ravel(), amounts.ravel())
     assign(a, shapes.reshaped(cast(total, a.dtype), a.shape))
-
-
-class _Probe:
-    """Counts the references to an array that has one name, as `Traced.__array_ufunc__` counts them."""
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> int:
-        return sys.getrefcount(inputs[0])
-
-
-@cache
-def _references_of_one_name() -> int:
-    array: Any = np.zeros(1)
-    array += _Probe()
-    return int(array)
-
-
-def require_sole_name(array: Any, references: int, caller: FrameType) -> None:
-    """Allow `array += x` on a NumPy array only if binding its name to the result has the same effect.
-
-    That is so if the name is a variable, and nothing else refers to the array or its memory. An attribute or
-    an item may be stored elsewhere than it was read from, as a class's attribute is through an instance.
-    """
-    later = (step.opname for step in get_instructions(caller.f_code) if step.offset >= caller.f_lasti)
-    current, following, *_ = *(name for name in later if name != "EXTENDED_ARG"), ""
-    require(current == "BINARY_OP" and following.startswith(("STORE_FAST", "STORE_DEREF")), _REAL_ARRAY)
-    require(array.flags.writeable, "the array is read-only")
-    owns_memory = array.base is None or (
-        isinstance(array.base, np.ndarray) and array.base.base is None and sys.getrefcount(array.base) == 2
-    )
-    if references > _references_of_one_name() or not owns_memory:
-        raise ValueError(f"another name or a view would miss the change, since {_REAL_ARRAY}")
 
 
 FUNCTIONS: Functions = {
