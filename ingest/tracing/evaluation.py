@@ -66,7 +66,7 @@ def run_loop(node: Node, body: Callable[..., Any], given: Sequence[Any]) -> list
         results = body(np.int64(len(trips)), np.True_, *carried)
         going, *results = results if isinstance(results, tuple | list) else [results]
         pairs = zip(results, dtypes, strict=False)
-        results = [r if isinstance(r, Symbolic) or not d else np.asarray(r, d.numpy)[()] for r, d in pairs]
+        results = [r if isinstance(r, Symbolic) or not d else np.array(r, d.numpy)[()] for r, d in pairs]
         carried, scanned = results[:count], results[count:]
         trips.append(scanned)
         if any(isinstance(result, Symbolic) for result in scanned):

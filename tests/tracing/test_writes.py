@@ -127,3 +127,12 @@ def test_a_body_changes_its_own_arrays():
     total, same = outputs_of(ingest.trace(model, {"x": (x.dtype, x.shape)}), x=x)
     assert_close(total, np.stack([x[0] + x[1], x[1], 2 * x[2]]))
     assert_close(same, x)
+
+
+def test_a_loop_on_constants_stacks_what_each_trip_held():
+    def step(i, going, total):
+        total += 1
+        return going, total, total
+
+    graph = ingest.trace(lambda: ops.Loop(body=step)(3, None, np.zeros(1, np.float32))[1])
+    assert outputs_of(graph)[0].tolist() == [[1], [2], [3]]
