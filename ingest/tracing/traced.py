@@ -17,6 +17,7 @@ from ingest.tracing.blame import TraceError, blame
 from ingest.tracing.evaluation import contents_of
 from ingest.tracing.numpy_api import FUNCTIONS, VIEWS, indexing, shapes, writing
 from ingest.tracing.numpy_api.arguments import (
+    UNSUPPORTED,
     as_array,
     as_dtype,
     cast,
@@ -31,7 +32,6 @@ from ingest.tracing.symbolic import Symbolic, copied, mutable, weakened
 
 __all__ = ["Traced", "as_dtype", "is_weak", "weakened"]
 
-_UNSUPPORTED = "it cannot be traced: use the classes of ingest.ops"
 _NEVER_SCALAR = frozenset({"where", "select", "pad", "tile", "roll", "tensordot", "linalg.tensordot", "cov"})
 """Functions whose result is an array, which `+=` changes in place, even if its rank is 0."""
 _CALL_NAME = re.compile(r"^(numpy|ndarray)\.[\w.]+: ")
@@ -68,7 +68,7 @@ def _function(name: str, /, *arguments: Any, out: Any = None, **named: Any) -> A
     if name in VIEWS:
         result = VIEWS[name](*arguments, **named)
     else:
-        require(name in FUNCTIONS, _UNSUPPORTED)
+        require(name in FUNCTIONS, UNSUPPORTED)
         result = _own(FUNCTIONS[name](*arguments, **named))
         if name in NEW_ARRAYS and not isinstance(result, Symbolic):
             result = Traced._of(np.asarray(result))
@@ -78,7 +78,7 @@ def _function(name: str, /, *arguments: Any, out: Any = None, **named: Any) -> A
 
 
 def _own(result: Any) -> Any:
-    """`result` with no tie to the arguments, which an implementation may have returned or taken a view of."""
+    """`result` as a new array, since an implementation may return an argument or a view of one."""
     if isinstance(result, tuple):
         return getattr(result, "_make", tuple)(map(_own, result))
     return copied(result) if isinstance(result, Symbolic) else result
@@ -309,7 +309,7 @@ class Traced(Symbolic):
             raise AttributeError(
                 f"neither a traced value nor a NumPy array has {name!r}", name=name, obj=self
             )
-        error = blame(f"ndarray.{name}: {_UNSUPPORTED}")
+        error = blame(f"ndarray.{name}: {UNSUPPORTED}")
         raise _UnsupportedAttribute(error.code, error.message)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:

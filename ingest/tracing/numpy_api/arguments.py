@@ -20,6 +20,9 @@ from ingest.tracing.symbolic import Symbolic, copied, length, weakened
 Functions = dict[str, Callable[..., Any]]
 """Implementations by their names below `numpy`. The parameters have NumPy's names and order."""
 
+UNSUPPORTED = "it cannot be traced: use the classes of ingest.ops"
+NO_COMPLEX = "ONNX cannot compute with complex numbers"
+
 _NUMBERS = {"b": False, "i": 0, "f": 0.0}
 
 
@@ -78,7 +81,7 @@ def cast(x: Any, dtype: DType | DTypeLike) -> Any:
     if x.value.dtype is to:
         return as_array(x)
     require(to is not DType.STRING, "ONNX formats numbers in its own way: use ops.Cast")
-    require(to.numpy.kind != "c", "ONNX cannot compute with complex numbers")
+    require(to.numpy.kind != "c", NO_COMPLEX)
     return ops.Cast(to=to, saturate=not to.name.startswith("FLOAT8"))(as_array(x))
 
 
@@ -138,7 +141,7 @@ def as_axes(x: Any, axis: Any, added: int = 0) -> tuple[int, ...]:
 
 def as_index(x: Any) -> Any:
     """An int, or integers as int64."""
-    if not isinstance(x, Symbolic) and isinstance(x, int | np.integer):
+    if isinstance(x, int | np.integer):
         return int(x)
     x = as_operand(x)
     is_integer = hasattr(x, "dtype") and (x.dtype.kind in "iu" or (isinstance(x, np.ndarray) and not x.size))
@@ -153,7 +156,7 @@ def as_sizes(shape: Any) -> list[Any]:
 
 
 def known(x: Any) -> Dim | None:
-    """What the IR knows of an integer scalar."""
+    """An integer scalar as an int or an expression of dims. None if the IR has neither."""
     if not isinstance(x, Symbolic):
         return int(x) if np.ndim(x) == 0 else None
     entry = x.value.elements[0] if x.value.elements and x.value.rank == 0 else None

@@ -121,16 +121,19 @@ def resize(a: Any, new_shape: Any) -> Any:
     return shapes.reshaped(indexing.take(x, positions(math.prod(sizes)) % np.maximum(a.size, 1)), sizes)
 
 
+def _repeated(items: list[Any], count: int) -> list[Any]:
+    """`count` items, of which one may stand for all."""
+    require(len(items) in (1, count), f"it needs one value or {count}, not {len(items)}")
+    return items * count if len(items) == 1 else items
+
+
 def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     x = as_array(a)
     if axis is None:
         return shapes.reshaped(roll(x.ravel(), shift, 0), x.shape)
     shifts, axes = as_sizes(shift), as_sizes(axis)
-    for at, step in zip(
-        axes * (len(shifts) if len(axes) == 1 else 1),
-        shifts * (len(axes) if len(shifts) == 1 else 1),
-        strict=True,
-    ):
+    count = max(len(shifts), len(axes))
+    for at, step in zip(_repeated(axes, count), _repeated(shifts, count), strict=True):
         size = length(x, at := as_axis(x, at))
         if isinstance(size, int) and isinstance(step, int):
             cut = -step % max(size, 1)
@@ -144,9 +147,7 @@ def _per_side(given: Any, ndim: int) -> list[list[Any]]:
     """One of `pad`'s arguments as a pair for each axis."""
 
     def items(given: Any, count: int) -> list[Any]:
-        listed = [*given] if isinstance(given, list | tuple) or rank(given) else [given]
-        require(len(listed) in (1, count), "it needs one value, one pair, or a pair for each axis")
-        return listed * count if len(listed) == 1 else listed
+        return _repeated([*given] if isinstance(given, list | tuple) or rank(given) else [given], count)
 
     is_nested = rank(as_array(given)) == 2
     return [items(row, 2) for row in (items(given, ndim) if is_nested else [given] * ndim)]

@@ -66,10 +66,8 @@ def _contracted(
     """One MatMul that sums over the labels which both arrays have and which are not needed."""
     batch = [label for label in left if label in right and label in needed]
     inner = [label for label in left if label in right and label not in needed]
-    rows, columns = (
-        [label for label in left if label not in right],
-        [label for label in right if label not in left],
-    )
+    rows = [label for label in left if label not in right]
+    columns = [label for label in right if label not in left]
 
     def matrices(x: Any, labels: Labels, *groups: Labels) -> Any:
         sizes = [count(x, map(labels.index, group)) for group in (*([label] for label in batch), *groups)]
@@ -218,6 +216,7 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any 
 
 
 def _extreme(sizes: Any, ord: Any, axis: Any, keepdims: Any) -> Any:
+    """The largest of the sizes for a positive order, and the smallest for a negative one."""
     return (
         np.max(sizes, axis, keepdims=keepdims, initial=0)
         if ord > 0

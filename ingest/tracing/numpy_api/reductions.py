@@ -78,6 +78,7 @@ def _accumulating(x: Any, dtype: Any) -> Any:
 
 
 def _holds_sizes(x: Any) -> bool:
+    """Whether its elements are known expressions of dims, which inference follows through a Reduce."""
     return isinstance(x, Symbolic) and x.dtype == np.int64 and None not in (x.value.elements or [None])
 
 
@@ -123,6 +124,7 @@ def prod(
 
 
 def _truth(op: Any, a: Any, axis: Any = None, *, keepdims: Any = False, where: Any = True) -> Any:
+    """`any` by ReduceMax, or `all` by ReduceMin."""
     x = _masked(cast(a, bool), where, op is ops.ReduceMin)
     if _is_never_empty(x, axes := _axes(x, axis)):
         return _reduced(op, x, axes, keepdims)
@@ -156,6 +158,7 @@ max_, min_ = partial(_extreme, ops.ReduceMax), partial(_extreme, ops.ReduceMin)
 
 
 def _position(op: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    """`argmax` or `argmin`."""
     x, at = along(a, axis)
     require(0 not in _lengths(x, (at,)), "an empty axis has no extreme")
     is_flat = axis is None or rank(a) == 0

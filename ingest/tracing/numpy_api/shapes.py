@@ -13,6 +13,7 @@ from ingest.errors import Code
 from ingest.ir import dims
 from ingest.tracing.blame import blame
 from ingest.tracing.numpy_api.arguments import (
+    NO_COMPLEX,
     Functions,
     as_array,
     as_axes,
@@ -183,7 +184,7 @@ def astype(x: Any, dtype: Any, /, order: str = "K", *, copy: bool = True, device
 
 
 def real(val: Any) -> Any:
-    require(val.dtype.kind != "c", "ONNX cannot compute with complex numbers")
+    require(val.dtype.kind != "c", NO_COMPLEX)
     return val
 
 

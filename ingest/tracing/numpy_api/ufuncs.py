@@ -14,6 +14,8 @@ from ingest.ir import DType
 from ingest.tracing.blame import blame
 from ingest.tracing.numpy_api import floats, integers, products
 from ingest.tracing.numpy_api.arguments import (
+    NO_COMPLEX,
+    UNSUPPORTED,
     as_dtype,
     as_operand,
     cast,
@@ -32,7 +34,7 @@ _WEAK: dict[str, Any] = {"b": _BOOL, "i": int, "f": float}
 
 
 def apply_ufunc(ufunc: np.ufunc, *inputs: Any, dtype: Any = None, casting: Any = "same_kind") -> Any:
-    require(ufunc in _UFUNCS, "it cannot be traced: use the classes of ingest.ops")
+    require(ufunc in _UFUNCS, UNSUPPORTED)
     operands = [*map(as_operand, inputs)]
     if dtype is None and not all(map(has_dtype, operands)):
         return _without_dtype(ufunc, operands)
@@ -62,7 +64,7 @@ def apply_operator(ufunc: np.ufunc, *inputs: Any) -> Any:
             problem = "the sign of the exponent decides between an int and a float: make the base a float"
             raise blame(problem, Code.RUN_TIME_VALUE)
         dtype = _FLOAT64
-    require(complex not in kinds, "ONNX cannot compute with complex numbers")
+    require(complex not in kinds, NO_COMPLEX)
     operands = [cast(x, dtype) for x in inputs]
     if dtype is _INT64 and ufunc in _ON_SIZES:
         return weakened(_ON_SIZES[ufunc](*operands))
@@ -106,7 +108,7 @@ def _loop(ufunc: np.ufunc, result: np.dtype[Any] | None, casting: Any, *kinds: A
         kinds = tuple(kind if kind is complex else dtype.numpy for kind in kinds)  # bfloat16 stays bfloat16
     signature = (None,) * ufunc.nin + (result,) * ufunc.nout
     loop = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout), signature=signature, casting=casting)
-    require(all(dtype.kind != "c" for dtype in loop), "ONNX cannot compute with complex numbers")
+    require(all(dtype.kind != "c" for dtype in loop), NO_COMPLEX)
     return loop[: ufunc.nin]
 
 
