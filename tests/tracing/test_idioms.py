@@ -227,7 +227,7 @@ np.dot(t, t.mT), np.dot(x, 2), np.inner(x, y), np.vdot(x, y), np.vecdot(x, v), n
 np.linalg.vector_norm(t, axis=(0, 2), keepdims=True), np.linalg.matrix_norm(t, ord=1), np.linalg.det(x[:3, :3])
 [np.convolve(*pair, mode) for mode in ('full', 'same', 'valid') for pair in ((v, v[:4]), (v[:2], v))]
 np.zeros(3, like=x), np.ones(x.shape, like=x), np.full((x.shape[0], 2), v[0], like=x), np.ones_like(x, int, shape=3), np.full_like(x, v)
-np.arange(x.shape[1], like=x), np.eye(x.shape[0], k=1, like=x), np.tri(*x.shape, like=x), np.array([v[0], 1], like=x)
+np.arange(x.shape[1], like=x), np.eye(x.shape[0], k=1, like=x), x.__array_namespace__().tri(*x.shape), np.array([v[0], 1], like=x)
 np.linspace(d[0, 0], 2, 5), np.linspace(0, d[0], 3, endpoint=False), np.linspace(0, x.shape[1], x.shape[0])
 np.select([x > 1, x > 0], [n, 2], -1), np.where(mask, 1, 0), np.where(n, 1.5, image[0, 0, 0]), np.isclose(n, x, atol=2)
 np.clip(n, -0.5, y), np.clip(image, -5, 300), np.clip(image, 9, image.size * 2), np.clip(x, 1, -1), np.clip(x, np.nan, 1)
