@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ingest.errors import Code, IngestError
 
-_LIBRARIES = ("ingest", "numpy")
+_LIBRARIES = ("ingest.", "numpy.")
 
 
 class Line(NamedTuple):
@@ -62,7 +62,7 @@ def first_line(function: Callable[..., Any]) -> Line | None:
 
 
 def _is_library(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
+    return f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES)
 
 
 def misfit(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> str | None:

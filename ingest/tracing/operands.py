@@ -56,6 +56,7 @@ class _Slot(NamedTuple):
     allowed: tuple[DType, ...]
 
 
+@cache
 def _kind(dtype: DType) -> int:
     kinds = (dtype is DType.BOOL, dtype.is_integer, dtype.is_float, dtype is not DType.STRING, True)
     return kinds.index(True)
@@ -93,7 +94,7 @@ def settle_dtypes(op: ops.Op, operands: Sequence[Operand | None]) -> None:
     for index, operand in given.items():
         groups[_slot(op.op_type, op.identity[0], 0 if as_base else index)].append(operand)
     for slot, members in groups.items():
-        leader = max(members, key=lambda one: (one.is_fixed, _kind(one.dtype), not one.is_weak))
+        leader = max(members, key=_precedence)
         # float64 is only NumPy's default, unless the array is there to say the dtype or to be carried.
         is_default = leader.dtype is DType.FLOAT64 and not isinstance(op, ops.CastLike | ops.Loop | ops.Scan)
         wish = floats if leader.is_weak or is_default else None
@@ -102,6 +103,10 @@ def settle_dtypes(op: ops.Op, operands: Sequence[Operand | None]) -> None:
             raise ops.InvalidNode(f"it cannot take {dtype} there, only {', '.join(map(str, slot.allowed))}")
         for member in members:
             convert(member, dtype)
+
+
+def _precedence(operand: Operand) -> tuple[bool, int, bool]:
+    return operand.is_fixed, _kind(operand.dtype), not operand.is_weak
 
 
 def _nearest(own: DType, allowed: tuple[DType, ...], floats: DType | None) -> DType:
@@ -113,12 +118,12 @@ def _nearest(own: DType, allowed: tuple[DType, ...], floats: DType | None) -> DT
 def convert(operand: Operand, dtype: DType) -> None:
     """Give the operand this dtype. Refuses one whose dtype is fixed, or whose values it cannot hold."""
     content, own = operand.content, operand.dtype
-    mismatch = ops.InvalidNode(f"the inputs must have one dtype, not {dtype} and {own}")
-    if own is not dtype and (operand.is_fixed or DType.STRING in (own, dtype)):
-        raise mismatch
+    is_traced = isinstance(content, Traced)
+    if own is not dtype and (
+        operand.is_fixed or DType.STRING in (own, dtype) or (is_traced and _kind(own) > _kind(dtype))
+    ):
+        raise ops.InvalidNode(f"the inputs must have one dtype, not {dtype} and {own}")
     if isinstance(content, Traced):
-        if _kind(own) > _kind(dtype):
-            raise mismatch
         operand.content = content if content.value.dtype is dtype else content.astype(dtype)
     elif not operand.is_fixed:
         operand.content = _cast(content, dtype)
@@ -127,6 +132,8 @@ def convert(operand: Operand, dtype: DType) -> None:
 
 def _cast(array: Array, dtype: DType) -> Array:
     """Floats may be rounded. Anything else must keep its value."""
+    if array.dtype == dtype.numpy:
+        return array
     with np.errstate(all="ignore"), suppress(TypeError):
         if array.dtype.kind != "c" or dtype.numpy.kind == "c":
             cast = array.astype(dtype.numpy, copy=False)
