@@ -195,3 +195,9 @@ def test_a_registered_class_writes_itself_out(steps, monkeypatch):
 def test_an_expansion_of_another_type_is_not_used(monkeypatch):
     with pytest.raises(ingest.IngestError, match=r"example.Twice \(1\)"):
         lowered_by(lambda _, x: ops.Cast(to="int64")(x), monkeypatch)
+
+
+def test_a_subgraph_can_be_lowered_by_itself():
+    branches = "then_branch = t () => (u) { u = Relu(x) }, else_branch = e () => (v) { v = Neg(x) }"
+    (node,) = parse(model(f"g (float[n] x, bool c) => (y) {{ y = If(c) <{branches}> }}")).nodes
+    assert models.op_types(codegen.lowered(node.op.then_branch, [ops.Max])) == ["Max"]

@@ -56,7 +56,7 @@ class TypeWriter:
         if kind is None or proven is None or not self._measures_unproven or value in self._interfaces:
             return self.proto(kind)
         known = [*proven.dims()]
-        sizes = iter(known) if len(known) == len([*kind.dims()]) else repeat(dims.symbol("?"))
+        sizes = iter(known) if len(known) == len([*kind.dims()]) else repeat(dims.UNNAMED)
 
         def safe(dim: Dim) -> Dim:
             size = next(sizes)
@@ -72,7 +72,7 @@ class TypeWriter:
         if kind.shape is None or declared.shape is None or kind.rank != declared.rank:
             return self.proto(TensorType(kind.dtype))
         pairs = zip(kind.shape, declared.shape, strict=True)
-        return self.proto(TensorType(kind.dtype, tuple(a if a == b else dims.symbol("?") for a, b in pairs)))
+        return self.proto(TensorType(kind.dtype, tuple(a if a == b else dims.UNNAMED for a, b in pairs)))
 
     def proto(self, kind: Type | None) -> TypeProto | None:
         """The type as ONNX writes it. None if it lacks a dtype, without which ONNX cannot say a shape."""
@@ -109,7 +109,7 @@ class TypeWriter:
             entry = proto.shape.dim.add()
             if isinstance(dim, int):
                 entry.dim_value = dim
-            elif dim is not dims.symbol("?") and (dims.is_resolved(dim) or not varies):
+            elif dim is not dims.UNNAMED and (dims.is_resolved(dim) or not varies):
                 entry.dim_param = self._spellings.get(dim) or render(dim, bracket_names=self._bracket_names)
 
 

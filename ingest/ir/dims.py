@@ -24,6 +24,7 @@ from ingest.ir.expr import (
 )
 
 __all__ = [
+    "UNNAMED",
     "at_most",
     "broadcast",
     "ceil_divide",
@@ -57,6 +58,10 @@ _placeholders = itertools.count()
 def symbol(name: str) -> Expr:
     """The size that the model's inputs call `name`."""
     return intern("symbol", (name,))
+
+
+UNNAMED = symbol("?")
+"""In a type as a file declares it: a dim with neither a size nor a name."""
 
 
 def unknown() -> Expr:

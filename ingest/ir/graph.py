@@ -333,6 +333,10 @@ class Graph:
         """Whether a program has added this input since, or given it another type."""
         return value not in self._input_types or self._input_types[value] != value.type
 
+    def former_type(self, value: Value) -> Type | None:
+        """The type of an input before a program changed it."""
+        return self._input_types.get(value, value.type)
+
     def annotate_as(self, other: Graph) -> None:
         """Take over what the source says of `other`."""
         self.doc, self.metadata, self.port_notes = other.doc, other.metadata, dict(other.port_notes)

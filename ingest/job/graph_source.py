@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ingest import ops
 from ingest.errors import Code, tolerating
 from ingest.export.files import onnx_ropes
 from ingest.export.rope import Rope
 from ingest.export.round_trip import for_export, opsets_to_try
-from ingest.ir import Graph, TensorData
+from ingest.ir import DType, Graph, MemoryData, Node, TensorData, Value
+from ingest.ir.names import Names
 from ingest.job.source import Source
 from ingest.options import Opset, Options, Policy
+from ingest.phases.copier import names_in
 from ingest.registry.format.manifest import MODEL_PATH
 from ingest.tensor_store.stored_data import StoredData
 from ingest.wire.files import LocalFile, PiecedFile, SourceFile, StoredRange
@@ -23,10 +26,32 @@ def source_of_graph(
 ) -> Source:
     """Export the graph, writing to `folder` what is in no registry. `checkpoint` raises to stop that."""
     fresh = for_export(graph, options.limits)
+    _reshape_views(fresh)
     stored: dict[str, _StoredTensor] = {}
     ropes = _export(fresh, opsets_to_try(fresh, policy.max_opset))
     files = {name: _joined(rope, folder / name, stored, checkpoint) for name, rope in ropes.items()}
     return Source.lone_model(files.pop(MODEL_PATH), files)
+
+
+def _reshape_views(graph: Graph) -> None:
+    """Make each view of a stored tensor a Reshape of it. As a constant, it would be stored again."""
+    for node in graph.nodes:
+        for subgraph in node.op.subgraphs():
+            _reshape_views(subgraph)
+    reshapes, names = [], Names(names_in(graph))
+    for value in graph.constants:
+        data = value.data
+        if (
+            data
+            and data.base is not data
+            and isinstance(data.base, StoredData)
+            and value not in graph.captures
+        ):
+            stored = Value.constant(names.claim(f"{value.name}/stored"), data.base)
+            shape = Value.constant(names.claim(f"{value.name}/shape"), MemoryData.of(data.shape, DType.INT64))
+            value.data = None
+            reshapes.append(Node(ops.Reshape(), [stored, shape], [value]))
+    graph.nodes[:0] = reshapes
 
 
 def _export(graph: Graph, opsets: list[Opset]) -> dict[str, Rope]:

@@ -281,7 +281,8 @@ def _evident_count(x: Value) -> Dim | None:
     if not x.shape or x.elements is not None or not x.dtype.is_native or x.dtype is DType.STRING:
         return None
     if x.data is not None:
-        return int(np.count_nonzero(x.numpy())) if x.data.nbytes <= _MOST_COUNTED_BYTES else None
+        may_read = not x.is_unread and x.data.nbytes <= _MOST_COUNTED_BYTES
+        return int(np.count_nonzero(x.numpy())) if may_read else None
     if x.producer is not None and isinstance(fill := x.producer.op, ConstantOfShape):
         return dims.product(x.shape) if fill.value is not None and fill.value.numpy().any() else 0
     return None

@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeAlias
 
 from ingest.ir import Value
 from ingest.phases.builder import stand_in
-from ingest.phases.ordering import SourceNode
-from ingest.wire.proto import GraphProto, text
+from ingest.phases.ordering import SourceNode, subgraphs_of
+from ingest.wire.proto import GraphProto, NodeProto, text
 
 _MOST_TRIED = 256  # nodes after one If, those in subgraphs included, which keeps conversion linear
 
@@ -49,7 +49,8 @@ class ConditionalSqueezes:
             if size > _MOST_TRIED:
                 break
             outer = [name for name in later.reads() if name not in made]
-            if all(name in scope for name in outer):  # else it reads a node that waits for a later wave
+            # One that reads a name outside the scope depends on a node that waits for a later wave.
+            if all(name in scope for name in outer) and not _has_loop(later.proto):
                 given |= {name: stand_in(scope[name], name) for name in outer if name not in given}
                 made.update(later.outputs)
                 tried.append(later)
@@ -68,6 +69,13 @@ class ConditionalSqueezes:
     @cached_property
     def _places(self) -> dict[int, int]:
         return {id(node): place for place, node in enumerate(self._needed)}
+
+
+def _has_loop(node: NodeProto) -> bool:
+    """Whether there is a body that may run no time at all, and whose failure therefore proves nothing."""
+    graphs = subgraphs_of(node)
+    inner = (step for graph in graphs for step in graph.node)
+    return bool(graphs) and (node.op_type != "If" or any(map(_has_loop, inner)))
 
 
 def _as_squeeze(node: SourceNode) -> _Squeeze | None:

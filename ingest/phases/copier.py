@@ -13,9 +13,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from ingest.errors import Code, IngestError, printable
-from ingest.ir import OMITTED, Dim, Expr, Graph, Node, TensorData, TensorType, Type, Value, dims
+from ingest.ir import OMITTED, Dim, DType, Expr, Graph, Node, TensorData, TensorType, Type, Value, dims
 from ingest.ir.data import INLINE_BYTES
-from ingest.ir.graph import Spelling
+from ingest.ir.graph import MOST_ELEMENTS, Spelling
 from ingest.ir.operator import Operator, attribute_fields, plain_attribute
 from ingest.ir.text import node_label
 from ingest.ops import catalog
@@ -25,6 +25,8 @@ from ingest.phases.builder import Builder, stand_in
 from ingest.phases.context import NEWEST_OPSETS
 from ingest.phases.declared_types import contradicts
 from ingest.phases.finalization import finalize
+from ingest.phases.refinement import has_forms
+from ingest.phases.rereading import own_spelling, read_again
 from ingest.phases.steps import finish
 
 
@@ -41,11 +43,10 @@ class Scope(dict[Value, Value]):
         """The node that is being copied."""
 
     def __missing__(self, value: Value) -> Value:
-        if not isinstance(value, Value) or value.data is None:
+        if value.data is None:
             reader = f"{node_label(self.node)} reads" if self.node else "the graph has the output"
-            name = getattr(value, "name", value)
             raise invalid_graph(
-                f"{reader} {name!r}, which is no input, constant or output of an earlier node"
+                f"{reader} {value.name!r}, which is no input, constant or output of an earlier node"
             )
         copy = self[value] = unread_constant(self.name_for(value), value.data)
         return copy
@@ -67,8 +68,9 @@ class Copier:
         """What the dims of the old graph's inputs are in the copy, as far as that is known."""
         self.changed: set[Value] = set()
         """The copies that an edit has given another type, and all that follow from those."""
-        self.has_edits = False
-        """Whether a node so far computes something else than the source's did."""
+        self._former: dict[Value, Type | None] = {}
+        """For each input that a program has changed, the type for which the nodes got their one form."""
+        self._was_refined = False
         self._simplifies = simplifies
         self._drops_dead = drops_dead
         self._trusts = trusts
@@ -78,6 +80,13 @@ class Copier:
     def replacement(self, node: Node, op: Op, inputs: list[Value], scope: Scope) -> Sequence[Value] | None:
         """The values that stand for the node's outputs in the copy, or None to keep it."""
         return None
+
+    def note_inputs(self, graph: Graph, scope: Scope) -> None:
+        """Find the inputs of a main graph that a program has changed. `scope` has their copies."""
+        self._was_refined = bool(graph.passes.get("remap"))
+        for value in filter(graph.has_new_input, graph.inputs):
+            self.changed.add(scope[value])
+            self._former[value] = graph.former_type(value)
 
     def copy_nodes(self, graph: Graph, scope: Scope) -> None:
         scope.builder.limits.check("nodes", len(graph.nodes), "the number of nodes")
@@ -95,6 +104,8 @@ class Copier:
         """Add the graph's nodes to the builder of `scope`, and give its outputs."""
         inner = Scope(scope.builder, scope.depth, is_inlined=True)
         inner.update(zip([*graph.inputs, *graph.captures], [*inputs, *outer], strict=True))
+        if inputs:
+            self.note_inputs(graph, inner)
         self.copy_nodes(graph, inner)
         return [inner[value] for value in graph.outputs]
 
@@ -107,16 +118,18 @@ class Copier:
     def copy_node(self, node: Node, scope: Scope) -> None:
         builder, op = scope.builder, self._checked.get(id(node.op)) or self._check(node.op)
         inputs = [*map(scope.__getitem__, node.inputs)]
-        self.has_edits |= node.was_edited
+        is_reached = self._is_reached(node, scope)
         results, made = None, None
         if op.subgraphs():
-            op, results = self._with_new_bodies(node, op, inputs, scope)
+            op, results = self._with_new_bodies(node, op, inputs, scope, is_reached)
         if results is None and (results := self.replacement(node, op, inputs, scope)) is None:
             first, builder.function = len(builder.nodes), node.function
             names = [*map(scope.name_for, node.outputs)]
-            results = builder.place(op, inputs, names, node.name, folds=self._simplifies)
-            made = builder.nodes[-1] if len(builder.nodes) > first else None
-        is_reached = self._is_reached(node, scope)
+            if is_reached and has_forms(type(op)) and not node.was_edited:
+                results = self._in_new_form(node, names, scope)
+            if results is None:
+                results = builder.place(op, inputs, names, node.name, folds=self._simplifies)
+                made = builder.nodes[-1] if len(builder.nodes) > first else None
         for value, copy in zip(node.outputs, results, strict=False):
             if value is OMITTED:
                 continue
@@ -128,8 +141,22 @@ class Copier:
                 self._keep_type(value, copy, scope)
         if made is not None:
             made.notes = node.notes
-            if (spelling := node.spelling) is not None:
+            if (spelling := node.spelling if self._trusts else own_spelling(node)) is not None:
                 made.spelling = self._spelling(spelling, made, scope)
+
+    def _in_new_form(self, node: Node, names: Sequence[str], scope: Scope) -> Sequence[Value] | None:
+        """The outputs of a node whose attributes may hold only for its old types. None if they still do."""
+        if (results := read_again(node, scope, names, scope.builder)) is not None or not node.inputs:
+            return results
+        first = node.inputs[0]
+        before, now = self._former.get(first, first.type), scope[first].type
+        if (
+            self._was_refined
+            and isinstance(before, TensorType)
+            and before.rank not in (None, scope[first].rank)
+        ):
+            raise InvalidNode(f"its attributes are for an input of {before}, not {now}: give it a new `op`")
+        return None
 
     def _check(self, op: Operator) -> Op:
         """The operator with its attributes checked, which making one by hand does not do."""
@@ -195,22 +222,16 @@ class Copier:
             return None  # the two are equal only for the old types, as with an old Softmax
         if (written := spelling.inputs) is None:
             return spelling
-        # It may stand for several nodes, and an edit of one of the others must not be skipped.
-        values = [entry for entry in written if isinstance(entry, Value)]
-        added = [value for index, value in enumerate(made.inputs) if index not in written]
-        if self.has_edits and not all(v.is_constant or v is OMITTED for v in (*values, *added)):
-            return None
-        if not all(value in scope or value.is_constant for value in values):
+        if not all(e in scope or e.is_constant for e in written if isinstance(e, Value)):
             return None
         return replace(spelling, inputs=tuple(e if isinstance(e, int) else scope[e] for e in written))
 
     def _with_new_bodies(
-        self, node: Node, op: Op, inputs: list[Value], scope: Scope
+        self, node: Node, op: Op, inputs: list[Value], scope: Scope, is_reached: bool
     ) -> tuple[Op, Sequence[Value] | None]:
         """The operator with copies of its subgraphs, or the results of a branch that was inlined."""
         if len(node.captures) != sum(len(graph.captures) for graph in op.subgraphs()):
             raise invalid_graph(f"{node_label(node)} and its subgraphs differ in their number of captures")
-        is_reached = self._is_reached(node, scope)
         bodies = {
             graph: _CopiedBody(self, graph, outer, scope, is_reached) for graph, outer in node.bindings()
         }
@@ -293,16 +314,21 @@ class _CopiedBody(Body):
 def unread_constant(name: str, data: TensorData) -> Value:
     """A constant that no pass reads, unless it is small."""
     value = Value.constant(name, data)
-    value.is_unread = data.nbytes > INLINE_BYTES
+    is_text = data.dtype is DType.STRING  # whose bytes can be counted only by reading them
+    value.is_unread = data.size > MOST_ELEMENTS if is_text else data.nbytes > INLINE_BYTES
     return value
 
 
 def names_in(graph: Graph) -> set[str]:
     """The names of the graph's own values."""
-    names = {value.name for value in (*graph.inputs, *graph.captures, *graph.outputs)}
-    names.update(value.name for node in graph.nodes for value in node.outputs)
-    names.update(value.name for node in graph.nodes for value in (*node.inputs, *node.captures))
-    return names
+    values = {*graph.inputs, *graph.captures, *graph.outputs}
+    try:
+        for node in graph.nodes:
+            values.update(node.inputs, node.outputs, node.captures)
+        return {value.name for value in values}
+    except (AttributeError, TypeError):
+        problem = "its `nodes` must be nodes, and all their inputs and outputs values of ingest.ir"
+        raise invalid_graph(f"the graph {graph.name!r} is malformed: {problem}") from None
 
 
 def _plain_attributes(op: Op) -> dict[str, Any]:

@@ -14,15 +14,19 @@ from ingest.options import strings
 from ingest.phases.copier import Copier, Scope, invalid_graph
 from ingest.phases.edits import Edit
 
+_BLIND_PASSES = {"identity", "dead-code", "unused-outputs", "linear"}
+"""Those that never look at the contents of a constant."""
+
 
 def cut(graph: Graph, inputs: Iterable[str] | None, outputs: Iterable[str] | None) -> Graph:
     """See `Graph.cut`."""
+    cutter = _Cutter(graph)
     by_name = {value.name: value for value in (*graph.values(), *graph.inputs, *graph.outputs)}
-    starts = [] if inputs is None else _find(strings(inputs), by_name, graph)
-    ends = graph.outputs if outputs is None else _find(strings(outputs), by_name, graph)
+    starts = [] if inputs is None else _find(inputs, by_name, graph)
+    ends = graph.outputs if outputs is None else _find(outputs, by_name, graph)
     if not ends:
         raise invalid_graph("a cut needs an output")
-    cutter = _Cutter(graph, starts)
+    cutter.start_at(starts)
     copy = cutter.edit.copied(ends)
     given = [cutter.edit.scope[value] for value in starts]
     others = [value for value in copy.inputs if value.is_used and value not in given]
@@ -37,21 +41,25 @@ def cut(graph: Graph, inputs: Iterable[str] | None, outputs: Iterable[str] | Non
 
 
 class _Cutter(Copier):
-    """Copies a whole graph, but lets a new input stand for each value of `starts`.
+    """Copies a whole graph, but lets a new input stand for each value that it starts at.
 
     What comes before those is copied too, since a program may have made their old types stale.
     """
 
-    def __init__(self, graph: Graph, starts: Sequence[Value]) -> None:
+    def __init__(self, graph: Graph) -> None:
         super().__init__()
         self.edit = Edit(graph, self)
-        self._starts = set(starts).difference(graph.inputs)
+        self._graph = graph
+        self._starts: set[Value] = set()
         self._symbols: dict[Dim, Dim] = {}
+
+    def start_at(self, starts: Sequence[Value]) -> None:
+        self._starts = set(starts).difference(self._graph.inputs)
         if self._starts:
-            self.has_edits = True
             self.sizes.clear()  # the dims after the cut get other names
         for value in starts:
             if value.is_constant:
+                _require_unused_by_passes(value, self._graph)
                 self._begin_at(value)
 
     def copy_node(self, node: Node, scope: Scope) -> None:
@@ -91,7 +99,18 @@ class _Cutter(Copier):
         return kind.map_dims(own)
 
 
-def _find(names: Sequence[str], by_name: dict[str, Value], graph: Graph) -> list[Value]:
+def _require_unused_by_passes(constant: Value, graph: Graph) -> None:
+    """A pass may have folded a constant into another, or let it stand for an equal one, such as axes."""
+    ran = {name for name, count in graph.passes.items() if count}
+    if ran := ran - _BLIND_PASSES - ({"remap"} if constant.dtype.is_float else set()):
+        raise invalid_graph(
+            f"{constant.name!r} is a constant, on whose contents passes may have relied: leave it out of the "
+            f"inputs, or parse the model with disable={tuple(sorted(ran))}"
+        )
+
+
+def _find(given: Iterable[str], by_name: dict[str, Value], graph: Graph) -> list[Value]:
+    names = strings(given) if isinstance(given, Iterable) else [given]
     for name, times in Counter(names).items():
         if not isinstance(name, str):
             raise invalid_graph(f"a cut takes the names of values, not {name!r}")

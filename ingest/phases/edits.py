@@ -13,8 +13,6 @@ from ingest.phases.declared_types import contradicts
 from ingest.phases.initialization import typed_inputs
 from ingest.phases.type_completion import state_types
 
-_UNNAMED = dims.symbol("?")
-
 
 class Edit:
     """Makes a new graph of a given one, which stays as it is. Making an `Edit` copies only the inputs."""
@@ -40,11 +38,10 @@ class Edit:
         self.inputs, self.input_dims = typed_inputs(written, sizes or {}, self.builder)
         for value, (_, kind), copy in zip(inputs, written, self.inputs, strict=True):
             self.scope[value], copy.default = copy, value.default
-            if graph.has_new_input(value):
-                copier.changed.add(copy)
-            elif kind and copy.type:
+            if kind and copy.type and not graph.has_new_input(value):
                 pairs = zip(kind.dims(), copy.type.dims(), strict=True)
                 copier.sizes.update((old, new) for old, new in pairs if isinstance(old, Expr))
+        copier.note_inputs(graph, self.scope)
 
     def _freeze(self, value: Value) -> bool:
         """Make a constant of an input, if it has a default."""
@@ -85,7 +82,7 @@ def _as_written(value: Value, graph: Graph) -> Type | None:
 
     def written(dim: object) -> Dim:
         if dim is None or (isinstance(dim, Expr) and not dims.is_resolved(dim)):
-            return _UNNAMED
+            return dims.UNNAMED
         if isinstance(dim, str | Expr):
             return dims.symbol(str(dim) or "?")
         if not hasattr(dim, "__index__") or (size := int(dim.__index__())) < 0:
@@ -99,6 +96,10 @@ def _as_written(value: Value, graph: Graph) -> Type | None:
 
 def _check_ports(graph: Graph) -> None:
     """An export would rename one of two ports with one name, and no runtime takes a default that misfits."""
+    if not isinstance(graph, Graph):
+        raise TypeError(f"a graph is needed, such as ingest.parse gives, not {type(graph).__name__}")
+    if not all(isinstance(value, Value) for value in (*graph.inputs, *graph.outputs)):
+        raise invalid_graph("the inputs and outputs of a graph must be values of ingest.ir")
     if graph.captures:
         raise invalid_graph(f"{graph.name!r} is a subgraph that captures values: edit the graph around it")
     inputs = set(graph.inputs)
@@ -109,6 +110,8 @@ def _check_ports(graph: Graph) -> None:
         if count > 1:
             raise invalid_graph(f"two inputs or outputs have the name {name!r}")
     for value in graph.inputs:
+        if not isinstance(value.type, Type | None):
+            raise invalid_graph(f"the type of the input {value.name!r} must be one of ingest.ir's")
         if value.default and contradicts(value.type, TensorType(value.default.dtype, value.default.shape)):
             raise invalid_graph(
                 f"the input {value.name!r} is {value.type}, which its default {value.default} is not"

@@ -79,8 +79,8 @@ def user_passes(options: Options) -> list[UserPass]:
 def check_options(options: Options) -> None:
     for name in (*options.enable, *options.disable):
         if name not in PASSES and name not in _registered:
-            choices = ", ".join([*PASSES, *_registered])
-            raise IngestError(Code.INVALID_OPTION, f"there is no pass {name!r}: choose from {choices}")
+            remedy = f"load the --plugin that has it, or choose from {', '.join([*PASSES, *_registered])}"
+            raise IngestError(Code.INVALID_OPTION, f"there is no pass {name!r}: {remedy}")
         if name in options.enable and name in options.disable:
             raise IngestError(Code.INVALID_OPTION, f"the pass {name!r} is both enabled and disabled")
     for name, size in options.dims.items():

@@ -37,7 +37,7 @@ def refine_nodes(nodes: Sequence[Node], builder: ConstantMaker) -> int:
     A node keeps its outputs and its spelling. `builder` makes the constants for new axes. Subgraphs are
     not entered.
     """
-    classes = {cls for cls in {type(node.op) for node in nodes} if _has_forms(cls)}
+    classes = {cls for cls in {type(node.op) for node in nodes} if has_forms(cls)}
     # By the operator's identity, since == takes -0.0 for 0.0. Each entry keeps its operator alive.
     forms: dict[Hashable, tuple[Op, _Form | None]] = {}
     constants = _Constants(nodes, builder)
@@ -63,7 +63,7 @@ def proven_facts(op: Op, inputs: Sequence[Value]) -> list[Fact]:
 
 
 @per_class
-def _has_forms(cls: type[Op]) -> bool:
+def has_forms(cls: type[Op]) -> bool:
     return issubclass(cls, Op) and bool(cls.axis_names or cls.refine is not Op.refine)
 
 

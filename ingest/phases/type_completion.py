@@ -80,6 +80,7 @@ class _Completion:
             if not _is_open(value) or contradicts(value.declared, value.type):
                 continue
             if op.is_opaque:
+                value.declared = _with_fixed_sizes(value.declared, meaning)
                 self._state(value, _bound(value.declared, meaning))
             elif isinstance(value.type, TensorType) and not self._rank_varies(value):
                 self._state(value, unsized(value.declared))
@@ -184,6 +185,15 @@ def _forget_floats(value: Value) -> None:
     """A graph from another process has no such elements, and results must not depend on that."""
     if value.proven is None and value.dtype.is_float:
         value.elements = None
+
+
+def _with_fixed_sizes(declared: Type | None, meaning: _Meaning) -> Type | None:
+    """The names of the sizes that the caller has fixed are gone from the inputs, so an edit needs these."""
+
+    def fixed(dim: Dim) -> Dim:
+        return size if isinstance(dim, Expr) and isinstance(size := meaning(dim.args[0]), int) else dim
+
+    return declared and declared.map_dims(fixed)
 
 
 def _bound(declared: Type | None, meaning: _Meaning) -> Type | None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 import io
+import marshal
 import os
 import pickle
 import sys
 import threading
 from contextlib import suppress
 from functools import lru_cache
-from types import MemberDescriptorType
+from types import CodeType, MemberDescriptorType
 from typing import Any, get_type_hints
 
 import msgspec
@@ -83,6 +84,8 @@ def _dumps(content: object, by_value: list[Any]) -> bytes:
         def reducer_override(self, obj: Any) -> Any:
             if isinstance(obj, msgspec.StructMeta) and not _known_by_name(obj):
                 return _reduce_struct(obj)
+            if isinstance(obj, CodeType):  # cloudpickle would drop the file's name, which errors give
+                return marshal.loads, (marshal.dumps(obj, 2),)  # later versions depend on reference counts
             return super().reducer_override(obj)
 
     added = [m for m in by_value if m.__name__ not in cloudpickle.list_registry_pickle_by_value()]

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from ingest import ops
-from ingest.ir import Dim, DType, Expr, Graph, TensorType, Value, dims
+from ingest.ir import OMITTED, Dim, Expr, Graph, OptionalType, TensorType, Value, dims
 from ingest.ops.rules import require
 from ingest.phases.builder import Builder
 from ingest.phases.context import NEWEST_OPSETS
 from ingest.phases.copier import Copier, Scope
 from ingest.phases.declared_types import contradicts
-
-_UNNAMED = dims.symbol("?")
 
 
 def arguments(graph: Graph, inputs: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
@@ -28,7 +27,9 @@ def arguments(graph: Graph, inputs: Sequence[Any], named: Mapping[str, Any]) -> 
         given[name] = argument
     found = []
     for value in graph.inputs:
-        if (argument := given.get(value.name)) is None:
+        if (argument := given.get(value.name)) is None and isinstance(value.type, OptionalType):
+            argument = ops.Optional(type=value.type.element)()
+        elif argument is None:
             require(value.default is not None, f"its input {value.name!r} is missing")
             argument = value.default and Value.constant(value.name, value.default)
         found.append(argument)
@@ -37,41 +38,64 @@ def arguments(graph: Graph, inputs: Sequence[Any], named: Mapping[str, Any]) -> 
 
 def inlined(graph: Graph, inputs: Sequence[Value], outer: Sequence[Value], builder: Builder) -> list[Value]:
     """Add the graph's nodes to `builder`, and give its outputs. `outer` is what it captures."""
-    copier = _Inliner(simplifies=True)
-    fitted = []
-    for formal, value in zip(graph.inputs, inputs, strict=True):
-        fitted.append(value := _fitted(formal, value, copier.sizes, builder))
-        if graph.has_new_input(formal):
-            copier.changed.add(value)
+    copier, fitter = _Inliner(simplifies=True), _Fitter(builder)
+    fitted = [fitter.fitted(formal, value) for formal, value in zip(graph.inputs, inputs, strict=True)]
+    copier.sizes.update(
+        (dim, value.shape[axis]) for dim, (value, axis) in fitter.firsts.items() if value.shape
+    )
     return copier.inline(graph, Scope(builder), fitted, outer)
 
 
-def _fitted(formal: Value, value: Value, sizes: dict[Expr, Dim], builder: Builder) -> Value:
-    """`value` with all that the input `formal` promises, since the graph's passes have relied on that.
+class _Fitter:
+    """Makes the arguments of one call keep all that the inputs promise, since the passes have relied on it.
 
-    This adds to `sizes` what the input's dims stand for.
+    What the types do not prove is checked at run time, by steps that fail or else change nothing.
     """
-    wanted, given = formal.proven or formal.type, value.type
-    problem = f"its input {formal.name!r} is {formal.type}, and is given {given}"
-    require(not contradicts(wanted, given), problem)
-    if not isinstance(wanted, TensorType) or wanted.shape is None:
+
+    def __init__(self, builder: Builder) -> None:
+        self.firsts: dict[Expr, tuple[Value, int]] = {}
+        """For each dim of the inputs, the first argument and axis that have it."""
+        self._builder = builder
+
+    def fitted(self, formal: Value, value: Value) -> Value:
+        wanted = formal.proven or formal.type
+        problem = f"its input {formal.name!r} is {formal.type}, and is given {value.type}"
+        require(not contradicts(wanted, value.type), problem)
+        if not isinstance(wanted, TensorType):
+            given = [*value.type.dims()] if value.type else []
+            pairs = zip_longest(wanted.dims() if wanted else (), given)
+            require(all(dim == size for dim, size in pairs if isinstance(dim, int)), problem)
+            return value
+        if wanted.shape is not None and value.shape is None:
+            value = self._with_rank(value, len(wanted.shape))
+        for axis, dim in enumerate(wanted.shape or ()):
+            if isinstance(dim, Expr) and dim not in self.firsts:
+                self.firsts[dim] = value, axis
+            elif isinstance(dim, int | Expr):  # a program may also have written a name, or None
+                value = self._with_size(value, axis, dim, problem)
         return value
-    shape = value.shape or ()
-    for dim, size in zip(wanted.shape, shape, strict=False):
-        if isinstance(dim, int):
-            is_free = isinstance(size, Expr) and size.kind == "symbol"
-            require(not is_free, f"{problem}: make that dim {dim}, since the graph takes no other size")
-        elif isinstance(dim, Expr):
-            dim = sizes.setdefault(dim, size)
-        else:  # a program has written a name, or None
-            continue
-        require(not dims.differ(dim, size), f"{problem}, where {size} cannot be {dim}")
-    pairs = zip(wanted.shape, shape, strict=False)
-    if value.shape is not None and all(dim == size for dim, size in pairs if isinstance(dim, int)):
-        return value
-    # The sizes show only at run time, where this fails for a tensor that does not have them.
-    target = builder.constant([dim if isinstance(dim, int) else 0 for dim in wanted.shape], DType.INT64)
-    return builder.add(ops.Reshape(), value, target)
+
+    def _with_rank(self, value: Value, rank: int) -> Value:
+        add = self._builder.add
+        shape = add(ops.Reshape(allowzero=True), add(ops.Shape(), value), self._builder.constant([rank]))
+        return add(ops.Reshape(), value, shape)
+
+    def _with_size(self, value: Value, axis: int, dim: Dim, problem: str) -> Value:
+        first, place = self.firsts[dim] if isinstance(dim, Expr) else (OMITTED, 0)
+        wanted, size = first.shape[place] if first.shape else dim, (value.shape or ())[axis]
+        if size == wanted:
+            return value
+        require(not dims.differ(wanted, size), f"{problem}, where {size} cannot be {wanted}")
+        # The new graph's inputs would promise sizes that it cannot take.
+        is_free = [isinstance(one, int) or one.kind == "symbol" for one in (wanted, size)]
+        require(
+            not all(is_free), f"{problem}: make {size} and {wanted} one size, as the graph takes no other"
+        )
+        if isinstance(wanted, int):
+            sizes = self._builder.constant([wanted])
+        else:
+            sizes = self._builder.add(ops.Shape(start=place, end=place + 1), first)
+        return self._builder.add(ops.Split(axis=axis), value, sizes)
 
 
 class _Inliner(Copier):
@@ -84,9 +108,13 @@ class _Inliner(Copier):
             copy.declared = copy.declared.map_dims(self._renamed)
 
     def _renamed(self, dim: Dim) -> Dim:
-        size = self.sizes.get(dim, _UNNAMED) if isinstance(dim, Expr) else dim
+        size = self.sizes.get(dim, dims.UNNAMED) if isinstance(dim, Expr) else dim
         return (
-            size if isinstance(size, int) else dims.symbol(str(size)) if dims.is_resolved(size) else _UNNAMED
+            size
+            if isinstance(size, int)
+            else dims.symbol(str(size))
+            if dims.is_resolved(size)
+            else dims.UNNAMED
         )
 
 

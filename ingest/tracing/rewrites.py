@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 
 from ingest import ops
 from ingest.errors import Code, IngestError, printable
 from ingest.ir import OMITTED, Graph, Node, TensorType, Type, Value, dims
 from ingest.ir.text import node_label
+from ingest.ops import catalog
 from ingest.options import Limits, Options
 from ingest.phases import passes
 from ingest.phases.annotations import own_notes
 from ingest.phases.copier import Copier, Scope
-from ingest.phases.edits import Edit
+from ingest.phases.edits import Edit, checked
 from ingest.phases.refinement import refine_nodes
 from ingest.tracing.blame import TraceError, raising_line
-from ingest.tracing.replacements import Rewrites, RewriteTable, conflict, replacement
+from ingest.tracing.replacements import Rewrite, Rewrites, RewriteTable, conflict, replacement
 from ingest.tracing.tracer import WHILE_TRACING, Tracer
 
 
@@ -57,12 +59,29 @@ def _checked(rewrites: Rewrites) -> Rewrites:
     example = "as in {ops.Gelu: function}"
     if not isinstance(rewrites, Mapping):
         raise IngestError(Code.INVALID_OPTION, f"the rewrites must be a dict, {example}")
+    found: dict[type[ops.Op] | str, Rewrite] = {}
     for key, function in rewrites.items():
         if not isinstance(key, str) and not (isinstance(key, type) and issubclass(key, ops.Op)):
             raise IngestError(Code.INVALID_OPTION, f"{key!r} is no operator's class or name, {example}")
         if not callable(function):
             raise IngestError(Code.INVALID_OPTION, f"the rewrite of {key!r} is no function, {example}")
-    return dict(rewrites.items())
+        hashable = function if isinstance(function, Hashable) else partial(function)
+        found[_checked_name(key) if isinstance(key, str) else key] = hashable
+    return found
+
+
+def _checked_name(name: str) -> str:
+    """Any name may be that of an opaque operator, but one that is nearly a class's would match no node."""
+    name = name.removeprefix("ai.onnx.") if name.count(".") == 2 else name
+    for cls in catalog.built_in():
+        is_special_kind = isinstance(cls.op_type, str)
+        if (
+            not cls.domain
+            and cls.__name__.lower() == name.lower()
+            and (is_special_kind or cls.__name__ != name)
+        ):
+            raise IngestError(Code.INVALID_OPTION, f"no node is named {name!r}: write ops.{cls.__name__}")
+    return name
 
 
 class _Rewriter(Copier):
@@ -79,8 +98,12 @@ class _Rewriter(Copier):
         return len(self._replaced)
 
     def run(self, graph: Graph, limits: Limits) -> Graph:
+        edit = Edit(graph, self, WHILE_TRACING, limits)
+        if self.changed:  # by a program, so the functions would get nodes with stale types and attributes
+            self.changed.clear()
+            edit = Edit(checked(graph, limits), self, WHILE_TRACING, limits)
         self._opsets = dict(graph.info.opsets)
-        copy = Edit(graph, self, WHILE_TRACING, limits).run()
+        copy = edit.run()
         copy.info.opsets.update(self._opsets)
         return copy
 
@@ -109,9 +132,9 @@ class _Rewriter(Copier):
         finally:
             builder.on_fault = on_fault
         if values is not None:
-            self.has_edits = True
             self._replaced.add(node)
-            refine_nodes(builder.nodes[first:], builder)
+            if refined := refine_nodes(builder.nodes[first:], builder):
+                builder.counts["remap"] += refined
             _take_names(node, values, builder.nodes[first:], scope)
         return values
 

@@ -9,7 +9,19 @@ import numpy as np
 
 from ingest import ops
 from ingest.errors import Code, IngestError, printable
-from ingest.ir import OMITTED, DType, Graph, MemoryData, Node, SequenceType, TensorData, Type, Value
+from ingest.ir import (
+    OMITTED,
+    DType,
+    Graph,
+    MemoryData,
+    Node,
+    OptionalType,
+    SequenceType,
+    TensorData,
+    TensorType,
+    Type,
+    Value,
+)
 from ingest.ir.dtypes import Array
 from ingest.ir.operator import attribute_fields, formal_inputs, plain_attribute
 from ingest.ir.tracer import TRACER
@@ -130,12 +142,15 @@ class Tracer:
 
     def _input(self, formal: Value, given: Any) -> Value:
         """An argument of a graph. As for an operator, a number or an array takes the dtype that is needed."""
-        if isinstance(formal.type, SequenceType) and isinstance(given, list | tuple):
+        kind = formal.type.element if isinstance(formal.type, OptionalType) else formal.type
+        if isinstance(kind, SequenceType) and isinstance(given, list | tuple):
             given = ops.SequenceConstruct()(*given)
         operand = self._operand(given)
-        if operand and operand.dtype and formal.dtype and not operand.is_fixed:
-            convert(operand, formal.dtype)
-        return self._value(operand)
+        if operand and operand.dtype and isinstance(kind, TensorType) and kind.dtype and not operand.is_fixed:
+            convert(operand, kind.dtype)
+        value = self._value(operand)
+        is_bare = kind is not formal.type and not isinstance(value.type, OptionalType)
+        return self.scopes[-1].add(ops.Optional(), value) if is_bare else value
 
     def values(self, results: Sequence[Any]) -> list[Value]:
         """What a function returned, as values."""

@@ -56,7 +56,7 @@ def as_written(given: int | str) -> Dim:
     """A dim of a hint. Its name binds nothing, and is `?` if the file gives no size."""
     if isinstance(given, str):
         return dims.symbol(given or "?")
-    return given if given >= 0 else dims.symbol("?")
+    return given if given >= 0 else dims.UNNAMED
 
 
 class ValueReader:

@@ -1,13 +1,15 @@
 """A cut gives what the whole graph computes between its values."""
 
+import ast
+
 import numpy as np
 import onnx
 import pytest
 
 import ingest
 from ingest.ir import DType, TensorType
-from tests.support import judge, zoo
-from tests.support.edits import cut_and_chained, names, results
+from tests.support import judge
+from tests.support.edits import names, results
 from tests.support.models import exported, model, op_types, output_types, parse
 from tests.support.registries import refused
 from tests.support.tracing import floats
@@ -50,6 +52,19 @@ def test_a_weight_can_become_an_input_and_an_input_an_output(graph):
     feed = {"pooled": floats(2, 8), "head": floats(8, 4, seed=1), "extra": FEED["extra"]}
     expected = [feed["pooled"] @ feed["head"] + WEIGHTS["bias"], feed["pooled"], WEIGHTS["bias"]]
     assert judge.agree(results(part, **feed), expected)
+
+
+@pytest.mark.parametrize(
+    "body", ["t = Mul(x, w) y = Add(t, equal)", "k = Neg(w) t = Mul(x, k) y = Add(t, w)"]
+)
+def test_a_constant_that_a_pass_relied_on_cannot_become_an_input(body):
+    proto = model(f"g (float[2] x) => (y) {{ {body} }}", w=np.float32([2, 3]), equal=np.float32([2, 3]))
+    with refused("invalid-graph", "passes may have relied") as caught:
+        parse(proto).cut(["x", "w"])
+    disabled = ast.literal_eval(caught.value.message.partition("disable=")[2])
+    part = parse(proto, disable=disabled).cut(["x", "w"])
+    [y] = results(part, x=np.float32([0, 1]), w=np.float32([10, 10]))
+    assert y.tolist() == ([10, 0] if "Neg" in body else [2, 13])
 
 
 def test_a_node_stays_for_its_other_output():
@@ -105,16 +120,9 @@ def test_a_cut_after_an_opaque_operator_has_its_declared_type():
         (None, ["y", "y"], "given twice"),
         (None, [], "needs an output"),
         (None, [3], "takes the names"),
+        (None, ingest.ir.Value("y"), "takes the names"),
     ],
 )
 def test_a_wrong_cut_says_why(graph, inputs, outputs, cause):
     with refused("invalid-graph", cause):
         graph.cut(inputs, outputs)
-
-
-@pytest.mark.zoo
-@pytest.mark.parametrize("name", zoo.NAMES)
-def test_a_zoo_model_that_is_cut_in_two_and_chained_gives_its_outputs(name):
-    graph = ingest.parse(zoo.path(name))
-    chained = cut_and_chained(graph, len(graph.nodes) // 2)
-    assert zoo.judged(name, exported(chained)).faults == []

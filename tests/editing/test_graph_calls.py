@@ -48,7 +48,8 @@ def test_inputs_go_by_position_or_by_name_or_have_their_default(function, expect
         (lambda x: PAIR(x, x.astype("float64")), r"'b' is float32\[n, 4\], and is given float64\[batch, 4\]"),
         (lambda x: PAIR(x, x[0]), r"is given float32\[4\]"),
         (lambda x: PAIR(x, ops.Pad()(x, [1, 0, 0, 0])), r"batch \+ 1 cannot be batch"),
-        (lambda x: FIXED(x), "make that dim 2"),
+        (lambda x: FIXED(x), "make batch and 2 one size"),
+        (lambda x: PAIR(x, np.ones((1, 4))), "make 1 and batch one size"),
     ],
 )
 def test_arguments_that_do_not_fit_are_refused_at_the_line(function, cause):
@@ -62,6 +63,37 @@ def test_a_size_that_shows_only_at_run_time_is_checked_there():
     assert output_types(graph) == ["float32[2, 4]"] and judge.agree(results(graph, x=X), [X[:2] / 8])
     with pytest.raises(judge.REFUSALS):
         results(graph, x=X[:1])
+
+
+@pytest.mark.parametrize(
+    ("signature", "shape", "argument", "good", "bad"),
+    [
+        ("float[2,3] x", ["a", "b"], lambda x: x[1:, 1:], (3, 4), (4, 3)),
+        ("float[n,n] x", ["a", "b"], lambda x: x[1:, 1:], (3, 3), (3, 5)),
+        ("float[n,3,4] x", None, lambda x: x, (2, 3, 4), (2, 4, 3)),
+        ("float[n,m] x", None, lambda x: x, (0, 3), (2, 3, 1)),
+        ("float x", None, lambda x: x, (), (1,)),
+    ],
+)
+def test_a_wrong_shape_with_the_right_number_of_elements_fails(signature, shape, argument, good, bad):
+    called = parse(model(f"g ({signature}) => (y) {{ y = Neg(x) }}"))
+    graph = ingest.trace(lambda x: called(argument(x)), {"x": ("float32", shape)})
+    x = np.asarray(floats(*good))
+    assert judge.agree(results(graph, x=x), [np.asarray(-argument(x))])
+    with pytest.raises(judge.REFUSALS):
+        results(graph, x=floats(*bad))
+
+
+def test_the_members_of_a_sequence_must_have_its_static_sizes():
+    called = parse(model("g (seq(float[2,4]) s) => (y) { y = ConcatFromSequence<axis=0>(s) }"))
+    with refused("invalid-node", "its input 's'"):
+        ingest.trace(lambda x: called([x]), INPUT)
+
+
+def test_an_optional_input_takes_a_tensor_or_none():
+    called = parse(model("g (optional(float[n,4]) o) => (y) { y = OptionalHasElement(o) }"))
+    graph = ingest.trace(lambda x: (called(x), called(None), called()), INPUT)
+    assert [*map(bool, results(graph, x=X))] == [True, False, False]
 
 
 def test_a_graph_is_callable_in_a_body_and_as_one():
@@ -92,3 +124,25 @@ def test_stored_models_are_chained_without_a_copy_of_a_weight(registry):
     assert add(registry, graph, "chain").new_bytes == 0
     expected = square(4, 256) @ square(1, 256) @ square(2, 256) @ square(3, 256) @ square(3, 256)
     assert judge.agree(registry.open("chain").session().run(None, {"x": square(4, 256)}), [expected])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "u = Unsqueeze(w, zero) y = Mul(x, u)",
+        "u = Reshape(w, wide) y = MatMul(x, u)",
+        """u = Unsqueeze(w, zero)
+        y = If(c) <then_branch = p () => (a) { a = Mul(x, u) }, else_branch = q () => (b) { b = Add(x, u) }>""",
+    ],
+)
+def test_a_weight_that_a_pass_has_reshaped_is_not_stored_again(body, registry):
+    weights = {"w": square(1, 256), "zero": [0], "wide": [256, -1]}
+    if "MatMul" in body:
+        weights["w"] = weights["w"].ravel()
+    proto = model(f"g (float[256,256] x, bool c) => (y) {{ {body} }}", **weights)
+    add(registry, proto)
+    stored = registry.open("m").graph
+    assert add(registry, stored, "again").new_bytes == 0
+    assert op_types(registry.open("again").graph) == op_types(stored)
+    feed = {"x": square(2, 256), "c": np.array(True)}
+    assert judge.agree(registry.open("again").session().run(None, feed), judge.run(proto, feed))

@@ -9,8 +9,9 @@ from ingest import codegen, ops
 from ingest.ir import DType, MemoryData, Node, TensorType, Value
 from tests.support import judge
 from tests.support.edits import in_a_trace, names, results
-from tests.support.models import model, op_types, output_types, parse
+from tests.support.models import exported, model, op_types, output_types, parse, through_json
 from tests.support.registries import add, chunk_file, layers, refused, save, square
+from tests.support.tracing import floats
 
 MEAN = "g (float[1,2] x) => (y) { t=Relu(x) s=Size(t) n=Cast<to=1>(s) u=ReduceSum(t) y=Div(u, n) }"
 BRANCHES = """g (float[2] a, float[2] b, bool c) => (y) {
@@ -45,6 +46,66 @@ def test_types_follow_an_input_that_was_changed(taker, batch, tmp_path):
     assert str(graph) == before and not {*copy.values()} & {*graph.values()}
 
 
+@pytest.mark.parametrize("taker", ["parse", "cut", "rewrite", "save", "call"])
+@pytest.mark.parametrize(
+    ("body", "opset", "old", "new"),
+    [
+        ("y = Softmax(x)", 21, (3, 2), (1, 3, 2)),
+        ("t = Neg(x) y = Softmax<axis=1>(t)", 11, (3, 2), (2, 3, 2)),
+        ("y = ReduceSum<keepdims=0>(x)", 21, (3, 2), (1, 3, 2)),
+        ("y = ReduceMax<axes=[-1]>(x)", 13, (3, 2), (1, 3, 2)),
+        ("y = Transpose(x)", 21, (3, 2), (4, 3, 2)),
+        ('y = MaxPool<kernel_shape=[2], strides=[2], auto_pad="SAME_UPPER">(x)', 21, (1, 1, 4), (1, 1, 5)),
+    ],
+)
+def test_an_attribute_keeps_its_meaning_for_an_input_that_was_changed(taker, body, opset, old, new, tmp_path):
+    def source(shape):
+        return model(f"g (float{list(shape)} x) => (y) {{ {body} }}", opset)
+
+    graph = through_json(parse(source(old)))
+    graph.inputs[0].type = TensorType(DType.FLOAT32, new)
+    if taker == "call":
+        copy = ingest.trace(lambda x: graph(x), {"x": ("float32", new)})
+    else:
+        copy = TAKERS[taker](graph, tmp_path)
+    feed = {"x": floats(*new)}
+    for export in (exported(copy), exported(copy, opset)):
+        assert judge.agree(judge.run(export, feed), judge.run(source(new), feed))
+
+
+def test_a_traced_node_refuses_another_rank_until_it_has_a_new_operator():
+    graph = ingest.trace(lambda x: ops.Softmax()(x), {"x": ("float32", [3, 2])})
+    graph.inputs[0].type = TensorType(DType.FLOAT32, (1, 3, 2))
+    with refused("invalid-node", "attributes are for an input of"):
+        ingest.parse(graph)
+    graph.nodes[0].op = ops.Softmax()
+    assert ingest.parse(graph).nodes[0].op.axis == 2
+
+
+def test_the_sources_spelling_does_not_undo_a_change_of_inputs(tmp_path):
+    text = "g (float[2,3,4] x, float[2,3,4] z) => (y) {{ y = Softmax<axis=1>({}) }}"
+    graph = parse(model(text.format("x"), 11), simplify=False)
+    x, z = graph.inputs
+    for node in graph.nodes:
+        node.inputs = [z if value is x else value for value in node.inputs]
+    ingest.save(graph, tmp_path / "m.onnx", opset="source")
+    feed = {"x": floats(2, 3, 4), "z": floats(2, 3, 4, seed=1)}
+    expected = judge.run(model(text.format("z"), 11), feed)
+    assert judge.agree(judge.run(onnx.load(tmp_path / "m.onnx"), feed), expected)
+
+
+@pytest.mark.parametrize("edit", [ingest.parse, lambda graph: ingest.rewrite(graph, {})])
+def test_a_size_that_was_fixed_stays_after_an_opaque_operator(edit):
+    proto = model("g (float[n,2] x) => (float[n,2] y) { y = custom.Thing(x) }", domains={"custom": 1})
+    assert output_types(edit(through_json(parse(proto, dims={"n": 3})))) == ["float32[3, 2]"]
+
+
+def test_what_is_no_graph_is_refused(tmp_path):
+    for call in (lambda: ingest.save(model(MEAN), tmp_path / "m.onnx"), lambda: ingest.rewrite("m.onnx", {})):
+        with pytest.raises(TypeError, match="a graph is needed"):
+            call()
+
+
 def in_branch(edit):
     return lambda graph: edit(graph.nodes[1].op.then_branch.nodes[0], graph)
 
@@ -64,6 +125,13 @@ BREAKS = {
         lambda g: setattr(g.inputs[0], "type", TensorType(DType.FLOAT32, (3,))),
         "invalid-node",
         "Add node with output 't'",
+    ),
+    "an array": (lambda g: g.nodes[0].inputs.append(np.ones(2)), "invalid-graph", "malformed"),
+    "a name": (lambda g: g.outputs.append("t"), "invalid-graph", "must be values"),
+    "a pair": (
+        lambda g: setattr(g.inputs[0], "type", ("float32", [2])),
+        "invalid-graph",
+        "input 'a' must be",
     ),
     "a class": (lambda g: setattr(g.nodes[0], "op", ops.Sub), "invalid-node", "no instance"),
     "an attribute": (

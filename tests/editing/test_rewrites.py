@@ -1,6 +1,7 @@
 """A rewrite replaces nodes by what a traced function gives."""
 
 import linecache
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -194,6 +195,23 @@ def test_wrong_rewrites_are_refused(rewrites):
         ingest.rewrite(simple("y = Gelu(x)"), rewrites)
 
 
+@pytest.mark.parametrize(("name", "meant"), [("gelu", "Gelu"), ("Conv2d", "Conv2d")])
+def test_a_name_that_no_node_can_have_is_refused(name, meant):
+    with refused("invalid-option", f"write ops.{meant}$"):
+        ingest.rewrite(simple("y = Gelu(x)"), {name: gelu})
+
+
+def test_a_key_may_have_onnxs_domain_and_a_function_may_be_an_object():
+    @dataclass
+    class Scale:
+        factor: int
+
+        def __call__(self, node, x):
+            return x * self.factor
+
+    assert op_types(ingest.rewrite(simple("y = Gelu(x)"), {"ai.onnx.Gelu": Scale(2)})) == ["Mul"]
+
+
 @pytest.fixture
 def no_passes(monkeypatch):
     monkeypatch.setattr(passes, "_registered", {})
@@ -228,6 +246,7 @@ import ingest
 from ingest import ops
 
 ingest.register_pass("no-relu", {ops.Relu: lambda node, x: ops.Max()(x, 0)})
+ingest.register_pass("wrong", {ops.Relu: lambda node, x: x > 0})
 """
 
 
@@ -242,3 +261,5 @@ def test_a_plugins_pass_runs_on_a_whole_zoo(tmp_path):
     registry = ingest.Registry(tmp_path / "registry")
     assert [op_types(registry.open(name).graph) for name in "ab"] == [["Max"], ["Max"]]
     assert "no pass 'no-relu'" in run_cli(tmp_path, "add", "zoo", "--enable", "no-relu").stderr
+    failed = run_cli(tmp_path, "add", "zoo", "--plugin", "mine", "--enable", "wrong")
+    assert "mine.py:6: rewriting the Relu node" in failed.stdout + failed.stderr

@@ -68,6 +68,15 @@ def test_it_stays_if_both_ranks_can_run(after):
     assert_faithful(source, *({"x": np.ones((2, 3, steps), np.float32)} for steps in (1, 2, 3)))
 
 
+def test_a_loop_that_may_run_no_trip_proves_nothing():
+    source = squeezing("""
+        trips = Size(s)  none = Sub(trips, trips)
+        y = Loop(none, "", x) <body = b (int64 i, bool go, float[N,3,T] v) => (bool on, float[N,3,T] next) {
+            on = Identity(go)  g = Gemm<transB=1>(s, s)  sum = ReduceSum<keepdims=0>(g)  next = Add(v, sum)
+        }>""")
+    assert_faithful(source, {"x": floats(2, 3, 2)})
+
+
 def test_a_node_that_no_output_needs_proves_nothing():
     assert "If" in op_types(parse(squeezing("dead = Gemm<transB=1>(s, s)  y = Relu(s)")))
 
