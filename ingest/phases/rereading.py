@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from ingest.ir import OMITTED, Node, Value
 from ingest.ir.graph import Spelling
 from ingest.ir.operator import values_by_name
@@ -40,17 +42,16 @@ def read_again(
     inputs = [copies[node.inputs[entry] if isinstance(entry, int) else entry] for entry in entries]
     first, builder.hint = len(builder.nodes), next(filter(None, names), "value")
     draft = Draft(spelling.opset, given.copy(), inputs.copy(), [*map(bool, names)], builder)
-    if (values := cls.upgrade(draft)) is not None:
-        for value, name in zip(values, names, strict=False):
-            if name and value in builder.unnamed:
-                value.name = name
-    else:
-        op = catalog.configure(cls, draft.attributes)
-        values = builder.place(op, draft.inputs, names, node.name, folds=False)
-        made = builder.nodes[-1]
-        made.notes = node.notes
-        if draft.repeatable:
-            plain = Spelling(spelling.opset, spelling.op_type, spelling.attributes, spelling.shared)
-            attach(plain, made, inputs, values, given, was_replaced=False)
+    if cls.upgrade(draft) is not None:  # it would be other operators than the one that the program saw
+        while len(builder.nodes) > first:
+            builder.nodes.pop().detach()
+        return None
+    values = builder.place(
+        catalog.configure(cls, draft.attributes), draft.inputs, names, node.name, folds=False
+    )
+    made = builder.nodes[-1]
+    made.notes = node.notes
+    if draft.repeatable:
+        attach(replace(spelling, inputs=None), made, inputs, values, given, was_replaced=False)
     refine_nodes(builder.nodes[first:], builder)
     return values

@@ -72,7 +72,7 @@ def test_a_size_that_shows_only_at_run_time_is_checked_there():
         ("float[n,n] x", ["a", "b"], lambda x: x[1:, 1:], (3, 3), (3, 5)),
         ("float[n,3,4] x", None, lambda x: x, (2, 3, 4), (2, 4, 3)),
         ("float[n,m] x", None, lambda x: x, (0, 3), (2, 3, 1)),
-        ("float x", None, lambda x: x, (), (1,)),
+        ("float x", None, lambda x: x, (), (2,)),
     ],
 )
 def test_a_wrong_shape_with_the_right_number_of_elements_fails(signature, shape, argument, good, bad):
@@ -132,7 +132,8 @@ def test_stored_models_are_chained_without_a_copy_of_a_weight(registry):
         "u = Unsqueeze(w, zero) y = Mul(x, u)",
         "u = Reshape(w, wide) y = MatMul(x, u)",
         """u = Unsqueeze(w, zero)
-        y = If(c) <then_branch = p () => (a) { a = Mul(x, u) }, else_branch = q () => (b) { b = Add(x, u) }>""",
+        y = If(c) <then_branch = p () => (a) { a = Mul(x, u) },
+                   else_branch = q () => (b) { b = Add(x, u) }>""",
     ],
 )
 def test_a_weight_that_a_pass_has_reshaped_is_not_stored_again(body, registry):

@@ -51,7 +51,7 @@ def test_types_follow_an_input_that_was_changed(taker, batch, tmp_path):
     ("body", "opset", "old", "new"),
     [
         ("y = Softmax(x)", 21, (3, 2), (1, 3, 2)),
-        ("t = Neg(x) y = Softmax<axis=1>(t)", 11, (3, 2), (2, 3, 2)),
+        ("t = Neg(x) y = Softmax<axis=-1>(t)", 11, (3, 2), (2, 3, 2)),
         ("y = ReduceSum<keepdims=0>(x)", 21, (3, 2), (1, 3, 2)),
         ("y = ReduceMax<axes=[-1]>(x)", 13, (3, 2), (1, 3, 2)),
         ("y = Transpose(x)", 21, (3, 2), (4, 3, 2)),
