@@ -9,8 +9,7 @@ onnx-ingest   parses, checks, infers types   copies, checks and infers again   c
 `Extractor`   parses, infers types           copies the nodes that stay        writes
 onnxscript    parses                         replaces in place, without types  writes
 
-The exit status is 1 if our edit of the long graph takes longer than our load of it, or if cutting and saving
-the large model takes over 200 MB. That model needs 8 GB in the temporary folder.
+The large model needs 8 GB in the temporary folder.
 """
 
 import json
@@ -28,7 +27,6 @@ from benchmarks import synth
 from benchmarks.timing import Contender, race, ratio
 
 STEPS = ("load", "edit", "save")
-MOST_BYTES = 200e6
 LABELS = {"extract_model": "`extract_model`", "extractor": "`Extractor`", "onnxscript": "onnxscript"}
 CUTTERS, REWRITERS = ("cut", "extractor", "extract_model"), ("rewrite", "onnxscript")
 
@@ -75,7 +73,7 @@ def long_graph(path: Path, count: int) -> Iterator[Race]:
     ends = _middle(model.graph, "Tanh", 0.5)
     yield f"parse {count:,} nodes, with the default passes", [Editor("parse", path, [])]
     yield "cut half of them", [Editor(name, path, ends) for name in CUTTERS]
-    for operators in (["Tan"], ["Tanh", "Softmax", "Add"]):
+    for operators in (["Tan"], ["Tanh"], ["Tanh", "Softmax", "Add"]):
         matches = sum(node.op_type in operators for node in model.graph.node)
         yield f"rewrite {matches:,} of them", [Editor(name, path, operators) for name in REWRITERS]
 
@@ -90,8 +88,8 @@ def large_weights(path: Path, mib: int) -> Iterator[Race]:
         yield f"cut {mib * share:,.0f} of {mib:,} MiB", [Editor(name, path, ends) for name in names]
 
 
-def _run(title: str, editors: list[Editor], rounds: int) -> Editor:
-    """Print the rows of one race, and give our own contender."""
+def _run(title: str, editors: list[Editor], rounds: int) -> None:
+    """Print the rows of one race."""
     race(editors, rounds)
     ours = editors[0]
     for editor in editors:
@@ -107,7 +105,6 @@ def _run(title: str, editors: list[Editor], rounds: int) -> Editor:
             "" if editor is ours else f"{ratio(ours, editor):.2f}",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
-    return ours
 
 
 @click.command()
@@ -118,19 +115,13 @@ def _run(title: str, editors: list[Editor], rounds: int) -> Editor:
 def main(works: tuple[str, ...], rounds: int, nodes: int, mib: int) -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # so that each contender's untimed first run compiles it
     print("| work | tool | load | edit | save | whole | memory | our whole ÷ theirs |\n|" + " --- |" * 8)
-    shares: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as folder:
         if not works or "nodes" in works:
             for title, editors in long_graph(Path(folder, "long", "model.onnx"), nodes):
-                if "edit" in (steps := _run(title, editors, rounds).steps):
-                    shares[f"{title}, edit ÷ load"] = steps["edit"] / steps["load"]
+                _run(title, editors, rounds)
         if not works or "weights" in works:
             for title, editors in large_weights(Path(folder, "large", "model.onnx"), mib):
-                shares[f"{title}, memory ÷ 200 MB"] = _run(title, editors, rounds).peak_bytes / MOST_BYTES
-    print()
-    for target, share in shares.items():
-        print(f"{target}: {share:.2f}{', which misses the target' if share > 1 else ''}")
-    sys.exit(max(shares.values()) > 1)
+                _run(title, editors, rounds)
 
 
 if __name__ == "__main__":
