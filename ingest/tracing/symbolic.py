@@ -1,12 +1,13 @@
 """A run-time value with its shape and dtype, and how a write to it reaches its views.
 
 A graph's values never change, so a write points the Python object at a new value. Every name for that
-object sees the write, and each of its views is computed again.
+object sees the write. Its views lose their values, and each is computed again when it is next read.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 from weakref import WeakValueDictionary
 
@@ -21,8 +22,21 @@ from ingest.phases.builder import Builder
 from ingest.tracing.blame import blame
 
 
-def _open_scopes() -> Sequence[Builder]:
-    return tracer.scopes if (tracer := TRACER.get(None)) else ()
+def _open_scopes() -> list[Builder]:
+    return tracer.scopes if (tracer := TRACER.get(None)) else []
+
+
+@contextmanager
+def _reopened(scope: Any) -> Iterator[None]:
+    """Sends new nodes to the graph or body of `scope`, even while a body inside it is running."""
+    if scope not in (scopes := _open_scopes()):
+        raise blame("this view belongs to a body or a trace that has ended: return it from there")
+    inner = scopes[(depth := scopes.index(scope) + 1) :]
+    del scopes[depth:]
+    try:
+        yield
+    finally:
+        scopes += inner
 
 
 class Link(NamedTuple):
@@ -64,6 +78,7 @@ class Symbolic:
         self._base: Symbolic | None = None
         self._link = _UNCERTAIN
         self._views: WeakValueDictionary[int, Symbolic] | None = None
+        """Those whose values are up to date."""
 
     @classmethod
     def _of(cls, array: Array) -> Self:
@@ -117,51 +132,63 @@ class Symbolic:
 
     def _assign(self, new: Any) -> None:
         """Overwrite the contents with `new`, which has the same shape and dtype."""
-        base, (read, write, _) = self._base, self._link
         if self._is_scalar():
             raise ValueError("a scalar cannot be written to")
-        if self._root()._is_shared:
+        if (root := self._root())._is_shared:
             raise ValueError("the result of np.asarray would miss the change: give it a copy")
-        if base is not None and read is not None:
-            if write is None:
+        owner = self
+        while owner._base is not None and owner._link.read is not None:
+            if (write := owner._link.write) is None:
                 raise ValueError("the array is a read-only view")
-            base._assign(write(base, new))
-            return
-        if any(owner.scope is not _open_scopes()[-1] for owner in (self, self._root())):
+            owner, new = owner._base, write(owner._base, new)
+        if any(array.scope is not _open_scopes()[-1] for array in (owner, root)):
             raise ValueError("a body cannot change an array from outside: copy it, and return the copy")
-        if base is not None:
-            self._detach()
-            base._root()._invalidate()
-        self._replace(new)
+        root._drop_values()  # if it is not the owner, NumPy may or may not change it, so it stays unreadable
+        owner._hold(new)
 
     def _root(self) -> Symbolic:
         while self._base is not None:
             self = self._base
         return self
 
-    def _replace(self, new: Any) -> None:
-        """Take new contents, and pass them on to the views."""
-        self.value = (new if isinstance(new, Symbolic) else self._of(np.asarray(new))).value
-        for view in self._live_views():
-            if view._link.read is None:
-                view._invalidate()
-            elif view.scope is self.scope:  # any other was made in a body that has ended
-                view._replace(view._link.read(self))
+    def _hold(self, contents: Any) -> None:
+        self.value = (contents if isinstance(contents, Symbolic) else self._of(np.asarray(contents))).value
 
-    def _invalidate(self) -> None:
-        """Make it and its views unreadable. `Traced.__getattr__` explains why to whoever tries."""
-        del self.value
-        for view in self._live_views():
-            view._invalidate()
-        self._detach()
+    def _drop_values(self) -> None:
+        """Take the value from it and from its views. A view that may be a copy loses its base too."""
+        pending = [self]
+        while pending:
+            array = pending.pop()
+            del array.value
+            pending += array._views.values() if array._views else ()
+            array._views = None
+            if array._link.read is None:
+                array._base = None
 
-    def _detach(self) -> None:
-        if self._base is not None and self._base._views:
-            del self._base._views[id(self)]
-        self._base = None
+    def _attach(self, base: Symbolic) -> None:
+        """Make it a view that the next write to `base` reaches."""
+        if base._views is None:
+            base._views = WeakValueDictionary()
+        base._views[id(self)], self._base = self, base
 
-    def _live_views(self) -> list[Symbolic]:
-        return [*self._views.values()] if self._views else []
+    def _recomputed(self) -> Value:
+        """The value of an array that a write has left without one."""
+        stale, array = [], self
+        while array._base is not None and id(array) not in (array._base._views or ()):
+            stale.append((array, array._base))
+            array = array._base
+        if not stale:
+            raise blame(
+                "this array may share memory with one that was changed in place, as `reshape` may or may not"
+                " copy: call `copy` on one of them"
+            )
+        for array, base in reversed(stale):
+            read = array._link.read
+            assert read is not None
+            with _reopened(array.scope):
+                array._hold(read(base))
+            array._attach(base)
+        return self.value
 
 
 _UNCERTAIN = Link()
@@ -209,8 +236,6 @@ def view(base: Any, link: Link = _UNCERTAIN, contents: Any = None) -> Any:
             return contents  # the static dims of a shape stay plain, so that an attribute can take them
         contents = base._of(np.asarray(contents))
     result = mutable(copied(contents))
-    if base._views is None:
-        base._views = WeakValueDictionary()
-    base._views[id(result)] = result
-    result._base, result._link = base, link
+    result._link = link
+    result._attach(base)
     return result

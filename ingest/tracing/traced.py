@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -299,12 +299,9 @@ class Traced(Symbolic):
     def tolist(self) -> Any:
         return self._contents("read", "leave out ndarray.tolist").tolist()
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         if name == "value":
-            raise blame(
-                "this array may share memory with one that was changed in place, as `reshape` may or may not"
-                " copy: call `copy` on one of them"
-            )
+            return self._recomputed()
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(
                 f"neither a traced value nor a NumPy array has {name!r}", name=name, obj=self

@@ -7,6 +7,7 @@ import pytest
 
 import ingest
 from ingest import ops
+from ingest.tracing.tracer import Tracer
 from tests.support.tracing import assert_close, assert_like_numpy, floats, function_of, outputs_of, traced
 
 ARRAYS = {"x": floats(3, 4), "t": floats(2, 3, 4), "n": np.arange(-6, 6, dtype=np.int32).reshape(3, 4)}
@@ -31,6 +32,8 @@ copies = [x.copy(), +x, x.astype('f'), x.flatten(), x[[0]], x.take(0, 0), x.sum(
 same = x.astype('f', copy=False), x.conj(), np.diff(x, 0); x += 1; same
 z = np.stack([x.shape[0] + n.sum(), 3, 4]); tail = z[1:]; z += 1; tail *= 2; z, tail
 i = np.zeros_like(n[0, 0], int); row, rest = x[i], x[i:]; i += 1; x += 1; row, rest
+row = x[0]; tail = row[1:]; x += 1; tail *= 2; x -= 3; x, row, tail
+y = x.reshape(4, 3); row = y[0]; y += 1; row *= 2; y, row
 y = x.reshape(-1); y += 1; y
 y = x.reshape(-1); x += 1; x
 s = x.sum(); kept = s; s += 1; kept, s
@@ -65,6 +68,8 @@ REFUSED = {
     "y = x.reshape(-1); x += 1; y": "may share memory",
     "y = x.ravel(); y[0] = 1; x + 1": "may share memory",
     "row = x[0]; y = x.T.ravel(); y += 1; row": "may share memory",
+    "row = x[0]; x += 1; y = x.ravel(); y += 1; row": "may share memory",
+    "y = x[0].ravel(); part = y[1:]; x += 1; part": "may share memory",
     "y = np.einsum('ij->ji', x); y += 1; x": "may share memory",
     "y = np.broadcast_to(x, (2, 3, 4)); y += 1; y": "read-only",
     "s = x.sum(); s[...] = 1; s": "a scalar cannot be written to",
@@ -136,3 +141,37 @@ def test_a_loop_on_constants_stacks_what_each_trip_held():
 
     graph = ingest.trace(lambda: ops.Loop(body=step)(3, None, np.zeros(1, np.float32))[1])
     assert outputs_of(graph)[0].tolist() == [[1], [2], [3]]
+
+
+def test_a_write_makes_no_nodes_for_views_that_are_not_read(monkeypatch):
+    def model(x):
+        rows = [*x]
+        for row in rows:
+            row += 1
+        return x
+
+    calls, apply = [], Tracer.apply
+    monkeypatch.setattr(Tracer, "apply", lambda *given: calls.append(given[1]) or apply(*given))
+    assert_like_numpy(model, {"x": floats(100, 2)}, symbolic=False)
+    assert len(calls) < 10 * 100
+
+
+@pytest.mark.parametrize("step", [lambda y: y[::-1], lambda y: y.reshape(-1)])
+def test_a_write_passes_through_a_long_chain_of_views(step):
+    def model(x):
+        for _ in range(1001):
+            x = step(x)
+        x[0] = 1
+        return x
+
+    assert ingest.trace(model, {"x": ("float32", [4])}).outputs[0].shape == (4,)
+
+
+def test_a_body_may_be_the_first_to_read_a_view_after_a_write():
+    def model(x):
+        row = x[0]
+        x += 1
+        return ops.If(then_branch=lambda: row * 2, else_branch=lambda: row * 2)(x.sum() > 0) + row
+
+    x = ARRAYS["x"]
+    assert_close(*outputs_of(traced(model, x=x), x=x), 3 * (x[0] + 1))
