@@ -175,3 +175,25 @@ def test_a_body_may_be_the_first_to_read_a_view_after_a_write():
 
     x = ARRAYS["x"]
     assert_close(*outputs_of(traced(model, x=x), x=x), 3 * (x[0] + 1))
+
+
+@pytest.mark.parametrize("symbolic", [False, True], ids=["static", "symbolic"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "x[i] = t[0]; x",
+        "x[:, [1, -3, 1]] = t[0, :, :3]; x",
+        "x[i[:, None], [0, 3, -1, 0]] = t[1]; x",
+        "t[i % 2, :, i] = x[:, :3]; t",
+        "x[i[:0]] = t[0, :0]; x[n[:, 0] > 0, i] = t[0, 0, :3]; x",
+    ],
+)
+def test_the_last_write_to_a_repeated_index_wins_in_any_order(source, symbolic, monkeypatch):
+    def backwards(x, index, updates):
+        axes = tuple(range(index.ndim - 1))
+        return scatter(x, np.flip(index, axes), np.flip(updates, axes))
+
+    scatter = ops.ScatterND()
+    monkeypatch.setattr(ops, "ScatterND", lambda: backwards)
+    arrays = ARRAYS | {"i": np.array([2, 0, -1])}
+    assert_like_numpy(*function_of(source, arrays), symbolic=symbolic)

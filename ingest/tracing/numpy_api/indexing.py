@@ -66,7 +66,10 @@ def with_item(x: Any, key: Any, value: Any) -> Any:
     old = _selected(x, selection)
     new = shapes.expanded(shapes.squeeze(value, [*range(value.ndim - old.ndim)]), old.shape)
     if selection.arrays:
-        new = _scattered(_selected(x, selection._replace(arrays={})), selection.arrays, selection.place, new)
+        whole = _selected(x, selection._replace(arrays={}))
+        if value.ndim and any(_is_array(part) and not _is_mask(part) for part in parts):
+            new = _last_for_repeats(whole, selection, new)
+        new = _scattered(whole, selection.arrays, selection.place, new)
     return _replaced(x, selection.steps, new)
 
 
@@ -189,6 +192,22 @@ def _selected(x: Any, selection: _Selection) -> Any:
 
 def _coordinates(arrays: dict[int, Any]) -> Any:
     return np.stack(shapes.broadcast_arrays(*arrays.values()), -1)
+
+
+def _last_for_repeats(x: Any, selection: _Selection, new: Any) -> Any:
+    """`new`, with the last value for each use of a repeated index. ScatterND writes them in any order."""
+    flat: Any = np.int64(0)
+    for axis, index in selection.arrays.items():
+        size = length(x, axis)
+        is_final = not isinstance(index, Symbolic) and np.all(index >= 0)
+        index = index if is_final else index + (index < 0) * size
+        flat = index if rank(flat) == 0 else flat * size + index
+    if not isinstance(flat, Symbolic) and np.unique(flat).size == flat.size:
+        return new
+    order = np.argsort(flat, None, stable=True)
+    last = take(order, np.searchsorted(take(flat, order), flat, "right") - 1)
+    place, shape = selection.place, new.shape
+    return take(shapes.reshaped(new, [*shape[:place], flat.size, *shape[place + flat.ndim :]]), last, place)
 
 
 def _scattered(x: Any, arrays: dict[int, Any], place: int, new: Any) -> Any:
