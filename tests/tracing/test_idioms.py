@@ -177,6 +177,7 @@ REFUSED = {
 }
 
 OPTIONS = """
+z = np.lib.stride_tricks.sliding_window_view(t, (2, 2), (2, 1)); part = z[1:, ::-1, ::2]; t += 1; part, z[..., 1:, :], z[0, 1:], z[:, [1, 0], 1:]
 x.T @ y[:, 0], t.mT @ w[0], (2 * x.T).dot(np.ones(4, 'f')), mask[0, 0] ** 2, np.quantile(n, 1), np.bincount([0, 1, 1], v[:3])
 np.interp(x, [0, 1], [np.inf, 1]), np.interp(np.log(x), [0], [1])
 np.rollaxis(t, 0, 3), np.rollaxis(t, -1, 1), np.resize(x, (5, 7)), np.resize(v[:0], 2), np.kron(x, v), np.kron([1, 2], n)
@@ -253,9 +254,19 @@ def test_the_other_idioms_are_refused(source):
         assert_like_numpy(*function_of(source, ARRAYS), symbolic=False)
 
 
-def test_a_search_in_a_long_array_makes_no_tensor_of_all_pairs():
-    grid = np.arange(16000)
-    graph = ingest.trace(
-        lambda v: np.interp(np.arange(48000) / 3 + v[0], grid, v), {"v": (float, grid.shape)}
-    )
-    assert max(math.prod(value.shape) for value in graph.values()) <= 16000 + 48000
+@pytest.mark.parametrize("symbolic", [False, True], ids=["static", "symbolic"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "np.interp(np.arange(900) / 3 + a[0], np.arange(300), a)",
+        "np.convolve(a, b), np.convolve(b[:3], a, 'same'), np.convolve(a > 1, b[:40] > 1), np.correlate(a, a)",
+        "np.convolve(a.astype('f2'), np.ones(20, 'f2'), 'valid') > 5, np.convolve([1, np.inf] * 30, a[:20])",
+        "np.lib.stride_tricks.sliding_window_view(a, 100)[::50, 1:]",
+    ],
+)
+def test_no_tensor_holds_all_pairs_of_elements(source, symbolic):
+    function, feed = function_of(source, {"a": floats(300).astype(float), "b": floats(200)})
+    assert_like_numpy(function, feed, symbolic=symbolic)
+    graph = ingest.trace(function, {name: (x.dtype, x.shape) for name, x in feed.items()})
+    shapes = [value.shape for node in graph.walk() for value in node.outputs]
+    assert max(math.prod(shape) for shape in shapes if all(type(size) is int for size in shape)) <= 1200

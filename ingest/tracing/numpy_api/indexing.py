@@ -176,6 +176,9 @@ def sliced(x: Any, axis: int, part: slice) -> Any:
 
 def _selected(x: Any, selection: _Selection) -> Any:
     steps, arrays, place = selection
+    windows = x._link.read if isinstance(x, Symbolic) else None
+    if isinstance(windows, _Windows) and all(isinstance(part, slice) for _, part in steps):
+        x, steps = windows(x._base, steps), []
     for axis, part in steps:
         x = _stepped(x, axis, part)
     if not arrays:
@@ -314,19 +317,26 @@ def diag(v: Any, k: Any = 0) -> Any:
     return np.where(steps - steps[:, None] == k, columns, np.zeros((), v.dtype))
 
 
-def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
-    windows = as_sizes(window_shape)
-    axes = as_axes(x, axis)
-    require(len(windows) == len(axes), "it needs one window size for each axis")
+class _Windows(NamedTuple):
+    """Reads a sliding window view. A stride goes to the windows' starts, so only those kept take memory."""
 
-    def read(x: Any) -> Any:
-        for at, window in zip(axes, windows, strict=True):
-            count = length(x, at) - window + 1
+    sizes: dict[int, Any]
+    """By axis."""
+
+    def __call__(self, x: Any, slices: Sequence[tuple[int, slice]] = ()) -> Any:
+        parts = dict(slices)
+        for axis, size in self.sizes.items():
+            count = length(x, axis) - size + 1
             require(not is_at_least(-count, 0), "the window is larger than the array")
-            x = shapes.moveaxis(take(x, positions(count)[:, None] + positions(window), at), at + 1, -1)
-        return x
+            starts = np.arange(count, like=x)[parts.pop(axis, _ALL)]
+            x = shapes.moveaxis(take(x, starts[:, None] + positions(size), axis), axis + 1, -1)
+        return _selected(x, _Selection([*parts.items()], {}, 0))
 
-    return view(x, Link(read))
+
+def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
+    sizes, axes = as_sizes(window_shape), as_axes(x, axis)
+    require(len(sizes) == len(axes), "it needs one window size for each axis")
+    return view(x, Link(_Windows(dict(zip(axes, sizes, strict=True)))))
 
 
 FUNCTIONS: Functions = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import reduce
 from string import ascii_lowercase
 from typing import Any
 
@@ -27,7 +28,10 @@ from ingest.tracing.numpy_api.arguments import (
     require_option,
 )
 from ingest.tracing.numpy_api.kernels import computed
-from ingest.tracing.symbolic import copied, length, view
+from ingest.tracing.symbolic import Symbolic, copied, length, view
+
+_UNROLLED = 16
+"""Up to this many steps of a convolution are written out. More become a Loop."""
 
 Labels = list[Hashable]
 """A name for each axis of an array, as in `einsum`."""
@@ -183,19 +187,31 @@ def trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = 
 
 
 def convolve(a: Any, v: Any, mode: str = "full") -> Any:
+    """One step for each element of the shorter vector, so that no tensor holds all pairs."""
     require_option("mode", mode, "full", "same", "valid")
-    x, kernel = (shapes.at_least(1, given) for given in _arrays(a, v))
-    require(x.ndim == kernel.ndim == 1, "it takes two vectors")
-    windows, inside = (
-        indexing.sliding_window_view(joining.pad(one, kernel.size - 1), kernel.size)
-        for one in (x, np.ones_like(x, bool))
-    )
-    full = np.sum(windows * kernel[::-1], -1, x.dtype, where=inside)  # padding times inf would be NaN
-    short, long = np.minimum(x.size, kernel.size), np.maximum(x.size, kernel.size)
-    if mode == "full":
-        return full
-    start = short - 1 if mode == "valid" else (short - 1) // 2
-    return indexing.sliced(full, 0, slice(start, long if mode == "valid" else start + long))
+    a, v = (shapes.at_least(1, given) for given in _arrays(a, v))
+    require(a.ndim == v.ndim == 1, "it takes two vectors")
+    require(0 not in (*dims_of(a), *dims_of(v)), "a vector is empty")
+    taps, longest = np.minimum(a.size, v.size), np.maximum(a.size, v.size)
+    start = {"full": 0, "same": (taps - 1) // 2, "valid": taps - 1}[mode]
+    size = {"full": a.size + v.size - 1, "same": longest, "valid": longest - taps + 1}[mode]
+    x, kernel = ops.If(then_branch=lambda: (a, v), else_branch=lambda: (v, a))(a.size >= v.size)
+    wide = np.float32 if a.dtype == np.float16 else a.dtype
+    padded = joining.pad(cast(x, wide), taps - 1)
+    inside = joining.pad(np.ones(longest, bool, like=a if isinstance(a, Symbolic) else v), taps - 1)
+
+    def add_tap(total: Any, tap: Any) -> Any:
+        window = slice(first := start + taps - 1 - tap, first + size)
+        term = indexing.sliced(padded, 0, window) * indexing.take(kernel, tap)
+        return total + np.where(inside[window], term, zero)  # padding times inf would be NaN
+
+    zero = np.zeros((), wide)
+    total = np.zeros_like(inside, wide, shape=size)
+    if isinstance(taps, Symbolic) or taps > _UNROLLED:
+        total = ops.Loop(body=lambda tap, going, total: (going, add_tap(total, tap)))(taps, None, total)
+    else:
+        total = reduce(add_tap, range(taps), total)
+    return cast(shapes.reshaped(total, size), a.dtype)
 
 
 def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
