@@ -261,6 +261,8 @@ def test_the_other_idioms_are_refused(source):
         "np.interp(np.arange(900) / 3 + a[0], np.arange(300), a)",
         "np.convolve(a, b), np.convolve(b[:3], a, 'same'), np.convolve(a > 1, b[:40] > 1), np.correlate(a, a)",
         "np.convolve(a.astype('f2'), np.ones(20, 'f2'), 'valid') > 5, np.convolve([1, np.inf] * 30, a[:20])",
+        "np.isin(a.round(1), b.round(1)), np.isin(np.log(a), np.log(a[50:]), invert=True), np.isin(a, b[b > 9])",
+        "i = (a * 99).astype(int); u = i[::2].astype('u8'); np.isin(i, u), np.isin(u, i), np.isin(u + 2**60, i + 2**60)",
         "np.lib.stride_tricks.sliding_window_view(a, 100)[::50, 1:]",
     ],
 )

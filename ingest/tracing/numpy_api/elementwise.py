@@ -116,11 +116,6 @@ def array_equal(a1: Any, a2: Any) -> Any:
     return same_shape & np.all(a == b)
 
 
-def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Any:
-    found = np.any(as_array(element)[..., None] == as_array(test_elements).ravel(), -1)
-    return ~found if invert else found
-
-
 FUNCTIONS: Functions = {
     "where": where,
     "select": select,
@@ -136,5 +131,4 @@ FUNCTIONS: Functions = {
     "isclose": isclose,
     "allclose": allclose,
     "array_equal": array_equal,
-    "isin": isin,
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import namedtuple
 from collections.abc import Callable
 from typing import Any
@@ -35,6 +36,10 @@ _SHORT = 32
 """Up to this length, a search compares each value with every element, which takes memory for all pairs."""
 
 
+def _is_short(x: Any) -> bool:
+    return rank(x) is not None and dims.at_most(math.prod(dims_of(x)), _SHORT)
+
+
 def _sorted(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> tuple[Any, Any]:
     """The sorted elements, and where each was."""
     require_option("kind", kind, None, "stable", "mergesort", "quicksort", "heapsort")
@@ -61,7 +66,7 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
     require_option("side", side, "left", "right")
     x, values = promoted(as_array(a), as_array(v))
     require(x.ndim == 1, "it searches a vector")
-    if not all(dims.at_most(size, _SHORT) for size in dims_of(x)):
+    if not _is_short(x):
         return _ranks(x, values, side == "left")
     values = shapes.expand_dims(values, -1)
     before = x < values if side == "left" else x <= values
@@ -132,9 +137,23 @@ def _unique_with(*fields: str) -> Callable[[Any], Any]:
     return lambda x: result(*unique(x, *wanted, equal_nan=False))
 
 
+def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Any:
+    x, tests = as_array(element), as_array(test_elements).ravel()
+    if _is_short(x) or _is_short(tests) or "O" in (x.dtype.kind, tests.dtype.kind):  # ONNX cannot sort text
+        found = np.any(x[..., None] == tests, -1)
+    else:
+        if x.dtype.kind == "u" and tests.dtype.kind == "i":  # int64 and uint64 would meet in float64
+            tests = cast(compress(tests >= 0, tests), np.uint64)
+        tests = np.sort(tests)
+        keys = cast(x, np.uint64) if x.dtype.kind == "i" and tests.dtype == np.uint64 else x
+        place = searchsorted(tests, keys)
+        found = (place < tests.size) & (take(np.pad(tests, (0, 1)), place) == x)
+    return ~found if invert else found
+
+
 def setdiff1d(ar1: Any, ar2: Any) -> Any:
     values = unique(ar1)
-    return compress(~np.isin(values, ar2), values)
+    return compress(isin(values, ar2, invert=True), values)
 
 
 def histogram(a: Any, bins: Any = 10, range: Any = None) -> tuple[Any, Any]:
@@ -214,6 +233,7 @@ FUNCTIONS: Functions = {
     "unique_counts": _unique_with("counts"),
     "unique_inverse": _unique_with("inverse_indices"),
     "unique_all": _unique_with("indices", "inverse_indices", "counts"),
+    "isin": isin,
     "setdiff1d": setdiff1d,
     "histogram": histogram,
     "bincount": bincount,
