@@ -182,7 +182,7 @@ x.T @ y[:, 0], t.mT @ w[0], (2 * x.T).dot(np.ones(4, 'f')), mask[0, 0] ** 2, np.
 np.interp(x, [0, 1], [np.inf, 1]), np.interp(np.log(x), [0], [1])
 np.rollaxis(t, 0, 3), np.rollaxis(t, -1, 1), np.resize(x, (5, 7)), np.resize(v[:0], 2), np.kron(x, v), np.kron([1, 2], n)
 np.sinc(n), np.polyval([1, -2, 3], x), round(d[0, 0], 1), x.astype('f', order='C', copy=False)
-np.correlate(v, v[:3]), np.correlate(v[:2], v, 'full'), np.convolve(v, [np.inf, 1]), np.corrcoef(x[0], y[0])
+np.convolve(v[:2], [1, 2, 3, 4], 'same'), np.convolve([1, 2, 3], v[:2], 'valid'), np.correlate(v, v[:3]), np.correlate(v[:2], v, 'full'), np.convolve(v, [np.inf, 1]), np.corrcoef(x[0], y[0])
 z = np.log(x + 1); np.nanargmax(z, 1), np.nanargmin(z), np.nanmedian(z, 0), np.nanmedian(z * np.nan), np.logaddexp.reduce(x * 200, 1)
 *np.gradient(n), np.gradient(v, 0.5), np.lexsort((x, n // 4)), np.setdiff1d(n, labels)
 *np.histogram(x, 7, (-1, 1)), *np.histogram(n, [-3, 0, 0, 4])
@@ -272,3 +272,8 @@ def test_no_tensor_holds_all_pairs_of_elements(source, symbolic):
     graph = ingest.trace(function, {name: (x.dtype, x.shape) for name, x in feed.items()})
     shapes = [value.shape for node in graph.walk() for value in node.outputs]
     assert max(math.prod(shape) for shape in shapes if all(type(size) is int for size in shape)) <= 1200
+
+
+def test_a_short_kernel_needs_no_loop():
+    graph = ingest.trace(lambda x: np.convolve(x, np.ones(5) / 5, "same"), {"x": ("float32", ["n"])})
+    assert not any(node.op.subgraphs() for node in graph.nodes)

@@ -199,12 +199,11 @@ def _coordinates(arrays: dict[int, Any]) -> Any:
 
 def _last_for_repeats(x: Any, selection: _Selection, new: Any) -> Any:
     """`new`, with the last value for each use of a repeated index. ScatterND writes them in any order."""
-    flat: Any = np.int64(0)
+    flat: Any = None
     for axis, index in selection.arrays.items():
-        size = length(x, axis)
-        is_final = not isinstance(index, Symbolic) and np.all(index >= 0)
-        index = index if is_final else index + (index < 0) * size
-        flat = index if rank(flat) == 0 else flat * size + index
+        if isinstance(index, Symbolic) or np.any(index < 0):
+            index = index + (index < 0) * length(x, axis)
+        flat = index if flat is None else flat * length(x, axis) + index
     if not isinstance(flat, Symbolic) and np.unique(flat).size == flat.size:
         return new
     order = np.argsort(flat, None, stable=True)

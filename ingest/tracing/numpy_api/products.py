@@ -28,10 +28,7 @@ from ingest.tracing.numpy_api.arguments import (
     require_option,
 )
 from ingest.tracing.numpy_api.kernels import computed
-from ingest.tracing.symbolic import Symbolic, copied, length, view
-
-_UNROLLED = 16
-"""Up to this many steps of a convolution are written out. More become a Loop."""
+from ingest.tracing.symbolic import copied, length, view
 
 Labels = list[Hashable]
 """A name for each axis of an array, as in `einsum`."""
@@ -192,26 +189,30 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Any:
     a, v = (shapes.at_least(1, given) for given in _arrays(a, v))
     require(a.ndim == v.ndim == 1, "it takes two vectors")
     require(0 not in (*dims_of(a), *dims_of(v)), "a vector is empty")
-    taps, longest = np.minimum(a.size, v.size), np.maximum(a.size, v.size)
-    start = {"full": 0, "same": (taps - 1) // 2, "valid": taps - 1}[mode]
-    size = {"full": a.size + v.size - 1, "same": longest, "valid": longest - taps + 1}[mode]
-    x, kernel = ops.If(then_branch=lambda: (a, v), else_branch=lambda: (v, a))(a.size >= v.size)
-    wide = np.float32 if a.dtype == np.float16 else a.dtype
-    padded = joining.pad(cast(x, wide), taps - 1)
-    inside = joining.pad(np.ones(longest, bool, like=a if isinstance(a, Symbolic) else v), taps - 1)
+    short, long = np.minimum(a.size, v.size), np.maximum(a.size, v.size)
+    start = {"full": 0, "same": (short - 1) // 2, "valid": short - 1}[mode]
+    size = {"full": a.size + v.size - 1, "same": long, "valid": long - short + 1}[mode]
+    is_in_order = _is_unrolled(v) or (not _is_unrolled(a) and a.size >= v.size)
+    x, kernel = ops.If(then_branch=lambda: (a, v), else_branch=lambda: (v, a))(is_in_order)
+    zero = np.zeros((), np.float32 if a.dtype == np.float16 else a.dtype)
+    padded, inside = (joining.pad(one, kernel.size - 1) for one in (x, np.ones_like(x, bool)))
 
     def add_tap(total: Any, tap: Any) -> Any:
-        window = slice(first := start + taps - 1 - tap, first + size)
-        term = indexing.sliced(padded, 0, window) * indexing.take(kernel, tap)
-        return total + np.where(inside[window], term, zero)  # padding times inf would be NaN
+        window = slice(first := start + kernel.size - 1 - tap, first + size)
+        term = cast(indexing.sliced(padded, 0, window), zero.dtype) * indexing.take(kernel, tap)
+        return total + np.where(indexing.sliced(inside, 0, window), term, zero)  # padding times inf is NaN
 
-    zero = np.zeros((), wide)
-    total = np.zeros_like(inside, wide, shape=size)
-    if isinstance(taps, Symbolic) or taps > _UNROLLED:
-        total = ops.Loop(body=lambda tap, going, total: (going, add_tap(total, tap)))(taps, None, total)
+    total = np.zeros_like(inside, zero.dtype, shape=size)
+    if _is_unrolled(kernel):
+        total = reduce(add_tap, range(kernel.size), total)
     else:
-        total = reduce(add_tap, range(taps), total)
+        total = ops.Loop(body=lambda tap, going, sum_: (going, add_tap(sum_, tap)))(kernel.size, None, total)
     return cast(shapes.reshaped(total, size), a.dtype)
+
+
+def _is_unrolled(kernel: Any) -> bool:
+    """Whether the steps of a convolution are few enough to be written out, and so need no Loop."""
+    return isinstance(kernel.size, int) and kernel.size <= 16
 
 
 def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
