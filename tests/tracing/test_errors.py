@@ -72,6 +72,7 @@ INVALID = [
     (lambda x, k: np.subtract.reduce(x), "numpy.subtract.reduce: it cannot be traced"),
     (lambda x, k: np.maximum.at(x, 0, 1), "numpy.maximum.at: it cannot be traced"),
     (lambda x, k: np.partition(x, 1), "use np.sort or np.argsort"),
+    (lambda x, k: np.arange(k.astype("uint64"), like=x), "numpy.arange: a traced range takes int64"),
     (lambda x, k: np.histogram(x), "numpy.histogram: it needs `range`"),
     (lambda x, k: round(x.shape[0] / 3, 1), "use np.round"),
     (lambda x, k: x.tobytes(), "ndarray.tobytes: it cannot be traced"),

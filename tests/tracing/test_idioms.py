@@ -177,6 +177,8 @@ REFUSED = {
 }
 
 OPTIONS = """
+np.concatenate([v, 1.0, v.size], axis=None), np.concatenate([image, 1], None), np.append(v, 1.0), np.append(image, v.size)
+z = x[:2**31 - 1:-1]; z, x[: 2**31 - 1], x[::2**40], x[::-2**40]
 z = np.lib.stride_tricks.sliding_window_view(t, (2, 2), (2, 1)); part = z[1:, ::-1, ::2]; t += 1; part, z[..., 1:, :], z[0, 1:], z[:, [1, 0], 1:]
 x.T @ y[:, 0], t.mT @ w[0], (2 * x.T).dot(np.ones(4, 'f')), mask[0, 0] ** 2, np.quantile(n, 1), np.bincount([0, 1, 1], v[:3])
 np.interp(x, [0, 1], [np.inf, 1]), np.interp(np.log(x), [0], [1])

@@ -70,7 +70,9 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, *, de
     bounds = (0, start, step) if stop is None else (start, stop, step)
     if not holds_symbolic(bounds):
         return np.arange(*bounds, dtype=dtype)
-    require(result_type(*bounds).kind in "iu", "a traced range takes integers: scale its result")
+    require(
+        result_type(np.int64, *bounds).kind == "i", "a traced range takes int64 or less: scale its result"
+    )
     return cast(ops.Range()(*map(as_index, bounds)), np.int64 if dtype is None else dtype)
 
 

@@ -171,6 +171,8 @@ def sliced(x: Any, axis: int, part: slice) -> Any:
         # ONNX moves a start before the axis to its first element, where Python takes nothing.
         forward = slice(-1 - start, None if part.stop is None else -1 - stop, -step)
         return sliced(sliced(x, axis, slice(None, None, -1)), axis, forward)
+    if not is_forward and not isinstance(stop, Symbolic) and stop == 2**31 - 1:
+        stop += 1  # onnxruntime takes the largest int32 for "to the first element"
     return ops.Slice()(x, [start], [stop], [axis], [step])
 
 

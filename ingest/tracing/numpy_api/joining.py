@@ -23,6 +23,7 @@ from ingest.tracing.numpy_api.arguments import (
     dims_of,
     is_at_least,
     known,
+    promoted,
     rank,
     require,
     require_option,
@@ -34,7 +35,10 @@ from ingest.tracing.symbolic import Link, Symbolic, length, view
 
 
 def concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
-    parts = [along(x, None)[0] if axis is None else as_array(x) for x in arrays]
+    parts = (
+        promoted(*arrays) if axis is None and dtype is None else arrays
+    )  # only there can a number be joined
+    parts = [along(x, None)[0] if axis is None else as_array(x) for x in parts]
     common = np.result_type(*(x.dtype for x in parts)) if dtype is None else np.dtype(dtype)
     for x in parts:
         require(np.can_cast(x.dtype, common, casting), f"{x.dtype} cannot be cast to {common} as {casting!r}")
@@ -206,7 +210,7 @@ FUNCTIONS: Functions = {
     "vstack": lambda tup, **options: concatenate([shapes.at_least(2, x) for x in tup], 0, **options),
     "dstack": lambda tup: concatenate([shapes.at_least(3, x) for x in tup], 2),
     "column_stack": column_stack,
-    "append": lambda arr, values, axis=None: concatenate([arr, values], axis),
+    "append": lambda arr, values, axis=None: concatenate([as_array(arr), as_array(values)], axis),
     "insert": insert,
     "tile": tile,
     "repeat": repeat,
