@@ -66,6 +66,7 @@ INVALID = [
     (lambda x, k: x[0, 0, 0], "too many indices"),
     (lambda x, k: x[:, [True, False]], "a mask of the shape [2] does not match [3]"),
     (lambda x, k: x[:, 3], "ndarray.__getitem__: an index is out of range"),
+    (lambda x, k: x[::k], "ndarray.__getitem__: the sign of a slice's step must be known"),
     (lambda x, k: x[x], "must be an integer"),
     (lambda x, k: np.linalg.svd(x), "numpy.linalg.svd: it cannot be traced"),
     (lambda x, k: np.nextafter(x, 1), "numpy.nextafter: it cannot be traced"),

@@ -177,6 +177,9 @@ REFUSED = {
 }
 
 OPTIONS = """
+np.trapezoid(x), np.trapezoid(n, v), np.trapezoid(x, y, axis=0), np.trapezoid(t, v[:3], axis=1), np.trapezoid([1, 2], dx=v[0]), np.trapezoid(image, dx=2)
+np.nansum(np.log(x), 1, where=mask), np.nanmean(n, where=mask), np.ones((4, 6)).max(1, where=mask, initial=0)
+np.pad(t, {-1: 2, 0: (1, 0)}), x[:: x.shape[0]], x[:: -x.shape[0]]
 np.concatenate([v, 1.0, v.size], axis=None), np.concatenate([image, 1], None), np.append(v, 1.0), np.append(image, v.size)
 z = x[:2**31 - 1:-1]; z, x[: 2**31 - 1], x[::2**40], x[::-2**40]
 z = np.lib.stride_tricks.sliding_window_view(t, (2, 2), (2, 1)); part = z[1:, ::-1, ::2]; t += 1; part, z[..., 1:, :], z[0, 1:], z[:, [1, 0], 1:]

@@ -164,7 +164,8 @@ def _stepped(x: Any, axis: int, part: Any) -> Any:
 
 def sliced(x: Any, axis: int, part: slice) -> Any:
     step = 1 if part.step is None else part.step
-    is_forward = is_at_least(step, 0) or step > 0
+    is_forward = is_at_least(step, 0)
+    require(is_forward or is_at_least(-step, 0), "the sign of a slice's step must be known")
     first, last = (0, INT64_MAX) if is_forward else (-1, -INT64_MAX)
     start, stop = first if part.start is None else part.start, last if part.stop is None else part.stop
     if not is_forward and (isinstance(start, Symbolic) or start < -1):

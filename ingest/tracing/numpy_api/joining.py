@@ -176,6 +176,9 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
     require_option("mode", mode, "constant", "edge", "reflect", "symmetric", "wrap")
     require(mode == "constant" or constant_values is None, f"the mode {mode!r} takes no `constant_values`")
     x = as_array(array)
+    if isinstance(pad_width, dict):
+        by_axis = {as_axis(x, axis): _per_side(width, 1)[0] for axis, width in pad_width.items()}
+        pad_width = [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)]
     widths = [[*map(as_index, pair)] for pair in _per_side(pad_width, x.ndim)]
     require(not any(is_at_least(-width, 1) for pair in widths for width in pair), "a width is negative")
     if not (padded := [axis for axis, pair in enumerate(widths) if [*map(known, pair)] != [0, 0]]):

@@ -221,9 +221,12 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = Fa
 
 
 def _skipping_nan(reduce: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda a, *others, **named: reduce(
-        a, *others, where=~np.isnan(a) if is_float(a) else True, **named
-    )
+    def apply(a: Any, *others: Any, where: Any = True, **named: Any) -> Any:
+        if is_float(a := as_array(a)):
+            where = ~np.isnan(a) if where is True else ~np.isnan(a) & where
+        return reduce(a, *others, where=where, **named)
+
+    return apply
 
 
 def _nan_extreme(op: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
@@ -306,9 +309,20 @@ def gradient(f: Any, spacing: Any = 1.0, *, axis: Any = None) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
+    y = as_array(y)
+    axis = as_axis(y, axis) - y.ndim
+    if x is not None:
+        x = as_array(x)
+        dx = diff(x, axis=axis) if x.ndim > 1 else shapes.expand_dims(diff(x), [*range(1, -axis)])
+    return sum_(dx * (sliced(y, axis, slice(1, None)) + sliced(y, axis, slice(-1))) / 2.0, axis)
+
+
 def _by_ufunc(reduce: Callable[..., Any]) -> Callable[..., Any]:
     """A ufunc's methods work along the first axis unless they are told otherwise."""
-    return lambda array, axis=0, **options: reduce(array, axis, **options)
+    return lambda array, axis=0, **options: reduce(
+        array, axis, **{name: given for name, given in options.items() if given is not None}
+    )
 
 
 FUNCTIONS: Functions = {
@@ -340,6 +354,7 @@ FUNCTIONS: Functions = {
     **dict.fromkeys(("cumsum", "cumulative_sum"), partial(cumulative, ops.CumSum())),
     **dict.fromkeys(("cumprod", "cumulative_prod"), partial(cumulative, ops.CumProd())),
     "gradient": gradient,
+    "trapezoid": trapezoid,
     "logaddexp.reduce": _by_ufunc(_log_sum_exp),
     "add.reduce": _by_ufunc(sum_),
     "multiply.reduce": _by_ufunc(prod),
