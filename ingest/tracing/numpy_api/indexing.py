@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from ingest import ops
@@ -319,7 +320,7 @@ def diag(v: Any, k: Any = 0) -> Any:
     return np.where(steps - steps[:, None] == k, columns, np.zeros((), v.dtype))
 
 
-class _Windows(NamedTuple):
+class _Windows(msgspec.Struct):
     """Reads a sliding window view. A stride goes to the windows' starts, so only those kept take memory."""
 
     sizes: dict[int, Any]
