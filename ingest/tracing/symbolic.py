@@ -6,20 +6,23 @@ object sees the write. Its views lose their values, and each is computed again w
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from ingest import ops
 from ingest.errors import Code
-from ingest.ir import DType, Expr, Node, TensorType, Type, Value
-from ingest.ir.dtypes import Array
+from ingest.ir import Expr, Node, TensorType, Type, Value
 from ingest.ir.tracer import TRACER
 from ingest.phases.builder import Builder
+from ingest.phases.folding import MOST_GROWTH_BYTES
 from ingest.tracing.blame import blame
+
+MOST_EVALUATED = MOST_GROWTH_BYTES // 8
+"""A range or a broadcast constant with more elements stays a node, so that the model does not store it."""
 
 
 def _open_scopes() -> list[Builder]:
@@ -65,6 +68,9 @@ class Symbolic:
         "value",
     )
 
+    _subclass: ClassVar[type[Symbolic]]
+    """`Traced`, whose module imports this one."""
+
     def __init__(self, value: Value, scope: object, is_weak: bool = False) -> None:
         self.value = value
         self.scope = scope
@@ -79,19 +85,6 @@ class Symbolic:
         self._link = _UNCERTAIN
         self._views: WeakValueDictionary[int, Symbolic] | None = None
         """Those whose values are up to date."""
-
-    @classmethod
-    def _of(cls, array: Array) -> Self:
-        """A constant that is traced, so that run-time values can be written to it. The passes fold it."""
-        main, *_ = scopes = _open_scopes()
-        is_uniform = array.size > 1 and not any(array.strides)
-        inputs = [
-            main.constant(array.flat[0] if is_uniform else array),
-            main.constant(array.shape, DType.INT64),
-        ]
-        value = Value(main.names.claim("array"), TensorType(inputs[0].dtype, array.shape))
-        main.nodes.append(Node(ops.Expand(), inputs, [value]))  # the builder would fold it at once
-        return cls(value, scopes[-1])
 
     @property
     def type(self) -> Type | None:
@@ -144,15 +137,12 @@ class Symbolic:
         if any(array.scope is not _open_scopes()[-1] for array in (owner, root)):
             raise ValueError("a body cannot change an array from outside: copy it, and return the copy")
         root._drop_values()  # if it is not the owner, NumPy may or may not change it, so it stays unreadable
-        owner._hold(new)
+        owner.value = as_traced(new).value
 
     def _root(self) -> Symbolic:
         while self._base is not None:
             self = self._base
         return self
-
-    def _hold(self, contents: Any) -> None:
-        self.value = (contents if isinstance(contents, Symbolic) else self._of(np.asarray(contents))).value
 
     def _drop_values(self) -> None:
         """Take the value from it and from its views. A view that may be a copy loses its base too."""
@@ -186,13 +176,31 @@ class Symbolic:
             read = array._link.read
             assert read is not None
             with _reopened(array.scope):
-                array._hold(read(base))
+                array.value = as_traced(read(base)).value
             array._attach(base)
         return self.value
 
 
 _UNCERTAIN = Link()
 """The link of a result that NumPy may or may not have copied."""
+
+
+def unevaluated(op: ops.Op, inputs: Iterable[Any], shape: tuple[int, ...]) -> Any:
+    """`op` on constants as a traced value, with the first one's dtype. The passes fold it if it is small."""
+    main, *_ = scopes = _open_scopes()
+    constants = [main.constant(np.asarray(given)) for given in inputs]
+    value = Value(main.names.claim("array"), TensorType(constants[0].dtype, shape))
+    main.nodes.append(Node(op, constants, [value]))  # the tracer would evaluate it at once
+    return Symbolic._subclass(value, scopes[-1])
+
+
+def as_traced(x: Any) -> Any:
+    """`x` as a traced value, even if it is constant. It can be written to, and its results stay nodes."""
+    if isinstance(x, Symbolic):
+        return x
+    array = np.asarray(x)
+    distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    return unevaluated(ops.Expand(), [distinct, np.array(array.shape, np.int64)], array.shape)
 
 
 def length(x: Any, axis: int) -> Any:
@@ -234,7 +242,7 @@ def view(base: Any, link: Link = _UNCERTAIN, contents: Any = None) -> Any:
         node = base.value.producer
         if not contents.size or (node is not None and isinstance(node.op, ops.Shape)):
             return contents  # the static dims of a shape stay plain, so that an attribute can take them
-        contents = base._of(np.asarray(contents))
+        contents = as_traced(contents)
     result = mutable(copied(contents))
     result._link = link
     result._attach(base)

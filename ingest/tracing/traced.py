@@ -28,7 +28,7 @@ from ingest.tracing.numpy_api.arguments import (
 )
 from ingest.tracing.numpy_api.creation import NEW_ARRAYS
 from ingest.tracing.numpy_api.ufuncs import apply_operator, apply_ufunc
-from ingest.tracing.symbolic import Symbolic, copied, mutable, weakened
+from ingest.tracing.symbolic import Symbolic, as_traced, copied, mutable, weakened
 
 __all__ = ["Traced", "as_dtype", "is_weak", "weakened"]
 
@@ -70,8 +70,8 @@ def _function(name: str, /, *arguments: Any, out: Any = None, **named: Any) -> A
     else:
         require(name in FUNCTIONS, UNSUPPORTED)
         result = _own(FUNCTIONS[name](*arguments, **named))
-        if name in NEW_ARRAYS and not isinstance(result, Symbolic):
-            result = Traced._of(np.asarray(result))
+        if name in NEW_ARRAYS:
+            result = as_traced(result)
         if name in NEW_ARRAYS or name in _NEVER_SCALAR:
             result = mutable(result)
     return result if out is None else writing.store(out, result)
@@ -321,6 +321,9 @@ class Traced(Symbolic):
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         return _NAMESPACE
+
+
+Symbolic._subclass = Traced
 
 
 class _Namespace:

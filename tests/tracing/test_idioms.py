@@ -282,3 +282,21 @@ def test_no_tensor_holds_all_pairs_of_elements(source, symbolic):
 def test_a_short_kernel_needs_no_loop():
     graph = ingest.trace(lambda x: np.convolve(x, np.ones(5) / 5, "same"), {"x": ("float32", ["n"])})
     assert not any(node.op.subgraphs() for node in graph.nodes)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "x[:, :250] = 0; x[1:] = np.arange(300); x",
+        "np.add.at(x, x.argmax(1), 1); np.put_along_axis(x, x.argsort()[:, :99], 0, 1); x",
+        "np.fill_diagonal(x, 0); x, np.diag(x[0]), np.tri(300, like=x) * x",
+        "(x * 9).astype(int).sum(), np.average(x, 1, np.arange(300)), np.unique(x), np.resize(x, 10**5)",
+        "*np.meshgrid(x[0], np.arange(300)), np.take_along_axis(x, np.arange(300)[None], 1)",
+        "np.full_like(x, np.arange(300)), np.lib.stride_tricks.sliding_window_view(x.ravel(), 40)[::16]",
+    ],
+)
+def test_a_model_with_static_dims_stores_nothing_as_large_as_its_input(source):
+    function, feed = function_of(source, {"x": floats(300, 300)})
+    assert_like_numpy(function, feed, symbolic=False)
+    graph = ingest.trace(function, {"x": ("float32", [300, 300])})
+    assert sum(value.data.nbytes for value in graph.constants) < 300 * 300

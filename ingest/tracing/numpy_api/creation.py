@@ -23,7 +23,7 @@ from ingest.tracing.numpy_api.arguments import (
     result_type,
 )
 from ingest.tracing.numpy_api.kernels import computed
-from ingest.tracing.symbolic import Symbolic, copied, mutable, view
+from ingest.tracing.symbolic import MOST_EVALUATED, Symbolic, as_traced, copied, mutable, unevaluated, view
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None) -> Any:
@@ -62,7 +62,11 @@ def _filled_like(value: int) -> Callable[..., Any]:
 
 def positions(stop: Any, start: Any = 0) -> Any:
     """`np.arange(start, stop)` for integers that may be traced."""
-    return ops.Range()(start, stop, 1) if holds_symbolic([start, stop]) else np.arange(start, stop)
+    if holds_symbolic([start, stop]):
+        return ops.Range()(start, stop, 1)
+    if (size := int(stop - start)) <= MOST_EVALUATED:
+        return np.arange(start, stop)
+    return unevaluated(ops.Range(), np.array([start, stop, 1], np.int64), (size,))
 
 
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None) -> Any:
@@ -94,7 +98,7 @@ def linspace(
 
 def _offsets(rows: Any, columns: Any) -> Any:
     """How far above the main diagonal each element of a matrix is."""
-    return positions(rows if columns is None else columns) - positions(rows)[:, None]
+    return positions(rows if columns is None else columns) - as_traced(positions(rows))[:, None]
 
 
 def eye(

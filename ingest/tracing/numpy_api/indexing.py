@@ -30,7 +30,7 @@ from ingest.tracing.numpy_api.arguments import (
     require_option,
 )
 from ingest.tracing.numpy_api.creation import positions
-from ingest.tracing.symbolic import Link, Symbolic, copied, length, view
+from ingest.tracing.symbolic import Link, Symbolic, as_traced, copied, length, view
 
 _ALL = slice(None)
 
@@ -291,12 +291,9 @@ def compress(condition: Any, a: Any, axis: Any = None) -> Any:
 
 def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     x, axis = along(arr, axis)
-    kept = with_item(
-        shapes.expanded(np.asarray(True), length(x, axis)),
-        obj if isinstance(obj, slice) else as_array(obj),
-        False,
-    )
-    return compress(kept, x, axis)
+    size, key = length(x, axis), obj if isinstance(obj, slice) else as_array(obj)
+    everything = np.ones(size, bool) if isinstance(size, int) else shapes.expanded(np.asarray(True), size)
+    return compress(with_item(everything, key, False), x, axis)
 
 
 def _diagonal(x: Any, offset: int, axes: Sequence[int]) -> Any:
@@ -316,7 +313,7 @@ def diag(v: Any, k: Any = 0) -> Any:
         return diagonal(v, k)
     k = operator.index(k)
     columns = np.pad(v, (max(k, 0), max(-k, 0)))
-    steps = positions(columns.size)
+    steps = as_traced(positions(columns.size))
     return np.where(steps - steps[:, None] == k, columns, np.zeros((), v.dtype))
 
 
@@ -331,7 +328,7 @@ class _Windows(msgspec.Struct):
         for axis, size in self.sizes.items():
             count = length(x, axis) - size + 1
             require(not is_at_least(-count, 0), "the window is larger than the array")
-            starts = np.arange(count, like=x)[parts.pop(axis, _ALL)]
+            starts = as_traced(positions(count))[parts.pop(axis, _ALL)]
             x = shapes.moveaxis(take(x, starts[:, None] + positions(size), axis), axis + 1, -1)
         return _selected(x, _Selection([*parts.items()], {}, 0))
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ingest import ops
@@ -23,6 +25,7 @@ from ingest.tracing.numpy_api.arguments import (
     cast,
     count,
     dims_of,
+    holds_symbolic,
     is_at_least,
     known,
     rank,
@@ -30,7 +33,7 @@ from ingest.tracing.numpy_api.arguments import (
     require_broadcast,
     require_option,
 )
-from ingest.tracing.symbolic import Link, Symbolic, copied, length, mutable, view
+from ingest.tracing.symbolic import MOST_EVALUATED, Link, Symbolic, as_traced, copied, length, mutable, view
 
 
 def reshaped(x: Any, shape: Any) -> Any:
@@ -132,6 +135,8 @@ def _expand(x: Any, sizes: Sequence[Any]) -> Any:
     emptied = [axis for axis in range(-min(x.ndim, len(sizes)), 0) if known(sizes[axis]) == 0]
     if emptied:
         x = ops.Slice()(x, [0] * len(emptied), [0] * len(emptied), emptied)
+    if not holds_symbolic([x, *sizes]) and math.prod(np.broadcast_shapes(x.shape, sizes)) > MOST_EVALUATED:
+        x = as_traced(x)
     return ops.Expand()(x, sizes)
 
 
