@@ -45,9 +45,8 @@ def _call(name: str, function: Callable[..., Any], /, *arguments: Any, **named: 
     """Run an implementation. Whatever goes wrong in it is reported as an error of the call `name`."""
     try:
         return function(*arguments, **named)
-    except (
-        IngestError
-    ) as error:  # it may name a function that the implementation called, and the user did not
+    except IngestError as error:
+        # It may name a function that the implementation called, and the user did not.
         problem = error.problem if isinstance(error, TraceError) else error.message
         raise blame(f"{name}: {_CALL_NAME.sub('', problem)}", error.code) from None
     except (TypeError, ValueError, IndexError, OverflowError) as error:
@@ -282,8 +281,8 @@ class Traced(Symbolic):
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
         remedy = (
-            "pass like=x to np.asarray, np.arange and the like, join a list by np.stack,"
-            " or index a NumPy array by ops.Gather"
+            "pass like=x to np.asarray, np.arange and the like, join a list by np.stack, multiply dims by"
+            " math.prod, or index a NumPy array by ops.Gather"
         )
         contents = self._contents("read", remedy)
         array = np.array(contents, dtype, copy=copy)

@@ -31,6 +31,7 @@ AT_RUN_TIME = [
     (lambda x, k: float(k), "cannot read"),
     (lambda x, k: int(x.shape[0] / 2), "math.trunc"),
     (lambda x, k: np.asarray(x), "cannot read"),
+    (lambda x, k: np.prod(x.shape), "math.prod"),
     (lambda x, k: np.ones(3)[k], "ops.Gather"),
     (lambda x, k: [*x], "use ops.Loop"),
     (lambda x, k: np.zeros(x.shape), "like=x"),
