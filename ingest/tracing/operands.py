@@ -15,7 +15,7 @@ import onnx
 from ingest import ops
 from ingest.ir import DType
 from ingest.ir.dtypes import Array
-from ingest.tracing.traced import Traced, as_dtype, is_weak
+from ingest.tracing.traced import Traced, Weight, as_dtype, is_weak
 
 _USUAL = (DType.BOOL, DType.INT64, DType.FLOAT32, DType.COMPLEX64, DType.STRING)
 """The dtype of a Python value of each kind. A kind can become any later one but the last."""
@@ -38,7 +38,7 @@ class Operand(msgspec.Struct):
                 given, DType.FLOAT32 if is_float else given.value.dtype, not given.is_weak, given.is_weak
             )
         try:
-            array = np.asarray(given)
+            array = given if isinstance(given, Weight) else np.asarray(given)
         except ValueError:
             raise ops.InvalidNode("the rows of a list differ in length") from None
         if array.dtype == object and not all(isinstance(item, str | bytes) for item in array.flat):

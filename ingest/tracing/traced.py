@@ -30,7 +30,7 @@ from ingest.tracing.numpy_api.creation import NEW_ARRAYS
 from ingest.tracing.numpy_api.ufuncs import apply_operator, apply_ufunc
 from ingest.tracing.symbolic import Symbolic, as_traced, copied, mutable, weakened
 
-__all__ = ["Traced", "as_dtype", "is_weak", "weakened"]
+__all__ = ["Traced", "Weight", "as_dtype", "is_weak", "weakened"]
 
 _NEVER_SCALAR = frozenset({"where", "select", "pad", "tile", "roll", "tensordot", "linalg.tensordot", "cov"})
 """Functions whose result is an array, which `+=` changes in place, even if its rank is 0."""
@@ -323,6 +323,29 @@ class Traced(Symbolic):
 
 
 Symbolic._subclass = Traced
+
+
+class Weight(np.ndarray[Any, Any]):
+    """A weight or a view of one. Unlike a plain array, it takes a traced index, as in `table[ids]`."""
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array  # what is computed from a weight is plain
+
+    def _is_traced_by(self, key: Any) -> bool:
+        """False for a copy of a weight, since a traced view would miss a write to it."""
+        parts = key if isinstance(key, tuple) else (key,)
+        entries = [(part.start, part.stop, part.step) if isinstance(part, slice) else part for part in parts]
+        return not self.flags.writeable and holds_symbolic(entries)
+
+    def __getitem__(self, key: Any) -> Any:
+        if self._is_traced_by(key):
+            return _call("ndarray.__getitem__", indexing.getitem, self, key)
+        return super().__getitem__(key)
+
+    def take(self, indices: Any, *others: Any, **named: Any) -> Any:
+        if holds_symbolic(indices):
+            return _call("ndarray.take", _function, "take", self, indices, *others, **named)
+        return super().take(indices, *others, **named)
 
 
 class _Namespace:

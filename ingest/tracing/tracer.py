@@ -37,7 +37,7 @@ from ingest.tracing.blame import Line, TraceError, blame, current_line, misfit
 from ingest.tracing.evaluation import evaluate, is_determined, run_loop
 from ingest.tracing.graph_calls import arguments, inlined, merge_opsets
 from ingest.tracing.operands import Operand, convert, schema_of, settle_dtypes
-from ingest.tracing.traced import Traced, as_dtype, is_weak, weakened
+from ingest.tracing.traced import Traced, Weight, as_dtype, is_weak, weakened
 
 WHILE_TRACING = frozenset({"fold", "fold-shapes"})
 """The passes of a tracer's builder."""
@@ -97,7 +97,7 @@ class Tracer:
         return self._array_for(Value.constant(name, given))
 
     def _array_for(self, constant: Value) -> Array:
-        array: Array = constant.numpy().view()
+        array: Array = constant.numpy().view(Weight)
         self._weights[id(array)] = array, constant
         return array
 

@@ -53,7 +53,7 @@ def as_array(x: Any) -> Any:
         return np.stack([*map(as_array, x)])
     is_special = isinstance(x, np.ndarray) and x.__array_priority__ > 0  # a matrix or a masked array
     require(not is_special, f"a {type(x).__name__} has rules of its own: convert it with np.asarray")
-    array = x.numpy() if isinstance(x, TensorData) else np.asarray(x)
+    array = x.numpy() if isinstance(x, TensorData) else np.asanyarray(x)  # a weight stays itself
     if array.dtype == object and not all(isinstance(item, str | bytes) for item in array.flat):
         raise TypeError(f"ONNX has no tensor for this {type(x).__name__}")
     return array
@@ -77,7 +77,7 @@ def cast(x: Any, dtype: DType | DTypeLike) -> Any:
     """`x` as an array of this dtype: `x` itself, if it is one."""
     to = as_dtype(dtype)
     if not isinstance(x, Symbolic):
-        return np.asarray(as_operand(x), to.numpy)
+        return np.asanyarray(as_operand(x), to.numpy)
     if x.value.dtype is to:
         return as_array(x)
     require(to is not DType.STRING, "ONNX formats numbers in its own way: use ops.Cast")
