@@ -1,3 +1,4 @@
+import logging
 import os
 import tempfile
 
@@ -15,6 +16,15 @@ if lies_in_memory(tempfile.gettempdir()):  # where sources get no receipts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_log():
+    """A command that runs in this process sets up the log, which would print during later tests."""
+    yield
+    logging.root.handlers = [one for one in logging.root.handlers if type(one).__module__ != "workers.logs"]
+    for name in ("ingest", "workers"):
+        logging.getLogger(name).setLevel(logging.NOTSET)
 
 
 @pytest.fixture
