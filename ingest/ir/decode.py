@@ -48,6 +48,7 @@ def decode(text: bytes, make_operator: OperatorMaker, find_tensor: TensorFinder)
     except (ValueError, LookupError) as error:
         raise IngestError(Code.DAMAGED, f"the IR's JSON is damaged: {error}") from error
     graph.info, graph.warnings, graph.passes = model.info, model.warnings, model.passes
+    graph.note_nodes()
     return graph
 
 

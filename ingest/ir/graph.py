@@ -169,7 +169,7 @@ class Node:
     """One use of an operator. Making a node links it to its values; `detach` unlinks it."""
 
     __slots__ = (
-        "_spelled_data",
+        "_spelled_inputs",
         "_spelled_op",
         "_spelling",
         "captures",
@@ -212,30 +212,23 @@ class Node:
     def spelling(self) -> Spelling | None:
         """How the source wrote the node.
 
-        It lapses when the node is given another operator, or another constant for what was an attribute.
+        It lapses when the node is given another operator, or another input that the source did not write.
         """
         if (spelling := self._spelling) is None or self.op is not self._spelled_op:
             return None
         if spelling.inputs is not None:
-            for index, data in self._spelled_data:
-                if (now := self.input(index).data) is not data and not _is_same(now, data):
+            if len(self.inputs) != len(self._spelled_inputs):
+                return None
+            for index, (now, before) in enumerate(zip(self.inputs, self._spelled_inputs, strict=True)):
+                if now is not before and index not in spelling.inputs and not _may_stand_for(now, before):
                     return None
         return spelling
 
     @spelling.setter
     def spelling(self, spelling: Spelling | None) -> None:
         self._spelling, self._spelled_op = spelling, self.op
-        if spelling is not None and (written := spelling.inputs) is not None:
-            self._spelled_data = [
-                (index, value.data)
-                for index, value in enumerate(self.inputs)
-                if value.data is not None and index not in written
-            ]
-
-    @property
-    def was_edited(self) -> bool:
-        """Whether a program has given the node another operator."""
-        return self.op is not self._spelled_op
+        if spelling is not None and spelling.inputs is not None:
+            self._spelled_inputs = tuple(self.inputs)
 
     def detach(self) -> None:
         for value in (*self.inputs, *self.captures) if self.captures else self.inputs:
@@ -270,8 +263,11 @@ class Node:
         return node_line(self)
 
 
-def _is_same(a: TensorData | None, b: TensorData) -> bool:
-    return a is not None and (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
+def _may_stand_for(now: Value, before: Value) -> bool:
+    """Whether a pass may have put one in the other's place: equal constants, or for a computed value."""
+    if (a := now.data) is None or (b := before.data) is None:
+        return before.data is None and OMITTED not in (now, before)
+    return a is b or (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
 
 
 def _lifted(value: Value) -> Any:
@@ -309,6 +305,7 @@ class Graph:
         self.inputs = list(inputs)
         self.note_inputs()
         self.nodes = list(nodes)
+        self._made_for: dict[Node, tuple[Operator, list[Type | None]]] | None = None
         self.outputs = list(outputs)
         self.captures = list(captures)
         """In a subgraph, the stand-ins for outer values. `Node.bindings` pairs the two by position."""
@@ -333,9 +330,21 @@ class Graph:
         """Whether a program has added this input since, or given it another type."""
         return value not in self._input_types or self._input_types[value] != value.type
 
-    def former_type(self, value: Value) -> Type | None:
-        """The type of an input before a program changed it."""
-        return self._input_types.get(value, value.type)
+    def note_nodes(self) -> None:
+        """Before a program gets the graph, remember the types for which each node has got its attributes."""
+        self._made_for = {node: (node.op, [value.type for value in node.inputs]) for node in self.nodes}
+        for node in self.nodes:
+            for graph in node.op.subgraphs():
+                graph.note_nodes()
+
+    def former_types(self, node: Node) -> list[Type | None] | None:
+        """The noted types of the node's inputs. None if a program has added it, or given it another `op`."""
+        op, types = (self._made_for or {}).get(node, (None, None))
+        return types if op is node.op else None
+
+    def is_edited(self, node: Node) -> bool:
+        """Whether a program has added the node, or given it another `op` or inputs of other types."""
+        return self._made_for is not None and self.former_types(node) != [v.type for v in node.inputs]
 
     def annotate_as(self, other: Graph) -> None:
         """Take over what the source says of `other`."""

@@ -179,6 +179,8 @@ class Convolution(Window):
         weight = shaped(w, "the weight", count + 2)
         kernel = self.kernel_shape or weight[2:]
         require(len(kernel) == count, f"kernel_shape must be {count} numbers")
+        for size, own in zip(kernel, weight[2:], strict=True):
+            same_dim(size, own, "kernel_shape and the weight")
         axes = window_axes(kernel, self.strides, self.dilations, self.pads)
         return shaped(x, "the input", count + 2), weight, axes
 

@@ -26,7 +26,7 @@ from ingest.phases.context import NEWEST_OPSETS
 from ingest.phases.declared_types import contradicts
 from ingest.phases.finalization import finalize
 from ingest.phases.refinement import has_forms
-from ingest.phases.rereading import own_spelling, read_again
+from ingest.phases.rereading import has_source, own_spelling, read_again
 from ingest.phases.steps import finish
 
 
@@ -68,9 +68,6 @@ class Copier:
         """What the dims of the old graph's inputs are in the copy, as far as that is known."""
         self.changed: set[Value] = set()
         """The copies that an edit has given another type, and all that follow from those."""
-        self._former: dict[Value, Type | None] = {}
-        """For each input that a program has changed, the type for which the nodes got their one form."""
-        self._was_refined = False
         self._simplifies = simplifies
         self._drops_dead = drops_dead
         self._trusts = trusts
@@ -83,17 +80,14 @@ class Copier:
 
     def note_inputs(self, graph: Graph, scope: Scope) -> None:
         """Find the inputs of a main graph that a program has changed. `scope` has their copies."""
-        self._was_refined = bool(graph.passes.get("remap"))
-        for value in filter(graph.has_new_input, graph.inputs):
-            self.changed.add(scope[value])
-            self._former[value] = graph.former_type(value)
+        self.changed.update(scope[value] for value in graph.inputs if graph.has_new_input(value))
 
     def copy_nodes(self, graph: Graph, scope: Scope) -> None:
         scope.builder.limits.check("nodes", len(graph.nodes), "the number of nodes")
         for node in graph.nodes:
             scope.node = node
             try:
-                self.copy_node(node, scope)
+                self.copy_node(node, graph, scope)
             except InvalidNode as error:
                 raise _invalid_node(node, error) from None
         scope.node = None
@@ -115,18 +109,21 @@ class Copier:
         else:
             finalize(graph, drop_dead=self._drops_dead)
 
-    def copy_node(self, node: Node, scope: Scope) -> None:
+    def copy_node(self, node: Node, graph: Graph, scope: Scope) -> None:
         builder, op = scope.builder, self._checked.get(id(node.op)) or self._check(node.op)
         inputs = [*map(scope.__getitem__, node.inputs)]
-        is_reached = self._is_reached(node, scope)
+        is_edited = graph.is_edited(node)
+        is_reached = (is_edited and graph.former_types(node) is not None) or self._is_reached(node, scope)
         results, made = None, None
         if op.subgraphs():
             op, results = self._with_new_bodies(node, op, inputs, scope, is_reached)
         if results is None and (results := self.replacement(node, op, inputs, scope)) is None:
             first, builder.function = len(builder.nodes), node.function
             names = [*map(scope.name_for, node.outputs)]
-            if is_reached and has_forms(type(op)) and not node.was_edited:
-                results = self._in_new_form(node, names, scope)
+            if is_reached or is_edited:
+                results = read_again(node, scope, names, builder, folds=self._simplifies)
+                if results is None and has_forms(type(op)) and not has_source(node):
+                    _require_same_rank(graph.former_types(node), inputs)
             if results is None:
                 results = builder.place(op, inputs, names, node.name, folds=self._simplifies)
                 made = builder.nodes[-1] if len(builder.nodes) > first else None
@@ -143,20 +140,6 @@ class Copier:
             made.notes = node.notes
             if (spelling := node.spelling if self._trusts else own_spelling(node)) is not None:
                 made.spelling = self._spelling(spelling, made, scope)
-
-    def _in_new_form(self, node: Node, names: Sequence[str], scope: Scope) -> Sequence[Value] | None:
-        """The outputs of a node whose attributes may hold only for its old types. None if they still do."""
-        if (results := read_again(node, scope, names, scope.builder)) is not None or not node.inputs:
-            return results
-        first = node.inputs[0]
-        before, now = self._former.get(first, first.type), scope[first].type
-        if (
-            self._was_refined
-            and isinstance(before, TensorType)
-            and before.rank not in (None, scope[first].rank)
-        ):
-            raise InvalidNode(f"its attributes are for an input of {before}, not {now}: give it a new `op`")
-        return None
 
     def _check(self, op: Operator) -> Op:
         """The operator with its attributes checked, which making one by hand does not do."""
@@ -334,6 +317,16 @@ def names_in(graph: Graph) -> set[str]:
 def _plain_attributes(op: Op) -> dict[str, Any]:
     given = ((name, getattr(op, name), default) for name, _, default in attribute_fields(type(op)))
     return {name: plain_attribute(value) for name, value, default in given if value is not default}
+
+
+def _require_same_rank(former: Sequence[Type | None] | None, inputs: Sequence[Value]) -> None:
+    """An axis that counted from the end has become one from the start, and no source says which it was."""
+    if former and inputs and isinstance(before := former[0], TensorType):
+        now = inputs[0]
+        if before.rank not in (None, now.rank):
+            raise InvalidNode(
+                f"its attributes are for an input of {before}, not {now.type}: give it a new `op`"
+            )
 
 
 def _keeps_dtypes(node: Node, scope: Scope) -> bool:

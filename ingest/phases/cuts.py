@@ -14,9 +14,6 @@ from ingest.options import strings
 from ingest.phases.copier import Copier, Scope, invalid_graph
 from ingest.phases.edits import Edit
 
-_BLIND_PASSES = {"identity", "dead-code", "unused-outputs", "linear"}
-"""Those that never look at the contents of a constant."""
-
 
 def cut(graph: Graph, inputs: Iterable[str] | None, outputs: Iterable[str] | None) -> Graph:
     """See `Graph.cut`."""
@@ -62,8 +59,8 @@ class _Cutter(Copier):
                 _require_unused_by_passes(value, self._graph)
                 self._begin_at(value)
 
-    def copy_node(self, node: Node, scope: Scope) -> None:
-        super().copy_node(node, scope)
+    def copy_node(self, node: Node, graph: Graph, scope: Scope) -> None:
+        super().copy_node(node, graph, scope)
         for value in node.outputs:
             if value in self._starts:
                 self._begin_at(value)
@@ -77,7 +74,7 @@ class _Cutter(Copier):
         start = edit.scope[value] = Value(value.name, self._with_own_dims(kind, value.name))
         computed.name = edit.builder.names.claim(value.name)  # its node may stay for another output
         edit.inputs.append(start)
-        if computed in self.changed:
+        if computed in self.changed or value.is_constant:  # an old Resize was read by its scales
             self.changed.add(start)
 
     def _with_own_dims(self, kind: Type, name: str) -> Type:
@@ -101,8 +98,12 @@ class _Cutter(Copier):
 
 def _require_unused_by_passes(constant: Value, graph: Graph) -> None:
     """A pass may have folded a constant into another, or let it stand for an equal one, such as axes."""
-    ran = {name for name, count in graph.passes.items() if count}
-    if ran := ran - _BLIND_PASSES - ({"remap"} if constant.dtype.is_float else set()):
+    blind = {"identity", "dead-code", "unused-outputs"}
+    if constant.dtype.is_float:  # so it holds no axes
+        blind.add("remap")
+    if (constant.shape or ())[:-1] != (1,):  # Linear gets a copy of a bias of [1, N]
+        blind.add("linear")
+    if ran := {name for name, count in graph.passes.items() if count} - blind:
         raise invalid_graph(
             f"{constant.name!r} is a constant, on whose contents passes may have relied: leave it out of the "
             f"inputs, or parse the model with disable={tuple(sorted(ran))}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from ingest.ir import Dim, Expr, Graph, TensorType, Type, Value, dims
+from ingest.ir import Dim, DType, Expr, Graph, TensorType, Type, Value, dims
 from ingest.options import Limits
 from ingest.phases.builder import Builder
 from ingest.phases.copier import Copier, Scope, invalid_graph, names_in, unread_constant
@@ -25,7 +25,7 @@ class Edit:
         limits: Limits | None = None,
         sizes: Mapping[str, int] | None = None,
     ) -> None:
-        _check_ports(graph)
+        check_ports(graph)
         self._graph = graph
         self._copier = copier
         self.builder = Builder(passes, limits)
@@ -69,12 +69,21 @@ class Edit:
         copy.annotate_as(graph)
         copy.warnings = [*dict.fromkeys([*graph.warnings, *copy.warnings])]
         copy.passes = dict(Counter(graph.passes) + Counter(copy.passes))
+        copy.note_nodes()
         return copy
 
 
 def checked(graph: Graph, limits: Limits | None = None) -> Graph:
     """A copy of `graph` with the same nodes, whose types follow from its inputs and constants as they are."""
     return Edit(graph, Copier(drops_dead=False), limits=limits).run()
+
+
+def is_edited(graph: Graph) -> bool:
+    """Whether a program has changed the graph so that types or attributes may be stale."""
+    names_in(graph)  # refuses one that is malformed
+    if any(map(graph.is_edited, graph.nodes)):
+        return True
+    return any(is_edited(inner) for node in graph.nodes for inner in node.op.subgraphs())
 
 
 def _as_written(value: Value, graph: Graph) -> Type | None:
@@ -94,7 +103,7 @@ def _as_written(value: Value, graph: Graph) -> Type | None:
     return kind and kind.map_dims(written)
 
 
-def _check_ports(graph: Graph) -> None:
+def check_ports(graph: Graph) -> None:
     """An export would rename one of two ports with one name, and no runtime takes a default that misfits."""
     if not isinstance(graph, Graph):
         raise TypeError(f"a graph is needed, such as ingest.parse gives, not {type(graph).__name__}")
@@ -112,6 +121,8 @@ def _check_ports(graph: Graph) -> None:
     for value in graph.inputs:
         if not isinstance(value.type, Type | None):
             raise invalid_graph(f"the type of the input {value.name!r} must be one of ingest.ir's")
+        if isinstance(value.type, TensorType) and not isinstance(value.type.dtype, DType):
+            raise invalid_graph(f"the dtype of the input {value.name!r} must be a DType, as DType.FLOAT32 is")
         if value.default and contradicts(value.type, TensorType(value.default.dtype, value.default.shape)):
             raise invalid_graph(
                 f"the input {value.name!r} is {value.type}, which its default {value.default} is not"

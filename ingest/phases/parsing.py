@@ -51,11 +51,13 @@ def parse(
     else:
         raise TypeError(f"a source is a path, bytes, a binary file or a graph, not {type(source).__name__}")
     try:
-        return run(read_model(opened, options), options)
+        graph = run(read_model(opened, options), options)
     except IngestError as error:
         if isinstance(source, str | os.PathLike):
             raise IngestError(error.code, f"{os.fspath(source)}: {error.message}") from error.__cause__
         raise
+    graph.note_nodes()
+    return graph
 
 
 def run(

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ingest.ir import OMITTED, Node, Value
 from ingest.ir.graph import Spelling
-from ingest.ir.operator import values_by_name
+from ingest.ir.operator import Operator, values_by_name
 from ingest.ops import catalog
 from ingest.ops.base import Draft
 from ingest.phases.annotations import attach
@@ -29,11 +29,20 @@ def own_spelling(node: Node) -> Spelling | None:
     return spelling if all(value.is_constant or value is OMITTED for value in values) else None
 
 
+def has_source(node: Node) -> bool:
+    """Whether the source wrote this very operator, and not one that has become it, as a Gemm a Linear."""
+    spelling = own_spelling(node)
+    return spelling is not None and spelling.op_type == node.op.op_type and not node.op.subgraphs()
+
+
 def read_again(
-    node: Node, copies: Mapping[Value, Value], names: Sequence[str], builder: Builder
+    node: Node, copies: Mapping[Value, Value], names: Sequence[str], builder: Builder, *, folds: bool
 ) -> Sequence[Value] | None:
-    """Add what the source wrote for `node`, on the `copies` of its inputs. None if that is not known."""
-    if (spelling := own_spelling(node)) is None or node.op.subgraphs():
+    """Add what the source wrote for `node`, on the `copies` of its inputs.
+
+    None if that is not known, or if it would end in another operator than the program saw.
+    """
+    if (spelling := node.spelling) is None or not has_source(node):
         return None
     if (cls := catalog.find(node.op.domain, spelling.op_type)) is None:
         return None
@@ -42,16 +51,23 @@ def read_again(
     inputs = [copies[node.inputs[entry] if isinstance(entry, int) else entry] for entry in entries]
     first, builder.hint = len(builder.nodes), next(filter(None, names), "value")
     draft = Draft(spelling.opset, given.copy(), inputs.copy(), [*map(bool, names)], builder)
-    if cls.upgrade(draft) is not None:  # it would be other operators than the one that the program saw
-        while len(builder.nodes) > first:
+    if (values := cls.upgrade(draft)) is None:
+        op = catalog.configure(cls, draft.attributes)
+        values = builder.place(op, draft.inputs, names, node.name, folds=folds)
+    elif not _ends_in(node.op, values, builder.nodes[first:]):
+        while len(builder.nodes) > first:  # an old Softmax does not become three nodes
             builder.nodes.pop().detach()
         return None
-    values = builder.place(
-        catalog.configure(cls, draft.attributes), draft.inputs, names, node.name, folds=False
-    )
-    made = builder.nodes[-1]
-    made.notes = node.notes
-    if draft.repeatable:
-        attach(replace(spelling, inputs=None), made, inputs, values, given, was_replaced=False)
+    if len(builder.nodes) > first and (made := builder.nodes[-1]).outputs == values:
+        made.name, made.notes = node.name, node.notes
+        for value, name in zip(values, names, strict=False):
+            value.name = name or value.name
+            builder.unnamed.discard(value)
+        if draft.repeatable:
+            attach(replace(spelling, inputs=None), made, inputs, values, given, was_replaced=False)
     refine_nodes(builder.nodes[first:], builder)
     return values
+
+
+def _ends_in(op: Operator, values: Sequence[Value], steps: Sequence[Node]) -> bool:
+    return bool(steps) and steps[-1].outputs == values and steps[-1].op.identity == op.identity

@@ -69,7 +69,9 @@ def trace(
     state_types(graph, InputDims((value.type for value in values), {}), editing)
     graph.passes = dict(graph.passes)
     graph.info = ModelInfo(producer_name="ingest.trace", opsets=tracer.opsets)
-    return last_passes(graph, graph.passes, options)
+    graph = last_passes(graph, graph.passes, options)
+    graph.note_nodes()
+    return graph
 
 
 def _input_values(inputs: Mapping[str, InputType], options: Options) -> tuple[list[Value], frozenset[str]]:

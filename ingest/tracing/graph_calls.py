@@ -76,9 +76,12 @@ class _Fitter:
         return value
 
     def _with_rank(self, value: Value, rank: int) -> Value:
-        add = self._builder.add
-        shape = add(ops.Reshape(allowzero=True), add(ops.Shape(), value), self._builder.constant([rank]))
-        return add(ops.Reshape(), value, shape)
+        add, constant = self._builder.add, self._builder.constant
+        shape = add(ops.Shape(), value)
+        # A Reshape alone would take any tensor for a vector. So a new last axis is split by 1 + the excess.
+        one = add(ops.Sub(), add(ops.Shape(), shape), constant([rank - 1]))
+        checked = add(ops.Split(axis=-1), add(ops.Unsqueeze(), value, constant([-1])), one)
+        return add(ops.Reshape(), checked, add(ops.Reshape(allowzero=True), shape, constant([rank])))
 
     def _with_size(self, value: Value, axis: int, dim: Dim, problem: str) -> Value:
         first, place = self.firsts[dim] if isinstance(dim, Expr) else (OMITTED, 0)

@@ -15,7 +15,7 @@ from ingest.options import Limits, Options
 from ingest.phases import passes
 from ingest.phases.annotations import own_notes
 from ingest.phases.copier import Copier, Scope
-from ingest.phases.edits import Edit, checked
+from ingest.phases.edits import Edit, check_ports, checked, is_edited
 from ingest.phases.refinement import refine_nodes
 from ingest.tracing.blame import TraceError, raising_line
 from ingest.tracing.replacements import Rewrite, Rewrites, RewriteTable, conflict, replacement
@@ -98,10 +98,10 @@ class _Rewriter(Copier):
         return len(self._replaced)
 
     def run(self, graph: Graph, limits: Limits) -> Graph:
+        check_ports(graph)
+        if is_edited(graph):  # the functions would get nodes with stale types and attributes
+            graph = checked(graph, limits)
         edit = Edit(graph, self, WHILE_TRACING, limits)
-        if self.changed:  # by a program, so the functions would get nodes with stale types and attributes
-            self.changed.clear()
-            edit = Edit(checked(graph, limits), self, WHILE_TRACING, limits)
         self._opsets = dict(graph.info.opsets)
         copy = edit.run()
         copy.info.opsets.update(self._opsets)

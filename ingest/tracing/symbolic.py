@@ -236,6 +236,8 @@ def view(base: Any, link: Link = _UNCERTAIN, contents: Any = None) -> Any:
     if contents is None:
         assert link.read is not None
         contents = link.read(base)
+    if isinstance(base, np.ndarray) and isinstance(contents, Symbolic):  # no write could reach the array
+        base, link = mutable(copied(contents)), Link(read=copied)
     if not isinstance(base, Symbolic) or base._is_scalar():
         return copied(contents) if isinstance(contents, Symbolic) else contents
     if not isinstance(contents, Symbolic):

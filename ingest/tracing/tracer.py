@@ -30,7 +30,8 @@ from ingest.ops.catalog import configure
 from ingest.ops.rules import require
 from ingest.phases.builder import Builder
 from ingest.phases.context import NEWEST_OPSETS
-from ingest.phases.copier import unread_constant
+from ingest.phases.copier import names_in, unread_constant
+from ingest.phases.edits import check_ports
 from ingest.phases.finalization import finalize
 from ingest.phases.post_processing import post_process
 from ingest.tracing.blame import Line, TraceError, blame, current_line, misfit
@@ -125,6 +126,10 @@ class Tracer:
     def inline(self, graph: Graph, inputs: Sequence[Any], named: Mapping[str, Any]) -> Any:
         builder = self.scopes[-1]
         try:
+            if graph not in self.bodies and not graph.captures:
+                check_ports(graph)
+                names_in(graph)  # refuses one that is malformed
+                builder.counts.update(graph.passes)
             graph, outer = self._with_captures(graph)
             merge_opsets(self.opsets, graph)
             given = map(self._input, graph.inputs, arguments(graph, inputs, named))

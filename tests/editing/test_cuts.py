@@ -67,6 +67,26 @@ def test_a_constant_that_a_pass_relied_on_cannot_become_an_input(body):
     assert y.tolist() == ([10, 0] if "Neg" in body else [2, 13])
 
 
+def test_a_bias_that_was_copied_or_a_constant_that_a_called_graph_folded_cannot_become_an_input():
+    text = "g (float[2,2] x) => (y) {{ {} y = Mul(t, b) }}"
+    copied = parse(model(text.format("t = Gemm(x, w, b)"), w=floats(2, 2), b=floats(1, 2)))
+    folded = parse(model(text.format("k = Neg(b) t = Add(x, k)"), b=floats(2)))
+    for graph in (copied, ingest.trace(lambda x: folded(x), {"x": ("float32", [2, 2])})):
+        with refused("invalid-graph", "passes may have relied"):
+            graph.cut(["x", "b"])
+
+
+def test_an_old_resize_rounds_by_the_scales_that_it_is_fed():
+    def source(scale):
+        return model(
+            "g (float[1,1,4,4] x) => (y) { y = Resize(x, s) }", 10, s=np.float32([1, 1, scale, scale])
+        )
+
+    x = floats(1, 1, 4, 4)
+    found = results(parse(source(2)).cut(["x", "s"]), x=x, s=np.float32([1, 1, 0.6, 0.6]))
+    assert judge.agree(found, judge.run(source(0.6), {"x": x}))
+
+
 def test_a_node_stays_for_its_other_output():
     graph = parse(model("g (float[4] x) => (y) { a, b = Split<num_outputs=2>(x) y = Sub(a, b) }"))
     part = graph.cut(["x", "a"])

@@ -72,16 +72,26 @@ def test_a_size_that_shows_only_at_run_time_is_checked_there():
         ("float[n,n] x", ["a", "b"], lambda x: x[1:, 1:], (3, 3), (3, 5)),
         ("float[n,3,4] x", None, lambda x: x, (2, 3, 4), (2, 4, 3)),
         ("float[n,m] x", None, lambda x: x, (0, 3), (2, 3, 1)),
-        ("float x", None, lambda x: x, (), (2,)),
+        ("float x", None, lambda x: x, (), (1,)),
+        ("float[n] x", None, lambda x: x, (0,), (3, 2)),
+        ("float[n] x", None, lambda x: x, (1,), ()),
     ],
 )
-def test_a_wrong_shape_with_the_right_number_of_elements_fails(signature, shape, argument, good, bad):
+@pytest.mark.parametrize("opset", [None, 11])
+def test_a_shape_that_does_not_fit_fails_at_run_time(signature, shape, argument, good, bad, opset):
     called = parse(model(f"g ({signature}) => (y) {{ y = Neg(x) }}"))
-    graph = ingest.trace(lambda x: called(argument(x)), {"x": ("float32", shape)})
+    export = exported(ingest.trace(lambda x: called(argument(x)), {"x": ("float32", shape)}), opset)
     x = np.asarray(floats(*good))
-    assert judge.agree(results(graph, x=x), [np.asarray(-argument(x))])
+    assert judge.agree(judge.run(export, {"x": x}), [np.asarray(-argument(x))])
     with pytest.raises(judge.REFUSALS):
-        results(graph, x=floats(*bad))
+        judge.run(export, {"x": np.asarray(floats(*bad))})
+
+
+def test_a_malformed_graph_cannot_be_called():
+    called = parse(model("g (float[n,4] x) => (y) { y = Neg(x) }"))
+    called.nodes[0].inputs[0] = X
+    with refused("invalid-graph", "malformed"):
+        ingest.trace(lambda x: called(x), INPUT)
 
 
 def test_the_members_of_a_sequence_must_have_its_static_sizes():

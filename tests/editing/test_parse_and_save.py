@@ -1,5 +1,7 @@
 """A graph that a program has changed is checked and inferred again by whatever takes it."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import onnx
 import pytest
@@ -52,33 +54,72 @@ def test_types_follow_an_input_that_was_changed(taker, batch, tmp_path):
     [
         ("y = Softmax(x)", 21, (3, 2), (1, 3, 2)),
         ("t = Neg(x) y = Softmax<axis=-1>(t)", 11, (3, 2), (2, 3, 2)),
+        (
+            "k = Constant<value=float[2] {2, 3}>() y = GroupNormalization<num_groups=2>(x, k, k)",
+            18,
+            (1, 4, 3),
+            (1, 6, 3),
+        ),
         ("y = ReduceSum<keepdims=0>(x)", 21, (3, 2), (1, 3, 2)),
         ("y = ReduceMax<axes=[-1]>(x)", 13, (3, 2), (1, 3, 2)),
         ("y = Transpose(x)", 21, (3, 2), (4, 3, 2)),
         ('y = MaxPool<kernel_shape=[2], strides=[2], auto_pad="SAME_UPPER">(x)', 21, (1, 1, 4), (1, 1, 5)),
     ],
 )
-def test_an_attribute_keeps_its_meaning_for_an_input_that_was_changed(taker, body, opset, old, new, tmp_path):
+@pytest.mark.parametrize("how", ["type", "value"])
+def test_an_attribute_keeps_its_meaning_for_another_input(taker, body, opset, old, new, how, tmp_path):
     def source(shape):
         return model(f"g (float{list(shape)} x) => (y) {{ {body} }}", opset)
 
     graph = through_json(parse(source(old)))
-    graph.inputs[0].type = TensorType(DType.FLOAT32, new)
+    if how == "type":
+        graph.inputs[0].type = TensorType(DType.FLOAT32, new)
+    else:
+        graph.inputs[0] = graph.nodes[0].inputs[0] = Value("x", TensorType(DType.FLOAT32, new))
     if taker == "call":
         copy = ingest.trace(lambda x: graph(x), {"x": ("float32", new)})
     else:
         copy = TAKERS[taker](graph, tmp_path)
     feed = {"x": floats(*new)}
-    for export in (exported(copy), exported(copy, opset)):
+    for export in (exported(copy, 22), exported(copy, opset)):
         assert judge.agree(judge.run(export, feed), judge.run(source(new), feed))
 
 
-def test_a_traced_node_refuses_another_rank_until_it_has_a_new_operator():
-    graph = ingest.trace(lambda x: ops.Softmax()(x), {"x": ("float32", [3, 2])})
+@pytest.mark.parametrize("taker", ["parse", "rewrite"])
+def test_a_node_that_is_given_another_value_of_the_graph_is_read_again(taker, tmp_path):
+    text = "g (float[3,2] a, float[2,3,2] b) => (y) {{ y = Softmax({}) }}"
+    graph = parse(model(text.format("a")))
+    graph.nodes[0].inputs[0] = graph.inputs[1]
+    same = {ops.Softmax: lambda node, x: node.op(x)}
+    copy = ingest.parse(graph) if taker == "parse" else ingest.rewrite(graph, same)
+    assert copy.nodes[0].op.axis == 2
+
+
+@pytest.mark.parametrize("written", [False, True])
+def test_another_kernel_is_taken_unless_the_source_wrote_its_shape(written):
+    text = f"g (float[1,1,8] x) => (y) {{ y = Conv{'<kernel_shape=[3]>' * written}(x, w) }}"
+    graph = parse(model(text, w=floats(1, 1, 3)))
+    graph.nodes[0].inputs[1] = Value.constant("v", MemoryData.of(floats(1, 1, 5)))
+    with refused("invalid-node", "kernel_shape and the weight") if written else nullcontext():
+        assert output_types(ingest.parse(graph)) == ["float32[1, 1, 4]"]
+
+
+@pytest.mark.parametrize(("steps", "columns"), [("", [0, 2]), (", two", [0, 1, 2])])
+def test_an_input_that_is_added_or_removed_counts(steps, columns):
+    text = f"g (float[2,4] x) => (y) {{ y = Slice(x, zero, three, last{steps}) }}"
+    graph = parse(model(text, 13, zero=[0], three=[3], last=[-1], two=[2]))
+    graph.nodes[0].inputs[4:] = [] if steps else [Value.constant("k", MemoryData.of([2]))]
+    x = floats(2, 4)
+    assert judge.agree(judge.run(exported(ingest.parse(graph), 13), {"x": x}), [x[:, columns]])
+
+
+@pytest.mark.parametrize("function", [lambda x: ops.Softmax()(x), lambda x: x.sum(axis=-1)])
+def test_a_traced_node_refuses_another_rank_until_it_has_a_new_operator(function):
+    graph = ingest.trace(function, {"x": ("float32", [3, 2])})
     graph.inputs[0].type = TensorType(DType.FLOAT32, (1, 3, 2))
     with refused("invalid-node", "attributes are for an input of"):
         ingest.parse(graph)
-    graph.nodes[0].op = ops.Softmax()
+    graph.nodes[0].op, graph.nodes[0].inputs = ops.Softmax(), graph.inputs
     assert ingest.parse(graph).nodes[0].op.axis == 2
 
 
@@ -132,6 +173,11 @@ BREAKS = {
         lambda g: setattr(g.inputs[0], "type", ("float32", [2])),
         "invalid-graph",
         "input 'a' must be",
+    ),
+    "a dtype's name": (
+        lambda g: setattr(g.inputs[0], "type", TensorType("float32", (2,))),
+        "invalid-graph",
+        "must be a DType",
     ),
     "a class": (lambda g: setattr(g.nodes[0], "op", ops.Sub), "invalid-node", "no instance"),
     "an attribute": (

@@ -26,6 +26,15 @@ def test_a_weight_takes_a_traced_index(source):
         assert_close(found, expected)
 
 
+def test_a_traced_view_of_a_weight_is_read_only():
+    def model(ids, w):
+        w[: ids.shape[1]][0] = 7
+        return w[ids]
+
+    with pytest.raises(ingest.IngestError, match="read-only"):
+        ingest.trace(model, INPUTS, {"w": ARRAYS["w"]})
+
+
 def test_a_table_is_stored_once_under_its_name():
     graph = ingest.trace(
         lambda ids, w: w[ids] * np.take(w, -ids, 0) + w[:, None, None], INPUTS, {"w": floats(99, 64)}

@@ -48,8 +48,9 @@ def one_operand(op: ops.Op, node: Node, editor: Editor) -> Value | None:
 
 def one_part(op: ops.Split, node: Node, editor: Editor) -> Value | None:
     """Split(x) = x if there is one part. One whose size is in doubt stays, since it checks that size."""
-    is_whole = op.num_outputs == 1 or node.outputs[0].type == node.inputs[0].type
-    return node.inputs[0] if is_whole and len(node.outputs) == 1 else None
+    x = node.inputs[0]
+    is_whole = op.num_outputs == 1 or (x.shape is not None and node.outputs[0].shape == x.shape)
+    return x if is_whole and len(node.outputs) == 1 else None
 
 
 def empty_parts(op: ops.Concat, node: Node, editor: Editor) -> Outcome:

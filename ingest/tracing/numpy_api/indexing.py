@@ -117,8 +117,8 @@ def _width(part: Any) -> int:
 def _selection(x: Any, parts: Sequence[Any]) -> _Selection:
     remaining = sum(map(_width, parts))
     ndim = x.ndim if sum(map(_is_array, parts)) else rank(x)
-    if sum(part is ... for part in parts) > 1 or (ndim is not None and remaining > ndim):
-        raise IndexError(f"there are too many indices for {x!r}")
+    require(sum(part is ... for part in parts) <= 1, "an index can have only one ellipsis")
+    require(ndim is None or remaining <= ndim, f"there are too many indices for an array of rank {ndim}")
     steps: list[tuple[int, Any]] = []
     arrays: dict[int, Any] = {}
     axis = source = 0  # in the result so far, and in x
