@@ -220,7 +220,7 @@ class Node:
             if len(self.inputs) != len(self._spelled_inputs):
                 return None
             for index, (now, before) in enumerate(zip(self.inputs, self._spelled_inputs, strict=True)):
-                if now is not before and index not in spelling.inputs and not _may_stand_for(now, before):
+                if index not in spelling.inputs and not _is_same(_contents(now), before):
                     return None
         return spelling
 
@@ -228,7 +228,7 @@ class Node:
     def spelling(self, spelling: Spelling | None) -> None:
         self._spelling, self._spelled_op = spelling, self.op
         if spelling is not None and spelling.inputs is not None:
-            self._spelled_inputs = tuple(self.inputs)
+            self._spelled_inputs = [*map(_contents, self.inputs)]
 
     def detach(self) -> None:
         for value in (*self.inputs, *self.captures) if self.captures else self.inputs:
@@ -263,11 +263,19 @@ class Node:
         return node_line(self)
 
 
-def _may_stand_for(now: Value, before: Value) -> bool:
-    """Whether a pass may have put one in the other's place: equal constants, or for a computed value."""
-    if (a := now.data) is None or (b := before.data) is None:
-        return before.data is None and OMITTED not in (now, before)
-    return a is b or (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
+_Contents: TypeAlias = TensorData | Literal["omitted", "computed"]
+
+
+def _contents(value: Value) -> _Contents:
+    return value.data or ("omitted" if value is OMITTED else "computed")
+
+
+def _is_same(now: _Contents, before: _Contents) -> bool:
+    """Whether an input still is what it was. A pass may have folded a computed one."""
+    if isinstance(now, str) or isinstance(before, str):
+        return now == before or (before == "computed" and now != "omitted")
+    is_alike = (now.dtype, now.shape) == (before.dtype, before.shape)
+    return now is before or (is_alike and now.tobytes() == before.tobytes())
 
 
 def _lifted(value: Value) -> Any:
