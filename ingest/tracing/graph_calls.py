@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from ingest import ops
-from ingest.ir import OMITTED, Dim, Expr, Graph, OptionalType, TensorType, Value, dims
+from ingest.ir import OMITTED, Dim, Expr, Graph, OptionalType, SequenceType, TensorType, Type, Value, dims
 from ingest.ops.rules import require
 from ingest.phases.builder import Builder
 from ingest.phases.context import NEWEST_OPSETS
@@ -62,9 +62,7 @@ class _Fitter:
         problem = f"its input {formal.name!r} is {formal.type}, and is given {value.type}"
         require(not contradicts(wanted, value.type), problem)
         if not isinstance(wanted, TensorType):
-            given = [*value.type.dims()] if value.type else []
-            pairs = zip_longest(wanted.dims() if wanted else (), given)
-            require(all(dim == size for dim, size in pairs if isinstance(dim, int)), problem)
+            require(_has_static_sizes(value.type, wanted), problem)
             return value
         if wanted.shape is not None and value.shape is None:
             value = self._with_rank(value, len(wanted.shape))
@@ -99,6 +97,15 @@ class _Fitter:
         else:
             sizes = self._builder.add(ops.Shape(start=place, end=place + 1), first)
         return self._builder.add(ops.Split(axis=axis), value, sizes)
+
+
+def _has_static_sizes(given: Type | None, wanted: Type | None) -> bool:
+    if isinstance(given, SequenceType) and isinstance(wanted, SequenceType):
+        if isinstance(wanted.length, int) and given.length != wanted.length:
+            return False
+        return given.length == 0 or _has_static_sizes(given.element, wanted.element)
+    pairs = zip_longest(given.dims() if given else (), wanted.dims() if wanted else ())
+    return all(size == dim for size, dim in pairs if isinstance(dim, int))
 
 
 class _Inliner(Copier):

@@ -100,6 +100,12 @@ def test_the_members_of_a_sequence_must_have_its_static_sizes():
         ingest.trace(lambda x: called([x]), INPUT)
 
 
+def test_an_empty_sequence_fits_any_size_of_members():
+    called = parse(model("g (seq(float[2,4]) s) => (y) { y = SequenceLength(s) }"))
+    graph = ingest.trace(lambda x: called(ops.SequenceEmpty()()) + x.shape[0], INPUT)
+    assert results(graph, x=X) == [3]
+
+
 def test_an_optional_input_takes_a_tensor_or_none():
     called = parse(model("g (optional(float[n,4]) o) => (y) { y = OptionalHasElement(o) }"))
     graph = ingest.trace(lambda x: (called(x), called(None), called()), INPUT)
