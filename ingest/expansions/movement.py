@@ -62,7 +62,7 @@ def split(node: Node, x: Traced, sizes: Traced | None) -> Any:
         chunk = ops.Div()(ops.Add()(length, [count - 1]), [count])
         last = ops.Sub()(length, ops.Mul()(chunk, [count - 1]))
         return ops.Split(axis=axis)(x, ops.Concat(axis=0)(*[chunk] * (count - 1), last), outputs=count)
-    if count == 1:  # it is there to fail for another size, and so does a Gather past the end
+    if count == 1:  # such a Split only checks the size, so a Gather out of range must fail in its place
         excess = ops.Abs()(ops.Sub()(size_of(x, [axis]), sizes))
         return ops.Slice()(x, [0], ops.Gather()(sizes, excess), [axis])
     parts, start = [], [0]

@@ -230,6 +230,12 @@ class Node:
         if spelling is not None and spelling.inputs is not None:
             self._spelled_inputs = [*map(_contents, self.inputs)]
 
+    def attach(self) -> None:
+        """Undo `detach`: become a user of the inputs and captures that the node has now."""
+        for value in (*self.inputs, *self.captures):
+            if value is not OMITTED:
+                value.users[self] = value.users.get(self, 0) + 1
+
     def detach(self) -> None:
         for value in (*self.inputs, *self.captures) if self.captures else self.inputs:
             value.users.pop(self, None)
@@ -313,7 +319,7 @@ class Graph:
         self.inputs = list(inputs)
         self.note_inputs()
         self.nodes = list(nodes)
-        self._made_for: dict[Node, tuple[Operator, list[Type | None]]] | None = None
+        self._noted_nodes: dict[Node, tuple[Operator, list[Type | None]]] | None = None
         self.outputs = list(outputs)
         self.captures = list(captures)
         """In a subgraph, the stand-ins for outer values. `Node.bindings` pairs the two by position."""
@@ -339,20 +345,23 @@ class Graph:
         return value not in self._input_types or self._input_types[value] != value.type
 
     def note_nodes(self) -> None:
-        """Before a program gets the graph, remember the types for which each node has got its attributes."""
-        self._made_for = {node: (node.op, [value.type for value in node.inputs]) for node in self.nodes}
+        """Record each node's operator and input types, so that a later edit by hand can be detected.
+
+        Only the functions that return a graph to the user call this.
+        """
+        self._noted_nodes = {node: (node.op, [value.type for value in node.inputs]) for node in self.nodes}
         for node in self.nodes:
             for graph in node.op.subgraphs():
                 graph.note_nodes()
 
     def former_types(self, node: Node) -> list[Type | None] | None:
         """The noted types of the node's inputs. None if a program has added it, or given it another `op`."""
-        op, types = (self._made_for or {}).get(node, (None, None))
+        op, types = (self._noted_nodes or {}).get(node, (None, None))
         return types if op is node.op else None
 
     def is_edited(self, node: Node) -> bool:
         """Whether a program has added the node, or given it another `op` or inputs of other types."""
-        return self._made_for is not None and self.former_types(node) != [v.type for v in node.inputs]
+        return self._noted_nodes is not None and self.former_types(node) != [v.type for v in node.inputs]
 
     def annotate_as(self, other: Graph) -> None:
         """Take over what the source says of `other`."""

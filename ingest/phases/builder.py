@@ -145,9 +145,7 @@ class Builder:
                 kept = [value for graph, outer in [*node.bindings()] for value in self._finish(graph, outer)]
                 node.detach()
                 node.captures = kept
-                for value in (*node.inputs, *kept):
-                    if value is not OMITTED:
-                        value.users[node] = value.users.get(node, 0) + 1
+                node.attach()
                 for graph in waiting:
                     self.counts.update(graph.passes)
 

@@ -26,7 +26,7 @@ from ingest.phases.context import NEWEST_OPSETS
 from ingest.phases.declared_types import contradicts
 from ingest.phases.finalization import finalize
 from ingest.phases.refinement import has_forms
-from ingest.phases.rereading import has_source, own_spelling, read_again
+from ingest.phases.rereading import can_read_again, own_spelling, read_again
 from ingest.phases.steps import finish
 
 
@@ -71,15 +71,15 @@ class Copier:
         self._simplifies = simplifies
         self._drops_dead = drops_dead
         self._trusts = trusts
-        """Whether no program has had the graph, so that another type is only a better one."""
+        """Whether the user cannot have edited the graph, so that a new type is only a more exact one."""
         self._checked: dict[int, Op] = {}
 
     def replacement(self, node: Node, op: Op, inputs: list[Value], scope: Scope) -> Sequence[Value] | None:
         """The values that stand for the node's outputs in the copy, or None to keep it."""
         return None
 
-    def note_inputs(self, graph: Graph, scope: Scope) -> None:
-        """Find the inputs of a main graph that a program has changed. `scope` has their copies."""
+    def mark_changed_inputs(self, graph: Graph, scope: Scope) -> None:
+        """Add to `changed` the copies of the inputs that the user has added or given another type."""
         self.changed.update(scope[value] for value in graph.inputs if graph.has_new_input(value))
 
     def copy_nodes(self, graph: Graph, scope: Scope) -> None:
@@ -98,8 +98,7 @@ class Copier:
         """Add the graph's nodes to the builder of `scope`, and give its outputs."""
         inner = Scope(scope.builder, scope.depth, is_inlined=True)
         inner.update(zip([*graph.inputs, *graph.captures], [*inputs, *outer], strict=True))
-        if inputs:
-            self.note_inputs(graph, inner)
+        self.mark_changed_inputs(graph, inner)
         self.copy_nodes(graph, inner)
         return [inner[value] for value in graph.outputs]
 
@@ -122,7 +121,7 @@ class Copier:
             names = [*map(scope.name_for, node.outputs)]
             if is_reached or is_edited:
                 results = read_again(node, scope, names, builder, folds=self._simplifies)
-                if results is None and has_forms(type(op)) and not has_source(node):
+                if results is None and has_forms(type(op)) and not can_read_again(node):
                     _require_same_rank(graph.former_types(node), inputs)
             if results is None:
                 results = builder.place(op, inputs, names, node.name, folds=self._simplifies)
@@ -133,7 +132,7 @@ class Copier:
             if value in scope:
                 raise invalid_graph(f"{node_label(node)} defines {value.name!r} a second time")
             scope[value] = copy
-            self.hand_over(value, copy, is_reached=is_reached)
+            self.keep_declared_type(value, copy, is_reached=is_reached)
             if made is not None and not copy.dtype:
                 self._keep_type(value, copy, scope)
         if made is not None:
@@ -157,7 +156,7 @@ class Copier:
         read = map(scope.__getitem__, (*node.inputs, *node.captures))
         return bool(self.changed) and not self.changed.isdisjoint(read)
 
-    def hand_over(self, value: Value, copy: Value, *, is_reached: bool) -> None:
+    def keep_declared_type(self, value: Value, copy: Value, *, is_reached: bool) -> None:
         """Give the copy what the source declared of `value`, unless a change has made that stale."""
         before = value.proven or value.type
         if is_reached or (before != copy.type and self._has_changed(before, copy.type)):
@@ -261,7 +260,7 @@ class _CopiedBody(Body):
                 copier.changed.add(scope[value])
         for value, kind in zip(graph.inputs, inputs, strict=True):
             scope[value] = Value(scope.name_for(value), builder.settle(kind))
-            copier.hand_over(value, scope[value], is_reached=self._is_reached)
+            copier.keep_declared_type(value, scope[value], is_reached=self._is_reached)
         formals, captures = ([scope[value] for value in ports] for ports in (graph.inputs, graph.captures))
         copier.copy_nodes(graph, scope)
         results, names = [scope[v] for v in graph.outputs], [scope.name_for(v) for v in graph.outputs]
@@ -320,7 +319,7 @@ def _plain_attributes(op: Op) -> dict[str, Any]:
 
 
 def _require_same_rank(former: Sequence[Type | None] | None, inputs: Sequence[Value]) -> None:
-    """An axis that counted from the end has become one from the start, and no source says which it was."""
+    """Refuse another rank for a node without a spelling: its axis of 1 may once have been -1."""
     if former and inputs and isinstance(before := former[0], TensorType):
         now = inputs[0]
         if before.rank not in (None, now.rank):

@@ -34,7 +34,9 @@ def cut(graph: Graph, inputs: Iterable[str] | None, outputs: Iterable[str] | Non
         )
     copy.inputs = [*given, *others]
     cutter.edit.input_dims.keep_only(copy.inputs)
-    return cutter.edit.completed(copy)
+    copy = cutter.edit.completed(copy)
+    copy.note_nodes()
+    return copy
 
 
 class _Cutter(Copier):
@@ -74,7 +76,7 @@ class _Cutter(Copier):
         start = edit.scope[value] = Value(value.name, self._with_own_dims(kind, value.name))
         computed.name = edit.builder.names.claim(value.name)  # its node may stay for another output
         edit.inputs.append(start)
-        if computed in self.changed or value.is_constant:  # an old Resize was read by its scales
+        if computed in self.changed or value.is_constant:  # before opset 11, Resize rounds by its scales
             self.changed.add(start)
 
     def _with_own_dims(self, kind: Type, name: str) -> Type:
@@ -98,12 +100,12 @@ class _Cutter(Copier):
 
 def _require_unused_by_passes(constant: Value, graph: Graph) -> None:
     """A pass may have folded a constant into another, or let it stand for an equal one, such as axes."""
-    blind = {"identity", "dead-code", "unused-outputs"}
+    harmless = {"identity", "dead-code", "unused-outputs"}
     if constant.dtype.is_float:  # so it holds no axes
-        blind.add("remap")
+        harmless.add("remap")
     if (constant.shape or ())[:-1] != (1,):  # Linear gets a copy of a bias of [1, N]
-        blind.add("linear")
-    if ran := {name for name, count in graph.passes.items() if count} - blind:
+        harmless.add("linear")
+    if ran := {name for name, count in graph.passes.items() if count} - harmless:
         raise invalid_graph(
             f"{constant.name!r} is a constant, on whose contents passes may have relied: leave it out of the "
             f"inputs, or parse the model with disable={tuple(sorted(ran))}"

@@ -41,7 +41,7 @@ class Edit:
             if kind and copy.type and not graph.has_new_input(value):
                 pairs = zip(kind.dims(), copy.type.dims(), strict=True)
                 copier.sizes.update((old, new) for old, new in pairs if isinstance(old, Expr))
-        copier.note_inputs(graph, self.scope)
+        copier.mark_changed_inputs(graph, self.scope)
 
     def _freeze(self, value: Value) -> bool:
         """Make a constant of an input, if it has a default."""
@@ -69,7 +69,6 @@ class Edit:
         copy.annotate_as(graph)
         copy.warnings = [*dict.fromkeys([*graph.warnings, *copy.warnings])]
         copy.passes = dict(Counter(graph.passes) + Counter(copy.passes))
-        copy.note_nodes()
         return copy
 
 

@@ -87,6 +87,7 @@ def _parsed_again(graph: Graph, options: Options) -> Graph:
     copy = edit.run()
     copy = last_passes(copy, edit.builder.counts, options)
     _check_strict([warning for warning in copy.warnings if warning not in graph.warnings], options)
+    copy.note_nodes()
     return copy
 
 

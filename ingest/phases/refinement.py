@@ -94,9 +94,7 @@ def _apply(form: _Form, node: Node, constants: _Constants) -> None:
         node.inputs = node.inputs + [OMITTED] * (max(form.parameters) + 1 - len(node.inputs))
         for index, data in form.parameters.items():
             node.inputs[index] = constants.holding(data, node)
-        for value in (*node.inputs, *node.captures):
-            if value is not OMITTED:
-                value.users[node] = value.users.get(node, 0) + 1
+        node.attach()
     node.op = form.op
     node.spelling = spelling
 

@@ -29,7 +29,7 @@ def own_spelling(node: Node) -> Spelling | None:
     return spelling if all(value.is_constant or value is OMITTED for value in values) else None
 
 
-def has_source(node: Node) -> bool:
+def can_read_again(node: Node) -> bool:
     """Whether the source wrote this very operator, and not one that has become it, as a Gemm a Linear."""
     spelling = own_spelling(node)
     return spelling is not None and spelling.op_type == node.op.op_type and not node.op.subgraphs()
@@ -42,7 +42,7 @@ def read_again(
 
     None if that is not known, or if it would end in another operator than the program saw.
     """
-    if (spelling := node.spelling) is None or not has_source(node):
+    if (spelling := node.spelling) is None or not can_read_again(node):
         return None
     if (cls := catalog.find(node.op.domain, spelling.op_type)) is None:
         return None

@@ -38,18 +38,18 @@ def arguments(graph: Graph, inputs: Sequence[Any], named: Mapping[str, Any]) -> 
 
 def inlined(graph: Graph, inputs: Sequence[Value], outer: Sequence[Value], builder: Builder) -> list[Value]:
     """Add the graph's nodes to `builder`, and give its outputs. `outer` is what it captures."""
-    copier, fitter = _Inliner(simplifies=True), _Fitter(builder)
-    fitted = [fitter.fitted(formal, value) for formal, value in zip(graph.inputs, inputs, strict=True)]
+    copier, checker = _Inliner(simplifies=True), _ArgumentChecker(builder)
+    fitted = [checker.fitted(formal, value) for formal, value in zip(graph.inputs, inputs, strict=True)]
     copier.sizes.update(
-        (dim, value.shape[axis]) for dim, (value, axis) in fitter.firsts.items() if value.shape
+        (dim, value.shape[axis]) for dim, (value, axis) in checker.firsts.items() if value.shape
     )
     return copier.inline(graph, Scope(builder), fitted, outer)
 
 
-class _Fitter:
-    """Makes the arguments of one call keep all that the inputs promise, since the passes have relied on it.
+class _ArgumentChecker:
+    """Checks the arguments of one call against the graph's input types, on which its passes have relied.
 
-    What the types do not prove is checked at run time, by steps that fail or else change nothing.
+    A size or a rank that is not known yet gets a Split into one part, which fails at run time if it differs.
     """
 
     def __init__(self, builder: Builder) -> None:
@@ -76,9 +76,10 @@ class _Fitter:
     def _with_rank(self, value: Value, rank: int) -> Value:
         add, constant = self._builder.add, self._builder.constant
         shape = add(ops.Shape(), value)
-        # A Reshape alone would take any tensor for a vector. So a new last axis is split by 1 + the excess.
-        one = add(ops.Sub(), add(ops.Shape(), shape), constant([rank - 1]))
-        checked = add(ops.Split(axis=-1), add(ops.Unsqueeze(), value, constant([-1])), one)
+        # A Reshape alone would flatten any tensor to a vector. So a new axis of length 1 is split by a
+        # length that is 1 only for the right rank.
+        length = add(ops.Sub(), add(ops.Shape(), shape), constant([rank - 1]))
+        checked = add(ops.Split(axis=-1), add(ops.Unsqueeze(), value, constant([-1])), length)
         return add(ops.Reshape(), checked, add(ops.Reshape(allowzero=True), shape, constant([rank])))
 
     def _with_size(self, value: Value, axis: int, dim: Dim, problem: str) -> Value:
@@ -111,21 +112,17 @@ def _has_static_sizes(given: Type | None, wanted: Type | None) -> bool:
 class _Inliner(Copier):
     """Copies a graph into another, whose inputs give their own meaning to the names of dims."""
 
-    def hand_over(self, value: Value, copy: Value, *, is_reached: bool) -> None:
+    def keep_declared_type(self, value: Value, copy: Value, *, is_reached: bool) -> None:
         is_new = copy.declared is None
-        super().hand_over(value, copy, is_reached=is_reached)
+        super().keep_declared_type(value, copy, is_reached=is_reached)
         if is_new and copy.declared is not None:
             copy.declared = copy.declared.map_dims(self._renamed)
 
     def _renamed(self, dim: Dim) -> Dim:
         size = self.sizes.get(dim, dims.UNNAMED) if isinstance(dim, Expr) else dim
-        return (
-            size
-            if isinstance(size, int)
-            else dims.symbol(str(size))
-            if dims.is_resolved(size)
-            else dims.UNNAMED
-        )
+        if isinstance(size, int):
+            return size
+        return dims.symbol(str(size)) if dims.is_resolved(size) else dims.UNNAMED
 
 
 def merge_opsets(opsets: dict[str, int], graph: Graph) -> None:

@@ -27,7 +27,9 @@ def rewrite(graph: Graph, rewrites: Rewrites) -> Graph:
 
     `function(node, *inputs)` is traced. It returns the node's outputs, or None to keep the node.
     """
-    return _Rewriter(_checked(rewrites)).run(graph, Limits())
+    copy = _Rewriter(_checked(rewrites)).run(graph, Limits())
+    copy.note_nodes()
+    return copy
 
 
 def register_pass(name: str, rewrites: Rewrites) -> None:

@@ -31,7 +31,7 @@ from ingest.wire.sparse import densify
 from ingest.wire.tensors import Forms, checked_shape, invalid, small_tensor
 
 DimReader: TypeAlias = Callable[[int | str], Dim]
-"""Makes a dim from its axis and what the file says of it: a number, a name, or an empty string."""
+"""Makes a dim from what the file says of it: a number, a name, or an empty string."""
 
 ATTRIBUTE_FIELDS: dict[int, tuple[str, str]] = {
     AttributeProto.FLOAT: ("float", "f"),
