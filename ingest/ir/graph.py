@@ -344,6 +344,10 @@ class Graph:
         """Whether a program has added this input since, or given it another type."""
         return value not in self._input_types or self._input_types[value] != value.type
 
+    def former_input_type(self, name: str) -> Type | None:
+        """The noted type of the input that had this name."""
+        return next((kind for value, kind in self._input_types.items() if value.name == name), None)
+
     def note_nodes(self) -> None:
         """Record each node's operator and input types, so that a later edit by hand can be detected.
 

@@ -11,6 +11,7 @@ from ingest.phases.builder import Builder
 from ingest.phases.copier import Copier, Scope, invalid_graph, names_in, unread_constant
 from ingest.phases.declared_types import contradicts
 from ingest.phases.initialization import typed_inputs
+from ingest.phases.input_changes import check_input_changes
 from ingest.phases.type_completion import state_types
 
 
@@ -126,3 +127,4 @@ def check_ports(graph: Graph) -> None:
             raise invalid_graph(
                 f"the input {value.name!r} is {value.type}, which its default {value.default} is not"
             )
+    check_input_changes(graph)

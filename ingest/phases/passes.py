@@ -16,18 +16,20 @@ class Pass(msgspec.Struct, frozen=True):
     simplifies: bool = True
     """Whether turning `simplify` off turns it off."""
     default: bool = True
+    relies_on_types: bool = True
+    """Whether what it has done can be wrong for inputs of other sizes, ranks or dtypes."""
 
 
 PASSES = {
-    "identity": Pass(simplifies=False),
-    "fold": Pass(simplifies=False),
-    "remap": Pass(simplifies=False),
+    "identity": Pass(simplifies=False, relies_on_types=False),
+    "fold": Pass(simplifies=False, relies_on_types=False),
+    "remap": Pass(simplifies=False, relies_on_types=False),
     "no-op": Pass(simplifies=False),
-    "linear": Pass(simplifies=False),
+    "linear": Pass(simplifies=False, relies_on_types=False),
     "attention": Pass(simplifies=False),
-    "dead-code": Pass(simplifies=False),
-    "infer-again": Pass(simplifies=False),
-    "fold-large": Pass(),
+    "dead-code": Pass(simplifies=False, relies_on_types=False),
+    "infer-again": Pass(simplifies=False, relies_on_types=False),
+    "fold-large": Pass(relies_on_types=False),
     "fold-shapes": Pass(),
     "known-branch": Pass(),
     "reshape-target": Pass(),
@@ -36,14 +38,14 @@ PASSES = {
     "neutral": Pass(),
     "add-zero": Pass(),
     "broadcast": Pass(),
-    "idempotent": Pass(),
+    "idempotent": Pass(relies_on_types=False),
     "chains": Pass(),
-    "common-nodes": Pass(),
-    "equal-constants": Pass(),
-    "unused-outputs": Pass(),
+    "common-nodes": Pass(relies_on_types=False),
+    "equal-constants": Pass(relies_on_types=False),
+    "unused-outputs": Pass(relies_on_types=False),
     "fuse": Pass(default=False),
-    "fold-into-conv": Pass(default=False),
-    "freeze-inputs": Pass(default=False),
+    "fold-into-conv": Pass(default=False, relies_on_types=False),
+    "freeze-inputs": Pass(default=False, relies_on_types=False),
 }
 
 

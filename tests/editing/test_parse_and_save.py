@@ -54,12 +54,6 @@ def test_types_follow_an_input_that_was_changed(taker, batch, tmp_path):
     [
         ("y = Softmax(x)", 21, (3, 2), (1, 3, 2)),
         ("t = Neg(x) y = Softmax<axis=-1>(t)", 11, (3, 2), (2, 3, 2)),
-        (
-            "k = Constant<value=float[2] {2, 3}>() y = GroupNormalization<num_groups=2>(x, k, k)",
-            18,
-            (1, 4, 3),
-            (1, 6, 3),
-        ),
         ("y = ReduceSum<keepdims=0>(x)", 21, (3, 2), (1, 3, 2)),
         ("y = ReduceMax<axes=[-1]>(x)", 13, (3, 2), (1, 3, 2)),
         ("y = Transpose(x)", 21, (3, 2), (4, 3, 2)),
@@ -85,6 +79,45 @@ def test_an_attribute_keeps_its_meaning_for_another_input(taker, body, opset, ol
         assert judge.agree(judge.run(export, feed), judge.run(source(new), feed))
 
 
+@pytest.mark.parametrize("taker", [*TAKERS, "call"])
+@pytest.mark.parametrize(
+    ("text", "old", "new"),
+    [
+        (MEAN, (1, 2), ("b", 2)),
+        (MEAN, (1, 2), (3, 2)),
+        (MEAN, (1, 2), None),
+        ("g (float[3,2] x) => (y) { t = Relu(x) y = Flatten<axis=-1>(t) }", (3, 2), (2, 3, 2)),
+        ("g (float[2,3] x) => (y) { t = Relu(x) y = Squeeze(t) }", (2, 3), (1, 3)),
+    ],
+)
+def test_an_input_that_a_pass_relied_on_cannot_change(taker, text, old, new, tmp_path):
+    def take(graph):
+        graph.inputs[0].type = TensorType(DType.FLOAT32, new)
+        if taker == "lower":
+            return codegen.lowered(graph, ["Max", "Size", "Cast", "ReduceSum", "Div", "Flatten", "Squeeze"])
+        if taker == "call":
+            return ingest.trace(lambda x: graph(x), {"x": ("float32", new)})
+        return TAKERS[taker](graph, tmp_path)
+
+    with refused("invalid-graph", "passes may have relied"):
+        take(parse(model(text)))
+    feed = {"x": floats(*(3 if size == "b" else size for size in new or (4, 2)))}
+    source = model(text.replace(f"float{list(old)}".replace(" ", ""), "float[]"))
+    copy = take(parse(model(text), simplify=False, disable=("no-op", "attention")))
+    assert judge.agree(results(copy, **feed), judge.run(source, feed))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "is_taken"), [((5, 5), True), (("m", "m"), True), ((5, "n"), False), ((None, None), False)]
+)
+def test_dims_that_were_equal_must_stay_so_after_a_pass(sizes, is_taken):
+    graph = parse(model("g (float[n] a, float[n] b) => (y) { s = Shape(b) t = Expand(a, s) y = Add(t, b) }"))
+    for value, size in zip(graph.inputs, sizes, strict=True):
+        value.type = TensorType(DType.FLOAT32, (size,))
+    with nullcontext() if is_taken else refused("invalid-graph", "passes may have relied"):
+        assert output_types(ingest.parse(graph)) == [f"float32[{sizes[0]}]"]
+
+
 @pytest.mark.parametrize("taker", ["parse", "rewrite"])
 def test_a_node_that_is_given_another_value_of_the_graph_is_read_again(taker, tmp_path):
     text = "g (float[3,2] a, float[2,3,2] b) => (y) {{ y = Softmax({}) }}"
@@ -93,6 +126,21 @@ def test_a_node_that_is_given_another_value_of_the_graph_is_read_again(taker, tm
     same = {ops.Softmax: lambda node, x: node.op(x)}
     copy = ingest.parse(graph) if taker == "parse" else ingest.rewrite(graph, same)
     assert copy.nodes[0].op.axis == 2
+
+
+@pytest.mark.parametrize("taker", ["parse", "cut", "rewrite", "save"])
+def test_an_old_group_normalization_spreads_its_scales_over_other_channels(taker, tmp_path):
+    def source(x):
+        body = f"y = GroupNormalization<num_groups=2>({x}, k, k)"
+        return model(f"g (float[1,4,3] a, float[1,6,3] b) => (y) {{ {body} }}", 18, k=np.float32([2, 3]))
+
+    graph = through_json(parse(source("a")))
+    graph.nodes[0].inputs[0] = graph.inputs[1]
+    copy = TAKERS[taker](graph, tmp_path)
+    feed = {"a": floats(1, 4, 3), "b": floats(1, 6, 3)}
+    for export in (exported(copy, 22), exported(copy, 18)):
+        found = judge.run(export, {name: feed[name] for name in names(copy.inputs)})
+        assert judge.agree(found, judge.run(source("b"), feed))
 
 
 @pytest.mark.parametrize("written", [False, True])
