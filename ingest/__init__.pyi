@@ -5,6 +5,7 @@ from . import ops as ops
 from . import testing as testing
 from .check.report import Report as Report
 from .cost import Cost as Cost
+from .derivation import Variant as Variant
 from .errors import Code as Code
 from .errors import IngestError as IngestError
 from .errors import ModelWarning as ModelWarning

@@ -56,6 +56,7 @@ class Code(StrEnum):
     NAME_CONFLICT = "name-conflict"
     RUN_TIME_VALUE = "run-time-value"
     CANNOT_CHECK = "cannot-check"
+    INACCURATE = "inaccurate"
     # The registry
     UNKNOWN_MODEL = "unknown-model"
     NOT_A_REGISTRY = "not-a-registry"

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
+from ingest.derivation import Variant
 from ingest.errors import IngestError, ModelWarning
 from ingest.logs import log
 from ingest.plain import Plain
@@ -32,6 +33,8 @@ class Result(Plain, msgspec.Struct, frozen=True, kw_only=True):
     """The bytes of a new version's weights that took no room, being shared or compressed."""
     files: tuple[str, ...] = ()
     """The absolute paths of a local model's files, its external data included."""
+    variant: Variant | None = None
+    """For a variant, whose size is `source_bytes`: its parent, its steps and its error."""
 
     @classmethod
     def failure(cls, source: str, name: str, error: IngestError) -> "Result":
@@ -45,6 +48,7 @@ class Result(Plain, msgspec.Struct, frozen=True, kw_only=True):
 
     def row(self) -> dict[str, Any]:
         """The result as `add --json` prints it."""
+        derived = {"logical_bytes": self.source_bytes, "variant": msgspec.to_builtins(self.variant)}
         return {
             "source": self.source,
             "name": self.name,
@@ -53,6 +57,7 @@ class Result(Plain, msgspec.Struct, frozen=True, kw_only=True):
             "digest": self.digest,
             "warnings": [{"code": str(w.code), "message": w.message} for w in self.warnings],
             "error": self.error and {"code": str(self.error.code), "message": self.error.message},
+            **(derived if self.variant else {}),
         }
 
 

@@ -17,8 +17,11 @@ _NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"  # read once, on import
 _importing = threading.Lock()
 
 
-def import_onnxruntime() -> Any:
-    """The module, with its telemetry off unless the environment says otherwise."""
+def import_onnxruntime(alternative: str = "") -> Any:
+    """The module, with its telemetry off unless the environment says otherwise.
+
+    If it is missing, the error offers the `alternative` too.
+    """
     with _importing:
         is_ours = _NO_TELEMETRY not in os.environ
         os.environ.setdefault(_NO_TELEMETRY, "1")
@@ -26,7 +29,7 @@ def import_onnxruntime() -> Any:
             import onnxruntime
         except ImportError:
             message = "running a model needs onnxruntime: pip install 'onnx-ingest[check]'"
-            raise IngestError(Code.UNSUPPORTED, message) from None
+            raise IngestError(Code.UNSUPPORTED, f"{message}, {alternative}".removesuffix(", ")) from None
         finally:
             if is_ours:
                 del os.environ[_NO_TELEMETRY]

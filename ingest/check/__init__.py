@@ -1,7 +1,8 @@
-"""Holds a version's IR against its original, with onnxruntime as the judge."""
+"""Holds a version's IR against its original or another version, with onnxruntime as the judge."""
 
 from ingest.check.inputs import read_feed
+from ingest.check.pairs import Side, check_pair
 from ingest.check.report import Report
 from ingest.check.trial import check_model
 
-__all__ = ["Report", "check_model", "read_feed"]
+__all__ = ["Report", "Side", "check_model", "check_pair", "read_feed"]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,37 @@ def difference(name: str, old: Any, new: Any, tolerance: float) -> Difference:
         return Difference(name, np.array_equal(old, new), largest, relative)
     allowed = max(tolerance, _HALF_TOLERANCE) if tolerance and old.dtype == np.float16 else tolerance
     return Difference(name, relative <= allowed, largest, relative)
+
+
+def relative_error(old: Any, new: Any) -> float | None:
+    """The norm of the difference over that of `old`, where that is finite. None if it holds no floats.
+
+    It is infinite if `new` is not finite there. A ValueError says that the two have other shapes.
+    """
+    olds, news = [*_arrays(old)], [*_arrays(new)]
+    if [array.shape for array in olds] != [array.shape for array in news]:
+        raise ValueError("the shapes differ")
+    squares = []
+    for a, b in ((a, b) for a, b in zip(olds, news, strict=True) if a.dtype.kind == "f"):
+        if not (finite := np.isfinite(a)).all():
+            a, b = a[finite], b[finite]
+        if not np.isfinite(b).all():
+            return math.inf
+        wide = a.astype(np.float64).ravel()
+        wrong = wide - b.ravel()
+        squares.append((np.einsum("i,i", wrong, wrong), np.einsum("i,i", wide, wide)))
+    if not squares:
+        return None
+    wrong, whole = np.sqrt(np.sum(squares, 0))
+    return float(wrong / max(whole, _NEGLIGIBLE))
+
+
+def _arrays(result: Any) -> Iterator[Array]:
+    """Those of a tensor, a sequence, a map or an optional."""
+    if isinstance(result, list):
+        yield from (array for member in result for array in _arrays(member))
+    elif result is not None:
+        yield np.array([*result.values()]) if isinstance(result, dict) else result
 
 
 def _scale(elements: Array) -> float:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-import os
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, cycle
 from typing import Any, TypeAlias
@@ -12,8 +12,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ingest.check.decoders import CacheRules
+from ingest.check.layers import layer_sizes, table_rows
 from ingest.errors import Code, IngestError
 from ingest.ir import Dim, DType, Expr, Graph, OptionalType, SequenceType, TensorType, Type, Value, dims
+from ingest.ir.dtypes import Array
 from ingest.ir.names import identifier
 
 Feed: TypeAlias = dict[str, Any]
@@ -34,17 +36,18 @@ _SETTINGS = (
     ((1,), (1,), (512,)),
     ((1,), (1,), (16000,)),
 )
+GENERATED_RUNS = 3
 _MEMBERS = 2  # of a sequence
 _MOST_ELEMENTS = 1 << 24  # in one input, unless the model or the caller asks for more
 
 
-def read_feed(path: str | os.PathLike[str]) -> Feed:
-    """The arrays of an .npz file, by name."""
+def read_feed(file: Any, label: str = "") -> Feed:
+    """The arrays of an .npz file, by name. One that is open, and no path, needs a `label` for messages."""
     try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
+        with np.lib.npyio.NpzFile(file) as archive:
             return dict(archive)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise IngestError(Code.INVALID_OPTION, f"cannot read {os.fspath(path)} as .npz: {error}") from None
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise IngestError(Code.INVALID_OPTION, f"cannot read {label or file} as .npz: {error}") from None
 
 
 def checked_feed(inputs: Sequence[Value], feed: Mapping[str, Any]) -> Feed:
@@ -53,7 +56,23 @@ def checked_feed(inputs: Sequence[Value], feed: Mapping[str, Any]) -> Feed:
         wanted = ", ".join(value.name + (" (optional)" if value.default else "") for value in inputs)
         message = f"the inputs given are {', '.join(feed) or 'none'}, but the model takes {wanted or 'none'}"
         raise IngestError(Code.INVALID_OPTION, message)
+    for value in inputs:
+        if isinstance(array := feed.get(value.name), np.ndarray) and not _fits(array, value):
+            given = f"{array.dtype}{list(array.shape)}"
+            raise IngestError(
+                Code.INVALID_OPTION, f"the input {value.name!r} is {value.type}, but is given {given}"
+            )
     return dict(feed)
+
+
+def _fits(array: Array, value: Value) -> bool:
+    is_text = array.dtype.kind in "OUST"
+    if value.dtype.is_native and not (
+        is_text if value.dtype is DType.STRING else array.dtype == value.dtype.numpy
+    ):
+        return False
+    shape = array.shape if value.shape is None or value.proven else value.shape
+    return len(shape) == array.ndim and not any(map(dims.differ, shape, array.shape))
 
 
 class FeedMaker:
@@ -65,6 +84,8 @@ class FeedMaker:
 
     def __init__(self, graph: Graph, dim_names: Mapping[str, Sequence[str]], seed: int) -> None:
         self._rules = CacheRules(graph)
+        self._sizes = layer_sizes(graph) | self._rules.sizes
+        self._rows = table_rows(graph)
         self._rng = np.random.default_rng(seed)
         self._seen: set[Dim] = set()
         self._per_member: set[str] = set()
@@ -106,7 +127,7 @@ class FeedMaker:
             turns = [*map(cycle, setting)]
             sizes = {name: next(turns[0 if name in first else 2 if name in last else 1]) for name in symbols}
             sizes.update(pinned)
-            decided = {name: dims.evaluate(dim, sizes) for name, dim in self._rules.sizes.items()}
+            decided = {name: dims.evaluate(dim, sizes) for name, dim in self._sizes.items()}
             sizes |= {name: size for name, size in decided.items() if isinstance(size, int)} | dict(pinned)
             counts = (dims.evaluate(dims.product(shape), sizes) for shape in self._shapes)
             is_small = all(dims.at_most(elements, _MOST_ELEMENTS) for elements in counts)
@@ -139,6 +160,8 @@ class FeedMaker:
             return np.asarray(self._rng.uniform(0.5 if is_lone else -1, 1, shape), sized.dtype.numpy)
         if is_lone and sized.dtype is DType.BOOL and sum(map(_is_switch, self._types.values())) == 1:
             return np.full(shape, bool(turn % 2))  # so that both branches are taken
+        if name in self._rows and not is_lone:
+            return np.asarray(self._rng.integers(0, self._rows[name], shape), sized.dtype.numpy)
         bits = np.asarray(self._rng.integers(is_lone and sized.dtype is not DType.BOOL, 2, shape))
         return (bits.astype(str) if sized.dtype is DType.STRING else bits).astype(sized.dtype.numpy)
 

@@ -3,29 +3,29 @@
 from collections.abc import Callable, Mapping
 
 from ingest.check.report import Report
-from ingest.check.trial import Checkable, check_model
 from ingest.cost.sizes import dim_names
 from ingest.errors import Code, IngestError, naming
-from ingest.options import Opset
+from ingest.ir import Graph
 
 
 def check_parts(
-    parts: Mapping[str, Checkable],
+    graphs: Mapping[str, Graph],
+    check: Callable[[str, dict[str, int]], Report],
     sizes: Mapping[str, int],
-    tolerance: float,
-    seed: int,
-    opset: Opset,
     on_error: Callable[[IngestError], None] | None,
 ) -> Report:
-    """A size applies to the parts that have its dim. `on_error` hears of those that cannot be checked."""
-    names = {path: dim_names(part.graph) for path, part in parts.items()}
+    """`check` gets each path, with the sizes of the dims that its graph has.
+
+    `on_error` hears of the parts that cannot be checked.
+    """
+    names = {path: dim_names(graph) for path, graph in graphs.items()}
     strangers = sizes.keys() - set().union(*names.values())
     reports = {}
-    for path, part in parts.items():
+    for path in graphs:
         own = {name: size for name, size in sizes.items() if name in names[path] or name in strangers}
         try:
             with naming(path):
-                reports[path] = check_model(part, sizes=own, tolerance=tolerance, seed=seed, opset=opset)
+                reports[path] = check(path, own)
         except IngestError as error:
             if on_error is None or error.code is not Code.CANNOT_CHECK:
                 raise

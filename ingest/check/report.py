@@ -15,10 +15,12 @@ class Difference(msgspec.Struct):
     """The worst error of an element, as a share of its magnitude or the largest that is not a mask's."""
     mismatch: str | None = None
     """What differs, where no number can say it."""
+    error: float | None = None
+    """Between two versions, the norm of a float output's difference over that of the reference."""
 
     @property
     def severity(self) -> tuple[bool, bool, float]:
-        return not self.agrees, self.mismatch is not None, self.largest
+        return not self.agrees, self.mismatch is not None, self.error or self.largest
 
 
 class Contradiction(msgspec.Struct):
@@ -72,6 +74,14 @@ class Report(Plain, msgspec.Struct):
     @property
     def passed(self) -> bool:
         return bool(self.runs) and all(run.passed for run in self.runs)
+
+    @property
+    def error(self) -> float | None:
+        """Between two versions, the largest error of any output in any run. None if one has a mismatch."""
+        outputs = [one for run in self.runs for one in run.outputs]
+        if any(one.mismatch for one in outputs) or any(run.failure for run in self.runs):
+            return None
+        return max((one.error for one in outputs if one.error is not None), default=None)
 
     @property
     def outputs(self) -> list[Difference]:

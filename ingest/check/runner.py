@@ -84,6 +84,11 @@ class FileRunner:
         self._sessions.clear()
         self._optimised = optimised
 
+    def expose(self, names: Iterable[str]) -> None:
+        """From now on, give these values as the outputs."""
+        self._model = self._exposing(names)
+        self._sessions.clear()
+
     def load(self) -> CpuSession:
         if () not in self._sessions:
             self._sessions[()] = CpuSession(self._model, self._folder, self._optimised)

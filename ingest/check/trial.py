@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from ingest.check.comparison import contradictions, difference
-from ingest.check.inputs import Feed, FeedMaker, checked_feed
+from ingest.check.inputs import GENERATED_RUNS, Feed, FeedMaker, checked_feed
 from ingest.check.report import Difference, Divergence, Report, Run
 from ingest.check.runner import FileRunner, RuntimeRefusal
 from ingest.errors import Code, IngestError
@@ -20,7 +20,6 @@ from ingest.runtime import import_onnxruntime
 
 Results: TypeAlias = dict[str, Any]
 
-_GENERATED_RUNS = 3
 _OPTIMISER_TOLERANCE = 1e-3  # its rewrites round differently for two spellings of one model
 _NOISE_FACTOR = 4
 
@@ -44,18 +43,8 @@ def check_model(
     opset: Opset = None,
 ) -> Report:
     """Compare on `feeds`, or else on generated inputs whose dims have `sizes` where it names them."""
-    if not tolerance >= 0:
-        raise IngestError(Code.INVALID_OPTION, f"the tolerance must be 0 or more, not {tolerance}")
-    import_onnxruntime()
     graph = model.graph
-    given = [
-        checked_feed(graph.inputs, feed) for feed in ([feeds] if isinstance(feeds, Mapping) else feeds or ())
-    ]
-    if given and sizes:
-        raise IngestError(Code.INVALID_OPTION, "sizes apply only to generated inputs, not to given ones")
-    for name, size in (sizes or {}).items():
-        if size < 0:
-            raise IngestError(Code.INVALID_OPTION, f"the size of {name!r} must be 0 or more, not {size}")
+    given = [checked_feed(graph.inputs, feed) for feed in given_feeds(feeds, sizes, tolerance)]
     with tempfile.TemporaryDirectory() as folder:
         original, export = Path(folder, "original", "model.onnx"), Path(folder, "export", "model.onnx")
         model.export(original, original=True)
@@ -66,12 +55,35 @@ def check_model(
         except RuntimeRefusal as error:
             raise IngestError(Code.CANNOT_CHECK, f"onnxruntime cannot load the original: {error}") from None
         tried = given or FeedMaker(graph, trial.original.dim_names, seed).feeds(sizes or {})
-        runs = trial.runs(tried, len(given) or _GENERATED_RUNS)
+        runs = trial.runs(tried, len(given) or GENERATED_RUNS)
+    return reported(runs, "the original", were_given=bool(given))
+
+
+def given_feeds(
+    feeds: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None,
+    sizes: Mapping[str, int] | None,
+    tolerance: float,
+) -> list[Mapping[str, Any]]:
+    """A check's feeds as a list, unless its arguments are wrong or onnxruntime is missing."""
+    if not tolerance >= 0:
+        raise IngestError(Code.INVALID_OPTION, f"the tolerance must be 0 or more, not {tolerance}")
+    import_onnxruntime()
+    given = [feeds] if isinstance(feeds, Mapping) else [*(feeds or ())]
+    if given and sizes:
+        raise IngestError(Code.INVALID_OPTION, "sizes apply only to generated inputs, not to given ones")
+    for name, size in (sizes or {}).items():
+        if size < 0:
+            raise IngestError(Code.INVALID_OPTION, f"the size of {name!r} must be 0 or more, not {size}")
+    return given
+
+
+def reported(runs: list[Run], reference: str, *, were_given: bool) -> Report:
+    """The report, unless the `reference` has refused inputs that were given, or all that were generated."""
     refusals = [run.refusal for run in runs if run.refusal]
-    if given and refusals:
-        raise IngestError(Code.CANNOT_CHECK, f"the original does not run on these inputs: {refusals[0]}")
+    if were_given and refusals:
+        raise IngestError(Code.CANNOT_CHECK, f"{reference} does not run on these inputs: {refusals[0]}")
     if len(refusals) == len(runs):
-        message = f"the original runs on no generated input, so give inputs or sizes: {refusals[0]}"
+        message = f"{reference} runs on no generated input, so give inputs or sizes: {refusals[0]}"
         raise IngestError(Code.CANNOT_CHECK, message)
     return Report(runs)
 

@@ -65,7 +65,15 @@ class ServiceBackend(Backend):
             files = (
                 model.files if original.is_bundle else {file.path: file for file in model.original_files()}
             )
-            upload = Upload(self.service, self.catalog, name, files, labels, is_bundle=original.is_bundle)
+            upload = Upload(
+                self.service,
+                self.catalog,
+                name,
+                files,
+                labels,
+                is_bundle=original.is_bundle,
+                variant=original.provenance.variant,
+            )
             outcome, labels = upload.run()
         copy = outcome.manifest
         self.add_labels(name, copy.version, labels, policy)

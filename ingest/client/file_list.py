@@ -4,6 +4,9 @@ from typing import Annotated
 
 import msgspec
 
+VARIANT_HEADER = "ONNX_INGEST.variant"
+"""The field of the list's extended tar header in which a copy of a variant brings its record."""
+
 
 class SentFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """One file of an upload, as its sender had it. A misspelt `digest` must not pass for none."""

@@ -6,8 +6,9 @@ from pathlib import PurePosixPath
 import msgspec
 from blake3 import blake3
 
-from ingest.client.file_list import SentFile
+from ingest.client.file_list import VARIANT_HEADER, SentFile
 from ingest.client.splices import HEADER, Splicing
+from ingest.derivation import Variant
 from ingest.errors import Code, IngestError
 from ingest.net.tar import Member, tar_pieces
 from ingest.progress import BytesDone, OnProgress
@@ -19,12 +20,13 @@ _NO_DIGEST_YET = "0" * 64
 class UploadTar:
     """The body of an upload. The list comes last, so that a file is hashed in the one read that sends it."""
 
-    def __init__(self, files: Mapping[str, SourceFile]) -> None:
+    def __init__(self, files: Mapping[str, SourceFile], variant: Variant | None = None) -> None:
         for path in files:
             if path.startswith("/") or ".." in PurePosixPath(path).parts:
                 problem = f"the data file {path!r} lies outside the model's folder, so no service takes it"
                 raise IngestError(Code.DATA_OUTSIDE, problem)
         self._files = files
+        self._list_header = {VARIANT_HEADER: msgspec.json.encode(variant).decode()} if variant else {}
         self._splicings: dict[str, Splicing] = {}
         self.digests = dict.fromkeys(files, _NO_DIGEST_YET)
         """By path. They are known once `chunks` has ended."""
@@ -72,7 +74,7 @@ class UploadTar:
                 members.append(Member(path, file.size - splicing.nbytes, path, header))
             else:
                 members.append(Member(path, file.size, path))
-        return [*members, Member(self.list_path, len(self._list()), self.list_path)]
+        return [*members, Member(self.list_path, len(self._list()), self.list_path, self._list_header)]
 
     def _content(self, path: str) -> Iterator[bytes]:
         if splicing := self._splicings.get(path):

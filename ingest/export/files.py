@@ -42,7 +42,9 @@ class DataFile:
         return self._offsets[key]
 
 
-def _checked(rope: Rope) -> Rope:
+def onnx_rope(graph: Graph, locate: Locator, opset: Opset = None, *, inferred_types: bool = True) -> Rope:
+    """One ONNX file, with its large tensors where `locate` says that they are."""
+    rope = model_rope(graph, locate, opset, inferred_types=inferred_types)
     if rope.size > _PROTOBUF_BYTES:
         raise IngestError(
             Code.LIMIT_EXCEEDED,
@@ -53,13 +55,13 @@ def _checked(rope: Rope) -> Rope:
 
 def stream_onnx(graph: Graph, *, opset: Opset = None) -> tuple[int, Iterator[Buffer]]:
     """The size and the bytes of the model as a single file."""
-    rope = _checked(model_rope(graph, lambda data: None, opset))
+    rope = onnx_rope(graph, lambda data: None, opset)
     return rope.size, rope.chunks()
 
 
 def linked_onnx(graph: Graph, locate: Locator, *, opset: Opset = None, inferred_types: bool = True) -> bytes:
-    """The model with its large tensors where `locate` says that they are."""
-    rope = _checked(model_rope(graph, locate, opset, inferred_types=inferred_types))
+    """The bytes of `onnx_rope`."""
+    rope = onnx_rope(graph, locate, opset, inferred_types=inferred_types)
     return b"".join(map(bytes, rope.chunks()))
 
 
@@ -78,7 +80,7 @@ def onnx_ropes(
     data_file = DataFile()
     embeds = single_file or sum(data.nbytes for _, data in summarize(graph).weights) <= EMBEDDED_BYTES
     locate = (lambda data: None) if embeds else data_file.locator(f"{name}.data")
-    model = _checked(model_rope(graph, locate, opset, inferred_types=inferred_types))
+    model = onnx_rope(graph, locate, opset, inferred_types=inferred_types)
     ropes = {name: model, f"{name}.data": data_file.rope}
     return {file: rope for file, rope in ropes.items() if rope.size}
 

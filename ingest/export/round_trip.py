@@ -1,11 +1,13 @@
 """Chooses the opsets at which a graph is exported if the export is to be parsed again, as the same graph."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from ingest import ops
-from ingest.errors import Code, IngestError
+from ingest.errors import Code, IngestError, tolerating
 from ingest.export import schemas
 from ingest.export.lowering import named_outputs
 from ingest.ir import OMITTED, Graph, ModelInfo, Node
@@ -19,6 +21,8 @@ from ingest.phases.edits import checked
 
 _HIGHEST_CUSTOM_OPSET = 100
 
+_T = TypeVar("_T")
+
 
 def opsets_to_try(graph: Graph, highest: int | None) -> list[Opset]:
     """The source's opset unless it lacks an operator, then a policy's `highest`, and then the default."""
@@ -30,6 +34,14 @@ def opsets_to_try(graph: Graph, highest: int | None) -> list[Opset]:
     if highest is not None and max(source, LOWEST_CHOSEN_OPSET) <= highest < schemas.newest(""):
         choices.insert(len(choices) - 1, highest)
     return choices
+
+
+def at_first_opset(opsets: Sequence[Opset], write: Callable[[Opset], _T]) -> _T:
+    """What `write` gives at the first of these opsets that holds its graph."""
+    for opset in opsets[:-1]:
+        with tolerating(Code.UNSUPPORTED):
+            return write(opset)
+    return write(opsets[-1])
 
 
 def for_export(graph: Graph, limits: Limits | None = None) -> Graph:

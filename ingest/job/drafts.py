@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
+from msgspec.structs import replace
+
 from ingest.errors import Code, IngestError
 from ingest.job.files import SourceOpener, locations_in, path_of_data
 from ingest.job.job import Job
@@ -28,6 +30,11 @@ def make_draft(job: Job, lease: str, host: Host) -> Draft:
     """Store the job's tensors under the caller's `lease`, and describe the version that they belong to."""
     check_name(job.name)
     job.registry.check()
+    if job.source.derivation:
+        from ingest.job.variant_source import variant_source  # few jobs need it, and it loads onnx
+
+        folder = job.registry.backend.writable_catalog("deriving").storage.leases.folder(lease) / "variant"
+        job = replace(job, source=variant_source(job, job.source.derivation, folder, host))
     host.report(PhaseBegun("scan"))
     shares = _divide(job, host)
     store = partial(store_share, job, lease)

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 from ingest import ops
-from ingest.errors import Code, tolerating
 from ingest.export.files import onnx_ropes
 from ingest.export.rope import Rope
-from ingest.export.round_trip import for_export, opsets_to_try
+from ingest.export.round_trip import at_first_opset, for_export, opsets_to_try
 from ingest.ir import DType, Graph, MemoryData, Node, TensorData, Value
 from ingest.ir.names import Names
 from ingest.job.source import Source
-from ingest.options import Opset, Options, Policy
+from ingest.options import Options, Policy
 from ingest.phases.copier import names_in
 from ingest.registry.format.manifest import MODEL_PATH
 from ingest.tensor_store.stored_data import StoredData
 from ingest.wire.files import LocalFile, PiecedFile, SourceFile, StoredRange
+from ingest.wire.tensors import RangeData
 
 
 def source_of_graph(
@@ -26,18 +27,18 @@ def source_of_graph(
 ) -> Source:
     """Export the graph, writing to `folder` what is in no registry. `checkpoint` raises to stop that."""
     fresh = for_export(graph, options.limits)
-    _reshape_views(fresh)
-    stored: dict[str, _StoredTensor] = {}
-    ropes = _export(fresh, opsets_to_try(fresh, policy.max_opset))
-    files = {name: _joined(rope, folder / name, stored, checkpoint) for name, rope in ropes.items()}
+    reshape_views(fresh)
+    opsets, maker = opsets_to_try(fresh, policy.max_opset), RopeFiles(folder, checkpoint=checkpoint)
+    ropes = at_first_opset(opsets, lambda opset: onnx_ropes(fresh, MODEL_PATH, opset=opset))
+    files = {name: maker.file(rope) for name, rope in ropes.items()}
     return Source.lone_model(files.pop(MODEL_PATH), files)
 
 
-def _reshape_views(graph: Graph) -> None:
+def reshape_views(graph: Graph) -> None:
     """Make each view of a stored tensor a Reshape of it. As a constant, it would be stored again."""
     for node in graph.nodes:
         for subgraph in node.op.subgraphs():
-            _reshape_views(subgraph)
+            reshape_views(subgraph)
     reshapes, names = [], Names(names_in(graph))
     for value in graph.constants:
         data = value.data
@@ -47,14 +48,6 @@ def _reshape_views(graph: Graph) -> None:
             value.data = None
             reshapes.append(Node(ops.Reshape(), [stored, shape], [value]))
     graph.nodes[:0] = reshapes
-
-
-def _export(graph: Graph, opsets: list[Opset]) -> dict[str, Rope]:
-    """The files of the export at the first of these opsets that holds the graph."""
-    for opset in opsets[:-1]:
-        with tolerating(Code.UNSUPPORTED):
-            return onnx_ropes(graph, MODEL_PATH, opset=opset)
-    return onnx_ropes(graph, MODEL_PATH, opset=opsets[-1])
 
 
 class _StoredTensor(SourceFile):
@@ -101,21 +94,41 @@ class _JoinedFile(PiecedFile):
             piece.file.check_intact()
 
 
-def _joined(
-    rope: Rope, path: Path, stored: dict[str, _StoredTensor], checkpoint: Callable[[], None]
-) -> _JoinedFile:
-    """The rope as a file. Its stored tensors are read where they lie, and all else is written to `path`."""
-    ranges: list[tuple[SourceFile | None, int, int]] = []
-    with open(path, "xb") as file:
-        for part in rope.parts:
-            data = part.base if isinstance(part, TensorData) and not isinstance(part, StoredData) else part
-            if isinstance(data, StoredData):
-                ranges.append((stored.setdefault(data.address, _StoredTensor(data)), 0, data.nbytes))
-                continue
-            start = file.tell()
-            for chunk in data.chunks() if isinstance(data, TensorData) else [memoryview(data)]:
-                checkpoint()
-                file.write(chunk)
-            ranges.append((None, start, file.tell() - start))
-    written = LocalFile(path)
-    return _JoinedFile([_Piece(file or written, offset, length) for file, offset, length in ranges if length])
+class RopeFiles:
+    """Makes files of ropes. What lies neither in a registry nor in `in_place` is written to `folder`."""
+
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        in_place: SourceFile | None = None,
+        checkpoint: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._paths = (folder / str(number) for number in count())
+        self._in_place = in_place
+        self._checkpoint = checkpoint
+        self._stored: dict[str, _StoredTensor] = {}
+
+    def file(self, rope: Rope) -> SourceFile:
+        ranges: list[tuple[SourceFile | None, int, int]] = []
+        with open(path := next(self._paths), "xb") as file:
+            for part in rope.parts:
+                data = (
+                    part.base if isinstance(part, TensorData) and not isinstance(part, StoredData) else part
+                )
+                if isinstance(data, StoredData):
+                    ranges.append(
+                        (self._stored.setdefault(data.address, _StoredTensor(data)), 0, data.nbytes)
+                    )
+                elif isinstance(data, RangeData) and data.source is self._in_place:
+                    ranges.append((data.source, data.offset, data.nbytes))
+                else:
+                    start = file.tell()
+                    for chunk in data.chunks() if isinstance(data, TensorData) else [memoryview(data)]:
+                        self._checkpoint()
+                        file.write(chunk)
+                    ranges.append((None, start, file.tell() - start))
+        written = LocalFile(path)
+        return _JoinedFile(
+            [_Piece(file or written, offset, length) for file, offset, length in ranges if length]
+        )

@@ -132,6 +132,7 @@ def provenance_of(job: Job, parts: list[PartManifest]) -> Provenance:
         options=msgspec.json.decode(msgspec.json.encode(chosen)),
         rebuilt_from=job.rebuilt_from,
         actor=job.actor or local_user(),
+        variant=job.source.variant,
     )
 
 

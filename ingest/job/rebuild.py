@@ -1,5 +1,7 @@
 """Ingests a version's source again, which is read out of the registry itself."""
 
+from msgspec.structs import replace
+
 from ingest.job.job import Job
 from ingest.job.source import Source
 from ingest.job.tasks import draft_job
@@ -7,6 +9,7 @@ from ingest.options import Options, Policy
 from ingest.processes import operators
 from ingest.processes.host import Host
 from ingest.registry.commit import commit_one
+from ingest.registry.format.labels import NewLabels
 from ingest.registry.model import Model
 from ingest.registry.outcome import Outcome
 from ingest.registry.policy import checked_policy
@@ -16,7 +19,7 @@ from ingest.registry.registry import Registry
 def rebuild_job(
     registry: Registry, model: Model, options: Options | None, compress: bool, policy: Policy | None
 ) -> Job:
-    """With no `options`, the job has those of the version."""
+    """With no `options`, the job has those of the version. The new version gets its tags."""
     if model.manifest.is_bundle:
         source = Source(model.files, tuple(model.parts))
     else:
@@ -24,12 +27,13 @@ def rebuild_job(
         source = Source.lone_model(own, {file.location: file for file in data_files})
     return Job(
         registry=registry,
-        source=source,
+        source=replace(source, variant=model.manifest.provenance.variant),
         name=model.name,
         origin=model.manifest.provenance.source,
         options=options or model.options,
         compress=compress,
         policy=checked_policy(policy),
+        labels=NewLabels(tags=model.tags),
         operators=operators.packed(),
         rebuilt_from=model.version,
     )

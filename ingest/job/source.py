@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from ingest.derivation import Derivation, Variant
 from ingest.registry.format.recipe import OWN_LOCATION
 from ingest.storage.stamps import Stamp
 from ingest.wire.files import LocalFile, SourceFile
@@ -37,6 +38,10 @@ class Source(msgspec.Struct, frozen=True):
     """The hidden and temporary files and folders of a bundle's folder, which are not among `files`."""
     is_private: bool = False
     """The files are the pipeline's own copies, to which nobody else writes."""
+    derivation: Derivation | None = None
+    """If given, there are no files yet: the job's worker makes them from a version in the registry."""
+    variant: Variant | None = None
+    """How the files were derived, if they were."""
 
     @classmethod
     def lone_model(cls, file: SourceFile | Path, data_files: Mapping[str, SourceFile] = {}) -> Source:

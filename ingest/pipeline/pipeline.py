@@ -11,10 +11,13 @@ from typing import Self
 import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream
 
+from ingest.derivation import Steps
 from ingest.errors import Code, IngestError
 from ingest.events import Result
-from ingest.options import NO_POLICY, Options, Policy
+from ingest.job.source import Source
+from ingest.options import NO_POLICY, Options, Policy, strings
 from ingest.pipeline.call import Call, OnEvent, checked_options
+from ingest.pipeline.derivations import GivenSample, derivation_of
 from ingest.pipeline.local_runner import LocalRunner
 from ingest.pipeline.runner import Runner
 from ingest.pipeline.scheduler import Scheduler
@@ -208,6 +211,54 @@ class Pipeline:
             async with background() as tasks:
                 tasks.start_soon(run)
                 yield Results(results, selection.left_out)
+
+    async def derive(
+        self,
+        ref: str,
+        name: str,
+        *,
+        part: str | None = None,
+        cut_from: Iterable[str] = (),
+        cut_at: Iterable[str] = (),
+        rename: Mapping[str, str] | None = None,
+        dims: Mapping[str, int] | None = None,
+        compute: str | None = None,
+        weights: str | None = None,
+        max_error: float | None = None,
+        inputs: GivenSample | Iterable[GivenSample] = (),
+        check: bool = True,
+        on_event: OnEvent | None = None,
+        aliases: Iterable[str] = (),
+        tags: Mapping[str, str] | None = None,
+        actor: str | None = None,
+    ) -> Result:
+        """Publish a variant of the version `ref` as `name`, with that version's tags, or raise IngestError.
+
+        Its error is measured on `inputs`, each a dict of arrays or an .npz file, or else on generated ones.
+        """
+        self._check_open()
+        steps = Steps(
+            part=part,
+            cut_from=strings(cut_from or ()),
+            cut_at=strings(cut_at or ()),
+            rename=dict(rename or {}),
+            dims=dict(dims or {}),
+            compute=compute,
+            weights=weights,
+            max_error=max_error,
+        )
+        derivation, inherited = await anyio.to_thread.run_sync(
+            derivation_of, self.registry, ref, name, steps, inputs or (), check
+        )
+        return await self.add(
+            Source({}, (), derivation=derivation),
+            name,
+            origin=derivation.parent.ref,
+            on_event=on_event,
+            aliases=aliases,
+            tags=inherited | dict(tags or {}),
+            actor=actor,
+        )
 
     def _expander(
         self, selection: Selection, allow: AllowUrl | None, bundle: bool, name: str | None

@@ -7,6 +7,8 @@ from anyio import from_thread, to_thread
 from msgspec.structs import replace
 
 from ingest.client.backend import ServiceBackend
+from ingest.client.derive import RemoteDerivation
+from ingest.client.service_job import ServiceJob
 from ingest.client.upload import UNNAMED_SOURCE, Upload
 from ingest.errors import Code, IngestError
 from ingest.job.job import Job
@@ -48,30 +50,35 @@ class ServiceRunner(Runner):
         check_defaults(job.options, job.compress)
         backend = cast(ServiceBackend, job.registry.backend)
         async with self._limit:
-            if listener:
-                listener(PhaseBegun("scan"))
-            source = await source_to_send(job, self._pool)
-            files = {path or own_path(source.files): file for path, file in source.open_files().items()}
-            upload = Upload(
-                backend.service,
-                backend.catalog,
-                job.name,
-                files,
-                job.labels,
-                is_bundle=source.is_bundle,
-                on_progress=report,
-            )
+            remote: ServiceJob
+            if derivation := job.source.derivation:
+                files = {}
+                remote = RemoteDerivation(
+                    backend.service, backend.catalog, job.name, derivation, job.labels, report
+                )
+            else:
+                if listener:
+                    listener(PhaseBegun("scan"))
+                source = await source_to_send(job, self._pool)
+                files = {path or own_path(source.files): file for path, file in source.open_files().items()}
+                remote = Upload(
+                    backend.service,
+                    backend.catalog,
+                    job.name,
+                    files,
+                    job.labels,
+                    is_bundle=source.is_bundle,
+                    on_progress=report,
+                )
             try:
-                outcome, labels = await to_thread.run_sync(upload.run, abandon_on_cancel=True)
+                outcome, labels = await to_thread.run_sync(remote.run, abandon_on_cancel=True)
             except anyio.get_cancelled_exc_class():
-                upload.stop()
-                await clean_up_in_thread(upload.cancel_job)
+                remote.stop()
+                await clean_up_in_thread(remote.cancel_job)
                 raise
             except IngestError as error:  # the scheduler puts the source's own name in front
-                message = error.message.removeprefix(f"{UNNAMED_SOURCE}: ").replace(
-                    UNNAMED_SOURCE, job.origin
-                )
-                raise IngestError(error.code, message) from None
+                message = error.message.removeprefix(f"{job.origin if derivation else UNNAMED_SOURCE}: ")
+                raise IngestError(error.code, message.replace(UNNAMED_SOURCE, job.origin)) from None
             if labels:
                 await to_thread.run_sync(
                     backend.add_labels, job.name, outcome.manifest.version, labels, job.policy

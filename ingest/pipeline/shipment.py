@@ -78,11 +78,12 @@ Submit = Callable[[InPlace | Shipment], Awaitable[Outcome | None]]
 
 async def run_elsewhere(job: Job, full_source: Source, submit: Submit) -> Outcome:
     """Run the job in place if that works, and else ship it. `full_source` is from `source_to_send`."""
-    files, parts = full_source.open_files(), full_source.parts
+    files = full_source.open_files()
     digests, outcome = await to_thread.run_sync(_digests, files), None
+    listed = Source({}, full_source.parts, digests=digests, derivation=full_source.derivation)
     local = {path: file for path, file in files.items() if isinstance(file, LocalFile)}
     if len(local) == len(files):
-        source = Source({path: file.path for path, file in local.items()}, parts, digests=digests)
+        source = replace(listed, files={path: file.path for path, file in local.items()})
         stamps = {file.path: file.stamp for file in local.values()}
         outcome = await submit(InPlace(replace(job, source=source), stamps))
     if outcome is None:
@@ -91,8 +92,7 @@ async def run_elsewhere(job: Job, full_source: Source, submit: Submit) -> Outcom
             keys = {path: f"{STAGING}/{lease.id}/source/{number}" for number, path in enumerate(files)}
             for path, file in files.items():
                 await to_thread.run_sync(catalog.storage.put_stream, keys[path], file.chunks, file.size)
-            source = Source({}, parts, digests=digests, is_private=True)
-            outcome = await submit(Shipment(replace(job, source=source), keys))
+            outcome = await submit(Shipment(replace(job, source=replace(listed, is_private=True)), keys))
     assert outcome is not None
     return replace(outcome, files=lasting_stamps(files.values()))  # a receipt is about this machine's files
 

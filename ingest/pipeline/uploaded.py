@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from ingest.derivation import Variant
 from ingest.errors import Code, IngestError
 from ingest.job.source import Source
 from ingest.registry.format.recipe import OWN_LOCATION
@@ -13,7 +14,13 @@ from ingest.sources.bundles import bundle_at
 from ingest.sources.selection import Selection
 
 
-def uploaded_source(folder: Path, model: str, digests: Mapping[str, str | None], is_bundle: bool) -> Source:
+def uploaded_source(
+    folder: Path,
+    model: str,
+    digests: Mapping[str, str | None],
+    is_bundle: bool,
+    variant: Variant | None = None,
+) -> Source:
     """`model` is the ONNX file or the bundle's folder. It and the keys of `digests` are paths in `folder`.
 
     This blocks.
@@ -28,4 +35,4 @@ def uploaded_source(folder: Path, model: str, digests: Mapping[str, str | None],
         for file, digest in digests.items()
     }
     # The service reports what is left out itself, since that may also lie outside the bundle's folder.
-    return msgspec.structs.replace(source, digests=listed, skipped=(), is_private=True)
+    return msgspec.structs.replace(source, digests=listed, skipped=(), is_private=True, variant=variant)

@@ -55,6 +55,7 @@ class Draft(msgspec.Struct, frozen=True, kw_only=True):
             self.files,
             self.manifest.warnings,
             put and Footprint(digest_of(put.content), self.content.record.holds),
+            self.manifest.provenance.variant,
         )
 
 

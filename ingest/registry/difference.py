@@ -15,7 +15,7 @@ from ingest.registry.model import Model
 from ingest.registry.part import Part
 from ingest.tensor_store.stored_data import StoredData
 
-Section = Literal["file", "input", "output", "operator", "cost", "tensor", "option", "content"]
+Section = Literal["variant", "file", "input", "output", "operator", "cost", "tensor", "option", "content"]
 _Facts = dict[Section, dict[str, str | None]]
 _DIGITS = 16  # of a digest, to show
 
@@ -35,6 +35,7 @@ def changes(first: Model, second: Model, part: str | None = None) -> Iterator[Ch
     """The differences. Parts are paired by path, unless each side has one. `part` limits it to that one."""
     models = first, second
     digests = format1.digests_for(first.manifest, second.manifest)
+    yield from _differing(_variant_facts(first), _variant_facts(second))
     if not any(model.manifest.is_bundle for model in models):
         yield from _differing(_lone_facts(first, part, digests), _lone_facts(second, part, digests))
         return
@@ -72,6 +73,18 @@ def _lone_facts(model: Model, part: str | None, digests: format1.Digests) -> _Fa
         "option": _options(model),
         "content": {"source": _source(model, digests), **facts["content"]},
     }
+
+
+def _variant_facts(model: Model) -> _Facts:
+    if (variant := model.manifest.provenance.variant) is None:
+        return {}
+    facts = {
+        "parent": f"{variant.parent.ref} {variant.parent.digest[:_DIGITS]}",
+        "steps": str(variant.steps),
+        "error": variant.error_text or None,
+        "kept": ", ".join(map(str, variant.kept)) or None,
+    }
+    return {"variant": facts}
 
 
 def _version_facts(model: Model) -> _Facts:

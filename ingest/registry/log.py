@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from ingest.derivation import Variant
 from ingest.errors import Code, IngestError
 from ingest.plain import Plain
 from ingest.registry.format.history import History
@@ -31,6 +32,8 @@ class LogEntry(Plain, msgspec.Struct, frozen=True, kw_only=True):
     """The version from which the alias moved."""
     tags: dict[str, str | None] = {}
     """The tags that were set, or with None deleted."""
+    variant: Variant | None = None
+    """How a published version was derived, if it was."""
 
 
 def whole_log(
@@ -74,6 +77,7 @@ def log_of(
 
 def _life_of(name: str, head: Record | Tombstone) -> Iterator[LogEntry]:
     digest: str | None
+    variant = head.manifest.provenance.variant if isinstance(head, Record) else None
     acts: dict[Literal["publish", "remove"], Act | None]
     if isinstance(head, Record):
         origin, number, digest = head.manifest.provenance, head.manifest.version, head.manifest.digest
@@ -82,7 +86,7 @@ def _life_of(name: str, head: Record | Tombstone) -> Iterator[LogEntry]:
         number, digest, acts = head.version, head.digest, {"publish": head.published, "remove": head.removed}
     for action, act in acts.items():
         known = msgspec.structs.asdict(act) if act else {}
-        yield LogEntry(name=name, action=action, version=number, digest=digest, **known)
+        yield LogEntry(name=name, action=action, version=number, digest=digest, variant=variant, **known)
 
 
 def _in_order(entries: list[LogEntry]) -> list[LogEntry]:

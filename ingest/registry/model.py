@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -104,15 +104,23 @@ class Model(Part):
         tolerance: float = 1e-3,
         seed: int = 0,
         opset: Opset = None,
+        against: Part | None = None,
         on_error: Callable[[IngestError], None] | None = None,
     ) -> Report:
         """Check each part, though `inputs` fit only one. `on_error` hears of those that cannot be checked."""
+        # Not `super()`, since a check exports, and a bundle's own export is a folder.
+        check = partial(Part.check, tolerance=tolerance, seed=seed, opset=opset, against=against)
         if len(self.parts) == 1 or inputs:
-            # Not `super()`, since a check exports, and a bundle's own export is a folder.
-            return self.part().check(inputs, sizes=sizes, tolerance=tolerance, seed=seed, opset=opset)
+            return check(self.part(), inputs, sizes=sizes)
         from ingest.check.parts import check_parts
 
-        return check_parts(self.parts, sizes or {}, tolerance, seed, opset, on_error)
+        graphs = {path: part.graph for path, part in self.parts.items()}
+        return check_parts(
+            graphs, lambda path, own: check(self.parts[path], sizes=own), sizes or {}, on_error
+        )
+
+    def _counterpart(self, path: str) -> Part:
+        return self.part(path if len(self.parts) > 1 else None)
 
     @cached_property
     def parameters(self) -> int:

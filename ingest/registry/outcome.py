@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from ingest.derivation import Variant
 from ingest.errors import IngestError, ModelWarning
 from ingest.events import Result, log_result
 from ingest.registry.format.manifest import Manifest
@@ -33,6 +34,8 @@ class Outcome(msgspec.Struct, frozen=True):
     """The warnings of this run. An unchanged version keeps its own."""
     footprint: Footprint | None = None
     """Known if the version was written just now. It saves a receipt the cost of reading the version back."""
+    variant: Variant | None = None
+    """What this run has derived and measured. An unchanged version keeps its own record."""
 
     def result(self, source: str, files: tuple[str, ...] = ()) -> Result:
         manifest = self.manifest
@@ -48,6 +51,7 @@ class Outcome(msgspec.Struct, frozen=True):
             new_bytes=self.new_bytes,
             saved_bytes=max(0, weight_bytes - self.new_bytes),
             files=files,
+            variant=self.variant,
         )
 
 

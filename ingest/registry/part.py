@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from onnxruntime import SessionOptions
     from zarr import Group
 
-    from ingest.check import Report
+    from ingest.check import Report, Side
     from ingest.cost import Cost
     from ingest.ir import Graph, TensorData
     from ingest.registry.original import OriginalFile
@@ -107,11 +107,31 @@ class Part:
         tolerance: float = 1e-3,
         seed: int = 0,
         opset: Opset = None,
+        against: Part | None = None,
     ) -> Report:
-        """Compare the original with its export at `opset` in onnxruntime, on `inputs` or generated ones."""
-        from ingest.check import check_model
+        """Run the export at `opset` in onnxruntime, on `inputs` or generated ones.
 
-        return check_model(self, inputs, sizes=sizes, tolerance=tolerance, seed=seed, opset=opset)
+        It is compared with the original, or with the export of the model or part `against`.
+        """
+        from ingest.check import check_model, check_pair
+
+        if against is None:
+            return check_model(self, inputs, sizes=sizes, tolerance=tolerance, seed=seed, opset=opset)
+        sides = self._as_side(), against._counterpart(self.path)._as_side()
+        return check_pair(*sides, inputs, sizes=sizes, tolerance=tolerance, seed=seed, opset=opset)
+
+    def _counterpart(self, path: str) -> Part:
+        """What to compare another version's part at `path` with."""
+        return self
+
+    def _as_side(self) -> Side:
+        from ingest.check import Side
+
+        manifest = self._contents.record.manifest
+        variant = manifest.provenance.variant
+        return Side(
+            self, manifest.ref, variant.first_names if variant else {}, is_variant=variant is not None
+        )
 
     @cached_property
     def parameters(self) -> int:

@@ -9,6 +9,7 @@ import click
 # `--help` imports all these modules, so each imports what is slow inside its commands.
 _COMMANDS = {
     "add": "workers.cli.add:add",
+    "derive": "workers.cli.derive:derive",
     "list": "workers.cli.listing:list_models",
     "show": "workers.cli.show:show",
     "export": "workers.cli.export:export",

@@ -7,7 +7,7 @@ import click
 
 from ingest.pipeline.head_start import start_workers_ahead
 from ingest.registry.format.names import check_name
-from workers.cli.common import Choices, command, option_flags, parse_tags, source_flags
+from workers.cli.common import Choices, command, label_flags, option_flags, parse_tags, source_flags
 from workers.config import Settings
 
 
@@ -16,8 +16,7 @@ from workers.config import Settings
 @click.option("--name", metavar="N", help="The name of the one model.")
 @source_flags
 @option_flags
-@click.option("--alias", "aliases", multiple=True, metavar="A", help="Point this alias at each version.")
-@click.option("--tag", "tags", multiple=True, metavar="KEY=VALUE", help="Give each version this tag.")
+@label_flags
 @click.option("--force", is_flag=True, help="Read sources that are known to be unchanged.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on a Dask cluster: tcp://HOST:PORT, or local.")
 def add(

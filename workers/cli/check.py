@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ingest import IngestError
 from ingest.options import checked_opset
-from workers.cli.common import FAILED, command, part_flag
+from workers.cli.common import FAILED, command, inputs_flag, part_flag
 from workers.cli.output import note, plural, report_error, say, say_json, say_table
 from workers.config import Settings, parse_dims
 
@@ -23,14 +22,8 @@ _SHOWN_INPUTS = 4
 @command()
 @click.argument("ref")
 @part_flag
-@click.option(
-    "--inputs",
-    "files",
-    multiple=True,
-    type=click.Path(path_type=Path),
-    metavar="FILE.npz",
-    help="Inputs by name.",
-)
+@click.option("--against", metavar="REF", help="Compare with this version, and not with the original.")
+@inputs_flag
 @click.option(
     "--size", "sizes", multiple=True, metavar="NAME=SIZE", help="Fix a dim of the generated inputs."
 )
@@ -48,56 +41,67 @@ def check(
     as_json: bool,
     ref: str,
     part: str | None,
-    files: tuple[Path, ...],
+    against: str | None,
+    inputs: tuple[str, ...],
     sizes: tuple[str, ...],
     tolerance: float,
     seed: int,
     opset: str | None,
 ) -> int:
-    """Run a version's original and its IR in onnxruntime, and compare them."""
+    """Run a version's IR in onnxruntime, and compare it with its original or another version."""
     from ingest.check import read_feed
 
-    if files and sizes:
+    if inputs and sizes:
         raise click.UsageError("--size applies only to generated inputs, not to --inputs")
-    model = settings.open_registry().open(ref)
-    feeds, fixed, errors = [*map(read_feed, files)], parse_dims(sizes, "--size"), list[IngestError]()
-    chosen = checked_opset(settings.export_opset if opset is None else opset)
+    registry = settings.open_registry()
+    model, other = registry.open(ref), None if against is None else registry.open(against)
+    feeds, errors = [*map(read_feed, inputs)], list[IngestError]()
+    arguments: dict[str, Any] = {
+        "sizes": parse_dims(sizes, "--size"),
+        "tolerance": tolerance,
+        "seed": seed,
+        "opset": checked_opset(settings.export_opset if opset is None else opset),
+        "against": other,
+    }
     if part is None and len(model.parts) > 1:
-        reports = model.check(
-            feeds, sizes=fixed, tolerance=tolerance, seed=seed, opset=chosen, on_error=errors.append
-        ).parts
+        reports = model.check(feeds, on_error=errors.append, **arguments).parts
     else:
         one = model.part(part)
-        reports = {one.path: one.check(feeds, sizes=fixed, tolerance=tolerance, seed=seed, opset=chosen)}
+        reports = {one.path: one.check(feeds, **arguments)}
     for path, report in reports.items():
         named = {"part": path} if model.manifest.is_bundle else {}
         if as_json:
             row = {"name": model.name, "version": model.version, **named, "passed": report.passed}
-            say_json({**row, "outputs": report.outputs, "runs": report.runs})
+            compared = {"against": other.manifest.ref, "error": report.error} if other else {}
+            say_json({**row, **compared, "outputs": report.outputs, "runs": report.runs})
         else:
-            _print(report, " ".join([model.manifest.ref, *named.values()]))
+            _print(
+                report, " ".join([model.manifest.ref, *named.values()]), other.manifest.ref if other else None
+            )
     for error in errors:
         report_error(error)
     return 0 if all(reports.values()) and not errors else FAILED
 
 
-def _print(report: Report, ref: str) -> None:
+def _print(report: Report, ref: str, against: str | None) -> None:
     for run in report.runs:
-        _print_run(run)
+        _print_run(run, against or "the original")
     if report.outputs:
         rows = [[one.name, *_amounts(one), "ok" if one.agrees else "DIFFERS"] for one in report.outputs]
         say_table([["OUTPUT", "DIFFERENCE", "RELATIVE", ""], *rows])
     count = plural(sum(run.refusal is None for run in report.runs), "run")
-    say(f"{ref} {'agrees with' if report.passed else 'does not agree with'} its original in {count}")
+    verdict = "agrees with" if report.passed else "does not agree with"
+    error = "" if report.error is None else f": its error is {report.error:.3g}"
+    say(f"{ref} {verdict} {against or 'its original'} in {count}{error}")
 
 
-def _print_run(run: Run) -> None:
+def _print_run(run: Run, reference: str) -> None:
     shapes = [f"{name}{list(shape)}" for name, shape in run.inputs.items()]
     if len(shapes) > _SHOWN_INPUTS + 1:
         shapes[_SHOWN_INPUTS:] = [f"and {len(shapes) - _SHOWN_INPUTS} more"]
     inputs = ", ".join(shapes) or "no inputs"
     if run.refusal:
-        note(f"skipped {inputs}: the original does not run on it")
+        note(f"skipped {inputs}: {reference} does not run on it")
         return
     say(f"{'ok' if run.passed else 'FAILED'} on {inputs}")
     if run.failure:

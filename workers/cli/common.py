@@ -80,6 +80,13 @@ option_flags = _flags(
 
 part_flag = click.option("--part", metavar="PATH", help="One ONNX file of a bundle.")
 
+inputs_flag = click.option("--inputs", multiple=True, metavar="FILE.npz", help="Inputs by name.")
+
+label_flags = _flags(
+    click.option("--alias", "aliases", multiple=True, metavar="A", help="Point this alias at each version."),
+    click.option("--tag", "tags", multiple=True, metavar="KEY=VALUE", help="Give each version this tag."),
+)
+
 source_flags = _flags(
     click.option(
         "--bundle/--no-bundle",

@@ -40,6 +40,10 @@ def _deed(entry: LogEntry) -> str:
         case "tag":
             tags = (f"{key} deleted" if to is None else f"{key}={to}" for key, to in entry.tags.items())
             return f"tagged {ref}: {', '.join(tags)}"
+    if variant := entry.variant:
+        error = variant.error_text and f": error {variant.error_text}"
+        parent = f"{variant.parent.ref} {variant.parent.digest[:16]}"
+        return f"published {ref}, from {parent} with {variant.steps}{error}"
     return f"{'published' if entry.action == 'publish' else 'removed'} {ref}"
 
 

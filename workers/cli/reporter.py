@@ -1,4 +1,4 @@
-"""What `add`, `watch` and `rebuild` print about each model, and their summary."""
+"""What `add`, `derive`, `watch` and `rebuild` print about each model, and their summary."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -9,6 +9,7 @@ from ingest.sources.left_out import describe_left_out
 from ingest.sources.selection import last_name
 from workers.bulk import Tally
 from workers.cli.output import json_line, note, plural, size
+from workers.cli.variants import variant_rows
 from workers.config import Settings
 from workers.logs import log
 
@@ -35,6 +36,9 @@ class Reporter:
             self._print(line, error=not self._json_log)
         else:
             self._print(f"{result.status}  {result.name}@{result.version}", error=False)
+            if result.variant and not self._json_log:
+                for row in variant_rows(result.variant, result.source_bytes):
+                    self._print("  {:<7}{}".format(*row), error=False)
             # What is left out is told for the whole run, in the summary.
             warnings = [warning for warning in result.warnings if warning.code != Code.LEFT_OUT]
             if result.status == "unchanged":  # the model's own were shown when it was published

@@ -1,12 +1,14 @@
-"""A run of `add`, from the first worker to the summary."""
+"""A run of `add` or `derive`, from the first worker to the summary."""
 
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 
 import anyio
 
+from ingest import Pipeline
+from ingest.pipeline.call import OnEvent
 from ingest.tasks import background
 from workers.bulk import make_pipeline
 from workers.cli.common import FAILED, SIGNALLED, Choices
@@ -15,38 +17,13 @@ from workers.cli.stdin import standard_input
 from workers.config import Settings
 from workers.logs import log
 
+Work = Callable[[Pipeline, OnEvent | None], Awaitable[None]]
+
 
 async def add_sources(settings: Settings, as_json: bool, sources: Sequence[str], choices: Choices) -> int:
     """Returns the exit status."""
-    reporter = Reporter(settings, as_json)
-    stopped_by = 0
-    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        async with background() as tasks:
 
-            async def stop_on_signal() -> None:
-                nonlocal stopped_by
-                stopped_by = await anext(signals)
-                tasks.cancel_scope.cancel()
-
-            tasks.start_soon(stop_on_signal)
-            await _ingest(settings, reporter, sources, choices)
-    reporter.summarize()
-    if stopped_by:
-        log.warning("interrupted: the same command goes on from here")
-        return SIGNALLED + stopped_by
-    return FAILED if reporter.tally.failures else 0
-
-
-async def _ingest(settings: Settings, reporter: Reporter, sources: Sequence[str], choices: Choices) -> None:
-    async with AsyncExitStack() as stack:
-        pipeline = await stack.enter_async_context(make_pipeline(settings))
-        on_event = None
-        if sys.stderr.isatty() and settings.log_format == "console":
-            from workers.cli.progress import Bars  # loads while the workers start
-
-            bars = Bars()
-            await stack.enter_async_context(bars.shown())
-            on_event, reporter.to_terminal = bars.on_event, bars.print_above
+    async def add(pipeline: Pipeline, on_event: OnEvent | None) -> None:
         async with pipeline.add_many(
             [standard_input() if source == "-" else source for source in sources],
             prefix=settings.prefix,
@@ -59,3 +36,38 @@ async def _ingest(settings: Settings, reporter: Reporter, sources: Sequence[str]
             async for result in results:
                 reporter.report(result)
             reporter.tally.left_out = results.left_out
+
+    return await run_pipeline(settings, reporter := Reporter(settings, as_json), add)
+
+
+async def run_pipeline(settings: Settings, reporter: Reporter, work: Work) -> int:
+    """Do `work` until it ends or a signal comes, with bars on a terminal. Returns the exit status."""
+    stopped_by = 0
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        async with background() as tasks:
+
+            async def stop_on_signal() -> None:
+                nonlocal stopped_by
+                stopped_by = await anext(signals)
+                tasks.cancel_scope.cancel()
+
+            tasks.start_soon(stop_on_signal)
+            await _with_bars(settings, reporter, work)
+    reporter.summarize()
+    if stopped_by:
+        log.warning("interrupted: the same command goes on from here")
+        return SIGNALLED + stopped_by
+    return FAILED if reporter.tally.failures else 0
+
+
+async def _with_bars(settings: Settings, reporter: Reporter, work: Work) -> None:
+    async with AsyncExitStack() as stack:
+        pipeline = await stack.enter_async_context(make_pipeline(settings))
+        on_event = None
+        if sys.stderr.isatty() and settings.log_format == "console":
+            from workers.cli.progress import Bars  # loads while the workers start
+
+            bars = Bars()
+            await stack.enter_async_context(bars.shown())
+            on_event, reporter.to_terminal = bars.on_event, bars.print_above
+        await work(pipeline, on_event)

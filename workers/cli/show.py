@@ -11,6 +11,7 @@ from ingest import Manifest, Model, Part
 from ingest.registry.refs import contents_of
 from workers.cli.common import command, part_flag
 from workers.cli.output import plural, say, say_json, say_table, size
+from workers.cli.variants import variant_rows
 from workers.config import Settings
 
 _LARGEST_WEIGHTS = 10
@@ -58,6 +59,7 @@ def _facts(manifest: Manifest, aliases: list[str], tags: dict[str, str]) -> list
     return [
         ("digest", manifest.digest),
         ("source", f"{origin.source} ({size(manifest.logical_bytes)})"),
+        *(variant_rows(origin.variant, manifest.logical_bytes) if origin.variant else ()),
         ("added", f"{origin.time.astimezone():%Y-%m-%d %H:%M:%S} by onnx-ingest {origin.release}"),
         ("producer", origin.producer),
         ("opsets", ", ".join(f"{domain or 'ai.onnx'} {n}" for domain, n in origin.opsets.items())),

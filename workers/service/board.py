@@ -49,6 +49,7 @@ def ended(job: Job, result: events.Result | None) -> Job:
     if result is not None:
         job.status, job.version, job.digest = result.status, result.version, result.digest
         job.new_bytes, job.saved_bytes = result.new_bytes, result.saved_bytes
+        job.variant = result.variant
         job.warnings, job.error = result.warnings, Problem.of(result.error) if result.error else None
     return job
 

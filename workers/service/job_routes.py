@@ -10,6 +10,7 @@ from fastapi.responses import StreamingResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from ingest import Code, IngestError
+from ingest.derivation import DeriveRequest
 from ingest.errors import printable
 from ingest.registry.format.labels import NewLabels
 from ingest.registry.format.names import check_name
@@ -45,6 +46,7 @@ _EVENTS = "text/event-stream"
 _LAST_EVENT = "finished"
 _REPEAT_SECONDS = 15  # a proxy ends a silent connection
 _PLAN_BYTES = 16 << 20  # some 100,000 files
+_DERIVE_BYTES = 64 << 20  # with its samples
 _PlanRequest = Annotated[list[PlannedUpload], msgspec.Meta(max_length=10_000)] | ChosenFiles
 _Wait = Annotated[bool, Query(description="Answer with the job's events, until it has ended.")]
 
@@ -166,6 +168,18 @@ async def create_job(request: Request, shared: Running, caller: Admitted, wait: 
     labels = NewLabels.checked(wanted.aliases, wanted.tags, caller.name)
     job = await shared.jobs.submit(wanted.source, wanted.name, labels, bundle=wanted.bundle)
     return _accepted(job, request, shared, wait)
+
+
+@router.post(f"{VERSION}/-/derive", **_gives_job(takes=DeriveRequest))
+@needs("write")
+async def derive_variant(
+    ref: str, request: Request, shared: Running, caller: Admitted, wait: _Wait = False
+) -> Response:
+    """Derive a variant of the version `ref`, and publish it as `name`."""
+    wanted = await anyio.to_thread.run_sync(decoded, await read_body(request, _DERIVE_BYTES), DeriveRequest)
+    _check_addressable(wanted.name)
+    labels = NewLabels.checked(wanted.aliases, wanted.tags, caller.name)
+    return _accepted(await shared.jobs.derive(ref, wanted, labels), request, shared, wait)
 
 
 @router.get("/v1/jobs", **gives(JobPage))

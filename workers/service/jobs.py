@@ -1,6 +1,6 @@
 """Accepts jobs, runs each one in the pipeline, and records its outcome."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,8 +13,10 @@ from anyio.abc import TaskGroup
 
 from ingest import Code, IngestError, Pipeline, Result
 from ingest.client.upload import UNNAMED_SOURCE
+from ingest.derivation import DeriveRequest
 from ingest.errors import tolerating
 from ingest.events import log_result
+from ingest.pipeline.derivations import derivation_of
 from ingest.pipeline.uploaded import uploaded_source
 from ingest.registry.format.labels import NewLabels
 from ingest.registry.format.manifest import MODEL_PATH
@@ -84,11 +86,11 @@ class Jobs:
             folder, limit = self._spool.folder(job.id), self._settings.upload_bytes
             store = self._pipeline.registry.catalog.store
             try:
-                model, digests = uploads.receive(
+                model, digests, variant = uploads.receive(
                     partial(from_thread.run, pull), folder, limit, request, store
                 )
                 job.total_bytes = sum(file.stat().st_size for file in uploads.files_in(folder))
-                self._spool.save(record := SpooledJob(job, upload=model, digests=digests))
+                self._spool.save(record := SpooledJob(job, upload=model, digests=digests, variant=variant))
             except BaseException:
                 self._spool.forget(job.id)
                 raise
@@ -110,6 +112,22 @@ class Jobs:
                 source=source,
             )
             await to_thread.run_sync(self._spool.save, record)
+            return self._start(record)
+
+    async def derive(self, ref: str, request: DeriveRequest, labels: NewLabels) -> Job:
+        """The job keeps to the version that `ref` names now."""
+        with self._place_in_queue():
+            derivation, _ = await to_thread.run_sync(
+                derivation_of,
+                self._pipeline.registry,
+                ref,
+                request.name,
+                request.steps,
+                request.inputs,
+                request.check,
+            )
+            job = new_job(request.name, derivation.parent.ref, "variant", bundle=False, labels=labels)
+            await to_thread.run_sync(self._spool.save, record := SpooledJob(job, derive=request))
             return self._start(record)
 
     async def cancel(self, identity: str) -> Job:
@@ -157,17 +175,22 @@ class Jobs:
 
     async def _ingest(self, record: SpooledJob) -> Result:
         job, folder = record.job, self._spool.folder(record.job.id)
-        add = partial(
-            self._pipeline.add,
-            name=job.name,
-            aliases=job.aliases,
-            tags=job.tags,
-            actor=job.actor,
-            on_event=partial(self._board.advance, job),
-        )
+        arguments: dict[str, Any] = {
+            "name": job.name,
+            "aliases": job.aliases,
+            "tags": job.tags,
+            "actor": job.actor,
+            "on_event": partial(self._board.advance, job),
+        }
+        add: Callable[..., Awaitable[Result]] = partial(self._pipeline.add, **arguments)
         try:
+            if request := record.derive:
+                arguments |= msgspec.structs.asdict(request.steps)
+                return await self._pipeline.derive(
+                    job.source, inputs=request.inputs, check=request.check, **arguments
+                )
             if record.upload is not None:
-                return await self._ingest_upload(add, job, record.upload, record.digests)
+                return await self._ingest_upload(add, record, record.upload)
             try:  # again, since a link or the configuration may have changed while the job waited
                 allowed = await to_thread.run_sync(self._allowance.check, record.source or "", job.bundle)
             except IngestError as error:
@@ -185,16 +208,18 @@ class Jobs:
             return Result.failure(job.source, job.name, problem)
 
     async def _ingest_upload(
-        self, add: Callable[..., Awaitable[Result]], job: Job, model: str, digests: Mapping[str, str | None]
+        self, add: Callable[..., Awaitable[Result]], record: SpooledJob, model: str
     ) -> Result:
         """The result has a warning if the version lacks files of the upload."""
 
         def stored() -> list[str]:
             return [*self._pipeline.registry.open(f"{result.name}@{result.version}").files]
 
-        folder = self._spool.folder(job.id)
+        job, folder = record.job, self._spool.folder(record.job.id)
         try:
-            source = await to_thread.run_sync(uploaded_source, folder, model, digests, job.bundle)
+            source = await to_thread.run_sync(
+                uploaded_source, folder, model, record.digests, job.bundle, record.variant
+            )
         except IngestError as error:
             return _refused(job, error)
         # An upload may use only the data files that came with it.

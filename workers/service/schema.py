@@ -8,10 +8,11 @@ import msgspec
 from msgspec import Struct
 
 from ingest import IngestError, Labels, Manifest, ModelWarning
+from ingest.derivation import Variant
 from workers.config import Role
 
 Status: TypeAlias = Literal["queued", "running", "published", "unchanged", "failed", "cancelled"]
-JobKind: TypeAlias = Literal["upload", "source", "watched"]
+JobKind: TypeAlias = Literal["upload", "source", "watched", "variant"]
 Form: TypeAlias = Literal["auto", "file", "tar", "graph"]
 Mode: TypeAlias = Literal["models", "bundles", "whole"]
 
@@ -81,6 +82,7 @@ class Job(Struct, kw_only=True):
     saved_bytes: int = 0
     warnings: list[ModelWarning] = []
     error: Problem | None = None
+    variant: Variant | None = None
     created: datetime
     finished: datetime | None = None
 

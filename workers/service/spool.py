@@ -14,6 +14,7 @@ from typing import Self
 
 import msgspec
 
+from ingest.derivation import DeriveRequest, Variant
 from ingest.storage.files import replace_file, sync, unique_name, writing
 from ingest.storage.folder_leases import locked
 from workers.logs import log
@@ -31,6 +32,10 @@ class SpooledJob(msgspec.Struct):
     """The model's file or folder within the job's folder."""
     digests: dict[str, str | None] = {}
     """The sender's list of the upload's files, by their paths within the job's folder."""
+    variant: Variant | None = None
+    """The record that came with the upload."""
+    derive: DeriveRequest | None = None
+    """What to make of the version that the job's `source` names."""
     source: str | None = None
     """The path or URL of a job that is no upload. It may hold a secret."""
     saved_ns: int = msgspec.field(default_factory=time.time_ns)

@@ -10,6 +10,7 @@ import msgspec
 
 from ingest import Code, IngestError
 from ingest.client.file_list import SentFile
+from ingest.derivation import Variant
 from ingest.registry.format.manifest import is_plain_path
 from ingest.sources.selection import Selection, is_onnx_or_data
 from ingest.storage.files import sync
@@ -30,6 +31,8 @@ class UploadFolder:
         self._members_left = _MOST_MEMBERS + (file_list is not None)
         self._names_its_root = False
         self._files: dict[PurePosixPath, None] = {}
+        self.variant: Variant | None = None
+        """How the sender says that the files were derived."""
 
     def admit(self, name: str) -> PurePosixPath:
         """Count a member of any kind, and check its name."""

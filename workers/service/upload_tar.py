@@ -8,7 +8,9 @@ from typing import IO, Self, cast
 
 import msgspec
 
+from ingest.client.file_list import VARIANT_HEADER
 from ingest.client.splices import HEADER, Splicing
+from ingest.derivation import Variant
 from ingest.tensor_store.arrays import Store
 from workers.service.downloads import CHUNK_BYTES
 from workers.service.messages import invalid
@@ -63,6 +65,8 @@ def unpack_tar(body: Body, folder: UploadFolder, store: Store) -> None:
                 elif member.isreg() and not member.issparse() and (content := archive.extractfile(member)):
                     text = member.pax_headers.get(HEADER)
                     splicing = None if text is None else msgspec.json.decode(text, type=Splicing)
+                    if record := member.pax_headers.get(VARIANT_HEADER):
+                        folder.variant = msgspec.json.decode(record, type=Variant)
                     count(member.size + (splicing.nbytes if splicing else 0))
                     _write(member.name, content, splicing, folder, store)
                 else:

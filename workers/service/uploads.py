@@ -13,6 +13,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
 from ingest import Code, IngestError, ModelWarning
+from ingest.derivation import Variant
 from ingest.errors import printable
 from ingest.registry.format.manifest import MODEL_PATH
 from ingest.sources.selection import Selection
@@ -42,10 +43,11 @@ class UploadRequest(NamedTuple):
 
 def receive(
     pull: Callable[[], bytes], path: Path, limit: int, request: UploadRequest, store: Store
-) -> tuple[str, dict[str, str | None]]:
+) -> tuple[str, dict[str, str | None], Variant | None]:
     """Unpack a body into the new folder `path`.
 
-    Returns the path within it of the model's file or the bundle's folder, and the sender's digests by path.
+    Returns the path within it of the model's file or the bundle's folder, the sender's digests by path,
+    and the record of a variant that is being copied.
     """
     media_type, parameters = parse_options_header(request.content_type)
     kind, folder = media_type.decode("latin-1").lower(), UploadFolder(path, request.file_list)
@@ -71,7 +73,7 @@ def receive(
         digests = folder.check_list()
         model = folder.bundle() if request.bundle else folder.model(request.file)
         folder.make_durable()
-    return str(model), digests
+    return str(model), digests, folder.variant
 
 
 def _broken(kind: str, error: Exception) -> IngestError:

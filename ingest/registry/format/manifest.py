@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from ingest.derivation import Variant
 from ingest.errors import ModelWarning
 from ingest.plain import Plain
 
@@ -52,6 +53,8 @@ class Provenance(Plain, msgspec.Struct, frozen=True, kw_only=True):
     rebuilt_from: int | None = None
     actor: str | None = None
     """Who published it, if that is known."""
+    variant: Variant | None = None
+    """How `derive` made it, if it did."""
 
 
 class File(Plain, msgspec.Struct, frozen=True, gc=False):

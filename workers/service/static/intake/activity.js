@@ -48,7 +48,7 @@ function stateOf(job, bytes = 0) {
   };
 }
 
-const canRepeat = ({ status }) => status === "failed" || status === "cancelled";
+const canRepeat = ({ status, kind }) => kind !== "variant" && (status === "failed" || status === "cancelled");
 const dismiss = (own) => linkButton("Dismiss", () => rows.includes(own) && rows.splice(rows.indexOf(own), 1));
 
 function transferRow(transfer) {

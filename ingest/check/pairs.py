@@ -1,0 +1,149 @@
+"""Runs two versions side by side, such as a variant and its parent."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ingest.check.comparison import difference, relative_error
+from ingest.check.inputs import GENERATED_RUNS, Feed, FeedMaker, checked_feed
+from ingest.check.report import Difference, Report, Run
+from ingest.check.runner import FileRunner, RuntimeRefusal
+from ingest.check.trial import Checkable, given_feeds, reported
+from ingest.errors import Code, IngestError
+from ingest.ir import Expr
+from ingest.options import Opset
+
+
+class Side(NamedTuple):
+    """One of the two."""
+
+    model: Checkable
+    label: str
+    first_names: Mapping[str, str]
+    """What each renamed input or output was called at first."""
+    is_variant: bool
+    """If so, a cut may have left it without some of the other's outputs."""
+
+
+def check_pair(
+    new: Side,
+    old: Side,
+    feeds: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None,
+    *,
+    sizes: Mapping[str, int] | None,
+    tolerance: float,
+    seed: int,
+    opset: Opset,
+) -> Report:
+    """Compare the exports of `new` and `old` in default sessions. `feeds` may have the names of either."""
+    given = given_feeds(feeds, sizes, tolerance)
+    with tempfile.TemporaryDirectory() as folder:
+        first, second = (
+            _Runnable(side, Path(folder, name), opset) for name, side in (("a", old), ("b", new))
+        )
+        # The whole has all the inputs and outputs of the piece, if only as inner values.
+        is_turned = not first.has(second.ports, second) and second.has(first.ports, first)
+        pair = _Pair(*((second, first) if is_turned else (first, second)), is_turned, tolerance)
+        tried = [*map(pair.fitted, given)] or pair.generated(sizes or {}, seed)
+        runs = pair.runs(tried, len(given) or GENERATED_RUNS)
+    return reported(runs, pair.whole.side.label, were_given=bool(given))
+
+
+class _Runnable:
+    def __init__(self, side: Side, folder: Path, opset: Opset) -> None:
+        self.side, self.graph = side, side.model.graph
+        side.model.export(folder / "model.onnx", opset=opset)
+        self.runner = FileRunner(folder / "model.onnx")
+        self.runner.start(optimised=True)
+        self.inputs = [value.name for value in self.graph.inputs if value.default is None]
+        self.outputs = [value.name for value in self.graph.outputs]
+        self.ports = self.inputs + self.outputs
+        self._names = self.runner.names | {value.name for value in self.graph.inputs}
+        self._by_first_name = {name: name for name in self._names - side.first_names.keys()}
+        self._by_first_name |= {
+            first: name for name, first in side.first_names.items() if name in self._names
+        }
+
+    def name_for(self, name: str, other: _Runnable) -> str | None:
+        """What it calls the value that `other` calls `name`."""
+        found = self._by_first_name.get(other.side.first_names.get(name, name))
+        return found or (name if name in self._names else None)
+
+    def has(self, names: Iterable[str], other: _Runnable) -> bool:
+        return all(self.name_for(name, other) for name in names)
+
+
+class _Pair:
+    """`whole` runs first and feeds `piece`. `whole` is the reference, unless `is_turned`."""
+
+    def __init__(self, whole: _Runnable, piece: _Runnable, is_turned: bool, tolerance: float) -> None:
+        self.whole, self._piece, self._is_turned, self._tolerance = whole, piece, is_turned, tolerance
+        self._names = {name: own for name in piece.ports if (own := whole.name_for(name, piece))}
+        """The names in `whole`, by those in `piece`."""
+        if strangers := [name for name in piece.inputs if name not in self._names]:
+            problem = f"{piece.side.label} takes {strangers[0]!r}, which {whole.side.label} does not have"
+            raise IngestError(Code.CANNOT_CHECK, problem)
+        self._unmatched = [(name, piece) for name in piece.outputs if name not in self._names]
+        if not piece.side.is_variant:
+            self._unmatched += [(name, whole) for name in whole.outputs if name not in self._names.values()]
+        if inner := {*self._names.values()} - {*whole.ports}:
+            whole.runner.expose([*whole.outputs, *sorted(inner)])
+        try:
+            whole.runner.load()
+        except RuntimeRefusal as error:
+            raise IngestError(
+                Code.CANNOT_CHECK, f"onnxruntime cannot load {whole.side.label}: {error}"
+            ) from None
+
+    def fitted(self, feed: Mapping[str, Any]) -> Feed:
+        if not feed.keys() <= {value.name for value in self.whole.graph.inputs}:
+            feed = {self._names.get(name, name): array for name, array in feed.items()}
+        return checked_feed(self.whole.graph.inputs, feed)
+
+    def generated(self, sizes: Mapping[str, int], seed: int) -> Iterable[Feed]:
+        """Inputs with the sizes that either of the two has fixed."""
+        shapes, fixed = {value.name: value.shape for value in self.whole.graph.inputs}, dict[str, int]()
+        for value in self._piece.graph.inputs:
+            pairs = zip(shapes.get(self._names.get(value.name, "")) or (), value.shape or (), strict=False)
+            fixed |= {
+                str(a): b
+                for a, b in pairs
+                if isinstance(a, Expr) and a.kind == "symbol" and isinstance(b, int)
+            }
+        return FeedMaker(self.whole.graph, self.whole.runner.dim_names, seed).feeds(fixed | dict(sizes))
+
+    def runs(self, feeds: Iterable[Feed], wanted: int) -> list[Run]:
+        runs: list[Run] = []
+        for feed in feeds:
+            runs.append(run := Run({k: v.shape for k, v in feed.items() if isinstance(v, np.ndarray)}))
+            try:
+                values = feed | self.whole.runner.outputs(feed)
+            except RuntimeRefusal as error:
+                run.refusal = str(error)
+                continue
+            self._compare(run, values)
+            if sum(not each.refusal for each in runs) == wanted:
+                break
+        return runs
+
+    def _compare(self, run: Run, values: Mapping[str, Any]) -> None:
+        piece = self._piece
+        given = {v.name: self.whole.name_for(v.name, piece) or "" for v in piece.graph.inputs}
+        try:
+            found = piece.runner.outputs({name: values[own] for name, own in given.items() if own in values})
+        except RuntimeRefusal as error:
+            run.failure = str(error)
+            return
+        for name in (name for name in piece.outputs if name in self._names):
+            own = self._names[name]
+            sides = (own, found[name], values[own]) if self._is_turned else (name, values[own], found[name])
+            run.outputs.append(one := difference(*sides, self._tolerance))
+            one.error = None if one.mismatch else relative_error(*sides[1:])
+        run.outputs += [
+            Difference(name, False, mismatch=f"only in {one.side.label}") for name, one in self._unmatched
+        ]

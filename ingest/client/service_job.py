@@ -1,0 +1,139 @@
+"""Starts a job in a service, and follows it to its end. All of it blocks."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from typing import Any
+
+import httpx2
+import msgspec
+
+from ingest.client.connection import Busy, Connection, ReportedError
+from ingest.derivation import Variant
+from ingest.errors import Code, IngestError, ModelWarning
+from ingest.logs import log
+from ingest.net.retry import TransientError
+from ingest.progress import BytesDone, OnProgress, PhaseBegun, Progress
+from ingest.registry.catalog import Catalog
+from ingest.registry.format.labels import NewLabels
+from ingest.registry.outcome import Outcome
+
+_CANCEL_SECONDS = 2
+
+
+class JobState(msgspec.Struct):
+    """What a client needs of a service's job."""
+
+    id: str
+    status: str
+    aliases: list[str] = []
+    tags: dict[str, str] = {}
+    phase: str | None = None
+    done_bytes: int = 0
+    total_bytes: int | None = None
+    version: int | None = None
+    new_bytes: int = 0
+    warnings: list[ModelWarning] = []
+    error: ReportedError | None = None
+    variant: Variant | None = None
+
+
+class ServiceJob(ABC):
+    """One model on its way into a service's registry, which `catalog` reads.
+
+    The job's events come in the answer to the request that starts it. If that breaks off, and the replica
+    that is asked next does not know the job, it is started again, which at worst gives `unchanged`.
+    """
+
+    def __init__(
+        self, service: Connection, catalog: Catalog, name: str, labels: NewLabels, on_progress: OnProgress
+    ) -> None:
+        self._service, self._catalog, self._name, self._labels = service, catalog, name, labels
+        self._on_progress = on_progress
+        self._job: JobState | None = None
+        """The job's last state, once the service has accepted it."""
+        self._is_stopped = False
+
+    @abstractmethod
+    def _start(self) -> JobState:
+        """Make the request that starts the job, and `_follow` it."""
+
+    def run(self) -> tuple[Outcome, NewLabels]:
+        """Wait until the job has ended, and raise if it has failed.
+
+        Also returns the labels that the job does not confirm, which the caller must still give the version.
+        """
+        job = self._ended()
+        if job.status == "cancelled":
+            raise IngestError(Code.UNAVAILABLE, f"the job was cancelled at {self._service.url}")
+        if job.error:
+            raise self._service.error_of(job.error)
+        history = self._catalog.history(self._name)
+        if (manifest := history.manifest(job.version or 0)) is None:
+            raise history.removed(job.version or 0)
+        outcome = Outcome(
+            "published" if job.status == "published" else "unchanged",
+            manifest,
+            manifest.logical_bytes,
+            job.new_bytes,
+            warnings=job.warnings,
+            variant=job.variant,
+        )
+        aliases = tuple(alias for alias in self._labels.aliases if alias not in job.aliases)
+        tags = dict(self._labels.tags.items() - job.tags.items())
+        return outcome, msgspec.structs.replace(self._labels, aliases=aliases, tags=tags)
+
+    def stop(self) -> None:
+        """Have `run` end at its next chunk or answer. This does not block, and any thread may call it."""
+        self._is_stopped = True
+
+    def cancel_job(self) -> None:
+        """Ask the service to cancel the job, if its id is known. A failure is ignored."""
+        if self._job is not None:
+            with suppress(IngestError, TransientError):
+                route = f"/v1/jobs/{self._job.id}"
+                self._service.call_once("DELETE", route, JobState, timeout=_CANCEL_SECONDS)
+
+    def _report(self, progress: Progress) -> None:
+        if self._is_stopped:
+            self.cancel_job()  # the job's id may have arrived only after the stop
+            raise CancelledError
+        self._on_progress(progress)
+
+    def _ended(self) -> JobState:
+        self._backoff = self._service.backoff()
+        return self._backoff.retry(self._attempt)
+
+    def _attempt(self) -> JobState:
+        if self._job is not None:
+            try:
+                return self._follow("GET", f"/v1/jobs/{self._job.id}/events")
+            except IngestError as error:
+                if error.code is not Code.UNKNOWN_JOB:
+                    raise
+                self._job = None
+        while True:
+            try:
+                return self._start()
+            except Busy as busy:
+                log.warning("waiting for the service", model=self._name, reason=str(busy))
+                time.sleep(max(busy.retry_after, 1))
+
+    def _follow(self, method: str, path: str, **arguments: Any) -> JobState:
+        """The job's last state, from an answer that streams its states."""
+        with self._service.request(method, path, **arguments) as response:
+            for event in httpx2.EventSource(response, max_event_size=None):
+                before, job = self._job, self._service.decoded(event.data, JobState)
+                self._job = job
+                if job.status not in ("queued", "running"):
+                    return job
+                if before is not None:  # a proxy may end every answer long before the job does
+                    self._backoff.failures = 0
+                if before is None or before.phase != job.phase:
+                    self._report(PhaseBegun(job.phase or "queued"))
+                if job.phase == "convert":  # the bytes of an upload have been counted as they were sent
+                    self._report(BytesDone(job.done_bytes, job.total_bytes))
+        raise TransientError("the service stopped before the job had ended")

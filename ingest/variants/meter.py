@@ -1,0 +1,104 @@
+"""Runs candidates for a variant beside their parent, in onnxruntime's default session."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from ingest.check.comparison import relative_error
+from ingest.check.inputs import GENERATED_RUNS, Feed, FeedMaker
+from ingest.check.runner import FileRunner, RuntimeRefusal
+from ingest.errors import Code, IngestError
+from ingest.export import linked_onnx
+from ingest.ir import Graph
+from ingest.storage.files import writing
+from ingest.variants.opsets import at_lowest_opset
+from ingest.variants.weight_file import WeightFile
+
+NO_CHECK = "or derive with --no-check"
+
+
+class Measurement(NamedTuple):
+    """How far a candidate's outputs are from the parent's, on all samples."""
+
+    error: float | None
+    """The largest among the float outputs. Infinite if one is no longer finite, and None if there is none."""
+    worst: str = ""
+    """The output that has it."""
+    reshaped: str = ""
+    """An output that has another shape, and so no error."""
+
+
+class Meter:
+    """Has the outputs of `parent` on the `samples`, each with its label, or else on generated inputs."""
+
+    def __init__(self, parent: Graph, samples: Sequence[tuple[str, Feed]], file: WeightFile) -> None:
+        self._parent = parent
+        self._file = file
+        self._runs: list[tuple[Feed, dict[str, Any]]] = []
+        try:
+            (runner := self._runner(parent)).load()
+        except RuntimeRefusal as error:
+            raise _cannot_check(f"onnxruntime cannot load the parent: {error}. Upgrade it") from None
+        for label, feed in samples:
+            try:
+                self._runs.append((feed, runner.outputs(feed)))
+            except RuntimeRefusal as error:
+                raise IngestError(Code.CANNOT_CHECK, f"the parent does not run on {label}: {error}") from None
+        if not samples:
+            self._generate(runner)
+
+    def _generate(self, runner: FileRunner) -> None:
+        feeds = FeedMaker(self._parent, runner.dim_names, seed=0).feeds({})
+        smallest, refusal = [*islice(feeds, 1)], None
+        for feed in chain(feeds, smallest):  # a single token or pixel says little, so it comes last
+            try:
+                self._runs.append((feed, runner.outputs(feed)))
+            except RuntimeRefusal as error:
+                refusal = refusal or error
+            if len(self._runs) == GENERATED_RUNS:
+                break
+        if not self._runs:
+            raise _cannot_check(f"the parent runs on no generated input: {refusal}. Give inputs")
+
+    def measure(self, candidate: Graph) -> Measurement:
+        try:
+            return self._compared(self._runner(candidate))
+        except RuntimeRefusal as error:
+            problem = f"onnxruntime runs the parent, but not the variant: {error}"
+            raise IngestError(Code.UNSUPPORTED, problem) from None
+
+    def noise(self) -> Measurement:
+        """How far the parent's own outputs move with the optimiser off, which only rounds differently."""
+        try:
+            return self._compared(self._runner(self._parent, optimised=False))
+        except RuntimeRefusal:
+            return Measurement(None)
+
+    def _runner(self, graph: Graph, *, optimised: bool = True) -> FileRunner:
+        gc.collect()  # a worker's collector is off, and the last candidate's graphs are garbage
+        path = self._file.file.path.with_name("candidate.onnx")
+        content = at_lowest_opset(graph, lambda opset: linked_onnx(graph, self._file.locate, opset=opset))
+        with writing(path.parent):
+            path.write_bytes(content)
+        runner = FileRunner(path)
+        runner.start(optimised)
+        return runner
+
+    def _compared(self, runner: FileRunner) -> Measurement:
+        errors, reshaped = [], ""
+        for feed, expected in self._runs:
+            for name, found in runner.outputs(feed).items():
+                try:
+                    if (error := relative_error(expected[name], found)) is not None:
+                        errors.append((error, name))
+                except ValueError:
+                    reshaped = name
+        largest, worst = max(errors) if errors else (None, "")
+        return Measurement(largest, worst, reshaped)
+
+
+def _cannot_check(problem: str) -> IngestError:
+    return IngestError(Code.CANNOT_CHECK, f"{problem}, {NO_CHECK}")
