@@ -52,11 +52,11 @@ def relative_error(old: Any, new: Any) -> float | None:
 
     It is infinite if `new` is not finite there. A ValueError says that the two have other shapes.
     """
-    olds, news = [*_arrays(old)], [*_arrays(new)]
+    olds, news = [*float_arrays(old)], [*float_arrays(new)]
     if [array.shape for array in olds] != [array.shape for array in news]:
         raise ValueError("the shapes differ")
     squares = []
-    for a, b in ((a, b) for a, b in zip(olds, news, strict=True) if a.dtype.kind == "f"):
+    for a, b in zip(olds, news, strict=True):
         if not (finite := np.isfinite(a)).all():
             a, b = a[finite], b[finite]
         if not np.isfinite(b).all():
@@ -70,12 +70,12 @@ def relative_error(old: Any, new: Any) -> float | None:
     return float(wrong / max(whole, _NEGLIGIBLE))
 
 
-def _arrays(result: Any) -> Iterator[Array]:
+def float_arrays(result: Any) -> Iterator[Array]:
     """Those of a tensor, a sequence, a map or an optional."""
     if isinstance(result, list):
-        yield from (array for member in result for array in _arrays(member))
-    elif result is not None:
-        yield np.array([*result.values()]) if isinstance(result, dict) else result
+        yield from (array for member in result for array in float_arrays(member))
+    elif (array := np.asarray([*result.values()] if isinstance(result, dict) else result)).dtype.kind == "f":
+        yield array
 
 
 def _scale(elements: Array) -> float:

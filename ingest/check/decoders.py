@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -11,6 +12,7 @@ from ingest.ir.operator import formal_inputs
 from ingest.ops import microsoft
 
 _PASTS = ("past", "past_key", "past_value")
+_CACHE = re.compile("past|cache", re.IGNORECASE)
 _LENGTH = -2  # the axis along which a cache grows
 
 
@@ -22,14 +24,19 @@ class CacheRules:
         """The dims that others decide, such as a head size, or the length of past and new tokens together."""
         self.fills: dict[str, Dim] = {}
         """The inputs that must hold one number throughout."""
+        self.lengths: set[str] = set()
+        """The dims that count the tokens in a cache, and that no other input has."""
         shapes = [value.shape for value in graph.inputs if value.shape]
         lengths = {shape[_LENGTH] for shape in shapes if len(shape) >= 3}
-        totals = []
+        plain = (value for value in graph.inputs if not _CACHE.search(value.name))
+        others, totals = {dim for value in plain for dim in value.shape or ()}, []
         for past, present in (pair for node in graph.walk() for pair in self._caches(node)):
             if past and present and len(past) == len(present) >= 3 and past[_LENGTH] in lengths:
                 pairs = zip(past, present, strict=True)
                 self.sizes |= {str(a): b for a, b in pairs if _is_symbol(a) and isinstance(b, int)}
                 totals.append(present[_LENGTH])
+                if _is_symbol(past[_LENGTH]) and past[_LENGTH] not in others:
+                    self.lengths.add(str(past[_LENGTH]))
         if (total := next(filter(dims.is_resolved, totals), None)) is not None:
             self._masks(graph.inputs, total)
 

@@ -19,10 +19,11 @@ from ingest.ir.dtypes import Array
 from ingest.ir.names import identifier
 
 Feed: TypeAlias = dict[str, Any]
+Setting: TypeAlias = tuple[tuple[int, ...], ...]
 
 # The sizes that the first, the middle and the last dims of the inputs take in turn. Unequal sizes tell dims
 # apart. Many models need equal ones, one new token at a time, a multiple of a stride, or a length of audio.
-_SETTINGS = (
+SETTINGS: Sequence[Setting] = (
     ((1,), (1,), (1,)),
     ((2, 4, 9), (5, 7, 11), (3, 6, 8)),
     ((3,), (64,), (96,)),
@@ -83,8 +84,8 @@ class FeedMaker:
     """
 
     def __init__(self, graph: Graph, dim_names: Mapping[str, Sequence[str]], seed: int) -> None:
-        self._rules = CacheRules(graph)
-        self._sizes = layer_sizes(graph) | self._rules.sizes
+        self.rules = CacheRules(graph)
+        self._sizes = layer_sizes(graph) | self.rules.sizes
         self._rows = table_rows(graph)
         self._rng = np.random.default_rng(seed)
         self._seen: set[Dim] = set()
@@ -113,7 +114,7 @@ class FeedMaker:
 
         return value.type and value.type.map_dims(own)
 
-    def feeds(self, pinned: Mapping[str, int]) -> Iterator[Feed]:
+    def feeds(self, pinned: Mapping[str, int], settings: Sequence[Setting] = SETTINGS) -> Iterator[Feed]:
         symbolic = [dim for shape in self._shapes for dim in shape if isinstance(dim, Expr)]
         symbols = dict.fromkeys(name for dim in symbolic for _, name in sorted(dim.leaves))
         if strangers := sorted(pinned.keys() - symbols):
@@ -123,7 +124,7 @@ class FeedMaker:
             )
         self._per_member -= pinned.keys()
         first, last = ({str(shape[axis]) for shape in self._shapes if shape} for axis in (0, -1))
-        for index, setting in enumerate(_SETTINGS):
+        for index, setting in enumerate(settings):
             turns = [*map(cycle, setting)]
             sizes = {name: next(turns[0 if name in first else 2 if name in last else 1]) for name in symbols}
             sizes.update(pinned)
@@ -152,8 +153,8 @@ class FeedMaker:
         ):
             problem = f"cannot make up the input {name!r} of type {kind}: give inputs"
             raise IngestError(Code.CANNOT_CHECK, problem)
-        if name in self._rules.fills:
-            return np.full(shape, dims.evaluate(self._rules.fills[name], sizes), sized.dtype.numpy)
+        if name in self.rules.fills:
+            return np.full(shape, dims.evaluate(self.rules.fills[name], sizes), sized.dtype.numpy)
         # A lone number is often a rate, a length or a scale, and 0 and 1 are valid as any index or mask.
         is_lone = math.prod(shape) == 1
         if sized.dtype.is_float:

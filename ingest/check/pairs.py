@@ -7,13 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ingest.check.comparison import difference, relative_error
-from ingest.check.inputs import GENERATED_RUNS, Feed, FeedMaker, checked_feed
+from ingest.check.inputs import Feed, checked_feed
 from ingest.check.report import Difference, Report, Run
-from ingest.check.runner import FileRunner, RuntimeRefusal
-from ingest.check.trial import Checkable, given_feeds, reported
+from ingest.check.runner import FileRunner, Results, RuntimeRefusal
+from ingest.check.trial import Checkable, given_feeds, refused
+from ingest.check.typical import typical_runs
 from ingest.errors import Code, IngestError
 from ingest.ir import Expr
 from ingest.options import Opset
@@ -49,9 +48,11 @@ def check_pair(
         # The whole has all the inputs and outputs of the piece, if only as inner values.
         is_turned = not first.has(second.ports, second) and second.has(first.ports, first)
         pair = _Pair(*((second, first) if is_turned else (first, second)), is_turned, tolerance)
-        tried = [*map(pair.fitted, given)] or pair.generated(sizes or {}, seed)
-        runs = pair.runs(tried, len(given) or GENERATED_RUNS)
-    return reported(runs, pair.whole.side.label, were_given=bool(given))
+        try:
+            runs = [*map(pair.run_whole, given)] or pair.generated(sizes or {}, seed)
+        except RuntimeRefusal as error:
+            raise refused(pair.whole.side.label, error, were_given=bool(given)) from None
+        return Report([pair.compared(*run) for run in runs])
 
 
 class _Runnable:
@@ -100,12 +101,13 @@ class _Pair:
                 Code.CANNOT_CHECK, f"onnxruntime cannot load {whole.side.label}: {error}"
             ) from None
 
-    def fitted(self, feed: Mapping[str, Any]) -> Feed:
+    def run_whole(self, feed: Mapping[str, Any]) -> tuple[Feed, Results]:
         if not feed.keys() <= {value.name for value in self.whole.graph.inputs}:
             feed = {self._names.get(name, name): array for name, array in feed.items()}
-        return checked_feed(self.whole.graph.inputs, feed)
+        feed = checked_feed(self.whole.graph.inputs, feed)
+        return feed, self.whole.runner.outputs(feed)
 
-    def generated(self, sizes: Mapping[str, int], seed: int) -> Iterable[Feed]:
+    def generated(self, sizes: Mapping[str, int], seed: int) -> list[tuple[Feed, Results]]:
         """Inputs with the sizes that either of the two has fixed."""
         shapes, fixed = {value.name: value.shape for value in self.whole.graph.inputs}, dict[str, int]()
         for value in self._piece.graph.inputs:
@@ -115,30 +117,18 @@ class _Pair:
                 for a, b in pairs
                 if isinstance(a, Expr) and a.kind == "symbol" and isinstance(b, int)
             }
-        return FeedMaker(self.whole.graph, self.whole.runner.dim_names, seed).feeds(fixed | dict(sizes))
+        runner = self.whole.runner
+        return typical_runs(self.whole.graph, runner.dim_names, runner.outputs, fixed | dict(sizes), seed)
 
-    def runs(self, feeds: Iterable[Feed], wanted: int) -> list[Run]:
-        runs: list[Run] = []
-        for feed in feeds:
-            runs.append(run := Run({k: v.shape for k, v in feed.items() if isinstance(v, np.ndarray)}))
-            try:
-                values = feed | self.whole.runner.outputs(feed)
-            except RuntimeRefusal as error:
-                run.refusal = str(error)
-                continue
-            self._compare(run, values)
-            if sum(not each.refusal for each in runs) == wanted:
-                break
-        return runs
-
-    def _compare(self, run: Run, values: Mapping[str, Any]) -> None:
+    def compared(self, feed: Feed, results: Results) -> Run:
+        run, values = Run.on(feed), feed | results
         piece = self._piece
         given = {v.name: self.whole.name_for(v.name, piece) or "" for v in piece.graph.inputs}
         try:
             found = piece.runner.outputs({name: values[own] for name, own in given.items() if own in values})
         except RuntimeRefusal as error:
             run.failure = str(error)
-            return
+            return run
         for name in (name for name in piece.outputs if name in self._names):
             own = self._names[name]
             sides = (own, found[name], values[own]) if self._is_turned else (name, values[own], found[name])
@@ -147,3 +137,4 @@ class _Pair:
         run.outputs += [
             Difference(name, False, mismatch=f"only in {one.side.label}") for name, one in self._unmatched
         ]
+        return run

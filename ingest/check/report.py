@@ -1,5 +1,8 @@
 """What a check finds."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import msgspec
 
 from ingest.plain import Plain
@@ -54,6 +57,10 @@ class Run(msgspec.Struct):
     default_failure: str | None = None
     """Why the IR does not run in a default session, whose optimiser is on, though the original does."""
     default_outputs: list[Difference] = []
+
+    @classmethod
+    def on(cls, feed: Mapping[str, Any]) -> "Run":
+        return cls({name: given.shape for name, given in feed.items() if hasattr(given, "shape")})
 
     @property
     def passed(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 
@@ -13,6 +13,9 @@ from ingest.check.inputs import Feed
 from ingest.ir.names import Names
 from ingest.runtime import DATA_FOLDER, FATAL_ONLY, import_onnxruntime
 from ingest.wire.proto import text
+
+Results: TypeAlias = dict[str, Any]
+"""Values by name."""
 
 _SEEDS: dict[str, float] = {"Dropout": 1} | dict.fromkeys(
     ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),

@@ -5,20 +5,16 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
-
-import numpy as np
+from typing import Any, Protocol
 
 from ingest.check.comparison import contradictions, difference
 from ingest.check.inputs import GENERATED_RUNS, Feed, FeedMaker, checked_feed
 from ingest.check.report import Difference, Divergence, Report, Run
-from ingest.check.runner import FileRunner, RuntimeRefusal
+from ingest.check.runner import FileRunner, Results, RuntimeRefusal
 from ingest.errors import Code, IngestError
 from ingest.ir import Graph
 from ingest.options import Opset
 from ingest.runtime import import_onnxruntime
-
-Results: TypeAlias = dict[str, Any]
 
 _OPTIMISER_TOLERANCE = 1e-3  # its rewrites round differently for two spellings of one model
 _NOISE_FACTOR = 4
@@ -56,7 +52,10 @@ def check_model(
             raise IngestError(Code.CANNOT_CHECK, f"onnxruntime cannot load the original: {error}") from None
         tried = given or FeedMaker(graph, trial.original.dim_names, seed).feeds(sizes or {})
         runs = trial.runs(tried, len(given) or GENERATED_RUNS)
-    return reported(runs, "the original", were_given=bool(given))
+    refusals = [run.refusal for run in runs if run.refusal]
+    if refusals and (given or len(refusals) == len(runs)):
+        raise refused("the original", refusals[0], were_given=bool(given))
+    return Report(runs)
 
 
 def given_feeds(
@@ -77,15 +76,14 @@ def given_feeds(
     return given
 
 
-def reported(runs: list[Run], reference: str, *, were_given: bool) -> Report:
-    """The report, unless the `reference` has refused inputs that were given, or all that were generated."""
-    refusals = [run.refusal for run in runs if run.refusal]
-    if were_given and refusals:
-        raise IngestError(Code.CANNOT_CHECK, f"{reference} does not run on these inputs: {refusals[0]}")
-    if len(refusals) == len(runs):
-        message = f"{reference} runs on no generated input, so give inputs or sizes: {refusals[0]}"
-        raise IngestError(Code.CANNOT_CHECK, message)
-    return Report(runs)
+def refused(reference: str, refusal: object, *, were_given: bool) -> IngestError:
+    """The error for a `reference` that refuses inputs that were given, or all that were generated."""
+    problem = (
+        "does not run on these inputs"
+        if were_given
+        else "runs on no generated input, so give inputs or sizes"
+    )
+    return IngestError(Code.CANNOT_CHECK, f"{reference} {problem}: {refusal}")
 
 
 class _Trial:
@@ -103,7 +101,7 @@ class _Trial:
         runs: list[Run] = []
         accepted: list[tuple[Run, Feed, Results]] = []
         for feed in feeds:
-            runs.append(run := Run({k: v.shape for k, v in feed.items() if isinstance(v, np.ndarray)}))
+            runs.append(run := Run.on(feed))
             try:
                 accepted.append((run, feed, self.original.outputs(feed)))
             except RuntimeRefusal as error:

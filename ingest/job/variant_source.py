@@ -87,8 +87,10 @@ def _lowerings(
 
 
 def _files(parent: Model, graphs: Mapping[str, Graph], ropes: RopeFiles) -> dict[str, SourceFile]:
+    """They declare no more types than the parent's did, so that a runtime picks the same fusions."""
+
     def written(graph: Graph, locate: Locator) -> Rope:
-        return at_lowest_opset(graph, partial(onnx_rope, graph, locate))
+        return at_lowest_opset(graph, partial(onnx_rope, graph, locate, inferred_types=False))
 
     for graph in graphs.values():
         reshape_views(graph)
@@ -98,7 +100,9 @@ def _files(parent: Model, graphs: Mapping[str, Graph], ropes: RopeFiles) -> dict
         )
         return {path: ropes.file(each) if isinstance(each, Rope) else each for path, each in files.items()}
     graph = graphs[OWN_LOCATION]
-    exported = at_lowest_opset(graph, lambda opset: onnx_ropes(graph, MODEL_PATH, opset=opset))
+    exported = at_lowest_opset(
+        graph, lambda opset: onnx_ropes(graph, MODEL_PATH, opset=opset, inferred_types=False)
+    )
     return {OWN_LOCATION if path == MODEL_PATH else path: ropes.file(rope) for path, rope in exported.items()}
 
 

@@ -131,7 +131,7 @@ class _Converter(Copier):
         x, role = operand(0), role_of(node, 1, 2)
         rows = self._once((x, "rows"), lambda: integers.quantized_rows(Traced(x, builder)))
         bias = [*map(operand, range(2, len(node.inputs)))]
-        if role and not encoding.block and encoding.axis == role.channel:
+        if role and encoding.for_products and encoding.axis == role.channel:
             weight = self._quantized(builder, node.inputs[1], encoding)
             return [
                 integers.integer_product(node, rows, weight, Traced(bias[0], builder) if bias else None).value

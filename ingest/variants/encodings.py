@@ -78,6 +78,11 @@ class Quantized(msgspec.Struct, frozen=True):
     block: int
     """0 for a scale for each channel along `axis`."""
     scale_dtype: DType
+    for_products: bool = False
+    """Whether it is for MatMulInteger: its zero points are 0, and no pair of codes adds up to over 128.
+
+    Without VNNI, x86 adds the products of two neighbouring codes in 16 bits, which would otherwise saturate.
+    """
 
     def __str__(self) -> str:
         return f"int{self.dtype.bits}"
@@ -129,7 +134,7 @@ class Quantized(msgspec.Struct, frozen=True):
                 # With each block as a column, NumPy's loops run along the long axis.
                 turned = blocks[down, :, across].swapaxes(0, 1)
                 tile = np.ascontiguousarray(turned, np.float32).reshape(block, -1)
-                low, high = tile.min(0, initial=0), tile.max(0, initial=0)
+                low, high = self._range(tile)
                 scale, zero = self._grid(low, high)
                 if self.dtype.bits == 4:
                     scale = self._stored_scale(scale * _best_factor(tile / scale, zero))
@@ -144,10 +149,10 @@ class Quantized(msgspec.Struct, frozen=True):
         """For channels that run through the whole weight, whose ranges take a read of their own."""
         low, high = np.zeros((2, channels, 1), np.float32)
         with np.errstate(all="ignore"):
-            for piece in _pieces(data, channels * inner):
-                rows = piece.reshape(-1, channels, inner).astype(np.float32, copy=False)
-                low = np.minimum(low, rows.min(0).min(1, keepdims=True))
-                high = np.maximum(high, rows.max(0).max(1, keepdims=True))
+            for piece in _pieces(data, 2 * channels * inner):
+                least, most = self._range(piece.reshape(-1, channels, inner).astype(np.float32, copy=False))
+                low = np.minimum(low, least.min(1, keepdims=True))
+                high = np.maximum(high, most.max(1, keepdims=True))
             scale, zero = self._grid(low, high)
             grid = Encoded([b"", *self._grid_bytes(scale, zero)], _peak(low, high))
         yield lambda: grid
@@ -165,8 +170,20 @@ class Quantized(msgspec.Struct, frozen=True):
     def _top(self) -> int:
         return (1 << self.dtype.bits) - 1
 
+    def _range(self, rows: Array) -> tuple[Array, Array]:
+        """What the codes of each column must span."""
+        low, high = rows.min(0, initial=0), rows.max(0, initial=0)
+        if not self.for_products:
+            return low, high
+        pairs = rows[:-1:2] + rows[1::2]
+        return np.minimum(low, pairs.min(0, initial=0)), np.maximum(high, pairs.max(0, initial=0))
+
     def _grid(self, low: Array, high: Array) -> tuple[Array, Array]:
         """The scales and the unsigned zero points with which the codes span these ranges around 0."""
+        if self.for_products:
+            return self._stored_scale(np.maximum(high, -low) / (self._top // 2)), np.full_like(
+                low, self._top // 2 + 1
+            )
         scale = self._stored_scale((high - low) / self._top)
         return scale, np.minimum(np.rint(-low / scale), self._top)
 
@@ -186,7 +203,7 @@ class Quantized(msgspec.Struct, frozen=True):
 
     def _packed(self, codes: Array) -> bytes:
         """Unsigned codes as the bytes of `dtype`. Flipping the top bit moves them into the signed range."""
-        flat = codes.ravel() ^ (0 if self.dtype is DType.UINT8 else 1 << (self.dtype.bits - 1))
+        flat = codes.ravel() ^ (1 << (self.dtype.bits - 1))
         if self.dtype.bits == 8:
             return flat.tobytes()
         pairs: Array = (np.append(flat, np.uint8(0)) if len(flat) % 2 else flat).view("<u2")

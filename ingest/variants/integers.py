@@ -67,7 +67,7 @@ def dequantized_rows(x: QuantizedRows) -> Any:
 def integer_product(node: Node, x: QuantizedRows, weight: QuantizedWeight, bias: Traced | None) -> Any:
     """A dense layer in integers. Up to the peaks, it has the form that runtimes fuse into one kernel."""
     codes = ops.Transpose(perm=(1, 0))(weight.codes) if weight.encoding.axis == 0 else weight.codes
-    sums = converted(ops.MatMulInteger()(x.codes, codes, x.zero, weight.zero), DType.FLOAT32)
+    sums = converted(ops.MatMulInteger()(x.codes, codes, x.zero), DType.FLOAT32)
     product = ops.Mul()(ops.Mul()(sums, ops.Mul()(x.scale, weight.scale)), x.peak)
     product = converted(product, node.inputs[0].dtype)
     alpha, beta = (node.op.alpha, node.op.beta) if isinstance(node.op, ops.Gemm) else (1.0, 1.0)

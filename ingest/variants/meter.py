@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Sequence
-from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from ingest.check.comparison import relative_error
-from ingest.check.inputs import GENERATED_RUNS, Feed, FeedMaker
+from ingest.check.inputs import Feed
 from ingest.check.runner import FileRunner, RuntimeRefusal
+from ingest.check.typical import typical_runs
 from ingest.errors import Code, IngestError
 from ingest.export import linked_onnx
 from ingest.ir import Graph
@@ -47,21 +47,10 @@ class Meter:
                 self._runs.append((feed, runner.outputs(feed)))
             except RuntimeRefusal as error:
                 raise IngestError(Code.CANNOT_CHECK, f"the parent does not run on {label}: {error}") from None
-        if not samples:
-            self._generate(runner)
-
-    def _generate(self, runner: FileRunner) -> None:
-        feeds = FeedMaker(self._parent, runner.dim_names, seed=0).feeds({})
-        smallest, refusal = [*islice(feeds, 1)], None
-        for feed in chain(feeds, smallest):  # a single token or pixel says little, so it comes last
-            try:
-                self._runs.append((feed, runner.outputs(feed)))
-            except RuntimeRefusal as error:
-                refusal = refusal or error
-            if len(self._runs) == GENERATED_RUNS:
-                break
-        if not self._runs:
-            raise _cannot_check(f"the parent runs on no generated input: {refusal}. Give inputs")
+        try:
+            self._runs = self._runs or typical_runs(parent, runner.dim_names, runner.outputs, {}, seed=0)
+        except RuntimeRefusal as error:
+            raise _cannot_check(f"the parent runs on no generated input: {error}. Give inputs") from None
 
     def measure(self, candidate: Graph) -> Measurement:
         try:
@@ -80,7 +69,9 @@ class Meter:
     def _runner(self, graph: Graph, *, optimised: bool = True) -> FileRunner:
         gc.collect()  # a worker's collector is off, and the last candidate's graphs are garbage
         path = self._file.file.path.with_name("candidate.onnx")
-        content = at_lowest_opset(graph, lambda opset: linked_onnx(graph, self._file.locate, opset=opset))
+        content = at_lowest_opset(
+            graph, lambda opset: linked_onnx(graph, self._file.locate, opset=opset, inferred_types=False)
+        )
         with writing(path.parent):
             path.write_bytes(content)
         runner = FileRunner(path)

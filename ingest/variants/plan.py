@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 import msgspec
@@ -27,6 +29,7 @@ from ingest.variants.roles import (
 from ingest.variants.weight_file import WeightFile, identity
 
 _INT4_BLOCK, _INT8_BLOCK = 32, 64
+_NEGLIGIBLE_SHARE, _NEGLIGIBLE_BYTES = 0.005, 64 << 10
 _SHORTEST_CHANNEL = 8  # a scale and a zero point would take most of what a shorter one saves
 
 
@@ -86,6 +89,7 @@ class Plan:
         nodes = [node for each in graphs_in(graph) for node in each.nodes]
         exact = exact_nodes(nodes)
         self.units = _units([node for node in nodes if node not in exact])
+        self._negligible = _negligible([weight for unit in self.units for weight in unit.weights])
         self.quantized_dtype = _quantized_dtype(graph)
         """That of the graph's weights, if most of their bytes are quantised already."""
         first = {
@@ -125,17 +129,18 @@ class Plan:
                 yield (last := treatment)
 
     def _encoding(self, weight: Weight, precision: Precision) -> Encoding | None:
-        data, role = weight.data, weight.role
+        data, role = weight.data, None if weight in self._negligible else weight.role
         is_half = "float16" in (precision.compute, str(data.dtype))
         scales = DType.FLOAT16 if is_half and precision.compute != "int8" else DType.FLOAT32
         if role and precision.weights == "int4" and role.kind == "matrix" and not weight.needs_8_bits:
             return Quantized(DType.INT4, role.inner, _INT4_BLOCK, scales)
         if precision.compute == "int8" and weight.product_axis is not None:
-            # Without VNNI, x86 saturates sums of unsigned times signed bytes. Two unsigned ones are exact.
-            return Quantized(DType.UINT8, weight.product_axis, 0, scales)
+            return Quantized(DType.INT8, weight.product_axis, 0, scales, for_products=True)
         if role and precision.weights in ("int4", "int8"):
             channel_size = data.size // data.shape[role.channel]
-            if self._has_blocks and data.shape[role.inner] % _INT8_BLOCK == 0 and channel_size > _INT8_BLOCK:
+            # onnxruntime takes blocks straight into a product, but dequantises a kernel's slowly.
+            has_blocks = self._has_blocks and role.kind != "other"
+            if has_blocks and data.shape[role.inner] % _INT8_BLOCK == 0 and channel_size > _INT8_BLOCK:
                 return Quantized(DType.INT8, role.inner, _INT8_BLOCK, scales)
             if channel_size >= _SHORTEST_CHANNEL:
                 return Quantized(DType.INT8, role.channel, 0, scales)
@@ -183,6 +188,14 @@ def _units(nodes: list[Node]) -> list[Unit]:
                         members.append(other)
             units.append(Unit(members, [*dict.fromkeys(weight for node in members for weight in read[node])]))
     return units
+
+
+def _negligible(weights: list[Weight]) -> set[Weight]:
+    """The smallest weights. Quantising one costs as much accuracy as a large one, and saves little."""
+    sizes = sorted(weight.data.nbytes for weight in set(weights) if weight.role)
+    affordable = bisect_right([*accumulate(sizes)], sum(sizes) * _NEGLIGIBLE_SHARE)
+    limit = min([*sizes[affordable:], _NEGLIGIBLE_BYTES + 1])  # equal weights are treated alike
+    return {weight for weight in weights if weight.data.nbytes < limit}
 
 
 def _quantized_dtype(graph: Graph) -> DType | None:
