@@ -18,12 +18,12 @@ from ingest.ir import DType, TensorData
 from ingest.ir.dtypes import Array
 
 _PIECE_BYTES = 2 << 20
-_TILE_ELEMENTS = 1 << 16  # with its temporaries, it stays in a core's cache
+_TILE_ELEMENTS = 1 << 18  # it stays in the cache. With smaller ones, threads mostly wait for the GIL
 _HALF_RANGE = (2.0**-14, 65504.0)  # the normal numbers
 _SMALLEST_SCALE = {DType.FLOAT16: 2.0**-24, DType.FLOAT32: 1e-30}
 _PEAKS = {DType.FLOAT16: (2.0**-10, 6e4), DType.FLOAT32: (1e-20, 1e37)}
 """By the dtype of the scales, the largest magnitudes of the weights that they can serve."""
-_INT4_STEPS = (14.6, 15.2, 15.8)
+_INT4_STEPS = (14.8, 15.6)
 """Into how many steps a block's range may be divided. Past 15, its ends are clipped."""
 
 Shape: TypeAlias = tuple[int, ...]

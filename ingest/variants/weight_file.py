@@ -14,6 +14,7 @@ from ingest.wire.files import SourceFile
 from ingest.wire.tensors import RangeData
 
 _ALIGNMENT = 64
+_LARGEST_REUSED_BYTES = 30 << 20
 
 
 def identity(data: TensorData) -> Hashable:
@@ -68,6 +69,8 @@ class WeightFile:
         def run(entry: tuple[tuple[Hashable, Encoding], Task]) -> tuple[tuple[Hashable, Encoding], Encoded]:
             return entry[0], entry[1]()
 
+        # Once glibc has freed so large a block, it reuses smaller ones. Mapping each anew costs a third.
+        bytes(_LARGEST_REUSED_BYTES)
         with writing(self.file.path.parent), open(self.file.path, "r+b") as file:
             for key, piece in on_all_cores(run, tasks()):
                 self._peaks[key] = max(self._peaks[key], piece.peak)
