@@ -60,9 +60,8 @@ def checked_feed(inputs: Sequence[Value], feed: Mapping[str, Any]) -> Feed:
     for value in inputs:
         if isinstance(array := feed.get(value.name), np.ndarray) and not _fits(array, value):
             given = f"{array.dtype}{list(array.shape)}"
-            raise IngestError(
-                Code.INVALID_OPTION, f"the input {value.name!r} is {value.type}, but is given {given}"
-            )
+            problem = f"{value.name!r} is {value.type}, but is given {given}"
+            raise IngestError(Code.CANNOT_CHECK, f"the model does not run on these inputs: {problem}")
     return dict(feed)
 
 

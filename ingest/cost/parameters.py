@@ -125,8 +125,10 @@ class _UseFinder:
         return self._ends[value]
 
     def _is_auxiliary(self, node: Node, index: int, constant: Tensor) -> bool:
-        """Whether plain arithmetic uses the constant as a mask, a scale or a position cache."""
+        """Whether plain arithmetic uses the constant as a mask, a scale, a zero point or a position cache."""
         if isinstance(node.op, _COMPARISONS) or node.inputs[index].dtype is DType.BOOL:
+            return True
+        if index == 1 and _dequantizes(node.inputs[0].producer if isinstance(node.op, ops.Mul) else node):
             return True
         if not isinstance(node.op, _PRODUCTS) or index > 1:
             return False
@@ -141,6 +143,14 @@ class _UseFinder:
 
 def _moves(node: Node, index: int) -> bool:
     return type(node.op) is ops.Concat or (index == 0 and type(node.op) in _MOVES_FIRST)
+
+
+def _dequantizes(node: Node | None) -> bool:
+    """Whether the node is the difference in `(codes - zero) * scale`."""
+    if node is None or not isinstance(node.op, ops.Sub):
+        return False
+    codes = _origin(node.inputs[0])
+    return codes.is_constant and codes.dtype.is_integer and codes.dtype.bits <= 8
 
 
 def _rotates(node: Node) -> bool:

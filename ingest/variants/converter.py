@@ -13,6 +13,7 @@ from typing import Any
 
 from ingest import ops
 from ingest.ir import OMITTED, DType, Graph, Node, TensorData, Value
+from ingest.ops.coalesced import LOWEST
 from ingest.options import Limits
 from ingest.phases.builder import Builder
 from ingest.phases.copier import Copier, Scope, unread_constant
@@ -107,9 +108,17 @@ class _Converter(Copier):
                 for v in results
             ]
         return [
-            None if old is OMITTED else self._as(builder, value, old.dtype or value.dtype)
+            None if old is OMITTED else self._like(builder, value, old)
             for old, value in zip(node.outputs, results, strict=True)
         ]
+
+    def _like(self, builder: Builder, value: Value, old: Value) -> Value:
+        """`value` with the dtype of `old`."""
+        value = self._as(builder, value, old.dtype or value.dtype)
+        if widened_from(value) is not value and {ops.ReduceMean, ops.Sub} <= {type(n.op) for n in old.users}:
+            # onnxruntime would fuse the Cast into a LayerNormalization of mixed dtypes, and then refuse that.
+            return builder.add(ops.Max(), value, builder.constant(LOWEST[DType.FLOAT32], DType.FLOAT32))
+        return value
 
     def _rows(
         self, builder: Builder, node: Node, op: ops.Gather, encoding: Encoding | None, indices: Value
@@ -162,7 +171,8 @@ class _Converter(Copier):
         if not isinstance(encoding, Quantized):
             return stored
         quantized = self._quantized(builder, weight, encoding)
-        value: Value = self._once((stored, "decoded"), lambda: integers.dequantized(quantized).value)
+        decode = integers.dequantized_by_arithmetic if builder.path else integers.dequantized
+        value: Value = self._once((stored, "decoded"), lambda: decode(quantized).value)
         return value
 
     def _as(self, builder: Builder, value: Value, dtype: DType) -> Value:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ingest import ops
 from ingest.expansions.steps import converted, like
@@ -34,6 +37,27 @@ def dequantized(weight: QuantizedWeight) -> Any:
     return op(weight.codes, weight.scale, weight.zero)
 
 
+def dequantized_by_arithmetic(weight: QuantizedWeight) -> Any:
+    """The form for a subgraph, where onnxruntime's fusion of DequantizeLinear and MatMul goes wrong.
+
+    It refuses a weight of the outer graph there, and gives zeros for float16 scales.
+    """
+    axis, block, shape = weight.encoding.axis, weight.encoding.block, weight.codes.value.shape or ()
+
+    def spread(parameter: Traced) -> Any:
+        if block:
+            return ops.Gather(axis=axis)(parameter, np.arange(shape[axis], dtype=np.int32) // block)
+        return ops.Reshape()(parameter, [-1] + [1] * (len(shape) - 1 - axis))
+
+    return _scaled(weight, spread)
+
+
+def _scaled(weight: QuantizedWeight, spread: Callable[[Traced], Traced]) -> Any:
+    """`spread` makes a scale or a zero point broadcast to the codes."""
+    codes, zero = (converted(each, weight.encoding.scale_dtype) for each in (weight.codes, weight.zero))
+    return ops.Mul()(ops.Sub()(codes, spread(zero)), spread(weight.scale))
+
+
 def can_look_up(encoding: Quantized, rank: int) -> bool:
     """Whether each row of a table has scales of its own."""
     return encoding.axis == (rank - 1 if encoding.block else 0)
@@ -44,9 +68,10 @@ def looked_up(table: QuantizedWeight, indices: Traced) -> Any:
     codes, scale, zero = (ops.Gather(axis=0)(tensor, indices) for tensor in table[1:])
     if table.encoding.block:
         return ops.DequantizeLinear(axis=-1, block_size=table.encoding.block)(codes, scale, zero)
-    dtype, row_axes = table.encoding.scale_dtype, [*range(1 - table.codes.ndim, 0)]
-    steps = ops.Sub()(converted(codes, dtype), ops.Unsqueeze()(converted(zero, dtype), row_axes))
-    return ops.Mul()(steps, ops.Unsqueeze()(scale, row_axes))
+    row_axes = [*range(1 - table.codes.ndim, 0)]
+    return _scaled(
+        QuantizedWeight(table.encoding, codes, scale, zero), lambda each: ops.Unsqueeze()(each, row_axes)
+    )
 
 
 def quantized_rows(x: Traced) -> QuantizedRows:

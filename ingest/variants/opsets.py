@@ -8,7 +8,7 @@ from ingest.export.round_trip import at_first_opset
 from ingest.ir import DType, Graph, Node
 from ingest.options import LOWEST_CHOSEN_OPSET, Opset
 
-OPSET_OF_BLOCKS = 21
+OPSET_OF_BLOCKS = 21  # and of int4
 
 _T = TypeVar("_T")
 
@@ -25,6 +25,8 @@ def _first_opset(node: Node) -> int:
     """Below it, an export would write the node out, and a runtime would then hold the weight as floats."""
     if isinstance(node.op, ops.DynamicQuantizeLinear):
         return 11
+    if node.input(0).dtype is DType.INT4:
+        return OPSET_OF_BLOCKS
     if not isinstance(node.op, ops.DequantizeLinear) or node.spelling:
         return 0
     scale = node.inputs[1]

@@ -128,7 +128,7 @@ def test_a_check_of_no_part_has_not_passed(run, monkeypatch):
     def refuse(*args, **kwargs):
         raise ingest.IngestError(Code.CANNOT_CHECK, "the original does not run")
 
-    monkeypatch.setattr("ingest.check.parts.check_model", refuse)
+    monkeypatch.setattr("ingest.check.check_model", refuse)
     errors = []
     assert not ingest.Registry("registry").open("m").check(on_error=errors.append)
     assert len(errors) == len(PARTS)
