@@ -5,6 +5,9 @@ from typing import TypeAlias
 
 import msgspec
 
+REPORT_SECONDS = 0.1
+"""The least time between two reports of bytes."""
+
 
 class PhaseBegun(msgspec.Struct, frozen=True):
     phase: str

@@ -21,7 +21,7 @@ from ingest.job.files import SourceOpener, path_of_data
 from ingest.job.graph_cache import Encoded, encoded_ir
 from ingest.job.job import Job
 from ingest.processes.host import Host
-from ingest.progress import BytesDone
+from ingest.progress import REPORT_SECONDS, BytesDone
 from ingest.registry import policy as rules
 from ingest.registry.format.documents import digest_of
 from ingest.registry.format.identity import ir_digest
@@ -35,7 +35,6 @@ from ingest.wire.tensors import RangeData, SourceData
 
 _LARGEST_DOCUMENT = 1 << 19  # a larger one is a blob, so that a version's own object stays small
 _WORTH_A_THREAD = 1 << 20
-_REPORT_SECONDS = 0.1
 
 
 class Share(NamedTuple):
@@ -266,7 +265,7 @@ class _Progress:
         with self._lock:
             self._counted += count
             if (now := time.monotonic()) >= self._next_report:
-                self._next_report = now + _REPORT_SECONDS
+                self._next_report = now + REPORT_SECONDS
                 self._report(min(self._counted // 2, self.total))
 
     def finish(self) -> None:

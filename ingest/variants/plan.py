@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
@@ -13,6 +13,7 @@ import msgspec
 from ingest.derivation import WEIGHTS, KeptNode, Steps
 from ingest.ir import DType, Graph, Node, TensorData
 from ingest.ir.summary import summarize
+from ingest.progress import OnProgress
 from ingest.variants.encodings import HALF, Encoding, Quantized
 from ingest.variants.float16 import PRODUCTS, exact_nodes, half_nodes
 from ingest.variants.opsets import OPSET_OF_BLOCKS
@@ -79,7 +80,7 @@ class Plan:
         graph: Graph,
         steps: Steps,
         file: WeightFile,
-        on_progress: Callable[[int, int], None],
+        report: OnProgress,
         highest_opset: int | None = None,
     ) -> None:
         self._file = file
@@ -98,7 +99,7 @@ class Plan:
             for weight in unit.weights
             if (encoding := self._encoding(weight, self._precisions[0]))
         }
-        file.convert(first.values(), on_progress)
+        file.convert(first.values(), report)
 
         def fits(data: TensorData) -> bool:
             return HALF.holds(file.peak(*first.get(identity(data), (data, HALF))))

@@ -11,7 +11,7 @@ from ingest.derivation import KeptNode, Steps
 from ingest.errors import Code, IngestError
 from ingest.ir import Graph
 from ingest.options import Limits
-from ingest.progress import BytesDone, OnProgress, PhaseBegun
+from ingest.progress import OnProgress, PhaseBegun
 from ingest.variants.converter import converted_graph
 from ingest.variants.encodings import Quantized
 from ingest.variants.meter import NO_CHECK, Measurement, Meter
@@ -44,9 +44,7 @@ class Lowering:
     ) -> None:
         self._graph, self._steps, self._file, self._limits, self._report = graph, steps, file, limits, report
         report(PhaseBegun("convert"))
-        self._plan = Plan(
-            graph, steps, file, lambda done, total: report(BytesDone(done, total)), highest_opset
-        )
+        self._plan = Plan(graph, steps, file, report, highest_opset)
         self._lowest = self._plan.lowest()
         self._last = Measurement(None)
         """That of the last candidate that `_holds` has run as it would be published."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator
+import time
+from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 
 from ingest.ir import DType, TensorData
+from ingest.progress import REPORT_SECONDS, BytesDone, OnProgress
 from ingest.storage.files import writing
 from ingest.storage.parallel import on_all_cores
 from ingest.variants.encodings import HALF, Encoded, Encoding, Task
@@ -51,9 +53,9 @@ class WeightFile:
     def convert(
         self,
         wanted: Iterable[tuple[TensorData, Encoding]],
-        on_progress: Callable[[int, int], None] = lambda done, total: None,
+        report: OnProgress = lambda progress: None,
     ) -> None:
-        """Write those that are not here yet, on all cores. `on_progress` gets the bytes done, and all."""
+        """Write those that are not here yet, on all cores."""
         new = {key: data for data, form in wanted if (key := (identity(data), form)) not in self._encoded}
         if not new:
             return
@@ -61,6 +63,7 @@ class WeightFile:
             self._encoded[key] = [self._reserve(*tensor) for tensor in key[1].tensors(data.shape)]
             self._peaks[key] = 0
         ends = {key: [tensor.offset for tensor in self._encoded[key]] for key in new}
+        next_report = 0.0
         done, total = 0, sum(tensor.nbytes for key in new for tensor in self._encoded[key])
 
         def tasks() -> Iterator[tuple[tuple[Hashable, Encoding], Task]]:
@@ -77,7 +80,10 @@ class WeightFile:
                 for index, content in enumerate(piece.tensors):
                     file.seek(ends[key][index])
                     ends[key][index] += file.write(content)
-                on_progress(done := done + sum(map(len, piece.tensors)), total)
+                done += sum(map(len, piece.tensors))
+                if (now := time.monotonic()) >= next_report or done == total:
+                    next_report = now + REPORT_SECONDS
+                    report(BytesDone(done, total))
 
     def tensors(self, data: TensorData, encoding: Encoding) -> list[RangeData]:
         self.convert([(data, encoding)])

@@ -63,7 +63,7 @@ class Listening(Host):
     """Calls `on_bytes(done, total)` on the threads that read a source, each time that they have read some."""
 
     def __init__(self, on_bytes, monkeypatch):
-        monkeypatch.setattr("ingest.job.shares._REPORT_SECONDS", 0)
+        monkeypatch.setattr("ingest.job.shares.REPORT_SECONDS", 0)
         self._on_bytes = on_bytes
 
     def report(self, progress):
