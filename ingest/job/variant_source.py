@@ -24,7 +24,7 @@ from ingest.runtime import import_onnxruntime
 from ingest.storage.files import writing
 from ingest.variants.meter import NO_CHECK
 from ingest.variants.opsets import at_lowest_opset
-from ingest.variants.precision import Lowered, Lowering
+from ingest.variants.precision import Converted, PrecisionChange
 from ingest.variants.samples import feeds_by_part
 from ingest.variants.signature import with_new_signatures
 from ingest.variants.weight_file import WeightFile
@@ -50,40 +50,40 @@ def variant_source(job: Job, derivation: Derivation, folder: Path, host: Host) -
         new_inputs = {value.name for graph in graphs.values() for value in graph.inputs}
         dropped = old_inputs - new_inputs - steps.rename.keys()
         feeds = feeds_by_part(derivation.samples, graphs, steps.rename, dropped)
-        lowered: dict[str, Lowered] = {}
-        for path, lowering in (
-            _lowerings(job, derivation, graphs, file, host) if steps.is_lossy else {}
+        converted: dict[str, Converted] = {}
+        for path, change in (
+            _precision_changes(job, derivation, graphs, file, host) if steps.is_lossy else {}
         ).items():
             with host.working_on(path or parent.manifest.ref), naming(path):
-                lowered[path] = lowering.checked(feeds[path]) if derivation.check else lowering.unchecked()
-            changed[path] = lowered[path].graph
+                converted[path] = change.checked(feeds[path]) if derivation.check else change.unchecked()
+            changed[path] = converted[path].graph
         with writing(folder):
             files = _files(parent, changed, RopeFiles(folder, in_place=file.file))
-    on_samples = {bool(feeds[path]) for path in lowered}
+    on_samples = {bool(feeds[path]) for path in converted}
     return Source(
         files,
         tuple(parent.parts) if parent.manifest.is_bundle else (OWN_LOCATION,),
         is_private=True,
-        variant=_record(derivation, parent, lowered, on_samples),
+        variant=_record(derivation, parent, converted, on_samples),
     )
 
 
-def _lowerings(
+def _precision_changes(
     job: Job, derivation: Derivation, graphs: Mapping[str, Graph], file: WeightFile, host: Host
-) -> dict[str, Lowering]:
+) -> dict[str, PrecisionChange]:
     """Those of the graphs that the lossy steps change. Each step must change some graph."""
-    lowerings = {}
+    changes = {}
     for path, graph in graphs.items():
         with host.working_on(path or derivation.parent.ref), naming(path):
-            lowerings[path] = Lowering(
+            changes[path] = PrecisionChange(
                 graph, derivation.steps, file, job.options.limits, job.policy.max_opset, host.report
             )
-    idle = {path: lowering.idle_steps() for path, lowering in lowerings.items()}
+    idle = {path: change.idle_steps() for path, change in changes.items()}
     for step, error in next(iter(idle.values())).items():
         if all(step in steps for steps in idle.values()):
             raise error
     asked = len([*filter(None, (derivation.steps.compute, derivation.steps.weights))])
-    return {path: lowering for path, lowering in lowerings.items() if len(idle[path]) < asked}
+    return {path: change for path, change in changes.items() if len(idle[path]) < asked}
 
 
 def _files(parent: Model, graphs: Mapping[str, Graph], ropes: RopeFiles) -> dict[str, SourceFile]:
@@ -107,16 +107,16 @@ def _files(parent: Model, graphs: Mapping[str, Graph], ropes: RopeFiles) -> dict
 
 
 def _record(
-    derivation: Derivation, parent: Model, lowered: Mapping[str, Lowered], on_samples: set[bool]
+    derivation: Derivation, parent: Model, converted: Mapping[str, Converted], on_samples: set[bool]
 ) -> Variant:
-    """`on_samples` tells, for the lowered parts, whether they were measured on the caller's inputs."""
-    reasons = [(path, each.unmeasured) for path, each in lowered.items() if each.error is None]
+    """`on_samples` tells, for the converted parts, whether they were measured on the caller's inputs."""
+    reasons = [(path, each.unmeasured) for path, each in converted.items() if each.error is None]
     error, note = None, ""
     if reasons:
         path, reason = reasons[0]
         note = f"not measured, since {reason}" + (f" in {path}" if path and derivation.check else "")
-    elif lowered:
-        error = max(each.error or 0.0 for each in lowered.values())
+    elif converted:
+        error = max(each.error or 0.0 for each in converted.values())
         kinds = (kind for kind, is_given in (("given", True), ("generated", False)) if is_given in on_samples)
         note = f"on {' and '.join(kinds)} inputs"
     before = parent.manifest.provenance.variant
@@ -128,7 +128,7 @@ def _record(
         note=note,
         kept=[
             KeptNode(kept.node, kept.precision, kept.weight, path or None)
-            for path, each in lowered.items()
+            for path, each in converted.items()
             for kept in each.kept
         ],
         first_names={name: first for name, first in inherited.items() if name not in rename}

@@ -20,7 +20,7 @@ from ingest.variants.search import choice_within
 from ingest.variants.weight_file import WeightFile, identity
 
 
-class Lowered(NamedTuple):
+class Converted(NamedTuple):
     """A graph at a lower precision."""
 
     graph: Graph
@@ -30,7 +30,7 @@ class Lowered(NamedTuple):
     kept: Sequence[KeptNode] = ()
 
 
-class Lowering:
+class PrecisionChange:
     """Converts the weights of one graph as it is made, and then gives the graph that has them."""
 
     def __init__(
@@ -80,10 +80,10 @@ class Lowering:
             )
         return IngestError(Code.INVALID_OPTION, f"{step} would change nothing, since {reason}")
 
-    def unchecked(self) -> Lowered:
-        return Lowered(self._converted(self._lowest), unmeasured="the check was turned off")
+    def unchecked(self) -> Converted:
+        return Converted(self._converted(self._lowest), unmeasured="the check was turned off")
 
-    def checked(self, samples: Sequence[tuple[str, Feed]]) -> Lowered:
+    def checked(self, samples: Sequence[tuple[str, Feed]]) -> Converted:
         """The graph whose error, on the samples or on generated inputs, is finite and within the bound."""
         self._report(PhaseBegun("measure"))
         meter, choice = Meter(self._graph, samples, self._file), self._lowest
@@ -96,7 +96,7 @@ class Lowering:
             if self._steps.max_error is not None:
                 raise IngestError(Code.CANNOT_CHECK, f"the error has no bound, since {unmeasured}")
         kept = kept_nodes(self._lowest, choice)
-        return Lowered(self._converted(choice), None if unmeasured else error, unmeasured, kept)
+        return Converted(self._converted(choice), None if unmeasured else error, unmeasured, kept)
 
     def _search(self, meter: Meter) -> Choice:
         bound, first = self._steps.bound, self._last
