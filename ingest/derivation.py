@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 
@@ -11,6 +13,8 @@ from ingest.plain import Plain
 COMPUTE = ("float16", "int8")
 WEIGHTS = ("float16", "int8", "int4")
 FLOAT16_BOUND = 0.02
+SAMPLE_BYTES = 64 << 20
+"""The most that a service takes, for all samples together."""
 
 
 class Steps(Plain, msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -91,8 +95,13 @@ class Variant(Plain, msgspec.Struct, frozen=True, kw_only=True):
     note: str = ""
     """On which inputs the error was measured, or why it was not."""
     kept: list[KeptNode] = []
-    first_names: dict[str, str] = {}
-    """For each input and output that it or an ancestor has renamed, the name before all of that."""
+    is_cut: bool = False
+    """Whether it or an ancestor was cut."""
+    first_names: dict[str, dict[str, str]] = {}
+    """The name in the first ancestor of each input and output that has been renamed since.
+
+    They are by the path of a bundle's part, which for a lone model is empty.
+    """
 
     @property
     def error_text(self) -> str:
@@ -136,8 +145,10 @@ class DeriveRequest(Steps, frozen=True, kw_only=True, forbid_unknown_fields=True
 def checked_steps(steps: Steps, *, check: bool, has_samples: bool) -> Steps:
     """`steps` with plain types, unless they are wrong for any model."""
     try:
-        steps = msgspec.convert(msgspec.to_builtins(steps, enc_hook=_plain_number), Steps)
-    except (msgspec.ValidationError, TypeError) as error:
+        plain = msgspec.to_builtins(steps, enc_hook=_plain)
+        msgspec.json.encode(plain)  # refuses a name that is not Unicode
+        steps = msgspec.convert(plain, Steps)
+    except (ValueError, TypeError) as error:
         raise invalid_step(f"invalid steps: {error}") from None
     for flag, given, known in (("compute", steps.compute, COMPUTE), ("weights", steps.weights, WEIGHTS)):
         if given is not None and given not in known:
@@ -157,11 +168,13 @@ def checked_steps(steps: Steps, *, check: bool, has_samples: bool) -> Steps:
     return steps
 
 
-def _plain_number(given: object) -> object:
-    """A scalar of NumPy as Python's."""
-    if not hasattr(given, "item"):
+def _plain(given: Any) -> object:
+    """A mapping as a dict, and a number of NumPy as Python's."""
+    if isinstance(given, Mapping):
+        return dict(given)
+    if not hasattr(given, "tolist"):
         raise TypeError(f"{given!r:.60} is neither a text nor a number")
-    return given.item()
+    return given.tolist()
 
 
 def invalid_step(problem: str) -> IngestError:

@@ -66,6 +66,7 @@ class Code(StrEnum):
     ALIAS_MOVED = "alias-moved"
     DIVERGED = "diverged"
     OTHER_DIGEST = "other-digest"
+    OTHER_RECORD = "other-record"
     DAMAGED = "damaged"
     DISK_FULL = "disk-full"
     UNWRITABLE = "unwritable"

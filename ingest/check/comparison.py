@@ -48,26 +48,28 @@ def difference(name: str, old: Any, new: Any, tolerance: float) -> Difference:
 
 
 def relative_error(old: Any, new: Any) -> float | None:
-    """The norm of the difference over that of `old`, where that is finite. None if it holds no floats.
+    """The norm of the difference over that of `old`, where that is finite and no mask that both have.
 
-    It is infinite if `new` is not finite there. A ValueError says that the two have other shapes.
+    It is infinite if `new` is not finite there, and None if both have only zeros there, or no floats.
+    A ValueError says that the two have other shapes.
     """
     olds, news = [*float_arrays(old)], [*float_arrays(new)]
     if [array.shape for array in olds] != [array.shape for array in news]:
         raise ValueError("the shapes differ")
-    squares = []
+    wrong = whole = 0.0
     for a, b in zip(olds, news, strict=True):
         if not (finite := np.isfinite(a)).all():
             a, b = a[finite], b[finite]
         if not np.isfinite(b).all():
             return math.inf
-        wide = a.astype(np.float64).ravel()
-        wrong = wide - b.ravel()
-        squares.append((np.einsum("i,i", wrong, wrong), np.einsum("i,i", wide, wide)))
-    if not squares:
-        return None
-    wrong, whole = np.sqrt(np.sum(squares, 0))
-    return float(wrong / max(whole, _NEGLIGIBLE))
+        a, b = a.astype(np.float64).ravel(), b.ravel()
+        if a.min(initial=0) < _ORDINARY[0] or a.max(initial=0) > _ORDINARY[1]:
+            is_mask = (np.abs(a) > _scale(a)) & np.isclose(b, a, rtol=_HALF_TOLERANCE)
+            a, b = a[~is_mask], b[~is_mask]
+        errors = a - b
+        # BLAS would add up in another order on each number of threads.
+        wrong, whole = wrong + np.einsum("i,i", errors, errors), whole + np.einsum("i,i", a, a)
+    return math.sqrt(wrong) / max(math.sqrt(whole), _NEGLIGIBLE) if wrong or whole else None
 
 
 def float_arrays(result: Any) -> Iterator[Array]:

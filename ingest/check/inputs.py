@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, cycle
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias, cast
 
 import numpy as np
 
@@ -42,10 +43,10 @@ _MEMBERS = 2  # of a sequence
 _MOST_ELEMENTS = 1 << 24  # in one input, unless the model or the caller asks for more
 
 
-def read_feed(file: Any, label: str = "") -> Feed:
-    """The arrays of an .npz file, by name. One that is open, and no path, needs a `label` for messages."""
+def read_feed(file: str | os.PathLike[str] | IO[bytes], label: str = "") -> Feed:
+    """The arrays of an .npz file, by name. A message calls the file by its `label`, or else by its path."""
     try:
-        with np.lib.npyio.NpzFile(file) as archive:
+        with np.lib.npyio.NpzFile(cast("IO[bytes]", file)) as archive:  # it takes a path too
             return dict(archive)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise IngestError(Code.INVALID_OPTION, f"cannot read {label or file} as .npz: {error}") from None
@@ -71,7 +72,9 @@ def _fits(array: Array, value: Value) -> bool:
         is_text if value.dtype is DType.STRING else array.dtype == value.dtype.numpy
     ):
         return False
-    shape = array.shape if value.shape is None or value.proven else value.shape
+    # onnxruntime takes a vector of one element for a scalar.
+    is_free = value.shape is None or value.proven or (not value.shape and array.size == 1)
+    shape = array.shape if is_free else value.shape or ()
     return len(shape) == array.ndim and not any(map(dims.differ, shape, array.shape))
 
 

@@ -33,27 +33,29 @@ def table_rows(graph: Graph) -> dict[str, int]:
     """For each input that only picks rows of tables, such as token ids, how many it may pick from."""
     found = {}
     for value in (value for value in graph.inputs if value.dtype.is_integer):
-        rows = [_rows(node, read) for node, read in _readers(value) if not isinstance(node.op, _TAKES_ANY)]
-        if rows and all(rows):
+        if (rows := [*_row_counts(value)]) and all(rows):
             found[value.name] = min(*rows, np.iinfo(value.dtype.numpy).max)
     return found
 
 
-def _readers(value: Value) -> Iterator[tuple[Node, Value]]:
-    """The nodes that compute with the elements of `value`, each with the value in which they reach it."""
-    waiting = [value]
+def _row_counts(indices: Value) -> Iterator[int]:
+    """The rows of each table that `indices` reach, and 0 for any other node that computes with them."""
+    waiting = [indices]
     while waiting:
-        for node in (value := waiting.pop()).users:
-            for graph, outer in node.bindings():
-                waiting += [inner for inner, seen in zip(graph.captures, outer, strict=True) if seen is value]
-            if isinstance(node.op, _PASSES_ON) and value not in node.inputs[1:]:
+        for node, index in readers(waiting.pop()):
+            if isinstance(node.op, _PASSES_ON) and index == 0:
                 waiting.append(node.outputs[0])
-            elif value in node.inputs:
-                yield node, value
+            elif isinstance(node.op, ops.Gather) and index == 1 and (table := node.inputs[0].data):
+                yield table.shape[node.op.axis]
+            elif not isinstance(node.op, _TAKES_ANY):
+                yield 0
 
 
-def _rows(node: Node, indices: Value) -> int:
-    """0 unless the node takes rows of a constant at these indices."""
-    if isinstance(node.op, ops.Gather) and node.inputs[1] is indices and (table := node.inputs[0].data):
-        return table.shape[node.op.axis]
-    return 0
+def readers(value: Value) -> Iterator[tuple[Node, int]]:
+    """Each node that has `value` as an input, in subgraphs too, with the position of that input."""
+    for node in value.users:
+        yield from ((node, index) for index, read in enumerate(node.inputs) if read is value)
+        for graph, outer in node.bindings():
+            for inner, captured in zip(graph.captures, outer, strict=True):
+                if captured is value:
+                    yield from readers(inner)

@@ -19,14 +19,14 @@ from ingest.options import Opset
 
 
 class Side(NamedTuple):
-    """One of the two."""
+    """One of the two graphs that are compared."""
 
     model: Checkable
     label: str
     first_names: Mapping[str, str]
     """What each renamed input or output was called at first."""
-    is_variant: bool
-    """If so, a cut may have left it without some of the other's outputs."""
+    is_cut: bool
+    """If so, it may lack some of the other's outputs."""
 
 
 def check_pair(
@@ -46,8 +46,8 @@ def check_pair(
             _Runnable(side, Path(folder, name), opset) for name, side in (("a", old), ("b", new))
         )
         # The whole has all the inputs and outputs of the piece, if only as inner values.
-        is_turned = not first.has(second.ports, second) and second.has(first.ports, first)
-        pair = _Pair(*((second, first) if is_turned else (first, second)), is_turned, tolerance)
+        piece_is_old = not first.has(second.ports, second) and second.has(first.ports, first)
+        pair = _Pair(*((second, first) if piece_is_old else (first, second)), piece_is_old, tolerance)
         try:
             runs = [*map(pair.run_whole, given)] or pair.generated(sizes or {}, seed)
         except RuntimeRefusal as error:
@@ -73,26 +73,29 @@ class _Runnable:
     def name_for(self, name: str, other: _Runnable) -> str | None:
         """What it calls the value that `other` calls `name`."""
         found = self._by_first_name.get(other.side.first_names.get(name, name))
-        return found or (name if name in self._names else None)
+        # Unrelated versions may have come by the same name. But a name that both have had is two values.
+        is_taken = self.side.first_names.get(name) in other._names
+        return found or (name if name in self._names and not is_taken else None)
 
     def has(self, names: Iterable[str], other: _Runnable) -> bool:
         return all(self.name_for(name, other) for name in names)
 
 
 class _Pair:
-    """`whole` runs first and feeds `piece`. `whole` is the reference, unless `is_turned`."""
+    """`whole` runs first and feeds `piece`. The old one of the two is the reference."""
 
-    def __init__(self, whole: _Runnable, piece: _Runnable, is_turned: bool, tolerance: float) -> None:
-        self.whole, self._piece, self._is_turned, self._tolerance = whole, piece, is_turned, tolerance
-        self._names = {name: own for name in piece.ports if (own := whole.name_for(name, piece))}
+    def __init__(self, whole: _Runnable, piece: _Runnable, piece_is_old: bool, tolerance: float) -> None:
+        self.whole, self._piece, self._piece_is_old, self._tolerance = whole, piece, piece_is_old, tolerance
+        ports = [*(value.name for value in piece.graph.inputs), *piece.outputs]
+        self._names = {name: own for name in ports if (own := whole.name_for(name, piece))}
         """The names in `whole`, by those in `piece`."""
         if strangers := [name for name in piece.inputs if name not in self._names]:
             problem = f"{piece.side.label} takes {strangers[0]!r}, which {whole.side.label} does not have"
             raise IngestError(Code.CANNOT_CHECK, problem)
         self._unmatched = [(name, piece) for name in piece.outputs if name not in self._names]
-        if not piece.side.is_variant:
+        if not piece.side.is_cut:
             self._unmatched += [(name, whole) for name in whole.outputs if name not in self._names.values()]
-        if inner := {*self._names.values()} - {*whole.ports}:
+        if inner := {*self._names.values()} - {value.name for value in whole.graph.inputs} - {*whole.outputs}:
             whole.runner.expose([*whole.outputs, *sorted(inner)])
         try:
             whole.runner.load()
@@ -123,15 +126,19 @@ class _Pair:
     def compared(self, feed: Feed, results: Results) -> Run:
         run, values = Run.on(feed), feed | results
         piece = self._piece
-        given = {v.name: self.whole.name_for(v.name, piece) or "" for v in piece.graph.inputs}
+        given = {
+            v.name: values[own] for v in piece.graph.inputs if (own := self._names.get(v.name, "")) in values
+        }
         try:
-            found = piece.runner.outputs({name: values[own] for name, own in given.items() if own in values})
-        except RuntimeRefusal as error:
-            run.failure = str(error)
+            found = piece.runner.outputs(checked_feed(piece.graph.inputs, given))
+        except (RuntimeRefusal, IngestError) as error:
+            run.failure = f"{piece.side.label}: {error}"
             return run
         for name in (name for name in piece.outputs if name in self._names):
             own = self._names[name]
-            sides = (own, found[name], values[own]) if self._is_turned else (name, values[own], found[name])
+            sides = (
+                (own, found[name], values[own]) if self._piece_is_old else (name, values[own], found[name])
+            )
             run.outputs.append(one := difference(*sides, self._tolerance))
             one.error = None if one.mismatch else relative_error(*sides[1:])
         run.outputs += [

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from ingest.check.report import Report
+from ingest.check.report import Difference, Report, Run
 from ingest.cost.sizes import dim_names
 from ingest.errors import Code, IngestError, naming
 from ingest.ir import Graph
@@ -31,3 +31,12 @@ def check_parts(
                 raise
             on_error(error)
     return Report([run for report in reports.values() for run in report.runs], reports)
+
+
+def with_unpaired(report: Report, owners: Mapping[str, str]) -> Report:
+    """The report of two bundles, with a failure for each part that only one has. `owners` names that one."""
+    lone = {
+        path: Report([Run({}, outputs=[Difference(path, False, mismatch=f"only in {owner}")])])
+        for path, owner in owners.items()
+    }
+    return Report([*report.runs, *(each.runs[0] for each in lone.values())], report.parts | lone)

@@ -19,7 +19,7 @@ from ingest.ir.dtypes import Array
 
 _USUAL = (((1,), (128,), (128,)), ((2,), (64,), (96,)), ((1,), (32,), (32,)))
 _ROUNDS = 4
-_QUIET = 0.1
+_NEAR_ZERO = 0.1
 _GRAIN, _PATCH = 2, 16
 
 
@@ -35,7 +35,7 @@ def typical_runs(
     It prefers inputs that the model answers to: where a detector finds nothing, its output is only rounding.
     """
     maker, refusals = _TypicalFeedMaker(graph, dim_names, seed), []
-    loud, quiet = list[tuple[Feed, Results]](), list[tuple[Feed, Results]]()
+    answered, near_zero = list[tuple[Feed, Results]](), list[tuple[Feed, Results]]()
     empty_cache = dict.fromkeys(maker.rules.lengths, 0) | dict(sizes)
     for settings, pinned in ((_USUAL * _ROUNDS, empty_cache), (SETTINGS[::-1], sizes)):
         for feed in maker.feeds(pinned, settings):
@@ -44,15 +44,17 @@ def typical_runs(
             except RuntimeRefusal as error:
                 refusals.append(error)
                 continue
-            peaks = [np.abs(array).max(initial=0) for array in float_arrays([*results.values()])]
-            if not max(peaks, default=_QUIET) < _QUIET:
-                loud.append((feed, results))
-            elif len(quiet) < GENERATED_RUNS:
-                quiet.append((feed, results))
-            if len(loud) == GENERATED_RUNS:
-                return loud
-        if loud or quiet:
-            return loud or quiet
+            peaks = [
+                np.abs(each[np.isfinite(each)]).max(initial=0) for each in float_arrays([*results.values()])
+            ]
+            if max(peaks, default=_NEAR_ZERO) >= _NEAR_ZERO:
+                answered.append((feed, results))
+            elif len(near_zero) < GENERATED_RUNS:
+                near_zero.append((feed, results))
+            if len(answered) == GENERATED_RUNS:
+                return answered
+        if answered or near_zero:
+            return answered or near_zero
     raise refusals[0]
 
 
@@ -63,8 +65,8 @@ class _TypicalFeedMaker(FeedMaker):
         made = super()._random(name, kind, sizes, turn)
         if not isinstance(made, np.ndarray) or name in self.rules.fills or made.dtype.kind in "OUS":
             return made
-        if "mask" in name.lower() and made.dtype.kind in "iu":
-            return np.ones_like(made)
+        if "mask" in name.lower():  # a mask of padding marks what to hide
+            return np.full_like(made, "pad" not in name.lower())
         if "position" in name.lower() and made.dtype.kind in "iu" and made.ndim:
             return np.zeros_like(made) + np.arange(made.shape[-1], dtype=made.dtype)
         if made.ndim == 4 and made.dtype.kind == "f" and min(made.shape[2:]) >= 2 * _PATCH:

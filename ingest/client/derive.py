@@ -6,7 +6,8 @@ import msgspec
 
 from ingest.client.connection import Connection, model_route
 from ingest.client.service_job import JobState, ServiceJob
-from ingest.derivation import Derivation, DeriveRequest
+from ingest.derivation import SAMPLE_BYTES, Derivation, DeriveRequest
+from ingest.errors import Code, IngestError
 from ingest.progress import OnProgress, PhaseBegun
 from ingest.registry.catalog import Catalog
 from ingest.registry.format.labels import NewLabels
@@ -26,6 +27,11 @@ class RemoteDerivation(ServiceJob):
     ) -> None:
         super().__init__(service, catalog, name, labels, on_progress)
         self._route = f"{model_route(derivation.parent.ref)}/-/derive"
+        if sum(len(sample.npz) for sample in derivation.samples) > SAMPLE_BYTES:
+            problem = (
+                f"a service takes samples of {SAMPLE_BYTES >> 20} MiB in all: give fewer, or compress them"
+            )
+            raise IngestError(Code.LIMIT_EXCEEDED, problem)
         self._request = DeriveRequest(
             **msgspec.structs.asdict(derivation.steps),
             name=name,

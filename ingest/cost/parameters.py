@@ -20,7 +20,7 @@ Use: TypeAlias = tuple[Node, int]
 # These hand on the elements of their first input, or of any, so what reads the result decides what they are.
 _MOVES_FIRST = {
     *(ops.Cast, ops.Expand, ops.Flatten, ops.Gather, ops.GatherElements, ops.GatherND, ops.Identity),
-    *(ops.Reshape, ops.Slice, ops.Split, ops.Squeeze, ops.Tile, ops.Transpose, ops.Unsqueeze),
+    *(ops.Pad, ops.Reshape, ops.Slice, ops.Split, ops.Squeeze, ops.Tile, ops.Transpose, ops.Unsqueeze),
 }
 _COMPARISONS = (ops.Equal, ops.Greater, ops.Less)
 _PRODUCTS = (ops.Mul, ops.MatMul, ops.Linear)

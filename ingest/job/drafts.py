@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from msgspec.structs import replace
-
 from ingest.errors import Code, IngestError
 from ingest.job.files import SourceOpener, locations_in, path_of_data
 from ingest.job.job import Job
@@ -31,10 +29,10 @@ def make_draft(job: Job, lease: str, host: Host) -> Draft:
     check_name(job.name)
     job.registry.check()
     if job.source.derivation:
-        from ingest.job.variant_source import variant_source  # few jobs need it, and it loads onnx
+        from ingest.job.variant import with_variant_files  # few jobs need it, and it loads onnx
 
         folder = job.registry.backend.writable_catalog("deriving").storage.leases.folder(lease) / "variant"
-        job = replace(job, source=variant_source(job, job.source.derivation, folder, host))
+        job = with_variant_files(job, job.source.derivation, folder, host)
     host.report(PhaseBegun("scan"))
     shares = _divide(job, host)
     store = partial(store_share, job, lease)
@@ -56,6 +54,7 @@ def make_draft(job: Job, lease: str, host: Host) -> Draft:
         lease=lease,
         policy=job.policy,
         labels=job.labels,
+        inherited_tags=job.inherited_tags,
         source_bytes=sum(share.source_bytes for share in stored),
         new_bytes=sum(share.new_bytes for share in stored),
         files=lasting_stamps(file for share in stored for file in share.local_files),

@@ -23,6 +23,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     compress: bool = False
     policy: Policy = NO_POLICY
     labels: NewLabels = NO_LABELS
+    inherited_tags: dict[str, str] = {}
+    """Those of the version that it comes from, which only a new version gets."""
     actor: str | None = None
     operators: Operators = Operators()
     """The operator classes that the caller has registered, for a worker to register too."""

@@ -9,7 +9,6 @@ from ingest.options import Options, Policy
 from ingest.processes import operators
 from ingest.processes.host import Host
 from ingest.registry.commit import commit_one
-from ingest.registry.format.labels import NewLabels
 from ingest.registry.model import Model
 from ingest.registry.outcome import Outcome
 from ingest.registry.policy import checked_policy
@@ -19,7 +18,7 @@ from ingest.registry.registry import Registry
 def rebuild_job(
     registry: Registry, model: Model, options: Options | None, compress: bool, policy: Policy | None
 ) -> Job:
-    """With no `options`, the job has those of the version. The new version gets its tags."""
+    """With no `options`, the job has those of the version."""
     if model.manifest.is_bundle:
         source = Source(model.files, tuple(model.parts))
     else:
@@ -33,7 +32,7 @@ def rebuild_job(
         options=options or model.options,
         compress=compress,
         policy=checked_policy(policy),
-        labels=NewLabels(tags=model.tags),
+        inherited_tags=model.tags,
         operators=operators.packed(),
         rebuilt_from=model.version,
     )

@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
-from typing import Self
+from typing import Self, cast
 
 import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream
@@ -17,7 +17,7 @@ from ingest.events import Result
 from ingest.job.source import Source
 from ingest.options import NO_POLICY, Options, Policy, strings
 from ingest.pipeline.call import Call, OnEvent, checked_options
-from ingest.pipeline.derivations import GivenSample, derivation_of
+from ingest.pipeline.derivations import Samples, derivation_of
 from ingest.pipeline.local_runner import LocalRunner
 from ingest.pipeline.runner import Runner
 from ingest.pipeline.scheduler import Scheduler
@@ -225,7 +225,7 @@ class Pipeline:
         compute: str | None = None,
         weights: str | None = None,
         max_error: float | None = None,
-        inputs: GivenSample | Iterable[GivenSample] = (),
+        inputs: Samples = None,
         check: bool = True,
         on_event: OnEvent | None = None,
         aliases: Iterable[str] = (),
@@ -241,14 +241,14 @@ class Pipeline:
             part=part,
             cut_from=strings(cut_from or ()),
             cut_at=strings(cut_at or ()),
-            rename=dict(rename or {}),
-            dims=dict(dims or {}),
+            rename=cast("dict[str, str]", rename or {}),
+            dims=cast("dict[str, int]", dims or {}),
             compute=compute,
             weights=weights,
             max_error=max_error,
         )
-        derivation, inherited = await anyio.to_thread.run_sync(
-            derivation_of, self.registry, ref, name, steps, inputs or (), check
+        derivation = await anyio.to_thread.run_sync(
+            derivation_of, self.registry, ref, name, steps, inputs, check
         )
         return await self.add(
             Source({}, (), derivation=derivation),
@@ -256,7 +256,7 @@ class Pipeline:
             origin=derivation.parent.ref,
             on_event=on_event,
             aliases=aliases,
-            tags=inherited | dict(tags or {}),
+            tags=tags,
             actor=actor,
         )
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import msgspec
 
-from ingest.errors import IngestError, as_ingest_error
+from ingest.errors import Code, IngestError, ModelWarning, as_ingest_error
 from ingest.options import NO_POLICY, Policy
 from ingest.registry.catalog import WritableCatalog
 from ingest.registry.contents import Contents
@@ -34,6 +34,8 @@ class Draft(msgspec.Struct, frozen=True, kw_only=True):
     """The id of the lease that protects the tensors from `gc`. It must last until the commit ends."""
     policy: Policy = NO_POLICY
     labels: NewLabels = NO_LABELS
+    inherited_tags: dict[str, str] = {}
+    """Tags that it gets only if it is published, unless `labels` has their keys."""
     number: int | None = None
     """Only `mirror` and `restore` choose the number. Their draft heals the version if that exists."""
     source_bytes: int = 0
@@ -47,15 +49,19 @@ class Draft(msgspec.Struct, frozen=True, kw_only=True):
 
     def outcome(self, manifest: Manifest, put: Put | None) -> Outcome:
         """`put` is None if the registry had the version already."""
+        variant, warnings = self.manifest.provenance.variant, self.manifest.warnings
+        if variant and variant != manifest.provenance.variant:
+            problem = f"{manifest.ref} has this content already, and keeps its own parent, steps and error"
+            warnings = [ModelWarning(Code.OTHER_RECORD, problem), *warnings]
         return Outcome(
             "published" if put else "unchanged",
             manifest,
             self.source_bytes,
             self.new_bytes,
             self.files,
-            self.manifest.warnings,
+            warnings,
             put and Footprint(digest_of(put.content), self.content.record.holds),
-            self.manifest.provenance.variant,
+            variant,
         )
 
 
@@ -199,9 +205,9 @@ def _labelled(catalog: WritableCatalog, pair: tuple[Draft, Outcome | IngestError
     draft, outcome = pair
     try:
         if isinstance(outcome, Outcome):
-            add_labels(
-                catalog.history(outcome.manifest.name), outcome.manifest.version, draft.labels, draft.policy
-            )
+            inherited = draft.inherited_tags if outcome.status == "published" else {}
+            labels = msgspec.structs.replace(draft.labels, tags=inherited | draft.labels.tags)
+            add_labels(catalog.history(outcome.manifest.name), outcome.manifest.version, labels, draft.policy)
     except IngestError as error:
         return error
     return outcome

@@ -33,7 +33,7 @@ class LogEntry(Plain, msgspec.Struct, frozen=True, kw_only=True):
     tags: dict[str, str | None] = {}
     """The tags that were set, or with None deleted."""
     variant: Variant | None = None
-    """How a published version was derived, if it was."""
+    """How `derive` made a version that is still there, if it did."""
 
 
 def whole_log(
@@ -77,10 +77,11 @@ def log_of(
 
 def _life_of(name: str, head: Record | Tombstone) -> Iterator[LogEntry]:
     digest: str | None
-    variant = head.manifest.provenance.variant if isinstance(head, Record) else None
+    variant = None
     acts: dict[Literal["publish", "remove"], Act | None]
     if isinstance(head, Record):
         origin, number, digest = head.manifest.provenance, head.manifest.version, head.manifest.digest
+        variant = None if origin.rebuilt_from else origin.variant
         acts = {"publish": Act(origin.time, origin.actor)}
     else:
         number, digest, acts = head.version, head.digest, {"publish": head.published, "remove": head.removed}

@@ -112,11 +112,16 @@ class Model(Part):
         check = partial(Part.check, tolerance=tolerance, seed=seed, opset=opset, against=against)
         if len(self.parts) == 1 or inputs:
             return check(self.part(), inputs, sizes=sizes)
-        from ingest.check.parts import check_parts
+        from ingest.check.parts import check_parts, with_unpaired
 
-        graphs = {path: part.graph for path, part in self.parts.items()}
-        return check_parts(
+        others = against.parts if isinstance(against, Model) else self.parts
+        graphs = {path: part.graph for path, part in self.parts.items() if path in others}
+        report = check_parts(
             graphs, lambda path, own: check(self.parts[path], sizes=own), sizes or {}, on_error
+        )
+        models = (self, against) if isinstance(against, Model) else ()
+        return with_unpaired(
+            report, {path: one.manifest.ref for one in models for path in one.parts if path not in graphs}
         )
 
     def _counterpart(self, path: str) -> Part:

@@ -129,9 +129,8 @@ class Part:
 
         manifest = self._contents.record.manifest
         variant = manifest.provenance.variant
-        return Side(
-            self, manifest.ref, variant.first_names if variant else {}, is_variant=variant is not None
-        )
+        names = variant.first_names.get(self.path if manifest.is_bundle else "", {}) if variant else {}
+        return Side(self, manifest.ref, names, is_cut=bool(variant and variant.is_cut))
 
     @cached_property
     def parameters(self) -> int:

@@ -68,7 +68,7 @@ class _Converter(Copier):
         builder.hint = name = next(value.name for value in node.outputs if value is not OMITTED)
         builder.function, first = node.function, len(builder.nodes)
         tracer = Tracer(builder, prefix=name, resolve=lambda value: value, is_built_in=True)
-        function = partial(self._converted, builder, treatment, op)
+        function = partial(self._results, builder, treatment, op)
         values = replacement(function, node, inputs, [v.proven or v.type for v in node.outputs], tracer) or []
         for output, value in zip(node.outputs, values, strict=True):
             if value is not OMITTED:
@@ -79,7 +79,7 @@ class _Converter(Copier):
             builder.nodes[-1].name = node.name
         return values
 
-    def _converted(
+    def _results(
         self, builder: Builder, treatment: Treatment, op: ops.Op, node: Node, *given: Traced | None
     ) -> list[Value | None]:
         """The node's outputs, of the dtypes that they had."""
@@ -91,36 +91,35 @@ class _Converter(Copier):
             old, encoding = node.inputs[index], encodings[index]
             value = self._decoded(builder, old, encoding) if encoding else inputs[index]
             if is_half and index in narrowed:
-                value = self._as(builder, value, DType.FLOAT16)
-                return self._as(builder, value, old.dtype) if self._emulated else value
-            return self._as(builder, value, old.dtype) if encoding else value
+                value = self._cast(builder, value, DType.FLOAT16)
+                return self._cast(builder, value, old.dtype) if self._emulated else value
+            return self._cast(builder, value, old.dtype) if encoding else value
 
         narrowed = set(narrowed_inputs(node))
-        if isinstance(op, ops.Gather) and (rows := self._rows(builder, node, op, encodings[0], inputs[1])):
+        if isinstance(op, ops.Gather) and (
+            rows := self._gathered(builder, node, op, encodings[0], inputs[1])
+        ):
             results = [rows]
         elif treatment.compute == "int8" and is_dense_layer(node) and isinstance(encodings[1], Quantized):
             results = self._in_integers(builder, node, op, encodings[1], operand)
         else:
             results = _placed(builder, node, op, [*map(operand, range(len(inputs)))])
-        if is_half:
-            results = [
-                self._as(builder, v, DType.FLOAT16) if self._emulated and v.dtype is DType.FLOAT32 else v
-                for v in results
-            ]
+        if is_half and self._emulated:
+            results = [self._cast(builder, v, DType.FLOAT16) if v.dtype.is_float else v for v in results]
         return [
-            None if old is OMITTED else self._like(builder, value, old)
+            None if old is OMITTED else self._as_result(builder, value, old)
             for old, value in zip(node.outputs, results, strict=True)
         ]
 
-    def _like(self, builder: Builder, value: Value, old: Value) -> Value:
-        """`value` with the dtype of `old`."""
-        value = self._as(builder, value, old.dtype or value.dtype)
+    def _as_result(self, builder: Builder, value: Value, old: Value) -> Value:
+        """What stands for the old node's output `old`."""
+        value = self._cast(builder, value, old.dtype or value.dtype)
         if widened_from(value) is not value and {ops.ReduceMean, ops.Sub} <= {type(n.op) for n in old.users}:
             # onnxruntime would fuse the Cast into a LayerNormalization of mixed dtypes, and then refuse that.
             return builder.add(ops.Max(), value, builder.constant(LOWEST[DType.FLOAT32], DType.FLOAT32))
         return value
 
-    def _rows(
+    def _gathered(
         self, builder: Builder, node: Node, op: ops.Gather, encoding: Encoding | None, indices: Value
     ) -> Value | None:
         """What a Gather takes from a converted table, if that can be gathered before it is decoded."""
@@ -137,6 +136,7 @@ class _Converter(Copier):
     def _in_integers(
         self, builder: Builder, node: Node, op: ops.Op, encoding: Quantized, operand: Callable[[int], Value]
     ) -> list[Value]:
+        """A dense layer on quantised rows. `operand` gives the node's inputs as floats."""
         x, role = operand(0), role_of(node, 1, 2)
         rows = self._once((x, "rows"), lambda: integers.quantized_rows(Traced(x, builder)))
         bias = [*map(operand, range(2, len(node.inputs)))]
@@ -147,7 +147,7 @@ class _Converter(Copier):
             ]
         # MatMulInteger has no scale for each block. A runtime may still fuse this form.
         rounded = self._once((x, "rounded"), lambda: integers.dequantized_rows(rows).value)
-        return _placed(builder, node, op, [self._as(builder, rounded, x.dtype), operand(1), *bias])
+        return _placed(builder, node, op, [self._cast(builder, rounded, x.dtype), operand(1), *bias])
 
     def _stored(self, builder: Builder, weight: Value, encoding: Encoding) -> list[Value]:
         """The constants that hold a weight of the old graph. The first has its name."""
@@ -175,7 +175,8 @@ class _Converter(Copier):
         value: Value = self._once((stored, "decoded"), lambda: decode(quantized).value)
         return value
 
-    def _as(self, builder: Builder, value: Value, dtype: DType) -> Value:
+    def _cast(self, builder: Builder, value: Value, dtype: DType) -> Value:
+        """`value` as `dtype`, by way of no Cast that only undoes another."""
         if value.dtype is dtype:
             return value
         if (narrow := widened_from(value)).dtype is dtype:

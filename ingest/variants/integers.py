@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ingest import ops
 from ingest.expansions.steps import converted, like
 from ingest.ir import DType, Node
@@ -42,19 +40,23 @@ def dequantized_by_arithmetic(weight: QuantizedWeight) -> Any:
 
     It refuses a weight of the outer graph there, and gives zeros for float16 scales.
     """
-    axis, block, shape = weight.encoding.axis, weight.encoding.block, weight.codes.value.shape or ()
+    encoding, shape = weight.encoding, weight.codes.value.shape or ()
+    axis, block, codes = encoding.axis, encoding.block, converted(weight.codes, encoding.scale_dtype)
+    before, length, after = shape[:axis], shape[axis], shape[axis + 1 :]
+    if not block:
+        return _scaled(codes, weight, lambda each: ops.Reshape()(each, [-1] + [1] * len(after)))
+    if missing := -length % block:
+        codes = ops.Pad()(codes, [0] * (len(shape) + axis) + [missing] + [0] * len(after))
+    blocks = ops.Reshape()(codes, [*before, -1, block, *after])
+    whole = ops.Reshape()(
+        _scaled(blocks, weight, lambda each: ops.Unsqueeze()(each, [axis + 1])), [*before, -1, *after]
+    )
+    return ops.Slice()(whole, [0], [length], [axis]) if missing else whole
 
-    def spread(parameter: Traced) -> Any:
-        if block:
-            return ops.Gather(axis=axis)(parameter, np.arange(shape[axis], dtype=np.int32) // block)
-        return ops.Reshape()(parameter, [-1] + [1] * (len(shape) - 1 - axis))
 
-    return _scaled(weight, spread)
-
-
-def _scaled(weight: QuantizedWeight, spread: Callable[[Traced], Traced]) -> Any:
-    """`spread` makes a scale or a zero point broadcast to the codes."""
-    codes, zero = (converted(each, weight.encoding.scale_dtype) for each in (weight.codes, weight.zero))
+def _scaled(codes: Traced, weight: QuantizedWeight, spread: Callable[[Traced], Traced]) -> Any:
+    """`codes` as floats, with the weight's scales and zero points, which `spread` makes broadcast to them."""
+    zero = converted(weight.zero, codes.value.dtype)
     return ops.Mul()(ops.Sub()(codes, spread(zero)), spread(weight.scale))
 
 
@@ -68,10 +70,8 @@ def looked_up(table: QuantizedWeight, indices: Traced) -> Any:
     codes, scale, zero = (ops.Gather(axis=0)(tensor, indices) for tensor in table[1:])
     if table.encoding.block:
         return ops.DequantizeLinear(axis=-1, block_size=table.encoding.block)(codes, scale, zero)
-    row_axes = [*range(1 - table.codes.ndim, 0)]
-    return _scaled(
-        QuantizedWeight(table.encoding, codes, scale, zero), lambda each: ops.Unsqueeze()(each, row_axes)
-    )
+    rows, row_axes = QuantizedWeight(table.encoding, codes, scale, zero), [*range(1 - table.codes.ndim, 0)]
+    return _scaled(converted(codes, scale.value.dtype), rows, lambda each: ops.Unsqueeze()(each, row_axes))
 
 
 def quantized_rows(x: Traced) -> QuantizedRows:

@@ -6,7 +6,7 @@ import gc
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ingest.check.comparison import relative_error
+from ingest.check.comparison import difference, relative_error
 from ingest.check.inputs import Feed
 from ingest.check.runner import FileRunner, RuntimeRefusal
 from ingest.check.typical import typical_runs
@@ -29,6 +29,8 @@ class Measurement(NamedTuple):
     """The output that has it."""
     reshaped: str = ""
     """An output that has another shape, and so no error."""
+    differing: str = ""
+    """An output that differs, and has no error since it holds no floats."""
 
 
 class Meter:
@@ -39,9 +41,10 @@ class Meter:
         self._file = file
         self._runs: list[tuple[Feed, dict[str, Any]]] = []
         try:
-            (runner := self._runner(parent)).load()
+            (runner := runner_of(parent, file)).load()
         except RuntimeRefusal as error:
-            raise _cannot_check(f"onnxruntime cannot load the parent: {error}. Upgrade it") from None
+            problem = f"onnxruntime cannot load the parent: {error}"
+            raise IngestError(Code.CANNOT_CHECK, f"{problem}. You can still derive with --no-check") from None
         for label, feed in samples:
             try:
                 self._runs.append((feed, runner.outputs(feed)))
@@ -50,11 +53,12 @@ class Meter:
         try:
             self._runs = self._runs or typical_runs(parent, runner.dim_names, runner.outputs, {}, seed=0)
         except RuntimeRefusal as error:
-            raise _cannot_check(f"the parent runs on no generated input: {error}. Give inputs") from None
+            problem = f"the parent runs on no generated input: {error}"
+            raise IngestError(Code.CANNOT_CHECK, f"{problem}. Give inputs, {NO_CHECK}") from None
 
     def measure(self, candidate: Graph) -> Measurement:
         try:
-            return self._compared(self._runner(candidate))
+            return self._compared(runner_of(candidate, self._file))
         except RuntimeRefusal as error:
             problem = f"onnxruntime runs the parent, but not the variant: {error}"
             raise IngestError(Code.UNSUPPORTED, problem) from None
@@ -62,34 +66,34 @@ class Meter:
     def noise(self) -> Measurement:
         """How far the parent's own outputs move with the optimiser off, which only rounds differently."""
         try:
-            return self._compared(self._runner(self._parent, optimised=False))
+            return self._compared(runner_of(self._parent, self._file, optimised=False))
         except RuntimeRefusal:
             return Measurement(None)
 
-    def _runner(self, graph: Graph, *, optimised: bool = True) -> FileRunner:
-        gc.collect()  # a worker's collector is off, and the last candidate's graphs are garbage
-        path = self._file.file.path.with_name("candidate.onnx")
-        content = at_lowest_opset(
-            graph, lambda opset: linked_onnx(graph, self._file.locate, opset=opset, inferred_types=False)
-        )
-        with writing(path.parent):
-            path.write_bytes(content)
-        runner = FileRunner(path)
-        runner.start(optimised)
-        return runner
-
     def _compared(self, runner: FileRunner) -> Measurement:
-        errors, reshaped = [], ""
+        errors, reshaped, differing = [], "", ""
         for feed, expected in self._runs:
             for name, found in runner.outputs(feed).items():
                 try:
                     if (error := relative_error(expected[name], found)) is not None:
                         errors.append((error, name))
+                    elif not difference(name, expected[name], found, 0).agrees:
+                        differing = name
                 except ValueError:
                     reshaped = name
         largest, worst = max(errors) if errors else (None, "")
-        return Measurement(largest, worst, reshaped)
+        return Measurement(largest, worst, reshaped, differing)
 
 
-def _cannot_check(problem: str) -> IngestError:
-    return IngestError(Code.CANNOT_CHECK, f"{problem}, {NO_CHECK}")
+def runner_of(graph: Graph, file: WeightFile, *, optimised: bool = True) -> FileRunner:
+    """The graph as a variant would be written, with all its weights in `file`."""
+    gc.collect()  # a worker's collector is off, and the last candidate's graphs are garbage
+    path = file.file.path.with_name("candidate.onnx")
+    content = at_lowest_opset(
+        graph, lambda opset: linked_onnx(graph, file.locate, opset=opset, inferred_types=False)
+    )
+    with writing(path.parent):
+        path.write_bytes(content)
+    runner = FileRunner(path)
+    runner.start(optimised)
+    return runner

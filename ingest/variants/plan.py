@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 import msgspec
 
+from ingest.cost.parameters import weights_of
 from ingest.derivation import WEIGHTS, KeptNode, Steps
-from ingest.ir import DType, Graph, Node, TensorData
+from ingest.ir import DType, Graph, Node, TensorData, Value
 from ingest.ir.summary import summarize
 from ingest.progress import OnProgress
 from ingest.variants.encodings import HALF, Encoding, Quantized
-from ingest.variants.float16 import PRODUCTS, exact_nodes, half_nodes
+from ingest.variants.float16 import PRODUCTS, half_nodes, sensitive_nodes
 from ingest.variants.opsets import OPSET_OF_BLOCKS
 from ingest.variants.roles import (
     Role,
     graphs_in,
     is_dense_layer,
-    is_learned,
+    is_parameter,
     role_of,
     value_projections,
     weight_behind,
@@ -87,29 +88,36 @@ class Plan:
         self._steps = steps
         self._has_blocks = highest_opset is None or highest_opset >= OPSET_OF_BLOCKS
         self._precisions = _precisions(steps)
-        nodes = [node for each in graphs_in(graph) for node in each.nodes]
-        exact = exact_nodes(nodes)
-        self.units = _units([node for node in nodes if node not in exact])
-        self._negligible = _negligible([weight for unit in self.units for weight in unit.weights])
+        self._nodes = [node for each in graphs_in(graph) for node in each.nodes]
+        self._sensitive = sensitive_nodes(self._nodes)
+        learned = {key for key, weight in weights_of([graph]).items() if weight.parameters}
+        self.units = _units([node for node in self._nodes if node not in self._sensitive], learned)
+        weights = [weight for unit in self.units for weight in unit.weights]
+        self._negligible = _negligible(weights)
         self.quantized_dtype = _quantized_dtype(graph)
-        """That of the graph's weights, if most of their bytes are quantised already."""
-        first = {
-            identity(weight.data): (weight.data, encoding)
-            for unit in self.units
-            for weight in unit.weights
-            if (encoding := self._encoding(weight, self._precisions[0]))
-        }
-        file.convert(first.values(), report)
-
-        def fits(data: TensorData) -> bool:
-            return HALF.holds(file.peak(*first.get(identity(data), (data, HALF))))
-
-        self.half = half_nodes(nodes, exact, fits) if steps.compute == "float16" else set()
-        """The nodes that compute in float16 where their unit does."""
+        """That of the graph's weights, if most of them are quantised already."""
+        wanted = ((weight.data, self._encoding(weight, self._precisions[0])) for weight in weights)
+        self._first = {identity(data): (data, encoding) for data, encoding in wanted if encoding}
+        file.convert(self._first.values(), report)
+        self._starts: list[Value] = []
+        self.half = self._half_without(set()) if steps.compute == "float16" else set()
+        """The nodes that can compute in float16."""
         if self.quantized_dtype and not any(isinstance(node.op, PRODUCTS) for node in self.half):
             self.half = set()
         elif steps.compute == "float16" and not self.half:  # there is no product for other nodes to follow
-            self.half = half_nodes(nodes, exact, fits, [v for each in graphs_in(graph) for v in each.inputs])
+            self._starts = [value for each in graphs_in(graph) for value in each.inputs]
+            self.half = self._half_without(set())
+
+    def half_in(self, choice: Choice) -> set[Node]:
+        """The nodes that compute in float16 under `choice`. Those that followed a node go up with it."""
+        chosen = (unit.nodes for unit, treatment in choice.items() if treatment.compute == "float16")
+        return self._half_without(self.half.difference(*chosen)) if self.half else set()
+
+    def _half_without(self, raised: set[Node]) -> set[Node]:
+        def fits(data: TensorData) -> bool:
+            return HALF.holds(self._file.peak(*self._first.get(identity(data), (data, HALF))))
+
+        return half_nodes(self._nodes, self._sensitive | raised, fits, self._starts)
 
     def lowest(self) -> Choice:
         return {unit: found for unit in self.units if (found := next(self.treatments(unit), None))}
@@ -130,24 +138,30 @@ class Plan:
                 yield (last := treatment)
 
     def _encoding(self, weight: Weight, precision: Precision) -> Encoding | None:
-        data, role = weight.data, None if weight in self._negligible else weight.role
-        is_half = "float16" in (precision.compute, str(data.dtype))
-        scales = DType.FLOAT16 if is_half and precision.compute != "int8" else DType.FLOAT32
-        if role and precision.weights == "int4" and role.kind == "matrix" and not weight.needs_8_bits:
+        role = None if weight in self._negligible else weight.role
+        if role and (quantized := self._quantized(weight, role, precision)):
+            return quantized
+        halves_all = "float16" in (self._steps.compute, self._steps.weights)
+        is_halved = halves_all or (role is not None and precision.weights == "float16")
+        return HALF if is_halved and weight.data.dtype.bits > 16 else None
+
+    def _quantized(self, weight: Weight, role: Role, precision: Precision) -> Quantized | None:
+        data, length = weight.data, weight.data.shape[role.inner]
+        if (channel_size := data.size // data.shape[role.channel]) < _SHORTEST_CHANNEL:
+            return None
+        is_half = "float16" in (precision.compute, str(data.dtype)) and precision.compute != "int8"
+        scales = DType.FLOAT16 if is_half else DType.FLOAT32
+        if precision.weights == "int4" and role.kind == "matrix" and not weight.needs_8_bits:
             return Quantized(DType.INT4, role.inner, _INT4_BLOCK, scales)
         if precision.compute == "int8" and weight.product_axis is not None:
             return Quantized(DType.INT8, weight.product_axis, 0, scales, for_products=True)
-        if role and precision.weights in ("int4", "int8"):
-            channel_size = data.size // data.shape[role.channel]
-            # onnxruntime takes blocks straight into a product, but dequantises a kernel's slowly.
-            has_blocks = self._has_blocks and role.kind != "other"
-            if has_blocks and data.shape[role.inner] % _INT8_BLOCK == 0 and channel_size > _INT8_BLOCK:
-                return Quantized(DType.INT8, role.inner, _INT8_BLOCK, scales)
-            if channel_size >= _SHORTEST_CHANNEL:
-                return Quantized(DType.INT8, role.channel, 0, scales)
-        halves_all = "float16" in (self._steps.compute, self._steps.weights)
-        is_halved = halves_all or (role is not None and precision.weights == "float16")
-        return HALF if is_halved and data.dtype.bits > 16 else None
+        if precision.weights not in ("int4", "int8"):
+            return None
+        # onnxruntime takes blocks straight into a product, but dequantises a kernel's slowly.
+        wants_blocks = self._has_blocks and role.kind != "other" and channel_size > _INT8_BLOCK
+        if wants_blocks and length % _INT8_BLOCK == 0:
+            return Quantized(DType.INT8, role.inner, _INT8_BLOCK, scales)
+        return Quantized(DType.INT8, role.channel, 0, scales)
 
 
 def _precisions(steps: Steps) -> list[Precision]:
@@ -159,15 +173,16 @@ def _precisions(steps: Steps) -> list[Precision]:
     return [*found, Precision(None, "float16")]
 
 
-def _units(nodes: list[Node]) -> list[Unit]:
-    """In the order of their first nodes."""
+def _units(nodes: list[Node], learned: Container[str]) -> list[Unit]:
+    """In the order of their first nodes. `learned` has the keys of the tensors that hold parameters."""
     projections = value_projections(nodes)
     weights: dict[Hashable, Weight] = {}
     read: dict[Node, list[Weight]] = defaultdict(list)
     readers: dict[Weight, list[Node]] = defaultdict(list)
     for node in nodes:
         for index, value in enumerate(node.inputs):
-            if (data := weight_behind(value)) is not None and is_learned(node, index, data):
+            data = weight_behind(value)
+            if data is not None and data.base.key in learned and is_parameter(node, index, data):
                 weight = weights.setdefault(identity(data), Weight(widened_from(value).name, data))
                 role = role_of(node, index, len(data.shape))
                 if role and (weight.role is None or role.kind == "table"):

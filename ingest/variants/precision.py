@@ -11,7 +11,7 @@ from ingest.derivation import KeptNode, Steps
 from ingest.errors import Code, IngestError
 from ingest.ir import Graph
 from ingest.options import Limits
-from ingest.progress import OnProgress, PhaseBegun
+from ingest.progress import BytesDone, OnProgress, PhaseBegun
 from ingest.variants.converter import converted_graph
 from ingest.variants.encodings import Quantized
 from ingest.variants.meter import NO_CHECK, Measurement, Meter
@@ -28,10 +28,14 @@ class Converted(NamedTuple):
     unmeasured: str = ""
     """Why there is no error."""
     kept: Sequence[KeptNode] = ()
+    inputs: str = ""
+    """On which inputs the error was measured: given or generated."""
+    differing: str = ""
+    """An output that has changed, and has no error since it holds no floats."""
 
 
 class PrecisionChange:
-    """Converts the weights of one graph as it is made, and then gives the graph that has them."""
+    """The lossy steps on one graph. Making one converts its weights, which shows what the steps can do."""
 
     def __init__(
         self,
@@ -46,11 +50,11 @@ class PrecisionChange:
         report(PhaseBegun("convert"))
         self._plan = Plan(graph, steps, file, report, highest_opset)
         self._lowest = self._plan.lowest()
-        self._last = Measurement(None)
-        """That of the last candidate that `_holds` has run as it would be published."""
-
-    def idle_steps(self) -> dict[str, IngestError]:
+        self.refusals = self._refusals()
         """The steps that would change nothing here, as flags, each with the error that says why."""
+        self.is_idle = len(self.refusals) == (steps.compute is not None) + (steps.weights is not None)
+
+    def _refusals(self) -> dict[str, IngestError]:
         steps, plan, idle = self._steps, self._plan, {}
         changed = [
             (weight, encoding)
@@ -81,53 +85,64 @@ class PrecisionChange:
         return IngestError(Code.INVALID_OPTION, f"{step} would change nothing, since {reason}")
 
     def unchecked(self) -> Converted:
-        return Converted(self._converted(self._lowest), unmeasured="the check was turned off")
+        return Converted(self._candidate(self._lowest))
 
     def checked(self, samples: Sequence[tuple[str, Feed]]) -> Converted:
         """The graph whose error, on the samples or on generated inputs, is finite and within the bound."""
         self._report(PhaseBegun("measure"))
+        self._report(BytesDone(0, None))
         meter, choice = Meter(self._graph, samples, self._file), self._lowest
-        if not self._holds(meter, choice):
-            choice = self._search(meter)
-        error, _, reshaped = self._last
-        unmeasured = f"rounding changes the shape of {reshaped!r}" if reshaped else ""
-        if error is None and not reshaped:
-            unmeasured = "there is no float output"
+        if not self._allows(found := self._measured(meter, choice)):
+            choice = self._search(meter, found)
+            found = self._measured(meter, choice)
+        unmeasured = f"rounding changes the shape of {found.reshaped!r}" if found.reshaped else ""
+        if found.error is None and not found.reshaped:
+            unmeasured = "no output has a finite float other than 0"
             if self._steps.max_error is not None:
-                raise IngestError(Code.CANNOT_CHECK, f"the error has no bound, since {unmeasured}")
-        kept = kept_nodes(self._lowest, choice)
-        return Converted(self._converted(choice), None if unmeasured else error, unmeasured, kept)
+                raise IngestError(Code.CANNOT_CHECK, f"the error cannot be bounded, since {unmeasured}")
+        return Converted(
+            self._candidate(choice),
+            error=None if unmeasured else found.error,
+            unmeasured=unmeasured,
+            kept=kept_nodes(self._lowest, choice),
+            inputs="given" if samples else "generated",
+            differing=found.differing,
+        )
 
-    def _search(self, meter: Meter) -> Choice:
-        bound, first = self._steps.bound, self._last
+    def _search(self, meter: Meter, first: Measurement) -> Choice:
+        """A choice that meets the bound. `first` is how far the lowest precision is from that."""
+        bound = self._steps.bound
         if bound is not None and not self._allows(noise := meter.noise()):
-            problem = f"{_described(noise)} when only onnxruntime's optimiser is turned off"
+            cause = f"the parent's {_described(noise)} when only onnxruntime's optimiser is turned off"
             remedy = f"give other inputs or a larger --max-error, {NO_CHECK}"
-            raise IngestError(
-                Code.INACCURATE, f"no variant can stay within {bound}: the parent's {problem}; {remedy}"
+            raise IngestError(Code.INACCURATE, f"no variant can stay within {bound}: {cause}; {remedy}")
+
+        def cost(some: Choice) -> float:
+            graph = converted_graph(
+                self._graph, some, self._plan.half, self._file, self._limits, emulated=True
             )
+            return self._cost(meter.measure(graph))
+
         self._report(PhaseBegun("search"))
         choice = choice_within(
             math.inf if bound is None else bound,
             {unit: self._plan.treatments(unit) for unit in self._lowest},
-            lambda some: self._cost(meter.measure(self._converted(some, emulated=True))),
-            lambda candidate: self._holds(meter, candidate),
+            cost,
+            lambda candidate: self._allows(self._measured(meter, candidate)),
         )
-        if not choice:
+        if not (any(treatment.encodings for treatment in choice.values()) or self._plan.half_in(choice)):
             wanted = "keeps the outputs finite" if bound is None else f"stays within {bound}"
-            problem = (
-                f"no variant with anything converted {wanted}. With all converted, the {_described(first)}"
-            )
-            raise IngestError(Code.INACCURATE, problem)
+            problem = f"no variant with anything converted {wanted}"
+            raise IngestError(Code.INACCURATE, f"{problem}. With all converted, the {_described(first)}")
         return choice
 
-    def _holds(self, meter: Meter, choice: Choice) -> bool:
-        has_half = any(treatment.compute == "float16" for treatment in choice.values())
-        for emulated in (True, False) if has_half else (False,):
-            self._last = meter.measure(self._converted(choice, emulated=emulated))
-            if not self._allows(self._last):
-                return False
-        return True
+    def _measured(self, meter: Meter, choice: Choice) -> Measurement:
+        """That of the candidate as it would be published, unless it already fails in emulated float16."""
+        if self._plan.half_in(choice) and not self._allows(
+            found := meter.measure(self._candidate(choice, emulated=True))
+        ):
+            return found
+        return meter.measure(self._candidate(choice))
 
     def _cost(self, found: Measurement) -> float:
         return math.inf if found.reshaped and self._steps.bound is not None else found.error or 0.0
@@ -136,10 +151,9 @@ class PrecisionChange:
         cost, bound = self._cost(found), self._steps.bound
         return math.isfinite(cost) and (bound is None or cost <= bound)
 
-    def _converted(self, choice: Choice, *, emulated: bool = False) -> Graph:
-        return converted_graph(
-            self._graph, choice, self._plan.half, self._file, self._limits, emulated=emulated
-        )
+    def _candidate(self, choice: Choice, *, emulated: bool = False) -> Graph:
+        half = self._plan.half_in(choice)
+        return converted_graph(self._graph, choice, half, self._file, self._limits, emulated=emulated)
 
 
 def _described(found: Measurement) -> str:

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple, cast
 
 from ingest import ops
+from ingest.check.layers import readers
 from ingest.ir import DType, Graph, Node, TensorData, Value
 from ingest.ir.data import INLINE_BYTES
 from ingest.ops import Op, Tensor
 from ingest.ops.recurrent import Recurrent
 
 _FLOATS = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64)
-_KEEPS_ALL = (ops.Reshape, ops.Transpose, ops.Concat, ops.Unsqueeze, ops.Expand, ops.Cast)
+_LAYOUT_OPS = (ops.Reshape, ops.Transpose, ops.Concat, ops.Unsqueeze, ops.Expand, ops.Cast)
 
 
 class Role(NamedTuple):
@@ -47,41 +48,48 @@ def weight_behind(value: Value) -> TensorData | None:
     return data if data is not None and data.dtype in _FLOATS and data.nbytes > INLINE_BYTES else None
 
 
-def is_learned(node: Node, index: int, data: TensorData) -> bool:
+def is_parameter(node: Node, index: int, data: TensorData) -> bool:
     """Whether the node reads `data` as parameters, and not as scales, masks or positions."""
-    return (
-        not node.op.is_opaque and cast(Op, node.op).parameter_count(index, Tensor(data.dtype, data.shape)) > 0
-    )
+    op = cast(Op, node.op)
+    return not op.is_opaque and op.parameter_count(index, Tensor(data.dtype, data.shape)) > 0
 
 
-def role_of(node: Node, index: int, rank: int) -> Role | None:
-    """The role of a weight of this rank as the node's input `index`. None if it is not one to quantise."""
-    op, last = node.op, rank - 1
+def role_of(node: Node, index: int, rank: int, steps: int = 4) -> Role | None:
+    """The role of a weight of this rank as the node's input `index`. None if it is not one to quantise.
+
+    A layer may be so many `steps` further on.
+    """
+    op, rows, columns = node.op, rank - 2, rank - 1
     if rank < 2:
         return None
     if isinstance(op, ops.MatMul | ops.Linear | ops.Gemm) and index < 2:
-        return Role(
-            "matrix", *((last - 1, last) if (index == 0) != _is_turned(node, index) else (last, last - 1))
-        )
+        sums_over_rows = (index == 1) != _is_transposed(node, index)
+        return Role("matrix", columns, rows) if sums_over_rows else Role("matrix", rows, columns)
     if isinstance(op, ops.Conv | ops.ConvTranspose) and index == 1:
         return Role("other", 0, 1) if isinstance(op, ops.Conv) else Role("other", 1, 0)
-    if isinstance(op, Recurrent) and index in (1, 2) and rank == 3:
-        return Role("matrix", 1, 2)
+    if isinstance(op, Recurrent) and index in (1, 2):
+        return Role("matrix", rows, columns)
     if isinstance(op, ops.Gather) and index == 0:
-        return Role("table", 0, last) if op.axis % rank == 0 else Role("other", op.axis % rank, 0)
-    if isinstance(op, ops.Transpose) and rank == 2 and op.perm != (0, 1):
-        turned = node.outputs[0]
-        roles = (
-            role_of(user, user.inputs.index(turned), 2) for user in turned.users if turned in user.inputs
-        )
-        role = next(filter(None, roles), None)
-        return role and Role("other" if role.kind == "table" else role.kind, role.inner, role.channel)
+        return Role("table", 0, columns) if op.axis % rank == 0 else Role("other", op.axis % rank, 0)
     if isinstance(op, ops.Einsum) or op.domain == "com.microsoft":
         return Role("other", 1, 0) if rank == 2 else Role("other", 0, 1)
-    return None
+    return _role_further_on(node, index, rank, steps - 1) if steps else None
 
 
-def _is_turned(node: Node, index: int) -> bool:
+def _role_further_on(node: Node, index: int, rank: int, steps: int) -> Role | None:
+    """The role of a weight that this node only prepares for a layer, as a weight normalisation does."""
+    op = node.op
+    is_scaled = isinstance(op, ops.Mul | ops.Div) and node.outputs[0].shape == node.inputs[index].shape
+    if not (is_scaled or (index == 0 and isinstance(op, ops.Cast | ops.Slice | ops.Split | ops.Transpose))):
+        return None
+    axes = op.perm or range(rank)[::-1] if isinstance(op, ops.Transpose) else range(rank)
+    roles = (role_of(reader, at, rank, steps) for output in node.outputs for reader, at in readers(output))
+    if (role := next(filter(None, roles), None)) is None:
+        return None
+    return Role("matrix" if role.kind == "matrix" else "other", axes[role.channel], axes[role.inner])
+
+
+def _is_transposed(node: Node, index: int) -> bool:
     if isinstance(node.op, ops.Gemm):
         return node.op.transB if index else node.op.transA
     return isinstance(node.op, ops.Linear) and index == 1 and node.op.layout == "out_in"
@@ -89,7 +97,7 @@ def _is_turned(node: Node, index: int) -> bool:
 
 def is_dense_layer(node: Node) -> bool:
     """Whether the node multiplies the rows of a computed value by a weight that is one matrix."""
-    if not isinstance(node.op, ops.MatMul | ops.Linear | ops.Gemm) or _is_turned(node, 0):
+    if not isinstance(node.op, ops.MatMul | ops.Linear | ops.Gemm) or _is_transposed(node, 0):
         return False
     x, weight = node.inputs[:2]
     return weight_behind(weight) is not None and weight.rank == 2 and x.dtype in _FLOATS and not x.is_constant
@@ -102,7 +110,7 @@ def value_projections(nodes: list[Node]) -> set[Node]:
     while waiting:
         if (node := waiting.pop().producer) is not None and node not in seen:
             seen.add(node)
-            if isinstance(node.op, _KEEPS_ALL):
+            if isinstance(node.op, _LAYOUT_OPS):
                 waiting += [value for value in node.inputs if value.dtype.is_float]
             elif is_dense_layer(node):
                 found.add(node)

@@ -19,9 +19,9 @@ def choice_within(
     bound: float,
     treatments: Mapping[Unit, Iterator[Treatment]],
     cost: Callable[[Choice], float],
-    holds: Callable[[Choice], bool],
+    is_within: Callable[[Choice], bool],
 ) -> Choice:
-    """The first choice that `holds`, given that the lowest does not. It is empty if none does.
+    """The first choice that `is_within`, given that the lowest does not. It is empty if none does.
 
     `treatments` has those of each unit, from the lowest precision up.
     """
@@ -47,6 +47,6 @@ def choice_within(
                 del choice[unit]
         add([unit for unit in units if unit in choice])
         # A group that is over the bound on its own saves a run of the whole.
-        if groups and -groups[0][0] <= bound and holds(choice):
+        if groups and -groups[0][0] <= bound and is_within(choice):
             break
     return choice

@@ -17,7 +17,7 @@ def normal(*shape, seed=0, size=0.1):
 
 
 def derive(registry, ref="m", name="v", *, inputs=(), check=True, policy=None, **steps):
-    derivation, _ = derivation_of(registry, ref, name, Steps(**steps), inputs, check)
+    derivation = derivation_of(registry, ref, name, Steps(**steps), inputs, check)
     fields = {"policy": policy} if policy else {}
     return run_here(job_for(registry, Source({}, (), derivation=derivation), name, **fields))
 

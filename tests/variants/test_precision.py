@@ -63,6 +63,7 @@ LAYERS = {
     "scaled-gemm": on(X, "N, 96", "y = Gemm<alpha=0.5, beta=2.0>(x, w, b)", w=W, b=B),
     "tied": on(IDS, "N, 3, 200", "e = Gather(w, x) t = Transpose(w) y = MatMul(e, t)", w=normal(200, 128)),
     "branches": on(X, "N, 96", BRANCHES, w=W),
+    "odd-branches": on({"x": normal(3, 77, size=1)}, "N, 96", BRANCHES, w=normal(77, 96)),
     "loop": on(X, "N, 128", LOOP, w=normal(128, 128)),
 }
 OTHERS = {
@@ -82,6 +83,10 @@ OTHERS = {
     "gru": on(
         ROWS, "1, 5, 32", '"", y = GRU<hidden_size=32>(x, w, r)', w=normal(1, 96, 128), r=normal(1, 96, 32)
     ),
+    "normalised-weight": on(
+        IMAGE, "N, 32, 6, 6", "v = Mul(w, k) y = Conv(x, v)", w=normal(32, 16, 3, 3), k=np.float32(2)
+    ),
+    "doubles": on(X, "N, 96", "v = Cast<to=1>(w) y = MatMul(x, v)", w=W.astype(float)),
     "table": on(IDS, "N, 3, 128", "y = Gather(w, x)", w=normal(100, 128)),
     "narrow-table": on(IDS, "N, 3, 4, 10", "y = Gather(w, x)", 11, w=normal(100, 4, 10)),
     "columns": on(IDS, "40, N, 3", "y = Gather<axis=1>(w, x)", w=normal(40, 100)),
@@ -112,7 +117,8 @@ def test_a_variant_is_smaller_and_near_its_parent(registry, name, steps, most, s
     assert record.error == pytest.approx(error(parent, variant, feed), rel=1e-3)
     assert 0 < record.error < most
     assert error(parent, variant, feed, optimised=False) < most
-    assert error(parent, exported(registry.open("v").graph), feed) < most
+    assert error(parent, export := exported(registry.open("v").graph), feed) < most
+    assert export.ByteSize() < 1.1 * share * parent.ByteSize()
     assert registry.open("v").parameters == registry.open("m").parameters
 
 
@@ -293,8 +299,11 @@ def test_a_node_that_makes_an_output_infinite_goes_up_without_a_bound(registry):
 def test_an_error_that_cannot_be_measured_is_not_stated(registry):
     labels = model("g (float[N, 128] x) => (int64[N, 1] y) { p = MatMul(x, w) y = ArgMax<axis=1>(p) }", w=W)
     _, record = derived(registry, labels, weights="int8")
-    assert (record.error, record.note) == (None, "not measured, since there is no float output")
-    with refused(Code.CANNOT_CHECK, "no float output"):
+    assert (record.error, record.note.split(";")[0]) == (
+        None,
+        "not measured, since no output has a finite float other than 0",
+    )
+    with refused(Code.CANNOT_CHECK, "no output has a finite float"):
         derive(registry, weights="int8", max_error=0.1)
     body = (
         "p = MatMul(x, w) z = Constant<value=float{0}>() c = Greater(p, z) i = NonZero(c) y = Cast<to=1>(i)"
@@ -384,6 +393,7 @@ def test_a_parent_that_does_not_load(registry):
         ({"z": X["x"]}, "sample 1: the inputs given are z, but the model takes x"),
         ({"x": X["x"].astype(float)}, r"'x' is float32\[N, 128\], but is given float64\[3, 128\]"),
         ({"x": X["x"].T}, r"'x' is float32\[N, 128\], but is given float32\[128, 3\]"),
+        (X["x"], "sample 1 must be a dict of arrays by name"),
         (b"text", "cannot read sample 1 as .npz"),
         ("missing.npz", "cannot read missing.npz"),
     ],
@@ -392,3 +402,60 @@ def test_samples_that_do_not_fit(registry, sample, message):
     add(registry, dense())
     with pytest.raises(ingest.IngestError, match=message):
         derive(registry, weights="int8", inputs=[sample])
+
+
+@pytest.mark.parametrize("x", [X["x"][:0], X["x"] * np.nan, X["x"] * 0], ids=["empty", "nan", "zeros"])
+def test_a_sample_that_shows_nothing_gives_no_error_of_0(registry, x):
+    assert derived(registry, dense(), weights="int4", inputs={"x": x})[1].error is None
+    with refused(Code.CANNOT_CHECK):
+        derive(registry, weights="int4", inputs={"x": x}, max_error=1e-3)
+
+
+def test_an_attention_stays_in_float32(registry):
+    body = (
+        "q = MatMul(x, w) t = Transpose<perm=[0, 2, 1]>(q) s = MatMul(q, t) p = Softmax(s) y = MatMul(p, q)"
+    )
+    variant, _ = derived(registry, on(ROWS, "N, 5, 96", body, w=W)[0], compute="float16")
+    assert result_dtypes(variant, "MatMul") == ["float16", "float32", "float32"]
+
+
+def test_a_mask_in_an_output_hides_no_error(registry):
+    mask = np.where(np.arange(96) == 3, -1e9, 0).astype(np.float32)
+    masked = dense("p = MatMul(x, w) r = Relu(p) y = Add(r, mask)", w=W, mask=mask)
+    assert derived(registry, masked, weights="int4", inputs=X)[1].error > 0.05
+
+
+def test_a_label_that_changes_is_noted(registry):
+    text = "g (float[N, 128] x) => (float[N, 96] p, int64[N, 1] y) { p = MatMul(x, w) y = ArgMax<axis=1>(p) }"
+    _, record = derived(registry, model(text, w=W), weights="int4", inputs={"x": normal(200, 128)})
+    assert record.note == "on given inputs; the output 'y' differs too, and holds no floats"
+
+
+@pytest.mark.parametrize("weights", ["int4", "float16"])
+@pytest.mark.parametrize(
+    "parent",
+    [
+        on(IDS, "N, 3, 576", "y = Gather(w, x)", w=normal(100, 576))[0],
+        on({"x": normal(1, 1024)}, "N, 96", BRANCHES, w=normal(1024, 96))[0],
+    ],
+    ids=["table", "branches"],
+)
+def test_scales_are_no_weights(registry, parent, weights):
+    derived(registry, parent, weights="int8")
+    with refused(Code.UNSUPPORTED, "already quantised"):
+        derive(registry, "v", "again", weights=weights)
+
+
+def test_angles_stay_exact_as_far_back_as_a_layer(registry):
+    body = """v = Mul(w, k) h = MatMul(x, v) a = Mul(h, rates) s = ReduceSum<keepdims=0>(x) c = Greater(s, k)
+        y = If(c) <then_branch = t () => (float[N, 300] p) { p = Sin(a) },
+                   else_branch = e () => (float[N, 300] q) { q = Abs(a) }>"""
+    parent = dense(body, w=normal(128, 300), k=np.float32(2), rates=normal(300, size=100))
+    variant, _ = derived(registry, parent, weights="float16", check=False)
+    assert (stored_dtype(variant, "w"), stored_dtype(variant, "rates")) == ("float16", "float32")
+
+
+def test_followers_go_up_with_their_product(registry):
+    parent = dense("p = MatMul(x, w) y = Relu(p)", w=normal(128, 96, size=1e4))
+    variant, _ = derived(registry, parent, compute="float16", inputs=X)
+    assert [node.op_type for node in variant.graph.node] == ["Cast", "MatMul", "Relu"]

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+import ingest
 from ingest import Code
 from tests.support.models import model
 from tests.support.registries import add, layers, original, refused
@@ -63,6 +64,8 @@ def test_names_can_be_swapped_or_taken_from_inner_values(registry, parent):
         ({"dims": {"n": 1}}, "there is no input dim 'n'. The nearest are 'N'"),
         ({"dims": {"N": -1}}, "0 or more"),
         ({"dims": {"N": 1.5}}, "invalid steps"),
+        ({"dims": {"N": np.array([1, 2])}}, "invalid steps"),
+        ({"rename": {"x": "a\udcff"}}, "invalid steps"),
         ({"cut_at": ("y", "z")}, "the cut would change nothing"),
         ({"weights": "int2"}, "one of float16, int8, int4"),
         ({"weights": "int8", "max_error": float("nan")}, "from 0 up"),
@@ -95,6 +98,7 @@ def test_samples_for_the_parent_will_do(registry):
     "steps",
     [
         {"rename": {"x": "side", "side": "x", "y": "out"}},
+        {"cut_at": ("r",), "rename": {"r": "y"}},
         {"cut_at": ("r",), "dims": {"N": 7}},
         {"cut_from": ("r",), "cut_at": ("b",), "rename": {"r": "x"}},
     ],
@@ -129,3 +133,18 @@ def test_a_check_of_unrelated_versions(registry):
     ]
     with refused(Code.CANNOT_CHECK, "stranger@1 takes 'x0', which m@1 does not have"):
         registry.open("stranger").check(against=parent)
+    derive(registry, "fewer", rename={"x": "in"})
+    assert not registry.open("v").check(against=parent)
+
+
+def test_the_parent_computes_the_samples_for_a_cut(registry):
+    steps = {"cut_from": ("r",), "cut_at": ("y",), "rename": {"r": "side"}, "weights": "int8"}
+    own = derive(registry, inputs={"side": np.maximum(FEED["x"] @ W0, 0)}, **steps).variant
+    assert derive(registry, inputs=FEED, **steps).variant.error == pytest.approx(own.error, rel=1e-2)
+
+
+@pytest.mark.parametrize("steps", [{"dims": {"N": 1}}, {"weights": "int8"}], ids=str)
+def test_a_pass_that_the_parent_was_spared_stays_off(registry, steps):
+    text = "g (float[N, 64] x) => (float[N, 64] y) { a = Add(x, zero) y = MatMul(a, w) }"
+    add(registry, model(text, zero=np.float32(0), w=W0), options=ingest.Options(disable=("add-zero",)))
+    assert derive(registry, **steps).manifest.operators["Add"] == 1

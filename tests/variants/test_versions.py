@@ -74,6 +74,27 @@ def test_it_never_becomes_the_latest_version_of_its_parent(registry):
     add(registry, dense())
     with refused(Code.INVALID_NAME, "a name of its own"):
         derive(registry, name="m", dims={"N": 1})
+    derive(registry, weights="int8")
+    derive(registry, "v", "w", rename={"x": "in"})
+    with refused(Code.INVALID_NAME, "latest version of m"):
+        derive(registry, "w", "m", dims={"N": 1})
+
+
+def test_an_unchanged_version_keeps_its_tags_and_its_record(registry):
+    add(registry, dense())
+    registry.tag("m", {"stage": "prod"})
+    derive(registry, weights="int8", check=False)
+    registry.tag("v", {"stage": "test"})
+    again = derive(registry, weights="int8")
+    assert (again.status, [warning.code for warning in again.warnings]) == ("unchanged", ["other-record"])
+    assert registry.open("v").tags == {"stage": "test"}
+
+
+async def test_the_pipelines_dims_are_no_step(registry):
+    add(registry, dense())
+    async with ingest.Pipeline(registry, jobs=1, options=ingest.Options(dims={"N": 7})) as pipeline:
+        await pipeline.derive("m", "v", weights="int8")
+    assert registry.open("v").manifest.inputs[0].type == "float32[N, 128]"
 
 
 def test_a_rebuild_keeps_the_tags_and_the_record(registry):
@@ -188,6 +209,24 @@ async def test_a_bundle(registry, bundle, tmp_path):
     assert same("named") == {"encoder.onnx", "onnx/weights.bin", "tokenizer.json"}
     report = registry.open("named").check(against=registry.open("b"))
     assert (report.passed, report.error, len(report.parts)) == (True, 0, 4)
+
+
+async def test_the_parts_of_a_bundle_are_told_apart(registry, bundle):
+    text = "g (float[N, 128] x) => (int64[N, 1] y) { p = MatMul(x, w) y = ArgMax<axis=1>(p) }"
+    async with ingest.Pipeline(registry, jobs=1) as pipeline:
+        await pipeline.add(bundle, "b", bundle=True)
+        await pipeline.derive("b", "first", part="encoder.onnx", rename={"y": "z"})
+        await pipeline.derive("first", "second", part="onnx/decoder.onnx", rename={"h": "z"})
+        save(model(text, w=normal(128, 128)), bundle / "labels.onnx")
+        await pipeline.add(bundle, "more", bundle=True, options=ingest.Options(dims={"K": 5}))
+        record = (await pipeline.derive("more", "v", weights="int8")).variant
+    assert registry.open("second").check(against=registry.open("b"))
+    assert 0 < record.error < 0.02
+    assert record.note.startswith("on generated inputs; not measured in labels.onnx")
+    assert registry.open("v").manifest.parts["relu.onnx"].inputs[0].type == "float32[5]"
+    for first, second in (("b", "more"), ("more", "b")):
+        report = registry.open(first).check(against=registry.open(second))
+        assert [path for path, part in report.parts.items() if not part] == ["labels.onnx"]
 
 
 async def test_through_a_service(tmp_path):

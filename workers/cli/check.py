@@ -66,6 +66,8 @@ def check(
     if part is None and len(model.parts) > 1:
         reports = model.check(feeds, on_error=errors.append, **arguments).parts
     else:
+        if other and len(model.parts) == 1 < len(other.parts) and part is not None:
+            arguments["against"], part = other.part(part), None
         one = model.part(part)
         reports = {one.path: one.check(feeds, **arguments)}
     for path, report in reports.items():
@@ -85,7 +87,7 @@ def check(
 
 def _print(report: Report, ref: str, against: str | None) -> None:
     for run in report.runs:
-        _print_run(run, against or "the original")
+        _print_run(run, against)
     if report.outputs:
         rows = [[one.name, *_amounts(one), "ok" if one.agrees else "DIFFERS"] for one in report.outputs]
         say_table([["OUTPUT", "DIFFERENCE", "RELATIVE", ""], *rows])
@@ -95,17 +97,17 @@ def _print(report: Report, ref: str, against: str | None) -> None:
     say(f"{ref} {verdict} {against or 'its original'} in {count}{error}")
 
 
-def _print_run(run: Run, reference: str) -> None:
+def _print_run(run: Run, against: str | None) -> None:
     shapes = [f"{name}{list(shape)}" for name, shape in run.inputs.items()]
     if len(shapes) > _SHOWN_INPUTS + 1:
         shapes[_SHOWN_INPUTS:] = [f"and {len(shapes) - _SHOWN_INPUTS} more"]
     inputs = ", ".join(shapes) or "no inputs"
     if run.refusal:
-        note(f"skipped {inputs}: {reference} does not run on it")
+        note(f"skipped {inputs}: the original does not run on it")
         return
     say(f"{'ok' if run.passed else 'FAILED'} on {inputs}")
     if run.failure:
-        say(f"  the IR does not run: {run.failure}")
+        say(f"  {run.failure}" if against else f"  the IR does not run: {run.failure}")
     if run.default_failure:
         say(f"  the IR does not run in a default session: {run.default_failure}")
     if differing := [one.name for one in run.default_outputs if not one.agrees]:

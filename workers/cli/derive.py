@@ -74,7 +74,7 @@ def derive(
                 raise
 
     reporter = Reporter(settings, as_json)
-    return anyio.run(run_pipeline, settings, reporter, work)
+    return anyio.run(run_pipeline, settings, reporter, work, "interrupted")
 
 
 def _parse_renames(pairs: tuple[str, ...]) -> dict[str, str]:

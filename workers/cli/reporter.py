@@ -14,6 +14,7 @@ from workers.config import Settings
 from workers.logs import log
 
 _WARNINGS_SHOWN = 5
+_WARNINGS_OF_A_CALL = (Code.UNUSED_DIM, Code.OTHER_RECORD)
 
 
 class Reporter:
@@ -42,7 +43,7 @@ class Reporter:
             # What is left out is told for the whole run, in the summary.
             warnings = [warning for warning in result.warnings if warning.code != Code.LEFT_OUT]
             if result.status == "unchanged":  # the model's own were shown when it was published
-                warnings = [warning for warning in warnings if warning.code == "unused-dim"]
+                warnings = [warning for warning in warnings if warning.code in _WARNINGS_OF_A_CALL]
             if not self._json_log:
                 for warning in warnings[:_WARNINGS_SHOWN]:
                     self._print(f"  warning: {warning.message} [{warning.code}]", error=True)

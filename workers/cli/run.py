@@ -37,11 +37,19 @@ async def add_sources(settings: Settings, as_json: bool, sources: Sequence[str],
                 reporter.report(result)
             reporter.tally.left_out = results.left_out
 
-    return await run_pipeline(settings, reporter := Reporter(settings, as_json), add)
+    return await run_pipeline(
+        settings,
+        reporter := Reporter(settings, as_json),
+        add,
+        "interrupted: the same command goes on from here",
+    )
 
 
-async def run_pipeline(settings: Settings, reporter: Reporter, work: Work) -> int:
-    """Do `work` until it ends or a signal comes, with bars on a terminal. Returns the exit status."""
+async def run_pipeline(settings: Settings, reporter: Reporter, work: Work, interrupted: str) -> int:
+    """Do `work` until it ends or a signal comes, with bars on a terminal. Returns the exit status.
+
+    `interrupted` is the warning after a signal.
+    """
     stopped_by = 0
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with background() as tasks:
@@ -55,7 +63,7 @@ async def run_pipeline(settings: Settings, reporter: Reporter, work: Work) -> in
             await _with_bars(settings, reporter, work)
     reporter.summarize()
     if stopped_by:
-        log.warning("interrupted: the same command goes on from here")
+        log.warning(interrupted)
         return SIGNALLED + stopped_by
     return FAILED if reporter.tally.failures else 0
 

@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from ingest import Code, IngestError
-from ingest.derivation import DeriveRequest
+from ingest.derivation import SAMPLE_BYTES, DeriveRequest
 from ingest.errors import printable
 from ingest.registry.format.labels import NewLabels
 from ingest.registry.format.names import check_name
@@ -46,7 +46,7 @@ _EVENTS = "text/event-stream"
 _LAST_EVENT = "finished"
 _REPEAT_SECONDS = 15  # a proxy ends a silent connection
 _PLAN_BYTES = 16 << 20  # some 100,000 files
-_DERIVE_BYTES = 64 << 20  # with its samples
+_DERIVE_BYTES = SAMPLE_BYTES * 3 // 2  # they come in base64
 _PlanRequest = Annotated[list[PlannedUpload], msgspec.Meta(max_length=10_000)] | ChosenFiles
 _Wait = Annotated[bool, Query(description="Answer with the job's events, until it has ended.")]
 

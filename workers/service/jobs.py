@@ -117,7 +117,7 @@ class Jobs:
     async def derive(self, ref: str, request: DeriveRequest, labels: NewLabels) -> Job:
         """The job keeps to the version that `ref` names now."""
         with self._place_in_queue():
-            derivation, _ = await to_thread.run_sync(
+            derivation = await to_thread.run_sync(
                 derivation_of,
                 self._pipeline.registry,
                 ref,
