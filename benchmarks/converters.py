@@ -43,15 +43,22 @@ def int4(source: str, target: Path) -> None:
 
 
 def rounding(source: str, target: Path) -> None:
-    """Rounds each weight to the nearest of 255 steps for each channel. It is stored as float32."""
+    """Each weight rounded to the nearest of 255 steps for each channel, behind a DequantizeLinear."""
     model = onnx.load(source)
-    in_columns = {node.input[1] for node in model.graph.node if node.op_type == "MatMul"}
-    for tensor in model.graph.initializer:
+    if model.opset_import[0].version < 13:
+        model = onnx.version_converter.convert_version(model, 13)
+    graph = model.graph
+    in_columns = {node.input[1] for node in graph.node if node.op_type == "MatMul"}
+    for tensor in [*graph.initializer]:
         if tensor.data_type == onnx.TensorProto.FLOAT and len(tensor.dims) > 1 and np.prod(tensor.dims) > 256:
-            weight = onnx.numpy_helper.to_array(tensor)
-            axes = 0 if tensor.name in in_columns else tuple(range(1, weight.ndim))
-            scale = np.maximum(np.abs(weight).max(axes, keepdims=True) / 127, 1e-30)
-            tensor.CopyFrom(onnx.numpy_helper.from_array(np.rint(weight / scale) * scale, tensor.name))
+            name, weight = tensor.name, onnx.numpy_helper.to_array(tensor)
+            axis = int(name in in_columns)
+            others = tuple(other for other in range(weight.ndim) if other != axis)
+            scale = np.maximum(np.abs(weight).max(others, keepdims=True) / 127, 1e-30)
+            stored = [f"{name}/codes", f"{name}/scale"]
+            tensor.CopyFrom(onnx.numpy_helper.from_array(np.rint(weight / scale).astype(np.int8), stored[0]))
+            graph.initializer.append(onnx.numpy_helper.from_array(scale.ravel(), stored[1]))
+            graph.node.insert(0, onnx.helper.make_node("DequantizeLinear", stored, [name], axis=axis))
     _save(model, target)
 
 

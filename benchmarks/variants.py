@@ -10,6 +10,7 @@
 import math
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -70,28 +71,41 @@ def feeds_of(name: str) -> list[dict]:
             "position_ids": np.arange(ids.size)[None],
             **cache,
         }
-        for ids in (rng.integers(1, 30_000, (1, length)) for length in (16, 64))
+        for ids in (rng.integers(1, 30_000, (1, length)) for length in (8, 16, 32, 48, 64))
     ]
 
 
-def session(path: Path) -> onnxruntime.InferenceSession:
+def session(path: Path, optimised: bool = True) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     return onnxruntime.InferenceSession(path, options)
 
 
+def error(parent: Path, variant: Path, feeds: list[dict], optimised: bool) -> str:
+    """That of the worst output: on the worse of two inputs, or the median of more.
+
+    A language model's error leaps on the odd input, whoever has converted it.
+    """
+    first, second = session(parent, optimised), session(variant, optimised)
+    errors = [
+        max(
+            np.linalg.norm(b - a) / np.linalg.norm(a) if a.shape == b.shape else math.inf
+            for a, b in zip(first.run(None, feed), second.run(None, feed), strict=True)
+        )
+        for feed in feeds
+    ]
+    return f"{statistics.median_high(errors):.2%}"
+
+
 def judged(parent: Path, folder: Path, feeds: list[dict]) -> list[str]:
-    """The size and the error of the variant in `folder`."""
+    """The size of the variant in `folder`, and its errors with the optimiser on and off."""
     share = sum(file.stat().st_size for file in folder.iterdir()) / parent.stat().st_size
-    try:
-        sessions = session(parent), session(folder / "model.onnx")
-        pairs = [
-            pair for feed in feeds for pair in zip(*(one.run(None, feed) for one in sessions), strict=True)
-        ]
-    except Exception:  # onnxruntime's errors share no base class
-        return [f"{share:.2f}", "does not run"]
-    errors = [np.linalg.norm(b - a) / np.linalg.norm(a) if a.shape == b.shape else math.inf for a, b in pairs]
-    return [f"{share:.2f}", f"{max(errors):.2%}" if np.isfinite(errors).all() else "other shapes, or NaN"]
+    return [
+        f"{share:.2f}",
+        ", ".join(error(parent, folder / "model.onnx", feeds, on) for on in (True, False)),
+    ]
 
 
 def accuracy(folder: Path, exported: Path | None) -> None:

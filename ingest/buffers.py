@@ -15,8 +15,9 @@ def regrouped(chunks: Iterable[Buffer], size: int) -> Iterator[bytes]:
     for chunk in chunks:
         rest = memoryview(chunk)
         while len(rest) >= missing:
-            yield b"".join([*pieces, rest[:missing]])
-            pieces, rest, missing = [], rest[missing:], size
+            pieces[:] = [b"".join([*pieces, rest[:missing]])]  # so that only the reader holds the bytes
+            yield bytes(pieces.pop())
+            rest, missing = rest[missing:], size
         if rest:
             pieces.append(bytes(rest))  # a copy, since the chunk's memory may be used again
             missing -= len(rest)

@@ -116,6 +116,7 @@ class Quantized(msgspec.Struct, frozen=True):
             task = partial(self._encoded_blocks, piece.reshape(shape), block)
             # Pieces of very long rows are encoded one at a time, so that few are in memory.
             yield task if piece.nbytes <= WINDOW_BYTES else partial(Encoded, *task())
+            del piece, task
 
     @np.errstate(all="ignore")  # a weight that is not finite shows in its peak
     def _encoded_blocks(self, piece: Array, block: int) -> Encoded:
@@ -216,8 +217,8 @@ Encoding: TypeAlias = Half | Quantized
 def _pieces(data: TensorData, unit: int) -> Iterator[Array]:
     """The elements in order, in whole multiples of `unit` but for the last piece."""
     unit_bytes = unit * data.dtype.bits // 8
-    for piece in regrouped(data.chunks(), unit_bytes * max(1, _PIECE_BYTES // unit_bytes)):
-        yield np.frombuffer(piece, data.dtype.numpy)
+    pieces = regrouped(data.chunks(), unit_bytes * max(1, _PIECE_BYTES // unit_bytes))
+    return map(partial(np.frombuffer, dtype=data.dtype.numpy), pieces)
 
 
 def _peak(low: Array, high: Array) -> float:

@@ -30,7 +30,8 @@ from ingest.variants.roles import (
 )
 from ingest.variants.weight_file import WeightFile, identity
 
-_INT4_BLOCK, _INT8_BLOCK = 32, 64
+_BLOCK = 32
+_LARGE_MATRIX = 1 << 16
 _NEGLIGIBLE_SHARE, _NEGLIGIBLE_BYTES = 0.005, 64 << 10
 _SHORTEST_CHANNEL = 8  # a scale and a zero point would take most of what a shorter one saves
 
@@ -152,15 +153,15 @@ class Plan:
         is_half = "float16" in (precision.compute, str(data.dtype)) and precision.compute != "int8"
         scales = DType.FLOAT16 if is_half else DType.FLOAT32
         if precision.weights == "int4" and role.kind == "matrix" and not weight.needs_8_bits:
-            return Quantized(DType.INT4, role.inner, _INT4_BLOCK, scales)
+            return Quantized(DType.INT4, role.inner, _BLOCK, scales)
         if precision.compute == "int8" and weight.product_axis is not None:
             return Quantized(DType.INT8, weight.product_axis, 0, scales, for_products=True)
         if precision.weights not in ("int4", "int8"):
             return None
-        # onnxruntime takes blocks straight into a product, but dequantises a kernel's slowly.
-        wants_blocks = self._has_blocks and role.kind != "other" and channel_size > _INT8_BLOCK
-        if wants_blocks and length % _INT8_BLOCK == 0:
-            return Quantized(DType.INT8, role.inner, _INT8_BLOCK, scales)
+        # onnxruntime rounds a product's input in the same blocks, and dequantises a kernel's blocks slowly.
+        block = _BLOCK if role.kind == "matrix" and data.size >= _LARGE_MATRIX else 2 * _BLOCK
+        if self._has_blocks and role.kind != "other" and channel_size > block and length % block == 0:
+            return Quantized(DType.INT8, role.inner, block, scales)
         return Quantized(DType.INT8, role.channel, 0, scales)
 
 
