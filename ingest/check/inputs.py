@@ -134,7 +134,7 @@ class FeedMaker:
             sizes |= {name: size for name, size in decided.items() if isinstance(size, int)} | dict(pinned)
             counts = (dims.evaluate(dims.product(shape), sizes) for shape in self._shapes)
             is_small = all(dims.at_most(elements, _MOST_ELEMENTS) for elements in counts)
-            if not index or symbols.keys() <= pinned.keys() or is_small:
+            if setting is SETTINGS[0] or symbols.keys() <= pinned.keys() or is_small:
                 try:
                     yield {name: self._random(name, kind, sizes, index) for name, kind in self._types.items()}
                 except (MemoryError, ValueError):  # the latter if the size is past what NumPy can count

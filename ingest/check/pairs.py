@@ -56,6 +56,8 @@ def check_pair(
 
 
 class _Runnable:
+    """A side's export in onnxruntime."""
+
     def __init__(self, side: Side, folder: Path, opset: Opset) -> None:
         self.side, self.graph = side, side.model.graph
         side.model.export(folder / "model.onnx", opset=opset)

@@ -24,15 +24,8 @@ _FOLLOWERS = (
     *(ops.LayerNormalization, ops.RMSNormalization),  # which keep their statistics wider
 )
 _NEED_EXACT_INPUTS = (
-    ops.Sin,
-    ops.Cos,
-    ops.Tan,
-    ops.Floor,
-    ops.Ceil,
-    ops.Round,
-    ops.Mod,
-    ops.Equal,
-    ops.Range,
+    *(ops.Sin, ops.Cos, ops.Tan),
+    *(ops.Floor, ops.Ceil, ops.Round, ops.Mod, ops.Equal, ops.Range),
 )
 
 
@@ -53,9 +46,8 @@ def sensitive_nodes(nodes: Sequence[Node]) -> set[Node]:
         elif value.dtype.is_float and (node := value.producer) and node not in found and not _is_layer(node):
             found.add(node)
             waiting += [*node.inputs, *(output for graph in node.op.subgraphs() for output in graph.outputs)]
-    return found | {
-        node for node in nodes if isinstance(node.op, (*_NEED_EXACT_INPUTS, ops.BatchNormalization))
-    }
+    untouched = (*_NEED_EXACT_INPUTS, ops.BatchNormalization)
+    return found | {node for node in nodes if isinstance(node.op, untouched)}
 
 
 def _exact_inputs(node: Node) -> list[Value]:

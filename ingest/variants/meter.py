@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ingest.check.comparison import difference, relative_error
+from ingest.check.comparison import difference, float_arrays, relative_error
 from ingest.check.inputs import Feed
-from ingest.check.runner import FileRunner, RuntimeRefusal
+from ingest.check.runner import FileRunner, Results, RuntimeRefusal
 from ingest.check.typical import typical_runs
 from ingest.errors import Code, IngestError
 from ingest.export import linked_onnx
@@ -39,7 +39,7 @@ class Meter:
     def __init__(self, parent: Graph, samples: Sequence[tuple[str, Feed]], file: WeightFile) -> None:
         self._parent = parent
         self._file = file
-        self._runs: list[tuple[Feed, dict[str, Any]]] = []
+        self._runs: list[tuple[Feed, Results]] = []
         try:
             (runner := runner_of(parent, file)).load()
         except RuntimeRefusal as error:
@@ -74,11 +74,12 @@ class Meter:
         errors, reshaped, differing = [], "", ""
         for feed, expected in self._runs:
             for name, found in runner.outputs(feed).items():
+                if not [*float_arrays(old := expected[name])]:
+                    differing = differing if difference(name, old, found, 0).agrees else name
+                    continue
                 try:
-                    if (error := relative_error(expected[name], found)) is not None:
+                    if (error := relative_error(old, found)) is not None:
                         errors.append((error, name))
-                    elif not difference(name, expected[name], found, 0).agrees:
-                        differing = name
                 except ValueError:
                     reshaped = name
         largest, worst = max(errors) if errors else (None, "")

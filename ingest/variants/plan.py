@@ -31,7 +31,7 @@ from ingest.variants.roles import (
 from ingest.variants.weight_file import WeightFile, identity
 
 _BLOCK = 32
-_LARGE_MATRIX = 1 << 16
+_LARGE_MATRIX = 1 << 16  # in elements. A smaller one has int8 blocks of twice the size
 _NEGLIGIBLE_SHARE, _NEGLIGIBLE_BYTES = 0.005, 64 << 10
 _SHORTEST_CHANNEL = 8  # a scale and a zero point would take most of what a shorter one saves
 
@@ -53,6 +53,7 @@ class Weight(msgspec.Struct, eq=False):
     product_axis: int | None = None
     """Its axis of output channels, if a dense layer reads it."""
     needs_8_bits: bool = False
+    """Whether it gives the values of an attention."""
 
 
 class Unit(msgspec.Struct, eq=False):
@@ -223,15 +224,16 @@ def _quantized_dtype(graph: Graph) -> DType | None:
     return dtype if 0 < dtype.bits <= 8 and dtype is not DType.BOOL else None
 
 
-def kept_nodes(lowest: Choice, choice: Choice) -> list[KeptNode]:
-    """The nodes to which `choice` gives a higher precision than `lowest`."""
+def kept_nodes(lowest: Choice, choice: Choice, half: Container[Node]) -> list[KeptNode]:
+    """The nodes to which `choice` gives a higher precision than `lowest`. It computes `half` in float16."""
     kept = []
     for unit in (unit for unit in lowest if choice.get(unit) != lowest[unit]):
         largest = max(unit.weights, key=lambda weight: weight.data.nbytes, default=None)
         compute, encodings = choice.get(unit, (None, {}))
         for node in unit.nodes:
             result = next(value for value in node.outputs if not value.is_omitted)
-            precision = compute or str(result.dtype)
+            is_narrowed = node in half or (compute == "int8" and is_dense_layer(node))
+            precision = str(compute if is_narrowed else result.dtype)
             if largest and (encoding := encodings.get(identity(largest.data))):
                 precision += f" with {encoding} weights"
             kept.append(KeptNode(node.name or result.name, precision, largest.name if largest else None))

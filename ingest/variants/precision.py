@@ -104,7 +104,7 @@ class PrecisionChange:
             self._candidate(choice),
             error=None if unmeasured else found.error,
             unmeasured=unmeasured,
-            kept=kept_nodes(self._lowest, choice),
+            kept=kept_nodes(self._lowest, choice, self._plan.half_in(choice)),
             inputs="given" if samples else "generated",
             differing=found.differing,
         )
@@ -118,6 +118,7 @@ class PrecisionChange:
             raise IngestError(Code.INACCURATE, f"no variant can stay within {bound}: {cause}; {remedy}")
 
         def cost(some: Choice) -> float:
+            """Here a node computes in float16 even if the one that it follows does not."""
             graph = converted_graph(
                 self._graph, some, self._plan.half, self._file, self._limits, emulated=True
             )
@@ -138,10 +139,10 @@ class PrecisionChange:
 
     def _measured(self, meter: Meter, choice: Choice) -> Measurement:
         """That of the candidate as it would be published, unless it already fails in emulated float16."""
-        if self._plan.half_in(choice) and not self._allows(
-            found := meter.measure(self._candidate(choice, emulated=True))
-        ):
-            return found
+        if self._plan.half_in(choice):
+            found = meter.measure(self._candidate(choice, emulated=True))
+            if not self._allows(found):
+                return found
         return meter.measure(self._candidate(choice))
 
     def _cost(self, found: Measurement) -> float:

@@ -82,7 +82,7 @@ def _role_further_on(node: Node, index: int, rank: int, steps: int) -> Role | No
     is_scaled = isinstance(op, ops.Mul | ops.Div) and node.outputs[0].shape == node.inputs[index].shape
     if not (is_scaled or (index == 0 and isinstance(op, ops.Cast | ops.Slice | ops.Split | ops.Transpose))):
         return None
-    axes = op.perm or range(rank)[::-1] if isinstance(op, ops.Transpose) else range(rank)
+    axes = (op.perm or range(rank)[::-1]) if isinstance(op, ops.Transpose) else range(rank)
     roles = (role_of(reader, at, rank, steps) for output in node.outputs for reader, at in readers(output))
     if (role := next(filter(None, roles), None)) is None:
         return None

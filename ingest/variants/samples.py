@@ -26,9 +26,8 @@ def feeds_by_part(
         for path, graph in graphs.items():
             try:
                 with naming(sample.label), naming(path):
-                    is_for_parent = not given.keys() <= _names(graph) and given.keys() <= _names(
-                        signatures.parents[path]
-                    )
+                    parents = _names(signatures.parents[path])
+                    is_for_parent = given.keys() <= parents and not given.keys() <= _names(graph)
                     feed = _from_parent(given, signatures, path, file) if is_for_parent else given
                     feeds[path].append((sample.label, checked_feed(graph.inputs, feed)))
             except IngestError as error:

@@ -155,6 +155,7 @@ def test_the_commands_print_the_record(registry, tmp_path):
     [
         (["--weights", "int8"], 2, "--name"),
         (["--name", "m", "--weights", "int8"], 2, "a name of its own"),
+        (["--name", "v", "--part", "a.onnx", "--dim", "N=1"], 1, "failed     m: m@1 has no part"),
         (["--name", "v", "--rename", "x"], 2, "OLD=NEW"),
         (["--name", "v", "--weights", "int8", "--max-error", "1e-6"], 1, "[inaccurate]"),
     ],

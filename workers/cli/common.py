@@ -22,7 +22,7 @@ FAILED = 1
 WRONG_CALL = 2
 SIGNALLED = 128
 """The signal's number is added."""
-_WRONG_CALLS = (Code.INVALID_OPTION, Code.INVALID_NAME, Code.INVALID_URL)
+WRONG_CALLS = (Code.INVALID_OPTION, Code.INVALID_NAME, Code.INVALID_URL)
 
 
 class Choices(TypedDict):
@@ -166,4 +166,4 @@ def _import_plugins(modules: tuple[str, ...]) -> None:
 
 def _fail(error: IngestError) -> NoReturn:
     report_error(error)
-    sys.exit(WRONG_CALL if error.code in _WRONG_CALLS else FAILED)
+    sys.exit(WRONG_CALL if error.code in WRONG_CALLS else FAILED)

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ingest import IngestError
+from ingest import IngestError, Result
 from ingest.derivation import COMPUTE, FLOAT16_BOUND, WEIGHTS
 from ingest.events import Event, Finished
 from ingest.pipeline.head_start import start_workers_ahead
-from workers.cli.common import command, inputs_flag, label_flags, parse_tags, part_flag
+from workers.cli.common import WRONG_CALLS, command, inputs_flag, label_flags, parse_tags, part_flag
 from workers.config import Settings, parse_dims
 
 if TYPE_CHECKING:
@@ -69,9 +69,12 @@ def derive(
 
         try:
             await pipeline.derive(ref, name, on_event=listen, **arguments)
-        except IngestError:
-            if not reporter.tally.failures:  # it is the call that is wrong, and there is no row
+        except IngestError as error:
+            if reporter.tally.failures:  # its job has reported it
+                return
+            if error.code in WRONG_CALLS:
                 raise
+            reporter.report(Result.failure(ref, name, error))
 
     reporter = Reporter(settings, as_json)
     return anyio.run(run_pipeline, settings, reporter, work, "interrupted")
