@@ -12,6 +12,7 @@ from ingest.errors import Code, IngestError, printable
 from ingest.export import schemas
 from ingest.export.lowering import Form, Obstacle, Target, lower, named_outputs
 from ingest.export.quirks import (
+    fails_from_opset_17,
     fails_from_opset_21,
     is_in_gap,
     needs_scalars,
@@ -35,7 +36,8 @@ def at_opset(graph: Graph, opset: Opset) -> tuple[Graph, dict[str, int]]:
     source = graph.info.opsets.get("")
     newest = max(NEWEST_OPSETS[""], source or 0)
     opset = checked_opset(opset, newest)
-    if opset is None and source and _LOWEST_SOURCE <= source < _LOWEST_DEFAULT and fails_from_opset_21(graph):
+    is_raised = opset is None and source and _LOWEST_SOURCE <= source < _LOWEST_DEFAULT
+    if is_raised and (fails_from_opset_21(graph) or fails_from_opset_17(graph)):
         opset = "source"
     if isinstance(opset, int):
         targets = [_OpsetTarget(graph, opset)]

@@ -65,6 +65,20 @@ def fails_from_opset_21(graph: Graph) -> bool:
     return False
 
 
+def fails_from_opset_17(graph: Graph) -> bool:
+    """Whether a Cast from float16 leads into a layer normalisation that is spelled out.
+
+    From opset 17 on, onnxruntime fuses both into a LayerNormalization of mixed dtypes, and then refuses that.
+    """
+    casts = (node for node in graph.walk() if isinstance(node.op, ops.Cast))
+    return any(node.inputs[0].dtype is DType.FLOAT16 and is_centred(node.outputs[0]) for node in casts)
+
+
+def is_centred(value: Value) -> bool:
+    """Whether its mean may be taken and subtracted, as at the start of a layer normalisation."""
+    return {ops.ReduceMean, ops.Sub} <= {type(user.op) for user in value.users}
+
+
 def needs_scalars(node: Node) -> bool:
     """Whether it is a Range of constants, for which onnxruntime no longer takes vectors of one element."""
     return isinstance(node.op, ops.Range) and all(value.is_constant for value in node.inputs)

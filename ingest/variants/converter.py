@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from ingest import ops
+from ingest.export.quirks import is_centred
 from ingest.ir import OMITTED, DType, Graph, Node, TensorData, Value
 from ingest.ops.coalesced import LOWEST
 from ingest.options import Limits
@@ -114,8 +115,8 @@ class _Converter(Copier):
     def _as_result(self, builder: Builder, value: Value, old: Value) -> Value:
         """What stands for the old node's output `old`."""
         value = self._cast(builder, value, old.dtype or value.dtype)
-        if widened_from(value) is not value and {ops.ReduceMean, ops.Sub} <= {type(n.op) for n in old.users}:
-            # onnxruntime would fuse the Cast into a LayerNormalization of mixed dtypes, and then refuse that.
+        if widened_from(value) is not value and is_centred(old):
+            # It changes nothing, but keeps the Cast out of the fusion that `fails_from_opset_17` describes.
             return builder.add(ops.Max(), value, builder.constant(LOWEST[DType.FLOAT32], DType.FLOAT32))
         return value
 

@@ -7,7 +7,7 @@ import pytest
 import ingest
 from ingest.ir import MemoryData, Value
 from tests.support.formulas import build
-from tests.support.judge import judge, run
+from tests.support.judge import judge, run, session
 from tests.support.models import exported, model, parse, through_json, warning_codes
 
 SIZES = [(2, 3, 4), (1, 1, 4), (0, 3, 4), (2, 0, 4)]
@@ -408,4 +408,19 @@ def test_what_onnxruntime_runs_is_exported(name, opset):
     original, feeds = AWKWARD[name]
     assert (
         opset_of(faithful(original, opset, *feeds)) == {None: 21, "source": opset_of(original), 13: 13}[opset]
+    )
+
+
+def test_a_cast_into_a_spelled_out_normalisation_keeps_its_opset():
+    text = """g (float16[N, 8] x) => (float[N, 8] y) {
+        h = Cast<to=1>(x) u = ReduceMean<axes=[-1]>(h) d = Sub(h, u) p = Pow(d, two)
+        v = ReduceMean<axes=[-1]>(p) a = Add(v, epsilon) s = Sqrt(a) n = Div(d, s)
+        m = Mul(n, gain) y = Add(m, bias) }"""
+    numbers = {"two": np.float32(2), "epsilon": np.float32(1e-5)}
+    source = model(text, 13, gain=floats(8), bias=floats(8) + 1, **numbers)
+    export = exported(parse(source))
+    assert opset_of(export) == 13
+    feed = {"x": floats(2, 8, dtype=np.float16)}
+    np.testing.assert_array_equal(
+        *(session(each, optimised=True).run(None, feed) for each in (export, source))
     )
