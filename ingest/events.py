@@ -48,8 +48,7 @@ class Result(Plain, msgspec.Struct, frozen=True, kw_only=True):
 
     def row(self) -> dict[str, Any]:
         """The result as `add --json` prints it."""
-        derived = {"logical_bytes": self.source_bytes, "variant": msgspec.to_builtins(self.variant)}
-        return {
+        row: dict[str, Any] = {
             "source": self.source,
             "name": self.name,
             "status": self.status,
@@ -57,8 +56,10 @@ class Result(Plain, msgspec.Struct, frozen=True, kw_only=True):
             "digest": self.digest,
             "warnings": [{"code": str(w.code), "message": w.message} for w in self.warnings],
             "error": self.error and {"code": str(self.error.code), "message": self.error.message},
-            **(derived if self.variant else {}),
         }
+        if self.variant:
+            row |= {"logical_bytes": self.source_bytes, "variant": msgspec.to_builtins(self.variant)}
+        return row
 
 
 def log_result(result: Result, started: float | None = None) -> None:

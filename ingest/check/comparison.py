@@ -73,11 +73,17 @@ def relative_error(old: Any, new: Any) -> float | None:
 
 
 def float_arrays(result: Any) -> Iterator[Array]:
-    """Those of a tensor, a sequence, a map or an optional."""
+    """The arrays of floats in a result: a tensor, a sequence, a map or an optional."""
     if isinstance(result, list):
         yield from (array for member in result for array in float_arrays(member))
     elif (array := np.asarray([*result.values()] if isinstance(result, dict) else result)).dtype.kind == "f":
         yield array
+
+
+def finite_peak(array: Array) -> float:
+    """The largest magnitude among the finite elements."""
+    peak = max(float(array.max(initial=0)), -float(array.min(initial=0)))
+    return peak if math.isfinite(peak) else finite_peak(array[np.isfinite(array)])
 
 
 def _scale(elements: Array) -> float:

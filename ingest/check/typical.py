@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ingest.check.comparison import float_arrays
+from ingest.check.comparison import finite_peak, float_arrays
 from ingest.check.inputs import GENERATED_RUNS, SETTINGS, Feed, FeedMaker
 from ingest.check.runner import Results, RuntimeRefusal
 from ingest.ir import Graph, Type
@@ -44,9 +44,7 @@ def typical_runs(
             except RuntimeRefusal as error:
                 refusals.append(error)
                 continue
-            peaks = [
-                np.abs(each[np.isfinite(each)]).max(initial=0) for each in float_arrays([*results.values()])
-            ]
+            peaks = map(finite_peak, float_arrays([*results.values()]))
             if max(peaks, default=_NEAR_ZERO) >= _NEAR_ZERO:
                 answered.append((feed, results))
             elif len(near_zero) < GENERATED_RUNS:

@@ -66,7 +66,7 @@ class ServiceJob(ABC):
 
         Also returns the labels that the job does not confirm, which the caller must still give the version.
         """
-        job = self._ended()
+        job = self._last_state()
         if job.status == "cancelled":
             raise IngestError(Code.UNAVAILABLE, f"the job was cancelled at {self._service.url}")
         if job.error:
@@ -103,7 +103,8 @@ class ServiceJob(ABC):
             raise CancelledError
         self._on_progress(progress)
 
-    def _ended(self) -> JobState:
+    def _last_state(self) -> JobState:
+        """Start the job and follow it to its end, with retries."""
         self._backoff = self._service.backoff()
         return self._backoff.retry(self._attempt)
 

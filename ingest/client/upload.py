@@ -73,7 +73,7 @@ class Upload(ServiceJob):
             problem = f"{manifest.ref} at {self._service.url} lacks {min(differing)[0]} as it was sent"
             raise IngestError(Code.UNSUPPORTED, f"{problem}: remove that version, and upgrade the service")
 
-    def _ended(self) -> JobState:
+    def _last_state(self) -> JobState:
         """Leave out the large stored tensors that the service has. If one is damaged there, send all."""
         ranges = (each for file in self._files.values() for each in file.stored_ranges())
         large = [*{each.array for each in ranges if each.length >= LEAST_BYTES}]
@@ -87,7 +87,7 @@ class Upload(ServiceJob):
 
     def _send(self, known: set[str]) -> JobState:
         self._tar.leave_out(known)
-        return super()._ended()
+        return super()._last_state()
 
     def _start(self) -> JobState:
         splicing_seconds = self._tar.spliced_bytes / _SLOWEST_SPLICING

@@ -33,7 +33,7 @@ def exported_files(
     single_file: bool = False,
     opset: Opset = None,
 ) -> dict[str, Exported]:
-    """By path."""
+    """The files of a bundle's export, by path."""
     writers = {path: partial(onnx_rope, part.graph, opset=opset) for path, part in parts.items()}
     made = bundle_files(parts, files, writers, single_file=single_file)
     return {path: Exported(file.size, file.chunks()) for path, file in made.items()}

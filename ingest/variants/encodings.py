@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 
 from ingest.buffers import WINDOW_BYTES, regrouped
+from ingest.check.comparison import finite_peak
 from ingest.ir import DType, TensorData
 from ingest.ir.dtypes import Array
 
@@ -26,7 +27,7 @@ _PEAKS = {DType.FLOAT16: (2.0**-10, 6e4), DType.FLOAT32: (1e-20, 1e37)}
 _INT4_STEPS = (14.8, 15.6)
 """Into how many steps a block's range may be divided. Past 15, its ends are clipped."""
 
-Shape: TypeAlias = tuple[int, ...]
+StaticShape: TypeAlias = tuple[int, ...]
 
 
 class Encoded(NamedTuple):
@@ -41,19 +42,13 @@ class Encoded(NamedTuple):
 Task: TypeAlias = Callable[[], Encoded]
 
 
-def finite_peak(array: Array) -> float:
-    """The largest magnitude among the finite elements."""
-    peak = max(float(array.max(initial=0)), -float(array.min(initial=0)))
-    return peak if math.isfinite(peak) else finite_peak(array[np.isfinite(array)])
-
-
 class Half(msgspec.Struct, frozen=True):
     """Each element rounded to float16."""
 
     def __str__(self) -> str:
         return "float16"
 
-    def tensors(self, shape: Shape) -> list[tuple[DType, Shape]]:
+    def tensors(self, shape: StaticShape) -> list[tuple[DType, StaticShape]]:
         return [(DType.FLOAT16, shape)]
 
     def holds(self, peak: float) -> bool:
@@ -87,7 +82,7 @@ class Quantized(msgspec.Struct, frozen=True):
     def __str__(self) -> str:
         return f"int{self.dtype.bits}"
 
-    def tensors(self, shape: Shape) -> list[tuple[DType, Shape]]:
+    def tensors(self, shape: StaticShape) -> list[tuple[DType, StaticShape]]:
         before, length, after = shape[: self.axis], shape[self.axis], shape[self.axis + 1 :]
         scales = (*before, math.ceil(length / self.block), *after) if self.block else (length,)
         return [(self.dtype, shape), (self.scale_dtype, scales), (self.dtype, scales)]

@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 
 from ingest import ops
+from ingest.check.comparison import finite_peak
 from ingest.ir import DType, Node, TensorData, Value
 from ingest.ops.recurrent import Recurrent
-from ingest.variants.encodings import HALF, finite_peak
+from ingest.variants.encodings import HALF
 from ingest.variants.roles import weight_behind
 
 PRODUCTS = (ops.MatMul, ops.Linear, ops.Gemm, ops.Einsum, ops.Conv, ops.ConvTranspose, Recurrent)

@@ -14,7 +14,7 @@ _T = TypeVar("_T")
 
 
 def at_lowest_opset(graph: Graph, write: Callable[[Opset], _T]) -> _T:
-    """What `write` gives at that opset."""
+    """What `write` gives at the lowest opset that has the graph's operators, from its source's up."""
     source = graph.info.opsets.get("", 0)
     needed = max(map(_first_opset, graph.walk()), default=0)
     opsets: list[Opset] = ["source"] if needed <= source else []
@@ -22,7 +22,7 @@ def at_lowest_opset(graph: Graph, write: Callable[[Opset], _T]) -> _T:
 
 
 def _first_opset(node: Node) -> int:
-    """Below it, an export would write the node out, and a runtime would then hold the weight as floats."""
+    """The lowest opset that has a node of a quantised variant, without writing it out. 0 for other nodes."""
     if isinstance(node.op, ops.DynamicQuantizeLinear):
         return 11
     if node.input(0).dtype is DType.INT4:

@@ -93,8 +93,7 @@ class PrecisionChange:
         self._report(BytesDone(0, None))
         meter, choice = Meter(self._graph, samples, self._file), self._lowest
         if not self._allows(found := self._measured(meter, choice)):
-            choice = self._search(meter, found)
-            found = self._measured(meter, choice)
+            choice, found = self._search(meter, found)
         unmeasured = f"rounding changes the shape of {found.reshaped!r}" if found.reshaped else ""
         if found.error is None and not found.reshaped:
             unmeasured = "no output has a finite float other than 0"
@@ -109,9 +108,9 @@ class PrecisionChange:
             differing=found.differing,
         )
 
-    def _search(self, meter: Meter, first: Measurement) -> Choice:
-        """A choice that meets the bound. `first` is how far the lowest precision is from that."""
-        bound = self._steps.bound
+    def _search(self, meter: Meter, first: Measurement) -> tuple[Choice, Measurement]:
+        """A choice that meets the bound, with its measurement. `first` is that of the lowest precision."""
+        bound, last = self._steps.bound, first
         if bound is not None and not self._allows(noise := meter.noise()):
             cause = f"the parent's {_described(noise)} when only onnxruntime's optimiser is turned off"
             remedy = f"give other inputs or a larger --max-error, {NO_CHECK}"
@@ -124,18 +123,22 @@ class PrecisionChange:
             )
             return self._cost(meter.measure(graph))
 
+        def is_within(candidate: Choice) -> bool:
+            nonlocal last
+            return self._allows(last := self._measured(meter, candidate))
+
         self._report(PhaseBegun("search"))
         choice = choice_within(
             math.inf if bound is None else bound,
             {unit: self._plan.treatments(unit) for unit in self._lowest},
             cost,
-            lambda candidate: self._allows(self._measured(meter, candidate)),
+            is_within,
         )
         if not (any(treatment.encodings for treatment in choice.values()) or self._plan.half_in(choice)):
             wanted = "keeps the outputs finite" if bound is None else f"stays within {bound}"
             problem = f"no variant with anything converted {wanted}"
             raise IngestError(Code.INACCURATE, f"{problem}. With all converted, the {_described(first)}")
-        return choice
+        return choice, last
 
     def _measured(self, meter: Meter, choice: Choice) -> Measurement:
         """That of the candidate as it would be published, unless it already fails in emulated float16."""

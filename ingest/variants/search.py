@@ -21,7 +21,7 @@ def choice_within(
     cost: Callable[[Choice], float],
     is_within: Callable[[Choice], bool],
 ) -> Choice:
-    """The first choice that `is_within`, given that the lowest does not. It is empty if none does.
+    """Raise the precision of units until `is_within` accepts the choice. It is empty if that never happens.
 
     `treatments` has those of each unit, from the lowest precision up.
     """

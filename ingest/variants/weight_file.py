@@ -11,12 +11,15 @@ from ingest.ir import DType, TensorData
 from ingest.progress import REPORT_SECONDS, BytesDone, OnProgress
 from ingest.storage.files import writing
 from ingest.storage.parallel import on_all_cores
-from ingest.variants.encodings import HALF, Encoded, Encoding, Task
+from ingest.variants.encodings import Encoded, Encoding, Task
 from ingest.wire.files import SourceFile
 from ingest.wire.tensors import RangeData
 
 _ALIGNMENT = 64
 _LARGEST_REUSED_BYTES = 30 << 20
+
+_Key = tuple[Hashable, Encoding]
+"""A weight's `identity`, and one of its encodings."""
 
 
 def identity(data: TensorData) -> Hashable:
@@ -44,8 +47,8 @@ class WeightFile:
 
     def __init__(self, folder: Path) -> None:
         self.file = ScratchFile(folder / "weights")
-        self._encoded: dict[tuple[Hashable, Encoding], list[RangeData]] = {}
-        self._peaks: dict[tuple[Hashable, Encoding], float] = {}
+        self._encoded: dict[_Key, list[RangeData]] = {}
+        self._peaks: dict[_Key, float] = {}
         self._copies: dict[str, RangeData] = {}
         with writing(folder):
             self.file.path.touch()
@@ -66,10 +69,10 @@ class WeightFile:
         next_report = 0.0
         done, total = 0, sum(tensor.nbytes for key in new for tensor in self._encoded[key])
 
-        def tasks() -> Iterator[tuple[tuple[Hashable, Encoding], Task]]:
+        def tasks() -> Iterator[tuple[_Key, Task]]:
             return ((key, task) for key, data in new.items() for task in key[1].tasks(data))
 
-        def run(entry: tuple[tuple[Hashable, Encoding], Task]) -> tuple[tuple[Hashable, Encoding], Encoded]:
+        def run(entry: tuple[_Key, Task]) -> tuple[_Key, Encoded]:
             return entry[0], entry[1]()
 
         # Once glibc has freed so large a block, it reuses smaller ones. Mapping each anew costs a third.
@@ -89,7 +92,7 @@ class WeightFile:
         self.convert([(data, encoding)])
         return self._encoded[identity(data), encoding]
 
-    def peak(self, data: TensorData, encoding: Encoding = HALF) -> float:
+    def peak(self, data: TensorData, encoding: Encoding) -> float:
         """The weight's largest magnitude, as it shows in this encoding."""
         self.convert([(data, encoding)])
         return self._peaks[identity(data), encoding]

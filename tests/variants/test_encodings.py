@@ -81,7 +81,7 @@ def test_float16_is_numpys(file):
     weight = np.append(normal(999), [np.inf, -np.inf, 1e-7]).astype(np.float32)
     [half] = file.tensors(data := MemoryData.of(weight), HALF)
     np.testing.assert_array_equal(half.numpy(), weight.astype(np.float16))
-    assert HALF.holds(file.peak(data))
+    assert HALF.holds(file.peak(data, HALF))
 
 
 @pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf, -3e38])
