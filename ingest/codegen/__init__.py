@@ -13,6 +13,7 @@ from ingest.operator_specs import AttributeSpec, OperatorSpec, PortSpec, operato
 from ingest.ops import Op
 
 __all__ = [
+    "CORE",
     "AttributeSpec",
     "OperatorSpec",
     "PortSpec",
@@ -25,6 +26,21 @@ __all__ = [
 
 Supported: TypeAlias = Iterable[type[Op] | str]
 """Operators by class, which covers its special kinds, or by ONNX name, with any domain and a dot in front."""
+
+_CORE = {
+    "arithmetic": "Abs Add Div Floor Max Min Mod Mul Neg Pow",
+    "functions": "Atan Cos Erf Exp Log Sin Sqrt Tanh",
+    "logic": "And BitwiseAnd Equal Less Not Where",
+    "dtypes": "BitCast Cast",
+    "reductions": "ArgMax CumSum ReduceMax ReduceProd ReduceSum TopK",
+    "products": "Conv MatMul",
+    "shapes": "Concat Expand Identity Pad Range Reshape Shape Slice Transpose",
+    "indices": "Gather GatherElements NonZero ScatterND",
+    "sequences": "SequenceAt SequenceEmpty SequenceInsert SequenceLength",
+    "control flow": "If Loop",
+}
+CORE = frozenset(name for family in _CORE.values() for name in family.split())
+"""The names of the few operators to which `lowered` can bring almost all others."""
 
 
 def identifiers(graph: Graph, reserved: Iterable[str] = ()) -> dict[Value, str]:
