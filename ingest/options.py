@@ -18,6 +18,19 @@ ServingLayout: TypeAlias = Literal["triton", "mlflow"]
 LOWEST_CHOSEN_OPSET = 11
 
 
+class Dialect(msgspec.Struct, frozen=True):
+    """The ONNX that an export is written in."""
+
+    opset: Opset = None
+    standard: bool = False
+    """Whether it has only ONNX's own operators."""
+    operators: frozenset[str] | None = None
+    """The only operators that it has, as `qualified_name` gives them. None for any."""
+
+
+ANY_DIALECT = Dialect()
+
+
 def strings(given: Iterable[str]) -> tuple[str, ...]:
     """An argument that takes several strings. A lone string counts as one, not as its characters."""
     return (given,) if isinstance(given, str) else tuple(given)

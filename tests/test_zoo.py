@@ -15,6 +15,7 @@ import zarr
 import ingest
 from ingest.cost import cost_of
 from ingest.export import write_onnx
+from ingest.options import Dialect
 from ingest.tensor_store.arrays import WritableStore
 from tests.support import zoo
 from tests.support.judge import all_nodes, judge
@@ -106,7 +107,7 @@ def test_the_transformer_optimiser_finds_the_same_fusions(tmp_path):
     from onnxruntime.transformers.optimizer import optimize_model
 
     graph = ingest.parse(zoo.path("minilm"), ingest.Options(simplify=False))
-    write_onnx(graph, tmp_path / "m.onnx", opset="source")
+    write_onnx(graph, tmp_path / "m.onnx", dialect=Dialect("source"))
     before, after = (
         optimize_model(str(path), "bert", 12, 384, opt_level=0).get_fused_operator_statistics()
         for path in (zoo.path("minilm"), tmp_path / "m.onnx")

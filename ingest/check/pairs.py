@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from msgspec.structs import asdict
+
 from ingest.check.comparison import difference, relative_error
 from ingest.check.inputs import Feed, checked_feed
 from ingest.check.report import Difference, Report, Run
@@ -15,7 +17,7 @@ from ingest.check.trial import Checkable, given_feeds, refused
 from ingest.check.typical import typical_runs
 from ingest.errors import Code, IngestError
 from ingest.ir import Expr
-from ingest.options import Opset
+from ingest.options import Dialect
 
 
 class Side(NamedTuple):
@@ -37,13 +39,13 @@ def check_pair(
     sizes: Mapping[str, int] | None,
     tolerance: float,
     seed: int,
-    opset: Opset,
+    dialect: Dialect,
 ) -> Report:
     """Compare the exports of `new` and `old` in default sessions. `feeds` may have the names of either."""
     given = given_feeds(feeds, sizes, tolerance)
     with tempfile.TemporaryDirectory() as folder:
         first, second = (
-            _Runnable(side, Path(folder, name), opset) for name, side in (("a", old), ("b", new))
+            _Runnable(side, Path(folder, name), dialect) for name, side in (("a", old), ("b", new))
         )
         # The whole has all the inputs and outputs of the piece, if only as inner values.
         piece_is_old = not first.has(second.ports, second) and second.has(first.ports, first)
@@ -58,9 +60,9 @@ def check_pair(
 class _Runnable:
     """A side's export in onnxruntime."""
 
-    def __init__(self, side: Side, folder: Path, opset: Opset) -> None:
+    def __init__(self, side: Side, folder: Path, dialect: Dialect) -> None:
         self.side, self.graph = side, side.model.graph
-        side.model.export(folder / "model.onnx", opset=opset)
+        side.model.export(folder / "model.onnx", **asdict(dialect))
         self.runner = FileRunner(folder / "model.onnx")
         self.runner.start(optimised=True)
         self.inputs = [value.name for value in self.graph.inputs if value.default is None]

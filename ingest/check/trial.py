@@ -7,13 +7,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from msgspec.structs import asdict
+
 from ingest.check.comparison import contradictions, difference
 from ingest.check.inputs import GENERATED_RUNS, Feed, FeedMaker, checked_feed
 from ingest.check.report import Difference, Divergence, Report, Run
 from ingest.check.runner import FileRunner, Results, RuntimeRefusal
 from ingest.errors import Code, IngestError
 from ingest.ir import Graph
-from ingest.options import Opset
+from ingest.options import ANY_DIALECT, Dialect, Opset
 from ingest.runtime import import_onnxruntime
 
 _OPTIMISER_TOLERANCE = 1e-3  # its rewrites round differently for two spellings of one model
@@ -26,7 +28,15 @@ class Checkable(Protocol):
     @property
     def graph(self) -> Graph: ...
 
-    def export(self, path: Path, *, original: bool = False, opset: Opset = None) -> None: ...
+    def export(
+        self,
+        path: Path,
+        *,
+        original: bool = False,
+        opset: Opset = None,
+        standard: bool = False,
+        operators: frozenset[str] | None = None,
+    ) -> None: ...
 
 
 def check_model(
@@ -36,7 +46,7 @@ def check_model(
     sizes: Mapping[str, int] | None = None,
     tolerance: float = 1e-3,
     seed: int = 0,
-    opset: Opset = None,
+    dialect: Dialect = ANY_DIALECT,
 ) -> Report:
     """Compare on `feeds`, or else on generated inputs whose dims have `sizes` where it names them."""
     graph = model.graph
@@ -44,7 +54,7 @@ def check_model(
     with tempfile.TemporaryDirectory() as folder:
         original, export = Path(folder, "original", "model.onnx"), Path(folder, "export", "model.onnx")
         model.export(original, original=True)
-        model.export(export, opset=opset)
+        model.export(export, **asdict(dialect))
         trial = _Trial(graph, FileRunner(original), FileRunner(export), tolerance)
         try:
             trial.original.load()

@@ -28,7 +28,7 @@ Supported: TypeAlias = Iterable[type[Op] | str]
 """Operators by class, which covers its special kinds, or by ONNX name, with any domain and a dot in front."""
 
 _CORE = {
-    "arithmetic": "Abs Add Div Floor Max Min Mod Mul Neg Pow",
+    "arithmetic": "Abs Add Div Floor Max Min Mod Mul Neg Pow Sub",
     "functions": "Atan Cos Erf Exp Log Sin Sqrt Tanh",
     "logic": "And BitwiseAnd Equal Less Not Where",
     "dtypes": "BitCast Cast",
@@ -91,7 +91,7 @@ def lowered(graph: Graph, operators: Supported) -> Graph:
     copy, obstacles = for_back_end(graph, is_supported)
     instead: defaultdict[str, set[str]] = defaultdict(set)
     for obstacle in obstacles:
-        instead[obstacle.operator] |= obstacle.lacking
+        instead[obstacle.operator] |= obstacle.lacking.keys()
     _require_none((obstacle.operator for obstacle in obstacles), instead)
     return copy
 

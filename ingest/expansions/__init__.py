@@ -2,8 +2,13 @@
 
 An expansion is called as a user's rewrite is, except that its constant inputs are traced too. It holds at
 every size, 0 and 1 included. It returns None for a form that it does not cover: ONNX's function body is
-then used, if there is one. It raises `Inexpressible` if no exact form exists.
+then used, if there is one. It raises `Inexpressible` if it has no exact form.
+
+An operator may have several, and two operators may be written out as each other. The lowering takes the
+one that gives the fewest nodes in its target, and of equal ones the first.
 """
+
+from collections import defaultdict
 
 from ingest.expansions import (
     arithmetic,
@@ -14,9 +19,33 @@ from ingest.expansions import (
     quantization,
     reduction,
 )
-from ingest.tracing.replacements import RewriteTable
+from ingest.ops import Op
+from ingest.tracing.replacements import Rewrite
 
-__all__ = ["EXPANSIONS"]
+__all__ = ["expansions_of"]
 
-_FAMILIES = (arithmetic, attention, movement, normalization, products, quantization, reduction)
-EXPANSIONS = RewriteTable({cls: function for family in _FAMILIES for cls, function in family.TABLE.items()})
+_FAMILIES = (
+    arithmetic,
+    attention,
+    movement,
+    normalization,
+    products,
+    quantization,
+    reduction,
+)
+
+
+def _merged() -> dict[type, list[Rewrite]]:
+    merged = defaultdict[type, list[Rewrite]](list)
+    for family in _FAMILIES:
+        for cls, entry in family.TABLE.items():
+            merged[cls] += entry if isinstance(entry, tuple) else [entry]
+    return dict(merged)
+
+
+_TABLE = _merged()
+
+
+def expansions_of(cls: type[Op]) -> list[Rewrite]:
+    """Those of the operator's class, or else of its nearest base class that has some."""
+    return next((_TABLE[base] for base in cls.__mro__ if base in _TABLE), [])

@@ -1,5 +1,6 @@
 """The small steps that several expansions share."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,10 +10,12 @@ from ingest.ir import DType
 from ingest.ir.dtypes import Array
 from ingest.ir.operator import Operator
 from ingest.ops.emitting import known_dtype
+from ingest.phases.simplify.views import literal_target
+from ingest.tracing.numpy_api import shapes
 from ingest.tracing.replacements import Rewrite
 from ingest.tracing.traced import Traced
 
-Table: TypeAlias = dict[type[ops.Op], Rewrite]
+Table: TypeAlias = dict[type[ops.Op], Rewrite | tuple[Rewrite, ...]]
 
 HALF_FLOATS = (DType.FLOAT16, DType.BFLOAT16)
 
@@ -32,6 +35,19 @@ def computed_as(dtype: DType, op: Operator, first: Traced, *others: Traced | Non
     narrow = first.value.dtype
     wide = (converted(x, dtype) if x is not None and x.value.dtype is narrow else x for x in (first, *others))
     return converted(op(*wide), narrow)
+
+
+def reshaped(x: Traced, sizes: Sequence[Any]) -> Any:
+    """`x` with these sizes: ints, dims of `shape`, and one -1 at most.
+
+    Where the types allow, the target is a constant, so that a runtime needs no Shape for it.
+    """
+    result = shapes.reshaped(x, sizes)
+    source, shape = x.value.shape, result.value.shape
+    if source == shape:
+        return x
+    target = literal_target(source or (), shape)
+    return result if target is None else ops.Reshape()(x, [*target])
 
 
 def size_of(x: Traced, axis: int | list[int]) -> Any:

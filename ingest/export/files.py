@@ -8,12 +8,13 @@ from pathlib import Path
 
 from ingest.buffers import Buffer
 from ingest.errors import Code, IngestError
+from ingest.export.dialects import Operators, checked_dialect
 from ingest.export.rope import Rope
 from ingest.export.round_trip import for_export
 from ingest.export.writer import Locator, model_rope
 from ingest.ir import Graph, TensorData
 from ingest.ir.summary import summarize
-from ingest.options import Opset
+from ingest.options import ANY_DIALECT, Dialect, Opset
 from ingest.storage.outputs import OutputFiles
 
 EMBEDDED_BYTES = 100 << 20
@@ -42,9 +43,11 @@ class DataFile:
         return self._offsets[key]
 
 
-def onnx_rope(graph: Graph, locate: Locator, opset: Opset = None, *, inferred_types: bool = True) -> Rope:
+def onnx_rope(
+    graph: Graph, locate: Locator, dialect: Dialect = ANY_DIALECT, *, inferred_types: bool = True
+) -> Rope:
     """One ONNX file, with its large tensors where `locate` says that they are."""
-    rope = model_rope(graph, locate, opset, inferred_types=inferred_types)
+    rope = model_rope(graph, locate, dialect, inferred_types=inferred_types)
     if rope.size > _PROTOBUF_BYTES:
         raise IngestError(
             Code.LIMIT_EXCEEDED,
@@ -53,43 +56,62 @@ def onnx_rope(graph: Graph, locate: Locator, opset: Opset = None, *, inferred_ty
     return rope
 
 
-def stream_onnx(graph: Graph, *, opset: Opset = None) -> tuple[int, Iterator[Buffer]]:
+def stream_onnx(graph: Graph, *, dialect: Dialect = ANY_DIALECT) -> tuple[int, Iterator[Buffer]]:
     """The size and the bytes of the model as a single file."""
-    rope = onnx_rope(graph, lambda data: None, opset)
+    rope = onnx_rope(graph, lambda data: None, dialect)
     return rope.size, rope.chunks()
 
 
-def linked_onnx(graph: Graph, locate: Locator, *, opset: Opset = None, inferred_types: bool = True) -> bytes:
+def linked_onnx(
+    graph: Graph, locate: Locator, *, dialect: Dialect = ANY_DIALECT, inferred_types: bool = True
+) -> bytes:
     """The bytes of `onnx_rope`."""
-    rope = onnx_rope(graph, locate, opset, inferred_types=inferred_types)
+    rope = onnx_rope(graph, locate, dialect, inferred_types=inferred_types)
     return b"".join(map(bytes, rope.chunks()))
 
 
 def onnx_files(
-    graph: Graph, name: str, *, single_file: bool = False, opset: Opset = None, inferred_types: bool = True
+    graph: Graph,
+    name: str,
+    *,
+    single_file: bool = False,
+    dialect: Dialect = ANY_DIALECT,
+    inferred_types: bool = True,
 ) -> dict[str, Iterable[Buffer]]:
     """The model as the file `name`, and then large weights as `name.data`."""
-    ropes = onnx_ropes(graph, name, single_file=single_file, opset=opset, inferred_types=inferred_types)
+    ropes = onnx_ropes(graph, name, single_file=single_file, dialect=dialect, inferred_types=inferred_types)
     return {file: rope.chunks() for file, rope in ropes.items()}
 
 
 def onnx_ropes(
-    graph: Graph, name: str, *, single_file: bool = False, opset: Opset = None, inferred_types: bool = True
+    graph: Graph,
+    name: str,
+    *,
+    single_file: bool = False,
+    dialect: Dialect = ANY_DIALECT,
+    inferred_types: bool = True,
 ) -> dict[str, Rope]:
     """The files of `onnx_files`, before any tensor is read."""
     data_file = DataFile()
     embeds = single_file or sum(data.nbytes for _, data in summarize(graph).weights) <= EMBEDDED_BYTES
     locate = (lambda data: None) if embeds else data_file.locator(f"{name}.data")
-    model = onnx_rope(graph, locate, opset, inferred_types=inferred_types)
+    model = onnx_rope(graph, locate, dialect, inferred_types=inferred_types)
     ropes = {name: model, f"{name}.data": data_file.rope}
     return {file: rope for file, rope in ropes.items() if rope.size}
 
 
 def save(
-    graph: Graph, path: str | os.PathLike[str], *, opset: Opset = None, single_file: bool = False
+    graph: Graph,
+    path: str | os.PathLike[str],
+    *,
+    opset: Opset = None,
+    standard: bool = False,
+    operators: Operators | None = None,
+    single_file: bool = False,
 ) -> None:
     """Check a graph, infer its types again, and write it as ONNX. Large weights go to `path.data`."""
-    write_onnx(for_export(graph), path, single_file=single_file, opset=opset)
+    dialect = checked_dialect(opset, standard, operators)
+    write_onnx(for_export(graph), path, single_file=single_file, dialect=dialect)
 
 
 def write_onnx(
@@ -97,12 +119,14 @@ def write_onnx(
     path: str | os.PathLike[str],
     *,
     single_file: bool = False,
-    opset: Opset = None,
+    dialect: Dialect = ANY_DIALECT,
     inferred_types: bool = True,
 ) -> None:
     """Write the model to `path`, and large weights to `path.data`. A failure leaves older files alone."""
     path = Path(path)
-    files = onnx_files(graph, path.name, single_file=single_file, opset=opset, inferred_types=inferred_types)
+    files = onnx_files(
+        graph, path.name, single_file=single_file, dialect=dialect, inferred_types=inferred_types
+    )
     data_file = path.with_name(f"{path.name}.data")
     # Without the model, it is that of another, such as an earlier export that has been renamed.
     if data_file.name in files and os.path.lexists(data_file) and not os.path.lexists(path):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import cast
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from typing import TypeAlias, cast
 
 import msgspec
 
 from ingest import ops
-from ingest.expansions import EXPANSIONS
+from ingest.expansions import expansions_of
 from ingest.export.bodies import function_body
 from ingest.ir import OMITTED, Expr, Graph, Node, Value
 from ingest.ir.operator import Operator, values_by_name
@@ -23,7 +24,7 @@ from ingest.tracing.blame import TraceError
 from ingest.tracing.replacements import Rewrite, replacement
 from ingest.tracing.tracer import Tracer
 
-_DEEPEST = 8  # operators within operators, which also ends two that are written out as each other
+_DEEPEST = 24  # operators within operators
 
 
 class Form(msgspec.Struct):
@@ -41,8 +42,9 @@ def named_outputs(node: Node) -> list[bool]:
 class Target(ABC):
     """What a graph is lowered to."""
 
-    writes_out = True
-    """Whether an operator that it lacks is written out in others. One that only the IR has always is."""
+    def writes_out(self, op: Operator) -> bool:
+        """Whether a node of the given graph that it lacks is written out in others. A step always is."""
+        return True
 
     def draft(self, node: Node, emit: Builder) -> ops.Draft:
         """The node in its canonical form, for its operator's rules to edit."""
@@ -57,55 +59,58 @@ class Target(ABC):
 class Obstacle(msgspec.Struct):
     """A node of the given graph that has no exact form in the target."""
 
-    operator: str
-    node: str
-    reason: str
-    lacking: set[str]
-    """The operators of its expansion that the target lacks. Its own, if nothing else would do."""
-
-
-class _Pending(msgspec.Struct):
-    """A node that waits to be lowered."""
-
     node: Node
-    root: Node
-    """The node of the given graph that this one is, or is a step of."""
-    depth: int = 0
-    expanded: str = ""
-    """The first operator, other than the root's, that was written out on the way to this node."""
+    lacking: dict[str, str]
+    """Why the target refuses each operator of its expansion. Its own, if nothing else would do."""
 
     @property
-    def lacking(self) -> str:
-        """The operator to ask for if the node has no form: the nearest to the root that would do."""
-        own = qualified_name(self.node.op)
-        return own if self.node.op.identity == self.root.op.identity else self.expanded or own
-
-    def step(self, node: Node, *, is_replaced: bool) -> _Pending:
-        is_other = is_replaced and self.node.op.identity != self.root.op.identity
-        return _Pending(node, self.root, self.depth + 1, self.lacking if is_other else self.expanded)
+    def operator(self) -> str:
+        return qualified_name(self.node.op)
 
 
-def lower(graph: Graph, target: Target) -> tuple[Graph, list[Obstacle]]:
-    """A copy of `graph` for `target`, which is complete only if there is no obstacle."""
-    lowering = _Lowering(graph, target)
-    return lowering.graph(graph), list(lowering.obstacles.values())[::-1]
+class _NoForm(Exception):
+    """One way to write a node has failed."""
+
+    def __init__(self, lacking: dict[str, str]) -> None:
+        self.lacking = lacking
+        """As in an `Obstacle`. Empty if the way does not cover the node."""
+
+
+_Trail: TypeAlias = tuple[Node, ...]
+"""The nodes that are being written out on the way to a step, from the given graph's own on."""
+
+_Way: TypeAlias = Callable[[Node, Builder, bool], Form | Sequence[Value] | None]
+"""One way to write a node, called as `Target.express` is. It gives None for a node that it does not cover."""
+
+
+def lower(graph: Graph, target: Target, only: Node | None = None) -> tuple[Graph, list[Obstacle]]:
+    """A copy of `graph` for `target`, which is complete only if there is no obstacle.
+
+    With `only`, it just finds out whether that node is one, and the copy is of no use.
+    """
+    lowering = _Lowering(graph, target, only)
+    return lowering.graph(graph), lowering.obstacles[::-1]
 
 
 class _Lowering:
     """One run of `lower`.
 
     It works from the last node to the first, so that a rule sees the producers of its inputs unchanged.
+    Its lists of nodes are in that order too.
     """
 
-    def __init__(self, main: Graph, target: Target) -> None:
+    def __init__(self, main: Graph, target: Target, only: Node | None) -> None:
         sizes = (dim for value in main.inputs if value.type for dim in value.type.dims())
         symbols = frozenset(name for dim in sizes if isinstance(dim, Expr) for _, name in dim.leaves)
-        self.obstacles: dict[Node, Obstacle] = {}
+        self.obstacles: list[Obstacle] = []
         self._target = target
+        self._only = only
         self._builder = Builder(frozenset({"fold", "fold-shapes"}), path="x", taken_symbols=symbols)
+        self._refused: dict[Hashable, dict[str, str]] = {}
+        """What each obstacle lacks, so that the search is not repeated for every layer of a model."""
 
-    def graph(self, graph: Graph, holder: _Pending | None = None) -> Graph:
-        """`holder` is the step of an expansion that has this subgraph, if the given graph does not."""
+    def graph(self, graph: Graph, trail: _Trail = ()) -> Graph:
+        """A subgraph has a `trail` if it belongs to a step of an expansion."""
         copies = {OMITTED: OMITTED} | {value: stand_in(value, value.name) for value in graph.values()}
         inputs, outputs, captures = (
             [*map(copies.__getitem__, v)] for v in (graph.inputs, graph.outputs, graph.captures)
@@ -113,62 +118,122 @@ class _Lowering:
         lowered = Graph(graph.name, inputs, [], outputs, captures)
         lowered.describe_as(graph)
         self._builder.names.taken.update(value.name for value in copies)
-        pending = [_Pending(copied_node(node, copies), node) for node in graph.nodes]
-        if holder is not None:
-            pending = [holder.step(entry.node, is_replaced=False) for entry in pending]
-        while pending:
-            entry = pending.pop()
-            # What only a rewritten node needed goes, but what was dead already is the caller's choice.
-            if _is_used(entry.node) or not (entry.depth or _is_used(entry.root)):
-                pending += self._node(entry, lowered)
-            else:
-                entry.node.detach()
+        nodes, is_faulty = [copied_node(node, copies) for node in graph.nodes], bool(graph.fault)
+        if trail:
+            self._steps(nodes, trail, is_faulty, lowered.nodes)
+        else:
+            for given, node in zip(reversed(graph.nodes), reversed(nodes), strict=True):
+                lowered.nodes += self._given(given, node, is_faulty)
         lowered.nodes.reverse()
         for value, copy in copies.items():  # rules saw only what is proven
             copy.type, copy.elements, copy.proven = value.type, value.elements, value.proven
             copy.declared, copy.default = value.declared, value.default
         return lowered
 
-    def _node(self, entry: _Pending, graph: Graph) -> list[_Pending]:
-        """Add the node's form to `graph`, and give the steps that come before it or in its place."""
-        node, builder = entry.node, self._builder
-        builder.hint, builder.function = next((v.name for v in node.outputs if v.name), ""), node.function
-        builder.nodes = []
-        try:
-            outcome = self._outcome(entry, bool(graph.fault))
-        except (Inexpressible, ops.InvalidNode) as error:
-            self._discard()
-            self._note(entry, str(error))
+    def _given(self, given: Node, copy: Node, is_faulty: bool) -> list[Node]:
+        """The target's nodes for a node of the given graph, or nothing if it is an obstacle."""
+        # What only a rewritten node needed goes, but what was dead already is the caller's choice.
+        if not _is_used(copy) and _is_used(given):
+            copy.detach()
             return []
+        if self._only not in (None, given) and not given.op.subgraphs():
+            return []
+        if not (lacking := self._refused and self._refused.get(_facts(copy))):
+            try:
+                return self._node(copy, (), is_faulty)
+            except _NoForm as failure:
+                lacking = self._refused[_facts(copy)] = failure.lacking
+        self.obstacles.append(Obstacle(given, lacking))
+        return []
+
+    def _node(self, node: Node, trail: _Trail, is_faulty: bool) -> list[Node]:
+        """The target's nodes for one node: its own form, or else the shortest of its expansions."""
+        try:
+            return self._by(self._target.express, node, trail, is_faulty)
+        except _NoForm as refusal:
+            op, own = node.op, refusal.lacking
+        may_expand = isinstance(op, ops.Op) and (trail or op.ir_only or self._target.writes_out(op))
+        if not may_expand or len(trail) >= _DEEPEST or _form_of(node) in map(_form_of, trail):
+            raise _NoForm(own)
+        assert isinstance(op, ops.Op)
+        functions = expansions_of(type(op)) if type(op).write_out is ops.Op.write_out else [self._write_out]
+        found, lacking = self._shortest(functions, node, trail, is_faulty)
+        # ONNX's bodies do not all hold at the extremes, so none stands in for an expansion that failed.
+        if found is None and not lacking:
+            found, lacking = self._shortest([self._function_body], node, trail, is_faulty)
+        if found is None:
+            raise _NoForm(lacking if lacking and _is_first_operator(node, trail) else own)
         node.detach()
-        if isinstance(outcome, Form):
-            steps = builder.nodes
-            graph.nodes.append(self._finished(entry, outcome))
-        else:
-            steps = _taking_over(node, outcome, builder.nodes)
-        _label(steps, node, is_replaced := not isinstance(outcome, Form))
-        return [entry.step(step, is_replaced=is_replaced) for step in steps]
+        return _attach(found)
 
-    def _outcome(self, entry: _Pending, in_faulty_branch: bool) -> Form | Sequence[Value]:
-        node, builder = entry.node, self._builder
+    def _shortest(
+        self, functions: Sequence[Rewrite], node: Node, trail: _Trail, is_faulty: bool
+    ) -> tuple[list[Node] | None, dict[str, str]]:
+        """The fewest nodes that any of these expansions gives, detached, and what the first failure lacks."""
+        found: list[list[Node]] = []
+        lacking: dict[str, str] = {}
+        for function in functions:
+            try:
+                found.append(self._by(partial(self._expanded, function), node, trail, is_faulty))
+            except _NoForm as failure:
+                lacking = lacking or failure.lacking
+                continue
+            _detach(found[-1])
+            _attach([node])
+            if len(found[-1]) <= 1:
+                break
+        return min(found, key=len, default=None), lacking
+
+    def _by(self, way: _Way, node: Node, trail: _Trail, is_faulty: bool) -> list[Node]:
+        """The target's nodes for one way to write a node. If that fails, the graph is left as it was."""
+        builder = self._builder
+        builder.hint, builder.function = next((v.name for v in node.outputs if v.name), ""), node.function
+        steps = builder.nodes = []
         try:
-            return self._target.express(node, builder, in_faulty_branch)
-        except Inexpressible:
-            op = node.op
-            if not isinstance(op, ops.Op) or entry.depth >= _DEEPEST:
-                raise
-            if self._target.writes_out or op.ir_only:
-                own = None if type(op).write_out is ops.Op.write_out else self._write_out
-                for function in filter(None, (own, EXPANSIONS.find(op), self._function_body)):
-                    if (values := self._expanded(node, function)) is not None:
-                        return values
+            outcome = way(node, builder, is_faulty)
+        except (Inexpressible, ops.InvalidNode) as error:
+            _detach(steps)
+            raise _NoForm({qualified_name(node.op): str(error)}) from None
+        if outcome is None:
+            _detach(steps)
+            raise _NoForm({})
+        node.detach()
+        nodes: list[Node] = []
+        try:
+            if isinstance(outcome, Form):
+                nodes.append(self._finished(node, outcome, trail))
+            else:
+                steps = _taking_over(node, outcome, steps)
+            if steps:
+                _label(steps, node, is_replaced=not isinstance(outcome, Form))
+                self._steps(steps, (*trail, node), is_faulty, nodes)
+        except _NoForm:
+            _detach([*steps, *nodes])
+            _attach([node])
             raise
+        return nodes
 
-    def _expanded(self, node: Node, function: Rewrite) -> list[Value] | None:
-        self._discard()
-        tracer = Tracer(self._builder, prefix=self._builder.hint, resolve=lambda v: v, is_built_in=True)
+    def _steps(self, steps: list[Node], trail: _Trail, is_faulty: bool, nodes: list[Node]) -> None:
+        """Add the target's nodes for these steps to `nodes`."""
+        lacking: dict[str, str] = {}
+        for step in reversed(steps):
+            if not _is_used(step):
+                step.detach()
+                continue
+            try:
+                nodes += self._node(step, trail, is_faulty)
+            except _NoForm as failure:
+                lacking |= failure.lacking
+                if not _is_first_operator(trail[-1], trail):  # no message will name the others
+                    break
+        if lacking:
+            raise _NoForm(lacking)
+
+    def _expanded(self, function: Rewrite, node: Node, emit: Builder, _: bool) -> Sequence[Value] | None:
+        tracer = Tracer(emit, prefix=emit.hint, resolve=lambda value: value, is_built_in=True)
+        tracer.bodies = {graph: (graph, outer) for graph, outer in node.bindings()}
         try:
-            return replacement(function, node, node.inputs, [value.type for value in node.outputs], tracer)
+            return replacement(function, node, node.inputs, [v.type for v in node.outputs], tracer)
         except TraceError as error:
             raise Inexpressible(error.problem) from None
 
@@ -178,27 +243,13 @@ class _Lowering:
     def _function_body(self, node: Node, *_: object) -> Sequence[Value] | None:
         return function_body(node, self._builder)
 
-    def _discard(self) -> None:
-        for step in self._builder.nodes:
-            step.detach()
-        self._builder.nodes = []
-
-    def _note(self, entry: _Pending, reason: str) -> None:
-        root = entry.root
-        if entry.node.op.op_type != root.op.op_type:
-            reason = f"written out, it has {qualified_name(entry.node.op)}, and {reason}"
-        name = root.name or next((value.name for value in root.outputs if value.name), "")
-        obstacle = self.obstacles.setdefault(root, Obstacle(qualified_name(root.op), name, reason, set()))
-        obstacle.reason = reason  # that of the earliest step
-        obstacle.lacking.add(entry.lacking)
-
-    def _finished(self, entry: _Pending, form: Form) -> Node:
-        node, op, captures = entry.node, form.op, []
+    def _finished(self, node: Node, form: Form, trail: _Trail) -> Node:
+        op, captures = form.op, []
         if subgraphs := op.subgraphs():
             lowered = {}
             for subgraph in subgraphs:
                 outer = next(values for inner, values in _bindings(node) if inner is subgraph)
-                copy = lowered[subgraph] = self.graph(subgraph, entry if entry.depth else None)
+                copy = lowered[subgraph] = self.graph(subgraph, trail)
                 captures += [
                     value for inner, value in zip(copy.captures, outer, strict=True) if inner.is_used
                 ]
@@ -211,6 +262,36 @@ class _Lowering:
         finished = Node(op, form.inputs, outputs, captures, node.name, node.function)
         finished.notes = node.notes
         return finished
+
+
+def _is_first_operator(node: Node, trail: _Trail) -> bool:
+    """Whether the node still has the operator of the given graph's node, in another form at most."""
+    return all(earlier.op.identity == node.op.identity for earlier in trail)
+
+
+def _form_of(node: Node) -> Hashable:
+    """What recurs if two operators are written out as each other."""
+    return node.op, tuple([(value.dtype, value.rank) for value in node.inputs])
+
+
+def _facts(node: Node) -> Hashable:
+    """What decides whether a node has a form."""
+    inputs = tuple([(value.type, value.elements, value.is_constant) for value in node.inputs])
+    return node.op, inputs, tuple([value.is_used for value in node.outputs])
+
+
+def _detach(nodes: list[Node]) -> None:
+    for node in nodes:
+        node.detach()
+
+
+def _attach(nodes: list[Node]) -> list[Node]:
+    for node in nodes:
+        node.attach()
+        for value in node.outputs:
+            if value is not OMITTED:
+                value.producer = node
+    return nodes
 
 
 def _is_used(node: Node) -> bool:

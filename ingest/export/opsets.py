@@ -1,10 +1,11 @@
-"""An opset as the target of a lowering, and which opset an export gets."""
+"""A dialect of ONNX as the target of a lowering, and which opset an export gets."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import filterfalse
 from typing import Any
 
 from ingest import ops
@@ -22,8 +23,10 @@ from ingest.export.quirks import (
 from ingest.export.written_axes import restore_axes
 from ingest.ir import OMITTED, Attribute, Graph, Node, Value
 from ingest.ir.graph import Spelling
+from ingest.ir.operator import Operator
+from ingest.ir.summary import qualified_name
 from ingest.ops.base import Inexpressible
-from ingest.options import LOWEST_CHOSEN_OPSET, Opset, checked_opset
+from ingest.options import LOWEST_CHOSEN_OPSET, Dialect, checked_opset
 from ingest.phases.builder import Builder
 from ingest.phases.context import NEWEST_OPSETS
 
@@ -31,58 +34,90 @@ _LOWEST_DEFAULT = 21
 _LOWEST_SOURCE = 7
 
 
-def at_opset(graph: Graph, opset: Opset) -> tuple[Graph, dict[str, int]]:
+def in_dialect(graph: Graph, dialect: Dialect) -> tuple[Graph, dict[str, int]]:
     """`graph` with each node opaque and as ONNX spells it, and the opset of each domain that it uses."""
     source = graph.info.opsets.get("")
     newest = max(NEWEST_OPSETS[""], source or 0)
-    opset = checked_opset(opset, newest)
+    opset = checked_opset(dialect.opset, newest)
     is_raised = opset is None and source and _LOWEST_SOURCE <= source < _LOWEST_DEFAULT
     if is_raised and (fails_from_opset_21(graph) or fails_from_opset_17(graph)):
         opset = "source"
+    target_at = partial(_OpsetTarget, graph, dialect)
     if isinstance(opset, int):
-        targets = [_OpsetTarget(graph, opset)]
+        targets = [target_at(opset)]
     elif opset == "source" and source:
-        targets = [_OpsetTarget(graph, source, trusts_source=True)]
+        targets = [target_at(source, trusts_source=True)]
     else:
         versions = range(max(_LOWEST_DEFAULT, source or 0), newest + 1)
-        targets = [_OpsetTarget(graph, version, writes_out=False) for version in versions]
-        targets.append(_OpsetTarget(graph, versions[0], trusts_source=True))
+        targets = [target_at(version, may_rise=True) for version in versions]
+        targets.append(target_at(versions[0], trusts_source=True))
     problem = f"opset {source} cannot be written, since it is below {_LOWEST_SOURCE}"
-    for target in (target for target in targets if target.opsets[""] >= _LOWEST_SOURCE):
+    obstacles: list[Obstacle] = []
+
+    def is_still_stuck(target: _OpsetTarget) -> bool:
+        """Whether the first obstacle so far is one there too, which is far quicker to find out than all."""
+        return bool(obstacles and lower(graph, target, only=obstacles[0].node)[1])
+
+    for target in targets:
+        if target.opsets[""] < _LOWEST_SOURCE or (target.may_rise and is_still_stuck(target)):
+            continue
         lowered, obstacles = lower(graph, target)
         if not obstacles:
             return lowered, dict(sorted(target.used.items()))
         problem = f"opset {target.opsets['']} cannot hold {_listed(obstacles)}"
     # An operator has only rarely lost a dtype, so the lower opsets are tried last.
     others = sorted(range(LOWEST_CHOSEN_OPSET, newest + 1), key=lambda other: other <= targets[0].opsets[""])
-    lowest = next((version for version in others if not lower(graph, _OpsetTarget(graph, version))[1]), None)
-    advice = f"The lowest opset that would do is {lowest}" if lowest else "No opset would do"
+    advice = "No opset would do"
+    for other in filterfalse(is_still_stuck, map(target_at, others)):
+        if not (obstacles := lower(graph, other)[1]):
+            advice = f"The lowest opset that would do is {other.opsets['']}"
+            break
     raise IngestError(Code.UNSUPPORTED, printable(f"{problem}. {advice}"))
 
 
 def _listed(obstacles: list[Obstacle]) -> str:
     alike = defaultdict(list)
     for obstacle in obstacles:
-        alike[obstacle.operator, obstacle.reason].append(obstacle.node)
+        node = obstacle.node
+        name = node.name or next((value.name for value in node.outputs if value.name), "")
+        alike[obstacle.operator, _reason(obstacle)].append(name)
     return "; ".join(
         f"{operator} ({nodes[0]!r}{f' and {len(nodes) - 1} more' if nodes[1:] else ''}): {reason}"
         for (operator, reason), nodes in sorted(alike.items())
     )
 
 
-class _OpsetTarget(Target):
-    """One opset of the default domain as the target of a lowering.
+def _reason(obstacle: Obstacle) -> str:
+    if own := obstacle.lacking.get(obstacle.operator):
+        return own
+    by_reason = defaultdict(list)
+    for operator, reason in sorted(obstacle.lacking.items()):
+        by_reason[reason].append(operator)
+    needs = (f"{', '.join(operators)} ({reason})" for reason, operators in by_reason.items())
+    return f"written out, it needs {' and '.join(needs)}"
 
-    With `trusts_source`, what the source wrote is written again even if ONNX's schemas refuse it.
+
+class _OpsetTarget(Target):
+    """A dialect's operators at one opset of the default domain, as the target of a lowering.
+
+    With `trusts_source`, what the source wrote is written again even if ONNX's schemas refuse it. With
+    `may_rise`, an operator that only a later opset has is an obstacle, so that the caller tries that opset.
     """
 
     def __init__(
-        self, graph: Graph, opset: int, *, trusts_source: bool = False, writes_out: bool = True
+        self,
+        graph: Graph,
+        dialect: Dialect,
+        opset: int,
+        *,
+        trusts_source: bool = False,
+        may_rise: bool = False,
     ) -> None:
         self.opsets = {**graph.info.opsets, "": opset}
         self.used = {"": opset}
         """The lowest opset, from the source's on, that allows all nodes of each domain."""
-        self.writes_out = writes_out
+        self.may_rise = may_rise
+        self._dialect = dialect
         self._source = graph.info.opsets.get("", _LOWEST_DEFAULT)
         self._trusts_source = trusts_source
         self._graph = graph
@@ -91,29 +126,45 @@ class _OpsetTarget(Target):
     def _minds_gaps(self) -> bool:
         return not source_is_in_gap(self._graph, self._source)
 
+    def writes_out(self, op: Operator) -> bool:
+        return not self.may_rise or bool(self._exclusion(op))
+
+    def _exclusion(self, op: Operator) -> str:
+        """Why the dialect does not have the operator at any opset. Empty if it may."""
+        listed = self._dialect.operators
+        if listed is not None and qualified_name(op) not in listed:
+            return "not in the list of operators"
+        if self._dialect.standard and not schemas.is_standard(op.identity[0], op.op_type):
+            return "not one of ONNX's own operators"
+        return ""
+
     def draft(self, node: Node, emit: Builder) -> ops.Draft:
         draft = super().draft(node, emit)
         draft.opset, draft.source_opset = self.opsets.get(node.op.domain, self.opsets[""]), self._source
-        if node.notes and self.writes_out and self.opsets[""] == self._source:
+        if node.notes and not self.may_rise and self.opsets[""] == self._source:
             draft.absorbed = tuple(absorbed.op_type for absorbed in node.notes.absorbed)
         restore_axes(node, draft)
         return draft
 
     def express(self, node: Node, emit: Builder, in_faulty_branch: bool) -> Form | Sequence[Value]:
         op, wanted = node.op, named_outputs(node)
+        form = self._as_written(node, wanted)
+        if form is None or self._exclusion(form.op):
+            form = None
+            if not getattr(op, "ir_only", False) and (reason := self._exclusion(op)):
+                raise Inexpressible(reason)
         if op.is_opaque or not isinstance(op, ops.Op):
             domain, name = op.identity
             if not domain and schemas.is_standard("", name) and self.opsets[""] < self._source:
                 raise Inexpressible("its form is not known")
             self.used.setdefault(domain, self.opsets.get(domain, 1))
             return Form(op, node.inputs, wanted)
-        form = self._as_written(node, wanted)
         if form is None or (self._refusal(form, node) and not self._trusts_source):
             draft = self.draft(node, emit)
             if (replacement := op.lower(draft)) is not None:
                 return replacement
             form = _spelled(op, draft)
-            if reason := self._refusal(form, node):
+            if reason := self._exclusion(form.op) or self._refusal(form, node):
                 raise Inexpressible(reason)
         self._import_domain(form, node)
         if in_faulty_branch and all(value.type is None for value in node.outputs):

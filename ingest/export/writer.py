@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from ingest.export import schemas
-from ingest.export.opsets import at_opset
+from ingest.export.opsets import in_dialect
 from ingest.export.rope import Rope
 from ingest.export.types import TypeWriter
 from ingest.ir import OMITTED, Attribute, DType, Graph, Node, SparseData, TensorData, Value
 from ingest.ir.data import INLINE_BYTES, decode_strings, to_bytes
 from ingest.ir.graph import Notes
 from ingest.ir.names import Names
-from ingest.options import Opset
+from ingest.options import Dialect
 from ingest.wire.proto import (
     AttributeProto,
     GraphProto,
@@ -33,9 +33,9 @@ _IR_OF_PLAIN_INITIALIZERS = 4  # before it, each must be an input too
 _LONGEST_PARAMETER = 8192  # onnxruntime cannot read sizes or axes from a data file
 
 
-def model_rope(graph: Graph, locate: Locator, opset: Opset = None, *, inferred_types: bool = True) -> Rope:
+def model_rope(graph: Graph, locate: Locator, dialect: Dialect, *, inferred_types: bool = True) -> Rope:
     """The model as ONNX. Without `inferred_types`, it declares no more of a value than the source did."""
-    lowered, opsets = at_opset(graph, opset)
+    lowered, opsets = in_dialect(graph, dialect)
     writer, info = _Writer(lowered, locate, inferred_types), graph.info
     body = writer.graph(lowered)
     floor = writer.ir_version if opsets[""] <= schemas.newest("") else info.ir_version

@@ -14,7 +14,7 @@ from ingest.export.round_trip import at_first_opset, for_export, opsets_to_try
 from ingest.ir import DType, Graph, MemoryData, Node, TensorData, Value
 from ingest.ir.names import Names
 from ingest.job.source import Source
-from ingest.options import Options, Policy
+from ingest.options import Dialect, Options, Policy
 from ingest.phases.copier import names_in
 from ingest.registry.format.manifest import MODEL_PATH
 from ingest.tensor_store.stored_data import StoredData
@@ -29,7 +29,7 @@ def source_of_graph(
     fresh = for_export(graph, options.limits)
     reshape_views(fresh)
     opsets, maker = opsets_to_try(fresh, policy.max_opset), RopeFiles(folder, checkpoint=checkpoint)
-    ropes = at_first_opset(opsets, lambda opset: onnx_ropes(fresh, MODEL_PATH, opset=opset))
+    ropes = at_first_opset(opsets, lambda opset: onnx_ropes(fresh, MODEL_PATH, dialect=Dialect(opset)))
     files = {name: maker.file(rope) for name, rope in ropes.items()}
     return Source.lone_model(files.pop(MODEL_PATH), files)
 

@@ -18,6 +18,7 @@ from ingest.ir import Graph
 from ingest.job.graph_source import RopeFiles, reshape_views
 from ingest.job.job import Job
 from ingest.job.source import Source
+from ingest.options import Dialect
 from ingest.phases.passes import PASSES
 from ingest.processes.host import Host
 from ingest.registry.exports import bundle_files
@@ -106,7 +107,9 @@ def _files(parent: Model, graphs: Mapping[str, Graph], ropes: RopeFiles) -> dict
     """
 
     def written(graph: Graph, locate: Locator) -> Rope:
-        return at_lowest_opset(graph, partial(onnx_rope, graph, locate, inferred_types=False))
+        return at_lowest_opset(
+            graph, lambda opset: onnx_rope(graph, locate, Dialect(opset), inferred_types=False)
+        )
 
     for graph in graphs.values():
         reshape_views(graph)
@@ -116,6 +119,6 @@ def _files(parent: Model, graphs: Mapping[str, Graph], ropes: RopeFiles) -> dict
         return {path: ropes.file(each) if isinstance(each, Rope) else each for path, each in files.items()}
     graph = graphs[OWN_LOCATION]
     exported = at_lowest_opset(
-        graph, lambda opset: onnx_ropes(graph, MODEL_PATH, opset=opset, inferred_types=False)
+        graph, lambda opset: onnx_ropes(graph, MODEL_PATH, dialect=Dialect(opset), inferred_types=False)
     )
     return {OWN_LOCATION if path == MODEL_PATH else path: ropes.file(rope) for path, rope in exported.items()}

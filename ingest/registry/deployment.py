@@ -11,7 +11,7 @@ from ingest.export import linked_onnx
 from ingest.export.files import onnx_files
 from ingest.export.layouts import LAYOUTS, MODEL_FILE, Deployed
 from ingest.ir import Graph
-from ingest.options import Limits, Opset
+from ingest.options import Dialect, Limits
 from ingest.registry.format.manifest import Manifest
 from ingest.registry.original import OriginalFile, relative_path
 from ingest.storage.outputs import write_folder
@@ -33,16 +33,16 @@ def write_layout(
     part: _Part,
     manifest: Manifest,
     out: str | os.PathLike[str],
+    dialect: Dialect | None,
     *,
-    original: bool,
     single_file: bool,
-    opset: Opset,
 ) -> None:
+    """With no `dialect`, it holds the original."""
     if layout not in LAYOUTS:
         raise IngestError(Code.INVALID_OPTION, f"the layout must be {' or '.join(LAYOUTS)}, not {layout!r}")
     files: dict[str, Iterable[Buffer]]
     with part.fetching():
-        if original:
+        if dialect is None:
             own, *data_files = part.original_files()
             files = {MODEL_FILE: own.chunks()}
             for file in data_files:
@@ -55,8 +55,8 @@ def write_layout(
                 files[path] = file.chunks()
             skeleton = scan(own, Limits()).skeleton
         else:
-            files = onnx_files(part.graph, MODEL_FILE, single_file=single_file, opset=opset)
-            skeleton = linked_onnx(part.graph, lambda data: (MODEL_FILE, 0), opset=opset)
+            files = onnx_files(part.graph, MODEL_FILE, single_file=single_file, dialect=dialect)
+            skeleton = linked_onnx(part.graph, lambda data: (MODEL_FILE, 0), dialect=dialect)
         folder, graph = os.path.basename(os.path.abspath(out)), ModelProto.FromString(skeleton).graph
         model = Deployed(manifest.name, manifest.version, manifest.digest, folder, graph, files)
         write_folder(out, LAYOUTS[layout](model))

@@ -13,7 +13,7 @@ from ingest.errors import Code, IngestError, naming
 from ingest.export.files import DataFile, onnx_rope
 from ingest.export.rope import Rope
 from ingest.export.writer import Locator
-from ingest.options import Opset
+from ingest.options import ANY_DIALECT, Dialect
 from ingest.registry.format.manifest import PartManifest
 from ingest.registry.original import OriginalFile
 from ingest.registry.part import Part
@@ -31,10 +31,10 @@ def exported_files(
     files: Mapping[str, OriginalFile],
     *,
     single_file: bool = False,
-    opset: Opset = None,
+    dialect: Dialect = ANY_DIALECT,
 ) -> dict[str, Exported]:
     """The files of a bundle's export, by path."""
-    writers = {path: partial(onnx_rope, part.graph, opset=opset) for path, part in parts.items()}
+    writers = {path: partial(onnx_rope, part.graph, dialect=dialect) for path, part in parts.items()}
     made = bundle_files(parts, files, writers, single_file=single_file)
     return {path: Exported(file.size, file.chunks()) for path, file in made.items()}
 

@@ -8,12 +8,13 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from msgspec.structs import asdict
 
 from ingest.errors import Code, IngestError
-from ingest.options import Opset, Options, ServingLayout
+from ingest.options import Dialect, Opset, Options, ServingLayout
 from ingest.registry.contents import Contents
 from ingest.registry.format.manifest import MODEL_PATH, Description, Manifest, PartManifest
-from ingest.registry.part import Part, is_original
+from ingest.registry.part import Part
 from ingest.storage.outputs import write_folder
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
     from ingest.check import Report
+    from ingest.export.dialects import Operators
     from ingest.ir import Graph
     from ingest.registry.original import OriginalFile
 
@@ -104,12 +106,16 @@ class Model(Part):
         tolerance: float = 1e-3,
         seed: int = 0,
         opset: Opset = None,
+        standard: bool = False,
+        operators: Operators | None = None,
         against: Part | None = None,
         on_error: Callable[[IngestError], None] | None = None,
     ) -> Report:
         """Check each part, though `inputs` fit only one. `on_error` hears of those that cannot be checked."""
-        # Not `super()`, since a check exports, and a bundle's own export is a folder.
-        check = partial(Part.check, tolerance=tolerance, seed=seed, opset=opset, against=against)
+        from ingest.export.dialects import checked_dialect
+
+        dialect = checked_dialect(opset, standard, operators)  # once, since `operators` may be an iterator
+        check = partial(Part.check, tolerance=tolerance, seed=seed, against=against, **asdict(dialect))
         if len(self.parts) == 1 or inputs:
             return check(self.part(), inputs, sizes=sizes)
         from ingest.check.parts import check_parts, with_unpaired
@@ -136,28 +142,30 @@ class Model(Part):
 
         return count_parameters(*(part.graph for part in self.parts.values()))
 
+    @property
+    def non_standard_operators(self) -> list[str]:
+        return sorted({name for part in self.parts.values() for name in part.non_standard_operators})
+
     def fetching(self, *, pinned: bool = False) -> AbstractContextManager[None]:
         return self._contents.fetching((weight.digest for weight in self.manifest.weights), pinned=pinned)
 
-    def export(
+    def _write(
         self,
         path: str | os.PathLike[str],
+        dialect: Dialect | None,
         *,
-        original: bool = False,
         single_file: bool = False,
-        opset: Opset = None,
         layout: ServingLayout | None = None,
     ) -> None:
-        """Write the IR as ONNX, or with `original` the source's files. For a bundle, `path` is a folder."""
         if layout is not None or not self.manifest.is_bundle:
-            self.part().export(path, original=original, single_file=single_file, opset=opset, layout=layout)
-        elif is_original(original, single_file, opset):
+            self.part()._write(path, dialect, single_file=single_file, layout=layout)
+        elif dialect is None:
             write_folder(path, {name: file.chunks() for name, file in self.files.items()})
         else:
             from ingest.registry.exports import exported_files
 
             with self.fetching():
-                files = exported_files(self.parts, self.files, single_file=single_file, opset=opset)
+                files = exported_files(self.parts, self.files, single_file=single_file, dialect=dialect)
                 write_folder(path, {name: file.chunks for name, file in files.items()})
 
     def __repr__(self) -> str:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ingest.errors import Code, IngestError
 from ingest.net.urls import check_local
-from ingest.options import Opset, ServingLayout
+from ingest.options import Dialect, Opset, ServingLayout
 from ingest.registry.contents import Contents
 from ingest.registry.format.manifest import Description, PartManifest
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
     from ingest.check import Report, Side
     from ingest.cost import Cost
+    from ingest.export.dialects import Operators
     from ingest.ir import Graph, TensorData
     from ingest.registry.original import OriginalFile
     from ingest.registry.session import Session
@@ -107,18 +108,22 @@ class Part:
         tolerance: float = 1e-3,
         seed: int = 0,
         opset: Opset = None,
+        standard: bool = False,
+        operators: Operators | None = None,
         against: Part | None = None,
     ) -> Report:
-        """Run the export at `opset` in onnxruntime, on `inputs` or generated ones.
+        """Run an export in onnxruntime, on `inputs` or generated ones.
 
         It is compared with the original, or with the export of the model or part `against`.
         """
         from ingest.check import check_model, check_pair
+        from ingest.export.dialects import checked_dialect
 
+        dialect = checked_dialect(opset, standard, operators)
         if against is None:
-            return check_model(self, inputs, sizes=sizes, tolerance=tolerance, seed=seed, opset=opset)
+            return check_model(self, inputs, sizes=sizes, tolerance=tolerance, seed=seed, dialect=dialect)
         sides = self._as_side(), against._counterpart(self.path)._as_side()
-        return check_pair(*sides, inputs, sizes=sizes, tolerance=tolerance, seed=seed, opset=opset)
+        return check_pair(*sides, inputs, sizes=sizes, tolerance=tolerance, seed=seed, dialect=dialect)
 
     def _counterpart(self, path: str) -> Part:
         """What to compare another version's part at `path` with."""
@@ -140,6 +145,13 @@ class Part:
         from ingest.cost import count_parameters
 
         return count_parameters(self.graph)
+
+    @property
+    def non_standard_operators(self) -> list[str]:
+        """Those that ONNX does not define, and that only an export with `standard` is sure to be without."""
+        from ingest.export.dialects import non_standard
+
+        return non_standard(self.description.operators)
 
     def cost(self, dims: Mapping[str, int] | None = None) -> Cost:
         """Parameters, weight bytes, multiply-accumulates and peak memory, with these sizes of input dims."""
@@ -170,18 +182,33 @@ class Part:
         original: bool = False,
         single_file: bool = False,
         opset: Opset = None,
+        standard: bool = False,
+        operators: Operators | None = None,
         layout: ServingLayout | None = None,
     ) -> None:
-        """Write the IR as ONNX, or with `original` the source's files. A `layout` is a folder."""
-        original = is_original(original, single_file, opset)
+        """Write the IR as ONNX, or with `original` the source's files.
+
+        With `standard` it has only ONNX's own operators, and with `operators` only those. For a `layout` or
+        a bundle, `path` is a folder.
+        """
+        dialect = _dialect(original, single_file, opset, standard, operators)
+        self._write(path, dialect, single_file=single_file, layout=layout)
+
+    def _write(
+        self,
+        path: str | os.PathLike[str],
+        dialect: Dialect | None,
+        *,
+        single_file: bool = False,
+        layout: ServingLayout | None = None,
+    ) -> None:
+        """`export` in a dialect that is checked already. None stands for the original."""
         if layout is not None:
             from ingest.registry.deployment import write_layout
 
             manifest = self._contents.record.manifest
-            write_layout(
-                layout, self, manifest, path, original=original, single_file=single_file, opset=opset
-            )
-        elif original:
+            write_layout(layout, self, manifest, path, dialect, single_file=single_file)
+        elif dialect is None:
             from ingest.registry.original import write_original
 
             write_original(self.original_files(), replaceable(path))
@@ -190,19 +217,27 @@ class Part:
 
             target = replaceable(path)
             with self.fetching():
-                write_onnx(self.graph, target, single_file=single_file, opset=opset)
+                write_onnx(self.graph, target, single_file=single_file, dialect=dialect)
 
     def __repr__(self) -> str:
         return f"<part {self._path!r} of {self._contents.record.manifest.ref!r}>"
 
 
-def is_original(original: bool, single_file: bool, opset: Opset) -> bool:
-    """Refuses what only an export of the IR can do."""
-    if original and single_file:
+def _dialect(
+    original: bool, single_file: bool, opset: Opset, standard: bool, operators: Operators | None
+) -> Dialect | None:
+    """None for the original, which cannot have what only an export of the IR can."""
+    if not original:
+        from ingest.export.dialects import checked_dialect
+
+        return checked_dialect(opset, standard, operators)
+    if single_file:
         raise IngestError(Code.INVALID_OPTION, "the original keeps its own files, so it cannot be made one")
-    if original and opset not in (None, "source"):
+    if opset not in (None, "source"):
         raise IngestError(Code.INVALID_OPTION, "the original keeps its own opset")
-    return original
+    if standard or operators is not None:
+        raise IngestError(Code.INVALID_OPTION, "the original keeps its own operators")
+    return None
 
 
 def replaceable(path: str | os.PathLike[str]) -> Path:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 from ingest.errors import Code, IngestError
 from ingest.export import linked_onnx, write_onnx
 from ingest.ir import DType, Graph, TensorData, TensorType, Value
-from ingest.options import Opset
+from ingest.options import Dialect, Opset
 from ingest.runtime import DATA_FOLDER, import_onnxruntime
 from ingest.storage.parallel import Threads
 from ingest.tensor_store.stored_data import StoredData
@@ -96,7 +96,7 @@ def _open(
     def load(opset: Opset) -> Session:
         if own is None or embedded > _MOST_EMBEDDED_BYTES:
             return _from_export(graph, opset, options, arguments)
-        model = linked_onnx(graph, locate, opset=opset, inferred_types=False)
+        model = linked_onnx(graph, locate, dialect=Dialect(opset), inferred_types=False)
         return cast("Session", runtime.InferenceSession(model, own, **arguments))
 
     try:
@@ -131,7 +131,7 @@ def _from_export(
 ) -> Session:
     folder = tempfile.mkdtemp(prefix="onnx-ingest-")
     try:
-        write_onnx(graph, path := Path(folder, "model.onnx"), opset=opset, inferred_types=False)
+        write_onnx(graph, path := Path(folder, "model.onnx"), dialect=Dialect(opset), inferred_types=False)
         session: Session = import_onnxruntime().InferenceSession(path, options, **arguments)
     except BaseException:
         shutil.rmtree(folder)

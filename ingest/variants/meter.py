@@ -13,6 +13,7 @@ from ingest.check.typical import typical_runs
 from ingest.errors import Code, IngestError
 from ingest.export import linked_onnx
 from ingest.ir import Graph
+from ingest.options import Dialect
 from ingest.storage.files import writing
 from ingest.variants.opsets import at_lowest_opset
 from ingest.variants.weight_file import WeightFile
@@ -91,7 +92,7 @@ def runner_of(graph: Graph, file: WeightFile, *, optimised: bool = True) -> File
     gc.collect()  # a worker's collector is off, and the last candidate's graphs are garbage
     path = file.file.path.with_name("candidate.onnx")
     content = at_lowest_opset(
-        graph, lambda opset: linked_onnx(graph, file.locate, opset=opset, inferred_types=False)
+        graph, lambda opset: linked_onnx(graph, file.locate, dialect=Dialect(opset), inferred_types=False)
     )
     with writing(path.parent):
         path.write_bytes(content)

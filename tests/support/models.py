@@ -9,6 +9,7 @@ import pytest
 
 import ingest
 from ingest.export import stream_onnx
+from ingest.export.dialects import checked_dialect
 from ingest.ir.decode import decode
 from ingest.ir.encode import encode
 from ingest.ops.catalog import make_operator
@@ -59,8 +60,9 @@ def through_json(graph):
     return again
 
 
-def exported(graph, opset=None):
-    return onnx.load_from_string(b"".join(map(bytes, stream_onnx(graph, opset=opset)[1])))
+def exported(graph, opset=None, standard=False, operators=None):
+    dialect = checked_dialect(opset, standard, operators)
+    return onnx.load_from_string(b"".join(map(bytes, stream_onnx(graph, dialect=dialect)[1])))
 
 
 def round_trip(proto, **options):

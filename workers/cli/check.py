@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from ingest import IngestError
 from ingest.options import checked_opset
-from workers.cli.common import FAILED, command, inputs_flag, part_flag
+from workers.cli.common import FAILED, command, dialect_flags, inputs_flag, part_flag
 from workers.cli.output import note, plural, report_error, say, say_json, say_table
 from workers.config import Settings, parse_dims
 
@@ -35,7 +36,7 @@ _SHOWN_INPUTS = 4
     help="The difference allowed, as a share of an output's magnitude.",
 )
 @click.option("--seed", type=click.IntRange(0), default=0, help="For the generated inputs.")
-@click.option("--opset", metavar="N|source", help="Check the export at this opset.")
+@dialect_flags
 def check(
     settings: Settings,
     as_json: bool,
@@ -47,6 +48,8 @@ def check(
     tolerance: float,
     seed: int,
     opset: str | None,
+    standard: bool,
+    operators: Path | None,
 ) -> int:
     """Run a version's IR in onnxruntime, and compare it with its original or another version."""
     from ingest.check import read_feed
@@ -61,6 +64,8 @@ def check(
         "tolerance": tolerance,
         "seed": seed,
         "opset": checked_opset(settings.export_opset if opset is None else opset),
+        "standard": standard,
+        "operators": operators,
         "against": other,
     }
     if part is None and len(model.parts) > 1:

@@ -82,6 +82,18 @@ part_flag = click.option("--part", metavar="PATH", help="One ONNX file of a bund
 
 inputs_flag = click.option("--inputs", multiple=True, metavar="FILE.npz", help="Inputs by name.")
 
+dialect_flags = _flags(
+    click.option(
+        "--opset",
+        metavar="N|source",
+        help="The opset: from 11 up, or the source's, as is best for deployment.",
+    ),
+    click.option("--standard", is_flag=True, help="Use only ONNX's own operators."),
+    click.option(
+        "--operators", type=Path, metavar="FILE", help="Use only the operators that this file names."
+    ),
+)
+
 label_flags = _flags(
     click.option("--alias", "aliases", multiple=True, metavar="A", help="Point this alias at each version."),
     click.option("--tag", "tags", multiple=True, metavar="KEY=VALUE", help="Give each version this tag."),

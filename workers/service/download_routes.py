@@ -13,7 +13,7 @@ from starlette.concurrency import iterate_in_threadpool
 from starlette.types import Message, Send
 
 from ingest import IngestError
-from ingest.options import checked_opset
+from ingest.options import Dialect, checked_opset
 from ingest.tensor_store.stored_data import StoredData
 from ingest.version import VERSION as RELEASE
 from workers.logs import log
@@ -162,12 +162,15 @@ async def get_export(
     stack: _UntilSent,
     form: Form = "auto",
     opset: _Opset = None,
+    standard: Annotated[bool, Query(description="Use only ONNX's own operators.")] = False,
+    operators: Annotated[list[str] | None, Query(description="Use only these, separated by commas.")] = None,
 ) -> Response:
     """The IR as ONNX: one file if it fits, or else a tar. `graph` leaves the weights out."""
     chosen = checked_opset(opset or shared.settings.export_opset)
     asked = _conditions(request, version.digest, "onnx", RELEASE, str(chosen))
+    dialect = Dialect(chosen, standard, None if operators is None else frozenset(operators))
     return await _from_reader(
-        version.ref, partial(reader_tasks.export, version, form, chosen), asked, shared, stack
+        version.ref, partial(reader_tasks.export, version, form, dialect), asked, shared, stack
     )
 
 

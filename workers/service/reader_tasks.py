@@ -10,7 +10,7 @@ import msgspec
 
 from ingest import Code, IngestError, Model, Part, Registry
 from ingest.ir import TensorData
-from ingest.options import Opset
+from ingest.options import Dialect
 from ingest.registry.format.manifest import MODEL_PATH
 from ingest.tensor_store.stored_data import StoredData
 from workers.service.downloads import Download, Label, as_tar, of_bytes
@@ -55,17 +55,19 @@ def ir(version: Pinned) -> Download:
     return Download(Label(len(text), ".json", "application/json"), [text])
 
 
-def export(version: Pinned, form: Form, opset: Opset) -> Download:
+def export(version: Pinned, form: Form, asked: Dialect) -> Download:
     from ingest.export import linked_onnx, stream_onnx
+    from ingest.export.dialects import checked_dialect
     from ingest.registry.exports import exported_files
 
+    dialect = checked_dialect(asked.opset, asked.standard, asked.operators)
     if form in ("auto", "tar") and version.part is None and (model := _open(version)).manifest.is_bundle:
-        made = exported_files(model.parts, model.files, opset=opset)
+        made = exported_files(model.parts, model.files, dialect=dialect)
         return as_tar({path: Download(Label(size), chunks) for path, (size, chunks) in made.items()})
     graph = _part(version).graph
     if form in ("auto", "file"):
         try:
-            size, chunks = stream_onnx(graph, opset=opset)
+            size, chunks = stream_onnx(graph, dialect=dialect)
             return Download(Label(size), chunks)
         except IngestError as error:
             if form == "file" or error.code is not Code.LIMIT_EXCEEDED:
@@ -76,7 +78,7 @@ def export(version: Pinned, form: Form, opset: Opset) -> Download:
         weights[location := f"weights/{data.base.key}"] = data
         return location, 0
 
-    content = linked_onnx(graph, locate, opset=opset)
+    content = linked_onnx(graph, locate, dialect=dialect)
     if form == "graph":
         return of_bytes(content)
     files = {location: Download(Label(data.nbytes), data.chunks()) for location, data in weights.items()}

@@ -12,7 +12,7 @@ from ingest.phases.simplify.rule import Instead, Outcome, Rule, Stage
 
 
 @lru_cache(maxsize=1 << 10)
-def _target(source: Shape, shape: Shape, inferred: int | None = None) -> tuple[int, ...] | None:
+def literal_target(source: Shape, shape: Shape, inferred: int | None = None) -> tuple[int, ...] | None:
     """A constant target that turns `source` into `shape` at every size.
 
     A -1 fails beside a dim of 0, so it needs the others to be positive, or to be at `inferred` already.
@@ -38,7 +38,7 @@ def _inferred_axis(node: Node) -> int | None:
 def _as_reshape(x: Value, node: Node, editor: Editor) -> Instead | None:
     """The node's result as a Reshape of `x` to a constant target."""
     shape = node.outputs[0].shape
-    target = None if shape is None else _target(x.shape or (), shape, _inferred_axis(node))
+    target = None if shape is None else literal_target(x.shape or (), shape, _inferred_axis(node))
     return None if target is None else Instead(ops.Reshape(), [x, editor.vector(target)])
 
 
