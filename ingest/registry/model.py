@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
-from msgspec.structs import asdict
 
 from ingest.errors import Code, IngestError
 from ingest.options import Dialect, Opset, Options, ServingLayout
@@ -112,10 +111,18 @@ class Model(Part):
         on_error: Callable[[IngestError], None] | None = None,
     ) -> Report:
         """Check each part, though `inputs` fit only one. `on_error` hears of those that cannot be checked."""
-        from ingest.export.dialects import checked_dialect
+        from ingest.export.dialects import operator_names
 
-        dialect = checked_dialect(opset, standard, operators)  # once, since `operators` may be an iterator
-        check = partial(Part.check, tolerance=tolerance, seed=seed, against=against, **asdict(dialect))
+        names = None if operators is None else operator_names(operators)  # once: it may be an iterator
+        check = partial(
+            Part.check,
+            tolerance=tolerance,
+            seed=seed,
+            opset=opset,
+            standard=standard,
+            operators=names,
+            against=against,
+        )
         if len(self.parts) == 1 or inputs:
             return check(self.part(), inputs, sizes=sizes)
         from ingest.check.parts import check_parts, with_unpaired
