@@ -17,6 +17,7 @@ from ingest.expansions import (
     normalization,
     products,
     quantization,
+    recurrent,
     reduction,
 )
 from ingest.ops import Op
@@ -31,6 +32,7 @@ _FAMILIES = (
     normalization,
     products,
     quantization,
+    recurrent,
     reduction,
 )
 
