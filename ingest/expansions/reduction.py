@@ -1,9 +1,9 @@
-"""Expansions of the reductions and pools."""
+"""Expansions of the reductions."""
 
 from typing import Any, cast
 
 from ingest import ops
-from ingest.expansions.steps import Table, computed_as, converted, like, size_of
+from ingest.expansions.steps import Table, converted, like, size_of
 from ingest.ir import DType, Node
 from ingest.ops.rules import INT64_MAX
 from ingest.tracing.traced import Traced
@@ -47,11 +47,6 @@ def last_extreme(node: Node, x: Traced) -> Any:
     return ops.Sub()(ops.Sub()(size_of(x, op.axis), 1), first)
 
 
-def max_pool_of_bytes(node: Node, x: Traced) -> Any:
-    takes_bytes = x.value.dtype in (DType.INT8, DType.UINT8) and len(node.outputs) == 1
-    return computed_as(DType.FLOAT32, node.op, x) if takes_bytes else None
-
-
 TABLE: Table = {
     ops.ReduceMax: boolean_extreme,
     ops.ReduceMin: boolean_extreme,
@@ -59,5 +54,4 @@ TABLE: Table = {
     ops.ReduceLogSumExp: log_sum_exp,
     ops.ArgMax: last_extreme,
     ops.ArgMin: last_extreme,
-    ops.MaxPool: max_pool_of_bytes,
 }
