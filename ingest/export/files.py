@@ -33,9 +33,10 @@ class DataFile:
 
     def locator(self, location: str) -> Locator:
         """For a model that names this file `location`."""
-        return lambda data: (location, self._offset(data))
+        return lambda data: (location, self.offset(data))
 
-    def _offset(self, data: TensorData) -> int:
+    def offset(self, data: TensorData) -> int:
+        """Where the tensor starts. One that is new is added."""
         if (key := data.base.key) not in self._offsets:
             self.rope.append(bytes(-self.rope.size % (_PAGE_BYTES if data.nbytes >= _PAGE_BYTES else 64)))
             self._offsets[key] = self.rope.size

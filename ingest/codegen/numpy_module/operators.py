@@ -1,0 +1,123 @@
+"""The operators that a module computes directly: the core, and those that gain in speed or clarity."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ingest import ops
+from ingest.codegen.numpy_module.kernels import (
+    control,
+    draws,
+    elementwise,
+    layers,
+    movement,
+    reduction,
+    windows,
+)
+
+EXPRESSIONS = {
+    "Abs": "np.abs({})",
+    "Add": "{} + {}",
+    "And": "{} & {}",
+    "Atan": "np.arctan({})",
+    "BitwiseAnd": "{} & {}",
+    "Ceil": "np.ceil({})",
+    "Cos": "np.cos({})",
+    "Equal": "{} == {}",
+    "Exp": "np.exp({})",
+    "Floor": "np.floor({})",
+    "Greater": "{} > {}",
+    "GreaterOrEqual": "{} >= {}",
+    "Identity": "{}",
+    "Less": "{} < {}",
+    "LessOrEqual": "{} <= {}",
+    "Log": "np.log({})",
+    "Mul": "{} * {}",
+    "Neg": "-{}",
+    "Not": "~{}",
+    "Optional": "{}",
+    "OptionalHasElement": "np.bool({} is not None)",
+    "Or": "{} | {}",
+    "Reciprocal": "1 / {}",
+    "Round": "np.rint({})",
+    "SequenceEmpty": "[]",
+    "SequenceLength": "np.int64(len({}))",
+    "Sin": "np.sin({})",
+    "Sqrt": "np.sqrt({})",
+    "Sub": "{} - {}",
+    "Tanh": "np.tanh({})",
+    "Where": "np.where({}, {}, {})",
+}
+"""Templates for the inputs, in order."""
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "ArgMax": reduction.arg_max,
+    "Attention": layers.attention,
+    "AveragePool": windows.average_pool,
+    "BatchNormalization": layers.batch_norm,
+    "BitCast": elementwise.bit_cast,
+    "Cast": elementwise.cast,
+    "Clip": elementwise.clip,
+    "Concat": movement.concat,
+    "Conv": windows.conv,
+    "ConvTranspose": windows.conv_transpose,
+    "CumSum": reduction.cumulative_sum,
+    "DequantizeLinear": elementwise.dequantize,
+    "Div": elementwise.divide,
+    "Dropout": draws.dropout,
+    "Erf": elementwise.erf,
+    "Expand": movement.expand,
+    "Gather": movement.gather,
+    "GatherElements": movement.gather_elements,
+    "LayerNormalization": layers.layer_norm,
+    "Linear": layers.linear,
+    "LogSoftmax": layers.log_softmax,
+    "MatMul": layers.matmul,
+    "MatMulInteger": layers.matmul_integer,
+    "Max": elementwise.maximum,
+    "MaxPool": windows.max_pool,
+    "Min": elementwise.minimum,
+    "Mod": elementwise.modulo,
+    "Multinomial": draws.multinomial,
+    "NonZero": movement.non_zero,
+    "OptionalGetElement": control.optional_element,
+    "Pad": movement.pad,
+    "Pow": elementwise.power,
+    "RandomNormal": draws.random_normal,
+    "RandomNormalLike": draws.random_normal,
+    "RandomUniform": draws.random_uniform,
+    "RandomUniformLike": draws.random_uniform,
+    "Range": movement.arange,
+    "ReduceMax": reduction.reduce_max,
+    "ReduceMean": reduction.reduce_mean,
+    "ReduceProd": reduction.reduce_prod,
+    "ReduceSum": reduction.reduce_sum,
+    "Relu": elementwise.relu,
+    "Reshape": movement.reshape,
+    "ScatterND": movement.scatter_nd,
+    "SequenceAt": control.sequence_at,
+    "SequenceInsert": control.sequence_insert,
+    "Shape": movement.shape_of,
+    "Sigmoid": elementwise.sigmoid,
+    "Slice": movement.sliced,
+    "Softmax": layers.softmax,
+    "Squeeze": movement.squeeze,
+    "TopK": reduction.top_k,
+    "Transpose": movement.transpose,
+    "Unsqueeze": movement.unsqueeze,
+}
+
+UNUSED_ATTRIBUTES = {
+    "Attention": {"q_num_heads", "kv_num_heads", "scalings", "factors", "as_standard"},
+    "Cast": {"saturate", "round_mode"},
+    "Conv": {"kernel_shape"},
+    "ConvTranspose": {"kernel_shape"},
+    "Range": {"stash_type"},
+    "TopK": {"sorted"},
+}
+"""Those that repeat a shape, leave a choice, or concern only an export or a dtype that NumPy lacks."""
+
+# By name, since a class would also cover the operators of other domains that extend it.
+OPERATORS: list[type[ops.Op] | str] = [
+    *sorted({*EXPRESSIONS, *KERNELS, "If", "Loop"} - {"Attention"}),
+    ops.CoalescedAttention,
+]
