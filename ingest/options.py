@@ -12,7 +12,7 @@ Positive = Annotated[int, msgspec.Meta(gt=0)]
 Opset: TypeAlias = int | Literal["source"] | None
 """The opset of an export. None is the default: the lowest from 21 up that holds the graph."""
 
-ServingLayout: TypeAlias = Literal["triton", "mlflow"]
+ServingLayout: TypeAlias = Literal["triton", "mlflow", "numpy"]
 """The model server whose folder an export is written as."""
 
 LOWEST_CHOSEN_OPSET = 11

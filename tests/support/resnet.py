@@ -1,5 +1,9 @@
-"""ResNet-18 for ImageNet as ONNX: timm's published weights in a graph that is written here."""
+"""ResNets as ONNX: ResNet-18 with timm's published weights, and ResNet-50 with random ones."""
 
+from pathlib import Path
+
+import numpy as np
+import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 _WEIGHTS = ("timm/resnet18.a1_in1k", "model.safetensors")
@@ -43,3 +47,26 @@ def resnet18():
         [numpy_helper.from_array(weights[n], n) for node in nodes for n in node.input if n in weights],
     )
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def resnet50():
+    """ResNet-50 as ONNX ships it, with seeded weights for its uniform ones, for images of any size."""
+    net = onnx.load(Path(onnx.__file__).parent / "backend/test/data/light/light_resnet50.onnx")
+    graph, rng = net.graph, np.random.default_rng(0)
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    nodes = []
+    for node in graph.node:
+        if node.op_type == "ConstantOfShape":
+            shape = constants.pop(node.input[0])
+            low, high = (0.3, 1) if len(shape) == 1 else np.array([-1, 1]) * (3 / shape[1:].prod()) ** 0.5
+            constants[node.output[0]] = rng.uniform(low, high, shape).astype(np.float32)
+        elif node.op_type in ("AveragePool", "Reshape"):  # these two fix the sizes
+            free = "Flatten" if node.op_type == "Reshape" else "GlobalAveragePool"
+            nodes.append(helper.make_node(free, node.input[:1], node.output))
+        else:
+            nodes.append(node)
+    image = helper.make_tensor_value_info(graph.input[0].name, 1, ["batch", 3, "height", "width"])
+    outputs = [helper.make_tensor_value_info(node.output[0], 1, None) for node in nodes[-2:]]
+    weights = [numpy_helper.from_array(array, name) for name, array in constants.items()]
+    graph = helper.make_graph(nodes, "resnet", [image], outputs, weights)
+    return helper.make_model(graph, ir_version=4, opset_imports=net.opset_import)

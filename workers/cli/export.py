@@ -22,7 +22,7 @@ from workers.config import Settings
 @dialect_flags
 @click.option("--single-file", is_flag=True, help="Keep large weights in the ONNX file too.")
 @click.option(
-    "--layout", type=click.Choice(get_args(ServingLayout)), help="Write a folder for this model server."
+    "--layout", type=click.Choice(get_args(ServingLayout)), help="Write a folder for this model server, or a NumPy module."
 )
 def export(
     settings: Settings,
@@ -40,7 +40,8 @@ def export(
     """Write a version's IR as ONNX, or its source files. For a bundle or a layout, OUT is a new folder."""
     if out == "-":
         raise click.UsageError("an export may be several files, so it cannot go to standard output")
-    chosen = checked_opset(settings.export_opset if opset is None and not original else opset)
+    has_opset = not original and layout != "numpy"
+    chosen = checked_opset(settings.export_opset if opset is None and has_opset else opset)
 
     def write(version: Contents) -> tuple[Model, list[str]]:
         model = Model(version)

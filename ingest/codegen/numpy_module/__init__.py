@@ -72,7 +72,7 @@ def _require_types(graph: Graph, main: Graph) -> None:
             dtype = kind.dtype if value in ports else NARROW.get(kind.dtype, kind.dtype)
             lacking = None if dtype.is_native or dtype is DType.UNDEFINED else f"dtype {dtype}"
         else:
-            lacking = kind and f"type {kind}"
+            lacking = None if kind is None else f"type {kind}"
         if lacking:
             problem = f"NumPy lacks the {lacking}, which the value {value.name!r} has"
             raise IngestError(Code.UNSUPPORTED, printable(problem))
@@ -85,8 +85,8 @@ def _input_source(value: Value, functions: Functions) -> str:
     containers, kind = _unwrapped(value.type)
     arguments = [ascii(value.name)]
     if isinstance(kind, TensorType):
-        shape = kind.shape and tuple(dim if isinstance(dim, int) else str(dim) for dim in kind.shape)
-        arguments += [dtype_source(kind.dtype), ascii(shape)]
+        shape = tuple(dim if isinstance(dim, int) else str(dim) for dim in kind.dims())
+        arguments += [dtype_source(kind.dtype), "None" if kind.shape is None else ascii(shape)]
     if value.default is not None:
         arguments.append(f"default={functions.constants.read(functions.names[value], value.default)}")
     if containers:

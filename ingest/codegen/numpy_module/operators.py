@@ -54,6 +54,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "Attention": layers.attention,
     "AveragePool": windows.average_pool,
     "BatchNormalization": layers.batch_norm,
+    "Bernoulli": draws.bernoulli,
     "BitCast": elementwise.bit_cast,
     "Cast": elementwise.cast,
     "Clip": elementwise.clip,

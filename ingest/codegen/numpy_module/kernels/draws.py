@@ -22,6 +22,11 @@ def random_uniform(
     return np.where(y == high, y.dtype.type(low), y)  # rounding may reach the end that is left out
 
 
+def bernoulli(x: Array, *, rng: Any, dtype: Any = None) -> Array:
+    """1 with the probability `x`, as the specification says. ONNX's function body gives the opposite."""
+    return (rng.random(x.shape) < x).astype(dtype or x.dtype)
+
+
 def multinomial(x: Array, *, rng: Any, dtype: Any = np.int32, sample_size: int = 1) -> Array:
     """Each row of `x` has the logarithms of its classes' weights."""
     sums = np.exp(x.astype(np.float64) - x.max(1, keepdims=True)).cumsum(1)

@@ -38,8 +38,8 @@ def power(a: Array, b: Array) -> Array:
 
 
 def clip(x: Array, min: Array = None, max: Array = None) -> Array:
-    bounds = [None if one is None else np.asarray(one, x.dtype).reshape(()) for one in (min, max)]
-    return x if min is None and max is None else np.clip(x, *bounds)
+    low, high = (None if one is None else np.asarray(one, x.dtype).reshape(()) for one in (min, max))
+    return x if low is None and high is None else x.clip(low, high)
 
 
 def relu(x: Array) -> Array:

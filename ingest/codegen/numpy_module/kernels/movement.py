@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ingest.codegen.numpy_module.kernels.common import Array, Ints, along, ints, widened
+from ingest.codegen.numpy_module.kernels.common import Array, Ints, along, ints
 
 
 def shape_of(x: Array, start: int = 0, end: int | None = None) -> Array:
@@ -65,9 +65,7 @@ def pad(
 
 def arange(start: Array, limit: Array, delta: Array) -> Array:
     first, last, step = start.item(), limit.item(), delta.item()
-    if start.dtype.kind != "f":
-        return (first + np.arange(len(range(first, last, step))) * step).astype(start.dtype)
-    count = math.ceil(((widened(limit) - start).item()) / step)
+    count = math.ceil((last - first) / step) if start.dtype.kind == "f" else len(range(first, last, step))
     return (first + np.arange(count) * step).astype(start.dtype)
 
 

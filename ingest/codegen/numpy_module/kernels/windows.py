@@ -119,7 +119,7 @@ def conv_transpose(
     channels, depth = group * w.shape[1], len(w) // group
     columns = np.ascontiguousarray(widened(x)).reshape(len(x), group, depth, math.prod(sizes))
     filters = np.moveaxis(widened(w).reshape(group, depth, w.shape[1], math.prod(w.shape[2:])), 3, 0).copy()
-    y = np.zeros((len(x), channels, *(max(axis.reach, 0) for axis in axes)), columns.dtype)
+    y: Array = np.zeros((len(x), channels, *(max(axis.reach, 0) for axis in axes)), columns.dtype)
     for place, matrices in zip(np.ndindex(w.shape[2:]), filters, strict=True):
         product = matrices.mT * columns if depth == 1 else matrices.mT @ columns
         y[(..., *map(WindowAxis.tap, axes, place))] += product.reshape(len(x), channels, *sizes)
