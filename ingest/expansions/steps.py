@@ -1,12 +1,13 @@
 """The small steps that several expansions share."""
 
 from collections.abc import Sequence
+from functools import wraps
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ingest import ops
-from ingest.ir import DType
+from ingest.ir import DType, Node
 from ingest.ir.dtypes import Array
 from ingest.ir.operator import Operator
 from ingest.ops.emitting import known_dtype
@@ -18,6 +19,7 @@ from ingest.tracing.traced import Traced
 Table: TypeAlias = dict[type[ops.Op], Rewrite | tuple[Rewrite, ...]]
 
 HALF_FLOATS = (DType.FLOAT16, DType.BFLOAT16)
+_MOST_READ = 1 << 14
 
 
 def like(x: Traced, number: float | str) -> Array:
@@ -35,6 +37,37 @@ def computed_as(dtype: DType, op: Operator, first: Traced, *others: Traced | Non
     narrow = first.value.dtype
     wide = (converted(x, dtype) if x is not None and x.value.dtype is narrow else x for x in (first, *others))
     return converted(op(*wide), narrow)
+
+
+def half_in_float32(node: Node, first: Traced, *others: Traced | None) -> Any:
+    """The expansion that computes an operator on half floats in float32. None for other dtypes."""
+    is_half = first.value.dtype in HALF_FLOATS
+    return computed_as(DType.FLOAT32, node.op, first, *others) if is_half else None
+
+
+def in_float32(expansion: Rewrite) -> Rewrite:
+    """A decorator for an expansion with one result, whose steps half floats would round too much."""
+
+    @wraps(expansion)
+    def apply(node: Node, *inputs: Any) -> Any:
+        result = half_in_float32(node, *inputs)
+        return expansion(node, *inputs) if result is None else result
+
+    return apply
+
+
+def known_array(x: Traced) -> Array | None:
+    """The contents of a constant that is small enough to read. None for any other value."""
+    data = x.value.data
+    return x.value.numpy() if data is not None and data.size <= _MOST_READ else None
+
+
+def known_number(x: Traced, beside: Traced | None = None) -> Any:
+    """The one element of a constant, or None. With `beside`, it must not broadcast that to a higher rank."""
+    known = known_array(x)
+    if known is None or known.size != 1 or (beside is not None and known.ndim > (beside.value.rank or 0)):
+        return None
+    return known.item()
 
 
 def reshaped(x: Traced, sizes: Sequence[Any]) -> Any:
