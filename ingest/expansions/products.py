@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 from ingest import ops
-from ingest.expansions.steps import Table, size_of
-from ingest.ir import Node
+from ingest.expansions.steps import HALF_FLOATS, Table, computed_as, like, size_of
+from ingest.ir import DType, Node
 from ingest.ops.base import Inexpressible
 from ingest.ops.emitting import known_rank
 from ingest.tracing.traced import Traced
@@ -18,6 +18,21 @@ def linear(node: Node, x: Traced, weight: Traced, bias: Traced | None) -> Any:
         weight = ops.Transpose(perm=(1, 0))(weight)
     product = ops.MatMul()(x, weight)
     return product if bias is None else ops.Add()(product, bias)
+
+
+def gemm(node: Node, a: Traced, b: Traced, c: Traced | None) -> Any:
+    op, dtype = cast(ops.Gemm, node.op), a.value.dtype
+    if dtype in HALF_FLOATS and (op.alpha, op.beta) != (1, 1):  # only the scaled product need be in range
+        return computed_as(DType.FLOAT32, op, a, b, c)
+    if not dtype.is_float and (op.alpha % 1 or op.beta % 1):
+        return computed_as(DType.FLOAT64, op, a, b, c)
+    a = a.mT if op.transA and known_rank(a.value) > 1 else a
+    y = _scaled(ops.MatMul()(a, ops.Transpose(perm=(1, 0))(b) if op.transB else b), op.alpha)
+    return y if c is None or op.beta == 0 else y + _scaled(c, op.beta)
+
+
+def _scaled(x: Traced, factor: float) -> Any:
+    return x if factor == 1 else x * like(x, factor)
 
 
 class _Term(NamedTuple):
@@ -92,4 +107,4 @@ def _product(a: _Term, b: _Term, kept: set[str]) -> _Term:
     return _Term(product, batch + rows + columns)
 
 
-TABLE: Table = {ops.Linear: linear, ops.Einsum: einsum}
+TABLE: Table = {ops.Linear: linear, ops.Gemm: gemm, ops.Einsum: einsum}
