@@ -163,7 +163,7 @@ def _padded(x: Any, widths: Sequence[Sequence[Any]], mode: Any, fill: Any = None
     return narrowed(op, op(widened(op, x), [pair[side] for side in (0, 1) for pair in widths], fill), x)
 
 
-def _mirrored(index: Any, size: Any, mode: str) -> Any:
+def mirrored(index: Any, size: Any, mode: str) -> Any:
     """Where the element at `index` of an endlessly padded axis comes from."""
     if mode == "wrap":
         return index % size
@@ -202,7 +202,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
         return _padded(x, widths, mode)
     for axis in padded:
         size, (before, after) = length(x, axis), widths[axis]
-        x = indexing.take(x, _mirrored(positions(size + after, -before), size, mode), axis)
+        x = indexing.take(x, mirrored(positions(size + after, -before), size, mode), axis)
     return x
 
 
