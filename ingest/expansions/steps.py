@@ -10,10 +10,12 @@ from ingest import ops
 from ingest.ir import DType, Node
 from ingest.ir.dtypes import Array
 from ingest.ir.operator import Operator
+from ingest.ops.base import Inexpressible
 from ingest.ops.emitting import known_dtype
 from ingest.phases.simplify.views import literal_target
 from ingest.tracing.numpy_api import shapes
 from ingest.tracing.replacements import Rewrite
+from ingest.tracing.symbolic import length
 from ingest.tracing.traced import Traced
 
 Table: TypeAlias = dict[type[ops.Op], Rewrite | tuple[Rewrite, ...]]
@@ -85,3 +87,13 @@ def reshaped(x: Traced, sizes: Sequence[Any]) -> Any:
 
 def size_of(x: Traced, axis: int | list[int]) -> Any:
     return ops.Gather()(ops.Shape()(x), axis)
+
+
+def entries(vector: Traced, count: int | None = None) -> list[Any]:
+    """The `count` elements of an integer vector: an int for each that is known, and else an int64 scalar."""
+    count = length(vector, 0) if count is None else count
+    if not isinstance(count, int):
+        raise Inexpressible("the length of a vector of sizes or axes must be static")
+    found = vector.value.numpy().ravel().tolist() if vector.value.is_constant else vector.value.elements
+    wide = converted(vector, DType.INT64)
+    return [n if isinstance(n, int) else wide[at] for at, n in enumerate(found or [None] * count)]
