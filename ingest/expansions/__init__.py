@@ -13,13 +13,17 @@ from collections import defaultdict
 from ingest.expansions import (
     arithmetic,
     attention,
-    movement,
+    generators,
+    indexing,
     normalization,
     pooling,
     products,
     quantization,
     recurrent,
     reduction,
+    reshaping,
+    scattering,
+    slicing,
 )
 from ingest.ops import Op
 from ingest.tracing.replacements import Rewrite
@@ -29,13 +33,17 @@ __all__ = ["expansions_of"]
 _FAMILIES = (
     arithmetic,
     attention,
-    movement,
+    generators,
+    indexing,
     normalization,
     pooling,
     products,
     quantization,
     recurrent,
     reduction,
+    reshaping,
+    scattering,
+    slicing,
 )
 
 
