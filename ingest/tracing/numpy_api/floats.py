@@ -64,14 +64,14 @@ def floor_divide(a: Any, b: Any) -> Any:
 
 
 def _log1p(x: Any) -> Any:
-    rounded = 1 + x
-    corrected = np.log(rounded) * (x / (rounded - 1))  # the factor undoes the rounding of the sum
-    return np.where((rounded == 1) | (x == np.inf), x, corrected)
+    """The second term makes up for the rounding of `1 + x`. It is 0 at the bounds, and not needed beyond."""
+    near = ops.Clip()(x, -0.5, 1)
+    rounded = 1 + near
+    return np.log(1 + x) + (near - (rounded - 1)) / rounded
 
 
 def _expm1(x: Any) -> Any:
-    half = np.tanh(x / 2)
-    return np.where(abs(x) < 0.5, 2 * half / (1 - half), np.exp(x) - 1)
+    return np.tanh(x * 0.5) * (np.exp(x) + 1)
 
 
 def _logarithm(base: int) -> Callable[[Any], Any]:
@@ -146,16 +146,21 @@ _FORMULAS: dict[np.ufunc, Callable[..., Any]] = {
     **dict.fromkeys((np.rad2deg, np.degrees), lambda x: x * (180 / math.pi)),
 }
 
+IDENTITIES: dict[Any, Callable[[Any], Any]] = {
+    ops.Tan: lambda x: np.sin(x) / np.cos(x),
+    ops.Asin: lambda x: np.arctan(x / np.sqrt((1 - x) * (1 + x))),
+    ops.Acos: lambda x: 2 * np.arctan(np.sqrt((1 - x) / (1 + x))),
+    ops.Sinh: lambda x: np.tanh(x) * np.cosh(x),
+    ops.Cosh: _cosh,
+    ops.Asinh: _arcsinh,
+    ops.Acosh: _arccosh,
+    ops.Atanh: lambda x: (np.log1p(x) - np.log1p(-x)) / 2,
+}
+"""Operators in terms of more common ones, for float32 and float64."""
+
 UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     **{ufunc: in_float32(formula) for ufunc, formula in _FORMULAS.items()},
+    **{cls.function: _unless_float64(cls(), formula) for cls, formula in IDENTITIES.items()},
     np.signbit: signbit,
-    np.tan: _unless_float64(ops.Tan(), lambda x: np.sin(x) / np.cos(x)),
     np.arctan: _unless_float64(ops.Atan(), _arctan),
-    np.arcsin: _unless_float64(ops.Asin(), lambda x: np.arctan(x / np.sqrt((1 - x) * (1 + x)))),
-    np.arccos: _unless_float64(ops.Acos(), lambda x: 2 * np.arctan(np.sqrt((1 - x) / (1 + x)))),
-    np.sinh: _unless_float64(ops.Sinh(), lambda x: np.tanh(x) * np.cosh(x)),
-    np.cosh: _unless_float64(ops.Cosh(), _cosh),
-    np.arcsinh: _unless_float64(ops.Asinh(), _arcsinh),
-    np.arccosh: _unless_float64(ops.Acosh(), _arccosh),
-    np.arctanh: _unless_float64(ops.Atanh(), lambda x: (np.log1p(x) - np.log1p(-x)) / 2),
 }
