@@ -11,10 +11,14 @@ one that gives the fewest nodes in its target, and of equal ones the first.
 from collections import defaultdict
 
 from ingest.expansions import (
+    activations,
     arithmetic,
     attention,
+    bits,
+    functions,
     generators,
     indexing,
+    logic,
     normalization,
     pooling,
     products,
@@ -31,10 +35,14 @@ from ingest.tracing.replacements import Rewrite
 __all__ = ["expansions_of"]
 
 _FAMILIES = (
+    activations,
     arithmetic,
     attention,
+    bits,
+    functions,
     generators,
     indexing,
+    logic,
     normalization,
     pooling,
     products,

@@ -1,24 +1,117 @@
-"""Expansions of arithmetic, activations and other elementwise operators."""
+"""Expansions of arithmetic, and of Max, Min and Clip."""
 
-import math
 from functools import reduce
 from typing import Any, cast
 
+import ml_dtypes
 import numpy as np
 
 from ingest import ops
-from ingest.expansions.steps import HALF_FLOATS, Table, computed_as, converted, like
-from ingest.ir import DType, Node
+from ingest.expansions.steps import (
+    HALF_FLOATS,
+    Table,
+    computed_as,
+    converted,
+    in_float32,
+    known_array,
+    known_number,
+    like,
+    reshaped,
+)
+from ingest.ir import DType, Node, Value
+from ingest.ops import microsoft
 from ingest.ops.base import Inexpressible
 from ingest.ops.emitting import known_dtype
+from ingest.tracing.numpy_api import floats, integers
 from ingest.tracing.traced import Traced
 
 _SHORT_INTEGERS = (DType.INT8, DType.UINT8, DType.INT16, DType.UINT16)
+_MOST_FACTORS = 16
+"""Of a power of floats that is written as a product. Each factor adds to its rounding error."""
+_PASSING_ON = (ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Neg, ops.Abs, ops.Max, ops.Min, ops.Clip)
+_STEP_FUNCTIONS = frozenset(
+    {"Cast", "Ceil", "Floor", "Round", "Mod", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+)
 
 
 def short_arithmetic(node: Node, a: Traced, b: Traced) -> Any:
     """In int32. The cast back drops the high bits, as the short type's own arithmetic does."""
     return computed_as(DType.INT32, node.op, a, b) if a.value.dtype in _SHORT_INTEGERS else None
+
+
+def subtract(node: Node, a: Traced, b: Traced) -> Any:
+    """Unsigned integers have no Neg, but a product with their largest one wraps around to the same."""
+    is_unsigned = known_dtype(b.value).numpy.kind == "u"
+    return a + (b * np.iinfo(b.dtype).max if is_unsigned else -b)
+
+
+def negate_by_product(node: Node, x: Traced) -> Any:
+    return x * like(x, -1)
+
+
+def negate_by_difference(node: Node, x: Traced) -> Any:
+    return like(x, 0) - x
+
+
+def absolute_by_max(node: Node, x: Traced) -> Any:
+    return x if known_dtype(x.value).numpy.kind == "u" else np.maximum(x, -x)
+
+
+def absolute_by_relu(node: Node, x: Traced) -> Any:
+    return ops.Relu()(x) + ops.Relu()(-x) if x.value.dtype.is_float else None
+
+
+@in_float32
+def sign(node: Node, x: Traced) -> Any:
+    """A zero and a NaN are their own signs."""
+    if (dtype := known_dtype(x.value)).is_float:
+        return np.where(x > 0, 1, np.where(x < 0, -1, x))
+    return converted(x > 0, dtype) - converted(x < 0, dtype)
+
+
+def divide_by_reciprocal(node: Node, a: Traced, b: Traced) -> Any:
+    return ops.Reciprocal()(b) if a.value.dtype.is_float and known_number(a, beside=b) == 1 else None
+
+
+def divide_by_product(node: Node, a: Traced, b: Traced) -> Any:
+    """A product with the inverse of a constant, if that is a normal float.
+
+    Unless the constant is a power of two, the last bit may differ, so no step function may follow.
+    """
+    if not a.value.dtype.is_float or (divisor := known_array(b)) is None:
+        return None
+    wide, least = divisor.astype(np.float64), float(ml_dtypes.finfo(divisor.dtype).smallest_normal)
+    if not np.all((abs(wide) >= least) & (abs(wide) <= 1 / least)):
+        return None
+    if np.any(abs(np.frexp(wide)[0]) != 0.5) and _reaches_step_function(node.outputs[0]):
+        return None
+    return a * np.asarray(1 / wide, divisor.dtype)
+
+
+def _reaches_step_function(value: Value) -> bool:
+    """Whether it is rounded or compared, at once or after more arithmetic."""
+    pending, seen = [*value.users], set[Node]()
+    while pending:
+        user = pending.pop()
+        if user.op.op_type in _STEP_FUNCTIONS:
+            return True
+        if isinstance(user.op, _PASSING_ON) and user not in seen:
+            seen.add(user)
+            pending += user.outputs[0].users
+    return False
+
+
+def modulo(node: Node, a: Traced, b: Traced) -> Any:
+    """What Div leaves has the dividend's sign. Adding the divisor gives it the divisor's."""
+    dtype, truncates = known_dtype(a.value), cast(ops.Mod, node.op).fmod
+    if dtype.is_float:
+        if truncates:
+            raise Inexpressible("the quotient of floats is rounded, so it gives no exact remainder")
+        return floats.remainder(a, b)
+    rest = a - ops.Div()(a, b) * b
+    if truncates or dtype.numpy.kind == "u":
+        return rest
+    return rest + b * converted(rest * ops.Sign()(b) < 0, dtype)
 
 
 def power(node: Node, base: Traced, exponent: Traced) -> Any:
@@ -27,22 +120,30 @@ def power(node: Node, base: Traced, exponent: Traced) -> Any:
     if dtype.is_float and dtype is given.dtype:
         return None
     if dtype is DType.INT64 and not given.dtype.is_float:
-        return _repeated_product(base, exponent)
+        if (product := power_by_products(node, base, exponent)) is None:
+            raise Inexpressible(
+                "floats would round an int64 power, so its exponent must be one positive constant"
+            )
+        return product
     is_known = dtype.is_float and given.is_constant
     fits = is_known and np.array_equal(given.numpy().astype(dtype.numpy), given.numpy())
     wide = dtype if fits else DType.FLOAT64
     return converted(ops.Pow()(converted(base, wide), converted(exponent, wide)), dtype)
 
 
-def _repeated_product(base: Traced, exponent: Traced) -> Any:
-    """An int64 power, which may have more digits than a float64."""
-    given = exponent.value
-    count = given.numpy().item() if given.data and given.data.size == 1 else 0
-    if not 0 < count < DType.INT64.bits or (given.rank or 0) > (base.value.rank or 0):
-        raise Inexpressible(
-            "floats would round an int64 power, so its exponent must be one positive constant"
-        )
-    return reduce(ops.Mul(), [base] * count)
+def power_by_products(node: Node, base: Traced, exponent: Traced) -> Any:
+    """For one constant exponent: a whole number, or for floats its negative or 1/2 too."""
+    count, is_float = known_number(exponent, beside=base), known_dtype(base.value).is_float
+    if count is None or count == 0 or (count < 0 and not is_float):
+        return None
+    if is_float and abs(count) == 0.5:  # as NumPy's `**`, it gives a NaN for -inf
+        return ops.Sqrt()(base) if count > 0 else ops.Reciprocal()(ops.Sqrt()(base))
+    if count % 1 or (is_float and abs(count) > _MOST_FACTORS):
+        return None
+    dtype = base.value.dtype
+    wide = converted(base, DType.FLOAT32) if dtype in HALF_FLOATS and count != 2 else base
+    factor = wide if count > 0 else ops.Reciprocal()(wide)
+    return converted(integers.power(factor, np.asarray(abs(int(count)))), dtype)
 
 
 def extreme(node: Node, best: Traced, *others: Traced) -> Any:
@@ -61,41 +162,55 @@ def extreme(node: Node, best: Traced, *others: Traced) -> Any:
     return best
 
 
+def extreme_by_opposite(node: Node, *inputs: Traced) -> Any:
+    """`min(a, b)` is `-max(-a, -b)`, for floats: the least integer has no negative."""
+    opposite = ops.Min() if isinstance(node.op, ops.Max) else ops.Max()
+    return -opposite(*(-x for x in inputs)) if inputs[0].value.dtype.is_float else None
+
+
+def extreme_by_clip(node: Node, *inputs: Traced) -> Any:
+    """The open side gets an infinite bound, since by default Clip makes an infinity finite."""
+    x, bound = _bounded(inputs)
+    if bound is None:
+        return None
+    return ops.Clip()(x, bound, np.inf) if isinstance(node.op, ops.Max) else ops.Clip()(x, -np.inf, bound)
+
+
+def max_by_relu(node: Node, *inputs: Traced) -> Any:
+    x, bound = _bounded(inputs)
+    return ops.Relu()(x) if bound == 0 else None
+
+
+def _bounded(inputs: tuple[Traced, ...]) -> tuple[Traced, Any]:
+    """A float input and the constant number that is the only other one. Else that number is None."""
+    if len(inputs) == 2 and inputs[0].value.dtype.is_float:
+        for x, other in (inputs, inputs[::-1]):
+            if (bound := known_number(other, beside=x)) is not None and not np.isnan(bound):
+                return x, bound
+    return inputs[0], None
+
+
+def clip(node: Node, x: Traced, low: Traced | None, high: Traced | None) -> Any:
+    """`min(max(x, low), high)`. A float's default bounds are the finite limits of its dtype."""
+    dtype = known_dtype(x.value)
+    for op, bound, side in ((ops.Max(), low, -1), (ops.Min(), high, 1)):
+        if bound is not None and known_number(bound) != side * np.inf:
+            x = op(x, reshaped(bound, []))
+        elif bound is None and dtype.is_float:
+            x = op(x, like(x, side * float(ml_dtypes.finfo(dtype.numpy).max)))
+    return x
+
+
 def total(node: Node, *inputs: Traced) -> Any:
+    """A partial sum of half floats might overflow where the whole does not."""
+    if inputs[0].value.dtype in HALF_FLOATS and len(inputs) > 2:
+        return computed_as(DType.FLOAT32, ops.Sum(), *inputs)
     return reduce(ops.Add(), inputs)
 
 
-def relu(node: Node, x: Traced) -> Any:
-    return ops.Max()(x, like(x, 0))
-
-
-def softplus(node: Node, x: Traced) -> Any:
-    """`max(x, 0) + log(1 + exp(-|x|))`, since the `exp(x)` of ONNX's body overflows."""
-    rest = ops.Log()(ops.Add()(ops.Exp()(ops.Neg()(ops.Abs()(x))), like(x, 1)))
-    return ops.Add()(ops.Relu()(x), rest)
-
-
-def gelu(node: Node, x: Traced) -> Any:
-    """In the steps that PyTorch writes, and that runtimes therefore fuse."""
-    if cast(ops.Gelu, node.op).approximate == "tanh":
-        cubic = ops.Add()(x, ops.Mul()(ops.Pow()(x, like(x, 3)), like(x, 0.044715)))
-        curve = ops.Tanh()(ops.Mul()(cubic, like(x, math.sqrt(2 / math.pi))))
-    else:
-        curve = ops.Erf()(ops.Div()(x, like(x, math.sqrt(2))))
-    return ops.Mul()(ops.Mul()(x, like(x, 0.5)), ops.Add()(curve, like(x, 1)))
-
-
-def integer_clip(node: Node, x: Traced, low: Traced | None, high: Traced | None) -> Any:
-    if not x.value.dtype.is_integer:
-        return None
-    x = x if low is None else ops.Max()(x, low)
-    return x if high is None else ops.Min()(x, high)
-
-
-def narrow_test(node: Node, x: Traced) -> Any:
-    """IsNaN or IsInf of a float with fewer than 32 bits."""
-    is_narrow = x.value.dtype.is_float and x.value.dtype.bits < 32
-    return cast(ops.Op, node.op)(converted(x, DType.FLOAT32)) if is_narrow else None
+@in_float32
+def mean(node: Node, *inputs: Traced) -> Any:
+    return reduce(ops.Add(), inputs) * (1 / len(inputs))
 
 
 def cast_like(node: Node, x: Traced, other: Traced) -> Any:
@@ -110,17 +225,19 @@ def half_range(node: Node, start: Traced, *others: Traced) -> Any:
 
 
 TABLE: Table = {
-    **dict.fromkeys((ops.Add, ops.Sub, ops.Mul, ops.Div), short_arithmetic),
-    ops.Pow: power,
-    ops.Max: extreme,
-    ops.Min: extreme,
-    ops.Sum: total,
-    ops.Relu: relu,
-    ops.Softplus: softplus,
-    ops.Gelu: gelu,
-    ops.Clip: integer_clip,
-    ops.IsNaN: narrow_test,
-    ops.IsInf: narrow_test,
+    **dict.fromkeys((ops.Add, ops.Mul), short_arithmetic),
+    ops.Sub: (subtract, short_arithmetic),
+    ops.Div: (divide_by_reciprocal, divide_by_product, short_arithmetic),
+    ops.Neg: (negate_by_product, negate_by_difference),
+    ops.Abs: (absolute_by_max, absolute_by_relu),
+    ops.Sign: sign,
+    ops.Mod: modulo,
+    ops.Pow: (power, power_by_products),
+    ops.Max: (max_by_relu, extreme_by_clip, extreme, extreme_by_opposite),
+    ops.Min: (extreme_by_clip, extreme, extreme_by_opposite),
+    ops.Clip: clip,
+    **dict.fromkeys((ops.Sum, microsoft.BiasAdd), total),
+    ops.Mean: mean,
     ops.CastLike: cast_like,
     ops.Range: half_range,
 }
