@@ -55,14 +55,14 @@ def prelu_by_relu(node: Node, x: Traced, slope: Traced) -> Any:
 
 @in_float32
 def elu(node: Node, x: Traced) -> Any:
-    return ops.Relu()(x) + _scaled(ops.Expm1()(np.minimum(x, 0)), cast(ops.Elu, node.op).alpha)
+    return ops.Relu()(x) + _scaled(np.expm1(np.minimum(x, 0)), cast(ops.Elu, node.op).alpha)
 
 
 @in_float32
 def celu(node: Node, x: Traced) -> Any:
     if (alpha := cast(ops.Celu, node.op).alpha) == 1:
         return ops.Elu()(x)
-    return ops.Relu()(x) + np.minimum(ops.Expm1()(x / alpha) * alpha, 0)
+    return ops.Relu()(x) + np.minimum(np.expm1(x / alpha) * alpha, 0)
 
 
 @in_float32
@@ -102,7 +102,7 @@ def hard_sigmoid(node: Node, x: Traced) -> Any:
 @in_float32
 def softplus(node: Node, x: Traced) -> Any:
     """`max(x, 0) + log1p(exp(-|x|))`, since the `exp(x)` of ONNX's body overflows."""
-    return ops.Relu()(x) + ops.Log1p()(ops.Exp()(-abs(x)))
+    return ops.Relu()(x) + np.log1p(ops.Exp()(-abs(x)))
 
 
 def swish(node: Node, x: Traced) -> Any:
