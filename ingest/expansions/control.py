@@ -1,0 +1,218 @@
+"""Expansions of the operators with subgraphs, and of those on sequences and optional values."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, cast
+
+import numpy as np
+
+from ingest import ops
+from ingest.expansions.steps import Table, converted, entries, reshaped
+from ingest.ir import DType, Graph, Node, OptionalType, SequenceType, TensorType, Type, dims
+from ingest.ops.base import Inexpressible
+from ingest.ops.emitting import known_rank
+from ingest.phases.inference import input_facts
+from ingest.tracing.numpy_api.arguments import is_at_least
+from ingest.tracing.symbolic import length
+from ingest.tracing.traced import Traced
+
+_MOST_UNROLLED = 256
+"""The trips of a loop, or the items of a sequence, that each get nodes of their own."""
+_MOST_UNROLLED_NODES = 8192
+
+
+def _listed(results: Any) -> list[Any]:
+    return [*results] if isinstance(results, tuple | list) else [results]
+
+
+def _repeated(count: Any, step: Callable[..., Any], *carried: Any) -> list[Any]:
+    """The results of a Loop with `count` trips. `step(trip, *carried)` gives the carried and stacked values."""
+    loop = ops.Loop(body=lambda trip, going, *values: [going, *_listed(step(trip, *values))])
+    return _listed(loop(count, True, *carried))
+
+
+def _stacked(items: Sequence[Any], axis: int) -> Any:
+    return ops.Concat(axis=axis)(*(ops.Unsqueeze()(item, [axis]) for item in items))
+
+
+def unrolled(node: Node, most: Traced | None, going: Traced | None, *carried: Any) -> Any:
+    """A Loop with a small constant number of trips is as many copies of its body."""
+    op = cast(ops.Loop, node.op)
+    trips = op.runs(*input_facts(op, node.inputs))
+    if not isinstance(trips, int):
+        return None
+    if trips > _MOST_UNROLLED or trips * sum(1 for _ in op.body.walk()) > _MOST_UNROLLED_NODES:
+        raise Inexpressible(f"{trips} trips of its body are too many to unroll")
+    stacks = []
+    for trip in range(trips):
+        counters = (
+            np.full([1] * (v.rank or 0), n) for v, n in zip(op.body.inputs, (trip, True), strict=False)
+        )
+        results = _listed(op.body(*counters, *carried))[1:]
+        stacks.append(results[len(carried) :])
+        carried = (*results[: len(carried)],)
+    finals = [*carried, *(_stacked(items, 0) for items in zip(*stacks, strict=True))]
+    return finals[: len(node.outputs)] if len(finals) >= len(node.outputs) else None
+
+
+def scan(node: Node, *inputs: Traced) -> Any:
+    op = cast(ops.Scan, node.op)
+    states, scanned = inputs[: -op.num_scan_inputs], inputs[-op.num_scan_inputs :]
+    zeros = (0,) * (len(inputs) + len(op.body.outputs))
+    reads = [*zip(scanned, op.scan_input_axes or zeros, op.scan_input_directions or zeros, strict=False)]
+    count = length(*reads[0][:2])
+
+    def step(trip: Traced, *carried: Traced) -> Any:
+        slices = (ops.Gather(axis=axis)(x, -1 - trip if backward else trip) for x, axis, backward in reads)
+        return op.body(*carried, *slices)
+
+    results = _repeated(count, step, *states)
+    writes = zip(op.scan_output_axes or zeros, op.scan_output_directions or zeros, strict=False)
+    for index, (axis, backward) in zip(range(len(states), len(results)), writes, strict=False):
+        stack = results[index] if is_at_least(count, 1) else _sized(results[index], op.body, index, inputs)
+        stack = stack[::-1] if backward else stack
+        results[index] = np.moveaxis(stack, 0, axis) if axis else stack
+    return results[: len(node.outputs)]
+
+
+def _sized(stack: Traced, body: Graph, index: int, inputs: Sequence[Traced]) -> Any:
+    """A Loop's stacked output with the sizes of the inputs' dims, which it loses if there is no trip."""
+    shape = body.outputs[index].shape
+    if shape is None or stack.value.rank is None or all(isinstance(dim, int) for dim in shape):
+        return stack
+    places = {dim: (x, axis) for x in inputs for axis, dim in enumerate(x.value.shape or ())}
+    sizes = [length(*places.get(dim, (stack, axis))) for axis, dim in enumerate(shape, 1)]
+    return reshaped(stack, [length(stack, 0), *sizes])
+
+
+def _empty(kind: Type | None) -> Any:
+    """An empty sequence of this type."""
+    item = kind.element if isinstance(kind, SequenceType) else None
+    if not isinstance(item, TensorType) or not item.dtype:
+        raise Inexpressible("the dtype of its sequence must be known")
+    return ops.SequenceEmpty(dtype=item.dtype)()
+
+
+def _collected(node: Node, count: Any, items: Callable[[Traced], Any]) -> list[Any]:
+    """The node's output sequences, for each of which `items(position)` gives one item."""
+
+    def step(position: Traced, *sequences: Traced) -> Any:
+        return [*map(ops.SequenceInsert(), sequences, _listed(items(position)))]
+
+    return _repeated(count, step, *(_empty(value.type) for value in node.outputs))
+
+
+def sequence_map(node: Node, *inputs: Traced) -> Any:
+    def items(position: Traced) -> Any:
+        body = cast(ops.SequenceMap, node.op).body
+        return body(*(x[position] if isinstance(x.type, SequenceType) else x for x in inputs))
+
+    return _collected(node, ops.SequenceLength()(inputs[0]), items)
+
+
+def sequence_construct(node: Node, *items: Traced) -> Any:
+    return reduce(ops.SequenceInsert(), items, _empty(node.outputs[0].type))
+
+
+def sequence_erase(node: Node, sequence: Traced, position: Traced | None) -> Any:
+    count = ops.SequenceLength()(sequence)
+    if position is None:
+        return _collected(node, count - 1, lambda at: sequence[at])
+    erased = converted(reshaped(position, []), DType.INT64)
+    erased = erased + count * (erased < 0)
+    return _collected(node, count - 1, lambda at: sequence[at + (at >= erased)])
+
+
+def split_to_sequence(node: Node, x: Traced, split: Traced | None) -> Any:
+    op = cast(ops.SplitToSequence, node.op)
+    size = length(x, op.axis)
+    if split is None:
+        return _collected(node, size, lambda at: ops.Gather(axis=op.axis)(x, [at] if op.keepdims else at))
+    split = converted(split, DType.INT64)
+    if known_rank(split.value) == 0:
+        if not op.keepdims:
+            raise Inexpressible("runtimes disagree on `keepdims=0` with a scalar `split`")
+        count, bounds = ops.Div()(size + split - 1, split), lambda at: (at * split, (at + 1) * split)
+    else:
+        ends = ops.CumSum()(split, 0)
+        count, bounds = length(split, 0), lambda at: (ends[at] - split[at], ends[at])
+    return _collected(node, count, lambda at: ops.Slice()(x, *([end] for end in bounds(at)), [op.axis]))
+
+
+def split_to_few(node: Node, x: Traced, split: Traced | None) -> Any:
+    """A static number of parts is a Split."""
+    op, kind = cast(ops.SplitToSequence, node.op), node.outputs[0].type
+    count = kind.length if isinstance(kind, SequenceType) else None
+    if not isinstance(count, int) or not 0 < count <= _MOST_UNROLLED:
+        return None
+    if split is None:
+        sizes = [1] * count
+    elif known_rank(split.value) == 1:
+        sizes = entries(split)
+    elif op.keepdims:
+        (chunk,) = entries(reshaped(split, [1]))
+        sizes = [*[chunk] * (count - 1), length(x, op.axis) - chunk * (count - 1)]
+    else:
+        return None
+    parts = ops.Split(axis=op.axis)(x, sizes, outputs=count)
+    drops_axis = split is None and not op.keepdims
+    return ops.SequenceConstruct()(
+        *(ops.Squeeze()(part, [op.axis]) if drops_axis else part for part in parts)
+    )
+
+
+def concat_from_sequence(node: Node, sequence: Traced) -> Any:
+    """Items of one shape are stacked by a Loop. Others are appended one by one."""
+    op, kind = cast(ops.ConcatFromSequence, node.op), sequence.type
+    count = kind.length if isinstance(kind, SequenceType) else None
+    if isinstance(count, int) and 0 < count <= _MOST_UNROLLED:
+        return _stacked([*sequence], op.axis) if op.new_axis else ops.Concat(axis=op.axis)(*sequence)
+    count, first = ops.SequenceLength()(sequence), sequence[0]
+    shape = first.value.shape
+    if shape is not None and (op.new_axis or dims.is_resolved(shape[op.axis])):
+        (stack,) = _repeated(count, lambda at: sequence[at])
+        if op.new_axis:
+            return np.moveaxis(stack, 0, op.axis)
+        axis, sizes = op.axis % len(shape), [*first.shape]
+        sizes[axis] = sizes[axis] * count
+        return reshaped(cast(Traced, np.moveaxis(stack, 0, axis)), sizes)
+
+    def item(at: Any) -> Any:
+        return ops.Unsqueeze()(sequence[at], [op.axis]) if op.new_axis else sequence[at]
+
+    return _repeated(count - 1, lambda at, whole: ops.Concat(axis=op.axis)(whole, item(at + 1)), item(0))
+
+
+def _element(x: Traced | None) -> Any:
+    """What an optional value is known to hold, or None if it is known to be empty."""
+    if x is None:
+        return None
+    producer = x.value.producer
+    if producer is not None and isinstance(producer.op, ops.Optional):
+        return next(iter(producer.inputs), None)
+    # With no trip, a Loop gives back an optional input as it is, whatever its body gives.
+    sources = producer.inputs if producer is not None and isinstance(producer.op, ops.Loop) else ()
+    if x.type is None or any(isinstance(value.type, OptionalType) for value in (x.value, *sources)):
+        raise Inexpressible("whether it has an element is known only at run time")
+    return x
+
+
+def has_element(node: Node, x: Traced | None) -> Any:
+    return _element(x) is not None
+
+
+def get_element(node: Node, x: Traced) -> Any:
+    return _element(x)
+
+
+TABLE: Table = {
+    ops.Loop: unrolled,
+    ops.Scan: scan,
+    ops.SequenceMap: sequence_map,
+    ops.SequenceConstruct: sequence_construct,
+    ops.SequenceErase: sequence_erase,
+    ops.SplitToSequence: (split_to_few, split_to_sequence),
+    ops.ConcatFromSequence: concat_from_sequence,
+    ops.OptionalHasElement: has_element,
+    ops.OptionalGetElement: get_element,
+}
