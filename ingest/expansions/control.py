@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from ingest import ops
-from ingest.expansions.steps import Table, converted, entries, reshaped
+from ingest.expansions.steps import Table, converted, reshaped
 from ingest.ir import DType, Graph, Node, OptionalType, SequenceType, TensorType, Type, dims
 from ingest.ops.base import Inexpressible
 from ingest.ops.emitting import known_rank
@@ -26,7 +26,7 @@ def _listed(results: Any) -> list[Any]:
 
 
 def _repeated(count: Any, step: Callable[..., Any], *carried: Any) -> list[Any]:
-    """The results of a Loop with `count` trips. `step(trip, *carried)` gives the carried and stacked values."""
+    """A Loop with `count` trips. `step(trip, *carried)` gives the carried and the stacked values."""
     loop = ops.Loop(body=lambda trip, going, *values: [going, *_listed(step(trip, *values))])
     return _listed(loop(count, True, *carried))
 
@@ -123,49 +123,36 @@ def sequence_erase(node: Node, sequence: Traced, position: Traced | None) -> Any
     return _collected(node, count - 1, lambda at: sequence[at + (at >= erased)])
 
 
-def split_to_sequence(node: Node, x: Traced, split: Traced | None) -> Any:
-    op = cast(ops.SplitToSequence, node.op)
-    size = length(x, op.axis)
-    if split is None:
-        return _collected(node, size, lambda at: ops.Gather(axis=op.axis)(x, [at] if op.keepdims else at))
-    split = converted(split, DType.INT64)
-    if known_rank(split.value) == 0:
-        if not op.keepdims:
-            raise Inexpressible("runtimes disagree on `keepdims=0` with a scalar `split`")
-        count, bounds = ops.Div()(size + split - 1, split), lambda at: (at * split, (at + 1) * split)
-    else:
-        ends = ops.CumSum()(split, 0)
-        count, bounds = length(split, 0), lambda at: (ends[at] - split[at], ends[at])
-    return _collected(node, count, lambda at: ops.Slice()(x, *([end] for end in bounds(at)), [op.axis]))
-
-
-def split_to_few(node: Node, x: Traced, split: Traced | None) -> Any:
-    """A static number of parts is a Split."""
-    op, kind = cast(ops.SplitToSequence, node.op), node.outputs[0].type
+def _few(kind: Type | None) -> int | None:
+    """The length of a sequence, if it is static and small but not 0."""
     count = kind.length if isinstance(kind, SequenceType) else None
-    if not isinstance(count, int) or not 0 < count <= _MOST_UNROLLED:
-        return None
-    if split is None:
-        sizes = [1] * count
-    elif known_rank(split.value) == 1:
-        sizes = entries(split)
-    elif op.keepdims:
-        (chunk,) = entries(reshaped(split, [1]))
-        sizes = [*[chunk] * (count - 1), length(x, op.axis) - chunk * (count - 1)]
-    else:
-        return None
-    parts = ops.Split(axis=op.axis)(x, sizes, outputs=count)
-    drops_axis = split is None and not op.keepdims
-    return ops.SequenceConstruct()(
-        *(ops.Squeeze()(part, [op.axis]) if drops_axis else part for part in parts)
-    )
+    return count if isinstance(count, int) and 0 < count <= _MOST_UNROLLED else None
+
+
+def split_to_sequence(node: Node, x: Traced, split: Traced | None) -> Any:
+    """A Split if the parts are few, and else a Loop of Slices."""
+    op = cast(ops.SplitToSequence, node.op)
+    if split is not None and split.value.rank == 0 and not op.keepdims:
+        raise Inexpressible("ONNX and onnxruntime disagree on `keepdims=0` beside a scalar `split`")
+    size = length(x, op.axis)
+    given = ops.Identity()(1) if split is None else converted(split, DType.INT64)
+    is_even = known_rank(given.value) == 0
+
+    def item(part: Traced) -> Any:
+        return ops.Squeeze()(part, [op.axis]) if is_even and not op.keepdims else part
+
+    if count := _few(node.outputs[0].type):
+        sizes = [*[given] * (count - 1), size - given * (count - 1)] if is_even else given
+        return ops.SequenceConstruct()(*map(item, ops.Split(axis=op.axis)(x, sizes, outputs=count)))
+    starts = ops.Range()(0, size, given) if is_even else ops.CumSum(exclusive=True)(given, 0)
+    ends = starts + given
+    return _collected(node, starts.size, lambda at: item(ops.Slice()(x, [starts[at]], [ends[at]], [op.axis])))
 
 
 def concat_from_sequence(node: Node, sequence: Traced) -> Any:
     """Items of one shape are stacked by a Loop. Others are appended one by one."""
-    op, kind = cast(ops.ConcatFromSequence, node.op), sequence.type
-    count = kind.length if isinstance(kind, SequenceType) else None
-    if isinstance(count, int) and 0 < count <= _MOST_UNROLLED:
+    op = cast(ops.ConcatFromSequence, node.op)
+    if _few(sequence.type):
         return _stacked([*sequence], op.axis) if op.new_axis else ops.Concat(axis=op.axis)(*sequence)
     count, first = ops.SequenceLength()(sequence), sequence[0]
     shape = first.value.shape
@@ -211,7 +198,7 @@ TABLE: Table = {
     ops.SequenceMap: sequence_map,
     ops.SequenceConstruct: sequence_construct,
     ops.SequenceErase: sequence_erase,
-    ops.SplitToSequence: (split_to_few, split_to_sequence),
+    ops.SplitToSequence: split_to_sequence,
     ops.ConcatFromSequence: concat_from_sequence,
     ops.OptionalHasElement: has_element,
     ops.OptionalGetElement: get_element,
