@@ -72,12 +72,18 @@ class TensorData(ABC):
 
     @property
     def base(self) -> TensorData:
-        """The tensor that owns the bytes: this one, unless it is a view with a shape of its own."""
+        """The tensor that owns the bytes: this one, unless it is a view with a shape or dtype of its own."""
         return self
 
     def reshaped(self, shape: tuple[int, ...]) -> TensorData:
         """The same bytes under another shape, with no copy."""
-        return self.base if shape == self.base.shape else _View(self.base, shape)
+        return self.base if shape == self.base.shape else _View(self.base, self.dtype, shape)
+
+    def viewed(self, dtype: DType, shape: tuple[int, ...]) -> TensorData:
+        """The same bytes as elements of another dtype, which must fill them. Only a few are ever copied."""
+        if self.nbytes <= INLINE_BYTES:
+            return MemoryData(dtype, shape, self.tobytes())
+        return self.base.reshaped(shape) if dtype is self.base.dtype else _View(self.base, dtype, shape)
 
     def head(self, count: int) -> bytes:
         """The first bytes."""
@@ -134,17 +140,22 @@ class MemoryData(TensorData):
 
 
 class _View(TensorData):
-    """Another tensor's bytes under a shape of its own."""
+    """Another tensor's bytes under a shape and a dtype of its own."""
 
     __slots__ = ("_base",)
 
-    def __init__(self, base: TensorData, shape: tuple[int, ...]) -> None:
-        super().__init__(base.dtype, shape)
+    def __init__(self, base: TensorData, dtype: DType, shape: tuple[int, ...]) -> None:
+        super().__init__(dtype, shape)
         self._base = base
 
     @property
     def base(self) -> TensorData:
         return self._base
+
+    def reshaped(self, shape: tuple[int, ...]) -> TensorData:
+        if self.dtype is self._base.dtype:
+            return super().reshaped(shape)
+        return _View(self._base, self.dtype, shape)
 
     def chunks(self) -> Iterator[Buffer]:
         return self._base.chunks()
@@ -153,7 +164,7 @@ class _View(TensorData):
         return self._base.head(count)
 
     def numpy(self) -> Array:
-        return self._base.numpy().reshape(self.shape)
+        return self._base.numpy().reshape(self.shape) if self.dtype is self._base.dtype else super().numpy()
 
 
 class SparseData(msgspec.Struct, frozen=True):

@@ -42,7 +42,12 @@ def reshape_views(graph: Graph) -> None:
     reshapes, names = [], Names(names_in(graph))
     for value in graph.constants:
         data = value.data
-        if data and data.base is not data and isinstance(data.base, StoredData):
+        if (
+            data
+            and data.base is not data
+            and isinstance(data.base, StoredData)
+            and data.dtype is data.base.dtype
+        ):
             stored = Value.constant(names.claim(f"{value.name}/stored"), data.base)
             shape = Value.constant(names.claim(f"{value.name}/shape"), MemoryData.of(data.shape, DType.INT64))
             value.data = None
