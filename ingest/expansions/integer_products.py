@@ -1,0 +1,158 @@
+"""Expansions of the matrix products and convolutions of quantised tensors. Their sums are exact integers."""
+
+import math
+from typing import Any, cast
+
+import numpy as np
+
+from ingest import ops
+from ingest.expansions.quantization import along, as_codes, centred, floats, is_single, is_zero
+from ingest.expansions.steps import Table, converted, reshaped
+from ingest.ir import DType, Node
+from ingest.ops import microsoft
+from ingest.ops.base import Inexpressible
+from ingest.ops.emitting import known_dtype, known_rank
+from ingest.ops.windows import Convolution
+from ingest.tracing.traced import Traced
+
+_EXACT_IN_FLOAT32 = 1 << 24
+_WINDOW = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
+
+
+def matmul_integer(node: Node, a: Traced, b: Traced, a_zero: Traced | None, b_zero: Traced | None) -> Any:
+    return ops.MatMul()(centred(a, _by_row(a_zero), DType.INT32), centred(b, _plain(b_zero), DType.INT32))
+
+
+def _plain(parameter: Any) -> Any:
+    """A scale or a zero point, as a scalar if there is just one."""
+    return reshaped(parameter, []) if parameter is not None and is_single(parameter) else parameter
+
+
+def _by_row(parameter: Any) -> Any:
+    """A scale or a zero point of a product's first operand, where a vector has an entry for each row."""
+    parameter = _plain(parameter)
+    return reshaped(parameter, [-1, 1]) if parameter is not None and parameter.value.rank == 1 else parameter
+
+
+def conv_integer(node: Node, x: Traced, w: Traced, x_zero: Traced | None, w_zero: Traced | None) -> Any:
+    """As float32 convolutions, since runtimes have no other.
+
+    If a sum could be rounded, the input is split into digits that are small enough, each with its own Conv.
+    """
+    sizes = w.value.shape
+    if sizes is None or not all(isinstance(size, int) for size in sizes[1:]):
+        raise Inexpressible("the size of its filters must be static")
+    base = _EXACT_IN_FLOAT32 // max(1, math.prod(sizes[1:]) * _peak(w, w_zero))
+    if base < 2:
+        raise Inexpressible("its filters are too large for exact sums in float32")
+    conv = _with_window(ops.Conv, node)
+    weight = centred(w, None if w_zero is None else along(w_zero, 0, w), DType.FLOAT32)
+
+    def sums(part: Traced, peak: int) -> Any:
+        if peak <= base:
+            return converted(conv(part, weight), DType.INT32)
+        high = ops.Floor()(part / base)
+        return sums(high, -(-peak // base)) * base + sums(part - high * base, base)
+
+    return sums(centred(x, _plain(x_zero), DType.FLOAT32), _peak(x, x_zero))
+
+
+def _peak(codes: Traced, zero: Traced | None) -> int:
+    """The largest possible distance of a byte from its zero point."""
+    return 128 if codes.value.dtype is DType.INT8 and is_zero(zero) else 255
+
+
+def _with_window(cls: type[Convolution], node: Node) -> Convolution:
+    return cls(**{name: getattr(node.op, name) for name in _WINDOW})
+
+
+def _requantized(sums: Traced, factor: Traced, zero: Traced) -> Any:
+    """The codes of `sums * factor`, rounded once."""
+    steps, code = floats(sums) * factor, known_dtype(zero.value)
+    if is_single(zero):
+        return ops.QuantizeLinear()(steps, np.float32(1), _plain(zero))
+    return converted(as_codes(steps, zero, code), code)
+
+
+def qlinear_matmul(node: Node, *inputs: Traced) -> Any:
+    a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = inputs
+    factor = _by_row(floats(a_scale)) * _plain(floats(b_scale)) / _by_row(floats(y_scale))
+    return _requantized(ops.MatMulInteger()(a, b, a_zero, b_zero), factor, _by_row(y_zero))
+
+
+def qlinear_conv(node: Node, *inputs: Traced) -> Any:
+    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = inputs
+    convolve = _with_window(ops.ConvInteger, node)
+    if is_single(w_zero) or is_zero(w_zero):
+        sums = convolve(x, w, x_zero, None if is_zero(w_zero) else w_zero)
+    else:  # onnxruntime's ConvInteger takes one zero point for all filters
+        sums = conv_integer(node, x, w, x_zero, w_zero)
+    spatial = 1 - known_rank(w.value)
+    if bias and bias[0] is not None:
+        sums = sums + along(bias[0], spatial, sums)
+    factor = _plain(x_scale) * along(w_scale, spatial, sums) / _plain(y_scale)
+    return _requantized(sums, factor, y_zero)
+
+
+def onnx_qlinear_conv(node: Node, x: Any, *others: Traced) -> Any:
+    """onnxruntime's QLinearConv as ONNX's, which has the channels first."""
+    convolve = _with_window(ops.QLinearConv, node)
+    if not cast(microsoft.QLinearConv, node.op).channels_last:
+        return convolve(x, *others)
+    return np.moveaxis(convolve(np.moveaxis(x, -1, 1), *others), 1, -1)
+
+
+def matmul_to_float(
+    node: Node,
+    a: Traced,
+    b: Traced,
+    a_scale: Traced,
+    b_scale: Traced,
+    a_zero: Traced | None,
+    b_zero: Traced | None,
+    bias: Traced | None,
+) -> Any:
+    """In the steps of onnxruntime's dynamic quantiser, which it fuses again."""
+    sums = floats(ops.MatMulInteger()(a, b, a_zero, b_zero))
+    product = converted(sums * (_plain(floats(a_scale)) * _plain(floats(b_scale))), node.outputs[0].dtype)
+    return product if bias is None else product + bias
+
+
+def dynamic_matmul(
+    node: Node, a: Traced, b: Traced, b_scale: Traced, b_zero: Traced | None, bias: Traced | None
+) -> Any:
+    codes, scale, zero = ops.DynamicQuantizeLinear()(a)
+    return matmul_to_float(node, codes, b, scale, b_scale, zero, b_zero, bias)
+
+
+def qgemm(
+    node: Node,
+    a: Traced,
+    a_scale: Traced,
+    a_zero: Traced,
+    b: Traced,
+    b_scale: Traced,
+    b_zero: Traced,
+    c: Traced | None,
+    y_scale: Traced | None,
+    y_zero: Traced | None,
+) -> Any:
+    """C has the scale of the sums, `alpha` included. Without a zero point of its own, the result is real."""
+    op = cast(microsoft.QGemm, node.op)
+    sums = ops.MatMulInteger()(a.T if op.transA else a, b.T if op.transB else b, a_zero, b_zero)
+    sums = sums if c is None else sums + c
+    factor = (a_scale if op.alpha == 1 else a_scale * op.alpha) * b_scale
+    factor = factor if y_scale is None else factor / y_scale
+    return floats(sums) * factor if y_zero is None else _requantized(sums, factor, y_zero)
+
+
+TABLE: Table = {
+    ops.MatMulInteger: matmul_integer,
+    ops.ConvInteger: conv_integer,
+    ops.QLinearMatMul: qlinear_matmul,
+    ops.QLinearConv: qlinear_conv,
+    microsoft.QLinearConv: onnx_qlinear_conv,
+    microsoft.MatMulIntegerToFloat: matmul_to_float,
+    microsoft.DynamicQuantizeMatMul: dynamic_matmul,
+    microsoft.QGemm: qgemm,
+}
