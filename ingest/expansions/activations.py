@@ -21,17 +21,22 @@ def _scaled(x: Any, factor: float) -> Any:
     return x if factor == 1 else x * factor
 
 
+def _single(number: float) -> float:
+    """A number as ONNX stores an attribute, in float32. A class's default is not rounded yet."""
+    return float(np.float32(number))
+
+
 def relu(node: Node, x: Traced) -> Any:
     return np.maximum(x, like(x, 0))
 
 
 def leaky_relu(node: Node, x: Traced) -> Any:
-    return ops.PRelu()(x, like(x, cast(ops.LeakyRelu, node.op).alpha))
+    return ops.PRelu()(x, like(x, _single(cast(ops.LeakyRelu, node.op).alpha)))
 
 
 def prelu_by_leaky_relu(node: Node, x: Traced, slope: Traced) -> Any:
     alpha = known_number(slope, beside=x)
-    fits = alpha is not None and x.value.dtype.is_float and float(np.float32(alpha)) == alpha
+    fits = alpha is not None and x.value.dtype.is_float and _single(alpha) == alpha
     return ops.LeakyRelu(alpha=alpha)(x) if fits else None
 
 
@@ -96,7 +101,7 @@ def sigmoid(node: Node, x: Traced) -> Any:
 @in_float32
 def hard_sigmoid(node: Node, x: Traced) -> Any:
     op = cast(ops.HardSigmoid, node.op)
-    return ops.Clip()(x * op.alpha + op.beta, 0, 1)
+    return ops.Clip()(x * _single(op.alpha) + op.beta, 0, 1)
 
 
 @in_float32
