@@ -1,6 +1,6 @@
 """Expansions of activation functions, onnxruntime's own among them.
 
-Mish and HardSwish have none, since ONNX's function bodies serve.
+GeGLU, HardSwish, Mish and Softsign have none, since ONNX's function bodies serve.
 """
 
 import math

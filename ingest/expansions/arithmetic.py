@@ -25,10 +25,12 @@ from ingest.ops.emitting import known_dtype
 from ingest.tracing.numpy_api import floats, integers
 from ingest.tracing.traced import Traced
 
+_finfo: Any = ml_dtypes.finfo  # NumPy's lacks bfloat16
+
 _SHORT_INTEGERS = (DType.INT8, DType.UINT8, DType.INT16, DType.UINT16)
 _MOST_FACTORS = 16
 """Of a power of floats that is written as a product. Each factor adds to its rounding error."""
-_PASSING_ON = (ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Neg, ops.Abs, ops.Max, ops.Min, ops.Clip)
+_ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Neg", "Abs", "Max", "Min", "Clip", "Relu"})
 _STEP_FUNCTIONS = frozenset(
     {"Cast", "Ceil", "Floor", "Round", "Mod", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 )
@@ -80,7 +82,7 @@ def divide_by_product(node: Node, a: Traced, b: Traced) -> Any:
     """
     if not a.value.dtype.is_float or (divisor := known_array(b)) is None:
         return None
-    wide, least = divisor.astype(np.float64), float(ml_dtypes.finfo(divisor.dtype).smallest_normal)
+    wide, least = divisor.astype(np.float64), float(_finfo(divisor.dtype).smallest_normal)
     if not np.all((abs(wide) >= least) & (abs(wide) <= 1 / least)):
         return None
     if np.any(abs(np.frexp(wide)[0]) != 0.5) and _reaches_step_function(node.outputs[0]):
@@ -95,7 +97,7 @@ def _reaches_step_function(value: Value) -> bool:
         user = pending.pop()
         if user.op.op_type in _STEP_FUNCTIONS:
             return True
-        if isinstance(user.op, _PASSING_ON) and user not in seen:
+        if user.op.op_type in _ARITHMETIC and user not in seen:
             seen.add(user)
             pending += user.outputs[0].users
     return False
@@ -197,7 +199,7 @@ def clip(node: Node, x: Traced, low: Traced | None, high: Traced | None) -> Any:
         if bound is not None and known_number(bound) != side * np.inf:
             x = op(x, reshaped(bound, []))
         elif bound is None and dtype.is_float:
-            x = op(x, like(x, side * float(ml_dtypes.finfo(dtype.numpy).max)))
+            x = op(x, like(x, side * float(_finfo(dtype.numpy).max)))
     return x
 
 

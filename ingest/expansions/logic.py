@@ -80,8 +80,8 @@ def where_by_lookup(node: Node, condition: Traced, x: Traced, y: Traced) -> Any:
     index = converted(condition, DType.INT64)
     if x.ndim == y.ndim == 0:
         return ops.Gather()(np.stack([y, x]), index)
-    index, x, y = np.broadcast_arrays(index, x, y)
-    return ops.GatherElements()(np.stack([y, x]), index[None])[0]
+    index, *choices = np.broadcast_arrays(index, y, x)
+    return ops.GatherElements()(np.stack(choices), index[None])[0]
 
 
 def is_nan(node: Node, x: Traced) -> Any:

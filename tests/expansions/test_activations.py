@@ -92,6 +92,14 @@ def test_gelu_keeps_the_steps_that_runtimes_fuse():
     assert {node.op_type for node in export.graph.node} == {"Add", "Mul", "Pow", "Tanh"}
 
 
+def test_geglu_is_gelu_times_the_value():
+    inputs = "float[n] x, float[n] y"
+    export = exported(parse(build(inputs, 'GeGLU(x, y, approximate="tanh")', 29)), 13, operators=CORE)
+    feed = {"x": np.linspace(-6, 6, 13, dtype=np.float32), "y": np.arange(13, dtype=np.float32)}
+    expected = run(build(inputs, 'Mul(Gelu(x, approximate="tanh"), y)'), feed)
+    np.testing.assert_allclose(run(export, feed), expected, rtol=1e-5, atol=1e-6)
+
+
 @pytest.mark.parametrize("attributes", ["bias=2.0, lambd=2.5", "bias=0.5, lambd=1.0"])
 def test_shrink_of_integers(attributes):
     for dtype in INTEGERS:

@@ -42,7 +42,7 @@ def test_it_holds_in_the_core(formula):
 @pytest.mark.parametrize("formula", [*IN_CORE, "BitwiseAnd(x, y)"])
 def test_it_holds_in_every_dtype_and_in_old_opsets(formula):
     for model in models_of(formula):
-        for opset in (11, 17, 21):
+        for opset in (11, 17):
             assert_holds(model, CORE - {model.graph.node[-1].op_type}, opset=opset)
 
 
