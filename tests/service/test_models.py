@@ -76,6 +76,16 @@ def test_an_export_has_the_opset_that_is_asked_for(served):
     assert [get(opset=opset).status_code for opset in ("source", 10, 99, "x")] == [200, 400, 400, 400]
 
 
+def test_an_export_has_the_operators_that_are_asked_for(served):
+    def get(**asked):
+        return served.get(model_url("zoo/Big", "onnx"), params={"form": "graph", **asked})
+
+    listed = get(operators="gemm,add", standard=True)
+    assert {node.op_type for node in onnx.load_from_string(listed.content).graph.node} == {"Gemm"}
+    assert listed.headers["etag"] != get().headers["etag"]
+    assert "the nearest are Gemm" in get(operators="Gem").text
+
+
 def test_the_graph_comes_without_weights(served):
     content = served.get(model_url("zoo/Big", "onnx"), params={"form": "graph"}).content
     assert len(content) < 2000
