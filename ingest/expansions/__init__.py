@@ -15,6 +15,7 @@ from ingest.expansions import (
     arithmetic,
     attention,
     bits,
+    contrib_attention,
     control,
     functions,
     generators,
@@ -33,6 +34,7 @@ from ingest.expansions import (
     reshaping,
     scattering,
     slicing,
+    transformers,
 )
 from ingest.ops import Op
 from ingest.tracing.replacements import Rewrite
@@ -43,6 +45,8 @@ _FAMILIES = (
     activations,
     arithmetic,
     attention,
+    contrib_attention,
+    transformers,
     bits,
     control,
     functions,

@@ -33,6 +33,11 @@ def converted(x: Traced, dtype: DType) -> Any:
     return x if x.value.dtype is dtype else ops.Cast(to=dtype)(x)
 
 
+def widened(x: Traced) -> Any:
+    """`x` in float32 if it is a half float, and else as it is."""
+    return converted(x, DType.FLOAT32) if x.value.dtype in HALF_FLOATS else x
+
+
 def computed_as(dtype: DType, op: Operator, first: Traced, *others: Traced | None) -> Any:
     """`op` on inputs of a wider dtype, with the result in that of the first again."""
     assert isinstance(op, ops.Op)

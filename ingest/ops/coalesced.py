@@ -22,7 +22,7 @@ LOWEST = {
 }
 """The finite numbers that models mask with."""
 
-_ALMOST = 1 - 2**-8
+ALMOST = 1 - 2**-8
 _FIRST_STANDARD = 23
 
 
@@ -68,7 +68,7 @@ def _for_onnxruntime(emit: Emitter, mask: Value, q: Value) -> Value:
     """onnxruntime takes the lowest float for -inf, and wants a row of the mask for each query."""
     if (lowest := LOWEST.get(mask.dtype)) is not None:
         is_lowest = emit.add(Equal(), mask, emit.constant(lowest, mask.dtype))
-        mask = emit.add(Where(), is_lowest, emit.constant(lowest * _ALMOST, mask.dtype), mask)
+        mask = emit.add(Where(), is_lowest, emit.constant(lowest * ALMOST, mask.dtype), mask)
     if (mask.shape or ())[-2:-1] == (q.shape or ())[-2:-1]:
         return mask
     rows = emit.add(Concat(axis=0), emit.add(Shape(start=-2, end=-1), q), emit.constant([1], DType.INT64))

@@ -24,7 +24,9 @@ def types_in(proto):
 
 
 def with_domains(text, opset=17):
-    return model(f"g (float[n,4] x) => (float[n,4] y) {{ {text} }}", opset, domains={"com.microsoft": 1, "x": 1})
+    return model(
+        f"g (float[n,4] x) => (float[n,4] y) {{ {text} }}", opset, domains={"com.microsoft": 1, "x": 1}
+    )
 
 
 @pytest.mark.parametrize(
@@ -154,7 +156,10 @@ def test_an_export_at_an_opset_names_the_operators_that_are_not_standard(run):
 
 @pytest.mark.parametrize("flags", [["--standard"], ["--operators", "core.txt"]])
 def test_the_commands_take_a_dialect(run, flags):
-    assert [run(*command, *flags).exit_code for command in (["export", "m", "out.onnx"], ["check", "m"])] == [0, 0]
+    assert [run(*command, *flags).exit_code for command in (["export", "m", "out.onnx"], ["check", "m"])] == [
+        0,
+        0,
+    ]
     onnx.checker.check_model("out.onnx", full_check=True)
     assert "keeps its own operators" in run("export", "m", "out.onnx", "--original", *flags).stderr
 

@@ -24,15 +24,16 @@ def drawn(dtype, shape, rng):
     return np.asarray(steps / 2 + noise if dtype.kind == "f" else steps).astype(dtype)
 
 
-def feeds_for(original, **given):
+def feeds_for(original, never_empty=(), **given):
     """Inputs that onnxruntime accepts: with distinct sizes, and with each symbolic dim at 1 and at 0.
 
-    A keyword gives an input: an array, or a function of the dims' sizes and a random generator.
+    A keyword gives an input: an array, or a function of the dims' sizes and a random generator. The dims
+    in `never_empty` are those at whose 0 onnxruntime ends the process.
     """
     ports = {port.name: port.type.tensor_type for port in original.graph.input}
     names = [*dict.fromkeys(d.dim_param for port in ports.values() for d in port.shape.dim if d.dim_param)]
     usual = dict(zip(names, itertools.count(3)))
-    settings = [usual, *(usual | {name: size} for size in (1, 0) for name in names)]
+    settings = [usual, *(usual | {name: size} for size in (1, 0) for name in names if size or name not in never_empty)]
     runner, rng, feeds = session(original), np.random.default_rng(0), []
     for sizes in [*settings, dict.fromkeys(names, 1)] if names[1:] else settings:
         feed = {}

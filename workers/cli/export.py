@@ -22,7 +22,9 @@ from workers.config import Settings
 @dialect_flags
 @click.option("--single-file", is_flag=True, help="Keep large weights in the ONNX file too.")
 @click.option(
-    "--layout", type=click.Choice(get_args(ServingLayout)), help="Write a folder for this model server, or a NumPy module."
+    "--layout",
+    type=click.Choice(get_args(ServingLayout)),
+    help="Write a folder for this model server, or a NumPy module.",
 )
 def export(
     settings: Settings,
