@@ -182,8 +182,8 @@ def grouped(
     if op.sliding_window_cache or key_scale is not None or value_scale is not None:
         raise Inexpressible("its cache must neither slide nor be quantised")
     if key is None:
-        heads = _by_head(query, op.heads + 2 * op.kv_num_heads)
-        q, k, v = np.split(heads, [op.heads, op.heads + op.kv_num_heads], axis=1)
+        sizes = [op.heads, op.kv_num_heads, op.kv_num_heads]
+        q, k, v = ops.Split(axis=1)(_by_head(query, sum(sizes)), sizes)
     else:
         q, k, v = _by_head(query, op.heads), _by_head(key, op.kv_num_heads), _by_head(value, op.kv_num_heads)
     if query_norm is not None:

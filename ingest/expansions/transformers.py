@@ -1,5 +1,6 @@
 """Expansions of the operators around an attention: rotary positions, and onnxruntime's normalisations."""
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -41,7 +42,7 @@ def rotary(node: Node, x: Traced, cos: Traced, sin: Traced, positions: Traced | 
         a, b = heads[..., : turned // 2], heads[..., turned // 2 : turned]
     parts = [a * cos - b * sin, b * cos + a * sin]
     if op.interleaved:
-        parts = [reshaped(np.stack(parts, -1), [*heads.shape[:3], turned])]
+        parts = [reshaped(cast(Any, np.stack(parts, -1)), [*heads.shape[:3], turned])]
     if not isinstance(size, int) or size > turned:
         parts.append(heads[..., turned:])
     return reshaped(ops.Concat(axis=3)(*parts) if parts[1:] else parts[0], x.shape)
@@ -51,7 +52,7 @@ def rotated(x: Traced, cos: Traced, sin: Traced, positions: Traced, interleaved:
     """ONNX's RotaryEmbedding on as much of each head as the caches are wide. Rows may share `positions`."""
     turned = 2 * static_size(cos, 1, "the width of the caches")
     op = ops.RotaryEmbedding(interleaved=interleaved, num_heads=heads or None, rotary_embedding_dim=turned)
-    if positions.value.shape[0] != x.value.shape[0]:
+    if (positions.value.shape or ())[:1] != (x.value.shape or ())[:1]:
         positions = ops.Expand()(positions, [x.shape[0], 1])
     return op(x, cos, sin, positions)
 
@@ -102,32 +103,37 @@ def skip_simplified(node: Node, x: Traced, skip: Traced, gamma: Traced, bias: Tr
     return _after_skip(node, [x, skip, bias], gamma)
 
 
-def embed(node: Node, ids: Traced, segments: Traced | None, *others: Any) -> Any:
+def _normalized_embeddings(node: Node, ids: Traced, mask: Traced | None, *tensors: Any) -> Any:
     """The normalised sum of the embeddings, the number of ones in each row of the mask, and the sum."""
     op = cast(microsoft.EmbedLayerNormalization | microsoft.QEmbedLayerNormalization, node.op)
-    word, place, segment, gamma, beta, mask, *rest = *others, *[None] * 11
-    is_quantized = isinstance(op, microsoft.QEmbedLayerNormalization)
-    places = counting(ids.shape[1]) if is_quantized or rest[0] is None else rest[0]
-    picked = (ids, places, segments)
-    tensors = [
-        None if at is None else ops.Gather()(table, at)
-        for table, at in zip((word, place, segment), picked, strict=True)
-    ]
-    tensors += [gamma, beta]
-    if is_quantized:
-        tensors = [
-            None if codes is None else ops.DequantizeLinear()(codes, scale, zero)
-            for codes, scale, zero in zip(tensors, rest[:5], rest[5:10], strict=True)
-        ]
-    first, *terms, scale, shift = (tensor for tensor in tensors if tensor is not None)
-    total = sum(terms, first)
+    words, places, segments, gamma, beta = tensors
+    total = words + places if segments is None else words + places + segments
     if mask is None:
         lengths = ops.Expand()(np.int32(0), [ids.shape[0]])
     else:
         lengths = ops.ReduceSum(keepdims=False)(converted(mask == 1, DType.INT32), [1])
-    return [ops.LayerNormalization(epsilon=op.epsilon)(total, scale, shift), lengths, total][
-        : len(node.outputs)
+    y = ops.LayerNormalization(epsilon=op.epsilon)(total, gamma, beta)
+    return [y, lengths, total][: len(node.outputs)]
+
+
+def _looked_up(tables: Sequence[Any], *indices: Traced | None) -> list[Any]:
+    return [
+        None if at is None else ops.Gather()(table, at) for table, at in zip(tables, indices, strict=True)
     ]
+
+
+def embed(node: Node, ids: Traced, segments: Traced | None, *others: Any) -> Any:
+    mask, places = (*others[5:], None, None)[:2]
+    rows = _looked_up(others[:3], ids, counting(ids.shape[1]) if places is None else places, segments)
+    return _normalized_embeddings(node, ids, mask, *rows, *others[3:5])
+
+
+def quantized_embed(node: Node, ids: Traced, segments: Traced | None, *others: Any) -> Any:
+    """The three tables, gamma and beta are bytes. After the mask come their scales, and their zero points."""
+    codes = [*_looked_up(others[:3], ids, counting(ids.shape[1]), segments), *others[3:5]]
+    triples = zip(codes, others[6:11], others[11:16], strict=True)
+    tensors = (None if triple[0] is None else ops.DequantizeLinear()(*triple) for triple in triples)
+    return _normalized_embeddings(node, ids, others[5], *tensors)
 
 
 TABLE: Table = {
@@ -136,5 +142,5 @@ TABLE: Table = {
     microsoft.SkipLayerNormalization: skip_layer,
     microsoft.SkipSimplifiedLayerNormalization: skip_simplified,
     microsoft.EmbedLayerNormalization: embed,
-    microsoft.QEmbedLayerNormalization: embed,
+    microsoft.QEmbedLayerNormalization: quantized_embed,
 }

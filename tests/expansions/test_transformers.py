@@ -236,7 +236,9 @@ def test_grouped_queries_with_a_cache(arguments):
     assert_standard(original, [grouped_feed(original, *step) for step in STEPS.values()])
 
 
-@pytest.mark.parametrize("arguments", [("local_window_size=2", PLAIN), ("", f"{PLAIN}, , , , , , , , , , new")])
+@pytest.mark.parametrize(
+    "arguments", [("local_window_size=2", PLAIN), ("", f"{PLAIN}, , , , , , , , , , new")]
+)
 def test_grouped_queries_where_padding_has_no_defined_result(arguments):
     original, steps = grouped(*arguments), [step for step in STEPS.values() if min(step[2]) >= step[0]]
     assert_standard(original, [grouped_feed(original, *step) for step in steps])

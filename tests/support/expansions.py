@@ -33,7 +33,10 @@ def feeds_for(original, never_empty=(), **given):
     ports = {port.name: port.type.tensor_type for port in original.graph.input}
     names = [*dict.fromkeys(d.dim_param for port in ports.values() for d in port.shape.dim if d.dim_param)]
     usual = dict(zip(names, itertools.count(3)))
-    settings = [usual, *(usual | {name: size} for size in (1, 0) for name in names if size or name not in never_empty)]
+    settings = [
+        usual,
+        *(usual | {name: size} for size in (1, 0) for name in names if size or name not in never_empty),
+    ]
     runner, rng, feeds = session(original), np.random.default_rng(0), []
     for sizes in [*settings, dict.fromkeys(names, 1)] if names[1:] else settings:
         feed = {}
