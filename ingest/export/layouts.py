@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import platform
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import metadata
 from typing import NamedTuple, TypeAlias
 
@@ -12,8 +12,10 @@ from google.protobuf.text_encoding import CEscape
 
 from ingest.buffers import Buffer
 from ingest.errors import Code, IngestError
+from ingest.export.reported_dims import Dims, declared_dims, reported_dims
 from ingest.ir import DType
 from ingest.wire.proto import GraphProto, ValueInfoProto, text
+from ingest.wire.scanner import Outline
 
 MODEL_FILE = "model.onnx"
 
@@ -29,6 +31,8 @@ _TRITON_DTYPES = {name: name.upper() for name in f"{_COMMON_DTYPES} string".spli
 _MLFLOW_DTYPES = {name: name for name in f"{_COMMON_DTYPES} float16 float32 float64".split()} | {
     "string": "object"
 }
+_JSON_DTYPES = {"bool", "int64", "float32", "float64", "object"}
+"""What MLflow's server can make of a request without a signature."""
 
 
 class Deployed(NamedTuple):
@@ -40,7 +44,9 @@ class Deployed(NamedTuple):
     folder: str
     """The name of the folder that is being written."""
     graph: GraphProto
-    """The file's graph, since a server holds the signature against what the file declares."""
+    """The file's graph, since a server holds the signature against the file and not the IR."""
+    outline: Outline
+    """The whole file, without its weights."""
     files: Files
     """`MODEL_FILE` and its data files."""
 
@@ -55,21 +61,24 @@ class _Port(NamedTuple):
 
 
 def _ports(
-    values: Iterable[ValueInfoProto], kind: str, dtypes: Mapping[str, str]
+    values: Sequence[ValueInfoProto], kind: str, dtypes: Mapping[str, str], shapes: Sequence[Dims] = ()
 ) -> tuple[list[_Port], list[str]]:
-    """The ports that a server with these dtypes can describe, and what is wrong with the others."""
+    """The ports that a server with these dtypes can describe, and what is wrong with the others.
+
+    `shapes` take the place of the declared ones.
+    """
     ports, problems = [], []
-    for value in values:
+    for value, shape in zip(values, shapes or map(declared_dims, values), strict=True):
         tensor, name = value.type.tensor_type, text(value.name)
         dtype = next((str(known) for known in DType if known == tensor.elem_type), "undefined")
         if value.type.WhichOneof("value") not in ("tensor_type", None):
             problems.append(f"the {kind} {name!r} is no tensor")
         elif dtype not in dtypes:
             problems.append(f"the {kind} {name!r} has the dtype {dtype}")
-        elif not tensor.HasField("shape"):
+        elif shape is None:
             problems.append(f"the rank of the {kind} {name!r} is not known")
         else:
-            ports.append(_Port(name, dtypes[dtype], [max(d.dim_value, 0) or -1 for d in tensor.shape.dim]))
+            ports.append(_Port(name, dtypes[dtype], shape))
     return ports, problems
 
 
@@ -90,7 +99,8 @@ def _triton(model: Deployed) -> Files:
         return f'"{CEscape(name.encode(errors="surrogateescape"), as_utf8=False)}"'
 
     inputs, problems = _ports(_required_inputs(model.graph), "input", _TRITON_DTYPES)
-    outputs, more = _ports(model.graph.output, "output", _TRITON_DTYPES)
+    outputs, more = _ports(model.graph.output, "output", _TRITON_DTYPES, reported_dims(model.outline))
+    more += [f"{port.name!r} has a dim of 0" for port in inputs + outputs if 0 in port.shape]
     _refuse("Triton", problems + more)
     lines = [f"name: {quoted(model.folder)}", 'platform: "onnxruntime_onnx"', "max_batch_size: 0"]
     for kind, ports in (("input", inputs), ("output", outputs)):
@@ -101,22 +111,44 @@ def _triton(model: Deployed) -> Files:
     return {"config.pbtxt": ["\n".join([*lines, ""]).encode()], **versioned}
 
 
-def _mlflow(model: Deployed) -> Files:
-    """MLflow enforces the inputs' signature, and can do without one: so what it cannot say is left out."""
-    import yaml
+def _mlflow_ports(values: Sequence[ValueInfoProto]) -> list[_Port]:
+    """All of them or none, since MLflow can do without a signature."""
+    ports, problems = _ports(values, "", _MLFLOW_DTYPES)
+    return [] if problems else ports
 
-    def schema(values: list[ValueInfoProto]) -> str | None:
-        ports, problems = _ports(values, "", _MLFLOW_DTYPES)
-        specs = [
-            {"name": name, "type": "tensor", "tensor-spec": {"dtype": dtype, "shape": shape}}
-            for name, dtype, shape in ports
-        ]
-        return None if problems or not specs else json.dumps(specs)
+
+def _mlflow_schema(ports: list[_Port], *, named: bool = True) -> str | None:
+    specs = [
+        {"type": "tensor", "tensor-spec": {"dtype": dtype, "shape": [size or -1 for size in shape]}}
+        | ({"name": name} if named else {})
+        for name, dtype, shape in ports
+    ]
+    return json.dumps(specs) if specs else None
+
+
+def _mlflow_input_schema(ports: list[_Port]) -> str | None:
+    """MLflow enforces this schema, so it is left out if it would only refuse data that the model takes.
+
+    With a schema, float64 is refused for float32, and a DataFrame of features for an input that has a name.
+    """
+    is_table = len(ports) == 1 and len(ports[0].shape) == 2
+    dtypes = {port.dtype for port in ports}
+    if dtypes <= _JSON_DTYPES and (is_table or "float32" in dtypes):
+        return None
+    takes_columns = is_table and ports[0].shape[0] == -1 and ports[0].shape[1] > 0
+    return _mlflow_schema(ports, named=not takes_columns)
+
+
+def _mlflow(model: Deployed) -> Files:
+    import yaml
 
     inputs = _required_inputs(model.graph)
     if not inputs:
         _refuse("MLflow", ["it has no input"])
-    signature = {"inputs": schema(inputs), "outputs": schema(list(model.graph.output))}
+    signature = {
+        "inputs": _mlflow_input_schema(_mlflow_ports(inputs)),
+        "outputs": _mlflow_schema(_mlflow_ports(model.graph.output)),
+    }
     python, packages = platform.python_version(), ["mlflow", "numpy", "onnx", "onnxruntime", "pandas"]
     loader = {"loader_module": "mlflow.onnx", "data": MODEL_FILE, "python_version": python}
     documents = {

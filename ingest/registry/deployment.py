@@ -18,6 +18,7 @@ from ingest.registry.original import OriginalFile, relative_path
 from ingest.storage.outputs import write_folder
 from ingest.wire.model import scan
 from ingest.wire.proto import ModelProto
+from ingest.wire.scanner import Outline
 
 
 class _Part(Protocol):
@@ -57,12 +58,12 @@ def write_layout(
                     )
                     raise IngestError(Code.DATA_OUTSIDE, problem)
                 files[path] = file.chunks()
-            skeleton = scan(own, Limits()).skeleton
+            outline = scan(own, Limits())
         else:
             files = onnx_files(part.graph, MODEL_FILE, single_file=single_file, dialect=dialect)
-            skeleton = linked_onnx(part.graph, lambda data: (MODEL_FILE, 0), dialect=dialect)
-        folder, graph = os.path.basename(os.path.abspath(out)), ModelProto.FromString(skeleton).graph
-        model = Deployed(manifest.name, manifest.version, manifest.digest, folder, graph, files)
+            outline = Outline(linked_onnx(part.graph, lambda data: (MODEL_FILE, 0), dialect=dialect), [])
+        folder, graph = os.path.basename(os.path.abspath(out)), ModelProto.FromString(outline.skeleton).graph
+        model = Deployed(manifest.name, manifest.version, manifest.digest, folder, graph, outline, files)
         write_folder(out, LAYOUTS[layout](model))
 
 
