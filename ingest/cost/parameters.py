@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple, TypeAlias, cast
 
 from ingest import ops
@@ -24,6 +24,9 @@ _MOVES_FIRST = {
 }
 _COMPARISONS = (ops.Equal, ops.Greater, ops.Less)
 _PRODUCTS = (ops.Mul, ops.MatMul, ops.Linear)
+_SCALINGS, _SHIFTS = (ops.Mul, ops.Div), (ops.Add, ops.Sub)
+_UNPACKINGS = (ops.BitShift, ops.BitwiseAnd, ops.Mod)
+_CONTRACTIONS = (ops.MatMul, ops.Linear, ops.Gemm, ops.Einsum, ops.Conv, ops.MatMulInteger, ops.ConvInteger)
 _MOST_MOVES = 12
 _ATTRIBUTE_BYTES = 4
 
@@ -34,6 +37,7 @@ class CountedWeight(NamedTuple):
     operator: str
     """The first that reads it."""
     parameters: int
+    """As it stands, even if it repeats another tensor. `distinct_parameters` allows for that."""
     data: TensorData | None
     """None for those in a node's attributes."""
 
@@ -44,7 +48,35 @@ class CountedWeight(NamedTuple):
 
 def count_parameters(*graphs: Graph) -> int:
     """The parameters of these graphs, with a tensor that several hold counted once."""
-    return sum(weight.parameters for weight in weights_of(graphs).values())
+    return sum(distinct_parameters(weights_of(graphs).values()))
+
+
+def distinct_parameters(
+    weights: Iterable[CountedWeight], identity: Callable[[TensorData], str] = attrgetter("known_identity")
+) -> Iterator[int]:
+    """The parameters that each weight adds to those before it. A tensor of the source file counts once."""
+    counted: dict[str, int] = {}
+    for _, parameters, data in weights:
+        if data is None or not parameters:
+            yield parameters
+            continue
+        if data.origins is None:
+            shares = [(identity(data), parameters)]
+        else:  # an element may be several packed parameters
+            shares = [
+                (tensor if isinstance(tensor, str) else identity(tensor), size * parameters // _size(data))
+                for tensor, size, _ in data.origins
+            ]
+        added = 0
+        for key, count in shares:
+            added += (more := max(count - counted.get(key, 0), 0))
+            counted[key] = counted.get(key, 0) + more
+        yield added
+
+
+def _size(data: TensorData) -> int:
+    """A single element that was taken from a weight is no lone scalar, so it is judged as two would be."""
+    return max(data.size, 2) if data.origins else data.size
 
 
 def weights_of(graphs: Sequence[Graph]) -> dict[str, CountedWeight]:
@@ -96,9 +128,10 @@ class _UseFinder:
             yield from self.uses(inner)
 
     def parameters(self, value: Value, data: TensorData) -> int:
-        constant = Tensor(data.dtype, data.shape)
+        size = _size(data)
+        constant = Tensor(data.dtype, data.shape if size == data.size else (size,))
         if not (ends := self._final_uses(value)):  # it only leaves the model, as from a table of embeddings
-            return data.size if data.dtype.is_float and data.size > 1 else 0
+            return size if data.dtype.is_float and size > 1 else 0
         if (key := (id(ends), constant)) not in self._counts:
             self._counts[key] = self._count(ends, constant)
         return self._counts[key]
@@ -128,7 +161,7 @@ class _UseFinder:
         """Whether plain arithmetic uses the constant as a mask, a scale, a zero point or a position cache."""
         if isinstance(node.op, _COMPARISONS) or node.inputs[index].dtype is DType.BOOL:
             return True
-        if index == 1 and _dequantizes(node.inputs[0].producer if isinstance(node.op, ops.Mul) else node):
+        if _dequantizes(node, index, constant):
             return True
         if not isinstance(node.op, _PRODUCTS) or index > 1:
             return False
@@ -145,12 +178,46 @@ def _moves(node: Node, index: int) -> bool:
     return type(node.op) is ops.Concat or (index == 0 and type(node.op) in _MOVES_FIRST)
 
 
-def _dequantizes(node: Node | None) -> bool:
-    """Whether the node is the difference in `(codes - zero) * scale`."""
-    if node is None or not isinstance(node.op, ops.Sub):
+def _dequantizes(node: Node, index: int, constant: Tensor) -> bool:
+    """Whether the input is `zero`, `scale` or `offset` in `(codes - zero) * scale + offset`.
+
+    The scale may also follow a product with the codes.
+    """
+    if not isinstance(node.op, _SCALINGS + _SHIFTS):
         return False
-    codes = _origin(node.inputs[0])
-    return codes.is_constant and codes.dtype.is_integer and codes.dtype.bits <= 8
+    other, size = node.inputs[1 - index], _file_size(_origin(node.inputs[index])) or constant.size or 0
+    if codes := _codes_in(other):  # of two tensors of codes, the smaller or the second is the zero point
+        return size < codes or (size == codes and (index == 1 or not _codes_in(node.inputs[index])))
+    if (source := _origin(other).producer) is None:
+        return False
+    if isinstance(node.op, _SCALINGS):
+        return isinstance(source.op, _CONTRACTIONS) and any(map(_codes_in, source.inputs[:2]))
+    if not isinstance(source.op, _SCALINGS):
+        return False
+    return any(
+        size < _codes_in(codes) and size == _file_size(_origin(scale))
+        for codes, scale in (source.inputs, source.inputs[::-1])
+    )
+
+
+def _codes_in(value: Value) -> int:
+    """The size of the quantised weight that `value` is, perhaps unpacked or shifted but not scaled, or 0."""
+    for _ in range(_MOST_MOVES):
+        value = _origin(value)
+        if data := value.data:
+            is_code = data.dtype.is_code or any(origin.quantized == "codes" for origin in data.origins or ())
+            return _file_size(value) if is_code else 0
+        if (node := value.producer) is None or not isinstance(node.op, _SHIFTS + _UNPACKINGS):
+            break
+        value = node.inputs[0]
+    return 0
+
+
+def _file_size(value: Value) -> int:
+    """The elements of a constant before any folding. 0 for any other value."""
+    if (data := value.data) is None:
+        return 0
+    return sum(origin.size for origin in data.origins) if data.origins else data.size
 
 
 def _rotates(node: Node) -> bool:

@@ -9,7 +9,7 @@ import msgspec
 
 from ingest.cost.arithmetic import MacCounter
 from ingest.cost.memory import PeakFinder
-from ingest.cost.parameters import weights_of
+from ingest.cost.parameters import distinct_parameters, weights_of
 from ingest.cost.sizes import at_sizes, dim_names
 from ingest.ir import Dim, Graph, dims
 from ingest.plain import Plain
@@ -64,9 +64,10 @@ def cost_of(graph: Graph, given: Mapping[str, int] | None = None) -> Cost:
     sized, counter, finder = at_sizes(graph, given or {}), MacCounter(), PeakFinder()
     rows = {name: OperatorCost(name, macs) for name, macs in counter.count(sized).items()}
     macs = dims.total(row.macs for row in rows.values())
-    for weight in weights_of([graph]).values():
+    weights = weights_of([graph]).values()
+    for weight, parameters in zip(weights, distinct_parameters(weights), strict=True):
         row = rows.setdefault(weight.operator, OperatorCost(weight.operator))
-        row.parameters += weight.parameters
+        row.parameters += parameters
         row.weight_bytes += weight.nbytes
 
     def price(row: OperatorCost) -> tuple[Dim, int]:

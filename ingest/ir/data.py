@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -23,6 +24,21 @@ START_BYTES = 32
 _LENGTH = struct.Struct("<I")
 
 
+class Origin(NamedTuple):
+    """A tensor of the source file whose parameters a constant holds."""
+
+    tensor: str | TensorData
+    """Its `identity`, or the tensor itself if it has yet to be hashed."""
+    size: int
+    quantized: Literal["", "codes", "scaled"] = ""
+    """For quantised codes, whether the constant still has them as they are, or times their scale."""
+
+
+def small_identity(dtype: DType, content: bytes) -> str:
+    """The `identity` of a tensor that is not stored."""
+    return blake3(f"{dtype}\n".encode() + content).hexdigest()
+
+
 class TensorData(ABC):
     """A constant tensor.
 
@@ -30,12 +46,14 @@ class TensorData(ABC):
     Strings are a 32-bit count and then a 32-bit length before each, which is zarr's `vlen-bytes`.
     """
 
-    __slots__ = ("_digest", "dtype", "shape")
+    __slots__ = ("_digest", "dtype", "origins", "shape")
 
     def __init__(self, dtype: DType, shape: tuple[int, ...], digest: str | None = None) -> None:
         self.dtype = dtype
         self.shape = shape
         self._digest = digest
+        self.origins: tuple[Origin, ...] | None = None
+        """Set if a pass computed it, or if it repeats another tensor. Else it stands for itself."""
 
     @abstractmethod
     def chunks(self) -> Iterator[Buffer]:
@@ -71,12 +89,28 @@ class TensorData(ABC):
         return self.digest
 
     @property
+    def identity(self) -> str:
+        """A hash of the contents that reshaping keeps."""
+        return small_identity(self.dtype, self.tobytes()) if self.nbytes <= INLINE_BYTES else self.base.digest
+
+    @property
+    def known_identity(self) -> str:
+        """`identity`, unless that would read a large tensor. Then it is the key of its base."""
+        return self.identity if self.nbytes <= INLINE_BYTES else self.base._digest or self.base.key
+
+    @property
     def base(self) -> TensorData:
         """The tensor that owns the bytes: this one, unless it is a view with a shape or dtype of its own."""
         return self
 
     def reshaped(self, shape: tuple[int, ...]) -> TensorData:
         """The same bytes under another shape, with no copy."""
+        reshaped = self._reshaped(shape)
+        if self.origins is not None:
+            reshaped.origins = self.origins
+        return reshaped
+
+    def _reshaped(self, shape: tuple[int, ...]) -> TensorData:
         return self.base if shape == self.base.shape else _View(self.base, self.dtype, shape)
 
     def viewed(self, dtype: DType, shape: tuple[int, ...]) -> TensorData:
@@ -92,6 +126,17 @@ class TensorData(ABC):
             if len(found := found + bytes(chunk[: count - len(found)])) == count:
                 break
         return found
+
+    def elements_at(self, indices: Sequence[int]) -> tuple[bytes, ...]:
+        """The bytes of the elements at these flat indices, for a dtype of whole bytes."""
+        width, start = self.dtype.bits // 8, 0
+        found = dict.fromkeys(indices, b"")
+        for chunk in self.chunks():
+            for index in found:
+                offset = index * width - start
+                found[index] += bytes(chunk[max(offset, 0) : max(offset + width, 0)])
+            start += len(chunk)
+        return tuple(map(found.__getitem__, indices))
 
     def tobytes(self) -> bytes:
         return b"".join(bytes(chunk) for chunk in self.chunks())
@@ -133,10 +178,10 @@ class MemoryData(TensorData):
     def tobytes(self) -> bytes:
         return self._bytes
 
-    def reshaped(self, shape: tuple[int, ...]) -> TensorData:
+    def _reshaped(self, shape: tuple[int, ...]) -> TensorData:
         if len(self._bytes) <= INLINE_BYTES:
             return MemoryData(self.dtype, shape, self._bytes)
-        return super().reshaped(shape)
+        return super()._reshaped(shape)
 
 
 class _View(TensorData):
@@ -162,6 +207,9 @@ class _View(TensorData):
 
     def head(self, count: int) -> bytes:
         return self._base.head(count)
+
+    def elements_at(self, indices: Sequence[int]) -> tuple[bytes, ...]:
+        return (self._base if self.dtype is self._base.dtype else super()).elements_at(indices)
 
     def numpy(self) -> Array:
         return self._base.numpy().reshape(self.shape) if self.dtype is self._base.dtype else super().numpy()

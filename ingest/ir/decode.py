@@ -11,7 +11,7 @@ import msgspec
 
 from ingest.errors import Code, IngestError
 from ingest.ir import records
-from ingest.ir.data import MemoryData, SparseData, TensorData, to_text
+from ingest.ir.data import MemoryData, Origin, SparseData, TensorData, to_text
 from ingest.ir.dims import symbol
 from ingest.ir.dtypes import DType
 from ingest.ir.expr import intern
@@ -151,8 +151,12 @@ class _Decoder:
     def _tensor(self, record: records.TensorRecord) -> TensorData:
         dtype = DType[record.dtype.upper()]
         if record.stored is not None:
-            return self._find_tensor(record.stored, dtype, record.shape)
-        return MemoryData(dtype, record.shape, record.inline or b"")
+            data = self._find_tensor(record.stored, dtype, record.shape)
+        else:
+            data = MemoryData(dtype, record.shape, record.inline or b"")
+        if record.origins is not None:
+            data.origins = tuple(map(Origin._make, record.origins))
+        return data
 
     def _operator(self, record: records.OperatorRecord) -> Operator:
         attributes = self._attributes(record.attributes)

@@ -55,6 +55,11 @@ class DType(IntEnum):
         return _BITS[self]
 
     @property
+    def is_code(self) -> bool:
+        """Whether it is so narrow that a weight of this type is quantised, and has a scale."""
+        return (self.is_integer or self.is_float) and self.bits <= 8
+
+    @property
     def is_integer(self) -> bool:
         return self in _INTEGERS
 

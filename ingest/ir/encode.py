@@ -170,15 +170,25 @@ class _Encoder:
     def _constant(self, data: TensorData) -> records.TensorRecord:
         """A small watched weight is written last, unless it is in a subgraph: those are compared as text."""
         if type(data) is not WatchedData or not self._is_main or data.nbytes > INLINE_BYTES:
-            return self._tensor(data)
-        self.has_watched = True
-        return records.TensorRecord(dtype=str(data.dtype), shape=data.shape, inline=cast(bytes, data))
+            record = self._tensor(data)
+        else:
+            self.has_watched = True
+            record = records.TensorRecord(dtype=str(data.dtype), shape=data.shape, inline=cast(bytes, data))
+        if data.origins is not None:
+            record.origins = [
+                (tensor if isinstance(tensor, str) else self._stored(tensor), size, quantized)
+                for tensor, size, quantized in data.origins
+            ]
+        return record
 
     def _tensor(self, data: TensorData) -> records.TensorRecord:
         if data.nbytes <= INLINE_BYTES:
             return records.TensorRecord(dtype=str(data.dtype), shape=data.shape, inline=data.tobytes())
-        base: Any = self.tensors.setdefault(data.base.key, data.base)
-        return records.TensorRecord(stored=base, dtype=str(data.dtype), shape=data.shape)
+        return records.TensorRecord(stored=self._stored(data), dtype=str(data.dtype), shape=data.shape)
+
+    def _stored(self, data: TensorData) -> str:
+        """Stands for the digest until the document is bound."""
+        return cast(str, self.tensors.setdefault(data.base.key, data.base))
 
     def _operator(self, op: Operator) -> int:
         if (number := self._seen.get(id(op))) is not None:

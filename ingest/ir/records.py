@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -33,6 +33,7 @@ class TensorRecord(_Record, kw_only=True):
     dtype: str
     shape: tuple[int, ...]
     inline: bytes | None = None
+    origins: list[tuple[str, int, Literal["", "codes", "scaled"]]] | None = None
 
 
 class AttributeRecord(_Record):

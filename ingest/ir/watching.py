@@ -71,7 +71,7 @@ class WatchedData(TensorData):
     def base(self) -> TensorData:
         return self._base or self
 
-    def reshaped(self, shape: tuple[int, ...]) -> TensorData:
+    def _reshaped(self, shape: tuple[int, ...]) -> TensorData:
         if self._nbytes is not None and self._nbytes <= INLINE_BYTES:  # like a MemoryData, it is its own base
             return WatchedData(self.watch, self.index, f"{self._key}{shape}", shape)
         base = self._base or self
@@ -89,6 +89,7 @@ class WatchedData(TensorData):
         copy = MemoryData(self.dtype, self.shape, weight.tobytes())
         if watch.answers.setdefault((_digest, (self,)), copy.digest) != copy.digest:
             watch.is_complete = False
+        self._digest = copy.digest
         return copy.chunks()
 
 

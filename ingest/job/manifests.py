@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from ingest.cost.parameters import CountedWeight, weights_of
+from ingest.cost.parameters import CountedWeight, distinct_parameters, weights_of
 from ingest.errors import ModelWarning
 from ingest.ir import Graph, TensorData, Value
+from ingest.ir.data import small_identity
 from ingest.ir.encode import encode_type
 from ingest.ir.sealed import SealedGraph
 from ingest.ir.summary import summarize
@@ -35,7 +36,7 @@ class Sketch(NamedTuple):
 
     part: PartManifest
     counted: list[CountedWeight] | None
-    """By ascending number of parameters. None if they are left to be counted later."""
+    """None if the parameters are left to be counted later."""
 
     def described(
         self,
@@ -49,11 +50,12 @@ class Sketch(NamedTuple):
         part = replace(self.part, graph_digest=graph_digest, data_files=data_files, weights=weights)
         if self.counted is None:
             return part
-        distinct = {
-            (data.dtype, data.base.shape, written(data.base)) if data else number: count
-            for number, (_, count, data) in enumerate(self.counted)
-        }
-        return replace(part, parameters=sum(distinct.values()))
+
+        def identity(data: TensorData) -> str:
+            content = written(data.base)
+            return content if isinstance(content, str) else small_identity(data.dtype, content)
+
+        return replace(part, parameters=sum(distinct_parameters(self.counted, identity)))
 
 
 def sketch_of(graph: Graph) -> Sketch:
@@ -80,7 +82,7 @@ def sketch_of(graph: Graph) -> Sketch:
     )
     if part.nodes > _MOST_COUNTED_NODES or _has_sealed_part(graph):
         return Sketch(part, None)
-    return Sketch(part, sorted(weights_of([graph]).values(), key=lambda weight: weight.parameters))
+    return Sketch(part, [*weights_of([graph]).values()])
 
 
 def _has_sealed_part(graph: Graph) -> bool:

@@ -17,6 +17,7 @@ from ingest.ops.reshaping import Transpose
 from ingest.ops.slicing import Concat
 from ingest.phases.budget import Budget
 from ingest.phases.inference import Inferred
+from ingest.phases.origins import with_origins
 
 MOST_INPUT_BYTES = 4 << 20
 MOST_GROWTH_BYTES = 64 << 10
@@ -50,7 +51,7 @@ class ConstantFolder:
             name = "fold" if is_constant else "fold-shapes"
             known: list[TensorData] = [output.contents for output in outputs if output.contents]
             if name in self._passes and len(known) == len(outputs):
-                return name, known
+                return name, with_origins(op, inputs, known)
         return self._evaluate(op, inputs, outputs, is_freed) if is_constant else None
 
     def _evaluate(
@@ -87,6 +88,7 @@ class ConstantFolder:
         if name not in self._passes or not affordable or (computed := compute(op, inputs, results)) is None:
             return None
         self._budget.folded -= cost
+        computed = with_origins(op, inputs, computed)
         if cost and not weights:
             self._computed.update(computed)
         return name, computed

@@ -22,6 +22,7 @@ from ingest.phases.initialization import (
     model_inputs,
     read_constants,
 )
+from ingest.phases.origins import note_transposed_copies
 from ingest.phases.post_processing import post_process
 from ingest.phases.subgraphs import Helpers, Nesting, Subgraphs, Typed
 from ingest.phases.type_completion import state_types
@@ -49,6 +50,7 @@ def build_graph(
     annotate(graph, section.proto)
 
     finish(graph, builder, on_phase)
+    note_transposed_copies(graph)
     state_types(graph, input_dims, builder)
     return graph
 

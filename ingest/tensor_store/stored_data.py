@@ -164,6 +164,10 @@ class StoredData(TensorData):
     def digest(self) -> str:
         return self.address if self.shape == self.layout.shape else super().digest
 
+    @property
+    def known_identity(self) -> str:
+        return self.address  # finding the base would open the array
+
     def chunks(self) -> Iterator[Buffer]:
         """The bytes, checked against the digest before the last of them are given out."""
         mismatch = self._mismatch()

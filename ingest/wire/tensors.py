@@ -178,6 +178,10 @@ class RangeData(SourceData):
             return self._start[:count]
         return self.source.read(self.offset, min(count, self._nbytes))
 
+    def elements_at(self, indices: Sequence[int]) -> tuple[bytes, ...]:
+        width = self.dtype.bits // 8
+        return tuple(self.source.read(self.offset + index * width, width) for index in indices)
+
 
 class EncodedData(SourceData):
     """Its elements are varints, strings, or floats in several fields, and are decoded a window at a time."""

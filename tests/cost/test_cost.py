@@ -1,5 +1,7 @@
 """Costs against counts made in other ways: by NumPy, by ONNX's own expansions, and on a real run."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from ingest.ir import dims
 from tests.support.memory import simulated_peak
 from tests.support.models import model, parse
 from tests.support.node_cases import cases, in_form
+from tests.support.registries import add
 from tests.support.rewrites import floats
 
 DOMAINS = {"com.microsoft": 1, "ai.onnx.ml": 3, "custom": 1}
@@ -220,16 +223,88 @@ PARAMETERS = {
         {"m": np.tril(np.ones((8, 8), np.float32))},
         0,
     ),
+    "gathered into more": (
+        "g = Gather(w, k) r = Reshape(x, s) y = Add(r, g)",
+        {"w": floats(9, 2), "k": np.arange(16) % 9, "s": [-1, 16, 2]},
+        18,
+    ),
+    "a class token": ("e = Expand(w, k) y = Concat<axis = 0>(x, e)", {"w": floats(1, 8), "k": [8, 8]}, 8),
+    "tiled into the store": ("e = Tile(w, k) y = MatMul(x, e)", {"w": floats(8, 2), "k": [1, 100]}, 16),
+    "cut short": ("p = Slice(w, a, b) y = Add(x, p)", {"w": floats(64, 8), "a": [0], "b": [1]}, 512),
+    "single elements": (
+        "p = Gather(w, a) q = Gather(w, b) m = Mul(x, p) y = Add(m, q)",
+        {"w": floats(2), "a": 0, "b": 1},
+        2,
+    ),
+    "split": (
+        "a, b = Split<num_outputs = 2>(w) m = MatMul(x, a) y = MatMul(m, b)",
+        {"w": floats(16, 8)},
+        128,
+    ),
+    "joined to itself": (
+        "c = Concat<axis = 1>(w, v, w) y = MatMul(x, c)",
+        {"w": floats(8, 3), "v": floats(8, 2)},
+        40,
+    ),
+    "whole and in part": (
+        "p = Gather(w, k) e = Gather(w, i) y = Add(e, p)",
+        {"w": floats(50, 8), "k": [3]},
+        400,
+    ),
+    "reshaped and not": ("u = Unsqueeze(w, k) a = Mul(x, u) y = Add(a, w)", {"w": floats(8), "k": [0]}, 8),
+    "negated and not": ("u = Neg(w) a = MatMul(x, u) y = MatMul(a, w)", {"w": floats(8, 8)}, 64),
+    "filled": ("z = ConstantOfShape(k) y = Concat<axis = 0>(x, z)", {"k": [3, 8]}, 0),
     "a table alone": ("y = Gather(w, i)", {"w": floats(50, 8)}, 400),
 }
+CAST = "c = Cast<to = 1>(w)"
+DEQUANTIZED = {
+    "scale": f"{CAST} d = Mul(c, s) m = MatMul(x, d)",
+    "scale first": f"{CAST} d = Mul(s, c) m = MatMul(x, d)",
+    "divisor": f"{CAST} d = Div(c, s) m = MatMul(x, d)",
+    "zero point": f"{CAST} f = Cast<to = 1>(z) u = Sub(c, f) d = Mul(s, u) m = MatMul(x, d)",
+    "offset": f"{CAST} u = Mul(c, s) d = Add(u, o) m = MatMul(x, d)",
+    "scaled product": f"{CAST} p = MatMul(x, c) m = Mul(p, s)",
+    "then a gain": f"{CAST} d = Mul(c, s) p = MatMul(x, d) m = Mul(p, b)",
+}
+for n in (6, 100, 600):  # all of it is folded, only some, or none
+    given = {"w": bytes_(8, n), "z": bytes_(n, seed=1)} | {k: floats(n, seed=ord(k)) for k in "sob"}
+    for name, body in DEQUANTIZED.items():
+        last = "Relu(m)" if "gain" in name else "Add(m, b)"
+        PARAMETERS[f"{name}, {n}"] = (f"{body} y = {last}", given, 9 * n)
+for n in (5, 8, 500):
+    table, body = floats(n, 8), "e = Gather(w, i) y = MatMul(e, t)"
+    other = np.vstack([table[:1], floats(n - 1, 8, seed=1)])
+    PARAMETERS[f"stored transposed, {n}"] = (body, {"w": table, "t": table.T}, 8 * n)
+    PARAMETERS[f"only starts alike, {n}"] = (body, {"w": table, "t": other.T}, 16 * n)
+parts = {f"w{n}": floats(8, 1, seed=n) for n in range(70)}
+PARAMETERS["many parts"] = (f"c = Concat<axis = 1>({', '.join(parts)}) y = MatMul(x, c)", parts, 560)
+PARAMETERS["sparse"] = (body, {"w": np.eye(500, 8, -9, "f4"), "t": np.eye(8, 500, 77, "f4")}, 8000)
 
 
-@pytest.mark.parametrize("simplify", [True, False])
 @pytest.mark.parametrize(("body", "weights", "expected"), PARAMETERS.values(), ids=PARAMETERS)
+@pytest.mark.parametrize("simplify", [True, False])
 def test_parameters(body, weights, expected, simplify):
     proto = model(f"g (float[n,8] x, int64[n] i) => (y) {{ {body} }}", domains=DOMAINS, **weights)
     made = parse(proto, simplify=simplify)
     assert cost_of(made).parameters == count_parameters(made, made) == expected
+
+
+def test_a_registry_keeps_the_count_without_the_weights(tmp_path):
+    registry = ingest.Registry(tmp_path)
+    for number, (body, weights, _) in enumerate(PARAMETERS.values()):
+        proto = model(f"g (float[n,8] x, int64[n] i) => (y) {{ {body} }}", domains=DOMAINS, **weights)
+        add(registry, proto, f"m{number}")
+    shutil.rmtree(tmp_path / "values")
+    for number, (name, (_, _, expected)) in enumerate(PARAMETERS.items()):
+        version = registry.open(f"m{number}")
+        assert version.manifest.parameters == version.cost().parameters == expected, name
+
+
+def test_a_transposed_copy_is_found_without_reading_it(monkeypatch):
+    table = floats(500, 8)
+    monkeypatch.setattr("ingest.wire.tensors.RangeData.chunks", None)
+    made = graph("int64[n] i", "e = Gather(w, i) y = MatMul(e, t)", w=table, t=table.T)
+    assert (cost_of(made).parameters, cost_of(made).weight_bytes) == (4000, 32000)
 
 
 def test_weight_bytes_are_as_stored():

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ingest import ops
-from ingest.ir import DType, Node, Shape, Value, dims
+from ingest.ir import DType, MemoryData, Node, Shape, Value, dims
 from ingest.phases.simplify.editor import Editor
 from ingest.phases.simplify.fusion.algebra import ROUNDING, product, work_between
 from ingest.phases.simplify.fusion.statistics import Moment, deviating, inverse_deviation, is_mean_of, spread
@@ -228,7 +228,9 @@ def _written(norm: _Norm, dtype: DType, editor: Editor) -> tuple[ops.Op, list[Va
 
     def parameter(given: Value | None, default: int) -> Value:
         if given is None:
-            return builder.constant(np.full(sizes, default), dtype)
+            neutral = MemoryData.of(np.full(sizes, default), dtype)
+            neutral.origins = ()  # it holds no parameters
+            return builder.constant(neutral)
         return (
             given if given.shape == tuple(sizes) else builder.add(ops.Reshape(), given, editor.vector(sizes))
         )
