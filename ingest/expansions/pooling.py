@@ -1,11 +1,102 @@
-"""Expansions of the pools."""
+"""Expansions of the pools. A window is a box, so it is reduced along one axis at a time."""
 
-from typing import Any
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any, TypeAlias, cast
+
+import numpy as np
 
 from ingest import ops
-from ingest.expansions.steps import Table, computed_as
+from ingest.expansions.steps import Table, computed_as, converted, like, reshaped, widened
+from ingest.expansions.windows import (
+    Slide,
+    along,
+    at_least,
+    convolved,
+    is_static,
+    padded_for,
+    sizes_in,
+    slides_of,
+    truncated,
+    with_rank,
+)
 from ingest.ir import DType, Node
+from ingest.ops.windows import Pool
+from ingest.tracing.numpy_api.creation import positions
 from ingest.tracing.traced import Traced
+
+_Reduction: TypeAlias = type[ops.ReduceMax | ops.ReduceSum]
+_Method: TypeAlias = Callable[[Traced, Sequence[Slide], _Reduction], Any]
+"""Gives the maximum or the sum of each window, or None where it does not apply."""
+
+
+def _slides(op: Any, x: Traced) -> tuple[list[Slide], list[Slide]]:
+    """The paths with the pool's own pads, and with enough at the end for a last window that overhangs."""
+    own = slides_of(op, x, op.kernel_shape)
+    return own, own if op.pads_to_same else [slide._replace(after=_overhang(op, slide)) for slide in own]
+
+
+def _overhang(op: Pool, slide: Slide) -> Any:
+    """The pad at the end under which rounding down gives as many windows as the operator has."""
+    if op.ceil_mode:  # no window starts in the padding at the end
+        slide = slide._replace(after=min(slide.after + slide.stride - 1, slide.span - 1))
+        return slide.after - slide.slack % slide.stride if is_static(slide.size) else slide.after
+    if slide.stride == 1 or slide._replace(size=1).slack >= 0:
+        return slide.after
+    return slide.after + at_least(truncated(slide.slack, slide.stride) * slide.stride - slide.slack, 0)
+
+
+def _padded(x: Traced, slides: Sequence[Slide], reduction: _Reduction) -> Any:
+    lowest = -math.inf if x.value.dtype.is_float else np.iinfo(x.dtype).min
+    return padded_for(x, slides, lowest if reduction is ops.ReduceMax else 0)
+
+
+def _by_slices(x: Traced, slides: Sequence[Slide], reduction: _Reduction) -> Any:
+    x = _padded(x, slides, reduction)
+    for axis, slide in enumerate(slides, 2):
+        x = reduce(ops.Max() if reduction is ops.ReduceMax else operator.add, slide.slices(x, axis))
+    return x
+
+
+def _by_reduction(x: Traced, slides: Sequence[Slide], reduction: _Reduction) -> Any:
+    """The taps get an axis of their own: from a Reshape if the windows tile the input, else from a Gather."""
+    x = _padded(x, slides, reduction)
+    for axis, slide in enumerate(slides, 2):
+        if slide.kernel == 1:
+            (x,) = slide.slices(x, axis)
+        elif is_static(slide.slack) and slide.slack == 0 and slide.span == slide.kernel:
+            x = reduction()(x, [axis])
+        elif (
+            is_static(slide.slack)
+            and slide.kernel == slide.span == slide.stride > slide.slack % slide.stride == 0
+        ):
+            tiles = reshaped(x, [*x.shape[:axis], slide.windows, slide.kernel, *x.shape[axis + 1 :]])
+            x = reduction(keepdims=False)(tiles, [axis + 1])
+        else:
+            x = reduction(keepdims=False)(ops.Gather(axis=axis)(x, slide.taps()), [axis])
+    return x
+
+
+def _by_conv(x: Traced, slides: Sequence[Slide], _: _Reduction, weight: float = 1) -> Any:
+    """The sums as a depthwise Conv."""
+    if not is_static(channels := x.shape[1]) or not channels or x.value.dtype is DType.FLOAT64:
+        return None
+    kernel = np.full((channels, 1, *(slide.kernel for slide in slides)), weight, x.dtype)
+    return convolved(x, kernel, slides, channels)
+
+
+def max_pool(method: _Method, node: Node, x: Traced) -> Any:
+    op = cast(ops.MaxPool, node.op)
+    if _gives_indices(node):
+        return None
+    x = with_rank(x, len(op.kernel_shape) + 2)
+    return method(x, _slides(op, x)[1], ops.ReduceMax)
+
+
+def _gives_indices(node: Node) -> bool:
+    return any(value.is_used for value in node.outputs[1:])
 
 
 def max_pool_of_bytes(node: Node, x: Traced) -> Any:
@@ -13,4 +104,118 @@ def max_pool_of_bytes(node: Node, x: Traced) -> Any:
     return computed_as(DType.FLOAT32, node.op, x) if takes_bytes else None
 
 
-TABLE: Table = {ops.MaxPool: max_pool_of_bytes}
+def max_pool_with_indices(node: Node, x: Traced) -> Any:
+    """The last axis goes first, so that of equal elements the first in row-major order wins."""
+    op = cast(ops.MaxPool, node.op)
+    if not _gives_indices(node):
+        return None
+    x = with_rank(x, len(op.kernel_shape) + 2)
+    (batch, channels, *sizes), indices = x.shape, None
+    for axis, slide in reversed([*enumerate(_slides(op, x)[1], 2)]):
+        # A tap in the padding repeats the nearest one of its window that is not.
+        taps, last = slide.taps() - slide.before, slide.size - 1
+        taps = np.minimum(np.maximum(taps, taps % slide.dilation), last - (last - taps) % slide.dilation)
+        taps = np.maximum(taps, 0)
+        best = ops.ArgMax(axis=axis, keepdims=False)(ops.Gather(axis=axis)(x, taps))
+        places = ops.Gather()(
+            taps.T.ravel(), best + along(positions(slide.windows) * slide.kernel, axis, x.ndim)
+        )
+        pick = ops.GatherElements(axis=axis)
+        offsets = places * math.prod(sizes[: axis - 2] if op.storage_order else sizes[axis - 1 :])
+        x, indices = pick(x, places), offsets if indices is None else offsets + pick(indices, places)
+    planes = positions(batch)[:, None] * channels + positions(channels)
+    return x, indices + along(planes * math.prod(sizes), 1, x.ndim)
+
+
+def average_pool(method: _Method, node: Node, x: Traced) -> Any:
+    op = cast(ops.AveragePool, node.op)
+    wide = widened(with_rank(x, len(op.kernel_shape) + 2))
+    own, slides = _slides(op, wide)
+    counts = [_counts(*pair, op.count_include_pad) for pair in zip(own, slides, strict=True)]
+    share = 1 / math.prod(count for count in counts if isinstance(count, int))
+    if method is _by_conv:
+        method, share = partial(_by_conv, weight=share), 1
+    if (mean := method(wide, slides, ops.ReduceSum)) is None:
+        return None
+    mean = mean if share == 1 else mean * share
+    for axis, count in enumerate(counts, 2):
+        if not isinstance(count, int):
+            mean = mean * along(1 / np.maximum(count.astype(mean.dtype), 1), axis, mean.ndim)
+    return converted(mean, x.value.dtype)
+
+
+def _counts(own: Slide, slide: Slide, includes_pads: bool) -> Any:
+    """How many taps of each window an average divides by. It is an int if all count."""
+    start, after = (0, own.after) if includes_pads else (own.before, 0)
+    if is_static(start, slide.after) and start <= 0 and slide.after <= after:
+        return slide.kernel
+    taps = slide.taps()
+    return ((taps >= start) & (taps < own.before + own.size + after)).sum(0)
+
+
+def lp_pool(method: _Method, node: Node, x: Traced) -> Any:
+    op = cast(ops.LpPool, node.op)
+    x = with_rank(x, len(op.kernel_shape) + 2)
+    return _norm(x, op.p, lambda powers: method(powers, _slides(op, x)[1], ops.ReduceSum))
+
+
+def _norm(x: Traced, p: int, total: Callable[[Traced], Any]) -> Any:
+    wide = widened(x)
+    if (sums := total(wide * wide if p == 2 else abs(wide) if p == 1 else abs(wide) ** p)) is None:
+        return None
+    return converted(sums if p == 1 else sums ** (1 / p), x.value.dtype)
+
+
+def _over_all_space(reduction: Callable[..., ops.Op], x: Traced) -> Any:
+    axes = ops.Range()(2, ops.Size()(ops.Shape()(x)), 1) if x.value.rank is None else [*range(2, x.ndim)]
+    return x if x.value.rank == 2 else reduction()(x, axes)
+
+
+def global_average_pool(node: Node, x: Traced) -> Any:
+    return _over_all_space(ops.ReduceMean, x)
+
+
+def global_max_pool(node: Node, x: Traced) -> Any:
+    return _over_all_space(ops.ReduceMax, x)
+
+
+def global_lp_pool(node: Node, x: Traced) -> Any:
+    return _norm(x, cast(ops.GlobalLpPool, node.op).p, partial(_over_all_space, ops.ReduceSum))
+
+
+def one_window(pool: Callable[..., ops.Op], node: Node, x: Traced) -> Any:
+    """A global pool as a plain one, whose kernel is the input's static size."""
+    kernel = (x.value.shape or ())[2:]
+    fits = 0 < len(kernel) <= 3 and all(isinstance(size, int) and size for size in kernel)
+    return pool(kernel_shape=kernel)(x) if fits else None
+
+
+def max_unpool(node: Node, x: Traced, indices: Traced, output_shape: Traced | None) -> Any:
+    """The indices are places in the flattened output."""
+    op = cast(ops.MaxUnpool, node.op)
+    x = with_rank(x, len(op.kernel_shape) + 2)
+    if output_shape is None:
+        slides = slides_of(op, x, op.kernel_shape)
+        shape = [*x.shape[:2], *((s.size - 1) * s.stride + s.span - s.before - s.after for s in slides)]
+    else:
+        shape = sizes_in(output_shape, x.ndim)
+    zeros = ops.Expand()(like(x, 0), [math.prod(shape)])
+    return reshaped(ops.ScatterElements()(zeros, indices.ravel(), x.ravel()), shape)
+
+
+_SUMS = (_by_conv, _by_reduction, _by_slices)
+
+TABLE: Table = {
+    ops.MaxPool: (
+        max_pool_of_bytes,
+        partial(max_pool, _by_reduction),
+        partial(max_pool, _by_slices),
+        max_pool_with_indices,
+    ),
+    ops.AveragePool: tuple(partial(average_pool, method) for method in _SUMS),
+    ops.LpPool: tuple(partial(lp_pool, method) for method in _SUMS),
+    ops.GlobalAveragePool: (global_average_pool, partial(one_window, ops.AveragePool)),
+    ops.GlobalMaxPool: (global_max_pool, partial(one_window, ops.MaxPool)),
+    ops.GlobalLpPool: global_lp_pool,
+    ops.MaxUnpool: max_unpool,
+}
