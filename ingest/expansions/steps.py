@@ -86,8 +86,11 @@ def reshaped(x: Traced, sizes: Sequence[Any]) -> Any:
     source, shape = x.value.shape, result.value.shape
     if source == shape:
         return x
-    target = literal_target(source or (), shape)
-    return result if target is None else ops.Reshape()(x, [*target])
+    if (target := literal_target(source or (), shape)) is not None:
+        return ops.Reshape()(x, [*target])
+    # Without `allowzero`, onnxruntime's optimiser puts a -1 for a computed size, which fails beside a 0.
+    is_inferred = any(isinstance(size, int) and size < 0 for size in sizes)
+    return result if is_inferred else ops.Reshape(allowzero=True)(x, [*sizes])
 
 
 def size_of(x: Traced, axis: int | list[int]) -> Any:
