@@ -17,7 +17,10 @@ IMAGE = "float[n,4,h,w] x, "
 @pytest.mark.parametrize(
     ("inputs", "formula"),
     [
-        (IMAGE + "float[3,4,3,2] k, float[3] b", "Conv(x, k, b, pads=[1,0,2,1], strides=[2,1], dilations=[1,2])"),
+        (
+            IMAGE + "float[3,4,3,2] k, float[3] b",
+            "Conv(x, k, b, pads=[1,0,2,1], strides=[2,1], dilations=[1,2])",
+        ),
         (IMAGE + "float[6,2,3,1] k", "Conv(x, k, group=2, auto_pad='SAME_LOWER', strides=[2,4])"),
         (IMAGE + "float[4,1,2,2] k", "Conv(x, k, group=4, auto_pad='SAME_UPPER')"),
         (IMAGE + "float[5,4,1,1] k", "Conv(x, k, strides=[1,2])"),
@@ -108,14 +111,18 @@ def test_fused_conv(attributes, rest):
 
 @pytest.mark.parametrize("activation", ["Gelu", "Clip"])
 def test_fused_conv_refuses_a_bad_activation(activation):
-    original = contrib(build("float[1,1,5] x, float[1,1,3] k", "Conv(x, k)"), "FusedConv", activation=activation)
+    original = contrib(
+        build("float[1,1,5] x, float[1,1,3] k", "Conv(x, k)"), "FusedConv", activation=activation
+    )
     with pytest.raises(IngestError, match="is unknown, or lacks its parameters"):
         exported(parse(original), standard=True)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
 def test_nhwc_max_pool(dtype):
-    plain = build(f"{dtype}[n,5,6,2] x", "MaxPool(x, kernel_shape=[2,3], strides=[2,2], pads=[1,0,0,1], ceil_mode=1)")
+    plain = build(
+        f"{dtype}[n,5,6,2] x", "MaxPool(x, kernel_shape=[2,3], strides=[2,2], pads=[1,0,0,1], ceil_mode=1)"
+    )
     assert_lowers(contrib(plain, "NhwcMaxPool"), standard=True)
 
 

@@ -24,7 +24,9 @@ def test_roi_align(mode, ratio, coordinates):
     options = f"mode='{mode}', sampling_ratio={ratio}, coordinate_transformation_mode='{coordinates}'"
     formula = f"RoiAlign(x, b, i, output_height=2, output_width=3, spatial_scale=0.75, {options})"
     original = build("float[2,3,h,6] x, float[r,4] b, int64[r] i", formula)
-    assert_written_out(original, [feed for feed in feeds_for(original, b=regions, i=images) if feed["x"].size])
+    assert_written_out(
+        original, [feed for feed in feeds_for(original, b=regions, i=images) if feed["x"].size]
+    )
 
 
 def test_roi_align_in_each_dtype():
@@ -34,14 +36,23 @@ def test_roi_align_in_each_dtype():
 
 @pytest.mark.parametrize("scale", [1.0, 0.6])
 def test_max_roi_pool(scale):
-    original = build("float[2,3,h,6] x, float[r,5] b", f"MaxRoiPool(x, b, pooled_shape=[2,3], spatial_scale={scale})")
+    original = build(
+        "float[2,3,h,6] x, float[r,5] b", f"MaxRoiPool(x, b, pooled_shape=[2,3], spatial_scale={scale})"
+    )
     feeds = feeds_for(original, b=lambda *given: np.column_stack([images(*given), regions(*given)]))
     assert_written_out(original, [feed for feed in feeds if feed["x"].size])
 
 
 @pytest.mark.parametrize(
     "arguments",
-    ["", ", [0], [0.5]", ", [3]", ", [MAX], [0.2]", ", 5, 0.1, 0.5", ", [9], [0.1], [-1.0], center_point_box=1"],
+    [
+        "",
+        ", [0], [0.5]",
+        ", [3]",
+        ", [MAX], [0.2]",
+        ", 5, 0.1, 0.5",
+        ", [9], [0.1], [-1.0], center_point_box=1",
+    ],
 )
 def test_non_max_suppression(arguments):
     original = build("float[n,b,4] x, float[n,c,b] s", f"NonMaxSuppression(x, s{arguments})")

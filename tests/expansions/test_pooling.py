@@ -58,7 +58,9 @@ def test_dtypes(call):
         assert_written_out(original)
 
 
-@pytest.mark.parametrize("formula", ["AveragePool(x, kernel_shape=[4])", "LpPool(Div(x, Sqrt(x)), kernel_shape=[4])"])
+@pytest.mark.parametrize(
+    "formula", ["AveragePool(x, kernel_shape=[4])", "LpPool(Div(x, Sqrt(x)), kernel_shape=[4])"]
+)
 def test_half_floats_do_not_overflow(formula):
     assert_written_out(build("float16[1,1,4] x", formula), [{"x": np.full((1, 1, 4), 6e4, np.float16)}])
 

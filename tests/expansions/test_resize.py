@@ -83,7 +83,9 @@ def test_whole_factors_need_no_gather(arguments, operators):
 def test_scales_at_run_time_keep_the_batch_apart(options):
     x = np.random.default_rng(0).random((2, 2, 5, 6), np.float32)
     x[1] = np.nan
-    feeds = [{"x": x, "s": np.float32([1, 1, *scales])} for scales in [(0.5, 0.4), (2, 1), (1, 1), (1.1, 1.1)]]
+    feeds = [
+        {"x": x, "s": np.float32([1, 1, *scales])} for scales in [(0.5, 0.4), (2, 1), (1, 1), (1.1, 1.1)]
+    ]
     assert_written_out(build("float[2,2,5,6] x, float[4] s", f"Resize(x, None, s, {options})"), feeds)
 
 

@@ -14,7 +14,9 @@ PLANE = "float[n,2,h,w] x, float[n,d,9,2] g"
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("aligned", [0, 1])
 def test_grid_sample(mode, padding, aligned):
-    assert_image_operator(PLANE, f"GridSample(x, g, mode='{mode}', padding_mode='{padding}', align_corners={aligned})")
+    assert_image_operator(
+        PLANE, f"GridSample(x, g, mode='{mode}', padding_mode='{padding}', align_corners={aligned})"
+    )
 
 
 @pytest.mark.parametrize("options", ["mode='nearest'", "padding_mode='reflection'"])
@@ -33,7 +35,9 @@ def test_far_points_and_infinite_pixels(padding):
 @pytest.mark.parametrize("opset", [11, 13, 15])
 @pytest.mark.parametrize("options", ["mode='bilinear'", "mode='nearest', padding_mode='reflection'"])
 def test_grid_sample_below_opset_16(options, opset):
-    assert_lowers(build("float[n,2,h,5] x, float[n,3,3,2] g", f"GridSample(x, g, {options})", 16), opset=opset)
+    assert_lowers(
+        build("float[n,2,h,5] x, float[n,3,3,2] g", f"GridSample(x, g, {options})", 16), opset=opset
+    )
 
 
 @pytest.mark.parametrize("aligned", [0, 1])

@@ -25,7 +25,11 @@ def at_sizes(original, settings, **given):
 
 
 _USUAL = {"n": 2, "d": 4, "h": 7, "w": 10}
-_OTHERS = ({"n": 1, "d": 3, "h": 8, "w": 5}, {"n": 1, "d": 1, "h": 1, "w": 1}, {"n": 3, "d": 2, "h": 2, "w": 3})
+_OTHERS = (
+    {"n": 1, "d": 3, "h": 8, "w": 5},
+    {"n": 1, "d": 1, "h": 1, "w": 1},
+    {"n": 3, "d": 2, "h": 2, "w": 3},
+)
 
 
 def assert_image_operator(inputs, formula, *lists, opset=21, empty=True, **given):
