@@ -83,12 +83,15 @@ def by_group(function: Callable[..., Any], axis: int, block: int, x: Traced, *pa
         return applied(x, partial(along, axis=axis, x=x))
     axis %= known_rank(x.value)
     shape, length = x.shape, x.shape[axis]
-    if isinstance(length, int) and length % block == 0:
-        blocks = reshaped(x, [*shape[:axis], length // block, block, *shape[axis + 1 :]])
-        return reshaped(applied(blocks, lambda each: ops.Unsqueeze()(each, [axis + 1])), shape)
-    places = np.arange(length) if isinstance(length, int) else ops.Range()(0, length, 1)
-    owners = ops.Div()(places, block)
-    return applied(x, lambda each: ops.Gather(axis=axis)(each, owners))
+    if not isinstance(length, int):
+        owners = ops.Div()(ops.Range()(0, length, 1), block)
+        return applied(x, lambda each: ops.Gather(axis=axis)(each, owners))
+    before, after, count = shape[:axis], shape[axis + 1 :], -(-length // block)
+    if missing := count * block - length:
+        x = ops.Pad()(x, [0] * (len(shape) + axis) + [missing] + [0] * len(after))
+    blocks = reshaped(x, [*before, count, block, *after])
+    whole = reshaped(applied(blocks, lambda each: ops.Unsqueeze()(each, [axis + 1])), x.shape)
+    return ops.Slice()(whole, [0], [length], [axis]) if missing else whole
 
 
 def is_single(parameter: Traced) -> bool:

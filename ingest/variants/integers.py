@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ingest import ops
+from ingest.expansions import quantization
 from ingest.expansions.steps import converted, like
 from ingest.ir import DType, Node
 from ingest.tracing.traced import Traced
@@ -40,24 +40,8 @@ def dequantized_by_arithmetic(weight: QuantizedWeight) -> Any:
 
     It refuses a weight of the outer graph there, and gives zeros for float16 scales.
     """
-    encoding, shape = weight.encoding, weight.codes.value.shape or ()
-    axis, block, codes = encoding.axis, encoding.block, converted(weight.codes, encoding.scale_dtype)
-    before, length, after = shape[:axis], shape[axis], shape[axis + 1 :]
-    if not block:
-        return _scaled(codes, weight, lambda each: ops.Reshape()(each, [-1] + [1] * len(after)))
-    if missing := -length % block:
-        codes = ops.Pad()(codes, [0] * (len(shape) + axis) + [missing] + [0] * len(after))
-    blocks = ops.Reshape()(codes, [*before, -1, block, *after])
-    whole = ops.Reshape()(
-        _scaled(blocks, weight, lambda each: ops.Unsqueeze()(each, [axis + 1])), [*before, -1, *after]
-    )
-    return ops.Slice()(whole, [0], [length], [axis]) if missing else whole
-
-
-def _scaled(codes: Traced, weight: QuantizedWeight, spread: Callable[[Traced], Traced]) -> Any:
-    """`codes` as floats, with the weight's scales and zero points, which `spread` makes broadcast to them."""
-    zero = converted(weight.zero, codes.value.dtype)
-    return ops.Mul()(ops.Sub()(codes, spread(zero)), spread(weight.scale))
+    encoding, *operands = weight
+    return converted(quantization.dequantized(encoding.axis, encoding.block, *operands), encoding.scale_dtype)
 
 
 def can_look_up(encoding: Quantized, rank: int) -> bool:
@@ -70,8 +54,8 @@ def looked_up(table: QuantizedWeight, indices: Traced) -> Any:
     codes, scale, zero = (ops.Gather(axis=0)(tensor, indices) for tensor in table[1:])
     if table.encoding.block:
         return ops.DequantizeLinear(axis=-1, block_size=table.encoding.block)(codes, scale, zero)
-    rows, row_axes = QuantizedWeight(table.encoding, codes, scale, zero), [*range(1 - table.codes.ndim, 0)]
-    return _scaled(converted(codes, scale.value.dtype), rows, lambda each: ops.Unsqueeze()(each, row_axes))
+    scale, zero = (ops.Unsqueeze()(each, [*range(1 - table.codes.ndim, 0)]) for each in (scale, zero))
+    return converted(quantization.scaled(codes, scale, zero), table.encoding.scale_dtype)
 
 
 def quantized_rows(x: Traced) -> QuantizedRows:
