@@ -360,7 +360,7 @@ def _stacked(items: Sequence[Any]) -> Any:
         item = _stacked(item) if isinstance(item, list | tuple) and _holds_traced(item) else item
         row = ops.Unsqueeze()(item, [0]) if isinstance(item, Traced) else [item]
         rows.append(weakened(row) if isinstance(item, Traced) and item.is_weak else row)
-    whole = ops.Concat(axis=0)(*rows)
+    whole = ops.Concat(axis=0)(*rows) if rows[1:] else rows[0]
     return weakened(whole) if all(map(is_weak, rows)) else whole
 
 
