@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from ingest import ops
-from ingest.expansions.steps import Table, converted, reshaped
+from ingest.expansions.steps import Table, converted, known_array, reshaped
 from ingest.ir import DType, Node, SequenceType, TensorType
 from ingest.ops.emitting import known_dtype, known_rank
 from ingest.ops.rules import INT64_MAX, normal_axes
@@ -102,7 +102,7 @@ def unsqueeze(node: Node, x: Traced, axes: Traced) -> Any:
         return result
     sizes = ops.Shape()(x)
     is_old = _unnamed(axes, ops.Shape()(sizes) + axes.size)
-    places = is_old * (np.cumsum(is_old.value.numpy()) if is_old.value.is_constant else np.cumsum(is_old))
+    places = is_old * np.cumsum(is_old if (fixed := known_array(is_old)) is None else fixed)
     return ops.Reshape(allowzero=True)(x, ops.Gather()(ops.Concat(axis=0)([1], sizes), places))
 
 

@@ -90,8 +90,10 @@ def slice_by_split(node: Node, x: Traced, *bounds: Any) -> Any:
 
 
 def slice_by_gather(node: Node, x: Traced, *bounds: Any) -> Any:
-    for axis, *span in _spans(x, *bounds):
-        x = ops.Gather(axis=axis)(x, ops.Range()(*span))
+    for axis, start, end, step in _spans(x, *bounds):
+        # onnxruntime fuses a Gather of a Range into a Slice, for which an end of -1 is the last element.
+        places = ops.Range()(start, end, step) if step > 0 else start - ops.Range()(0, start - end, -step)
+        x = ops.Gather(axis=axis)(x, places)
     return x
 
 
@@ -120,8 +122,22 @@ def pad_with_known_axes(
     return cast(ops.Pad, node.op)(x, pads, value)
 
 
-def _pad_by(lengthen: Callable[[Traced, int, Any, Any, str, Any], Any]) -> Rewrite:
-    """An expansion of Pad that takes one axis after the other. As in onnxruntime, it crops first."""
+def _cropped(x: Traced, axis: int, before: Any, after: Any) -> Any:
+    """`x` without what those of the two pads that are negative take away."""
+    if is_at_least(before, 0) and is_at_least(after, 0):
+        return x
+    if isinstance(after, int):
+        end = after if after < 0 else INT64_MAX
+    else:
+        end = length(x, axis) + np.minimum(after, 0)
+    return ops.Slice()(x, [np.maximum(-before, 0)], [end], [axis])
+
+
+def _pad_by(lengthen: Callable[..., Any]) -> Rewrite:
+    """An expansion of Pad that takes one axis after the other.
+
+    As in onnxruntime, a margin is made from the cropped data, and a constant one may itself be cropped.
+    """
 
     def padded(node: Node, x: Traced, pads: Traced, value: Traced | None, axes: Traced | None) -> Any:
         if axes is not None:
@@ -130,15 +146,12 @@ def _pad_by(lengthen: Callable[[Traced, int, Any, Any, str, Any], Any]) -> Rewri
         amounts = entries(pads, 2 * rank)
         fill = like(x, "" if x.value.dtype is DType.STRING else 0) if value is None else reshaped(value, [])
         for axis, (before, after) in enumerate(zip(amounts, amounts[rank:], strict=False)):
-            if not (is_at_least(before, 0) and is_at_least(after, 0)):
-                if isinstance(after, int):
-                    end = after if after < 0 else INT64_MAX
-                else:
-                    end = length(x, axis) + np.minimum(after, 0)
-                x = ops.Slice()(x, [np.maximum(-before, 0)], [end], [axis])
-                before, after = _plain(np.maximum(before, 0)), _plain(np.maximum(after, 0))
-            if (known(before), known(after)) != (0, 0):
-                x = lengthen(x, axis, before, after, mode, fill)
+            x = x if mode == "constant" else _cropped(x, axis, before, after)
+            widths = [
+                width if is_at_least(width, 0) else _plain(np.maximum(width, 0)) for width in (before, after)
+            ]
+            x = x if [*map(known, widths)] == [0, 0] else lengthen(x, axis, *widths, mode, fill)
+            x = _cropped(x, axis, before, after) if mode == "constant" else x
         return x
 
     return padded
