@@ -27,6 +27,10 @@ class Dialect(msgspec.Struct, frozen=True):
     operators: frozenset[str] | None = None
     """The only operators that it has, as `qualified_name` gives them. None for any."""
 
+    @property
+    def limits_operators(self) -> bool:
+        return self.standard or self.operators is not None
+
 
 ANY_DIALECT = Dialect()
 

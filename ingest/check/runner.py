@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -30,13 +30,17 @@ class RuntimeRefusal(Exception):
 class CpuSession:
     """An onnxruntime session on the CPU, whose failures are all `RuntimeRefusal`."""
 
-    def __init__(self, model: onnx.ModelProto, folder: Path, optimised: bool = False) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, folder: Path, optimised: bool = False, *, full_accuracy: bool = False
+    ) -> None:
         runtime = import_onnxruntime()
         options = runtime.SessionOptions()
         if not optimised:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = FATAL_ONLY
         options.add_session_config_entry(DATA_FOLDER, str(folder))
+        if full_accuracy:
+            options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         self._names = [output.name for output in model.graph.output]
         try:
             self._session = runtime.InferenceSession(
@@ -55,14 +59,19 @@ class CpuSession:
 class FileRunner:
     """One ONNX file, which it runs for its outputs, its inner values or their shapes.
 
-    Random nodes get a seed, and each run a new session if there are any, so that runs can be compared.
+    Random nodes get a seed, and each run a new session if there are any, so that runs can be compared. With
+    `full_accuracy`, a product with quantised weights does not round its other factor, as a MatMulNBits may.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._folder = path.parent
+    def __init__(self, path: Path, *, full_accuracy: bool = False) -> None:
         self._model = onnx.load(path, "protobuf", load_external_data=False)
         bodies: list[Any] = [self._model.graph, *self._model.functions]
-        random = [node for body in bodies for node in _walk(body.node) if node.op_type in _SEEDS]
+        nodes = [node for body in bodies for node in _walk(body.node)]
+        for attribute in (one for node in nodes if node.op_type == "MatMulNBits" for one in node.attribute):
+            if full_accuracy and attribute.name == "accuracy_level":
+                attribute.i = 0
+        self._session = partial(CpuSession, folder=path.parent, full_accuracy=full_accuracy)
+        random = [node for node in nodes if node.op_type in _SEEDS]
         for node in random:
             if all(attribute.name != "seed" for attribute in node.attribute):
                 node.attribute.append(onnx.helper.make_attribute("seed", _SEEDS[node.op_type]))
@@ -94,14 +103,14 @@ class FileRunner:
 
     def load(self) -> CpuSession:
         if () not in self._sessions:
-            self._sessions[()] = CpuSession(self._model, self._folder, self._optimised)
+            self._sessions[()] = self._session(self._model, optimised=self._optimised)
         return self._sessions[()]
 
     def outputs(self, feed: Feed) -> dict[str, Any]:
         return self._run((), self.load(), feed)
 
     def values(self, names: Sequence[str], feed: Feed) -> dict[str, Any]:
-        return CpuSession(self._exposing(names), self._folder).run(feed)
+        return self._session(self._exposing(names)).run(feed)
 
     def shapes(self, names: tuple[str, ...], feed: Feed) -> dict[str, tuple[int, ...]]:
         """The shapes of these tensors, for which none of them need stay in memory."""
@@ -112,7 +121,7 @@ class FileRunner:
             measures = [onnx.helper.make_node("Shape", [name], [free.claim("shape")]) for name in names]
             probe = self._exposing(node.output[0] for node in measures)
             probe.graph.node.extend(measures)
-            self._sessions[names] = CpuSession(probe, self._folder)
+            self._sessions[names] = self._session(probe)
         found = self._run(names, self._sessions[names], feed).values()
         return {name: tuple(shape.tolist()) for name, shape in zip(names, found, strict=True)}
 

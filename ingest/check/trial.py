@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -55,7 +56,8 @@ def check_model(
         original, export = Path(folder, "original", "model.onnx"), Path(folder, "export", "model.onnx")
         model.export(original, original=True)
         model.export(export, **asdict(dialect))
-        trial = _Trial(graph, FileRunner(original), FileRunner(export), tolerance)
+        runner = partial(FileRunner, full_accuracy=dialect.limits_operators)  # MatMulNBits may be rewritten
+        trial = _Trial(graph, runner(original), runner(export), tolerance)
         try:
             trial.original.load()
         except RuntimeRefusal as error:

@@ -14,6 +14,7 @@ from tests.support.expansions import EVERY, assert_lowers
 from tests.support.formulas import build
 from tests.support.judge import all_nodes
 from tests.support.models import exported, model, parse
+from tests.support.quantized import codes, one_node, scales
 from tests.support.registries import add, refused
 
 LISTED = {"Add", "MatMul", "com.microsoft.Gelu"}
@@ -167,3 +168,10 @@ def test_the_commands_take_a_dialect(run, flags):
 def test_a_check_runs_the_export_of_the_dialect(run, tmp_path):
     (tmp_path / "few.txt").write_text("Add")
     assert "not in the list" in run("check", "m", "--operators", "few.txt").stderr
+
+
+def test_a_standard_export_is_checked_without_the_rounding_that_only_onnxruntime_has(tmp_path):
+    weights = codes(np.uint8, 40, 2, 16), scales(80)
+    product = one_node("ms.MatMulNBits", "float[n,64]", *weights, K=64, N=40, block_size=32, accuracy_level=4)
+    add(registry := ingest.Registry(tmp_path), product)
+    assert registry.open("m").check(standard=True, tolerance=1e-5).passed
