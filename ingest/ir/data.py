@@ -209,7 +209,11 @@ class _View(TensorData):
         return self._base.head(count)
 
     def elements_at(self, indices: Sequence[int]) -> tuple[bytes, ...]:
-        return (self._base if self.dtype is self._base.dtype else super()).elements_at(indices)
+        return (
+            self._base.elements_at(indices)
+            if self.dtype is self._base.dtype
+            else super().elements_at(indices)
+        )
 
     def numpy(self) -> Array:
         return self._base.numpy().reshape(self.shape) if self.dtype is self._base.dtype else super().numpy()
