@@ -64,13 +64,14 @@ class FileRunner:
     """
 
     def __init__(self, path: Path, *, full_accuracy: bool = False) -> None:
+        self._folder = path.parent
         self._model = onnx.load(path, "protobuf", load_external_data=False)
         bodies: list[Any] = [self._model.graph, *self._model.functions]
         nodes = [node for body in bodies for node in _walk(body.node)]
         for attribute in (one for node in nodes if node.op_type == "MatMulNBits" for one in node.attribute):
             if full_accuracy and attribute.name == "accuracy_level":
                 attribute.i = 0
-        self._session = partial(CpuSession, folder=path.parent, full_accuracy=full_accuracy)
+        self._session = partial(CpuSession, folder=self._folder, full_accuracy=full_accuracy)
         random = [node for node in nodes if node.op_type in _SEEDS]
         for node in random:
             if all(attribute.name != "seed" for attribute in node.attribute):
