@@ -1,6 +1,6 @@
 """The small steps that several expansions share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, TypeAlias
 
@@ -12,6 +12,7 @@ from ingest.ir.dtypes import Array
 from ingest.ir.operator import Operator
 from ingest.ops.base import Inexpressible
 from ingest.ops.emitting import known_dtype
+from ingest.ops.rules import INT64_MAX
 from ingest.phases.simplify.views import literal_target
 from ingest.tracing.numpy_api import shapes
 from ingest.tracing.replacements import Rewrite
@@ -22,6 +23,7 @@ Table: TypeAlias = dict[type[ops.Op], Rewrite | tuple[Rewrite, ...]]
 
 HALF_FLOATS = (DType.FLOAT16, DType.BFLOAT16)
 _MOST_READ = 1 << 14
+_MOST_COPIES = 8
 
 
 def like(x: Traced, number: float | str) -> Array:
@@ -105,3 +107,29 @@ def entries(vector: Traced, count: int | None = None) -> list[Any]:
     found = vector.value.numpy().ravel().tolist() if vector.value.is_constant else vector.value.elements
     wide = converted(vector, DType.INT64)
     return [n if isinstance(n, int) else wide[at] for at, n in enumerate(found or [None] * count)]
+
+
+def repeated(count: Any, step: Callable[..., Sequence[Any]], *carried: Any) -> list[Any]:
+    """The results of `count` calls of `step(trip, *carried)`, which gives the carried and the stacked values.
+
+    It is a Loop, unless the count is static and small. With no trip, a stack loses its dynamic sizes.
+    """
+    if not isinstance(count, int) or not 0 < count <= _MOST_COPIES:
+        results = ops.Loop(body=lambda trip, going, *values: [going, *step(trip, *values)])(
+            count, True, *carried
+        )
+        return [*results] if isinstance(results, tuple) else [results]
+    rows = []
+    for trip in range(count):
+        results = step(trip, *carried)
+        rows.append(results[len(carried) :])
+        carried = (*results[: len(carried)],)
+    return [*carried, *map(np.stack, zip(*rows, strict=True))]
+
+
+def around_axis(x: Traced, axis: Traced) -> tuple[Any, Any, Any]:
+    """For an axis that only run time knows: `x` in rank 3 around it, and the sizes before and after it."""
+    shape, start = ops.Shape()(x), ops.Reshape()(converted(axis, DType.INT64), [1])
+    before, rest = ops.Slice()(shape, [0], start), ops.Slice()(shape, start, [INT64_MAX])
+    sizes = ops.Concat(axis=0)(ops.ReduceProd()(before), rest[:1], ops.ReduceProd()(rest[1:]))
+    return ops.Reshape(allowzero=True)(x, ops.Reshape()(sizes, [3])), before, rest[1:]

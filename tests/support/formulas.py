@@ -1,10 +1,12 @@
 """Models written as nested calls, such as `Reshape(x, Concat([-1], Shape(x, start=2), axis=0))`.
 
 A literal is a constant: int64, float32 or bool, or of the dtype that wraps it, as in `int8([1])`.
-`outputs=N` gives a call several outputs. onnxruntime is the oracle for every check.
+`outputs=N` gives a call several outputs, and `microsoft.Gelu(x)` calls one of onnxruntime's operators.
+onnxruntime is the oracle for every check.
 """
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -45,19 +47,23 @@ def build(inputs, formula, opset=21):
         graph.initializer.append(numpy_helper.from_array(_array(given), f"c{len(graph.initializer)}"))
         return graph.initializer[-1].name
 
-    def operator(name):
+    def operator(name, domain=None):
         def call(*operands, outputs=1, **attributes):
             results = [f"v{len(graph.node)}_{index}" for index in range(outputs)]
-            graph.node.append(helper.make_node(name, list(map(operand, operands)), results, **attributes))
+            names = list(map(operand, operands))
+            graph.node.append(helper.make_node(name, names, results, domain=domain, **attributes))
             return results if outputs > 1 else results[0]
 
         return call
 
     code = compile(formula, "formula", "eval")
     scope = {name: operator(name) for name in code.co_names if onnx.defs.has(name)}
+    scope["microsoft"] = SimpleNamespace(**{name: operator(name, "com.microsoft") for name in code.co_names})
     results = eval(code, _NAMES | scope | {value.name: value.name for value in graph.input})
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in np.ravel(results).tolist())
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+    opsets = {"": opset} | {node.domain: 1 for node in graph.node if node.domain}
+    imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
+    return helper.make_model(graph, opset_imports=imports, ir_version=10)
 
 
 def parse(inputs, formula, opset=21):
