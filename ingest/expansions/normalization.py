@@ -6,23 +6,16 @@ ONNX's bodies subtract the squared mean from the mean square, which cancels. Run
 import math
 from typing import Any, cast
 
+import numpy as np
+
 from ingest import ops
-from ingest.expansions.steps import HALF_FLOATS, Table, converted, like, reshaped
+from ingest.expansions.steps import Table, converted, in_float32, like, reshaped, widened
 from ingest.ir import DType, Node
-from ingest.ops.axes import from_front
+from ingest.ops import microsoft
 from ingest.ops.emitting import known_dtype, known_rank
 from ingest.ops.normalization import OverTrailingAxes
 from ingest.ops.rules import INT64_MAX
 from ingest.tracing.traced import Traced
-
-
-def _widened(x: Traced) -> Any:
-    return converted(x, DType.FLOAT32) if x.value.dtype in HALF_FLOATS else x
-
-
-def _axes(x: Traced, *axes: int) -> list[int]:
-    """The axes from the front if the rank is known: onnxruntime ignores negative ones of an empty tensor."""
-    return [from_front(axis, x.value.rank or 0) for axis in axes]
 
 
 def _standardized(
@@ -84,7 +77,7 @@ def per_batch(node: Node, x: Traced, *parameters: Traced) -> Any:
     op, dtype = cast(ops.BatchNormalization, node.op), known_dtype(x.value)
     if x.value.rank is None:
         return _in_rank_3(node, x, *parameters)
-    wide = _widened(x)
+    wide = widened(x)
     scale, bias, *running = (converted(one, wide.value.dtype) for one in parameters)
     average, axes = ops.ReduceMean(keepdims=False), [0, *range(2, x.ndim)]
     mean = average(wide, axes) if op.training_mode else running[0]
@@ -98,45 +91,63 @@ def per_batch(node: Node, x: Traced, *parameters: Traced) -> Any:
     return [converted(y, dtype), *updated]
 
 
+def in_groups_fused(node: Node, x: Traced, gamma: Traced, beta: Traced, *added: Traced | None) -> Any:
+    """onnxruntime's GroupNorm, and its SkipGroupNorm, which also gives the sum that it normalises."""
+    op = cast(microsoft.GroupNorm, node.op)
+    total = widened(x)
+    for term in (widened(term) for term in added if term is not None):
+        if term.ndim < x.ndim:  # a bias of [C], or a skip of [N, C]
+            between = range(term.ndim - 1, term.ndim + x.ndim - 3)
+            term = np.expand_dims(term, [axis + (not op.channels_last) for axis in between])
+        total = total + term
+    planes = np.moveaxis(total, -1, 1) if op.channels_last else total
+    scale, bias = (converted(one, total.value.dtype) for one in (gamma, beta))
+    y = ops.GroupNormalization(num_groups=op.groups, epsilon=op.epsilon)(planes, scale, bias)
+    y = np.moveaxis(y, 1, -1) if op.channels_last else y
+    results = y * ops.Sigmoid()(y) if op.activation else y, total
+    return [converted(result, x.value.dtype) for result in results[: len(node.outputs)]]
+
+
+@in_float32
 def mean_variance(node: Node, x: Traced) -> Any:
-    op, wide = cast(ops.MeanVarianceNormalization, node.op), _widened(x)
-    axes = _axes(x, *op.axes)
-    centred = wide - ops.ReduceMean()(wide, axes)
-    deviation = ops.Sqrt()(ops.ReduceMean()(centred * centred, axes))
-    return converted(centred / (deviation + op.epsilon), x.value.dtype)
+    op = cast(ops.MeanVarianceNormalization, node.op)
+    centred = x - ops.ReduceMean()(x, [*op.axes])
+    return centred / (ops.Sqrt()(ops.ReduceMean()(centred * centred, [*op.axes])) + op.epsilon)
 
 
+@in_float32
 def unit_norm(node: Node, x: Traced) -> Any:
-    """LpNormalization, which gives zeros where the norm is 0."""
-    op, wide = cast(ops.LpNormalization, node.op), _widened(x)
+    """LpNormalization, which divides by 1 where the norm is 0."""
+    op = cast(ops.LpNormalization, node.op)
     if op.p not in (1, 2):
         return None
-    norm = (ops.ReduceL1() if op.p == 1 else ops.ReduceL2())(wide, _axes(x, op.axis))
-    return converted(wide / (norm + converted(norm == 0, norm.value.dtype)), x.value.dtype)
+    norm = (ops.ReduceL1() if op.p == 1 else ops.ReduceL2())(x, [op.axis])
+    return x / (norm + converted(norm == 0, x.value.dtype))
 
 
+@in_float32
 def local_response(node: Node, x: Traced) -> Any:
     """Each channel's neighbours are slices of the padded squares."""
-    op, wide = cast(ops.LRN, node.op), _widened(x)
-    squares = ops.Pad()(wide * wide, [(op.size - 1) // 2, op.size // 2], None, [1])
+    op = cast(ops.LRN, node.op)
+    squares = ops.Pad()(x * x, [(op.size - 1) // 2, op.size // 2], None, [1])
     shifted = (ops.Slice()(squares, [at], [at + 1 - op.size or INT64_MAX], [1]) for at in range(op.size))
-    energy = ops.Sum()(*shifted) * (op.alpha / op.size) + op.bias
-    return converted(wide * ops.Pow()(energy, -op.beta), x.value.dtype)
+    return x * ops.Pow()(ops.Sum()(*shifted) * (op.alpha / op.size) + op.bias, -op.beta)
 
 
+@in_float32
 def softmax(node: Node, x: Traced) -> Any:
     """Softmax or its logarithm, with each row's largest element taken off, so that no power overflows."""
-    axes, wide = _axes(x, cast(ops.Softmax, node.op).axis), _widened(x)
-    shifted = ops.Sub()(wide, ops.ReduceMax()(wide, axes))
+    axes = [cast(ops.Softmax, node.op).axis]
+    shifted = x - ops.ReduceMax()(x, axes)
     powers = ops.Exp()(shifted)
     total = ops.ReduceSum()(powers, axes)
-    y = ops.Div()(powers, total) if isinstance(node.op, ops.Softmax) else shifted - ops.Log()(total)
-    return converted(y, x.value.dtype)
+    return ops.Div()(powers, total) if isinstance(node.op, ops.Softmax) else shifted - ops.Log()(total)
 
 
 TABLE: Table = {
     OverTrailingAxes: layer,
     ops.GroupNormalization: in_groups,
+    **dict.fromkeys((microsoft.GroupNorm, microsoft.SkipGroupNorm), in_groups_fused),
     ops.InstanceNormalization: per_instance,
     ops.BatchNormalization: per_batch,
     ops.MeanVarianceNormalization: mean_variance,

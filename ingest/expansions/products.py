@@ -1,16 +1,36 @@
-"""Expansions of Linear and Einsum into matrix products."""
+"""Expansions of the matrix products and the determinant."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+import math
+from typing import Any, cast
+
+import numpy as np
 
 from ingest import ops
-from ingest.expansions.steps import HALF_FLOATS, Table, computed_as, like, size_of
+from ingest.expansions.recurrent import activation
+from ingest.expansions.steps import (
+    HALF_FLOATS,
+    Table,
+    computed_as,
+    converted,
+    in_float32,
+    like,
+    repeated,
+    reshaped,
+)
 from ingest.ir import DType, Node
+from ingest.ops import microsoft
 from ingest.ops.base import Inexpressible
 from ingest.ops.emitting import known_rank
 from ingest.tracing.traced import Traced
 
-_FIRST_SPARE_LABEL = 0x100
+
+def _swapped(x: Traced, swap: bool) -> Any:
+    """`x` with its matrices transposed, if `swap`. A vector stays."""
+    return x.mT if swap and known_rank(x.value) > 1 else x
+
+
+def _scaled(x: Traced, factor: float) -> Any:
+    return x if factor == 1 else x * like(x, factor)
 
 
 def linear(node: Node, x: Traced, weight: Traced, bias: Traced | None) -> Any:
@@ -26,85 +46,85 @@ def gemm(node: Node, a: Traced, b: Traced, c: Traced | None) -> Any:
         return computed_as(DType.FLOAT32, op, a, b, c)
     if not dtype.is_float and (op.alpha % 1 or op.beta % 1):
         return computed_as(DType.FLOAT64, op, a, b, c)
-    a = a.mT if op.transA and known_rank(a.value) > 1 else a
-    y = _scaled(ops.MatMul()(a, ops.Transpose(perm=(1, 0))(b) if op.transB else b), op.alpha)
+    b = ops.Transpose(perm=(1, 0))(b) if op.transB else b
+    y = _scaled(ops.MatMul()(_swapped(a, op.transA), b), op.alpha)
     return y if c is None or op.beta == 0 else y + _scaled(c, op.beta)
 
 
-def _scaled(x: Traced, factor: float) -> Any:
-    return x if factor == 1 else x * like(x, factor)
+def matmul(node: Node, a: Traced, b: Traced) -> Any:
+    """With one matrix on the right, as a Gemm of all rows. onnxruntime has none for integers."""
+    if a.value.rank is None or b.value.rank not in (1, 2) or not a.value.dtype.is_float:
+        return None
+    *batch, depth = a.shape
+    y = ops.Gemm()(reshaped(a, [math.prod(batch), depth]), b if b.ndim == 2 else b[:, None])
+    return reshaped(y, [*batch, *b.shape[1:]])
 
 
-class _Term(NamedTuple):
-    """A tensor with a different letter for each axis."""
-
-    tensor: Traced
-    labels: str
-
-    def size(self, label: str) -> object:
-        shape = self.tensor.value.shape
-        return shape[self.labels.index(label)] if shape else object()
-
-    def sizes(self, labels: str) -> Any:
-        """Those of these axes, as a tensor."""
-        return size_of(self.tensor, [*map(self.labels.index, labels)])
-
-    def summed_to(self, kept: set[str]) -> "_Term":
-        axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
-        tensor = ops.ReduceSum(keepdims=False)(self.tensor, axes) if axes else self.tensor
-        return _Term(tensor, "".join(label for label in self.labels if label in kept))
-
-    def ordered(self, labels: str) -> Any:
-        perm = tuple(map(self.labels.index, labels))
-        return self.tensor if labels == self.labels else ops.Transpose(perm=perm)(self.tensor)
-
-    def as_matrices(self, batch: str, rows: str, columns: str) -> Any:
-        ordered = self.ordered(batch + rows + columns)
-        if len(rows) == len(columns) == 1:
-            return ordered
-        sides = [ops.ReduceProd()(self.sizes(side)) if side else [1] for side in (rows, columns)]
-        return ops.Reshape(allowzero=True)(ordered, ops.Concat(axis=0)(self.sizes(batch), *sides))
+def grouped(node: Node, x: Traced, weights: Traced, groups: Traced, bias: Traced | None) -> Any:
+    """Every row meets every group's matrix, since ONNX's body copies a whole matrix for each selection."""
+    products = x @ _swapped(weights, cast(ops.GroupedMatMul, node.op).transB)
+    count, rows, columns = products.shape
+    places = converted(groups, DType.INT64) * rows + ops.Range()(0, rows, 1)[:, None]
+    y = ops.Gather()(reshaped(products, [count * rows, columns]), places)
+    return y if bias is None else y + ops.Gather()(bias, groups)
 
 
-def einsum(node: Node, *inputs: Traced) -> Any:
-    """As matrix products, from left to right."""
-    (left, *others), result = _with_letters(cast(ops.Einsum, node.op), inputs)
-    for index, right in enumerate(others, 1):
-        left = _product(left, right, set(result).union(*(term.labels for term in others[index:])))
-    return left.summed_to(set(result)).ordered(result)
+@in_float32
+def determinant(node: Node, x: Traced) -> Any:
+    """Gaussian elimination with partial pivoting. Each step drops a row and a column."""
+    axis = known_rank(x.value) - 2
+
+    def step(_: Any, a: Traced, product: Traced) -> list[Any]:
+        best = ops.ArgMax(axis=axis)(abs(a[..., :1]))
+        row = ops.GatherElements(axis=axis)(a, ops.Expand()(best, [a.shape[-1]]))
+        others = ops.Where()(ops.Range()(1, a.shape[-1], 1)[:, None] == best, a[..., :1, :], a[..., 1:, :])
+        pivot = row[..., :1]
+        factors = others[..., :1] / ops.Where()(pivot == 0, like(x, 1), pivot)
+        return [others[..., 1:] - factors * row[..., 1:], product * ops.Where()(best == 0, pivot, -pivot)]
+
+    _, product = repeated(x.shape[-1], step, x, ops.Expand()(like(x, 1), [*x.shape[:-2], 1, 1]))
+    return reshaped(product, x.shape[:-2])
 
 
-def _with_letters(op: ops.Einsum, inputs: Sequence[Traced]) -> tuple[list[_Term], str]:
-    """The inputs and the output's labels, with letters in place of each `...`."""
-    written, result = op.terms()
-    terms, longest = [], ""
-    for x, labels in zip(inputs, written, strict=True):
-        if "..." in labels:
-            count = known_rank(x.value) - len(labels) + 3
-            batch = "".join(chr(_FIRST_SPARE_LABEL + axis) for axis in reversed(range(count)))
-            labels, longest = labels.replace("...", batch), max(longest, batch, key=len)
-        if len(set(labels)) < len(labels):
-            raise Inexpressible("it cannot take a diagonal")
-        terms.append(_Term(x, labels))
-    return terms, result.replace("...", longest)
+@in_float32
+def fused_matmul(node: Node, a: Any, b: Any) -> Any:
+    op = cast(microsoft.FusedMatMul, node.op)
+    a, b = (
+        np.moveaxis(x, 0, -2) if moves and x.ndim > 2 else x
+        for x, moves in ((a, op.transBatchA), (b, op.transBatchB))
+    )
+    return _scaled(ops.MatMul()(_swapped(a, op.transA), _swapped(b, op.transB)), op.alpha)
 
 
-def _product(a: _Term, b: _Term, kept: set[str]) -> _Term:
-    """The product of two terms, summed over all labels but those that are `kept`."""
-    a = a.summed_to(kept | set(b.labels))
-    b = b.summed_to(kept | set(a.labels))
-    batch = "".join(label for label in a.labels if label in b.labels and label in kept)
-    inner = "".join(label for label in a.labels if label in b.labels and label not in kept)
-    rows = "".join(label for label in a.labels if label not in b.labels)
-    columns = "".join(label for label in b.labels if label not in a.labels)
-    if any(a.size(label) != b.size(label) for label in inner):
-        raise Inexpressible("the sizes that it sums over must be known to be equal")
-    product = ops.MatMul()(a.as_matrices(batch, rows, inner), b.as_matrices(batch, inner, columns))
-    if (len(rows), len(columns)) != (1, 1):
-        leading = size_of(product, [*range(len(batch))])
-        shape = ops.Concat(axis=0)(leading, a.sizes(rows), b.sizes(columns))
-        product = ops.Reshape(allowzero=True)(product, shape)
-    return _Term(product, batch + rows + columns)
+def fused_gemm(node: Node, a: Traced, b: Traced, c: Traced | None) -> Any:
+    op = cast(microsoft.FusedGemm, node.op)
+    y = ops.Gemm(alpha=op.alpha, beta=op.beta, transA=op.transA, transB=op.transB)(a, b, c)
+    second = op.activation_gamma if op.activation == "Selu" else op.activation_beta
+    parameters = (iter(() if given is None else [given]) for given in (op.activation_alpha, second))
+    return activation(op.activation, *parameters)(y) if op.activation else y
 
 
-TABLE: Table = {ops.Linear: linear, ops.Gemm: gemm, ops.Einsum: einsum}
+def gemm_gelu(node: Node, x: Traced, w: Traced, bias: Traced | None) -> Any:
+    return ops.Gelu(approximate="tanh")(x @ w if bias is None else x @ w + bias)
+
+
+def distances(node: Node, a: Traced, b: Traced) -> Any:
+    """`|a|² + |b|² - 2ab`, as onnxruntime has it. Rounding can make that negative."""
+    metric, squares = cast(microsoft.CDist, node.op).metric, ops.ReduceSumSquare()
+    if metric not in ("euclidean", "sqeuclidean"):
+        raise Inexpressible(f"the metric {metric!r} is unknown")
+    y = abs(ops.Gemm(alpha=-2.0, transB=True)(a, b, squares(a, [1]) + squares(b, [1]).T))
+    return ops.Sqrt()(y) if metric == "euclidean" else y
+
+
+TABLE: Table = {
+    ops.Linear: linear,
+    ops.Gemm: gemm,
+    ops.MatMul: matmul,
+    ops.GroupedMatMul: grouped,
+    ops.Det: determinant,
+    microsoft.FusedMatMul: fused_matmul,
+    microsoft.FusedGemm: fused_gemm,
+    microsoft.GemmFastGelu: gemm_gelu,
+    microsoft.CDist: distances,
+}

@@ -6,12 +6,13 @@ from typing import Any, cast
 import numpy as np
 
 from ingest import ops
-from ingest.expansions.steps import HALF_FLOATS, Table, converted, like, reshaped, size_of
+from ingest.expansions.steps import Table, converted, like, reshaped, size_of, widened
 from ingest.ir import DType, Node
 from ingest.ir.operator import values_by_name
 from ingest.ops.axes import from_front
 from ingest.ops.emitting import known_dtype, known_numbers
 from ingest.ops.rules import INT64_MAX, normal_axes
+from ingest.tracing.numpy_api.arguments import is_at_least
 from ingest.tracing.traced import Traced
 
 
@@ -22,9 +23,7 @@ def _same(node: Node, cls: type[ops.Op]) -> Any:
 
 def _precise(x: Traced) -> Any:
     """`x` in a float dtype in which its sums and squares do not overflow."""
-    if known_dtype(x.value).is_float:
-        return converted(x, DType.FLOAT32) if x.value.dtype in HALF_FLOATS else x
-    return converted(x, DType.FLOAT64)
+    return widened(x) if known_dtype(x.value).is_float else converted(x, DType.FLOAT64)
 
 
 def _reduced_axes(node: Node, x: Traced, axes: Traced | None) -> list[int] | None:
@@ -165,6 +164,8 @@ def top_place(node: Node, x: Traced) -> Any:
 def hardmax(node: Node, x: Traced) -> Any:
     axis = from_front(cast(ops.Hardmax, node.op).axis, x.ndim)
     places = ops.Reshape()(ops.Range()(0, x.shape[axis], 1), [0] + [1] * (x.ndim - 1 - axis))
+    if not is_at_least(x.shape[axis], 1):  # ArgMax needs an element, and never takes this last one
+        x = ops.Pad()(x, [0, 1], like(x, -np.inf), [axis])
     return converted(places == ops.ArgMax(axis=axis)(x), known_dtype(x.value))
 
 

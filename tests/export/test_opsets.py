@@ -155,14 +155,14 @@ def test_subgraphs_are_lowered():
 
 
 def test_one_error_lists_all_that_cannot_be_lowered():
-    formula = "GridSample(GridSample(x, grid), grid), ReduceMean(x, axes), Gelu(x)"
+    formula = "GridSample(GridSample(x, grid), grid), ReduceMax(x, axes), Gelu(x)"
     graph = parse(build("float[1,1,2,2] x, float[1,2,2,2] grid, int64[1] axes", formula))
     with pytest.raises(ingest.IngestError) as caught:
         exported(graph, 13)
     assert (caught.value.code, caught.value.message) == (
         "unsupported",
         "opset 13 cannot hold GridSample ('v0_0' and 1 more): the opset lacks it; "
-        "ReduceMean ('v2_0'): `axes` must be constant. The lowest opset that would do is 18",
+        "ReduceMax ('v2_0'): `axes` must be constant. The lowest opset that would do is 18",
     )
 
 
