@@ -49,6 +49,7 @@ class Code(StrEnum):
     UNKNOWN_OPERATOR = "unknown-operator"
     TRAINING_DROPPED = "training-dropped"
     UNUSED_DIM = "unused-dim"
+    UNUSED_TENSOR = "unused-tensor"
     LEFT_OUT = "left-out"
     # The call
     INVALID_OPTION = "invalid-option"

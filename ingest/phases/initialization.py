@@ -6,20 +6,34 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 
 from ingest.errors import Code, IngestError
-from ingest.ir import Dim, MapType, OptionalType, SequenceType, TensorData, TensorType, Type, Value, dims
+from ingest.ir import (
+    Dim,
+    DType,
+    MapType,
+    MemoryData,
+    OptionalType,
+    SequenceType,
+    TensorData,
+    TensorType,
+    Type,
+    Value,
+    dims,
+)
 from ingest.ir.expr import Expr
 from ingest.phases.builder import Builder
 from ingest.phases.context import Context
 from ingest.phases.input_dims import InputDims
-from ingest.phases.ordering import passed_names
-from ingest.wire.proto import GraphProto, text
+from ingest.phases.ordering import passed_names, subgraphs_of
+from ingest.wire.proto import GraphProto, TensorProto, text
 
 _FIRST_IR_WITH_DEFAULTS = 4
 
 
 def read_constants(section: GraphProto, context: Context, builder: Builder) -> dict[str, TensorData]:
     reader = context.values
-    named = [(text(tensor.name), reader.tensor(tensor)) for tensor in section.initializer]
+    named = [
+        (text(tensor.name), _contents(tensor, section, context, builder)) for tensor in section.initializer
+    ]
     for sparse in section.sparse_initializer:
         name = text(sparse.values.name)
         named.append((name, dense := reader.dense(name, reader.sparse(sparse))))
@@ -31,6 +45,26 @@ def read_constants(section: GraphProto, context: Context, builder: Builder) -> d
         constants[name] = data
     constants.pop("", None)
     return constants
+
+
+def _contents(tensor: TensorProto, section: GraphProto, context: Context, builder: Builder) -> TensorData:
+    """An initializer's contents. An invalid one that nothing reads counts as empty, as runtimes skip it."""
+    try:
+        return context.values.tensor(tensor)
+    except IngestError as error:
+        defaults = section.input if context.ir_version >= _FIRST_IR_WITH_DEFAULTS else ()
+        is_needed = any(entry.name == tensor.name for entry in defaults) or _reads(section, tensor.name)
+        if error.code is not Code.INVALID_TENSOR or is_needed:
+            raise
+        builder.warn(Code.UNUSED_TENSOR, f"{error.message}. Nothing reads it, so it was left out")
+        return MemoryData(DType.FLOAT32, (0,), b"")
+
+
+def _reads(graph: GraphProto, name: str) -> bool:
+    """Whether the graph or one within it has this name as a node's input or as its own output."""
+    return any(entry.name == name for entry in graph.output) or any(
+        name in node.input or any(_reads(inner, name) for inner in subgraphs_of(node)) for node in graph.node
+    )
 
 
 def model_inputs(

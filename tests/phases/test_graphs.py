@@ -204,3 +204,28 @@ def test_the_text_form_shows_types_constants_and_captures():
         "  return %y: float32[n]",
         "}",
     ]
+
+
+def test_an_initializer_without_data_is_left_out_if_nothing_reads_it():
+    proto = model("g (float[2] x) => (float[2] y) { y = Relu(x) }", 13)
+    proto.graph.initializer.add(name="left_over", data_type=1, dims=[4])
+    assert warning_codes(parse(proto)) == ["unused-tensor"]
+    assert_faithful(proto, {"x": np.float32([-1, 1])})
+    assert "left_over" in refusal(proto, strict=True).message
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "g (float[4] x) => (float[4] y) { y = Add(x, w) }",
+        "g (float[4] x) => (float[4] y, float[4] w) { y = Neg(x) }",
+        "g (float[4] x, float[4] w) => (float[4] y) { y = Neg(x) }",
+        """g (float[4] x, bool c) => (float[4] y) {
+            y = If(c) <then_branch = t () => (float[4] a) { a = Neg(w) },
+                       else_branch = e () => (float[4] b) { b = Neg(x) }> }""",
+    ],
+)
+def test_an_initializer_without_data_is_refused_if_it_is_needed(text):
+    proto = model(text)
+    proto.graph.initializer.add(name="w", data_type=1, dims=[4])
+    assert refusal(proto).code == "invalid-tensor"
