@@ -95,6 +95,10 @@ class _Completion:
             opened.append(graph)
             for inner, value in zip(graph.captures, outer, strict=True):
                 inner.type, inner.elements, inner.proven = value.type, value.elements, value.proven
+                self._varies[inner] = value.shape is None and self._rank_varies(value)
+            if isinstance(node.op, Loop):
+                for index, inner in enumerate(graph.inputs[2:]):
+                    self._varies[inner] = inner.shape is None and _changes_rank(node, index)
         for graph in opened:
             if isinstance(node.op, If | Loop | Scan | SequenceMap):
                 self._body(node, graph, meaning)
@@ -145,8 +149,22 @@ class _Completion:
             if unseen := [source for source in sources if source not in known]:
                 pending += unseen
             else:
-                known.setdefault(pending.pop(), _picks_rank(last) or any(map(known.get, sources)))
+                known.setdefault(pending.pop(), self._picks_rank(last) or any(map(known.get, sources)))
         return known[value]
+
+    def _picks_rank(self, value: Value) -> bool:
+        if (node := value.producer) is None:
+            return False
+        if isinstance(node.op, Squeeze):
+            return node.inputs[0].shape is not None and node.input(1).is_omitted
+        if isinstance(node.op, Loop):
+            return _changes_rank(node, node.outputs.index(value))
+        if not isinstance(node.op, If):
+            return False
+        index = node.outputs.index(value)
+        results = [branch.outputs[index] for branch in node.op.subgraphs() if not branch.fault]
+        ranks = {result.rank for result in results} - {None}
+        return len(ranks) > 1 or any(self._rank_varies(result) for result in results if result.shape is None)
 
 
 class _FinishedBody(Body):
@@ -223,13 +241,9 @@ def _better_dim(old: Dim, new: Dim) -> Dim:
     return new if dims.is_resolved(new) and new.size < old.size else old
 
 
-def _picks_rank(value: Value) -> bool:
-    node = value.producer
-    if node is not None and isinstance(node.op, Squeeze):
-        return node.inputs[0].shape is not None and node.input(1).is_omitted
-    if node is None or not isinstance(node.op, If):
+def _changes_rank(loop: Node, index: int) -> bool:
+    """Whether the trips change the rank of a carried value, for which inference found none."""
+    body = loop.op.subgraphs()[0]
+    if loop.input(index + 2).shape is None:
         return False
-    index = node.outputs.index(value)
-    return (
-        len({branch.outputs[index].rank for branch in node.op.subgraphs() if not branch.fault} - {None}) > 1
-    )
+    return body.outputs[index + 1].shape is not None or not any(node.op.is_opaque for node in body.walk())

@@ -72,6 +72,25 @@ def test_a_stale_rank_changes_no_output(nodes):
     assert judge(proto, round_trip(proto), [{"x": floats(1, 3)}, {"x": floats(2, 3)}]).same
 
 
+GROWING = """Loop<body = b (int64 i, bool c, float[] v) => (bool d, float[] w) {
+    d = Identity(c)  w = Unsqueeze<axes=[0]>(v) }>(n, yes, x)"""
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        f"y = {GROWING}",
+        f"t = {GROWING} y = Neg(t)",
+        f"""go = Greater(n, zero)  y = If(go) <then_branch = t () => (float[] p) {{ p = {GROWING} }},
+            else_branch = e () => (float[] q) {{ q = Unsqueeze<axes=[0]>(x) }}>""",
+    ],
+)
+def test_a_declared_rank_is_not_taken_where_a_loop_changes_it(nodes):
+    proto = model(f"g (float[2] x, int64 n) => (float[?,?] y) {{ {nodes} }}", 11, yes=True, zero=0)
+    assert parse(proto).outputs[0].shape is None
+    assert_faithful(proto, *({"x": floats(2), "n": np.array(n)} for n in (1, 2, 0)))
+
+
 def test_declared_shapes_are_stated_through_subgraphs_and_marked_as_unproven():
     proto = model(
         f"""g (float[n,2] x, bool c, int64 k) => (float[] y, float[] z, float[] w) <float[n,5] t> {{
