@@ -13,7 +13,6 @@ import numpy as np
 
 import ingest
 from benchmarks.session import one_thread, taking_turns
-from ingest.export.quirks import fails_from_opset_22
 from ingest.ir import dims
 from ingest.runtime import import_onnxruntime
 from tests.support import zoo
@@ -42,9 +41,6 @@ def row(path: Path) -> str:
     graphs = [ingest.parse(path, ingest.Options(enable=enable)) for enable in ((), ("fuse",))]
     feed, cells = feed_for(path, graphs[0]), [str(sum(1 for _ in graph.walk())) for graph in graphs]
     for opset in OPSETS:
-        if opset != "source" and fails_from_opset_22(graphs[0]):
-            cells += ["does not load", ""]
-            continue
         files = (exported(graph, opset).SerializeToString() for graph in graphs)
         sessions = [import_onnxruntime().InferenceSession(file, one_thread()) for file in files]
         plain, share = taking_turns([partial(session.run, None, feed) for session in sessions])

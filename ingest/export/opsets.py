@@ -11,11 +11,13 @@ from typing import Any
 from ingest import ops
 from ingest.errors import Code, IngestError, printable
 from ingest.export import schemas
+from ingest.export.barriers import needs_more_barriers
 from ingest.export.lowering import Form, Obstacle, Target, lower, named_outputs
 from ingest.export.quirks import (
-    fails_from_opset_17,
-    fails_from_opset_21,
+    can_widen,
+    in_float32,
     is_in_gap,
+    is_less_stable,
     needs_scalars,
     source_is_in_gap,
     without_shape,
@@ -40,7 +42,7 @@ def in_dialect(graph: Graph, dialect: Dialect) -> tuple[Graph, dict[str, int]]:
     newest = max(NEWEST_OPSETS[""], source or 0)
     opset = checked_opset(dialect.opset, newest)
     is_raised = opset is None and source and _LOWEST_SOURCE <= source < _LOWEST_DEFAULT
-    if is_raised and (fails_from_opset_21(graph) or fails_from_opset_17(graph)):
+    if source and is_raised and needs_more_barriers(graph, source, _LOWEST_DEFAULT):
         opset = "source"
     target_at = partial(_OpsetTarget, graph, dialect)
     if isinstance(opset, int):
@@ -127,7 +129,7 @@ class _OpsetTarget(Target):
         return not source_is_in_gap(self._graph, self._source)
 
     def writes_out(self, op: Operator) -> bool:
-        return not self.may_rise or bool(self._exclusion(op))
+        return not self.may_rise or bool(self._exclusion(op)) or isinstance(op, ops.GroupNormalization)
 
     def _exclusion(self, op: Operator) -> str:
         """Why the dialect does not have the operator at any opset. Empty if it may."""
@@ -147,6 +149,17 @@ class _OpsetTarget(Target):
         return draft
 
     def express(self, node: Node, emit: Builder, in_faulty_branch: bool) -> Form | Sequence[Value]:
+        if is_less_stable(node, self._graph):
+            raise Inexpressible("onnxruntime could give NaN for it")
+        try:
+            return self._express(node, emit, in_faulty_branch)
+        except Inexpressible:
+            # The steps of an expansion would have no kernel, or would round each on its own.
+            if can_widen(node) and self._minds_gaps:
+                return in_float32(node, emit)
+            raise
+
+    def _express(self, node: Node, emit: Builder, in_faulty_branch: bool) -> Form | Sequence[Value]:
         op, wanted = node.op, named_outputs(node)
         form = self._as_written(node, wanted)
         if form is None or self._exclusion(form.op):

@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Container
 
 from ingest import ops
-from ingest.ir import DType, Graph, Node, TensorType, Value
+from ingest.ir import OMITTED, DType, Graph, Node, TensorType, Value
 from ingest.ops import random
-from ingest.ops.movement import Movement
 from ingest.phases.builder import Builder
-
-_LOOKED_THROUGH = (Movement, ops.MaxPool, ops.Identity, ops.Cast, ops.Dropout, ops.If)
 
 _OPSETS = frozenset(range(100))
 _FLOAT8 = (DType.FLOAT8_E4M3FN, DType.FLOAT8_E4M3FNUZ, DType.FLOAT8_E5M2, DType.FLOAT8_E5M2FNUZ)
@@ -20,8 +17,6 @@ _GAPS: dict[str, tuple[Container[DType], Container[int]]] = {
     # Its kernels for these skip some opsets, or end early.
     "Clip": ([DType.FLOAT64], [11]),
     "GridSample": ([DType.FLOAT64], range(20)),
-    "IsNaN": ([DType.BFLOAT16], range(20)),
-    **dict.fromkeys(("CenterCropPad", "Pad"), ([DType.BFLOAT16], range(21))),
     **dict.fromkeys(("Reshape", "Shape"), (_FLOAT8, range(21))),
     **dict.fromkeys((*random.__all__, "GlobalLpPool", "MaxRoiPool", "RoiAlign"), ([*DType], range(22, 100))),
     # With no kernel it runs ONNX's function body, but only at the opsets for which that was written.
@@ -35,65 +30,74 @@ _GAPS: dict[str, tuple[Container[DType], Container[int]]] = {
 }
 """For what onnxruntime 1.32 loads at some opsets only: the first input's dtypes, and the opsets that fail."""
 
+_BFLOAT16_OPSETS: dict[str, Container[int]] = {
+    **dict.fromkeys(("Concat", "Flatten", "Gather", "GatherElements", "GatherND", "Size"), _OPSETS),
+    **dict.fromkeys(("Compress", "LayerNormalization", "Reshape", "ReverseSequence", "Shape"), _OPSETS),
+    **dict.fromkeys(("ScatterElements", "ScatterND", "Shrink", "Sign", "Slice", "Split"), _OPSETS),
+    **dict.fromkeys(("Squeeze", "TensorScatter", "Transpose", "Unsqueeze"), _OPSETS),
+    **dict.fromkeys(("IsInf", "IsNaN"), range(20, 100)),
+    **dict.fromkeys(("CenterCropPad", "Pad"), range(21, 100)),
+    **dict.fromkeys(("Celu", "Einsum", "Unique"), range(28, 100)),
+    "ReduceLogSumExp": [18],
+}
+"""The operators that it runs on bfloat16, and at which opsets. It has no arithmetic for that dtype."""
+
+_DTYPE_BOUND = (ops.BitCast, ops.Cast, ops.CastLike, ops.Identity, ops.QuantizeLinear)
+"""What cannot be computed in another dtype, or need not be."""
+
 
 def is_in_gap(node: Node, opset: int) -> bool:
-    """Whether onnxruntime cannot load the node at this opset, though it can at another."""
+    """Whether onnxruntime cannot load the node at this opset, though it can at another or in another form."""
     dtypes, opsets = _GAPS.get(node.op.op_type, ((), ()))
-    return opset in opsets and not node.op.identity[0] and node.input(0).dtype in dtypes
+    is_listed = opset in opsets and not node.op.identity[0] and node.input(0).dtype in dtypes
+    return is_listed or _lacks_bfloat16(node, opset)
 
 
 def source_is_in_gap(graph: Graph, opset: int) -> bool:
     """Whether the source has such a node itself, and so was made for another runtime."""
-    return any(is_in_gap(node, opset) and not (node.notes and node.notes.absorbed) for node in graph.walk())
+    return any(
+        _lacks_bfloat16(node, opset) if node.notes and node.notes.absorbed else is_in_gap(node, opset)
+        for node in graph.walk()
+    )
 
 
-def fails_from_opset_21(graph: Graph) -> bool:
-    """Whether onnxruntime's optimiser may move an int8 quantisation across a node that only moves data.
+def _lacks_bfloat16(node: Node, opset: int) -> bool:
+    return can_widen(node) and opset not in _BFLOAT16_OPSETS.get(node.op.op_type, ())
 
-    From opset 21 on it gives the copy an `output_dtype`, later turns the pair into uint8 without changing
-    that, and then refuses its own graph.
+
+def can_widen(node: Node) -> bool:
+    """Whether the node works on tensors of bfloat16, and gives the same by way of float32."""
+    if not any(value.dtype is DType.BFLOAT16 for value in node.inputs):
+        return False
+    op, values = node.op, (value for value in (*node.inputs, *node.outputs) if value is not OMITTED)
+    is_plain = op.pure and not op.identity[0] and not op.subgraphs() and not isinstance(op, _DTYPE_BOUND)
+    return is_plain and all(value.dtype for value in values)
+
+
+def in_float32(node: Node, emit: Builder) -> list[Value]:
+    """The results of a node that `can_widen`, computed in float32 and rounded once."""
+    assert isinstance(node.op, ops.Op)
+    widen = ops.Cast(to=DType.FLOAT32)
+    inputs = [emit.add(widen, value) if value.dtype is DType.BFLOAT16 else value for value in node.inputs]
+    results = emit.add_many(node.op, inputs, len(node.outputs))
+    return [
+        new if old is OMITTED or new.dtype is old.dtype else emit.add(ops.Cast(to=old.dtype), new)
+        for old, new in zip(node.outputs, results, strict=True)
+    ]
+
+
+def is_less_stable(node: Node, graph: Graph) -> bool:
+    """Whether it is a GroupNormalization that `fuse` has made.
+
+    onnxruntime takes the variance as the mean square less the squared mean, which is wrong or negative
+    beside a large mean. The source's nodes need not have that fault.
     """
-    for node in graph.walk():
-        if isinstance(node.op, ops.DequantizeLinear) and node.inputs[0].dtype is DType.INT8:
-            users = node.outputs[0].users
-            if any(_moves(user) and not _is_quantized(user.outputs[0]) for user in users):
-                return True
-        elif isinstance(node.op, ops.QuantizeLinear) and node.outputs[0].dtype is DType.INT8:
-            producer = node.inputs[0].producer
-            if producer and _moves(producer) and not _is_dequantized(producer.input(0)):
-                return True
-    return False
-
-
-def fails_from_opset_17(graph: Graph) -> bool:
-    """Whether a Cast from float16 leads into a layer normalisation that is spelled out.
-
-    From opset 17 on, onnxruntime fuses both into a LayerNormalization of mixed dtypes, and then refuses that.
-    """
-    casts = (node for node in graph.walk() if isinstance(node.op, ops.Cast))
-    return any(node.inputs[0].dtype is DType.FLOAT16 and is_centred(node.outputs[0]) for node in casts)
-
-
-def is_centred(value: Value) -> bool:
-    """Whether its mean may be taken and subtracted, as at the start of a layer normalisation."""
-    return {ops.ReduceMean, ops.Sub} <= {type(user.op) for user in value.users}
+    return isinstance(node.op, ops.GroupNormalization) and node.spelling is None and "fuse" in graph.passes
 
 
 def needs_scalars(node: Node) -> bool:
     """Whether it is a Range of constants, for which onnxruntime no longer takes vectors of one element."""
     return isinstance(node.op, ops.Range) and all(value.is_constant for value in node.inputs)
-
-
-def _moves(node: Node) -> bool:
-    return isinstance(node.op, _LOOKED_THROUGH) or getattr(node.op, "views_input", False)
-
-
-def _is_quantized(value: Value) -> bool:
-    return not value.is_output and all(isinstance(user.op, ops.QuantizeLinear) for user in value.users)
-
-
-def _is_dequantized(value: Value) -> bool:
-    return value.producer is not None and isinstance(value.producer.op, ops.DequantizeLinear)
 
 
 def without_shape(value: Value, emit: Builder, opset: int) -> Value:

@@ -1,5 +1,6 @@
 """Types as ONNX declares them."""
 
+from collections.abc import Container
 from itertools import repeat
 
 from ingest.ir import (
@@ -27,9 +28,13 @@ _CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
 
 
 class TypeWriter:
-    """Turns the types of one model's values into those that its export declares."""
+    """Turns the types of one model's values into those that its export declares.
 
-    def __init__(self, main: Graph) -> None:
+    The symbolic dims of the `respelled` values go in parentheses, so that they match no others.
+    """
+
+    def __init__(self, main: Graph, respelled: Container[Value] = ()) -> None:
+        self._respelled = respelled
         self._spellings = _input_spellings(main)
         self._bracket_names = not all(map(is_plain_name, self._spellings.values()))
         self._measures_unproven = False
@@ -45,7 +50,18 @@ class TypeWriter:
         """The element types seen so far."""
 
     def declaration(self, value: Value) -> TypeProto | None:
-        """The type to declare for `value`.
+        """The type to declare for `value`."""
+        proto = self._safe_type(value)
+        if proto is None or value not in self._respelled or value.is_output:
+            return proto
+        proto = TypeProto.FromString(proto.SerializeToString())  # other values share the first
+        for dim in proto.tensor_type.shape.dim:
+            if dim.dim_param:
+                dim.dim_param = f"({dim.dim_param})"
+        return proto
+
+    def _safe_type(self, value: Value) -> TypeProto | None:
+        """The type of `value`, without the static sizes that a runtime must not rely on.
 
         A runtime's optimiser makes a constant of a Shape whose input is declared with static sizes. Where
         that could happen, no static size is declared that rests on the source's word alone.

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from ingest.export import schemas
+from ingest.export.barriers import add_barriers
 from ingest.export.opsets import in_dialect
 from ingest.export.rope import Rope
+from ingest.export.rounding import keep_rounding
 from ingest.export.types import TypeWriter
 from ingest.ir import OMITTED, Attribute, DType, Graph, Node, SparseData, TensorData, Value
 from ingest.ir.data import INLINE_BYTES, decode_strings, to_bytes
@@ -36,7 +38,9 @@ _LONGEST_PARAMETER = 8192  # onnxruntime cannot read sizes or axes from a data f
 def model_rope(graph: Graph, locate: Locator, dialect: Dialect, *, inferred_types: bool = True) -> Rope:
     """The model as ONNX. Without `inferred_types`, it declares no more of a value than the source did."""
     lowered, opsets = in_dialect(graph, dialect)
-    writer, info = _Writer(lowered, locate, inferred_types), graph.info
+    add_barriers(lowered, graph, opsets[""], dialect.operators)
+    types = TypeWriter(lowered, respelled=keep_rounding(lowered, graph) if inferred_types else ())
+    writer, info = _Writer(types, locate, inferred_types), graph.info
     body = writer.graph(lowered)
     floor = writer.ir_version if opsets[""] <= schemas.newest("") else info.ir_version
     model = ModelProto(ir_version=schemas.lowest_ir_version(opsets, writer.types.dtypes, floor))
@@ -68,9 +72,9 @@ def _with_notes(proto: ModelProto | GraphProto | NodeProto | ValueInfoProto, not
 class _Writer:
     """Writes a graph whose nodes are lowered already."""
 
-    def __init__(self, main: Graph, locate: Locator, inferred_types: bool) -> None:
+    def __init__(self, types: TypeWriter, locate: Locator, inferred_types: bool) -> None:
         self._inferred_types = inferred_types
-        self.types = TypeWriter(main)
+        self.types = types
         self.ir_version = 3
         self._locate = locate
         self._names: dict[Value, str] = {OMITTED: ""}

@@ -49,6 +49,8 @@ class CoalescedAttention(Attention):
     """Whether a row that is masked with -inf throughout gives zeros, as in Attention, and not NaN."""
     as_standard: bool = False
     """Whether an export writes the standard operator where the opset has it, and not the steps."""
+    computed_scale: bool = False
+    """Whether the source computed a factor from a shape, so that a runtime did not take it for a constant."""
 
     def lower(self, node: Draft) -> Sequence[Value]:
         q, k, v, *masks = node.inputs

@@ -35,11 +35,21 @@ class ConstantFolder:
         self._budget = budget
         self._computed: set[TensorData] = set()
         """The large results that come from no stored weight, such as masks and position tables."""
+        self.from_shapes: set[TensorData | None] = set()
+        """The small results that the source computes from a shape at run time."""
 
     def fold(
         self, op: Op, inputs: Sequence[Value], outputs: list[Inferred], is_freed: IsFreed = lambda _: False
     ) -> tuple[str, list[TensorData]] | None:
         """The pass that can compute the outputs now, and their contents."""
+        folded = self._fold(op, inputs, outputs, is_freed)
+        if folded and (folded[0] == "fold-shapes" or any(v.data in self.from_shapes for v in inputs)):
+            self.from_shapes.update(data for data in folded[1] if data.nbytes <= INLINE_BYTES)
+        return folded
+
+    def _fold(
+        self, op: Op, inputs: Sequence[Value], outputs: list[Inferred], is_freed: IsFreed
+    ) -> tuple[str, list[TensorData]] | None:
         if not op.pure or not outputs:
             return None
         is_constant = bool(inputs)

@@ -12,9 +12,7 @@ from functools import partial
 from typing import Any
 
 from ingest import ops
-from ingest.export.quirks import is_centred
 from ingest.ir import OMITTED, DType, Graph, Node, TensorData, Value
-from ingest.ops.coalesced import LOWEST
 from ingest.options import Limits
 from ingest.phases.builder import Builder
 from ingest.phases.copier import Copier, Scope, unread_constant
@@ -108,17 +106,9 @@ class _Converter(Copier):
         if is_half and self._emulated:
             results = [self._cast(builder, v, DType.FLOAT16) if v.dtype.is_float else v for v in results]
         return [
-            None if old is OMITTED else self._as_result(builder, value, old)
+            None if old is OMITTED else self._cast(builder, value, old.dtype or value.dtype)
             for old, value in zip(node.outputs, results, strict=True)
         ]
-
-    def _as_result(self, builder: Builder, value: Value, old: Value) -> Value:
-        """What stands for the old node's output `old`."""
-        value = self._cast(builder, value, old.dtype or value.dtype)
-        if widened_from(value) is not value and is_centred(old):
-            # It changes nothing, but keeps the Cast out of the fusion that `fails_from_opset_17` describes.
-            return builder.add(ops.Max(), value, builder.constant(LOWEST[DType.FLOAT32], DType.FLOAT32))
-        return value
 
     def _gathered(
         self, builder: Builder, node: Node, op: ops.Gather, encoding: Encoding | None, indices: Value

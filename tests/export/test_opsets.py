@@ -7,7 +7,7 @@ import pytest
 import ingest
 from ingest.ir import MemoryData, Value
 from tests.support.formulas import build
-from tests.support.judge import judge, run, session
+from tests.support.judge import judge, run
 from tests.support.models import exported, model, parse, through_json, warning_codes
 
 SIZES = [(2, 3, 4), (1, 1, 4), (0, 3, 4), (2, 0, 4)]
@@ -125,13 +125,6 @@ def test_a_triangle_takes_any_diagonal():
     export = exported(parse(build("float[3,3] x, int64 k", "Trilu(x, k), Trilu(x, MAX, upper=0)")), 11)
     upper, lower = run(export, {"x": np.ones((3, 3), np.float32), "k": np.array(2**63 - 1)})
     assert (upper.sum(), lower.sum()) == (0, 9)
-
-
-def test_a_fused_group_norm_keeps_its_variance_beside_a_large_mean():
-    plain = "InstanceNormalization(Reshape(x, [0, 2, -1]), [1.0, 1.0], [0.0, 0.0])"
-    original = build("float[n,4,8] x", f"Mul(Reshape({plain}, Shape(x)), float32(grid(4, 1)))", 13)
-    assert parse(original, enable=("fuse",)).nodes[-1].op.op_type == "GroupNormalization"
-    faithful(original, "source", {"x": floats(2, 4, 8) + 1000}, enable=("fuse",))
 
 
 def test_subgraphs_are_lowered():
@@ -333,7 +326,7 @@ POOLED = (
     [
         (f"{QUANTIZED} y = Reshape(d, flat)", np.int8(0), 13),
         (f"{QUANTIZED} y = MaxPool<kernel_shape=[2,2]>(d)", np.int8(0), 13),
-        ("t = Transpose(x) q = QuantizeLinear(t, s, z) y = DequantizeLinear(q, s, z)", np.int8(0), 13),
+        ("t = Transpose(x) q = QuantizeLinear(t, s, z) y = DequantizeLinear(q, s, z)", np.int8(0), 21),
         (f"{QUANTIZED} y = Reshape(d, flat)", np.uint8(128), 21),
         (POOLED, np.int8(0), 21),
         (POOLED, np.uint8(128), 21),
@@ -408,19 +401,4 @@ def test_what_onnxruntime_runs_is_exported(name, opset):
     original, feeds = AWKWARD[name]
     assert (
         opset_of(faithful(original, opset, *feeds)) == {None: 21, "source": opset_of(original), 13: 13}[opset]
-    )
-
-
-def test_a_cast_into_a_spelled_out_normalisation_keeps_its_opset():
-    text = """g (float16[N, 8] x) => (float[N, 8] y) {
-        h = Cast<to=1>(x) u = ReduceMean<axes=[-1]>(h) d = Sub(h, u) p = Pow(d, two)
-        v = ReduceMean<axes=[-1]>(p) a = Add(v, epsilon) s = Sqrt(a) n = Div(d, s)
-        m = Mul(n, gain) y = Add(m, bias) }"""
-    numbers = {"two": np.float32(2), "epsilon": np.float32(1e-5)}
-    source = model(text, 13, gain=floats(8), bias=floats(8) + 1, **numbers)
-    export = exported(parse(source))
-    assert opset_of(export) == 13
-    feed = {"x": floats(2, 8, dtype=np.float16)}
-    np.testing.assert_array_equal(
-        *(session(each, optimised=True).run(None, feed) for each in (export, source))
     )

@@ -139,6 +139,8 @@ def attention(op: ops.MatMul, node: Node, editor: Editor) -> Outcome:
         whole = coalesced(match, len(logits.shape), precision, probabilities is not weights)
         if whole is None or any(value.producer in match.nodes for value in (q, v, mask)):
             return None
+        if _has_computed_scale(match, q, editor):
+            whole = whole.replace(computed_scale=True)
         if mask is OMITTED:
             return Instead(whole, [q, k, v], match.nodes)
         lined_up = aligned(
@@ -146,6 +148,14 @@ def attention(op: ops.MatMul, node: Node, editor: Editor) -> Outcome:
         )
         return lined_up and Instead(whole, [q, k, v, lined_up], match.nodes)
     return None
+
+
+def _has_computed_scale(match: Match, q: Value, editor: Editor) -> bool:
+    """Whether a factor comes from a shape that a runtime cannot fold."""
+    scalings = (node for node in match.nodes if isinstance(node.op, ops.Mul | ops.Div))
+    factors = [value.data for node in scalings for value in node.inputs if value.data is not None]
+    is_dynamic = not all(isinstance(size, int) for size in q.shape or ())
+    return is_dynamic and not editor.builder.folder.from_shapes.isdisjoint(factors)
 
 
 def coalesced(match: Match, rank: int, precision: DType | None, zeroes_nan: bool) -> ops.Op | None:

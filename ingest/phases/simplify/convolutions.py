@@ -10,17 +10,35 @@ from ingest.ir.data import INLINE_BYTES
 from ingest.ir.dtypes import Array
 from ingest.phases.budget import Budget
 from ingest.phases.simplify.editor import Editor
-from ingest.phases.simplify.matching import FLOATS, either_way, has_one_use, made_by
+from ingest.phases.simplify.matching import FLOATS, VIEWS, either_way, has_one_use, made_by
 from ingest.phases.simplify.rule import Instead, Outcome, Rule, Stage
 
 MOST_WEIGHT_BYTES = 64 << 20
 """A scaled weight is held in memory."""
 
+_MOVES = (*VIEWS, ops.MaxPool, ops.Pad, ops.Slice, ops.Transpose)
+_MOST_MOVES = 16
+
+
+def _is_dequantized(value: Value) -> bool:
+    """Whether a DequantizeLinear gives `value`, maybe by way of nodes that only move its elements."""
+    for _ in range(_MOST_MOVES):
+        if (move := made_by(value, _MOVES)) is None:
+            break
+        value = move.inputs[0]
+    return made_by(value, ops.DequantizeLinear) is not None
+
 
 def _channels(value: Value) -> int | None:
-    """How many channels `value` has, if it comes from a convolution of constants that serves nothing else."""
+    """How many channels `value` has, if it comes from a convolution of constants that serves nothing else.
+
+    One with a dequantised input is left alone: if a QuantizeLinear came to follow it, onnxruntime would round
+    its weight to int8.
+    """
     conv = made_by(value, (ops.Conv, ops.ConvTranspose))
     if conv is None or not has_one_use(value) or value.dtype not in FLOATS or not value.shape:
+        return None
+    if _is_dequantized(conv.inputs[0]):
         return None
     weight, bias, count = conv.inputs[1], conv.input(2), value.shape[1]
     has_constants = weight.is_constant and (bias is OMITTED or (bias.is_constant and bias.shape == (count,)))

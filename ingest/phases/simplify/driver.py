@@ -6,9 +6,9 @@ from functools import cache
 from itertools import compress
 from operator import attrgetter
 
+from ingest import ops
 from ingest.ir import OMITTED, DType, Graph, Node, TensorData, TensorType, Type, Value, dims
 from ingest.ir.watching import ask
-from ingest.ops import BatchNormalization, InvalidNode
 from ingest.phases.builder import Builder
 from ingest.phases.finalization import drop_dead_nodes
 from ingest.phases.simplify import (
@@ -25,6 +25,7 @@ from ingest.phases.simplify import (
 )
 from ingest.phases.simplify.constants import first_equals
 from ingest.phases.simplify.editor import Editor
+from ingest.phases.simplify.matching import made_by
 from ingest.phases.simplify.rule import Instead, Outcome, Rule, Stage
 
 RULES = [
@@ -46,6 +47,8 @@ RULES = [
 
 _STEPS_PER_EDGE = 64  # far above what the rules need: it makes linear time a guarantee
 _op_of = attrgetter("op")
+_NO_OBSTACLES = (ops.Cast, ops.DequantizeLinear, ops.Dropout, ops.Identity, ops.If)
+"""The nodes that onnxruntime removes or merges as the passes do."""
 
 
 def simplify(graph: Graph, builder: Builder) -> None:
@@ -113,7 +116,7 @@ def _run(stage: Stage, editor: Editor, steps: int) -> None:
                 if outcome is not None and _commit(node, outcome, editor):
                     builder.counts[rule.name] += 1
                     break
-            except InvalidNode:
+            except ops.InvalidNode:
                 pass  # the new nodes show what the old ones hid: this graph can never run
             if builder.nodes:
                 editor.discard()
@@ -135,12 +138,23 @@ def _commit(node: Node, outcome: Outcome, editor: Editor) -> bool:
         return True
     values = outcome if isinstance(outcome, list) else [outcome or OMITTED]
     values += [OMITTED] * (len(node.outputs) - len(values))
-    if not all(map(_can_stand_for, values, node.outputs)):
+    if not all(map(_can_stand_for, values, node.outputs)) or _exposes_weight(node, values[0]):
         return False
     if editor.builder.nodes:
         editor.admit(node)
     editor.replace(node, values)
     return True
+
+
+def _exposes_weight(node: Node, new: Value) -> bool:
+    """Whether the node is all that parts a dequantised weight from a product.
+
+    onnxruntime fuses the two once they meet, and then rounds the product's other operand to int8.
+    """
+    source = made_by(new, ops.DequantizeLinear)
+    if source is None or not source.inputs[0].is_constant or isinstance(node.op, _NO_OBSTACLES):
+        return False
+    return any(isinstance(user.op, ops.MatMul | ops.Gemm) for user in node.outputs[0].users)
 
 
 def _is_enclosed(node: Node, outcome: Instead, editor: Editor) -> bool:
@@ -189,7 +203,7 @@ def _merge_constants(graph: Graph, editor: Editor) -> None:
     apart = set(graph.captures)
     used = {}
     for node in editor.places:
-        if isinstance(node.op, BatchNormalization) and node.op.training_mode:
+        if isinstance(node.op, ops.BatchNormalization) and node.op.training_mode:
             apart.update(node.inputs[3:])  # onnxruntime updates the statistics in place
         for value in (*node.inputs, *node.captures) if node.captures else node.inputs:
             if value.data is not None:
