@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from ingest import ops
-from ingest.expansions.steps import Table, converted, reshaped
+from ingest.expansions.steps import Table, converted, known_array, known_number, reshaped
 from ingest.ir import DType, Graph, Node, OptionalType, SequenceType, TensorType, Type, dims
 from ingest.ops.base import Inexpressible
 from ingest.ops.emitting import known_rank
@@ -38,7 +38,7 @@ def _stacked(items: Sequence[Any], axis: int) -> Any:
 def unrolled(node: Node, most: Traced | None, going: Traced | None, *carried: Any) -> Any:
     """A Loop with a small constant number of trips is as many copies of its body."""
     op = cast(ops.Loop, node.op)
-    trips = op.runs(*input_facts(op, node.inputs))
+    trips = op.runs(*cast(Any, input_facts(op, node.inputs)))
     if not isinstance(trips, int):
         return None
     if trips > _MOST_UNROLLED or trips * sum(1 for _ in op.body.walk()) > _MOST_UNROLLED_NODES:
@@ -129,24 +129,45 @@ def _few(kind: Type | None) -> int | None:
     return count if isinstance(count, int) and 0 < count <= _MOST_UNROLLED else None
 
 
-def split_to_sequence(node: Node, x: Traced, split: Traced | None) -> Any:
-    """A Split if the parts are few, and else a Loop of Slices."""
-    op = cast(ops.SplitToSequence, node.op)
-    if split is not None and split.value.rank == 0 and not op.keepdims:
+def _part(op: ops.SplitToSequence, x: Any, split: Any, at: Any) -> Any:
+    """One item of the sequence that `op` gives."""
+    if split is None:
+        return ops.Gather(axis=op.axis)(x, [at] if op.keepdims else at)
+    split = converted(split, DType.INT64)
+    if known_rank(split.value):
+        sizes = split if (fixed := known_array(split)) is None or isinstance(at, Traced) else fixed
+        start, size = (np.cumsum(sizes) - sizes)[at], sizes[at]
+    elif op.keepdims:
+        start, size = split * at, split
+    else:
         raise Inexpressible("ONNX and onnxruntime disagree on `keepdims=0` beside a scalar `split`")
-    size = length(x, op.axis)
-    given = ops.Identity()(1) if split is None else converted(split, DType.INT64)
-    is_even = known_rank(given.value) == 0
+    return ops.Slice()(x, [start], [start + size], [op.axis])
 
-    def item(part: Traced) -> Any:
-        return ops.Squeeze()(part, [op.axis]) if is_even and not op.keepdims else part
 
+def split_to_sequence(node: Node, x: Traced, split: Traced | None) -> Any:
+    op = cast(ops.SplitToSequence, node.op)
     if count := _few(node.outputs[0].type):
-        sizes = [*[given] * (count - 1), size - given * (count - 1)] if is_even else given
-        return ops.SequenceConstruct()(*map(item, ops.Split(axis=op.axis)(x, sizes, outputs=count)))
-    starts = ops.Range()(0, size, given) if is_even else ops.CumSum(exclusive=True)(given, 0)
-    ends = starts + given
-    return _collected(node, starts.size, lambda at: item(ops.Slice()(x, [starts[at]], [ends[at]], [op.axis])))
+        return ops.SequenceConstruct()(*(_part(op, x, split, at) for at in range(count)))
+    count = length(x, op.axis)
+    if split is not None:
+        count = length(split, 0) if known_rank(split.value) else -(-count // converted(split, DType.INT64))
+    return _collected(node, count, lambda at: _part(op, x, split, at))
+
+
+def sequence_at(node: Node, sequence: Traced, position: Traced) -> Any:
+    """An item at a constant position is taken from where the sequence got it, which may then go unused."""
+    at, count, source = known_number(position), _few(sequence.type), sequence.value.producer
+    if at is None or count is None or not -count <= at < count:
+        return None
+    at %= count
+    while source is not None and isinstance(source.op, ops.SequenceInsert) and len(source.inputs) == 2:
+        if at == (count := count - 1):
+            return source.inputs[1]
+        source = source.inputs[0].producer
+    if source is not None and isinstance(source.op, ops.SplitToSequence):
+        x, split, *_ = (*(Traced(value, sequence.scope) for value in source.inputs), None)
+        return _part(source.op, x, split, at)
+    return source.inputs[at] if source is not None and isinstance(source.op, ops.SequenceConstruct) else None
 
 
 def concat_from_sequence(node: Node, sequence: Traced) -> Any:
@@ -197,6 +218,7 @@ TABLE: Table = {
     ops.Scan: scan,
     ops.SequenceMap: sequence_map,
     ops.SequenceConstruct: sequence_construct,
+    ops.SequenceAt: sequence_at,
     ops.SequenceErase: sequence_erase,
     ops.SplitToSequence: split_to_sequence,
     ops.ConcatFromSequence: concat_from_sequence,

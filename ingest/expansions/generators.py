@@ -22,7 +22,10 @@ _MOST_STORED = 1 << 20
 
 def constant_of_shape(node: Node, shape: Traced) -> Any:
     value = cast(ops.ConstantOfShape, node.op).value
-    return ops.Expand()(np.float32(0) if value is None else value.reshaped(()), shape)
+    if value is None or value.dtype.is_native:
+        return ops.Expand()(np.float32(0) if value is None else value.reshaped(()), shape)
+    # onnxruntime cannot expand the dtypes that NumPy lacks. float32 holds them all.
+    return ops.Expand()(value.numpy().reshape(()).astype(np.float32), shape).astype(value.dtype)
 
 
 def tile_by_expand(node: Node, x: Traced, repeats: Traced) -> Any:
@@ -87,10 +90,12 @@ def range_(node: Node, start: Traced, limit: Traced, delta: Traced) -> Any:
         if start.value.is_constant and delta.value.is_constant:
             return (start.value.numpy() + steps * delta.value.numpy()).astype(dtype.numpy)
     else:
-        if known(delta) == 1:
+        if dtype.is_integer and known(delta) == 1:
             needed = limit if known(start) == 0 else limit - start
-        else:
-            needed = -((start - limit) // delta) if dtype.is_integer else np.ceil((limit - start) / delta)
+        elif dtype.is_integer:
+            needed = -((start - limit) // delta)
+        else:  # onnxruntime divides in float64, which decides the count if the range ends at a step
+            needed = np.ceil(converted(limit - start, DType.FLOAT64) / converted(delta, DType.FLOAT64))
         ones = ops.Expand()(1, [ops.Max()(converted(needed, DType.INT64), 0)])
         steps = converted(ops.CumSum(exclusive=True)(ones, 0), wide)
     scaled = steps if known(delta) == 1 else steps * delta

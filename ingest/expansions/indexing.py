@@ -7,10 +7,10 @@ from typing import Any, cast
 import numpy as np
 
 from ingest import ops
-from ingest.expansions.steps import Table, converted, like, reshaped, size_of
+from ingest.expansions.steps import Table, converted, known_number, like, reshaped
 from ingest.ir import DType, Node
 from ingest.ops.base import Inexpressible
-from ingest.ops.emitting import known_dtype, known_rank
+from ingest.ops.emitting import known_rank
 from ingest.ops.rules import INT64_MAX
 from ingest.tracing.numpy_api.arguments import is_at_least, known
 from ingest.tracing.numpy_api.creation import positions
@@ -19,6 +19,7 @@ from ingest.tracing.symbolic import length
 from ingest.tracing.traced import Traced
 
 _MOST_SLICES = 64
+_MOST_MASKED = 1 << 20
 _MOST_READ = 1 << 16
 """The constant indices that are looked at."""
 
@@ -132,36 +133,25 @@ def reverse_sequence(node: Node, x: Traced, lengths: Traced) -> Any:
 
 
 def triangle(node: Node, x: Traced, k: Traced | None) -> Any:
-    rows, columns = (ops.Range()(0, size_of(x, axis), 1) for axis in (-2, -1))
-    if k is not None:
-        k = k if k.value.rank == 0 else ops.Squeeze()(k)
-        rows = ops.Add()(rows, ops.Min()(k, INT64_MAX // 2))  # or it overflows
-    is_outside = ops.Less() if cast(ops.Trilu, node.op).upper else ops.Greater()
-    dropped = is_outside(columns, ops.Unsqueeze()(rows, [1]))
+    """A Where on a mask, which is a constant if it can be and is not too large."""
+    op, sizes = cast(ops.Trilu, node.op), (length(x, -2), length(x, -1))
+    offset = 0 if k is None else known_number(k)
+    if offset is not None and all(isinstance(n, int) for n in sizes) and math.prod(sizes) <= _MOST_MASKED:
+        dropped = np.logical_not(cast(Any, op.fold(np.ones(sizes, bool), np.array(offset))))
+    else:
+        rows, columns = (ops.Range()(0, size, 1) for size in sizes)
+        if k is not None:
+            rows = rows + ops.Min()(reshaped(k, []), INT64_MAX // 2)  # or it overflows
+        dropped = columns < rows[:, None] if op.upper else rows[:, None] < columns
     if x.value.dtype is DType.BOOL:
-        return ops.And()(ops.Not()(dropped), x)
+        return x & ~dropped
     return ops.Where()(dropped, like(x, "" if x.value.dtype is DType.STRING else 0), x)
 
 
-def where(node: Node, condition: Traced, a: Traced, b: Traced) -> Any:
-    """Integers are chosen by arithmetic. That would spread a NaN, so for floats it chooses an index."""
-    dtype = known_dtype(a.value)
-    if dtype is DType.BOOL:
-        return (condition & a) | (~condition & b)
-    if dtype.is_integer:
-        return b + converted(condition, dtype) * (a - b)  # an overflow cancels
-    both = ops.Concat(axis=0)(ops.Reshape()(b, [-1]), ops.Reshape()(a, [-1]))
-    if a.value.rank == b.value.rank == 0:
-        return ops.Gather()(both, converted(condition, DType.INT64))
-    in_b = reshaped(ops.Range()(0, b.size, 1), b.shape)
-    in_a = reshaped(ops.Range()(b.size, b.size + a.size, 1), a.shape)
-    return ops.Gather()(both, in_b + converted(condition, DType.INT64) * (in_a - in_b))
-
-
-def _row_keys(x: Traced) -> Any:
+def _row_keys(x: Any) -> Any:
     """For each entry of the first axis, an integer that compares as the entry does, element by element."""
     count, width = length(x, 0), math.prod(x.shape[1:])
-    codes = reshaped(np.unique(x, return_inverse=True)[1], [count, width])
+    codes = np.unique(x, return_inverse=True)[1].reshape(count, width)
 
     def refine(column: Traced, going: Traced, keys: Traced) -> Any:
         merged = keys * (count * width) + ops.Gather(axis=1)(codes, column)
@@ -170,13 +160,13 @@ def _row_keys(x: Traced) -> Any:
     return ops.Loop(body=refine)(width, None, expanded(np.int64(0), [count]))
 
 
-def unique(node: Node, x: Traced) -> Any:
+def unique(node: Node, x: Any) -> Any:
     """By a stable sort. All NaNs count as one value, as in NumPy."""
     op = cast(ops.Unique, node.op)
     if x.value.dtype is DType.STRING:
         raise Inexpressible("no other operator sorts strings")
     x, axis = (ops.Reshape()(x, [-1]), 0) if op.axis is None else (x, op.axis)
-    keys = x if x.ndim == 1 else _row_keys(cast(Traced, np.moveaxis(x, axis, 0)))
+    keys = x if x.ndim == 1 else _row_keys(np.moveaxis(x, axis, 0))
     _, firsts, inverse, counts = np.unique(keys, True, True, True)
     if not op.sorted:
         order = np.argsort(firsts)
@@ -191,6 +181,5 @@ TABLE: Table = {
     ops.Compress: compress,
     ops.ReverseSequence: reverse_sequence,
     ops.Trilu: triangle,
-    ops.Where: where,
     ops.Unique: unique,
 }

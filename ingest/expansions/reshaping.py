@@ -10,6 +10,7 @@ from ingest.expansions.steps import Table, converted, known_array, reshaped
 from ingest.ir import DType, Node, SequenceType, TensorType
 from ingest.ops.emitting import known_dtype, known_rank
 from ingest.ops.rules import INT64_MAX, normal_axes
+from ingest.phases.builder import Builder
 from ingest.phases.simplify.views import literal_target
 from ingest.tracing.replacements import Rewrite
 from ingest.tracing.traced import Traced
@@ -129,7 +130,7 @@ def squeeze(node: Node, x: Traced, axes: Traced | None) -> Any:
     return ops.Reshape(allowzero=True)(x, ops.Compress(axis=0)(sizes, is_kept))
 
 
-def squeeze_at_end(node: Node, x: Traced, axes: Traced | None) -> Any:
+def squeeze_at_end(node: Node, x: Any, axes: Traced | None) -> Any:
     """The reverse of `unsqueeze_at_end`."""
     if (dropped := _known_axes(axes, x.value.rank)) is None:
         return None
@@ -171,7 +172,8 @@ def _copy_by(step: Any) -> Rewrite:
         if not isinstance(x.type, TensorType) or (found := step(x)) is None:
             return None
         op, *others = found
-        builder, inputs = x.scope, [x.value, *map(x.scope.constant, others)]
+        builder = cast(Builder, x.scope)
+        inputs = [x.value, *map(builder.constant, others)]
         # Folded, the copy of a constant would be a constant, which needs an Identity again.
         return builder.place(op, inputs, [builder.names.claim(f"{builder.hint}/copy")], folds=False)
 

@@ -17,7 +17,7 @@ from ingest.ir import DType, Node
 from ingest.ops.emitting import known_rank
 from ingest.tracing.numpy_api.creation import positions
 from ingest.tracing.numpy_api.shapes import expanded
-from ingest.tracing.symbolic import as_traced, length
+from ingest.tracing.symbolic import length
 from ingest.tracing.traced import Traced
 
 _COMBINE = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -35,7 +35,7 @@ def _running(combine: Callable[..., Any], keys: Traced, values: Traced) -> Any:
     count = length(keys, 0)
 
     def one_round(reach: Any, values: Any) -> Any:
-        earlier = as_traced(positions(count)) - reach
+        earlier = positions(count) - reach
         is_joined = (earlier >= 0) & (keys[earlier] == keys)
         return np.where(_beside(is_joined, values), combine(values[earlier], values), values)
 

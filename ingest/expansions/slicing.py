@@ -14,7 +14,6 @@ from ingest.ops.rules import INT64_MAX
 from ingest.tracing.numpy_api.arguments import is_at_least, known
 from ingest.tracing.numpy_api.creation import positions
 from ingest.tracing.numpy_api.joining import mirrored
-from ingest.tracing.numpy_api.shapes import expanded
 from ingest.tracing.replacements import Rewrite
 from ingest.tracing.symbolic import length
 from ingest.tracing.traced import Traced
@@ -142,6 +141,8 @@ def _pad_by(lengthen: Callable[..., Any]) -> Rewrite:
     def padded(node: Node, x: Traced, pads: Traced, value: Traced | None, axes: Traced | None) -> Any:
         if axes is not None:
             return None
+        if x.value.dtype is DType.BFLOAT16:  # which onnxruntime pads, but cannot expand
+            return computed_as(DType.FLOAT32, node.op, x, pads, value)
         rank, mode = known_rank(x.value), cast(ops.Pad, node.op).mode
         amounts = entries(pads, 2 * rank)
         fill = like(x, "" if x.value.dtype is DType.STRING else 0) if value is None else reshaped(value, [])
@@ -162,7 +163,7 @@ def _with_margins(x: Traced, axis: int, before: Any, after: Any, mode: str, fill
 
     def margin(width: Any, is_after: bool) -> Any:
         if mode == "constant":
-            return expanded(fill, [width if at == axis else length(x, at) for at in range(x.ndim)])
+            return ops.Expand()(fill, [width if at == axis else length(x, at) for at in range(x.ndim)])
         if mode == "edge":
             edge = ops.Slice()(x, *(([-1], [INT64_MAX]) if is_after else ([0], [1])), [axis])
             return ops.Tile()(edge, [width if at == axis else 1 for at in range(x.ndim)])

@@ -104,6 +104,19 @@ def test_it_is_written_out(inputs, formula, given):
     assert_written_out(original, feeds_for(original, **given))
 
 
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "SequenceAt(SplitToSequence(x, axis=1, keepdims=0), -1)",
+        "SequenceAt(SplitToSequence(x, [1, 2], axis=1), 1)",
+        "ConcatFromSequence(SequenceInsert(SplitToSequence(x, 2, axis=1), x), axis=1)",
+        "ConcatFromSequence(SequenceInsert(SequenceConstruct(x, Add(x, x)), x), axis=0)",
+    ],
+)
+def test_a_short_sequence_is_not_built(formula):
+    assert_lowers(build("float[n,3] x", formula), to=["Add", "Slice", "Reshape", "Concat"])
+
+
 def test_an_optional_input_is_refused():
     original = build("optional(float[2]) x", "OptionalHasElement(x)")
     with pytest.raises(ingest.IngestError, match="known only at run time"):

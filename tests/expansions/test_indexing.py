@@ -78,7 +78,9 @@ SHORT_LISTS = [
     ("float[4,3] x, float[2,3] u", "ScatterND(x, [[1], [1]], u, reduction='add')", "ScatterElements"),
     ("float[2,3] x", "GatherElements(x, [[2, 0], [-1, 1]], axis=1)", "Gather Reshape"),
     ("float[n,3] x", "Compress(x, [True, False, True], axis=1)", "Gather"),
-    ("float[n,3,3] x", "Trilu(x)", "Where"),
+    ("float[n,100,300] x", "Trilu(x, -1)", "Where"),
+    ("float[2,3] x", "Gather(x, [])", "Slice"),
+    ("float[2,3] x, int64[2,0] i", "GatherND(x, i)", "Reshape Gather"),
 ]
 
 

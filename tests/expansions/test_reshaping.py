@@ -7,6 +7,7 @@ from ingest.codegen import CORE
 from tests.support.expansions import assert_lowers, assert_written_out, feeds_for, in_dtypes
 from tests.support.formulas import build
 from tests.support.judge import run
+from tests.support.models import model
 
 WRITTEN_OUT = [
     ("float[n,4] x", "Unsqueeze(x, [0, -1])", {}),
@@ -41,6 +42,8 @@ WRITTEN_OUT = [
     ("int64 s, int64 e", "[Range(s, e, -2), Range(s, e, 3), Range(s, e, 1)]", {"s": 7, "e": -2}),
     ("int64 s, int64 e", "[Range(s, e, -2), Range(s, e, 3), Range(s, e, 1)]", {"s": -3, "e": 5}),
     ("float e", "[Range(-7.0, e, 0.25), Range(0.0, e, 1.0)]", {"e": 2.6}),
+    ("float e", "Range(0.0, e, 0.1)", {"e": 0.3}),
+    ("float[n] x", "Range(Size(x), Add(Size(x), 3), 1)", {}),
 ]
 
 SHORT_LISTS = [
@@ -80,6 +83,14 @@ def test_a_copy_keeps_every_bit(operator):
     x = np.array([[-0.0, 0.0, np.nan, -np.inf]], np.float32)
     export = assert_lowers(build("float[n,4] x", "[Identity(x), Identity([1.5])]"), to=[operator])
     assert run(export, {"x": x})[0].tobytes() == x.tobytes()
+
+
+def test_a_fill_of_bfloat16_runs():
+    original = model(
+        "g (int64[2] s) => (float[?,?] y)"
+        " { b = ConstantOfShape<value=bfloat16[1] {16320}>(s) y = Cast<to=1>(b) }"
+    )
+    assert_lowers(original, [{"s": np.array([2, 3])}], to=CORE)
 
 
 @pytest.mark.slow

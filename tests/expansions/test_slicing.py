@@ -48,6 +48,10 @@ def test_a_static_pad_needs_no_shape(mode, operators):
     assert_lowers(build("float[2,4,3] x", f"Pad(x, [0, 2, 1, 0, -1, 2], mode='{mode}')"), to=operators)
 
 
+def test_a_large_constant_margin_is_built_by_concat():
+    assert_lowers(build("float[1,64,3,226] x", "Pad(x, [0, 0, 1, 0, 0, 0, 0, 0])"), to=["Concat"])
+
+
 @pytest.mark.parametrize("mode", ["edge", "reflect"])
 def test_margins_are_cut_from_an_axis_of_any_size(mode):
     assert_lowers(build("float[n,m] x", f"Pad(x, [2, 0, 1, 2], mode='{mode}')"), to=["Slice", "Concat"])
