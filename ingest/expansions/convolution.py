@@ -9,7 +9,7 @@ import numpy as np
 
 from ingest import ops
 from ingest.expansions.interpolation import Pixels, taps_around
-from ingest.expansions.steps import Table, converted, reshaped, widened
+from ingest.expansions.steps import Table, as_standard, converted, reshaped, widened
 from ingest.expansions.windows import (
     Slide,
     along,
@@ -54,7 +54,7 @@ def _sliced_columns(x: Traced, slides: Sequence[Slide]) -> Any:
     return x
 
 
-def _gathered_columns(x: Traced, slides: Sequence[Slide]) -> Any:
+def gathered_columns(x: Traced, slides: Sequence[Slide]) -> Any:
     for axis, slide in reversed([*enumerate(slides, 2)]):
         x = ops.Gather(axis=axis)(x, slide.taps())
     return x.transpose(0, 1, *range(2, x.ndim, 2), *range(3, x.ndim, 2))
@@ -192,29 +192,24 @@ _ACTIVATIONS: dict[str | None, Callable[..., Any]] = {
 _PARAMETER_COUNTS = {"LeakyRelu": 1, "HardSigmoid": 2, "Clip": 2}
 
 
-def _standard(cls: Any, op: Any) -> Any:
-    """ONNX's operator, with those attributes of onnxruntime's that it has."""
-    return cls(**{name: getattr(op, name) for name in cls.__struct_fields__ if hasattr(op, name)})
-
-
 def fused_conv(node: Node, x: Traced, w: Traced, b: Traced | None, z: Traced | None) -> Any:
     op = cast(microsoft.FusedConv, node.op)
     count = _PARAMETER_COUNTS.get(op.activation or "", 0)
     parameters = (op.activation_params or ())[:count]
     if op.activation not in _ACTIVATIONS or len(parameters) < count:
         raise Inexpressible(f"the activation {op.activation!r} is unknown, or lacks its parameters")
-    y = _standard(ops.Conv, op)(x, w, b)
+    y = as_standard(ops.Conv, op)(x, w, b)
     return _ACTIVATIONS[op.activation](y if z is None else y + z, *parameters)
 
 
 def channels_last(cls: Any, node: Node, *given: Any) -> Any:
     """NhwcConv or NhwcMaxPool between Transposes. The weight has its channels last too."""
     inputs = (np.moveaxis(v, -1, 1) if index < 2 else v for index, v in enumerate(given))
-    return np.moveaxis(_standard(cls, node.op)(*inputs), 1, -1)
+    return np.moveaxis(as_standard(cls, node.op)(*inputs), 1, -1)
 
 
 TABLE: Table = {
-    ops.Conv: (partial(conv, _sliced_columns), partial(conv, _gathered_columns)),
+    ops.Conv: (partial(conv, _sliced_columns), partial(conv, gathered_columns)),
     ops.ConvTranspose: conv_transpose,
     ops.DeformConv: deform_conv,
     ops.Col2Im: col2im,

@@ -1,22 +1,22 @@
 """Expansions of the matrix products and convolutions of quantised tensors. Their sums are exact integers."""
 
 import math
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
 
 from ingest import ops
+from ingest.expansions import convolution, recurrent
 from ingest.expansions.quantization import along, as_codes, centred, floats, is_single, is_zero
-from ingest.expansions.steps import Table, converted, reshaped
+from ingest.expansions.steps import Table, as_standard, converted, reshaped
 from ingest.ir import DType, Node
 from ingest.ops import microsoft
-from ingest.ops.base import Inexpressible
 from ingest.ops.emitting import known_dtype, known_rank
-from ingest.ops.windows import Convolution
 from ingest.tracing.traced import Traced
 
 _EXACT_IN_FLOAT32 = 1 << 24
-_WINDOW = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
 
 
 def matmul_integer(node: Node, a: Traced, b: Traced, a_zero: Traced | None, b_zero: Traced | None) -> Any:
@@ -38,15 +38,16 @@ def conv_integer(node: Node, x: Traced, w: Traced, x_zero: Traced | None, w_zero
     """As float32 convolutions, since runtimes have no other.
 
     If a sum could be rounded, the input is split into digits that are small enough, each with its own Conv.
+    Filters that are too large for that, or of an unknown size, take a matrix product in int32.
     """
-    sizes = w.value.shape
-    if sizes is None or not all(isinstance(size, int) for size in sizes[1:]):
-        raise Inexpressible("the size of its filters must be static")
-    base = _EXACT_IN_FLOAT32 // max(1, math.prod(sizes[1:]) * _peak(w, w_zero))
-    if base < 2:
-        raise Inexpressible("its filters are too large for exact sums in float32")
-    conv = _with_window(ops.Conv, node)
-    weight = centred(w, None if w_zero is None else along(w_zero, 0, w), DType.FLOAT32)
+    terms = math.prod(w.shape[1:])
+    base = _EXACT_IN_FLOAT32 // max(1, terms * _peak(w, w_zero)) if isinstance(terms, int) else 0
+    dtype = DType.FLOAT32 if base > 1 else DType.INT32
+    image = centred(x, _plain(x_zero), dtype)
+    weight = centred(w, None if w_zero is None else along(w_zero, 0, w), dtype)
+    if dtype is DType.INT32:
+        return convolution.conv(convolution.gathered_columns, node, image, weight, None)
+    conv = as_standard(ops.Conv, node.op)
 
     def sums(part: Traced, peak: int) -> Any:
         if peak <= base:
@@ -54,16 +55,12 @@ def conv_integer(node: Node, x: Traced, w: Traced, x_zero: Traced | None, w_zero
         high = ops.Floor()(part / base)
         return sums(high, -(-peak // base)) * base + sums(part - high * base, base)
 
-    return sums(centred(x, _plain(x_zero), DType.FLOAT32), _peak(x, x_zero))
+    return sums(image, _peak(x, x_zero))
 
 
 def _peak(codes: Traced, zero: Traced | None) -> int:
     """The largest possible distance of a byte from its zero point."""
     return 128 if codes.value.dtype is DType.INT8 and is_zero(zero) else 255
-
-
-def _with_window(cls: type[Convolution], node: Node) -> Convolution:
-    return cls(**{name: getattr(node.op, name) for name in _WINDOW})
 
 
 def _requantized(sums: Traced, factor: Traced, zero: Traced) -> Any:
@@ -82,7 +79,7 @@ def qlinear_matmul(node: Node, *inputs: Traced) -> Any:
 
 def qlinear_conv(node: Node, *inputs: Traced) -> Any:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = inputs
-    convolve = _with_window(ops.ConvInteger, node)
+    convolve = as_standard(ops.ConvInteger, node.op)
     if is_single(w_zero) or is_zero(w_zero):
         sums = convolve(x, w, x_zero, None if is_zero(w_zero) else w_zero)
     else:  # onnxruntime's ConvInteger takes one zero point for all filters
@@ -96,7 +93,7 @@ def qlinear_conv(node: Node, *inputs: Traced) -> Any:
 
 def onnx_qlinear_conv(node: Node, x: Any, *others: Traced) -> Any:
     """onnxruntime's QLinearConv as ONNX's, which has the channels first."""
-    convolve = _with_window(ops.QLinearConv, node)
+    convolve = as_standard(ops.QLinearConv, node.op)
     if not cast(microsoft.QLinearConv, node.op).channels_last:
         return convolve(x, *others)
     return np.moveaxis(convolve(np.moveaxis(x, -1, 1), *others), 1, -1)
@@ -114,7 +111,7 @@ def matmul_to_float(
 ) -> Any:
     """In the steps of onnxruntime's dynamic quantiser, which it fuses again."""
     sums = floats(ops.MatMulInteger()(a, b, a_zero, b_zero))
-    product = converted(sums * (_plain(floats(a_scale)) * _plain(floats(b_scale))), node.outputs[0].dtype)
+    product = converted(sums * (_plain(floats(a_scale)) * _plain(floats(b_scale))), a_scale.value.dtype)
     return product if bias is None else product + bias
 
 
@@ -123,6 +120,35 @@ def dynamic_matmul(
 ) -> Any:
     codes, scale, zero = ops.DynamicQuantizeLinear()(a)
     return matmul_to_float(node, codes, b, scale, b_scale, zero, b_zero, bias)
+
+
+@dataclass
+class _DynamicProduct:
+    """As the right operand of `@`, it quantises the left one and multiplies in integers."""
+
+    node: Node
+    codes: Traced
+    scale: Traced
+    zero: Traced
+
+    __array_ufunc__ = None  # a traced value then leaves `@` to this class
+
+    def __rmatmul__(self, x: Traced) -> Any:
+        return dynamic_matmul(self.node, x, self.codes, self.scale, self.zero, None)
+
+
+def dynamic_lstm(node: Node, x: Traced, w: Traced, r: Traced, *others: Any) -> Any:
+    """The input is quantised once, and the hidden state at each step. W and R are stored transposed."""
+    op = as_standard(ops.LSTM, node.op)
+    *optional, w_scale, w_zero, r_scale, r_zero = others
+    matrices = [
+        [
+            SimpleNamespace(T=_DynamicProduct(node, codes[index], scale[index], zero[index]))
+            for codes, scale, zero in ((w, w_scale, w_zero), (r, r_scale, r_zero))
+        ]
+        for index in range(1 + (op.direction == "bidirectional"))
+    ]
+    return recurrent.stepped(node, op, x, r.shape[1], matrices, optional)
 
 
 def qgemm(
@@ -154,5 +180,6 @@ TABLE: Table = {
     microsoft.QLinearConv: onnx_qlinear_conv,
     microsoft.MatMulIntegerToFloat: matmul_to_float,
     microsoft.DynamicQuantizeMatMul: dynamic_matmul,
+    microsoft.DynamicQuantizeLSTM: dynamic_lstm,
     microsoft.QGemm: qgemm,
 }

@@ -7,7 +7,8 @@ from typing import Any, cast
 import numpy as np
 
 from ingest import ops
-from ingest.expansions.quantization import byte_table, dequantized, floats, looked_up, scaled
+from ingest.expansions.packing import byte_table, looked_up
+from ingest.expansions.quantization import dequantized, floats, scaled
 from ingest.expansions.steps import Table, converted, like, reshaped
 from ingest.ir import DType, Node, TensorData
 from ingest.ops import microsoft

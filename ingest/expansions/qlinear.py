@@ -10,13 +10,12 @@ from typing import Any, cast
 import numpy as np
 
 from ingest import ops
-from ingest.expansions.steps import Table, like
+from ingest.expansions.steps import Table, as_standard, like
 from ingest.ir import Node
 from ingest.ops import microsoft
 from ingest.tracing.replacements import Rewrite
 from ingest.tracing.traced import Traced
 
-_WINDOW = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides")
 _SOFTMAX_OF_ONE_AXIS = 13  # before this opset, it takes all axes from `axis` on as one
 
 
@@ -40,10 +39,6 @@ def _unary(compute: Callable[[Any, Traced], Any]) -> Rewrite:
         return np.moveaxis(y, 1, -1) if channels_last else y
 
     return expansion
-
-
-def _average_pool(op: microsoft.QLinearAveragePool, x: Traced) -> Any:
-    return ops.AveragePool(**{name: getattr(op, name) for name in _WINDOW})(x)
 
 
 def softmax(node: Node, x: Traced, *parameters: Traced) -> Any:
@@ -73,7 +68,7 @@ TABLE: Table = {
     microsoft.QLinearLeakyRelu: _unary(lambda op, x: ops.LeakyRelu(alpha=op.alpha)(x)),
     microsoft.QLinearReduceMean: _unary(lambda op, x: ops.ReduceMean(keepdims=op.keepdims)(x, [*op.axes])),
     microsoft.QLinearGlobalAveragePool: _unary(lambda _, x: ops.GlobalAveragePool()(x)),
-    microsoft.QLinearAveragePool: _unary(_average_pool),
+    microsoft.QLinearAveragePool: _unary(lambda op, x: as_standard(ops.AveragePool, op)(x)),
     microsoft.QLinearSoftmax: softmax,
     microsoft.QLinearAdd: binary,
     microsoft.QLinearMul: binary,

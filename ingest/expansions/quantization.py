@@ -9,17 +9,18 @@ import numpy as np
 from ingest import ops
 from ingest.expansions.steps import Table, converted, like, reshaped
 from ingest.ir import DType, Node, dims
-from ingest.ir.data import decode_array
-from ingest.ir.dtypes import Array
 from ingest.ops import microsoft
 from ingest.ops.emitting import known_dtype, known_rank
 from ingest.tracing.traced import Traced
 
-_BYTES = bytes(range(256))
-
 
 def quantize(node: Node, x: Traced, scale: Traced, zero: Traced | None) -> Any:
-    """Unless it has a `precision`, it divides in float32, as onnxruntime does even for float16."""
+    saturate = cast(ops.QuantizeLinear, node.op).saturate
+    return ops.Cast(to=known_dtype(node.outputs[0]), saturate=saturate)(_float_codes(node, x, scale, zero))
+
+
+def _float_codes(node: Node, x: Traced, scale: Traced, zero: Traced | None = None) -> Any:
+    """QuantizeLinear up to its Cast. With no `precision` it divides in float32, as onnxruntime does."""
     op = cast(ops.QuantizeLinear, node.op)
     precision, code = op.precision or DType.FLOAT32, known_dtype(node.outputs[0])
 
@@ -27,9 +28,8 @@ def quantize(node: Node, x: Traced, scale: Traced, zero: Traced | None) -> Any:
         steps = converted(converted(x, precision) / converted(scale, precision), DType.FLOAT32)
         return as_codes(steps, zero, code)
 
-    x, scale = floats(x), floats(scale)
-    codes = by_group(encoded, op.axis, op.block_size, x, scale, None if is_zero(zero) else floats(zero))
-    return ops.Cast(to=code, saturate=op.saturate)(codes)
+    zero = None if is_zero(zero) else floats(zero)
+    return by_group(encoded, op.axis, op.block_size, floats(x), floats(scale), zero)
 
 
 def as_codes(steps: Traced, zero: Traced | None, code: DType) -> Any:
@@ -45,6 +45,15 @@ def as_codes(steps: Traced, zero: Traced | None, code: DType) -> Any:
 def dequantize(node: Node, x: Traced, scale: Traced, zero: Traced | None) -> Any:
     op = cast(ops.DequantizeLinear, node.op)
     return converted(dequantized(op.axis, op.block_size, x, scale, zero), known_dtype(node.outputs[0]))
+
+
+def narrow_pair(node: Node, x: Traced, scale: Traced, zero: Traced | None) -> Any:
+    """Straight after QuantizeLinear, integers of 2 or 4 bits can stay floats, if the target lacks them."""
+    source, code = x.value.producer, x.value.dtype
+    if source is None or not isinstance(source.op, ops.QuantizeLinear) or code.is_native or code.is_float:
+        return None
+    inputs = (Traced(value, x.scope) for value in source.inputs if not value.is_omitted)
+    return dequantize(node, _float_codes(source, *inputs), scale, zero)
 
 
 def dequantized(axis: int, block: int, x: Traced, scale: Traced, zero: Traced | None) -> Any:
@@ -122,48 +131,9 @@ def onnx_conversion(node: Node, x: Traced, scale: Traced, zero: Traced | None) -
     return own(axis=1 if op.axis is None else op.axis)(x, scale, zero)
 
 
-def byte_table(dtype: DType) -> Array:
-    """A row for each byte, with the elements of a narrow dtype that it holds."""
-    return decode_array(_BYTES, dtype, (len(_BYTES), 8 // dtype.bits))
-
-
-def looked_up(table: Array, packed: Any, count: int) -> Any:
-    """The first `count` entries of the table's rows for the bytes along the last axis of `packed`."""
-    rows = ops.Gather()(table, ops.Cast(to=DType.INT32)(packed))
-    *leading, length, _ = rows.shape
-    entries = reshaped(rows, [*leading, length * table.shape[1]])
-    return entries if entries.value.shape[-1] == count else entries[..., :count]
-
-
-def narrow_constant(node: Node, x: Traced) -> Any:
-    """Cast of a constant whose dtype of 2, 4 or 8 bits the target lacks. Its bytes index a table."""
-    data, to = x.value.data, cast(ops.Cast, node.op).to
-    if data is None or data.dtype.is_native or 8 % data.dtype.bits or not (to.is_float or to.is_integer):
-        return None
-    if not to.is_native or (data.dtype.is_float and to.is_integer):
-        return None
-    table = byte_table(data.dtype).astype(np.float32 if data.dtype.is_float else np.int8).astype(to.numpy)
-    return reshaped(looked_up(table, data.viewed(DType.UINT8, (data.nbytes,)), data.size), data.shape)
-
-
-def unpack(node: Node, x: Traced, count: Traced) -> Any:
-    """By a table, if no code spans two bytes. ONNX's body takes several times the nodes and the memory."""
-    op = cast(ops.Unpack, node.op)
-    if x.value.dtype is not DType.UINT8 or op.bits not in (1, 2, 4, 8) or x.value.rank is None:
-        return None
-    if op.bits == 8:
-        return x
-    if op.axis % x.ndim != x.ndim - 1 or not count.value.is_constant:
-        return None
-    table = np.frombuffer(_BYTES, np.uint8)[:, None] >> np.arange(0, 8, op.bits, dtype=np.uint8)
-    return looked_up(table % (1 << op.bits), x, count.value.numpy().item())
-
-
 TABLE: Table = {
     ops.QuantizeLinear: quantize,
-    ops.DequantizeLinear: dequantize,
+    ops.DequantizeLinear: (dequantize, narrow_pair),
     ops.DynamicQuantizeLinear: dynamic_quantize,
     **dict.fromkeys((microsoft.QuantizeLinear, microsoft.DequantizeLinear), onnx_conversion),
-    ops.Cast: narrow_constant,
-    ops.Unpack: unpack,
 }

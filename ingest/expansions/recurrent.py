@@ -138,15 +138,23 @@ def layer(node: Node, x: Traced, w: Traced, r: Traced, *optional: Any) -> Any:
     op = cast(_Layer, node.op)
     if op.layout:
         return _batch_first(node, x, w, r, *optional)
-    b, lengths, h, c, peepholes = [*optional, *[None] * (5 - len(optional))]
+    matrices = [[widened(v[index]) for v in (w, r)] for index in range(1 + (op.direction == "bidirectional"))]
+    return stepped(node, op, x, op.hidden_size or r.shape[2], matrices, optional)
+
+
+def stepped(
+    node: Node, op: _Layer, x: Traced, width: Any, matrices: Sequence[Sequence[Any]], optional: Sequence[Any]
+) -> Any:
+    """The layer step by step, from the W and R of each direction. An LSTM needs only `x @ w.T` of them."""
+    b, lengths, h, c, peepholes = [*optional] + [None] * (5 - len(optional))
     if lengths is not None:
         lengths = converted(lengths, DType.INT64)[:, None]
     wide, directions = widened(x), []
-    zeros = ops.Expand()(like(wide, 0), [x.shape[1], op.hidden_size or r.shape[2]])
-    for index, functions in enumerate(_activations(op, 2 if op.direction == "bidirectional" else 1)):
-        own: list[Any] = [v if v is None else widened(v[index]) for v in (w, r, b, peepholes, h, c)]
-        *weights, h_0, c_0 = own
-        projected, cell = _prepared(op, functions, wide, *weights)
+    zeros = ops.Expand()(like(wide, 0), [x.shape[1], width])
+    for index, functions in enumerate(_activations(op, len(matrices))):
+        own: list[Any] = [v if v is None else widened(v[index]) for v in (b, peepholes, h, c)]
+        *vectors, h_0, c_0 = own
+        projected, cell = _prepared(op, functions, wide, *matrices[index], *vectors)
         states = [zeros if v is None else v for v in ((h_0, c_0) if isinstance(op, ops.LSTM) else (h_0,))]
         directions.append(_run(cell, projected, lengths, index == 1 or op.direction == "reverse", *states))
     results = zip(zip(*directions, strict=True), (1, 0, 0), node.outputs, strict=False)

@@ -95,6 +95,11 @@ def reshaped(x: Traced, sizes: Sequence[Any]) -> Any:
     return result if is_inferred else ops.Reshape(allowzero=True)(x, [*sizes])
 
 
+def as_standard(cls: Any, op: Any) -> Any:
+    """ONNX's operator, with those attributes of `op` that it has."""
+    return cls(**{name: getattr(op, name) for name in cls.__struct_fields__ if hasattr(op, name)})
+
+
 def size_of(x: Traced, axis: int | list[int]) -> Any:
     return ops.Gather()(ops.Shape()(x), axis)
 

@@ -39,9 +39,32 @@ def test_products(name, operands, attributes):
     assert_lowers(original, feeds, standard=True, opset=11, tolerance=1e-6)
 
 
-@pytest.mark.parametrize(("channels", "convolutions"), [(258, 1), (259, 2), (4100, 2), (20000, 6)])
+def test_filters_of_an_unknown_size():
+    original = one_node("ConvInteger", "uint8[1,c,5]", "uint8[2,c,2]", U8(7), U8(9), pads=[1, 0])
+    assert_lowers(original, wide_feeds(original)[:2], to=CORE)  # with no channels, onnxruntime gives garbage
+
+
+@pytest.mark.parametrize(
+    ("channels", "convolutions"), [(258, 1), (259, 2), (4100, 2), (20000, 6), (33000, 0)]
+)
 def test_a_convolutions_sums_are_exact_beyond_the_integers_of_float32(channels, convolutions):
     weight = U8(255) - codes(U8, 2, channels, 1, peak=1)
     original = one_node("ConvInteger", f"uint8[1,{channels},9]", weight)
     export = assert_lowers(original, [{"x0": U8(255) - codes(U8, 1, channels, 9, peak=2)}], to=CORE)
     assert sum(node.op_type == "Conv" for node in export.graph.node) == convolutions
+
+
+@pytest.mark.parametrize(
+    ("steps", "direction", "channels", "has_state"),
+    [("t", "forward", (), False), (3, "reverse", (16,), True), ("t", "bidirectional", (16,), True)],
+)
+def test_dynamic_lstm(steps, direction, channels, has_state):
+    count = 1 + (direction == "bidirectional")
+    w, r = codes(I8, count, 5, 16, peak=20), codes(I8, count, 4, 16, peak=20)
+    state, grid = f"float[{count},2,4]", (scales(count, *channels), np.zeros((count, *channels), I8))
+    optional = [scales(count, 32), None, state, state, scales(count, 12)] if has_state else [None] * 5
+    operands = f"float[{steps},2,5]", w, r, *optional, *grid, *grid
+    original = one_node("ms.DynamicQuantizeLSTM", *operands, outputs=3, hidden_size=4, direction=direction)
+    feeds = wide_feeds(original)[:2]
+    assert_lowers(original, feeds, standard=True)
+    assert_lowers(original, feeds, to=CORE, opset=13)

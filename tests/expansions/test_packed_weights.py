@@ -7,11 +7,12 @@ import pytest
 from onnx import helper
 
 import ingest
-from ingest.codegen import CORE
+from ingest.codegen import CORE, lowered
 from tests.support.expansions import assert_lowers, feeds_for
 from tests.support.judge import agree, run, session
 from tests.support.models import exported, parse
 from tests.support.quantized import F16, F32, I4, U4, U8, codes, one_node, scales
+from tests.support.registries import add
 
 
 def nbits(bits=4, k=64, n=40, zero=None, groups=None, bias=False, real=F32, **attributes):
@@ -137,3 +138,13 @@ def test_matmul_bnb4(kind, k, n):
     weight = codes(U8, -(-k * n // 2)), scales(-(-k * n // 16))
     original = one_node("ms.MatMulBnb4", f"float[n,{k}]", *weight, K=k, N=n, block_size=16, quant_type=kind)
     assert_lowers(original, [*feeds_for(original), {"x0": np.eye(k, dtype=F32)}], to=CORE, tolerance=1e-6)
+
+
+def test_a_stored_weight_is_viewed_in_exports_and_in_lowered_graphs(registry, tmp_path):
+    original = nbits(n=300)
+    add(registry, original)
+    stored, feed = registry.open("m"), feeds_for(original)[0]
+    stored.export(tmp_path / "standard.onnx", standard=True)
+    add(registry, lowered(stored.graph, CORE), "core")
+    for runner in (session(onnx.load(tmp_path / "standard.onnx")), registry.open("core").session()):
+        assert agree(run(original, feed), runner.run(None, feed))

@@ -42,7 +42,7 @@ def model(name, operands, attributes, code):
 @pytest.mark.parametrize(("name", "operands", "attributes"), CASES, ids=[case[0] for case in CASES])
 @pytest.mark.parametrize(
     ("code", "dialect"),
-    [(I8, {}), (U8, {"opset": 11}), (U8, {"operators": CORE | {"AveragePool", "GlobalAveragePool"}})],
+    [(I8, {}), (U8, {"opset": 11}), (U8, {"operators": CORE})],
     ids=["21", "11", "core"],
 )
 def test_operators(name, operands, attributes, code, dialect):

@@ -7,8 +7,9 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from ingest.codegen import CORE
+from ingest.ir import DType
 from tests.support.expansions import assert_lowers, assert_written_out, feeds_for
-from tests.support.judge import run
+from tests.support.judge import session
 from tests.support.models import exported, parse
 from tests.support.quantized import F16, F32, I4, I8, U4, U8, codes, one_node, scales, wide_feeds
 
@@ -55,6 +56,8 @@ def test_ties_go_to_even_and_large_values_saturate(code):
     original.graph.output[0].name = "y"
     x = F32([*np.arange(-20, 20) / 4, 1e5, -1e5, 1e9, -1e9])
     assert_lowers(original, [{"x0": x}], to=CORE, tolerance=0)
+    if "float" not in code.__name__:
+        assert_lowers(original, [{"x0": x}], opset=11, tolerance=0)
 
 
 @pytest.mark.parametrize("code", [I4, U4, ml_dtypes.int2, ml_dtypes.float8_e4m3fn])
@@ -89,13 +92,30 @@ def test_onnxruntimes_conversions(original):
     assert_lowers(original, standard=True, tolerance=0)
 
 
+def assert_as_reference(original, feeds):
+    """onnxruntime lacks Pack and Unpack."""
+    for opset in (11, 21):
+        runner = session(exported(parse(original), opset=opset, operators=CORE), optimised=True)
+        for feed in feeds:
+            expected = ReferenceEvaluator(original).run(None, feed)
+            np.testing.assert_array_equal(runner.run(None, feed), expected, strict=True)
+
+
+@pytest.mark.parametrize(("count", "bits"), [(21, 1), (12, 2), (5, 4), (3, 8), (8, 3)])
+def test_unpack(count, bits):
+    original = one_node("Unpack", "uint8[n,3]", np.int64(count), at=29, bits=bits)
+    assert_as_reference(original, [{"x0": codes(U8, n, 3)} for n in (0, 1, 40)])
+
+
+@pytest.mark.parametrize("word", [DType.UINT8, DType.UINT32])
 @pytest.mark.parametrize(
-    ("count", "packing"),
-    [(21, {"bits": 1}), (12, {"bits": 2}), (5, {"bits": 4}), (3, {"bits": 8}), (8, {"bits": 3})],
+    ("peak", "packing"), [(31, {"bits": 5, "axis": 0}), (2, {"radix": 3, "group_size": 39})]
 )
-def test_unpack(count, packing):
-    original = one_node("Unpack", "uint8[n,3]", np.int64(count), at=29, **packing)
-    export = exported(parse(original), opset=21, operators=CORE)
-    for feed in ({"x0": codes(U8, n, 3)} for n in (0, 1, 40)):
-        expected = ReferenceEvaluator(original).run(None, feed)
-        np.testing.assert_array_equal(run(export, feed), expected, strict=True)
+def test_pack_and_unpack(word, peak, packing):
+    original = one_node("Pack", "uint8[n,m]", at=29, output_type=int(word), **packing)
+    feeds = [{"x0": codes(U8, *shape, peak=peak)} for shape in ((0, 2), (2, 0), (1, 1), (9, 80))]
+    assert_as_reference(original, feeds)
+    packed = [ReferenceEvaluator(original).run(None, feed)[0] for feed in feeds]
+    counts = [np.array(feed["x0"].shape[packing.get("axis", -1)]) for feed in feeds]
+    original = one_node("Unpack", f"{word}[n,m]", "int64", at=29, **packing)
+    assert_as_reference(original, [{"x0": x, "x1": n} for x, n in zip(packed, counts, strict=True)])
