@@ -12,10 +12,13 @@ from ingest import ops
 from ingest.expansions.steps import Table, converted, in_float32, like, reshaped, widened
 from ingest.ir import DType, Node
 from ingest.ops import microsoft
+from ingest.ops.base import Inexpressible
 from ingest.ops.emitting import known_dtype, known_rank
 from ingest.ops.normalization import OverTrailingAxes
 from ingest.ops.rules import INT64_MAX
 from ingest.tracing.traced import Traced
+
+_WIDEST_LRN = 1024
 
 
 def _standardized(
@@ -129,6 +132,8 @@ def unit_norm(node: Node, x: Traced) -> Any:
 def local_response(node: Node, x: Traced) -> Any:
     """Each channel's neighbours are slices of the padded squares."""
     op = cast(ops.LRN, node.op)
+    if op.size > _WIDEST_LRN:
+        raise Inexpressible(f"a size above {_WIDEST_LRN} would take too many nodes")
     squares = ops.Pad()(x * x, [(op.size - 1) // 2, op.size // 2], None, [1])
     shifted = (ops.Slice()(squares, [at], [at + 1 - op.size or INT64_MAX], [1]) for at in range(op.size))
     return x * ops.Pow()(ops.Sum()(*shifted) * (op.alpha / op.size) + op.bias, -op.beta)

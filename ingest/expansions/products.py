@@ -33,6 +33,11 @@ def _scaled(x: Traced, factor: float) -> Any:
     return x if factor == 1 else x * like(x, factor)
 
 
+def _is_held(factor: float, x: Traced) -> bool:
+    """Whether the integer dtype of `x` has this value."""
+    return factor % 1 == 0 and np.iinfo(x.dtype).min <= factor <= np.iinfo(x.dtype).max
+
+
 def linear(node: Node, x: Traced, weight: Traced, bias: Traced | None) -> Any:
     if cast(ops.Linear, node.op).layout == "out_in":
         weight = ops.Transpose(perm=(1, 0))(weight)
@@ -44,7 +49,7 @@ def gemm(node: Node, a: Traced, b: Traced, c: Traced | None) -> Any:
     op, dtype = cast(ops.Gemm, node.op), a.value.dtype
     if dtype in HALF_FLOATS and (op.alpha, op.beta) != (1, 1):  # only the scaled product need be in range
         return computed_as(DType.FLOAT32, op, a, b, c)
-    if not dtype.is_float and (op.alpha % 1 or op.beta % 1):
+    if dtype.is_integer and not all(_is_held(factor, a) for factor in (op.alpha, op.beta)):
         return computed_as(DType.FLOAT64, op, a, b, c)
     b = ops.Transpose(perm=(1, 0))(b) if op.transB else b
     y = _scaled(ops.MatMul()(_swapped(a, op.transA), b), op.alpha)

@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from ingest import ops
-from ingest.expansions.steps import Table, converted, like, reshaped, size_of, widened
+from ingest.expansions.steps import Table, around_axis, converted, entries, like, reshaped, size_of, widened
 from ingest.ir import DType, Node
 from ingest.ir.operator import values_by_name
 from ingest.ops.axes import from_front
@@ -95,6 +95,20 @@ def sum_by_product(node: Node, x: Traced, axes: Traced | None) -> Any:
     return _as_result(node, ops.MatMul()(reshaped(rows, [*(kept or [1]), count]), ones), x, reduced)
 
 
+def axis_by_axis(node: Node, x: Traced, axes: Traced | None) -> Any:
+    """For axes that only run time knows: each in turn is the middle one of three."""
+    count = None if axes is None or axes.value.is_constant else (axes.value.shape or [None])[0]
+    if axes is None or not isinstance(count, int) or not 0 < count <= (x.value.rank or 0):
+        return None
+    op, y = cast(ops.ReduceSum, node.op), x
+    step = op.replace(keepdims=not op.keepdims)  # either would do, but the node's own form looks like a cycle
+    for axis in entries(axes):
+        rows, before, after = around_axis(y, axis)
+        shape = ops.Reshape()(ops.Concat(axis=0)(before, [1], after), [x.ndim])
+        y = ops.Reshape(allowzero=True)(step(rows, [1]), shape)
+    return y if op.keepdims else ops.Squeeze()(y, axes)
+
+
 def l2(node: Node, x: Traced, axes: Traced | None) -> Any:
     """ONNX's body squares in the input's dtype, and takes the root in float32."""
     return converted(ops.Sqrt()(_same(node, ops.ReduceSumSquare)(_precise(x), axes)), x.value.dtype)
@@ -171,11 +185,12 @@ def hardmax(node: Node, x: Traced) -> Any:
 
 TABLE: Table = {
     ops.ReduceMean: (mean, mean_by_pool),
-    ops.ReduceSum: (sum_by_mean, sum_by_product),
+    ops.ReduceSum: (sum_by_mean, sum_by_product, axis_by_axis),
+    ops.ReduceProd: axis_by_axis,
     ops.ReduceL2: l2,
     ops.ReduceLogSum: log_sum,
     ops.ReduceLogSumExp: log_sum_exp,
-    **dict.fromkeys((ops.ReduceMax, ops.ReduceMin), (boolean_extreme, opposite_extreme)),
+    **dict.fromkeys((ops.ReduceMax, ops.ReduceMin), (boolean_extreme, axis_by_axis, opposite_extreme)),
     **dict.fromkeys((ops.ArgMax, ops.ArgMin), (last_place, opposite_place, top_place)),
     ops.Hardmax: hardmax,
 }

@@ -25,7 +25,7 @@ from ingest.tracing.traced import Traced
 
 _LONGEST_MATRIX = 1024
 """A longer transform is split into shorter ones, so that its tables do not grow with the square."""
-_LONGEST_TABLE = 4096
+_LONGEST_WINDOW = 1 << 14
 
 
 def _size(given: Traced) -> Any:
@@ -38,10 +38,9 @@ def _is_short(*sizes: Any) -> bool:
     return all(isinstance(size, int) and size <= _LONGEST_MATRIX for size in sizes)
 
 
-def _indices(count: Any) -> Any:
-    return (
-        np.arange(count) if isinstance(count, int) and count <= _LONGEST_TABLE else ops.Range()(0, count, 1)
-    )
+def _indices(count: Any, longest: int = _LONGEST_MATRIX) -> Any:
+    """0 up to `count`. Above `longest` they are traced, so that no huge table is stored."""
+    return np.arange(count) if isinstance(count, int) and count <= longest else ops.Range()(0, count, 1)
 
 
 def _roots(powers: Any, n: Any, sign: int, x: Traced) -> Any:
@@ -190,7 +189,7 @@ def taper(node: Node, size: Traced) -> Any:
     """A sum of cosines, in float64: ONNX's bodies compute every dtype in float32."""
     op, n = cast(ops.HammingWindow, node.op), _size(size)
     with np.errstate(invalid="ignore"):  # a symmetric window of one element is 0 / 0
-        cosine = np.cos(_indices(n) * math.tau / (n if op.periodic else n - 1))
+        cosine = np.cos(_indices(n, _LONGEST_WINDOW) * math.tau / (n if op.periodic else n - 1))
     if isinstance(node.op, ops.BlackmanWindow):
         y = 0.42 - 0.5 * cosine + 0.08 * (2 * cosine * cosine - 1)
     else:
@@ -205,7 +204,8 @@ def mel_weights(node: Node, bands: Traced, length: Traced, rate: Traced, *edges:
     low, high = (np.log(1 + edge / 700) for edge in hertz)
     corners = 700 * (np.exp(low + _indices(count + 2) * ((high - low) / (count + 2))) - 1)
     corners = np.floor((n + 1) * corners / _size(rate))
-    left, centre, right, bins = corners[:-2], corners[1:-1], corners[2:], _indices(n // 2 + 1)[:, None]
+    left, centre, right = corners[:-2], corners[1:-1], corners[2:]
+    bins = _indices(n // 2 + 1, _LONGEST_WINDOW)[:, None]
     rising, falling = (
         (bins - left) / np.maximum(centre - left, 1),
         (right - bins) / np.maximum(right - centre, 1),

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import ingest
 from ingest.codegen import CORE
 from tests.support.expansions import FLOATS, assert_lowers, assert_written_out, feeds_for, in_dtypes
 from tests.support.formulas import build
@@ -61,6 +62,11 @@ def test_softmax_at_the_extremes():
 def test_a_large_mean_does_not_cancel():
     export = exported(parse(build("float[2] x", "MeanVarianceNormalization(x, axes=[0])")), operators=CORE)
     np.testing.assert_allclose(*run(export, {"x": np.float32([9999, 10001])}), [-1, 1])
+
+
+def test_a_huge_neighbourhood_is_refused():
+    with pytest.raises(ingest.IngestError, match="too many nodes"):
+        exported(parse(build("float[1,2,3,3] x", "LRN(x, size=1000001)")), operators=CORE)
 
 
 def test_constant_statistics_are_folded():

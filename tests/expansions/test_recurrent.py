@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. The node cases cover a leading batch axis, which onnxruntime lacks."""
+"""RNN, GRU and LSTM."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ import ingest
 from ingest.codegen import CORE
 from tests.support.expansions import assert_lowers
 from tests.support.formulas import build
-from tests.support.judge import all_nodes
+from tests.support.judge import all_nodes, run
 from tests.support.models import exported, parse
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -83,6 +83,21 @@ def test_a_static_length_is_unrolled(name, steps, operators):
     original = layer(name, "b, lengths, h, direction='reverse'", f"{steps},3")
     export = assert_lowers(original, feeds(original, (steps, 3)), to=operators)
     assert not {"Loop", "Shape", "Range"} & {node.op_type for node in export.graph.node}
+
+
+def test_a_leading_batch_axis():
+    """onnxruntime lacks it, so the oracle is its plain layer."""
+    plain = layer("LSTM", f"b, lengths, h, c, {BOTH}")
+    (feed,) = feeds(plain, (5, 4))
+    turned = feed | {name: feed[name].swapaxes(0, 1) for name in "xhc"}
+    inputs = ", ".join(
+        f"{'int32' if name == 'lengths' else 'float'}{[*x.shape]} {name}" for name, x in turned.items()
+    )
+    original = build(inputs, f"LSTM(x, w, r, b, lengths, h, c, {BOTH}, layout=1, outputs=3)")
+    for found, expected in zip(
+        run(exported(parse(original), operators=CORE), turned), run(plain, feed), strict=True
+    ):
+        np.testing.assert_allclose(found, np.moveaxis(expected, -2, 0), atol=1e-6, strict=True)
 
 
 def test_the_loop_has_only_the_product_with_the_state():

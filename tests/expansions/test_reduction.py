@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ingest.codegen import CORE
-from tests.support.expansions import EVERY, FLOATS, assert_lowers, assert_written_out, feeds_for, in_dtypes
+from tests.support.expansions import EVERY, assert_lowers, assert_written_out, feeds_for, in_dtypes
 from tests.support.formulas import build
 from tests.support.judge import run
 from tests.support.models import exported, parse
@@ -104,8 +104,19 @@ def test_a_loss(name, options):
     assert_written_out(original, feeds)
 
 
+@pytest.mark.parametrize("name", ["Sum", "Prod", "Max", "Mean"])
+def test_axes_at_run_time_where_the_opset_wants_an_attribute(name):
+    original = build(
+        "float[a,b,2] x, int64[2] axes", f"Reduce{name}(x, axes), Reduce{name}(x, axes, keepdims=0)"
+    )
+    assert_lowers(original, feeds_for(original, axes=[-1, 0]), opset=11)
+
+
 @pytest.mark.parametrize("opset", [11, 13])
 def test_at_a_lower_opset(opset):
     formula = "ReduceLogSumExp(x, [1]), ReduceMean(x, [0]), Hardmax(x), CumProd(x, 0)"
-    for original in in_dtypes("T[a,b] x", formula, 26, FLOATS[:1]):
-        assert_lowers(original, to=EVERY - {"ReduceLogSumExp", "ReduceMean", "Hardmax"}, opset=opset)
+    assert_lowers(
+        build("float[a,b] x", formula, 26),
+        to=EVERY - {"ReduceLogSumExp", "ReduceMean", "Hardmax"},
+        opset=opset,
+    )

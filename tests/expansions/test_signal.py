@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ingest.codegen import CORE
-from tests.support.expansions import FLOATS, assert_lowers, feeds_for, in_dtypes
+from tests.support.expansions import assert_lowers, feeds_for, in_dtypes
 from tests.support.formulas import build
 from tests.support.judge import run
 from tests.support.models import exported, parse
@@ -81,8 +81,7 @@ def test_short_time_transform_in_a_short_list(shape, operators):
 @pytest.mark.parametrize("opset", [11, 13, 21])
 def test_an_empty_signal_at_each_opset(opset):
     formula = "DFT(x), DFT(x, 4, onesided=1), STFT(x, 2, HannWindow(3))"
-    for original in in_dtypes("T[b,t,1] x", formula, dtypes=FLOATS[:1]):
-        assert_lowers(original, to=CORE, opset=opset)
+    assert_lowers(build("float[b,t,1] x", formula), to=CORE, opset=opset)
 
 
 @pytest.mark.parametrize("name", ["Hann", "Hamming", "Blackman"])
