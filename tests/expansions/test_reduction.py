@@ -21,6 +21,7 @@ def test_a_reduction_over_any_axes(name):
 
 
 @pytest.mark.parametrize("name", [*REDUCTIONS, "Max"])
+@pytest.mark.slow
 def test_a_reduction_in_each_dtype(name):
     operand = "Add(Abs(x), CastLike(1, x))" if name.startswith("Log") else "x"
     for original in in_dtypes("T[a,3] x", f"Reduce{name}({operand}, [1])"):

@@ -37,6 +37,7 @@ def test_a_static_length(parts, options, function, length, n):
 
 
 @pytest.mark.parametrize(("parts", "options", "function"), TRANSFORMS)
+@pytest.mark.slow
 def test_a_length_and_an_axis_at_run_time(parts, options, function):
     original = build(f"float[a,b,c,{parts}] x, int32 size, int64 axis", f"DFT(x, size, axis, {options})")
     export = exported(parse(original), operators=CORE)
@@ -49,6 +50,7 @@ def test_a_length_and_an_axis_at_run_time(parts, options, function):
     ("name", "dtype", "tolerance"),
     [("float", np.float32, 2e-6), ("double", np.float64, 1e-14), ("float16", np.float16, 1e-3)],
 )
+@pytest.mark.slow
 def test_a_long_transform_stays_accurate(name, dtype, tolerance):
     export = exported(parse(build(f"{name}[1,n,p] x", "DFT(x)")), operators=CORE)
     assert_transforms(export, np.fft.fft, (1, 50_021, 1), tolerance=tolerance, dtype=dtype)
@@ -79,6 +81,7 @@ def test_short_time_transform_in_a_short_list(shape, operators):
 
 
 @pytest.mark.parametrize("opset", [11, 13, 21])
+@pytest.mark.slow
 def test_an_empty_signal_at_each_opset(opset):
     formula = "DFT(x), DFT(x, 4, onesided=1), STFT(x, 2, HannWindow(3))"
     assert_lowers(build("float[b,t,1] x", formula), to=CORE, opset=opset)
