@@ -148,14 +148,14 @@ def test_subgraphs_are_lowered():
 
 
 def test_one_error_lists_all_that_cannot_be_lowered():
-    formula = "GridSample(GridSample(x, grid), grid), ReduceMax(x, axes), Gelu(x)"
-    graph = parse(build("float[1,1,2,2] x, float[1,2,2,2] grid, int64[1] axes", formula))
+    formula = "StringConcat(StringConcat(s, s), s), ReduceProd(x, axes), Gelu(x)"
+    graph = parse(build("float[2,2] x, string[2] s, int64[k] axes", formula))
     with pytest.raises(ingest.IngestError) as caught:
         exported(graph, 13)
     assert (caught.value.code, caught.value.message) == (
         "unsupported",
-        "opset 13 cannot hold GridSample ('v0_0' and 1 more): the opset lacks it; "
-        "ReduceMax ('v2_0'): `axes` must be constant. The lowest opset that would do is 18",
+        "opset 13 cannot hold StringConcat ('v0_0' and 1 more): the opset lacks it; "
+        "ReduceProd ('v2_0'): `axes` must be constant. The lowest opset that would do is 20",
     )
 
 
