@@ -11,9 +11,11 @@ import ingest
 from ingest import codegen, ops
 from ingest.codegen.numpy_module import OPERATORS
 from ingest.ir import DType
-from tests.support.judge import REFUSALS, agree, run
+from tests.support.judge import REFUSALS, agree, run, session
 from tests.support.models import model, parse
 from tests.support.numpy_modules import module_of
+from tests.support.random_graphs import RandomModel
+from tests.support.random_moves import MOVES
 from tests.support.resnet import resnet50
 from tests.support.tracing import floats, outputs_of
 
@@ -242,3 +244,37 @@ def test_layers_and_bodies_match_onnxruntime(trips, masked):
     assert {ops.Linear, ops.CoalescedAttention} <= {type(node.op) for node in graph.walk()}
     feed = {"x": floats(2, 2, 3, 4), "n": np.array(trips), "masked": np.array(masked)}
     assert agree(outputs_of(graph, **feed), [*module_of(graph).run(**feed)])
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "mask"),
+    [
+        ((2, 6), (2, 2), (2, 1, 3, 5)),
+        ((2, 6), (2, 1), (5,)),
+        ((2,), (2,), (2, 1, 3, 5)),
+        ((2,), (2,), (3, 5)),
+    ],
+)
+def test_attention_with_shared_heads_or_none_matches_onnxruntime(queries, keys, mask):
+    heads = {} if len(keys) == 2 else {"q_num_heads": 1, "kv_num_heads": 1}
+    op = ops.CoalescedAttention(scale=0.5, scalings=("s/",), factors=(2.0,), softmax_precision=11, **heads)
+    feed = {
+        "q": floats(*queries, 3, 4),
+        "k": floats(*keys, 5, 4),
+        "v": floats(*keys, 5, 7),
+        "m": floats(*mask),
+    }
+    graph = ingest.trace(
+        lambda q, k, v, m: op(q, k, v, m), {name: (x.dtype, x.shape) for name, x in feed.items()}
+    )
+    assert agree(outputs_of(graph, **feed), [*module_of(graph).run(**feed)], 1e-5)
+
+
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 900), marks=pytest.mark.slow)])
+def test_random_graphs_match_onnxruntime(seeds):
+    for seed in seeds:
+        made = RandomModel(seed, MOVES)
+        if feeds := [*made.accepted_feeds()]:
+            module, runner = module_of(parse(made.proto, simplify=seed % 3 > 0)), session(made.proto)
+            for feed in feeds:
+                assert agree(runner.run(None, feed), [*module.run(**feed)], 1e-4), f"seed {seed}"
