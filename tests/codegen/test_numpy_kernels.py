@@ -2,6 +2,7 @@
 
 import math
 import re
+from inspect import signature
 
 import numpy as np
 import onnx
@@ -10,6 +11,9 @@ import pytest
 import ingest
 from ingest import codegen, ops
 from ingest.codegen.numpy_module import OPERATORS
+from ingest.codegen.numpy_module.kernels.reduction import reduced
+from ingest.codegen.numpy_module.kernels.windows import window_axes
+from ingest.codegen.numpy_module.operators import KERNELS, UNUSED_ATTRIBUTES
 from ingest.ir import DType
 from tests.support.judge import REFUSALS, agree, run, session
 from tests.support.models import model, parse
@@ -22,6 +26,7 @@ from tests.support.tracing import floats, outputs_of
 pytestmark = pytest.mark.filterwarnings("error")
 
 DTYPES = [dtype for dtype in DType if dtype.is_native]
+NEVER_COALESCED = {"is_causal", "softcap", "qk_matmul_output_mode", "left_window_size", "right_window_size"}
 CONTESTED = re.compile(
     # onnxruntime and PyTorch do not count what `ceil_mode` adds. The test of windows holds a module to that.
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
@@ -55,6 +60,18 @@ def test_all_node_cases_that_lower_pass(static_parameters):
     refusals = {name for name, fault in faults.items() if re.search("back end lacks|NumPy lacks", fault)}
     assert {name: faults[name] for name in faults.keys() - refusals} == {}
     assert len(refusals) < len(cases) / 10
+
+
+def test_each_attribute_is_a_keyword_of_its_kernel_or_known_to_be_unused():
+    for spec in codegen.operators():
+        if not spec.domain and spec.op_type in KERNELS:
+            keywords = {*signature(KERNELS[spec.op_type]).parameters}
+            for handed_on, taker in (("window", window_axes), ("settings", reduced)):
+                keywords |= {*signature(taker).parameters} if handed_on in keywords else set()
+            left = (
+                {one.name for one in spec.attributes} - keywords - UNUSED_ATTRIBUTES.get(spec.op_type, set())
+            )
+            assert left <= {"seed", *NEVER_COALESCED}, spec.name
 
 
 def one_node(text, feed, constants=(), opset=21):
@@ -127,6 +144,10 @@ FORMS = [
     ("y = Conv(a, b)", floats(1, 2, 5).astype("f2"), floats(3, 2, 2).astype("f2")),
     ("y = Softmax(a) z = LogSoftmax<axis=0>(a)", np.float32([[0, -np.inf, 0], [1, 2, 1e4]])),
     ("y = DequantizeLinear<block_size=3>(a, b, c)", integers("i1", 3, 10), X, integers("i1", 3, 4)),
+    ("y = DequantizeLinear<axis=0, block_size=2>(a, b)", integers("i1", 6, 4), X),
+    ("y = DFT(a, b, c)", floats(2, 5, 3, 2), 8, 1),
+    ("y = STFT(a, b, c)", floats(2, 20), 3, floats(8)),
+    ('y = STFT<onesided=0>(a, b, "", c)', floats(2, 20, 1), 3, 6),
 ]
 
 

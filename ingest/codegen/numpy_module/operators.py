@@ -11,6 +11,7 @@ from ingest.codegen.numpy_module.kernels import (
     layers,
     movement,
     reduction,
+    signal,
     windows,
 )
 
@@ -62,6 +63,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "Conv": windows.conv,
     "ConvTranspose": windows.conv_transpose,
     "CumSum": reduction.cumulative_sum,
+    "DFT": signal.dft,
     "DequantizeLinear": elementwise.dequantize,
     "Div": elementwise.divide,
     "Dropout": draws.dropout,
@@ -94,6 +96,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "ReduceSum": reduction.reduce_sum,
     "Relu": elementwise.relu,
     "Reshape": movement.reshape,
+    "STFT": signal.stft,
     "ScatterND": movement.scatter_nd,
     "SequenceAt": control.sequence_at,
     "SequenceInsert": control.sequence_insert,
@@ -108,7 +111,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
 }
 
 UNUSED_ATTRIBUTES = {
-    "Attention": {"q_num_heads", "kv_num_heads", "scalings", "factors", "as_standard"},
+    "Attention": {"q_num_heads", "kv_num_heads", "scalings", "factors", "as_standard", "computed_scale"},
     "Cast": {"saturate", "round_mode"},
     "Conv": {"kernel_shape"},
     "ConvTranspose": {"kernel_shape"},

@@ -15,8 +15,11 @@ from ingest.codegen.numpy_module.kernels import (
     layers,
     movement,
     reduction,
+    signal,
     windows,
 )
+
+_MODULES = (common, interface, elementwise, movement, reduction, layers, windows, signal, control, draws)
 
 IMPORTS = """\
 import functools
@@ -40,7 +43,7 @@ class _Definition(NamedTuple):
 def _definitions() -> dict[str, _Definition]:
     """Each function, class and constant of the kernels' files, after those that defining it needs."""
     found = {}
-    for module in (common, interface, elementwise, movement, reduction, layers, windows, control, draws):
+    for module in _MODULES:
         lines = inspect.getsource(module).splitlines(keepends=True)
         for statement in ast.parse("".join(lines)).body:
             match statement:

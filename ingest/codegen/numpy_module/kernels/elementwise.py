@@ -114,15 +114,23 @@ def bit_cast(x: Array, to: Any) -> Array:
 def dequantize(
     x: Array, scale: Array, zero: Array = None, axis: int = 1, block_size: int = 0, output_dtype: Any = None
 ) -> Array:
+    axis %= max(x.ndim, 1)
+    blocks = x.astype(np.float32)
+    if block_size and x.shape[axis] % block_size == 0:  # with an axis for each block, nothing is repeated
+        blocks = blocks.reshape(
+            *x.shape[:axis], x.shape[axis] // block_size, block_size, *x.shape[axis + 1 :]
+        )
+
     def spread(parameter: Array) -> Array:
         if parameter.size == 1:
             return parameter.reshape(())
+        if blocks.ndim > x.ndim:
+            return np.expand_dims(parameter, axis + 1)
         if block_size:
             return np.repeat(parameter, block_size, axis)[along(axis, slice(x.shape[axis]))]
-        return parameter.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+        return parameter.reshape(-1, *[1] * (x.ndim - 1 - axis))
 
-    y = x.astype(np.float32)
     if zero is not None:
-        y -= spread(zero)
-    y *= spread(scale)
-    return y.astype(output_dtype or scale.dtype, copy=False)
+        blocks -= spread(zero).astype(np.float32)
+    blocks *= spread(scale)
+    return blocks.reshape(x.shape).astype(output_dtype or scale.dtype, copy=False)
