@@ -154,8 +154,8 @@ def test_one_error_lists_all_that_cannot_be_lowered():
         exported(graph, 13)
     assert (caught.value.code, caught.value.message) == (
         "unsupported",
-        "opset 13 cannot hold StringConcat ('v0_0' and 1 more): the opset lacks it; "
-        "ReduceProd ('v2_0'): `axes` must be constant. The lowest opset that would do is 20",
+        "opset 13 cannot hold ReduceProd ('v2_0'): `axes` must be constant; "
+        "StringConcat ('v0_0' and 1 more): the opset lacks it. The lowest opset that would do is 20",
     )
 
 
