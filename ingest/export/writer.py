@@ -39,7 +39,7 @@ def model_rope(graph: Graph, locate: Locator, dialect: Dialect, *, inferred_type
     """The model as ONNX. Without `inferred_types`, it declares no more of a value than the source did."""
     lowered, opsets = in_dialect(graph, dialect)
     add_barriers(lowered, graph, opsets[""], dialect.operators)
-    types = TypeWriter(lowered, respelled=keep_rounding(lowered, graph) if inferred_types else ())
+    types = TypeWriter(lowered, respelled=keep_rounding(lowered, graph))
     writer, info = _Writer(types, locate, inferred_types), graph.info
     body = writer.graph(lowered)
     floor = writer.ir_version if opsets[""] <= schemas.newest("") else info.ir_version

@@ -43,6 +43,9 @@ def converted_graph(
     graph rounds and overflows there as other hardware does.
     """
     copy = Edit(graph, _Converter(choice, half, file, emulated), limits=limits).run()
+    for node in copy.walk():  # a variant need not round as its parent does, so a runtime may fuse the scale
+        if isinstance(node.op, ops.CoalescedAttention) and node.op.computed_scale:
+            node.op = node.op.replace(computed_scale=False)
     holders = Counter(value.data for each in graphs_in(copy) for value in each.constants if value.is_unread)
     _hoist(copy, {data for data, count in holders.items() if count > 1})
     return copy
