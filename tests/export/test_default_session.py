@@ -67,6 +67,12 @@ def test_a_harmless_neighbour_gets_no_barrier(formula):
     assert "Max" not in kinds(faithful(build("float[n,4] x", formula, 13), 21, {"x": floats(2, 4)}))
 
 
+@pytest.mark.parametrize(("scale", "stays"), [(0.03, True), (0.05, False)])
+def test_two_unlike_quantizations_do_not_come_to_meet(scale, stays):
+    original = build("float[8,4] x", pair(f"Reshape({pair('x')}, [8, 4])", scale), 13)
+    assert ("Reshape" in kinds(faithful(original, None, {"x": floats(8, 4)}))) == stays
+
+
 def test_a_barrier_keeps_every_value_and_is_added_once():
     original = build("float[3,4] x, float[3] v", "MatMul(Transpose(x), v)")
     x = np.float32([[-np.inf, np.inf, np.nan, 1], [1, 1, 1, 2], [1, 1, 1, 3]])

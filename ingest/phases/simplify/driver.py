@@ -138,7 +138,7 @@ def _commit(node: Node, outcome: Outcome, editor: Editor) -> bool:
         return True
     values = outcome if isinstance(outcome, list) else [outcome or OMITTED]
     values += [OMITTED] * (len(node.outputs) - len(values))
-    if not all(map(_can_stand_for, values, node.outputs)) or _exposes_weight(node, values[0]):
+    if not all(map(_can_stand_for, values, node.outputs)) or _prevents_lossy_fusion(node, values[0]):
         return False
     if editor.builder.nodes:
         editor.admit(node)
@@ -146,15 +146,22 @@ def _commit(node: Node, outcome: Outcome, editor: Editor) -> bool:
     return True
 
 
-def _exposes_weight(node: Node, new: Value) -> bool:
-    """Whether the node is all that parts a dequantised weight from a product.
+def _prevents_lossy_fusion(node: Node, new: Value) -> bool:
+    """Whether the node is all that parts a DequantizeLinear from a node that onnxruntime would fuse it with.
 
-    onnxruntime fuses the two once they meet, and then rounds the product's other operand to int8.
+    It would round the other operand of a weight's product to int8, and make one quantisation of two.
     """
     source = made_by(new, ops.DequantizeLinear)
-    if source is None or not source.inputs[0].is_constant or isinstance(node.op, _NO_OBSTACLES):
+    if source is None or isinstance(node.op, _NO_OBSTACLES):
         return False
-    return any(isinstance(user.op, ops.MatMul | ops.Gemm) for user in node.outputs[0].users)
+    users = node.outputs[0].users
+    if source.inputs[0].is_constant:
+        return any(isinstance(user.op, ops.MatMul | ops.Gemm) for user in users)
+    grids = {
+        (each.input(1).elements, each.input(2).elements)
+        for each in (source, *(user for user in users if isinstance(user.op, ops.QuantizeLinear)))
+    }
+    return len(grids) > 1
 
 
 def _is_enclosed(node: Node, outcome: Instead, editor: Editor) -> bool:
