@@ -17,7 +17,7 @@ from ingest.phases.refinement import refine_nodes
 
 
 def for_back_end(graph: Graph, is_supported: Callable[[Operator], bool]) -> tuple[Graph, list[Obstacle]]:
-    lowered, obstacles = lower(graph if graph.captures else checked(graph), _BackEnd(is_supported))
+    lowered, obstacles = lower(graph if graph.captures else checked(graph), BackEnd(is_supported))
     if not obstacles:
         _refine(lowered)
     return lowered, obstacles
@@ -32,7 +32,7 @@ def _refine(graph: Graph) -> None:
                 _refine(subgraph)
 
 
-class _BackEnd(Target):
+class BackEnd(Target):
     """The operators that a back end has, as the target of a lowering."""
 
     def __init__(self, is_supported: Callable[[Operator], bool]) -> None:

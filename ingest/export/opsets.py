@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
-from itertools import filterfalse
 from typing import Any
 
 from ingest import ops
 from ingest.errors import Code, IngestError, printable
 from ingest.export import schemas
+from ingest.export.backends import BackEnd
 from ingest.export.barriers import needs_more_barriers
 from ingest.export.lowering import Form, Obstacle, Target, lower, named_outputs
 from ingest.export.quirks import (
@@ -38,43 +38,68 @@ _LOWEST_SOURCE = 7
 
 def in_dialect(graph: Graph, dialect: Dialect) -> tuple[Graph, dict[str, int]]:
     """`graph` with each node opaque and as ONNX spells it, and the opset of each domain that it uses."""
-    source = graph.info.opsets.get("")
-    newest = max(NEWEST_OPSETS[""], source or 0)
+    source = graph.info.opsets.get("", 0)
+    newest = max(NEWEST_OPSETS[""], source)
     opset = checked_opset(dialect.opset, newest)
-    is_raised = opset is None and source and _LOWEST_SOURCE <= source < _LOWEST_DEFAULT
-    if source and is_raised and needs_more_barriers(graph, source, _LOWEST_DEFAULT):
+    is_raised = opset is None and _LOWEST_SOURCE <= source < _LOWEST_DEFAULT
+    if is_raised and needs_more_barriers(graph, source, _LOWEST_DEFAULT):
         opset = "source"
-    target_at = partial(_OpsetTarget, graph, dialect)
+    search, target_at = _Search(graph, dialect), partial(_OpsetTarget, graph, dialect)
     if isinstance(opset, int):
-        targets = [target_at(opset)]
+        last = target_at(opset)
     elif opset == "source" and source:
-        targets = [target_at(source, trusts_source=True)]
+        last = target_at(source, trusts_source=True)
     else:
-        versions = range(max(_LOWEST_DEFAULT, source or 0), newest + 1)
-        targets = [target_at(version, may_rise=True) for version in versions]
-        targets.append(target_at(versions[0], trusts_source=True))
-    problem = f"opset {source} cannot be written, since it is below {_LOWEST_SOURCE}"
-    obstacles: list[Obstacle] = []
-
-    def is_still_stuck(target: _OpsetTarget) -> bool:
-        """Whether the first obstacle so far is one there too, which is far quicker to find out than all."""
-        return bool(obstacles and lower(graph, target, only=obstacles[0].node)[1])
-
-    for target in targets:
-        if target.opsets[""] < _LOWEST_SOURCE or (target.may_rise and is_still_stuck(target)):
-            continue
-        lowered, obstacles = lower(graph, target)
-        if not obstacles:
-            return lowered, dict(sorted(target.used.items()))
-        problem = f"opset {target.opsets['']} cannot hold {_listed(obstacles)}"
+        versions = range(max(_LOWEST_DEFAULT, source), newest + 1)
+        if found := search.first(target_at(version, may_rise=True) for version in versions):
+            return found
+        last = target_at(versions[0], trusts_source=True)
+    if (chosen := last.opsets[""]) < _LOWEST_SOURCE:
+        problem = f"opset {source} cannot be written, since it is below {_LOWEST_SOURCE}"
+    elif found := search.attempt(last):
+        return found
+    else:
+        problem = f"opset {chosen} cannot hold {_listed(search.obstacles)}"
     # An operator has only rarely lost a dtype, so the lower opsets are tried last.
-    others = sorted(range(LOWEST_CHOSEN_OPSET, newest + 1), key=lambda other: other <= targets[0].opsets[""])
-    advice = "No opset would do"
-    for other in filterfalse(is_still_stuck, map(target_at, others)):
-        if not (obstacles := lower(graph, other)[1]):
-            advice = f"The lowest opset that would do is {other.opsets['']}"
-            break
+    others = sorted(range(LOWEST_CHOSEN_OPSET, newest + 1), key=lambda other: other <= chosen)
+    found = search.first(map(target_at, others))
+    advice = f"The lowest opset that would do is {found[1]['']}" if found else "No opset would do"
     raise IngestError(Code.UNSUPPORTED, printable(f"{problem}. {advice}"))
+
+
+class _Search:
+    """Looks for an opset that holds a graph. One known obstacle is tried first, which is far quicker."""
+
+    def __init__(self, graph: Graph, dialect: Dialect) -> None:
+        self.obstacles: list[Obstacle] = []
+        """Those of the last attempt."""
+        self._graph = graph
+        self._any_opset = BackEnd(lambda op: not _exclusion(dialect, op))
+
+    def attempt(self, target: _OpsetTarget) -> tuple[Graph, dict[str, int]] | None:
+        lowered, self.obstacles = lower(self._graph, target)
+        return None if self.obstacles else (lowered, dict(sorted(target.used.items())))
+
+    def first(self, targets: Iterable[_OpsetTarget]) -> tuple[Graph, dict[str, int]] | None:
+        is_new = True
+        for target in targets:
+            if is_new and self._is_stuck(self._any_opset):
+                break
+            if (is_new := not self._is_stuck(target)) and (found := self.attempt(target)):
+                return found
+        return None
+
+    def _is_stuck(self, target: Target) -> bool:
+        return bool(self.obstacles and lower(self._graph, target, only=self.obstacles[0].node)[1])
+
+
+def _exclusion(dialect: Dialect, op: Operator) -> str:
+    """Why the dialect does not have the operator at any opset. Empty if it may."""
+    if dialect.operators is not None and qualified_name(op) not in dialect.operators:
+        return "not in the list of operators"
+    if dialect.standard and not schemas.is_standard(op.identity[0], op.op_type):
+        return "not one of ONNX's own operators"
+    return ""
 
 
 def _listed(obstacles: list[Obstacle]) -> str:
@@ -118,8 +143,8 @@ class _OpsetTarget(Target):
         self.opsets = {**graph.info.opsets, "": opset}
         self.used = {"": opset}
         """The lowest opset, from the source's on, that allows all nodes of each domain."""
-        self.may_rise = may_rise
-        self._dialect = dialect
+        self._may_rise = may_rise
+        self._exclusion = partial(_exclusion, dialect)
         self._source = graph.info.opsets.get("", _LOWEST_DEFAULT)
         self._trusts_source = trusts_source
         self._graph = graph
@@ -129,21 +154,12 @@ class _OpsetTarget(Target):
         return not source_is_in_gap(self._graph, self._source)
 
     def writes_out(self, op: Operator) -> bool:
-        return not self.may_rise or bool(self._exclusion(op)) or isinstance(op, ops.GroupNormalization)
-
-    def _exclusion(self, op: Operator) -> str:
-        """Why the dialect does not have the operator at any opset. Empty if it may."""
-        listed = self._dialect.operators
-        if listed is not None and qualified_name(op) not in listed:
-            return "not in the list of operators"
-        if self._dialect.standard and not schemas.is_standard(op.identity[0], op.op_type):
-            return "not one of ONNX's own operators"
-        return ""
+        return not self._may_rise or bool(self._exclusion(op)) or isinstance(op, ops.GroupNormalization)
 
     def draft(self, node: Node, emit: Builder) -> ops.Draft:
         draft = super().draft(node, emit)
         draft.opset, draft.source_opset = self.opsets.get(node.op.domain, self.opsets[""]), self._source
-        if node.notes and not self.may_rise and self.opsets[""] == self._source:
+        if node.notes and not self._may_rise and self.opsets[""] == self._source:
             draft.absorbed = tuple(absorbed.op_type for absorbed in node.notes.absorbed)
         restore_axes(node, draft)
         return draft
