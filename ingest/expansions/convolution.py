@@ -56,7 +56,7 @@ def _sliced_columns(x: Traced, slides: Sequence[Slide]) -> Any:
 
 def gathered_columns(x: Traced, slides: Sequence[Slide]) -> Any:
     for axis, slide in reversed([*enumerate(slides, 2)]):
-        x = ops.Gather(axis=axis)(x, slide.taps())
+        x = slide.gathered(x, axis)
     return x.transpose(0, 1, *range(2, x.ndim, 2), *range(3, x.ndim, 2))
 
 

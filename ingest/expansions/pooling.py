@@ -64,24 +64,24 @@ def _by_reduction(x: Traced, slides: Sequence[Slide], reduction: _Reduction) -> 
     """The taps get an axis of their own: from a Reshape if the windows tile the input, else from a Gather."""
     x = _padded(x, slides, reduction)
     for axis, slide in enumerate(slides, 2):
+        is_solid = is_static(slide.size) and slide.span == slide.kernel
         if slide.kernel == 1:
             (x,) = slide.slices(x, axis)
-        elif is_static(slide.slack) and slide.slack == 0 and slide.span == slide.kernel:
+        elif is_solid and slide.slack == 0:
             x = reduction()(x, [axis])
-        elif (
-            is_static(slide.slack)
-            and slide.kernel == slide.span == slide.stride > slide.slack % slide.stride == 0
-        ):
+        elif is_solid and slide.stride == slide.kernel and slide.slack % slide.stride == 0:
             tiles = reshaped(x, [*x.shape[:axis], slide.windows, slide.kernel, *x.shape[axis + 1 :]])
             x = reduction(keepdims=False)(tiles, [axis + 1])
         else:
-            x = reduction(keepdims=False)(ops.Gather(axis=axis)(x, slide.taps()), [axis])
+            x = reduction(keepdims=False)(slide.gathered(x, axis), [axis])
     return x
 
 
 def _by_conv(x: Traced, slides: Sequence[Slide], _: _Reduction, weight: float = 1) -> Any:
     """The sums as a depthwise Conv."""
     if not is_static(channels := x.shape[1]) or not channels or x.value.dtype is DType.FLOAT64:
+        return None
+    if any(is_static(slide.size) and slide.slack < 0 for slide in slides):  # a Conv needs a window that fits
         return None
     kernel = np.full((channels, 1, *(slide.kernel for slide in slides)), weight, x.dtype)
     return convolved(x, kernel, slides, channels)

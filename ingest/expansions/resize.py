@@ -93,13 +93,20 @@ def _changing_axes(
     bounds = _floats(cast(Traced, roi), 2 * count) if is_cropped else [0] * count + [1] * count
     axes = map(_Axis, places, old, new, factors, bounds[:count], bounds[count:])
     changing = [axis for axis in axes if not is_static(axis.scale) or axis.scale != 1]
-    is_stretched = sizes is not None and op.keep_aspect_ratio_policy == "stretch"
-    if is_stretched or any(is_static(axis.scale) and not 1 < axis.scale < 2 for axis in changing):
+    if sizes is not None and op.keep_aspect_ratio_policy == "stretch":
         return changing
-    keeps_shape = reduce(operator.and_, (axis.size == axis.new_size for axis in changing), True)
-    if is_static(keeps_shape):
-        return [] if keeps_shape else changing
-    return [axis._replace(scale=np.where(keeps_shape, 1, axis.scale)) for axis in changing]
+    groups = [[axis] for axis in changing] if op.antialias else [changing]
+    return [axis for group in groups for axis in _unless_same_sizes(group)]
+
+
+def _unless_same_sizes(axes: list[_Axis]) -> list[_Axis]:
+    """A scale just above 1 may keep a size. If all of these do, they are copied."""
+    if any(is_static(axis.scale) and not 1 < axis.scale < 2 for axis in axes):
+        return axes
+    are_same = reduce(operator.and_, (axis.size == axis.new_size for axis in axes), True)
+    if is_static(are_same):
+        return [] if are_same else axes
+    return [axis._replace(scale=np.where(are_same, 1, axis.scale)) for axis in axes]
 
 
 def _scaled(size: Any, scale: Any) -> Any:

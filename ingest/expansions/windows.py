@@ -14,7 +14,7 @@ from ingest.expansions.steps import entries, like, reshaped
 from ingest.ops.rules import INT64_MAX
 from ingest.ops.windows import Window, window_axes
 from ingest.tracing.numpy_api.creation import positions
-from ingest.tracing.symbolic import length, weakened
+from ingest.tracing.symbolic import MOST_EVALUATED, length, weakened
 from ingest.tracing.traced import Traced
 
 
@@ -43,7 +43,17 @@ class Slide(NamedTuple):
 
     def taps(self) -> Any:
         """The place of each tap of each window in the padded input, as [kernel, windows]."""
-        return positions(self.kernel)[:, None] * self.dilation + positions(self.windows) * self.stride
+        return np.add(*self._terms())
+
+    def gathered(self, x: Traced, axis: int) -> Any:
+        """The padded `x`, with the axes [kernel, windows] in the place of one."""
+        offsets, starts = self._terms()
+        # Many places are added up by a node, so that the file does not hold them all.
+        is_long = is_static(offsets, starts) and offsets.size * starts.size > MOST_EVALUATED
+        return ops.Gather(axis=axis)(x, ops.Add()(offsets, starts) if is_long else offsets + starts)
+
+    def _terms(self) -> tuple[Any, Any]:
+        return positions(self.kernel)[:, None] * self.dilation, positions(self.windows) * self.stride
 
     def slices(self, x: Traced, axis: int) -> list[Any]:
         """Each tap of all windows of the padded `x`. The ends count from the back, so no size is read."""

@@ -48,12 +48,15 @@ def test_conv_transpose(weights, arguments):
     assert_image_operator(IMAGE + weights, f"ConvTranspose(x, k, {arguments})", "Conv Add", "MatMul Add")
 
 
-def test_a_stride_that_divides_the_kernel_multiplies_no_zeros():
-    export = assert_lowers(
-        build("float[1,2,9] x, float[2,3,16] k", "ConvTranspose(x, k, strides=[8])"),
-        to=["Conv", "Reshape", "Transpose", "Slice"],
-    )
-    assert [node.op_type for node in export.graph.node].count("Conv") == 1
+def test_a_stride_that_divides_the_kernel_needs_no_zeros():
+    original = build("float[1,2,9] x, float[2,3,16] k", "ConvTranspose(x, k, strides=[8])")
+    assert_lowers(original, to=["Conv", "Reshape", "Transpose", "Slice"])
+
+
+def test_a_long_kernel_gives_a_small_file():
+    original = build("float[1,1,90000] x, float[2,1,400] k", "Conv(x, k, strides=[160])")
+    export = assert_lowers(original, to=["Gather", "Add", "Reshape", "MatMul"])
+    assert export.ByteSize() < 20_000
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,7 @@ def test_windows(call, lists, window):
         (IMAGE, "GlobalAveragePool(x)", ["ReduceMean", "AveragePool"]),
         (IMAGE, "GlobalMaxPool(x)", ["ReduceMax", "MaxPool"]),
         (IMAGE, "GlobalLpPool(x, p=3)", []),
+        ("float[n,2,2] x", "AveragePool(x, kernel_shape=[3])", []),
         ("float[n,2,w] x", "LpPool(x, kernel_shape=[3], p=1, pads=[1,1])", ["Abs Add"]),
         ("float[n,d,w] x", "AveragePool(x, kernel_shape=[1], strides=[4], auto_pad='SAME_UPPER')", ["Mul"]),
         ("float[n,2,d,h,w] x", "MaxPool(x, kernel_shape=[2,1,3], storage_order=1, outputs=2)", []),

@@ -53,6 +53,7 @@ def test_coordinates(coordinates, mode):
         "None, [1,1,1.2,1.1], mode='linear'",
         "None, [1,1,1.5,0.7], mode='cubic', exclude_outside=1, cubic_coeff_a=-0.5",
         "None, [1,1,0.3,0.6], mode='linear', antialias=1",
+        "None, [1,1,2,1.2], mode='linear', antialias=1",
         "None, [1,1,0.5,1.6], mode='cubic', antialias=1, exclude_outside=1",
         "None, None, [5,1], axes=[-1,2], mode='linear'",
         "None, None, [5,9], axes=[2,3], keep_aspect_ratio_policy='not_larger'",
