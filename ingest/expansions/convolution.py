@@ -9,6 +9,7 @@ import numpy as np
 
 from ingest import ops
 from ingest.expansions.interpolation import Pixels, taps_around
+from ingest.expansions.recurrent import activation
 from ingest.expansions.steps import Table, as_standard, converted, reshaped, widened
 from ingest.expansions.windows import (
     Slide,
@@ -24,7 +25,6 @@ from ingest.expansions.windows import (
 )
 from ingest.ir import Node
 from ingest.ops import microsoft
-from ingest.ops.base import Inexpressible
 from ingest.ops.rules import INT64_MAX
 from ingest.ops.windows import window_axes
 from ingest.tracing.numpy_api.creation import positions
@@ -179,27 +179,15 @@ def col2im(node: Node, x: Traced, image_shape: Traced, block_shape: Traced) -> A
     return converted(y, x.value.dtype)
 
 
-_ACTIVATIONS: dict[str | None, Callable[..., Any]] = {
-    None: lambda y: y,
-    "Relu": ops.Relu(),
-    "Tanh": ops.Tanh(),
-    "Sigmoid": ops.Sigmoid(),
-    "HardSwish": ops.HardSwish(),
-    "LeakyRelu": lambda y, alpha: ops.LeakyRelu(alpha=alpha)(y),
-    "HardSigmoid": lambda y, alpha, beta: ops.HardSigmoid(alpha=alpha, beta=beta)(y),
-    "Clip": lambda y, low, high: ops.Clip()(y, low, high),
-}
-_PARAMETER_COUNTS = {"LeakyRelu": 1, "HardSigmoid": 2, "Clip": 2}
-
-
 def fused_conv(node: Node, x: Traced, w: Traced, b: Traced | None, z: Traced | None) -> Any:
     op = cast(microsoft.FusedConv, node.op)
-    count = _PARAMETER_COUNTS.get(op.activation or "", 0)
-    parameters = (op.activation_params or ())[:count]
-    if op.activation not in _ACTIVATIONS or len(parameters) < count:
-        raise Inexpressible(f"the activation {op.activation!r} is unknown, or lacks its parameters")
-    y = as_standard(ops.Conv, op)(x, w, b)
-    return _ACTIVATIONS[op.activation](y if z is None else y + z, *parameters)
+    y, parameters = as_standard(ops.Conv, op)(x, w, b), iter(op.activation_params or ())
+    y = y if z is None else y + z
+    if op.activation == "Clip":
+        return ops.Clip()(y, next(parameters, None), next(parameters, None))
+    if op.activation == "HardSwish":
+        return ops.HardSwish()(y)
+    return activation(op.activation, parameters, parameters)(y) if op.activation else y
 
 
 def channels_last(cls: Any, node: Node, *given: Any) -> Any:

@@ -16,6 +16,7 @@ from ingest.expansions.windows import (
     at_least,
     convolved,
     is_static,
+    padded,
     padded_for,
     sizes_in,
     slides_of,
@@ -81,10 +82,17 @@ def _by_conv(x: Traced, slides: Sequence[Slide], _: _Reduction, weight: float = 
     """The sums as a depthwise Conv."""
     if not is_static(channels := x.shape[1]) or not channels or x.value.dtype is DType.FLOAT64:
         return None
-    if any(is_static(slide.size) and slide.slack < 0 for slide in slides):  # a Conv needs a window that fits
-        return None
     kernel = np.full((channels, 1, *(slide.kernel for slide in slides)), weight, x.dtype)
-    return convolved(x, kernel, slides, channels)
+    spares = [*map(_spare_windows, slides)]
+    longer = [s._replace(after=s.after + spare * s.stride) for s, spare in zip(slides, spares, strict=True)]
+    return padded(convolved(x, kernel, longer, channels), [0] * len(slides), [-spare for spare in spares])
+
+
+def _spare_windows(slide: Slide) -> int:
+    """How many more it takes for one to fit at any size. A pool may have no window, and a Conv may not."""
+    room = slide.size if is_static(slide.size) else 1
+    room += sum(pad for pad in (slide.before, slide.after) if is_static(pad))
+    return max(math.ceil((slide.span - room) / slide.stride), 0)
 
 
 def max_pool(method: _Method, node: Node, x: Traced) -> Any:

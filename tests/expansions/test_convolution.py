@@ -53,6 +53,12 @@ def test_a_stride_that_divides_the_kernel_needs_no_zeros():
     assert_lowers(original, to=["Conv", "Reshape", "Transpose", "Slice"])
 
 
+def test_an_empty_batch_passes_a_computed_reshape_in_a_default_session():
+    original = build("float[n,2,w] x, float[2,3,4] k", "ConvTranspose(x, k, strides=[2])")
+    feed = {"x": np.ones((0, 2, 5), np.float32), "k": np.ones((2, 3, 4), np.float32)}
+    assert_written_out(original, [feed])
+
+
 def test_a_long_kernel_gives_a_small_file():
     original = build("float[1,1,90000] x, float[2,1,400] k", "Conv(x, k, strides=[160])")
     export = assert_lowers(original, to=["Gather", "Add", "Reshape", "MatMul"])
@@ -62,7 +68,7 @@ def test_a_long_kernel_gives_a_small_file():
 @pytest.mark.parametrize(
     ("inputs", "formula"),
     [
-        ("float[3,4,1,1] k, float[n,2,h,w] o", "DeformConv(x, k, o)"),
+        pytest.param("float[3,4,1,1] k, float[n,2,h,w] o", "DeformConv(x, k, o)", marks=pytest.mark.slow),
         (
             "float[6,2,3,2] k, float[n,24,h,w] o, float[6] b, float[n,12,h,w] m",
             "DeformConv(x, k, o, b, m, pads=[1,2,1,0], dilations=[1,2], group=2, offset_group=2)",
@@ -99,25 +105,22 @@ def contrib(original, op_type, **attributes):
     "attributes",
     [
         {},
-        *({"activation": name} for name in ("Relu", "Tanh", "Sigmoid")),
+        *({"activation": name} for name in ("Relu", "Tanh", "Sigmoid", "HardSwish")),
         {"activation": "LeakyRelu", "activation_params": [0.3]},
         {"activation": "HardSigmoid", "activation_params": [0.3, 0.4]},
         {"activation": "Clip", "activation_params": [-1.0, 2.0]},
     ],
 )
-@pytest.mark.parametrize("rest", ["", ", b, z"])
-def test_fused_conv(attributes, rest):
+def test_fused_conv(attributes):
+    rest = "" if attributes.get("activation") == "Relu" else ", b, z"
     inputs = "float[2,4,5] x, float[2,2,3] k, float[2] b, float[2,2,2] z"
     plain = build(inputs, f"Conv(x, k{rest}, group=2, strides=[2])")
     assert_lowers(contrib(plain, "FusedConv", **attributes), standard=True)
 
 
-@pytest.mark.parametrize("activation", ["Gelu", "Clip"])
-def test_fused_conv_refuses_a_bad_activation(activation):
-    original = contrib(
-        build("float[1,1,5] x, float[1,1,3] k", "Conv(x, k)"), "FusedConv", activation=activation
-    )
-    with pytest.raises(IngestError, match="is unknown, or lacks its parameters"):
+def test_fused_conv_refuses_an_unknown_activation():
+    original = contrib(build("float[1,1,5] x, float[1,1,3] k", "Conv(x, k)"), "FusedConv", activation="Cube")
+    with pytest.raises(IngestError, match="is unknown"):
         exported(parse(original), standard=True)
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.expansions import assert_written_out, feeds_for, in_dtypes
 from tests.support.formulas import build
+from tests.support.images import quick
 
 
 def regions(sizes, rng):
@@ -17,9 +18,9 @@ def images(sizes, rng):
     return rng.integers(0, 2, sizes["r"] * 8)
 
 
-@pytest.mark.parametrize("mode", ["avg", "max"])
+@pytest.mark.parametrize("mode", quick(["avg", "max"], 1))
 @pytest.mark.parametrize("ratio", [0, 2])
-@pytest.mark.parametrize("coordinates", ["half_pixel", "output_half_pixel"])
+@pytest.mark.parametrize("coordinates", quick(["half_pixel", "output_half_pixel"], 1))
 def test_roi_align(mode, ratio, coordinates):
     options = f"mode='{mode}', sampling_ratio={ratio}, coordinate_transformation_mode='{coordinates}'"
     formula = f"RoiAlign(x, b, i, output_height=2, output_width=3, spatial_scale=0.75, {options})"
@@ -29,12 +30,13 @@ def test_roi_align(mode, ratio, coordinates):
     )
 
 
+@pytest.mark.slow
 def test_roi_align_in_each_dtype():
     for original in in_dtypes("T[2,3,5,6] x, T[r,4] b, int64[r] i", "RoiAlign(x, b, i)"):
         assert_written_out(original, feeds_for(original, b=regions, i=images))
 
 
-@pytest.mark.parametrize("scale", [1.0, 0.6])
+@pytest.mark.parametrize("scale", quick([0.6, 1.0], 1))
 def test_max_roi_pool(scale):
     original = build(
         "float[2,3,h,6] x, float[r,5] b", f"MaxRoiPool(x, b, pooled_shape=[2,3], spatial_scale={scale})"

@@ -6,7 +6,7 @@ import pytest
 from ingest.codegen import CORE
 from tests.support.expansions import assert_lowers, assert_written_out, in_dtypes
 from tests.support.formulas import build
-from tests.support.images import MOVES, assert_image_operator
+from tests.support.images import MOVES, assert_image_operator, quick
 
 IMAGE = "float[n,2,h,w] x"
 WINDOWS = [
@@ -20,7 +20,7 @@ WINDOWS = [
 ]
 
 
-@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize("window", quick(WINDOWS, 3))
 @pytest.mark.parametrize(
     ("call", "lists"),
     [
@@ -41,7 +41,7 @@ def test_windows(call, lists, window):
         (IMAGE, "GlobalAveragePool(x)", ["ReduceMean", "AveragePool"]),
         (IMAGE, "GlobalMaxPool(x)", ["ReduceMax", "MaxPool"]),
         (IMAGE, "GlobalLpPool(x, p=3)", []),
-        ("float[n,2,2] x", "AveragePool(x, kernel_shape=[3])", []),
+        ("float[n,2,h] x", "AveragePool(x, kernel_shape=[3])", ["Conv"]),
         ("float[n,2,w] x", "LpPool(x, kernel_shape=[3], p=1, pads=[1,1])", ["Abs Add"]),
         ("float[n,d,w] x", "AveragePool(x, kernel_shape=[1], strides=[4], auto_pad='SAME_UPPER')", ["Mul"]),
         ("float[n,2,d,h,w] x", "MaxPool(x, kernel_shape=[2,1,3], storage_order=1, outputs=2)", []),

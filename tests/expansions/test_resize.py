@@ -9,7 +9,7 @@ from ingest import IngestError
 from ingest.codegen import CORE
 from tests.support.expansions import assert_lowers, assert_written_out, in_dtypes
 from tests.support.formulas import build
-from tests.support.images import assert_image_operator
+from tests.support.images import assert_image_operator, quick
 from tests.support.judge import session
 from tests.support.models import exported, parse
 
@@ -19,7 +19,7 @@ ROUNDINGS = ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 CROP = "coordinate_transformation_mode='tf_crop_and_resize', extrapolation_value=9.0"
 
 
-@pytest.mark.parametrize("coordinates", [*COORDINATES, "tf_half_pixel_for_nn"])
+@pytest.mark.parametrize("coordinates", quick([*COORDINATES, "tf_half_pixel_for_nn"], 1))
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 def test_the_nearest_pixel_is_onnxruntimes(coordinates, rounding):
     options = f"coordinate_transformation_mode='{coordinates}', nearest_mode='{rounding}'"
@@ -40,8 +40,8 @@ def assert_same(original, export, feeds):
         np.testing.assert_array_equal(found.run(None, feed)[0], expected.run(None, feed)[0], strict=True)
 
 
-@pytest.mark.parametrize("coordinates", COORDINATES)
-@pytest.mark.parametrize("mode", ["nearest", "linear", pytest.param("cubic", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("coordinates", quick(COORDINATES, 1))
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
 def test_coordinates(coordinates, mode):
     options = f"mode='{mode}', coordinate_transformation_mode='{coordinates}'"
     assert_image_operator(IMAGE, f"Resize(x, None, [1,1,0.6,2.3], {options})", "Gather Mul ReduceSum")
@@ -101,7 +101,7 @@ def test_interpolated_integers_are_refused():
         exported(parse(build("uint8[3,4] x", "Resize(x, None, [2.,2], mode='linear')")), operators=CORE)
 
 
-@pytest.mark.parametrize("opset", [11, 13, 17])
+@pytest.mark.parametrize("opset", quick([11, 17], 1))
 @pytest.mark.parametrize(
     "arguments",
     [

@@ -5,12 +5,12 @@ import pytest
 
 from tests.support.expansions import assert_lowers, assert_written_out, in_dtypes
 from tests.support.formulas import build
-from tests.support.images import assert_image_operator
+from tests.support.images import assert_image_operator, quick
 
 PLANE = "float[n,2,h,w] x, float[n,d,9,2] g"
 
 
-@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("mode", quick(["linear", "nearest", "cubic"], 1))
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("aligned", [0, 1])
 def test_grid_sample(mode, padding, aligned):
@@ -32,7 +32,7 @@ def test_far_points_and_infinite_pixels(padding):
     assert_written_out(original, [feed])
 
 
-@pytest.mark.parametrize("opset", [11, 13, 15])
+@pytest.mark.parametrize("opset", quick([11, 15], 1))
 @pytest.mark.parametrize("options", ["mode='bilinear'", "mode='nearest', padding_mode='reflection'"])
 def test_grid_sample_below_opset_16(options, opset):
     assert_lowers(

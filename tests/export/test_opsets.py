@@ -98,6 +98,8 @@ def test_a_long_integer_power_is_exact_or_refused():
         ("float64", "Elu(x), HardSigmoid(x), HardSwish(x), Mish(x), Selu(x), Softplus(x)", 18, None),
         ("float64", "Softsign(x), ThresholdedRelu(x)", 18, 13),
         ("int64", "Relu(x), PRelu(x, x)", 18, None),
+        ("float64", "GridSample(x, x)", 20, 19),
+        ("float32", "GlobalLpPool(x)", 21, 22),
         ("float32", "Swish(x)", 24, 25),
         ("float32", "Mul(x, Sigmoid(x))", 25, None),
         ("float32", "AffineGrid(Reshape(x, [4, 2, 3]), [4, 1, 5, 6])", 20, 17),
@@ -111,11 +113,8 @@ def test_an_export_loads_where_onnxruntime_has_a_gap(dtype, formula, source, ops
     faithful(build(f"{name}[2,3,2,2] x", formula, source), opset, feed, enable=("fuse",))
 
 
-@pytest.mark.parametrize(
-    ("formula", "source", "opset"),
-    [("GridSample(Cast(x, to=11), Cast(x, to=11))", 20, 19), ("GlobalLpPool(x), Bernoulli(x)", 21, 22)],
-)
-def test_a_gap_with_no_way_round_is_refused_unless_the_source_is_in_it(formula, source, opset):
+def test_a_gap_with_no_way_round_is_refused_unless_the_source_is_in_it():
+    formula, source, opset = "Bernoulli(x)", 21, 22
     with pytest.raises(ingest.IngestError, match="onnxruntime could not load it there"):
         exported(parse(build("float[1,2,2,2] x", formula, source)), opset)
     assert opset_of(exported(parse(build("float[1,2,2,2] x", formula, opset)), opset)) == opset

@@ -1,12 +1,19 @@
 """Holds the expansions of image operators against onnxruntime, with static sizes and with symbolic ones."""
 
 import onnx
+import pytest
 
-from tests.support.expansions import assert_lowers, assert_written_out, feeds_for
+from ingest.codegen import CORE
+from tests.support.expansions import assert_lowers, feeds_for
 from tests.support.formulas import build
 
 MOVES = ("Reshape", "Transpose", "Concat", "Slice", "Pad")
 """What a short list has beside its arithmetic. It has no Shape and no Gather."""
+
+
+def quick(cases, count):
+    """The cases of a table, of which all but the first `count` are marked as slow."""
+    return [*cases[:count], *(pytest.param(case, marks=pytest.mark.slow) for case in cases[count:])]
 
 
 def static(original, **sizes):
@@ -19,9 +26,9 @@ def static(original, **sizes):
     return model
 
 
-def at_sizes(original, settings, **given):
+def at_sizes(original, settings):
     """Those feeds with these sizes that onnxruntime accepts."""
-    return [feed for sizes in settings for feed in feeds_for(static(original, **sizes), **given)[:1]]
+    return [feed for sizes in settings for feed in feeds_for(static(original, **sizes))[:1]]
 
 
 _USUAL = {"n": 2, "d": 4, "h": 7, "w": 10}
@@ -32,12 +39,12 @@ _OTHERS = (
 )
 
 
-def assert_image_operator(inputs, formula, *lists, opset=21, empty=True, **given):
+def assert_image_operator(inputs, formula, *lists):
     """It holds in the core at many sizes of `n`, `d`, `h` and `w`, and at static ones in each of `lists`."""
-    original = build(inputs, formula, opset)
-    feeds = at_sizes(original, [_USUAL, *_OTHERS, *[_USUAL | {"n": 0}] * empty], **given)
+    original = build(inputs, formula)
+    feeds = at_sizes(original, [_USUAL, *_OTHERS, _USUAL | {"n": 0}])
     assert feeds
-    assert_written_out(original, feeds)
+    assert_lowers(original, feeds, to=CORE - {original.graph.node[-1].op_type})
     fixed = static(original, **_USUAL)
     for operators in lists:
-        assert_lowers(fixed, at_sizes(fixed, [{}], **given), to=[*MOVES, *operators.split()])
+        assert_lowers(fixed, at_sizes(fixed, [{}]), to=[*MOVES, *operators.split()])
