@@ -51,7 +51,8 @@ def resize(
         raise Inexpressible("runtimes disagree on how to round interpolated integers")
     y = x if op.mode == "nearest" else widened(x)
     axes = _changing_axes(op, x, roi, scales, sizes)
-    for axis in reversed(axes):  # the last axis is the slowest to read, so it goes while there are few rows
+    moved = [one for axis in axes for one in _unless_same_sizes([axis])] if op.antialias else axes
+    for axis in reversed(moved):  # the last axis is the slowest to read, so it goes while there are few rows
         if (y := method(op, y, axis)) is None:
             return None
     for axis in axes if op.coordinate_transformation_mode == "tf_crop_and_resize" else ():
@@ -93,10 +94,8 @@ def _changing_axes(
     bounds = _floats(cast(Traced, roi), 2 * count) if is_cropped else [0] * count + [1] * count
     axes = map(_Axis, places, old, new, factors, bounds[:count], bounds[count:])
     changing = [axis for axis in axes if not is_static(axis.scale) or axis.scale != 1]
-    if sizes is not None and op.keep_aspect_ratio_policy == "stretch":
-        return changing
-    groups = [[axis] for axis in changing] if op.antialias else [changing]
-    return [axis for group in groups for axis in _unless_same_sizes(group)]
+    is_stretched = sizes is not None and op.keep_aspect_ratio_policy == "stretch"
+    return changing if is_stretched else _unless_same_sizes(changing)
 
 
 def _unless_same_sizes(axes: list[_Axis]) -> list[_Axis]:

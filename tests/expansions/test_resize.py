@@ -59,6 +59,7 @@ def test_coordinates(coordinates, mode):
         "None, None, [5,9], axes=[2,3], keep_aspect_ratio_policy='not_larger'",
         "None, None, [5,9], axes=[2,3], keep_aspect_ratio_policy='not_smaller', mode='linear'",
         f"[-0.2,0.3,0.9,1.4], None, [5,6], axes=[2,3], mode='linear', {CROP}",
+        f"[0,0,0.1,-0.1,1,1,0.8,0.7], [1,1,3,1.2], mode='cubic', antialias=1, {CROP}",
         f"[0,0,0.8,0.1,1,1,0.1,0.6], [1,1,2,0.6], {CROP}",
     ],
 )
