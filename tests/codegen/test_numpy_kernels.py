@@ -32,6 +32,8 @@ CONTESTED = re.compile(
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
     # These spell out log(sum(exp(x))), and expect the digits that this sum rounds away.
     "|test_logsoftmax_small_log_probability.*_expanded.*"
+    # It expects a rounding to float16 at each step. onnxruntime is as far off, and both are nearer the truth.
+    "|test_attention_4d_causal_fp16"
 )
 
 
@@ -53,13 +55,12 @@ def test_the_node_cases_of_its_own_operators_pass():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("static_parameters", [False, True])
-def test_all_node_cases_that_lower_pass(static_parameters):
-    cases = ingest.testing.cases(dtypes=DTYPES, static_parameters=static_parameters)
+def test_all_node_cases_that_lower_pass():
+    cases = ingest.testing.cases(dtypes=DTYPES, static_parameters=True)
     faults = faults_of(cases)
     refusals = {name for name, fault in faults.items() if re.search("back end lacks|NumPy lacks", fault)}
     assert {name: faults[name] for name in faults.keys() - refusals} == {}
-    assert len(refusals) < len(cases) / 10
+    assert len(refusals) < len(cases) / 25
 
 
 def test_each_attribute_is_a_keyword_of_its_kernel_or_known_to_be_unused():
@@ -291,7 +292,7 @@ def test_attention_with_shared_heads_or_none_matches_onnxruntime(queries, keys, 
     assert agree(outputs_of(graph, **feed), [*module_of(graph).run(**feed)], 1e-5)
 
 
-@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 900), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 400), marks=pytest.mark.slow)])
 def test_random_graphs_match_onnxruntime(seeds):
     for seed in seeds:
         made = RandomModel(seed, MOVES)

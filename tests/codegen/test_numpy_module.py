@@ -114,6 +114,7 @@ def test_lighter_weights_stay_as_small_on_disk(registry, tmp_path, weights):
         ("g (float8e5m2[2] x) => (float[2] y) { y = Cast<to=1>(x) }", "dtype float8_e5m2.*'x'"),
         ("g (int4[2] x) => (float[2] y) { y = Cast<to=1>(x) }", "dtype int4.*'x'"),
         ("g (float[2] x) => (float[2] y) { y = my.Add(x, x) }", r"my.Add \(1\)"),
+        ("g (float[2] x) => (float[2] y) { y = Linear(x, x) }", "does not define.*Linear"),
     ],
 )
 def test_what_numpy_cannot_compute_is_refused(registry, tmp_path, text, problem):

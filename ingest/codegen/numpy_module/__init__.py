@@ -36,6 +36,8 @@ def module_files(graph: Graph) -> dict[str, Iterable[Buffer]]:
     """The module and any file of weights, by name. The weights are read only as their chunks are."""
     _require_types(graph, graph)
     graph = codegen.lowered(graph, OPERATORS)
+    if unknown := sorted({node.op.op_type for node in graph.walk() if node.op.is_opaque}):  # such as "Linear"
+        raise IngestError(Code.UNSUPPORTED, f"ONNX does not define these operators: {', '.join(unknown)}")
     functions = Functions(graph, [*dir(builtins), *global_names(), *_OWN_NAMES])
     inputs = "".join(f"    {_input_source(value, functions)},\n" for value in graph.inputs)
     outputs = "".join(f"    {value.name!a},\n" for value in graph.outputs)

@@ -8,7 +8,7 @@ from ingest.codegen.numpy_module.kernels.common import Array, along, ints, widen
 def dft(
     x: Array, dft_length: Array = None, axis: Array = -2, inverse: bool = False, onesided: bool = False
 ) -> Array:
-    (length,), axis = ints(dft_length) or [None], ints(axis)[0] % x.ndim
+    length, axis = next(iter(ints(dft_length)), None), ints(axis)[0] % x.ndim
     wide = np.ascontiguousarray(widened(x))
     signal = (wide.view(np.result_type(wide, np.complex64)) if x.shape[-1] == 2 else wide)[..., 0]
     if inverse and onesided:
