@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from ingest import ops
 from ingest.errors import Code, IngestError, printable
+from ingest.export.splicing import replace_input
 from ingest.ir import OMITTED, Attribute, DType, Graph, MemoryData, Node, Value
 
 _FIRST_TO_BROADCAST = 8
@@ -85,12 +86,7 @@ def _insert(graph: Graph, edges: list[_Edge], barrier: Callable[[Value], Node]) 
             if value not in copies:
                 nodes.append(barrier(value))
                 copies[value] = nodes[-1].outputs[0]
-            node.detach()
-            node.inputs, node.captures = (
-                [copies[value] if each is value else each for each in values]
-                for values in (node.inputs, node.captures)
-            )
-            node.attach()
+            replace_input(node, value, copies[value])
         nodes.append(node)
     graph.nodes = nodes
 

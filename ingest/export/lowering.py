@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import TypeAlias, cast
 
@@ -12,12 +12,21 @@ import msgspec
 from ingest import ops
 from ingest.expansions import expansions_of
 from ingest.export.bodies import function_body
-from ingest.ir import OMITTED, Expr, Graph, Node, Value
-from ingest.ir.operator import Operator, values_by_name
+from ingest.export.splicing import (
+    attach_all,
+    copied_node,
+    detach_all,
+    is_used,
+    label_steps,
+    nested_bindings,
+    taking_over,
+    without_repeats,
+)
+from ingest.ir import OMITTED, DType, Expr, Graph, Node, Value
+from ingest.ir.operator import Operator, compares_exactly, values_by_name
 from ingest.ir.summary import qualified_name
 from ingest.ops.base import Inexpressible
 from ingest.ops.bodies import with_subgraphs
-from ingest.phases.annotations import own_notes
 from ingest.phases.builder import Builder, stand_in
 from ingest.phases.context import NEWEST_OPSETS
 from ingest.tracing.blame import TraceError
@@ -25,6 +34,7 @@ from ingest.tracing.replacements import Rewrite, replacement
 from ingest.tracing.tracer import Tracer
 
 _DEEPEST = 24  # operators within operators
+_EXACT = (DType.INT64, DType.INT32, DType.BOOL)
 
 
 class Form(msgspec.Struct):
@@ -108,6 +118,8 @@ class _Lowering:
         self._builder = Builder(frozenset({"fold", "fold-shapes"}), path="x", taken_symbols=symbols)
         self._refused: dict[Hashable, dict[str, str]] = {}
         """What each obstacle lacks, so that the search is not repeated for every layer of a model."""
+        self._exact_steps: dict[Node, Operator] = {}
+        """The steps that give sizes, indices or masks. Merging those of floats would hinder fusions."""
 
     def graph(self, graph: Graph, trail: _Trail = ()) -> Graph:
         """A subgraph has a `trail` if it belongs to a step of an expansion."""
@@ -124,7 +136,7 @@ class _Lowering:
         else:
             for given, node in zip(reversed(graph.nodes), reversed(nodes), strict=True):
                 lowered.nodes += self._given(given, node, is_faulty)
-        lowered.nodes.reverse()
+        lowered.nodes = without_repeats(lowered.nodes[::-1], self._exact_steps, set(copies.values()))
         for value, copy in copies.items():  # rules saw only what is proven
             copy.type, copy.elements, copy.proven = value.type, value.elements, value.proven
             copy.declared, copy.default = value.declared, value.default
@@ -133,7 +145,7 @@ class _Lowering:
     def _given(self, given: Node, copy: Node, is_faulty: bool) -> list[Node]:
         """The target's nodes for a node of the given graph, or nothing if it is an obstacle."""
         # What only a rewritten node needed goes, but what was dead already is the caller's choice.
-        if not _is_used(copy) and _is_used(given):
+        if not is_used(copy) and is_used(given):
             copy.detach()
             return []
         if self._only not in (None, given) and not given.op.subgraphs():
@@ -164,7 +176,7 @@ class _Lowering:
         if found is None:
             raise _NoForm(lacking if lacking and _is_first_operator(node, trail) else own)
         node.detach()
-        return _attach(found)
+        return attach_all(found)
 
     def _shortest(
         self, functions: Sequence[Rewrite], node: Node, trail: _Trail, is_faulty: bool
@@ -178,8 +190,8 @@ class _Lowering:
             except _NoForm as failure:
                 lacking = lacking or failure.lacking
                 continue
-            _detach(found[-1])
-            _attach([node])
+            detach_all(found[-1])
+            attach_all([node])
             if len(found[-1]) <= 1:
                 break
         return min(found, key=len, default=None), lacking
@@ -192,10 +204,10 @@ class _Lowering:
         try:
             outcome = way(node, builder, is_faulty)
         except (Inexpressible, ops.InvalidNode) as error:
-            _detach(steps)
+            detach_all(steps)
             raise _NoForm({qualified_name(node.op): str(error)}) from None
         if outcome is None:
-            _detach(steps)
+            detach_all(steps)
             raise _NoForm({})
         node.detach()
         nodes: list[Node] = []
@@ -203,13 +215,13 @@ class _Lowering:
             if isinstance(outcome, Form):
                 nodes.append(self._finished(node, outcome, trail))
             else:
-                steps = _taking_over(node, outcome, steps)
+                steps = taking_over(node, outcome, steps)
             if steps:
-                _label(steps, node, is_replaced=not isinstance(outcome, Form))
+                label_steps(steps, node, is_replaced=not isinstance(outcome, Form))
                 self._steps(steps, (*trail, node), is_faulty, nodes)
         except _NoForm:
-            _detach([*steps, *nodes])
-            _attach([node])
+            detach_all([*steps, *nodes])
+            attach_all([node])
             raise
         return nodes
 
@@ -217,7 +229,7 @@ class _Lowering:
         """Add the target's nodes for these steps to `nodes`."""
         lacking: dict[str, str] = {}
         for step in reversed(steps):
-            if not _is_used(step):
+            if not is_used(step):
                 step.detach()
                 continue
             try:
@@ -248,7 +260,7 @@ class _Lowering:
         if subgraphs := op.subgraphs():
             lowered = {}
             for subgraph in subgraphs:
-                outer = next(values for inner, values in _bindings(node) if inner is subgraph)
+                outer = next(values for inner, values in nested_bindings(node) if inner is subgraph)
                 copy = lowered[subgraph] = self.graph(subgraph, trail)
                 captures += [
                     value for inner, value in zip(copy.captures, outer, strict=True) if inner.is_used
@@ -261,6 +273,9 @@ class _Lowering:
                 outputs[index] = Value(f"{outputs[0].name}/unused")
         finished = Node(op, form.inputs, outputs, captures, node.name, node.function)
         finished.notes = node.notes
+        is_plain = trail and node.op.pure and compares_exactly(type(node.op))
+        if is_plain and all(value.dtype in _EXACT for value in outputs):
+            self._exact_steps[finished] = node.op
         return finished
 
 
@@ -278,85 +293,3 @@ def _facts(node: Node) -> Hashable:
     """What decides whether a node has a form."""
     inputs = tuple([(value.type, value.elements, value.is_constant) for value in node.inputs])
     return node.op, inputs, tuple([value.is_used for value in node.outputs])
-
-
-def _detach(nodes: list[Node]) -> None:
-    for node in nodes:
-        node.detach()
-
-
-def _attach(nodes: list[Node]) -> list[Node]:
-    for node in nodes:
-        node.attach()
-        for value in node.outputs:
-            if value is not OMITTED:
-                value.producer = node
-    return nodes
-
-
-def _is_used(node: Node) -> bool:
-    return any(value.users or value.is_output for value in node.outputs)
-
-
-def copied_node(node: Node, copies: dict[Value, Value]) -> Node:
-    inputs, outputs, captures = (
-        [copies[v] for v in values] for values in (node.inputs, node.outputs, node.captures)
-    )
-    copy = Node(node.op, inputs, outputs, captures, node.name, node.function)
-    copy.notes, copy.spelling = node.notes, node.spelling
-    if node.spelling and node.spelling.inputs:
-        given = node.spelling.inputs
-        if all(isinstance(entry, int) or entry in copies or entry.is_constant for entry in given):
-            copies |= {e: stand_in(e, e.name) for e in given if not isinstance(e, int) and e not in copies}
-            earlier = tuple(e if isinstance(e, int) else copies[e] for e in given)
-            copy.spelling = msgspec.structs.replace(node.spelling, inputs=earlier)
-        else:  # a pass has removed one
-            copy.spelling = None
-    return copy
-
-
-def _bindings(node: Node) -> Iterator[tuple[Graph, Sequence[Value]]]:
-    """The node's subgraphs and then those within, each with the outer values that it captures."""
-    yield from node.bindings()
-    for graph, outer in node.bindings():
-        own = dict(zip(graph.captures, outer, strict=True))
-        for nested, values in (binding for inner in graph.nodes for binding in _bindings(inner)):
-            if all(value in own for value in values):
-                yield nested, [own[value] for value in values]
-
-
-def _taking_over(node: Node, results: Sequence[Value], steps: list[Node]) -> list[Node]:
-    """The steps, with the node's own outputs in place of `results`."""
-    made = {value for step in steps for value in step.outputs}
-    renamed: dict[Value, Value] = {}
-    for result, output in zip(results, node.outputs, strict=False):
-        if OMITTED in (output, result):
-            continue
-        if result in made and result not in renamed:
-            renamed[result] = output
-        else:
-            steps.append(Node(ops.Identity(), [result], [output]))
-    rebuilt = []
-    for step in steps:
-        step.detach()
-        inputs, outputs, captures = (
-            [renamed.get(value, value) for value in values]
-            for values in (step.inputs, step.outputs, step.captures)
-        )
-        rebuilt.append(Node(step.op, inputs, outputs, captures, function=node.function))
-    return rebuilt
-
-
-def _label(steps: list[Node], node: Node, is_replaced: bool) -> None:
-    """Give the steps the names and the notes of the source's nodes that they stand for."""
-    own, absorbed = own_notes(node), list(node.notes.absorbed if node.notes else ())
-    last = next(
-        (s for s in reversed(steps) if is_replaced and not {*s.outputs}.isdisjoint(node.outputs)), None
-    )
-    for step in steps:
-        step.notes = own
-        if step is last:
-            step.name = node.name
-        elif source := next((one for one in absorbed if one.op_type == step.op.op_type), None):
-            absorbed.remove(source)
-            step.name, step.notes, step.outputs[0].name = source.name, source.notes, source.output

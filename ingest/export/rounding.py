@@ -11,6 +11,7 @@ import numpy as np
 
 from ingest import ops
 from ingest.export.barriers import is_centred, kind_of
+from ingest.export.splicing import replace_input
 from ingest.ir import Graph, MemoryData, Node, TensorType, Value
 
 _SCALING = ("Mul", "Div")
@@ -42,9 +43,7 @@ def _spread_factor(node: Node) -> None:
     size, after = min(((size, after) for size, after in sizes if size > 1), default=(0, 0))
     if size and factor.shape == () and factor.is_constant:
         repeated = MemoryData.of(np.full([size] + [1] * after, factor.numpy()))
-        node.detach()
-        node.inputs = [x, Value.constant(factor.name, repeated)]
-        node.attach()
+        replace_input(node, factor, Value.constant(factor.name, repeated))
 
 
 def _is_unmatched_residual(node: Node) -> bool:

@@ -175,3 +175,9 @@ def test_a_standard_export_is_checked_without_the_rounding_that_only_onnxruntime
     product = one_node("ms.MatMulNBits", "float[n,64]", *weights, K=64, N=40, block_size=32, accuracy_level=4)
     add(registry := ingest.Registry(tmp_path), product)
     assert registry.open("m").check(standard=True, tolerance=1e-5).passed
+
+
+def test_expansions_share_the_sizes_that_they_measure():
+    original = build("float[n,m] x", "Trilu(x), Trilu(x, upper=0)")
+    kinds = types_in(assert_lowers(original, to=EVERY - {"Trilu"}))
+    assert (kinds.count("Shape"), kinds.count("Range")) == (1, 2)

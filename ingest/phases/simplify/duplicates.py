@@ -61,7 +61,7 @@ def same_node(op: ops.Op, node: Node, editor: Editor) -> Outcome:
     return None
 
 
-def _known_sizes(node: Node) -> Value | None:
+def known_sizes(node: Node) -> Value | None:
     """The node's one output, if every element of it is a known function of sizes."""
     value = node.outputs[0]
     if value.elements is None or len(node.outputs) > 1 or None in value.elements or value.dtype.is_float:
@@ -71,7 +71,7 @@ def _known_sizes(node: Node) -> Value | None:
 
 def same_elements(op: ops.Op, node: Node, editor: Editor) -> Value | None:
     """Tensors of one type with the same symbolic elements are equal, however they were computed."""
-    if (value := _known_sizes(node)) is None or isinstance(op, ops.Identity):
+    if (value := known_sizes(node)) is None or isinstance(op, ops.Identity):
         return None
     seen, key = editor.notes[same_elements], (value.type, value.elements)
     twin: Value = seen.setdefault(key, value)
@@ -83,7 +83,7 @@ def same_elements(op: ops.Op, node: Node, editor: Editor) -> Value | None:
 
 def measured_dims(op: ops.Op, node: Node, editor: Editor) -> Outcome:
     """A run of the dims of an x that is measured anyway is Shape(x, start, end)."""
-    value, runs = _known_sizes(node), editor.notes[measured_dims]
+    value, runs = known_sizes(node), editor.notes[measured_dims]
     if value is None or value.dtype is not DType.INT64 or value.rank != 1 or isinstance(op, ops.Identity):
         return None
     x, start, end = runs.get(value.elements) or (None, 0, 0)
