@@ -158,6 +158,13 @@ def test_a_wrong_call_is_refused(affine, inputs, named, error, problem):
         affine(*inputs, **named)
 
 
+def test_dims_of_one_name_must_be_equal():
+    add_up = module_of(parse(model("g (float[N] a, float[N] b, float[?] c) => (y) { y = Sum(a, b, c) }"))).run
+    assert add_up([1, 2], [3, 4], [5])[0].tolist() == [9, 11]
+    with pytest.raises(ValueError, match="'N' is 1 in the input 'b', and 2 before"):
+        add_up([1, 2], [3], [5])
+
+
 def test_each_output_is_an_array_of_its_own():
     text = """g (float[N] x) => (same, weight, few, a, b, flat, total, wide) {
         same = Identity(x) weight = Identity(w) few = Identity(v) a = Neg(x) b = Identity(a)

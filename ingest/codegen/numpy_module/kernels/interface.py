@@ -11,7 +11,7 @@ from ingest.codegen.numpy_module.kernels.common import Array
 
 
 class Input(NamedTuple):
-    """An input of the model. A dtype or a shape of None is not known, and a dim that is text has any size."""
+    """An input of the model. A dtype or a shape of None is not known, and text names a variable dim."""
 
     name: str
     dtype: Any = None
@@ -35,7 +35,15 @@ def bound(expected: Sequence[Input], inputs: Sequence[Any], named: dict[str, Any
     given = defaults | given | named
     if missing := [port.name for port in expected if port.name not in given]:
         raise TypeError(f"these inputs are missing: {missing}")
-    return [checked(given[port.name], port) for port in expected]
+    arguments = [checked(given[port.name], port) for port in expected]
+    sizes: dict[int | str, int] = {}
+    for port, x in zip(expected, arguments, strict=True):
+        for dim, size in zip(port.shape, x.shape, strict=True) if port.shape and not port.containers else ():
+            if sizes.setdefault(dim, size) != size:  # the steps were simplified on the model's word
+                raise ValueError(
+                    f"the dim {dim!r} is {size} in the input {port.name!r}, and {sizes[dim]} before"
+                )
+    return arguments
 
 
 def checked(given: Any, port: Input) -> Any:
