@@ -7,6 +7,7 @@ import pytest
 
 import ingest
 from ingest import codegen
+from ingest.expansions import expansions_of
 from ingest.ir.encode import encode
 from ingest.ops import catalog
 from tests.support import lowering_table
@@ -109,8 +110,14 @@ def test_a_plugins_class_is_listed_with_its_defaults_as_a_graph_has_them(tmp_pat
     assert (len(row["outputs"]), row["lowers_to"]) == (2, [])
 
 
+@pytest.mark.slow
 def test_lowers_to_is_what_lowering_produces(listed):
     committed = Path(ingest.__file__).with_name("lowers_to.json").read_text()
     assert committed == lowering_table.table(), "run `make docs`"
     assert listed["", "Linear"]["lowers_to"] == ["Add", "MatMul", "Transpose"]
-    assert listed["", "MatMul"]["lowers_to"] == []
+    assert listed["", "ImageDecoder"]["lowers_to"] == []
+
+
+def test_every_operator_outside_the_core_with_an_expansion_says_what_it_lowers_to(listed):
+    expanded = [(cls.domain, cls.__name__) for cls in catalog.built_in() if expansions_of(cls)]
+    assert [key for key in expanded if not listed[key]["lowers_to"] and key[1] not in codegen.CORE] == []

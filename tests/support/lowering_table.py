@@ -9,6 +9,8 @@ import ingest
 from ingest import codegen
 from ingest.ir.summary import qualified_name
 from ingest.ops import catalog
+from ingest.ops.windows import Spelled
+from tests.ops import test_microsoft, test_ml
 from tests.support import node_cases
 from tests.support.models import exported, model, parse
 from tests.support.rewrites import floats
@@ -24,8 +26,24 @@ _BEYOND_THE_CASES = [
     f"""({_HEADS}, bool[n,1,s,s] m) => (y) <float c = {{2}}, float never = {{-inf}}, float zero = {{0}}> {{
         {_SCORES}  a = Div(p, c)  l = Where(m, a, never)  d = Cast<to=11>(l)  e = Softmax(d)
         u = Cast<to=1>(e)  nan = IsNaN(u)  z = Where(nan, zero, u)  y = MatMul(z, v) }}""",
+    "(float[n,2,h,4] x, float[r,5] boxes) => (y) { y = MaxRoiPool<pooled_shape=[2,2]>(x, boxes) }",
+    "(float[n,2] x) => (y) { y = SequenceConstruct(x, x) }",
+    "(seq(float[n,2]) x) => (y) { y = SequenceErase(x) }",
+    "(seq(float[n,2]) x) => (y) { y = ConcatFromSequence<axis=0>(x) }",
+    *(
+        f"(float[n,h,4,30] x, float[n,h,30] t, uint8[n,h] q, float s) => (y) {{ y = com.microsoft.{call} }}"
+        for call in (
+            "BiasAdd(t, b, t)",
+            "BiasSplitGelu(t, b)",
+            "GemmFastGelu(t, w)",
+            "GroupNorm<groups=2, activation=1>(x, b, b)",
+            "SkipGroupNorm<groups=2, activation=1>(x, b, b, x)",
+            "NhwcConv(x, x)",
+            "QLinearReduceMean<axes=[1], keepdims=1>(q, s, , s)",
+        )
+    ),
 ]
-"""Models for the operators that have no node case: those that passes make, and onnxruntime's own."""
+"""Models for the operators that have no node case of their own, and no row in the tests of their domain."""
 
 
 def _with_symbolic_sizes(proto):
@@ -44,23 +62,32 @@ def _samples():
             plain.append(exported(case.graph, "source"))
     for proto in (*plain, *map(_with_symbolic_sizes, plain)):
         yield parse(proto, simplify=False, disable=("no-op",))  # which would turn CastLike into Cast
+    for row in (*test_microsoft.ROWS, *test_ml.ROWS):
+        yield row.graph()
     for text in _BEYOND_THE_CASES:
-        yield parse(model(f"g {text}", w=floats(30, 20), b=floats(30)))
+        yield parse(model(f"g {text}", domains={"com.microsoft": 1}, w=floats(30, 20), b=floats(30)))
+
+
+def _general(cls):
+    return catalog.find(cls.domain, cls.op_type) if issubclass(cls, Spelled) else cls
 
 
 def lowerings():
     """For each operator, all that take its place in a back end that lacks only this one."""
     found = defaultdict(set)
     for graph in _samples():
-        if len(nodes := [*graph.walk()]) != 1:
+        if len(graph.nodes) != 1:
             continue
-        cls = type(nodes[0].op)
-        others = [other for other in catalog.built_in() if not issubclass(cls, other)]
+        op = graph.nodes[0].op
+        others = [other for other in catalog.built_in() if not issubclass(type(op), other)]
         try:
-            steps = codegen.lowered(graph, others).walk()
+            steps = {qualified_name(step.op) for step in codegen.lowered(graph, others).walk()}
         except ingest.IngestError:
             continue
-        found[".".join(filter(None, nodes[0].op.identity))] |= {qualified_name(step.op) for step in steps}
+        steps -= {qualified_name(inner.op) for body in op.subgraphs() for inner in body.walk()}
+        for cls in catalog.built_in() if steps else ():  # Conv and its special kinds lower alike
+            if _general(cls) is _general(type(op)):
+                found[".".join(filter(None, (cls.domain, cls.__name__)))] |= steps
     return {name: sorted(steps) for name, steps in sorted(found.items())}
 
 

@@ -2,13 +2,15 @@
 
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
-from tests.support.judge import agree
+from tests.support.judge import REFUSALS, agree, run
 
 FORMS = {
     "static": "the inputs after the first are constants",
@@ -42,8 +44,8 @@ def is_random(name):
     return any(word in name for word in ("bernoulli", "training_dropout", "random"))
 
 
-def gives(case, results):
-    return agree(_comparable(list(case.data_sets[0][1])), _comparable(list(results)))
+def gives(case, results, tolerance=1e-3):
+    return agree(_comparable(list(case.data_sets[0][1])), _comparable(list(results)), tolerance)
 
 
 def _comparable(result):
@@ -93,3 +95,31 @@ def in_form(case, form):
     del graph.input[:]
     graph.input.extend(kept)
     return model, feed
+
+
+def by_reference(model, feed):
+    with warnings.catch_warnings(action="ignore"):
+        return ReferenceEvaluator(model).run(None, feed)
+
+
+@cache
+def original_runs(oracle, name, form):
+    try:
+        return gives(cases()[name], oracle(*in_form(cases()[name], form)))
+    except (*REFUSALS, ImportError):  # the reference needs Pillow for images
+        return False
+
+
+def verdict(name, form, export, tolerance=1e-3):
+    """Checks an export of a case, and gives "ran", or "valid" where no oracle runs the case."""
+    case, feed = cases()[name], in_form(cases()[name], form)[1]
+    if is_random(name):
+        return "valid"
+    with suppress(*REFUSALS):
+        if gives(case, run(export, feed), tolerance):
+            return "ran"
+    for oracle in (run, by_reference) if form == "given" else (run,):
+        if original_runs(oracle, name, form):
+            assert gives(case, oracle(export, feed), tolerance), f"{oracle.__name__} gives other outputs"
+            return "ran"
+    return "valid"
