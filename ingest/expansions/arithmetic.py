@@ -30,10 +30,11 @@ _finfo: Any = ml_dtypes.finfo  # NumPy's lacks bfloat16
 _SHORT_INTEGERS = (DType.INT8, DType.UINT8, DType.INT16, DType.UINT16)
 _MOST_FACTORS = 16
 """Of a power of floats that is written as a product. Each factor adds to its rounding error."""
-_ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Neg", "Abs", "Max", "Min", "Clip", "Relu"})
-_STEP_FUNCTIONS = frozenset(
-    {"Cast", "Ceil", "Floor", "Round", "Mod", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
-)
+_COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Shrink", "ThresholdedRelu"}
+_STEP_FUNCTIONS = _COMPARISONS | {"Cast", "Ceil", "Floor", "Mod", "Range", "Resize", "Round", "Sign"}
+"""The operators whose result may jump if the last bit of an input changes."""
+_INEXACT = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Erf", "Exp", "Sigmoid", "Softmax", "Tanh"}
+"""Operators whose last bits differ between runtimes, so that no model can rely on those of their inputs."""
 
 
 def short_arithmetic(node: Node, a: Traced, b: Traced) -> Any:
@@ -91,15 +92,16 @@ def divide_by_product(node: Node, a: Traced, b: Traced) -> Any:
 
 
 def _reaches_step_function(value: Value) -> bool:
-    """Whether it is rounded or compared, at once or after more arithmetic."""
+    """Whether it may be rounded or compared before an inexact operator has taken it."""
     pending, seen = [*value.users], set[Node]()
     while pending:
         user = pending.pop()
-        if user.op.op_type in _STEP_FUNCTIONS:
+        name, reals = user.op.op_type, [result for result in user.outputs if result.dtype.is_float]
+        if user.op.subgraphs() or (name in _STEP_FUNCTIONS and not (name == "Cast" and reals)):
             return True
-        if user.op.op_type in _ARITHMETIC and user not in seen:
+        if name not in _INEXACT and user not in seen:
             seen.add(user)
-            pending += user.outputs[0].users
+            pending += [later for result in reals for later in result.users]
     return False
 
 
@@ -127,25 +129,31 @@ def power(node: Node, base: Traced, exponent: Traced) -> Any:
                 "floats would round an int64 power, so its exponent must be one positive constant"
             )
         return product
-    is_known = dtype.is_float and given.is_constant
-    fits = is_known and np.array_equal(given.numpy().astype(dtype.numpy), given.numpy())
+    known = known_array(exponent) if dtype.is_float else None
+    fits = known is not None and np.array_equal(known.astype(dtype.numpy), known)
     wide = dtype if fits else DType.FLOAT64
     return converted(ops.Pow()(converted(base, wide), converted(exponent, wide)), dtype)
 
 
 def power_by_products(node: Node, base: Traced, exponent: Traced) -> Any:
-    """For one constant exponent: a whole number, or for floats its negative or 1/2 too."""
+    """For one constant exponent: a positive whole number, or for floats also a negative one, 1/2 or -1/2."""
     count, is_float = known_number(exponent, beside=base), known_dtype(base.value).is_float
     if count is None or count == 0 or (count < 0 and not is_float):
         return None
-    if is_float and abs(count) == 0.5:  # as NumPy's `**`, it gives a NaN for -inf
-        return ops.Sqrt()(base) if count > 0 else ops.Reciprocal()(ops.Sqrt()(base))
+    if is_float and abs(count) == 0.5:
+        return _root(base) if count > 0 else ops.Reciprocal()(_root(base))
     if count % 1 or (is_float and abs(count) > _MOST_FACTORS):
         return None
     dtype = base.value.dtype
     wide = converted(base, DType.FLOAT32) if dtype in HALF_FLOATS and count != 2 else base
     factor = wide if count > 0 else ops.Reciprocal()(wide)
     return converted(integers.power(factor, np.asarray(abs(int(count)))), dtype)
+
+
+def _root(x: Traced) -> Any:
+    """`x ** 0.5`, which unlike Sqrt gives `inf` for `-inf`, and 0 for -0."""
+    flipped = x * -0.5 + like(x, -float(_finfo(x.dtype).max))  # negative for all but `-inf`
+    return ops.Abs()(ops.Sqrt()(ops.Max()(x, flipped)))
 
 
 def extreme(node: Node, best: Traced, *others: Traced) -> Any:

@@ -7,7 +7,19 @@ from typing import Any, cast
 import numpy as np
 
 from ingest import ops
-from ingest.expansions.steps import Table, converted, known_array, known_number, reshaped
+from ingest.expansions.steps import (
+    Table,
+    converted,
+    counted_from_front,
+    gathered,
+    known_array,
+    known_number,
+    listed,
+    looped,
+    reshaped,
+    stacked,
+    unrolled,
+)
 from ingest.ir import DType, Graph, Node, OptionalType, SequenceType, TensorType, Type, dims
 from ingest.ops.base import Inexpressible
 from ingest.ops.emitting import known_rank
@@ -21,21 +33,7 @@ _MOST_UNROLLED = 256
 _MOST_UNROLLED_NODES = 8192
 
 
-def _listed(results: Any) -> list[Any]:
-    return [*results] if isinstance(results, tuple | list) else [results]
-
-
-def _repeated(count: Any, step: Callable[..., Any], *carried: Any) -> list[Any]:
-    """A Loop with `count` trips. `step(trip, *carried)` gives the carried and the stacked values."""
-    loop = ops.Loop(body=lambda trip, going, *values: [going, *_listed(step(trip, *values))])
-    return _listed(loop(count, True, *carried))
-
-
-def _stacked(items: Sequence[Any], axis: int) -> Any:
-    return ops.Concat(axis=axis)(*(ops.Unsqueeze()(item, [axis]) for item in items))
-
-
-def unrolled(node: Node, most: Traced | None, going: Traced | None, *carried: Any) -> Any:
+def loop(node: Node, most: Traced | None, going: Traced | None, *carried: Any) -> Any:
     """A Loop with a small constant number of trips is as many copies of its body."""
     op = cast(ops.Loop, node.op)
     trips = op.runs(*cast(Any, input_facts(op, node.inputs)))
@@ -43,15 +41,13 @@ def unrolled(node: Node, most: Traced | None, going: Traced | None, *carried: An
         return None
     if trips > _MOST_UNROLLED or trips * sum(1 for _ in op.body.walk()) > _MOST_UNROLLED_NODES:
         raise Inexpressible(f"{trips} trips of its body are too many to unroll")
-    stacks = []
-    for trip in range(trips):
-        counters = (
-            np.full([1] * (v.rank or 0), n) for v, n in zip(op.body.inputs, (trip, True), strict=False)
-        )
-        results = _listed(op.body(*counters, *carried))[1:]
-        stacks.append(results[len(carried) :])
-        carried = (*results[: len(carried)],)
-    finals = [*carried, *(_stacked(items, 0) for items in zip(*stacks, strict=True))]
+
+    def step(trip: int, *values: Any) -> Any:
+        # A body may declare the trip number and the condition as vectors.
+        trip_shape, going_shape = ([1] * (value.rank or 0) for value in op.body.inputs[:2])
+        return listed(op.body(np.full(trip_shape, trip), np.full(going_shape, True), *values))[1:]
+
+    finals = unrolled(trips, step, *carried)
     return finals[: len(node.outputs)] if len(finals) >= len(node.outputs) else None
 
 
@@ -63,10 +59,10 @@ def scan(node: Node, *inputs: Traced) -> Any:
     count = length(*reads[0][:2])
 
     def step(trip: Traced, *carried: Traced) -> Any:
-        slices = (ops.Gather(axis=axis)(x, -1 - trip if backward else trip) for x, axis, backward in reads)
+        slices = (gathered(x, -1 - trip if backward else trip, axis) for x, axis, backward in reads)
         return op.body(*carried, *slices)
 
-    results = _repeated(count, step, *states)
+    results = looped(count, step, *states)
     writes = zip(op.scan_output_axes or zeros, op.scan_output_directions or zeros, strict=False)
     for index, (axis, backward) in zip(range(len(states), len(results)), writes, strict=False):
         stack = results[index] if is_at_least(count, 1) else _sized(results[index], op.body, index, inputs)
@@ -97,9 +93,9 @@ def _collected(node: Node, count: Any, items: Callable[[Traced], Any]) -> list[A
     """The node's output sequences, for each of which `items(position)` gives one item."""
 
     def step(position: Traced, *sequences: Traced) -> Any:
-        return [*map(ops.SequenceInsert(), sequences, _listed(items(position)))]
+        return [*map(ops.SequenceInsert(), sequences, listed(items(position)))]
 
-    return _repeated(count, step, *(_empty(value.type) for value in node.outputs))
+    return looped(count, step, *(_empty(value.type) for value in node.outputs))
 
 
 def sequence_map(node: Node, *inputs: Traced) -> Any:
@@ -118,12 +114,11 @@ def sequence_erase(node: Node, sequence: Traced, position: Traced | None) -> Any
     count = ops.SequenceLength()(sequence)
     if position is None:
         return _collected(node, count - 1, lambda at: sequence[at])
-    erased = converted(reshaped(position, []), DType.INT64)
-    erased = erased + count * (erased < 0)
+    erased = counted_from_front(reshaped(position, []), count)
     return _collected(node, count - 1, lambda at: sequence[at + (at >= erased)])
 
 
-def _few(kind: Type | None) -> int | None:
+def _short_length(kind: Type | None) -> int | None:
     """The length of a sequence, if it is static and small but not 0."""
     count = kind.length if isinstance(kind, SequenceType) else None
     return count if isinstance(count, int) and 0 < count <= _MOST_UNROLLED else None
@@ -132,7 +127,7 @@ def _few(kind: Type | None) -> int | None:
 def _part(op: ops.SplitToSequence, x: Any, split: Any, at: Any) -> Any:
     """One item of the sequence that `op` gives."""
     if split is None:
-        return ops.Gather(axis=op.axis)(x, [at] if op.keepdims else at)
+        return gathered(x, [at] if op.keepdims else at, op.axis)
     split = converted(split, DType.INT64)
     if known_rank(split.value):
         sizes = split if (fixed := known_array(split)) is None or isinstance(at, Traced) else fixed
@@ -146,7 +141,7 @@ def _part(op: ops.SplitToSequence, x: Any, split: Any, at: Any) -> Any:
 
 def split_to_sequence(node: Node, x: Traced, split: Traced | None) -> Any:
     op = cast(ops.SplitToSequence, node.op)
-    if count := _few(node.outputs[0].type):
+    if count := _short_length(node.outputs[0].type):
         return ops.SequenceConstruct()(*(_part(op, x, split, at) for at in range(count)))
     count = length(x, op.axis)
     if split is not None:
@@ -156,7 +151,7 @@ def split_to_sequence(node: Node, x: Traced, split: Traced | None) -> Any:
 
 def sequence_at(node: Node, sequence: Traced, position: Traced) -> Any:
     """An item at a constant position is taken from where the sequence got it, which may then go unused."""
-    at, count, source = known_number(position), _few(sequence.type), sequence.value.producer
+    at, count, source = known_number(position), _short_length(sequence.type), sequence.value.producer
     if at is None or count is None or not -count <= at < count:
         return None
     at %= count
@@ -165,20 +160,20 @@ def sequence_at(node: Node, sequence: Traced, position: Traced) -> Any:
             return source.inputs[1]
         source = source.inputs[0].producer
     if source is not None and isinstance(source.op, ops.SplitToSequence):
-        x, split, *_ = (*(Traced(value, sequence.scope) for value in source.inputs), None)
-        return _part(source.op, x, split, at)
+        x, *split = (Traced(value, sequence.scope) for value in source.inputs)
+        return _part(source.op, x, split[0] if split else None, at)
     return source.inputs[at] if source is not None and isinstance(source.op, ops.SequenceConstruct) else None
 
 
 def concat_from_sequence(node: Node, sequence: Traced) -> Any:
     """Items of one shape are stacked by a Loop. Others are appended one by one."""
     op = cast(ops.ConcatFromSequence, node.op)
-    if _few(sequence.type):
-        return _stacked([*sequence], op.axis) if op.new_axis else ops.Concat(axis=op.axis)(*sequence)
+    if _short_length(sequence.type):
+        return stacked([*sequence], op.axis) if op.new_axis else ops.Concat(axis=op.axis)(*sequence)
     count, first = ops.SequenceLength()(sequence), sequence[0]
     shape = first.value.shape
     if shape is not None and (op.new_axis or dims.is_resolved(shape[op.axis])):
-        (stack,) = _repeated(count, lambda at: sequence[at])
+        (stack,) = looped(count, lambda at: sequence[at])
         if op.new_axis:
             return np.moveaxis(stack, 0, op.axis)
         axis, sizes = op.axis % len(shape), [*first.shape]
@@ -188,7 +183,7 @@ def concat_from_sequence(node: Node, sequence: Traced) -> Any:
     def item(at: Any) -> Any:
         return ops.Unsqueeze()(sequence[at], [op.axis]) if op.new_axis else sequence[at]
 
-    return _repeated(count - 1, lambda at, whole: ops.Concat(axis=op.axis)(whole, item(at + 1)), item(0))
+    return looped(count - 1, lambda at, whole: ops.Concat(axis=op.axis)(whole, item(at + 1)), item(0))
 
 
 def _element(x: Traced | None) -> Any:
@@ -214,7 +209,7 @@ def get_element(node: Node, x: Traced) -> Any:
 
 
 TABLE: Table = {
-    ops.Loop: unrolled,
+    ops.Loop: loop,
     ops.Scan: scan,
     ops.SequenceMap: sequence_map,
     ops.SequenceConstruct: sequence_construct,

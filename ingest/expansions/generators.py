@@ -5,7 +5,7 @@ from typing import Any, cast
 import numpy as np
 
 from ingest import ops
-from ingest.expansions.steps import Table, converted, entries, reshaped
+from ingest.expansions.steps import HALF_FLOATS, Table, converted, counted_from_front, entries, reshaped
 from ingest.ir import DType, Node, dims
 from ingest.ops.emitting import known_dtype, known_numbers
 from ingest.tracing.numpy_api.arguments import dims_of, known
@@ -83,7 +83,7 @@ def expand_by_product(node: Node, x: Traced, shape: Traced) -> Any:
 def range_(node: Node, start: Traced, limit: Traced, delta: Traced) -> Any:
     """`start + i * delta`, where the `i` are a constant or the running sum of ones."""
     dtype, (count,) = known_dtype(start.value), node.outputs[0].shape or (None,)
-    wide = DType.INT64 if dtype.is_integer else dtype if dtype is DType.FLOAT64 else DType.FLOAT32
+    wide = DType.INT64 if dtype.is_integer else DType.FLOAT32 if dtype in HALF_FLOATS else dtype
     start, limit, delta = (converted(reshaped(x, []), wide) for x in (start, limit, delta))
     if isinstance(count, int) and count <= _MOST_STORED:
         steps = np.arange(count).astype(wide.numpy)
@@ -111,11 +111,11 @@ def eye_like(node: Node, x: Traced) -> Any:
 
 def one_hot(node: Node, indices: Traced, depth: Traced, values: Traced) -> Any:
     axis = cast(ops.OneHot, node.op).axis
-    count, index = converted(reshaped(depth, []), DType.INT64), converted(indices, DType.INT64)
+    count = converted(reshaped(depth, []), DType.INT64)
     classes = ops.Range()(0, count, 1)
-    if later := (-1 - axis if axis < 0 else index.ndim - axis):
+    if later := (-1 - axis if axis < 0 else indices.ndim - axis):
         classes = ops.Unsqueeze()(classes, [*range(1, later + 1)])
-    is_hot = ops.Unsqueeze()(index + count * (index < 0), [axis]) == classes
+    is_hot = ops.Unsqueeze()(counted_from_front(indices, count), [axis]) == classes
     return ops.Gather()(values if values.value.rank == 1 else values.ravel(), converted(is_hot, DType.INT32))
 
 

@@ -7,7 +7,16 @@ from typing import Any, cast
 import numpy as np
 
 from ingest import ops
-from ingest.expansions.steps import Table, converted, known_number, like, reshaped
+from ingest.expansions.steps import (
+    Table,
+    converted,
+    counted_from_front,
+    gathered,
+    known_array,
+    known_number,
+    like,
+    reshaped,
+)
 from ingest.ir import DType, Node
 from ingest.ops.base import Inexpressible
 from ingest.ops.emitting import known_rank
@@ -19,15 +28,9 @@ from ingest.tracing.symbolic import length
 from ingest.tracing.traced import Traced
 
 _MOST_SLICES = 64
+"""The Slices that stand for one Gather."""
 _MOST_MASKED = 1 << 20
-_MOST_READ = 1 << 16
-"""The constant indices that are looked at."""
-
-
-def from_front(index: Traced, size: Any) -> Any:
-    """Indices as int64, with the negative ones counted from the front."""
-    index = converted(index, DType.INT64)
-    return index + size * (index < 0)
+"""The elements of a constant mask."""
 
 
 def own_positions(x: Traced, axis: int, rank: int) -> Any:
@@ -46,10 +49,10 @@ def as_rows(x: Traced, coordinates: Sequence[Any]) -> tuple[Any, Any]:
 
 
 def element_coordinates(x: Traced, indices: Traced, axis: int) -> list[Any]:
-    """Those of the elements that GatherElements or ScatterElements names."""
+    """For each axis of `x`, the positions of the elements that GatherElements or ScatterElements names."""
     rank = known_rank(x.value)
     return [
-        from_front(indices, length(x, at)) if at == axis % rank else own_positions(indices, at, rank)
+        counted_from_front(indices, length(x, at)) if at == axis % rank else own_positions(indices, at, rank)
         for at in range(rank)
     ]
 
@@ -59,7 +62,7 @@ def tuple_rows(x: Traced, indices: Traced, batch: int = 0) -> tuple[Any, Any]:
     if not isinstance(depth := length(indices, -1), int):
         raise Inexpressible("the length of its index tuples must be static")
     coordinates = [own_positions(indices, axis, indices.ndim - 1) for axis in range(batch)]
-    coordinates += [from_front(indices[..., at], length(x, batch + at)) for at in range(depth)]
+    coordinates += [counted_from_front(indices[..., at], length(x, batch + at)) for at in range(depth)]
     if depth == 0:  # an empty tuple names the whole, which becomes the one entry of a new axis
         x = ops.Unsqueeze()(x, [batch])
         coordinates.append(expanded(np.int64(0), indices.shape[:-1]))
@@ -67,6 +70,7 @@ def tuple_rows(x: Traced, indices: Traced, batch: int = 0) -> tuple[Any, Any]:
 
 
 def long_indices(node: Node, x: Traced, indices: Traced, *updates: Traced) -> Any:
+    """For an opset whose operator takes no int32 indices."""
     if indices.value.dtype is not DType.INT32:
         return None
     return cast(ops.Op, node.op)(x, converted(indices, DType.INT64), *updates)
@@ -75,8 +79,8 @@ def long_indices(node: Node, x: Traced, indices: Traced, *updates: Traced) -> An
 def gather_nd(node: Node, x: Traced, indices: Traced) -> Any:
     batch = cast(ops.GatherND, node.op).batch_dims
     if batch == 0 and known(length(indices, -1)) == 1:
-        return ops.Gather()(x, ops.Squeeze()(indices, [-1]))
-    return ops.Gather()(*tuple_rows(x, indices, batch))
+        return gathered(x, ops.Squeeze()(indices, [-1]))
+    return gathered(*tuple_rows(x, indices, batch))
 
 
 def gather_elements(node: Node, x: Traced, indices: Traced) -> Any:
@@ -101,9 +105,9 @@ def _runs(indices: list[int]) -> list[range]:
 
 def gather_by_slices(node: Node, x: Traced, indices: Traced) -> Any:
     """Constant indices that fall into a few evenly spaced runs."""
-    if (data := indices.value.data) is None or indices.value.is_unread or data.size > _MOST_READ:
+    if (fixed := known_array(indices)) is None:
         return None
-    if len(runs := _runs(data.numpy().ravel().tolist()) or [range(0)]) > _MOST_SLICES:
+    if len(runs := _runs(fixed.ravel().tolist()) or [range(0)]) > _MOST_SLICES:
         return None
     axis, parts = cast(ops.Gather, node.op).axis % known_rank(x.value), []
     for run in runs:
@@ -121,7 +125,7 @@ def compress(node: Node, x: Traced, condition: Traced) -> Any:
         x, axis = ops.Reshape()(x, [-1]), 0
     if not is_at_least((size := length(x, axis)) - length(condition, 0), 0):
         condition = condition[:size]
-    return ops.Gather(axis=axis)(x, ops.Reshape()(ops.NonZero()(condition), [-1]))
+    return gathered(x, ops.Reshape()(ops.NonZero()(condition), [-1]), axis)
 
 
 def reverse_sequence(node: Node, x: Traced, lengths: Traced) -> Any:
@@ -129,7 +133,7 @@ def reverse_sequence(node: Node, x: Traced, lengths: Traced) -> Any:
     coordinates = [own_positions(x, axis, 2) for axis in (0, 1)]
     time, ends = coordinates[op.time_axis], ops.Unsqueeze()(lengths, [op.time_axis])
     coordinates[op.time_axis] = ops.Where()(time < ends, ends - 1 - time, time)
-    return ops.Gather()(*as_rows(x, coordinates))
+    return gathered(*as_rows(x, coordinates))
 
 
 def triangle(node: Node, x: Traced, k: Traced | None) -> Any:
@@ -141,7 +145,7 @@ def triangle(node: Node, x: Traced, k: Traced | None) -> Any:
     else:
         rows, columns = (ops.Range()(0, size, 1) for size in sizes)
         if k is not None:
-            rows = rows + ops.Min()(reshaped(k, []), INT64_MAX // 2)  # or it overflows
+            rows = rows + ops.Min()(reshaped(k, []), INT64_MAX // 2)  # so that the sum cannot overflow
         dropped = columns < rows[:, None] if op.upper else rows[:, None] < columns
     if x.value.dtype is DType.BOOL:
         return x & ~dropped

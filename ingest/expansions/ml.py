@@ -59,7 +59,9 @@ def linear_regressor(node: Node, x: Traced) -> Any:
     op = cast(ops.LinearRegressor, node.op)
     if op.post_transform != "NONE":
         raise Inexpressible("only `post_transform` NONE is written out")
-    weights = np.array(op.coefficients or (), np.float32).reshape(op.targets, -1)
+    if op.targets < 1 or not op.coefficients or len(op.coefficients) % op.targets:
+        raise Inexpressible("it needs the same number of `coefficients` for each of its `targets`")
+    weights = np.array(op.coefficients, np.float32).reshape(op.targets, -1)
     scores = _as_rows(converted(x, DType.FLOAT32)) @ weights.T
     return scores + np.array(op.intercepts, np.float32) if len(op.intercepts or ()) == op.targets else scores
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ingest import ops
 from ingest.expansions.indexing import as_rows, element_coordinates, long_indices, own_positions, tuple_rows
-from ingest.expansions.steps import Table, converted, known_array, reshaped
+from ingest.expansions.steps import Table, converted, gathered, known_array, reshaped
 from ingest.ir import DType, Node
 from ingest.ops.emitting import known_rank
 from ingest.tracing.numpy_api.creation import positions
@@ -34,18 +34,20 @@ def _running(combine: Callable[..., Any], keys: Traced, values: Traced) -> Any:
     """The running reduction within each run of equal keys. Each round doubles how far back it reaches."""
     count = length(keys, 0)
 
-    def one_round(reach: Any, values: Any) -> Any:
+    def one_round(reach: Any, values: Any) -> tuple[Any, Any]:
         earlier = positions(count) - reach
         is_joined = (earlier >= 0) & (keys[earlier] == keys)
-        return np.where(_beside(is_joined, values), combine(values[earlier], values), values)
+        return is_joined, np.where(_beside(is_joined, values), combine(values[earlier], values), values)
 
     def trip(_: Traced, going: Traced, reach: Traced, values: Traced) -> Any:
-        return 2 * reach < count, 2 * reach, one_round(reach, values)
+        is_joined, values = one_round(reach, values)
+        goes_on = (2 * reach < count) & (np.sum(is_joined) > 0)  # no run is longer if none was joined
+        return goes_on, 2 * reach, values
 
     if not isinstance(count, int):
         return ops.Loop(body=trip)(None, count > 1, 1, values)[1]
     for power in range(max(count - 1, 0).bit_length()):
-        values = one_round(1 << power, values)
+        _, values = one_round(1 << power, values)
     return values
 
 
@@ -115,7 +117,7 @@ def scatter_nd_by_gather(node: Node, x: Traced, indices: Traced, updates: Traced
     if (sources := op.fold(np.arange(count).reshape(leading), index, count + added)) is None:
         return None
     both = ops.Concat(axis=0)(reshaped(x, [count, *rest]), reshaped(updates, [added.size, *rest]))
-    return ops.Gather()(both, sources)
+    return gathered(both, sources)
 
 
 def tensor_scatter(node: Node, cache: Traced, update: Traced, starts: Traced | None) -> Any:

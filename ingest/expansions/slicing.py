@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from ingest import ops
-from ingest.expansions.steps import Table, computed_as, converted, entries, like, reshaped, size_of
+from ingest.expansions.steps import Table, computed_as, converted, entries, gathered, like, reshaped, size_of
 from ingest.ir import DType, Node
 from ingest.ops.base import Inexpressible
 from ingest.ops.emitting import known_numbers, known_rank
@@ -49,10 +49,10 @@ def _clamped(index: Any, size: Any, low: int, high: Any) -> Any:
         index = index + size
     elif index == 0 == low and high is size:
         return 0
-    return _plain(np.minimum(np.maximum(index, low), high))
+    return _as_int(np.minimum(np.maximum(index, low), high))
 
 
-def _plain(number: Any) -> Any:
+def _as_int(number: Any) -> Any:
     """An integer scalar as an int, if it is known."""
     return value if isinstance(value := known(number), int) else number
 
@@ -65,12 +65,8 @@ def _spans(x: Traced, starts: Traced, ends: Traced, *rest: Traced | None) -> Ite
     for axis, start, end, step in zip(chosen, firsts, entries(ends, len(firsts)), strides, strict=True):
         size, is_open = length(x, axis), known(end) in _TO_THE_END
         if step > 0:
-            yield (
-                axis,
-                _clamped(start, size, 0, size),
-                size if is_open else _clamped(end, size, 0, size),
-                step,
-            )
+            last = size if is_open else _clamped(end, size, 0, size)
+            yield axis, _clamped(start, size, 0, size), last, step
         else:
             last = -1 if is_open else _clamped(end, size, -1, size - 1)
             yield axis, _clamped(start, size, 0, size - 1), last, step
@@ -80,7 +76,7 @@ def slice_by_split(node: Node, x: Traced, *bounds: Any) -> Any:
     for axis, start, end, step in _spans(x, *bounds):
         if step != 1:
             return None
-        end = _plain(np.maximum(start, end))
+        end = _as_int(np.maximum(start, end))
         before = [] if known(start) == 0 else [start]
         after = [] if known(rest := length(x, axis) - end) == 0 else [rest]
         if before or after:
@@ -90,9 +86,13 @@ def slice_by_split(node: Node, x: Traced, *bounds: Any) -> Any:
 
 def slice_by_gather(node: Node, x: Traced, *bounds: Any) -> Any:
     for axis, start, end, step in _spans(x, *bounds):
-        # onnxruntime fuses a Gather of a Range into a Slice, for which an end of -1 is the last element.
-        places = ops.Range()(start, end, step) if step > 0 else start - ops.Range()(0, start - end, -step)
-        x = ops.Gather(axis=axis)(x, places)
+        if isinstance(start, int) and isinstance(end, int):
+            places = np.array(range(start, end, step), np.int64)
+        elif step > 0:
+            places = ops.Range()(start, end, step)
+        else:  # onnxruntime fuses a Gather of a Range into a Slice, to which an end of -1 is the last element
+            places = start - ops.Range()(0, start - end, -step)
+        x = gathered(x, places, axis)
     return x
 
 
@@ -116,8 +116,9 @@ def pad_with_known_axes(
     given = [axis % rank for axis in known_numbers(axes.value, "axes")]
     if given != [*range(rank)]:
         count = len(given)
-        places = [given.index(a) + side if a in given else -1 for side in (0, count) for a in range(rank)]
-        pads = ops.Gather()(ops.Concat(axis=0)(pads, [0]), [place % (2 * count + 1) for place in places])
+        places = np.full((2, rank), 2 * count)  # an axis that is not given takes the 0 that is appended
+        places[:, given] = np.arange(2 * count).reshape(2, count)
+        pads = ops.Gather()(ops.Concat(axis=0)(pads, [0]), places.ravel())
     return cast(ops.Pad, node.op)(x, pads, value)
 
 
@@ -149,7 +150,7 @@ def _pad_by(lengthen: Callable[..., Any]) -> Rewrite:
         for axis, (before, after) in enumerate(zip(amounts, amounts[rank:], strict=False)):
             x = x if mode == "constant" else _cropped(x, axis, before, after)
             widths = [
-                width if is_at_least(width, 0) else _plain(np.maximum(width, 0)) for width in (before, after)
+                width if is_at_least(width, 0) else _as_int(np.maximum(width, 0)) for width in (before, after)
             ]
             x = x if [*map(known, widths)] == [0, 0] else lengthen(x, axis, *widths, mode, fill)
             x = _cropped(x, axis, before, after) if mode == "constant" else x
@@ -180,18 +181,18 @@ def _with_margins(x: Traced, axis: int, before: Any, after: Any, mode: str, fill
     return ops.Concat(axis=axis)(*first, x, *last)
 
 
-def _gathered(x: Traced, axis: int, before: Any, after: Any, mode: str, fill: Any) -> Any:
+def _by_gather(x: Traced, axis: int, before: Any, after: Any, mode: str, fill: Any) -> Any:
     """Each element of the padded axis is taken from its source, which for a constant is one added slab."""
     size = length(x, axis)
     places = positions(size + after, -before)
     if mode == "constant":
         x = _with_margins(x, axis, 0, 1, mode, fill)
-        return ops.Gather(axis=axis)(x, np.minimum(np.maximum(places, -1), size))
-    if mode == "edge":
-        return ops.Gather(axis=axis)(x, np.minimum(np.maximum(places, 0), size - 1))
-    return ops.Gather(axis=axis)(
-        x, ops.Mod()(places, size) if mode == "wrap" else mirrored(places, size, mode)
-    )
+        places = np.minimum(np.maximum(places, -1), size)
+    elif mode == "edge":
+        places = np.minimum(np.maximum(places, 0), size - 1)
+    else:
+        places = ops.Mod()(places, size) if mode == "wrap" else mirrored(places, size, mode)
+    return gathered(x, places, axis)
 
 
 def center_crop_pad(node: Node, x: Traced, shape: Traced) -> Any:
@@ -211,6 +212,6 @@ def center_crop_pad(node: Node, x: Traced, shape: Traced) -> Any:
 TABLE: Table = {
     ops.Split: split,
     ops.Slice: (slice_by_split, slice_by_gather),
-    ops.Pad: (pad_with_known_axes, pad, _pad_by(_with_margins), _pad_by(_gathered)),
+    ops.Pad: (pad_with_known_axes, pad, _pad_by(_with_margins), _pad_by(_by_gather)),
     ops.CenterCropPad: center_crop_pad,
 }

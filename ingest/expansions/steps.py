@@ -23,7 +23,9 @@ Table: TypeAlias = dict[type[ops.Op], Rewrite | tuple[Rewrite, ...]]
 
 HALF_FLOATS = (DType.FLOAT16, DType.BFLOAT16)
 _MOST_READ = 1 << 14
+"""The elements of a constant that an expansion may look at."""
 _MOST_COPIES = 8
+"""The calls of a repeated step that each get nodes of their own."""
 
 
 def like(x: Traced, number: float | str) -> Array:
@@ -114,22 +116,55 @@ def entries(vector: Traced, count: int | None = None) -> list[Any]:
     return [n if isinstance(n, int) else wide[at] for at, n in enumerate(found or [None] * count)]
 
 
-def repeated(count: Any, step: Callable[..., Sequence[Any]], *carried: Any) -> list[Any]:
-    """The results of `count` calls of `step(trip, *carried)`, which gives the carried and the stacked values.
+def counted_from_front(index: Traced, size: Any) -> Any:
+    """Indices into an axis of this size as int64, none of them negative."""
+    known, index = known_array(index), converted(index, DType.INT64)
+    return index if known is not None and (known >= 0).all() else index + size * (index < 0)
 
-    It is a Loop, unless the count is static and small. With no trip, a stack loses its dynamic sizes.
+
+def gathered(x: Any, indices: Any, axis: int = 0) -> Any:
+    """A Gather. Strings are gathered along the last axis, since onnxruntime copies only one of each slice."""
+    if x.value.dtype is not DType.STRING or axis == -1:
+        return ops.Gather(axis=axis)(x, indices)
+    result = ops.Gather(axis=-1)(np.moveaxis(x, axis, -1), indices)
+    added, first = result.ndim - x.ndim + 1, axis % x.ndim
+    return np.moveaxis(result, range(-added, 0), range(first, first + added))
+
+
+def listed(results: Any) -> list[Any]:
+    """The one result or the several of a call, as a list."""
+    return [*results] if isinstance(results, tuple | list) else [results]
+
+
+def looped(count: Any, step: Callable[..., Any], *carried: Any) -> list[Any]:
+    """A Loop of `count` calls of `step(trip, *carried)`, which gives the carried and the stacked values.
+
+    With no trip, a stack loses its dynamic sizes.
     """
-    if not isinstance(count, int) or not 0 < count <= _MOST_COPIES:
-        results = ops.Loop(body=lambda trip, going, *values: [going, *step(trip, *values)])(
-            count, True, *carried
-        )
-        return [*results] if isinstance(results, tuple) else [results]
+    loop = ops.Loop(body=lambda trip, going, *values: [going, *listed(step(trip, *values))])
+    return listed(loop(count, True, *carried))
+
+
+def unrolled(count: int, step: Callable[..., Any], *carried: Any) -> list[Any]:
+    """As `looped`, with nodes of its own for each call. With no trip, it gives no stack."""
     rows = []
     for trip in range(count):
-        results = step(trip, *carried)
+        results = listed(step(trip, *carried))
         rows.append(results[len(carried) :])
         carried = (*results[: len(carried)],)
-    return [*carried, *map(np.stack, zip(*rows, strict=True))]
+    return [*carried, *(stacked(items, 0) for items in zip(*rows, strict=True))]
+
+
+def repeated(count: Any, step: Callable[..., Any], *carried: Any) -> list[Any]:
+    """`unrolled` if the count is static and small, and else `looped`."""
+    is_small = isinstance(count, int) and 0 < count <= _MOST_COPIES
+    return (unrolled if is_small else looped)(count, step, *carried)
+
+
+def stacked(items: Sequence[Any], axis: int) -> Any:
+    """As `np.stack`, also for items of unknown rank."""
+    slices = [ops.Unsqueeze()(item, [axis]) for item in items]
+    return ops.Concat(axis=axis)(*slices) if slices[1:] else slices[0]
 
 
 def around_axis(x: Traced, axis: Traced) -> tuple[Any, Any, Any]:

@@ -86,10 +86,12 @@ def test_it_holds_in_every_dtype_and_in_old_opsets(formula):
         ("Div(1.0, x)", "float", "Reciprocal"),
         ("Div(x, [[3.0], [-1e30]])", "float", "Mul"),
         ("Floor(Div(x, 0.25))", "float", "Floor Mul"),
+        ("Less(Tanh(Div(x, 3.0)), 0.0)", "float", "Less Mul Tanh"),
+        ("Cast(Cast(Div(x, 3.0), to=11), to=FLOAT)", "float", "Cast Mul"),
         ("Tanh(x)", "double", "Add Clip Div Mul Sigmoid"),
         ("Pow(x, 2)", "float16", "Mul"),
-        ("Pow(Abs(x), 0.5)", "float", "Abs Sqrt"),
-        ("Pow(Abs(x), -0.5)", "double", "Abs Div Sqrt"),
+        ("Pow(x, 0.5)", "float", "Add Max Mul Sqrt"),
+        ("Pow(x, -0.5)", "double", "Abs Add Div Max Mul Sqrt"),
     ],
 )
 def test_it_holds_in_a_short_list(formula, dtype, to):
@@ -101,6 +103,8 @@ def test_it_holds_in_a_short_list(formula, dtype, to):
     ("formula", "to"),
     [
         ("Floor(Add(Div(x, 49.0), 1.0))", "Add Floor Mul"),  # 49 * (1 / 49) may be below 1
+        ("Floor(Reshape(Div(x, 41.0), [-1, 1]))", "Floor Mul Reshape"),
+        ("Sign(Sub(Div(x, 41.0), 1.0))", "Mul Sign Sub"),
         ("Div(x, 1e-39)", "Mul"),
         ("Div(x, y)", "Mul Reciprocal"),
         ("Max(x, nan)", "Clip"),

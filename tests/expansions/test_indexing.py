@@ -79,6 +79,7 @@ SHORT_LISTS = [
     ("float[2,3] x", "GatherElements(x, [[2, 0], [-1, 1]], axis=1)", "Gather Reshape"),
     ("float[n,3] x", "Compress(x, [True, False, True], axis=1)", "Gather"),
     ("float[n,100,300] x", "Trilu(x, -1)", "Where"),
+    ("float[n,400] x", "Gather(x, grid(2, 200), axis=1)", "Slice Concat Reshape"),
     ("float[2,3] x", "Gather(x, [])", "Slice"),
     ("float[2,3] x, int64[2,0] i", "GatherND(x, i)", "Reshape Gather"),
 ]
@@ -155,6 +156,24 @@ def test_unique_counts_all_nans_as_one():
     found = run(exported(parse(original), operators=CORE), feed)
     for result, expected in zip(found, np.unique(feed["x"], True, True, True), strict=True):
         np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "GatherND(x, [[[1]], [[0]]])",
+        "GatherND(x, [[1, 2], [0, 1]])",
+        "Compress(x, [False, True, True], axis=1)",
+        "ReverseSequence(x, [2, 1, 2])",
+        "ScatterND(x, [[1], [0]], x)",
+        "Slice(x, [-1], [MIN], [-2], [-2])",
+        "SplitToSequence(x, keepdims=0)",
+    ],
+)
+def test_every_string_of_a_gathered_slice_is_kept(formula):
+    original = build("string[2,3,4] x", formula)
+    feed = {"x": np.arange(24).reshape(2, 3, 4).astype(str).astype(object)}
+    assert_lowers(original, [feed], to=CORE - {original.graph.node[-1].op_type})
 
 
 def test_booleans_are_chosen_by_logic():

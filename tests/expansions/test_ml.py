@@ -55,6 +55,7 @@ def test_features_are_taken_from_the_last_axis(shape):
     [
         ("Scaler<offset=[1.0, 2.0], scale=[1.0, 2.0]>(x)", "one for each feature"),
         ('LinearRegressor<coefficients=[1.0, 2.0], post_transform="PROBIT">(x)', "post_transform"),
+        ("LinearRegressor<coefficients=[1.0, 2.0, 3.0], targets=2>(x)", "same number"),
     ],
 )
 def test_other_forms_are_refused(call, reason):

@@ -48,6 +48,10 @@ def test_a_static_pad_needs_no_shape(mode, operators):
     assert_lowers(build("float[2,4,3] x", f"Pad(x, [0, 2, 1, 0, -1, 2], mode='{mode}')"), to=operators)
 
 
+def test_a_static_slice_of_a_long_axis_is_one_gather():
+    assert_lowers(build("float[40000] x", "Slice(x, [-1], [MIN], [0], [-2])"), to=["Gather"])
+
+
 def test_a_large_constant_margin_is_built_by_concat():
     assert_lowers(build("float[1,64,3,226] x", "Pad(x, [0, 0, 1, 0, 0, 0, 0, 0])"), to=["Concat"])
 
