@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -16,7 +15,7 @@ from ingest.codegen.numpy_module import module_files
 from tests.support.commands import invoke_cli
 from tests.support.judge import agree, run
 from tests.support.models import model, parse
-from tests.support.numpy_modules import load, module_of
+from tests.support.numpy_modules import load, module_of, peak_of
 from tests.support.registries import add, layers, original, refused, save, square
 from tests.support.tracing import floats
 from tests.support.variants import derive
@@ -30,7 +29,7 @@ def registry(tmp_path):
 
 
 def test_names_stay_text_and_a_moved_folder_needs_only_numpy(registry, tmp_path):
-    odd = ["np", "run", "WEIGHTS", "len", "bound", "a b", "a-b", "1", "lambda", "{0}"]
+    odd = ["np", "run", "WEIGHTS", "len", "constant", "a", "a b", "a-b", "1", "lambda", "{0}"]
     odd += ["'''\"\"\"\nraise SystemExit(3) #\\", "é\r\u2028"]
     weights = {name: floats(300, seed=seed) for seed, name in enumerate(odd[:-1])}
     inputs = {odd[-1]: ("float32", [odd[-2], 300])}
@@ -78,13 +77,12 @@ def test_a_shared_weight_is_written_once_and_a_cut_file_is_noticed(registry, tmp
         load(tmp_path / "out")
 
 
-def peak_of(function):
-    tracemalloc.start()
-    try:
-        function()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+def test_a_folder_of_links_into_a_cache_works(registry, tmp_path):
+    add(registry, layers(0))
+    registry.open("m").export(tmp_path / "out", layout="numpy")
+    for number, path in enumerate([*(tmp_path / "out").iterdir()]):
+        path.symlink_to(path.rename(tmp_path / f"blob{number}"))
+    assert agree(square(0), *load(tmp_path / "out").run(np.eye(32, dtype=np.float32)))
 
 
 def test_neither_the_export_nor_a_run_holds_what_it_is_done_with(registry, tmp_path):
@@ -156,6 +154,14 @@ def test_inputs_go_by_position_or_by_name_and_may_have_a_default(affine):
 def test_a_wrong_call_is_refused(affine, inputs, named, error, problem):
     with pytest.raises(error, match=problem):
         affine(*inputs, **named)
+
+
+def test_strings_arrive_whole_and_nothing_else_passes_for_one():
+    echo = module_of(parse(model("g (string[N] x) => (y) { y = Identity(x) }"))).run
+    assert echo(["a\0"])[0].tolist() == ["a\0"] and echo(np.array(["é"]))[0].dtype == object
+    for wrong in ([1, "a"], np.array([b"a"], object), floats(2)):
+        with pytest.raises(TypeError, match="only strings"):
+            echo(wrong)
 
 
 def test_dims_of_one_name_must_be_equal():

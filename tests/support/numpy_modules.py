@@ -2,6 +2,7 @@
 
 import runpy
 import tempfile
+import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,3 +22,12 @@ def module_of(graph):
         module = load(folder)
         module.source = Path(folder, MODULE_FILE).read_text()
         return module
+
+
+def peak_of(function):
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

@@ -21,14 +21,15 @@ _DOCSTRING = '''\
 """A model as NumPy code, written by onnx-ingest. Call `run`.
 
 The model's steps are in `forward`. The functions that they call follow, and then the constants and `INPUTS`.
+A step's comment has the model's name for its result, and the type where it differs from the one above.
 """
 '''
 _RUN = '''\
 def run(*inputs, **named):
     """The model's `OUTPUTS`, as a tuple. Its `INPUTS` go by position or by name."""
-    arguments = bound(INPUTS, inputs, named)
+    arguments = bind_inputs(INPUTS, inputs, named)
     with np.errstate(all="ignore"):  # infinities and NaN are ordinary values in a model
-        return owned(forward(*arguments), set())
+        return unshared(forward(*arguments), set())
 '''
 
 
@@ -42,9 +43,9 @@ def module_files(graph: Graph) -> dict[str, Iterable[Buffer]]:
     inputs = "".join(f"    {_input_source(value, functions)},\n" for value in graph.inputs)
     outputs = "".join(f"    {value.name!a},\n" for value in graph.outputs)
     weights = functions.constants.file.rope
-    definitions = {"WEIGHTS": f"mapped({WEIGHTS_FILE!r}, {weights.size})"} if weights.size else {}
+    definitions = {"WEIGHTS": f"map_file({WEIGHTS_FILE!r}, {weights.size})"} if weights.size else {}
     definitions |= functions.constants.definitions
-    kernels = {"bound", "owned", *functions.kernels, *functions.constants.kernels}
+    kernels = {"bind_inputs", "unshared", *functions.kernels, *functions.constants.kernels}
     parts = [
         f"{_DOCSTRING}\n{IMPORTS}",
         _RUN,

@@ -65,6 +65,6 @@ class Constants:
             self.kernels.add("constant")
             reshaped = "" if len(data.shape) == 1 else f".reshape({data.shape})"
             return f"constant([{', '.join(items)}], {dtype}){reshaped}"
-        self.kernels.add("mapped")
+        self.kernels.add("map_file")
         shape, dtype = ((data.nbytes,), "np.uint8") if data.dtype in NARROW else (data.shape, dtype)
         return f"np.ndarray({shape}, {dtype}, WEIGHTS, {self.file.offset(data)})"

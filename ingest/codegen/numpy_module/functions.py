@@ -1,19 +1,18 @@
-"""Writes a graph as a Python function with a statement for each node."""
+"""Writes a graph as a Python function, with an expression for each node."""
 
 import inspect
 import struct
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
+from textwrap import indent
 
 from ingest import codegen, ops
 from ingest.codegen.numpy_module.constants import NARROW, Constants, dtype_source
 from ingest.codegen.numpy_module.operators import EXPRESSIONS, KERNELS, UNUSED_ATTRIBUTES
+from ingest.codegen.numpy_module.statements import escaped, statements
 from ingest.ir import DType, Graph, Node, Value
 from ingest.ir.names import Names
 from ingest.ir.operator import values_by_name
-
-_LONGEST_COMMENT = 100
 
 
 class Functions:
@@ -21,6 +20,7 @@ class Functions:
 
     def __init__(self, graph: Graph, reserved: Iterable[str]) -> None:
         self.names = codegen.identifiers(graph, reserved)
+        """How each value is read. `statements` puts variables and expressions in place of most names."""
         self.constants = Constants()
         self.kernels: set[str] = set()
         self.sources: list[str] = []
@@ -28,20 +28,17 @@ class Functions:
         self._function("forward", graph, graph.inputs)
 
     def _function(self, name: str, graph: Graph, parameters: Sequence[Value]) -> None:
-        place = len(self.sources)
-        head = [f"    {self.names[value]},  # {_comment(value)}" for value in parameters]
-        body = [f"raise ValueError({graph.fault!a})"] if graph.fault else self._statements(graph)
-        lines = [f"def {name}(", *head, "):", *(f"    {line}" for line in body), ""]
-        self.sources.insert(place, "\n".join(lines))
-
-    def _statements(self, graph: Graph) -> Iterator[str]:
-        last_reads = _last_reads(graph)
-        for node in graph.nodes:
-            targets = ", ".join("_" if value.is_omitted else self.names[value] for value in node.outputs)
-            yield f"{targets or '_'} = {self._expression(node)}  # {', '.join(map(_comment, node.outputs))}"
-            if dead := last_reads.get(node):
-                yield f"del {', '.join(self.names[value] for value in dead)}"
-        yield f"return {self._tuple(graph.outputs)}"
+        place = len(self.sources)  # before those of its subgraphs
+        head = "".join(f"\n    {self.names[value]},  # {escaped(value.type)}" for value in parameters)
+        if graph.fault:
+            body = [f"raise ValueError({graph.fault!a})"]
+        else:
+            body = [*statements(graph, self._expression, self.names, self._spare_names.taken)]
+            body.append(f"return {self._tuple(graph.outputs)}")
+        lines = indent("\n".join(body).lstrip(), "    ")
+        self.sources.insert(
+            place, f"def {name}({head}\n):\n{lines}\n" if head else f"def {name}():\n{lines}\n"
+        )
 
     def _expression(self, node: Node) -> str:
         op, dtype = node.op, node.outputs[0].dtype if node.outputs else DType.UNDEFINED
@@ -50,7 +47,9 @@ class Functions:
             wanted = len(node.outputs)
             return results + ("[0]" if wanted == 1 else "" if wanted == count else f"[:{wanted}]")
         if template := "{} / {}" if op.op_type == "Div" and dtype.is_float else EXPRESSIONS.get(op.op_type):
-            return template.format(*map(self._read, node.inputs), "None")
+            return template.format(
+                *map(self._read, node.inputs), "None"
+            )  # an optional's input may be left out
         if isinstance(op, ops.Cast | ops.BitCast) and op.to in NARROW:
             return self._call("wrapped", self._kernel_call(node), str(op.to.bits))
         return self._kernel_call(node)
@@ -63,7 +62,7 @@ class Functions:
         keywords = {
             key: self._setting(given)
             for key, given in settings.items()
-            if given is not None and key not in UNUSED_ATTRIBUTES.get(name, ())
+            if not _is_default(key, given) and key not in UNUSED_ATTRIBUTES.get(name, ())
         }
         if len(node.outputs) > 1:
             keywords["outputs"] = str(len(node.outputs))
@@ -87,9 +86,8 @@ class Functions:
             side = "then" if branch is op.then_branch else "else"
             name, captures = self._subgraph(f"{side}_branch", branch, outer)
             calls[side] = f"{name}({', '.join(map(self._read, captures))})"
-        return f"({calls['then']} if {self._read(node.inputs[0])} else {calls['else']})", len(
-            op.then_branch.outputs
-        )
+        results = f"({calls['then']} if {self._read(node.inputs[0])} else {calls['else']})"
+        return results, len(op.then_branch.outputs)
 
     def _loop(self, node: Node, body: Graph) -> tuple[str, int]:
         """A Loop's results, and their number."""
@@ -133,22 +131,13 @@ class Functions:
         return name if value.data is None else self.constants.read(name, value.data)
 
 
+def _is_default(key: str, given: object) -> bool:
+    """Whether a kernel does the same without this keyword."""
+    if key in ("strides", "dilations", "steps") and isinstance(given, tuple):
+        return all(step == 1 for step in given)
+    return given is None or (key, given) == ("layout", "in_out")
+
+
 @cache
 def _draws(op_type: str) -> bool:
     return "rng" in inspect.signature(KERNELS[op_type]).parameters
-
-
-def _last_reads(graph: Graph) -> dict[Node, list[Value]]:
-    """For each node, the computed values that nothing needs after it. Tiny ones are not worth a line."""
-    last = {value: node for node in graph.nodes for value in (*node.inputs, *node.captures, *node.outputs)}
-    kept, dead = set(graph.outputs), defaultdict(list)
-    for value, node in last.items():
-        if value.producer and value.kind in ("tensor", "other") and not (value.is_constant or value in kept):
-            dead[node].append(value)
-    return dead
-
-
-def _comment(value: Value) -> str:
-    """The type, escaped, since its dims have names from the model."""
-    text = ascii(str(value.type or "?"))[1:-1]
-    return text if len(text) <= _LONGEST_COMMENT else f"{text[:_LONGEST_COMMENT]}..."

@@ -12,7 +12,7 @@ from ingest.codegen.numpy_module.kernels.common import Array, Ints
 def loop(
     body: Callable[..., tuple[Any, ...]],
     trips: Array,
-    going: Array,
+    condition: Array,
     state: Sequence[Any],
     captures: Sequence[Any] = (),
     scans: Sequence[tuple[Ints, Any]] = (),
@@ -23,13 +23,13 @@ def loop(
     Each of those is the shape and the dtype that it has after no trip. `ranks` are those that the body wants
     for the number of the trip and for the condition.
     """
-    going, count = np.True_ if going is None else going, len(state)
+    condition, count = np.True_ if condition is None else condition, len(state)
     rows = []
     for trip in itertools.count() if trips is None else range(trips.item()):
-        if not going.item():
+        if not condition.item():
             break
-        counters = np.full([1] * ranks[0], trip, np.int64), going.reshape([1] * ranks[1])
-        going, *results = body(*counters, *state, *captures)
+        counters = np.full([1] * ranks[0], trip, np.int64), condition.reshape([1] * ranks[1])
+        condition, *results = body(*counters, *state, *captures)
         state = results[:count]
         if scans:
             rows.append(results[count:])

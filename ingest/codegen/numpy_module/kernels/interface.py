@@ -21,7 +21,7 @@ class Input(NamedTuple):
     """What holds the tensors, outermost first: "sequence" for a list, and "optional" for what may be None."""
 
 
-def bound(expected: Sequence[Input], inputs: Sequence[Any], named: dict[str, Any]) -> list[Any]:
+def bind_inputs(expected: Sequence[Input], inputs: Sequence[Any], named: dict[str, Any]) -> list[Any]:
     """The arguments of a call, checked and in the model's order."""
     if len(inputs) > len(expected):
         raise TypeError(f"the model has {len(expected)} inputs, and got {len(inputs)}")
@@ -35,35 +35,41 @@ def bound(expected: Sequence[Input], inputs: Sequence[Any], named: dict[str, Any
     given = defaults | given | named
     if missing := [port.name for port in expected if port.name not in given]:
         raise TypeError(f"these inputs are missing: {missing}")
-    arguments = [checked(given[port.name], port) for port in expected]
-    sizes: dict[int | str, int] = {}
-    for port, x in zip(expected, arguments, strict=True):
-        for dim, size in zip(port.shape, x.shape, strict=True) if port.shape and not port.containers else ():
-            if sizes.setdefault(dim, size) != size:  # the steps were simplified on the model's word
-                raise ValueError(
-                    f"the dim {dim!r} is {size} in the input {port.name!r}, and {sizes[dim]} before"
-                )
+    arguments = [checked_input(given[port.name], port) for port in expected]
+    check_named_dims(expected, arguments)
     return arguments
 
 
-def checked(given: Any, port: Input) -> Any:
+def check_named_dims(expected: Sequence[Input], arguments: list[Any]) -> None:
+    """Dims of one name must be equal, since the model was simplified on that promise."""
+    sizes: dict[int | str, int] = {}
+    for port, x in zip(expected, arguments, strict=True):
+        if port.shape and not port.containers:
+            for dim, size in zip(port.shape, x.shape, strict=True):
+                if (before := sizes.setdefault(dim, size)) != size:
+                    raise ValueError(
+                        f"the dim {dim!r} is {size} in the input {port.name!r}, and {before} before"
+                    )
+
+
+def checked_input(given: Any, port: Input) -> Any:
     """An input with its tensors as read-only arrays. Only Python's own numbers and lists are converted."""
     if port.containers:
         inner = port._replace(containers=port.containers[1:])
         if port.containers[0] == "optional":
-            return None if given is None else checked(given, inner)
+            return None if given is None else checked_input(given, inner)
         if not isinstance(given, list | tuple):
             raise TypeError(f"the input {port.name!r} must be a list, not {type(given).__name__}")
-        return [checked(item, inner) for item in given]
-    x = np.asarray(given)
+        return [checked_input(item, inner) for item in given]
+    x = np.asarray(given, object if port.dtype is object else None)
+    if port.dtype is object and not all(isinstance(item, str) for item in x.flat):
+        raise TypeError(f"the input {port.name!r} must hold only strings")
     if port.dtype is not None and x.dtype != port.dtype:
-        kinds = {"f": "iuf", "c": "iufc", "i": "iu", "u": "iu", "b": "b", "O": "UT"}[
-            np.dtype(port.dtype).kind
-        ]
-        is_typed = hasattr(given, "dtype") and port.dtype is not object
-        if is_typed or (x.size and x.dtype.kind not in kinds):
-            raise TypeError(f"the input {port.name!r} must be {np.dtype(port.dtype)}, not {x.dtype}")
-        x = np.array(x.tolist(), port.dtype).reshape(x.shape)  # this way refuses an integer out of range
+        dtype = np.dtype(port.dtype)
+        convertible = {"b": "b", "f": "iuf", "c": "iufc"}.get(dtype.kind, "iu")
+        if hasattr(given, "dtype") or (x.size and x.dtype.kind not in convertible):
+            raise TypeError(f"the input {port.name!r} must be {dtype}, not {x.dtype}")
+        x = np.array(x.tolist(), dtype).reshape(x.shape)  # this way refuses an integer out of range
     if port.shape is not None:
         sizes = zip(port.shape, x.shape, strict=False)
         if x.ndim != len(port.shape) or any(isinstance(dim, int) and dim != size for dim, size in sizes):
@@ -71,12 +77,12 @@ def checked(given: Any, port: Input) -> Any:
     return constant(x.view(), x.dtype)
 
 
-def owned(result: Any, seen: set[int]) -> Any:
+def unshared(result: Any, seen: set[int]) -> Any:
     """A result whose arrays the caller may write to: none shares memory with a constant or another array."""
     if result is None:
         return None
     if isinstance(result, list | tuple):
-        return type(result)(owned(item, seen) for item in result)
+        return type(result)(unshared(item, seen) for item in result)
     x = np.asarray(result)
     memory = id(x if x.base is None else x.base)
     if memory in seen or not (x.flags.writeable and x.flags.c_contiguous):
@@ -91,9 +97,9 @@ def constant(elements: Any, dtype: Any) -> Array:
     return x
 
 
-def mapped(name: str, size: int) -> Array:
+def map_file(name: str, size: int) -> Array:
     """The bytes of a file beside this one, which are read only when they are used."""
-    path = Path(__file__).resolve().with_name(name)
+    path = Path(__file__).with_name(name)  # not resolved, since each file may be a link into a cache
     if (found := path.stat().st_size) != size:
         raise ValueError(f"{path} has {found} bytes, and this model's weights have {size}")
     return np.memmap(path, mode="r")

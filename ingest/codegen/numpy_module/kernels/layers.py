@@ -16,7 +16,7 @@ def matmul(a: Array, b: Array) -> Array:
     return a @ b
 
 
-def linear(x: Array, weight: Array, bias: Array = None, *, layout: str) -> Array:
+def linear(x: Array, weight: Array, bias: Array = None, layout: str = "in_out") -> Array:
     y = matmul(widened(x), widened(weight if layout == "in_out" else weight.T))
     if bias is not None:
         y += bias

@@ -40,7 +40,8 @@ def sliced(x: Array, starts: Ints, ends: Ints, axes: Ints | None = None, steps: 
     key, starts = [slice(None)] * x.ndim, ints(starts)
     axes, steps = ints(axes) or range(len(starts)), ints(steps) or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ints(ends), steps, strict=True):
-        key[axis] = slice(max(start, -x.shape[axis]), end, step)  # ONNX clamps a start even going backward
+        # Even going backward, ONNX clamps the start, and onnxruntime reads these two ends as "all the way".
+        key[axis] = slice(max(start, -x.shape[axis]), None if end in (2**31 - 1, 2**63 - 1) else end, step)
     return x[(*key, ...)]
 
 

@@ -15,7 +15,8 @@ def reduced(
     noop_with_empty_axes: bool = False,
     **start: Any,
 ) -> Array:
-    chosen = tuple(set(ints(axes))) or (() if noop_with_empty_axes else None)
+    distinct = {axis + x.ndim if axis < 0 else axis for axis in ints(axes)}
+    chosen = tuple(distinct) or (() if noop_with_empty_axes else None)
     wide = widened(x)
     return combine.reduce(wide, chosen, wide.dtype, keepdims=keepdims, **start).astype(x.dtype, copy=False)
 

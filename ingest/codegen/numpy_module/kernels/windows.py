@@ -63,7 +63,7 @@ def window_axes(
     return axes
 
 
-def covered(x: Array, axes: list[WindowAxis], fill: Any) -> Array:
+def padded_for_windows(x: Array, axes: list[WindowAxis], fill: Any) -> Array:
     """`x` with the padding that the windows reach."""
     ends = [max(axis.reach - axis.before - size, 0) for axis, size in zip(axes, x.shape[2:], strict=True)]
     return pad(x, [0, 0, *(axis.before for axis in axes), 0, 0, *ends], fill)
@@ -71,7 +71,7 @@ def covered(x: Array, axes: list[WindowAxis], fill: Any) -> Array:
 
 def patches(x: Array, axes: list[WindowAxis], fill: Any) -> Array:
     """A view with the axes batch, channels, the kernel's and the output's."""
-    x = covered(x, axes, fill)
+    x = padded_for_windows(x, axes, fill)
     shape = (*x.shape[:2], *(axis.kernel for axis in axes), *(axis.positions for axis in axes))
     steps = [(axis.dilation * n, axis.stride * n) for axis, n in zip(axes, x.strides[2:], strict=True)]
     strides = (*x.strides[:2], *(within for within, _ in steps), *(between for _, between in steps))
@@ -138,7 +138,7 @@ def conv_transpose(
 
 def pooled(combine: Any, x: Array, axes: list[WindowAxis], fill: Any) -> Array:
     """One axis after the other, which takes fewer steps than the window has elements."""
-    x = covered(x, axes, fill)
+    x = padded_for_windows(x, axes, fill)
     for index, axis in enumerate(axes, 2):
         x = functools.reduce(combine, [x[along(index, axis.tap(i))] for i in range(axis.kernel)])
     return x
