@@ -125,6 +125,7 @@ FORMS = [
     ("y = Range(a, b, c)", 5, 2, 1),
     ("y = ReduceSum(a, b) z = ReduceMax(a, b)", floats(2, 0), [1]),
     ("y = ReduceSum(a, b)", X, [1, -1]),
+    ("y = ReduceMean(a, b)", np.zeros((2, 0), np.int32), [1]),
     ("y = ReduceMean(a, b)", np.int32([[-3, -4], [1, 2]]), [1]),
     ("y = ReduceSum<keepdims=0>(a) z = ReduceProd(a)", np.int32(3)),
     ("y = CumSum<exclusive=1, reverse=1>(a, b)", np.int32([[1, 2, 3]]), -1),

@@ -69,3 +69,16 @@ def test_more_values_than_letters_may_be_alive():
     text = f"g (float[N] x) => (y) {{ t0 = Add(x, b1) {steps} y = Concat<axis=0>({listed}, b1) }}"
     _, lines = written(text, floats(2), b1=np.float32([1, 2]))
     assert any(line.startswith("c1 = ") for line in lines)
+
+
+def test_long_lists_take_a_line_for_each_value():
+    def listed(prefix):
+        return ", ".join(f"{prefix}_part_{i}" for i in range(20))
+
+    def branch(name):
+        return f"{name} () => ({listed(name)}) {{ {listed(name)} = Split<num_outputs=20>(x) }}"
+
+    text = f"""g (float[20] x) => ({listed("y")})
+        {{ {listed("y")} = If(yes) <then_branch = {branch("a")}, else_branch = {branch("b")}> }}"""
+    module, lines = written(text, floats(20), yes=True)
+    assert "y_part_19," in lines and "\n        a_part_19,\n    )\n" in module.source

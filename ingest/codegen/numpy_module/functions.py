@@ -9,7 +9,7 @@ from textwrap import indent
 from ingest import codegen, ops
 from ingest.codegen.numpy_module.constants import NARROW, Constants, dtype_source
 from ingest.codegen.numpy_module.operators import EXPRESSIONS, KERNELS, UNUSED_ATTRIBUTES
-from ingest.codegen.numpy_module.statements import escaped, statements
+from ingest.codegen.numpy_module.statements import escaped, listed, statements
 from ingest.ir import DType, Graph, Node, Value
 from ingest.ir.names import Names
 from ingest.ir.operator import values_by_name
@@ -85,7 +85,7 @@ class Functions:
         for branch, outer in node.bindings():
             side = "then" if branch is op.then_branch else "else"
             name, captures = self._subgraph(f"{side}_branch", branch, outer)
-            calls[side] = f"{name}({', '.join(map(self._read, captures))})"
+            calls[side] = f"{name}({listed(map(self._read, captures))})"
         results = f"({calls['then']} if {self._read(node.inputs[0])} else {calls['else']})"
         return results, len(op.then_branch.outputs)
 
@@ -117,7 +117,7 @@ class Functions:
         return f"{kernel}({', '.join(arguments)})"
 
     def _tuple(self, values: Sequence[Value]) -> str:
-        return f"({', '.join(map(self._read, values))}{',' * (len(values) == 1)})"
+        return f"({listed(map(self._read, values))}{',' * (len(values) == 1)})"
 
     def _setting(self, given: object) -> str:
         if isinstance(given, Value):

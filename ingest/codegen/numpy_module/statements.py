@@ -11,6 +11,7 @@ from string import ascii_lowercase
 from ingest.ir import Graph, Node, Value
 
 _LONGEST_NESTED = 80
+_LONGEST_LIST = 100
 _LONGEST_LINE = 116
 _LONGEST_TEXT = 80
 _SECTION = re.compile(r".*?\d/|/?[^/]+/")
@@ -45,7 +46,7 @@ def statements(
             continue
         variables.release(dead)
         sources |= {value: variables.claim(value) for value in results if value not in outputs}
-        targets = ", ".join("_" if value.is_omitted else sources[value] for value in node.outputs)
+        targets = listed("_" if value.is_omitted else sources[value] for value in node.outputs)
         yield from comments.around(targets or "_", expression, results)
         variables.release(value for value in results if value not in outputs and not reads[value])
         if following and (stale := variables.to_delete()):
@@ -102,14 +103,22 @@ class _Comments:
         section = found[0] if results and (found := _SECTION.match(results[0].name)) else ""
         if section != self._section:
             yield from ("", f"# {escaped(section)}") if section else ("",)
-        names = ", ".join(escaped(v.name.removeprefix(section).removesuffix("_output_0")) for v in results)
-        types = ", ".join(escaped(value.type) for value in results)
+        names = escaped(", ".join(v.name.removeprefix(section).removesuffix("_output_0") for v in results))
+        types = escaped(", ".join(str(value.type or "?") for value in results))
         is_repeated = (section, types) == (self._section, self._types)
         self._section, self._types = section, types
         comment = "# " + (types if names == targets else names if is_repeated else f"{names}: {types}")
-        statement = f"{targets} = {expression}"
+        statement = f"({targets}) = {expression}" if "\n" in targets else f"{targets} = {expression}"
         line = f"{statement}  {comment}"
         yield from (line,) if len(line) <= _LONGEST_LINE else (comment, statement)
+
+
+def listed(items: Iterable[str]) -> str:
+    """What goes between brackets: the items on one line if they fit, and else on a line each."""
+    items = [*items]
+    if len(line := ", ".join(items)) <= _LONGEST_LIST or len(items) == 1:
+        return line
+    return "".join(f"\n    {item}," for item in items) + "\n"
 
 
 def escaped(text: object) -> str:

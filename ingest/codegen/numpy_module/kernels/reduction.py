@@ -35,7 +35,8 @@ def reduce_max(x: Array, **settings: Any) -> Array:
 
 def reduce_mean(x: Array, **settings: Any) -> Array:
     sums = reduce_sum(widened(x) if x.dtype.kind == "f" else x.astype(np.float64), **settings)
-    return (sums / (x.size // max(sums.size, 1))).astype(x.dtype, copy=False)
+    count = x.size // sums.size if x.size else 1  # the mean of nothing is 0, as in onnxruntime
+    return (sums / count).astype(x.dtype, copy=False)
 
 
 def arg_max(x: Array, axis: int = 0, keepdims: bool = True, select_last_index: bool = False) -> Array:
