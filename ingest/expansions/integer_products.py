@@ -20,7 +20,11 @@ _EXACT_IN_FLOAT32 = 1 << 24
 
 
 def matmul_integer(node: Node, a: Traced, b: Traced, a_zero: Traced | None, b_zero: Traced | None) -> Any:
-    return ops.MatMul()(centred(a, _by_row(a_zero), DType.INT32), centred(b, _plain(b_zero), DType.INT32))
+    """As float32 products where they can be exact, since runtimes multiply int32 many times more slowly."""
+    base = _exact_base(b.shape[-2:][0] if b.value.rank else None, _peak(b, b_zero))
+    dtype = DType.FLOAT32 if base else DType.INT32
+    left, right = centred(a, _by_row(a_zero), dtype), centred(b, _plain(b_zero), dtype)
+    return _by_digits(ops.MatMul(), left, right, _peak(a, a_zero), base) if base else left @ right
 
 
 def _plain(parameter: Any) -> Any:
@@ -35,27 +39,29 @@ def _by_row(parameter: Any) -> Any:
 
 
 def conv_integer(node: Node, x: Traced, w: Traced, x_zero: Traced | None, w_zero: Traced | None) -> Any:
-    """As float32 convolutions, since runtimes have no other.
-
-    If a sum could be rounded, the input is split into digits that are small enough, each with its own Conv.
-    Filters that are too large for that, or of an unknown size, take a matrix product in int32.
-    """
-    terms = math.prod(w.shape[1:])
-    base = _EXACT_IN_FLOAT32 // max(1, terms * _peak(w, w_zero)) if isinstance(terms, int) else 0
-    dtype = DType.FLOAT32 if base > 1 else DType.INT32
+    """As float32 convolutions, since runtimes have no other, or failing that as a matrix product in int32."""
+    base = _exact_base(math.prod(w.shape[1:]), _peak(w, w_zero))
+    dtype = DType.FLOAT32 if base else DType.INT32
     image = centred(x, _plain(x_zero), dtype)
     weight = centred(w, None if w_zero is None else along(w_zero, 0, w), dtype)
-    if dtype is DType.INT32:
+    if not base:
         return convolution.conv(convolution.gathered_columns, node, image, weight, None)
-    conv = as_standard(ops.Conv, node.op)
+    return _by_digits(as_standard(ops.Conv, node.op), image, weight, _peak(x, x_zero), base)
 
-    def sums(part: Traced, peak: int) -> Any:
-        if peak <= base:
-            return converted(conv(part, weight), DType.INT32)
-        high = ops.Floor()(part / base)
-        return sums(high, -(-peak // base)) * base + sums(part - high * base, base)
 
-    return sums(image, _peak(x, x_zero))
+def _exact_base(terms: Any, weight_peak: int) -> int:
+    """The largest input for which float32 holds every sum of `terms` products. 0 if it is of no use."""
+    base = _EXACT_IN_FLOAT32 // max(1, terms * weight_peak) if isinstance(terms, int) else 0
+    return base if base > 1 else 0
+
+
+def _by_digits(product: ops.Op, x: Traced, weight: Traced, peak: int, base: int) -> Any:
+    """The int32 `product(x, weight)` of whole floats. An `x` that may exceed `base` is split into digits."""
+    if peak <= base:
+        return converted(product(x, weight), DType.INT32)
+    high = ops.Floor()(x / base)
+    low = _by_digits(product, x - high * base, weight, base, base)
+    return _by_digits(product, high, weight, -(-peak // base), base) * base + low
 
 
 def _peak(codes: Traced, zero: Traced | None) -> int:

@@ -68,3 +68,12 @@ def test_dynamic_lstm(steps, direction, channels, has_state):
     feeds = wide_feeds(original)[:2]
     assert_lowers(original, feeds, standard=True)
     assert_lowers(original, feeds, to=CORE, opset=13)
+
+
+@pytest.mark.parametrize(("terms", "products"), [(258, 1), (259, 2), (20000, 6), (33000, 1), ("k", 1)])
+def test_a_matrix_products_sums_are_exact_beyond_the_integers_of_float32(terms, products):
+    original = one_node("MatMulInteger", f"uint8[9,{terms}]", f"uint8[{terms},2]")
+    count = 999 if terms == "k" else terms
+    feed = {"x0": U8(255) - codes(U8, 9, count, peak=2), "x1": U8(255) - codes(U8, count, 2, peak=1)}
+    export = assert_lowers(original, [feed], to=CORE)
+    assert sum(node.op_type == "MatMul" for node in export.graph.node) == products
