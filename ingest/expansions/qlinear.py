@@ -7,6 +7,7 @@ has moved across a Transpose or a Reshape.
 from collections.abc import Callable
 from typing import Any, cast
 
+import msgspec
 import numpy as np
 
 from ingest import ops
@@ -41,6 +42,17 @@ def _unary(compute: Callable[[Any, Traced], Any]) -> Rewrite:
     return expansion
 
 
+def _average_pool(op: microsoft.QLinearAveragePool, x: Traced) -> Any:
+    """Unlike AveragePool, `count_include_pad` also counts what `ceil_mode` adds, so that becomes padding."""
+    pool, rank = as_standard(ops.AveragePool, op), len(op.kernel_shape)
+    if op.ceil_mode and op.count_include_pad and not op.auto_pad.startswith("SAME"):
+        pads, strides = op.pads or (0,) * 2 * rank, op.strides or (1,) * rank
+        axes = zip(pads[rank:], strides, op.kernel_shape, strict=True)
+        ends = (min(pad + stride, size) - 1 for pad, stride, size in axes)  # no window is all padding
+        pool = msgspec.structs.replace(pool, auto_pad="NOTSET", ceil_mode=False, pads=(*pads[:rank], *ends))
+    return pool(x)
+
+
 def softmax(node: Node, x: Traced, *parameters: Traced) -> Any:
     op = cast(microsoft.QLinearSoftmax, node.op)
     if op.opset >= _SOFTMAX_OF_ONE_AXIS or op.axis in (-1, (x.value.rank or 0) - 1):
@@ -68,7 +80,7 @@ TABLE: Table = {
     microsoft.QLinearLeakyRelu: _unary(lambda op, x: ops.LeakyRelu(alpha=op.alpha)(x)),
     microsoft.QLinearReduceMean: _unary(lambda op, x: ops.ReduceMean(keepdims=op.keepdims)(x, [*op.axes])),
     microsoft.QLinearGlobalAveragePool: _unary(lambda _, x: ops.GlobalAveragePool()(x)),
-    microsoft.QLinearAveragePool: _unary(lambda op, x: as_standard(ops.AveragePool, op)(x)),
+    microsoft.QLinearAveragePool: _unary(_average_pool),
     microsoft.QLinearSoftmax: softmax,
     microsoft.QLinearAdd: binary,
     microsoft.QLinearMul: binary,

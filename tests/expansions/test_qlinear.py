@@ -26,6 +26,7 @@ CASES = [
     ("GlobalAveragePool", ["T[n,3,3,4]", *A, *B], {"channels_last": 1}),
     ("AveragePool", ["T[2,2,5,4]", *A, *B], POOL),
     ("AveragePool", ["T[2,5,4,2]", *A, *B], POOL | {"channels_last": 1, "count_include_pad": 1}),
+    ("AveragePool", ["T[2,2,6,4]", *A, *B], POOL | {"ceil_mode": 1, "count_include_pad": 1}),
     ("Where", ["bool[n,5]", "T[n,5]", *A, "T[5]", *B, *C], {}),
     ("Concat", [*C, "T[n,2]", *A, "T[n,3]", *C], {"axis": -1}),
 ]
