@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from ingest.codegen import CORE
+from tests.support import zoo
 from tests.support.expansions import assert_lowers, assert_written_out, drawn, feeds_for, in_dtypes
 from tests.support.judge import agree, run
 from tests.support.models import exported, model, parse
@@ -162,6 +163,15 @@ CODES = "uint8[b,s,5] x, int8[5,24] w, float[24] c, float[24] ws, int8[24] wz"
             {"m": kept("b")},
         ),
         (CODES, "y = QAttention<num_heads=2>(x, w, c, xs, xs)", {}),
+        (f"{PROJECTED}, int32[b,1] m", "y = Attention<num_heads=2>(x, w, c, m)", {"m": below(2, "b", 1)}),
+        (
+            "float[b,s,?] q, float[b,t,?] k",
+            "y = MultiHeadAttention<num_heads=2, unidirectional=1>(q, k, k)",
+            {
+                "q": lambda sizes, rng: rng.random((sizes["b"], sizes["s"], 8)),
+                "k": lambda sizes, rng: rng.random((sizes["b"], sizes["t"], 8)),
+            },
+        ),
         (HEADS, "y, zk, zv = MultiHeadAttention<num_heads=2>(q, k, v, c)", {}),
         (
             "float[b,s,8] q, float[b,t,8] k, float[b,t,6] v, int32[b] m",
@@ -268,6 +278,54 @@ def test_grouped_queries_without_a_cache():
     assert_standard(original, [grouped_feed(original, 4, 0, [2, 4])])
 
 
-def test_a_cache_that_slides_is_refused():
-    with refused("unsupported", "neither slide nor"):
-        exported(parse(grouped("sliding_window_cache=1, local_window_size=2", PLAIN)), standard=True)
+@pytest.mark.parametrize("capacity", [3, 5])
+@pytest.mark.parametrize("dialect", [{"standard": True, "opset": 23}, {"operators": CORE}])
+def test_a_cache_that_slides(capacity, dialect):
+    original = grouped("sliding_window_cache=1, local_window_size=3, do_rotary=1", f"{PLAIN}, cos, sin")
+    export, stride = exported(parse(original), **dialect), capacity - 2
+    steps = [(2, [2, 2]), (7, [7, 7]), (2, [7]), (6, [11]), *((1, [end, 4]) for end in range(2, 11))]
+    for tokens, ends in steps:
+        feed = grouped_feed(original, tokens, capacity, ends)
+        (y, *caches), (found, *found_caches) = run(original, feed), run(export, feed)
+        assert agree([y], [found])
+        for row, end in enumerate(ends):
+            while end > capacity:  # the rows after these are unspecified
+                end -= stride
+            assert agree([c[row, :, :end] for c in caches], [c[row, :, :end] for c in found_caches])
+
+
+@pytest.mark.parametrize(
+    ("original", "reason"),
+    [
+        (grouped("do_rotary=1", PLAIN), "is missing"),
+        (grouped("", "q, k, , pk, pv, last, total"), "is missing"),
+        (grouped("sliding_window_cache=1", PLAIN), "needs a past and a window"),
+        (grouped("", f"{PLAIN}, , , , , , sink, sink"), "must not be quantised"),
+        (contrib(HEADS, "y = MultiHeadAttention<num_heads=2>(q)"), "are missing"),
+        (contrib(HEADS, "y = MultiHeadAttention<num_heads=2>(q, k)"), "are missing"),
+    ],
+)
+def test_refusals(original, reason):
+    with refused("unsupported", reason):
+        exported(parse(original), standard=True)
+
+
+@pytest.mark.zoo
+@pytest.mark.parametrize("form", ["fused", "multi-head", "quantised"])
+def test_minilm_after_onnxruntimes_optimiser(form, tmp_path):
+    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.transformers import fusion_options, optimizer
+
+    options, path = fusion_options.FusionOptions("bert"), tmp_path / "model.onnx"
+    options.use_multi_head_attention = form == "multi-head"
+    fused = optimizer.optimize_model(str(zoo.path("minilm")), opt_level=0, optimization_options=options)
+    fused.save_model_to_file(str(path))
+    if form == "quantised":
+        quantize_dynamic(path, path, extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT})
+    original, feeds = onnx.load(path), zoo.feeds("minilm")
+    attention = {"fused": "Attention", "multi-head": "MultiHeadAttention", "quantised": "QAttention"}[form]
+    assert sum(node.op_type == attention for node in original.graph.node) == 6
+    feeds[1]["attention_mask"][1, 9:] = 0
+    tolerance = zoo.tolerance("minilm-q8" if form == "quantised" else "minilm")
+    for dialect in ({"standard": True}, {"to": CORE}):
+        assert_lowers(original, feeds, tolerance=tolerance, **dialect)
