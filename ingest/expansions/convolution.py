@@ -9,8 +9,16 @@ import numpy as np
 
 from ingest import ops
 from ingest.expansions.interpolation import Pixels, taps_around
-from ingest.expansions.recurrent import activation
-from ingest.expansions.steps import Table, as_standard, converted, reshaped, widened
+from ingest.expansions.named_activations import activation
+from ingest.expansions.steps import (
+    Table,
+    as_standard,
+    converted,
+    reshaped,
+    widened,
+    with_rank,
+    with_same_rank,
+)
 from ingest.expansions.windows import (
     Slide,
     along,
@@ -21,7 +29,6 @@ from ingest.expansions.windows import (
     padded_for,
     sizes_in,
     slides_of,
-    with_rank,
 )
 from ingest.ir import Node
 from ingest.ops import microsoft
@@ -34,7 +41,7 @@ from ingest.tracing.traced import Traced
 def conv(columns: Callable[..., Any], node: Node, x: Traced, w: Traced, b: Traced | None) -> Any:
     """The weight times the input's columns, which are [batch, channels, taps, *output sizes]."""
     op = cast(ops.Conv, node.op)
-    x = with_rank(x, w.ndim)
+    x, w = with_same_rank(x, w)
     slides = slides_of(op, x, op.kernel_shape or w.shape[2:])
     taps = columns(padded_for(x, slides), slides)
     return None if taps is None else _weighted(taps, w, b, op.group)
@@ -69,7 +76,7 @@ def _weighted(columns: Traced, w: Traced, b: Traced | None, group: int) -> Any:
 
 
 def _biased(y: Traced, b: Traced | None) -> Any:
-    return y if b is None else y + along(b, 1, y.ndim)
+    return y if b is None else y + along(with_rank(b, 1), 1, y.ndim)
 
 
 def conv_transpose(node: Node, x: Traced, w: Traced, b: Traced | None) -> Any:
@@ -79,7 +86,7 @@ def conv_transpose(node: Node, x: Traced, w: Traced, b: Traced | None) -> Any:
     own channels. On any other axis, zeros go between the input's elements.
     """
     op = cast(ops.ConvTranspose, node.op)
-    x = with_rank(x, w.ndim)
+    x, w = with_same_rank(x, w)
     given = slides_of(op.replace(auto_pad="NOTSET"), x, op.kernel_shape or w.shape[2:])
     slides, phases = [], []
     for axis, slide in enumerate(given, 2):
@@ -138,7 +145,8 @@ def deform_conv(
 ) -> Any:
     """As `conv`, with columns that are interpolated at the moved taps."""
     op = cast(ops.DeformConv, node.op)
-    wide = widened(with_rank(x, w.ndim))
+    x, w = with_same_rank(x, w)
+    wide, offset = widened(x), with_rank(offset, x.ndim)
     (batch, channels, *sizes), kernel, windows = wide.shape, w.shape[2:], offset.shape[2:]
     images, count = batch * op.offset_group, len(sizes)
     moves = reshaped(widened(offset), [images, *kernel, count, *windows])
@@ -163,6 +171,7 @@ def col2im(node: Node, x: Traced, image_shape: Traced, block_shape: Traced) -> A
     given = zip(sizes_in(image_shape, count), sizes_in(block_shape, count), axes, strict=True)
     slides = [Slide(size, kernel, *axis[1:]) for size, kernel, axis in given]
     kernel, windows = [slide.kernel for slide in slides], [slide.windows for slide in slides]
+    x = with_rank(x, 3)
     leading = [x.shape[0], x.shape[1] // math.prod(kernel)]
     order = [axis for index in range(2, 2 + count) for axis in (index, index + count)]
     y = reshaped(widened(x), [*leading, *kernel, *windows]).transpose(0, 1, *order)

@@ -7,8 +7,8 @@ import numpy as np
 
 from ingest import ops
 from ingest.expansions.interpolation import Pixels, Taps, clamped, taps_around
-from ingest.expansions.steps import Table, converted, reshaped, widened
-from ingest.expansions.windows import along, at_least, with_rank
+from ingest.expansions.steps import Table, converted, reshaped, widened, with_rank
+from ingest.expansions.windows import along, at_least
 from ingest.ir import Node
 from ingest.tracing.numpy_api.creation import positions
 from ingest.tracing.symbolic import weakened
@@ -23,7 +23,8 @@ def _for_each(pooled: Callable[[Traced], Any], shape: Sequence[Any]) -> Any:
 
 def roi_align(node: Node, x: Traced, rois: Traced, batch_indices: Traced) -> Any:
     op = cast(ops.RoiAlign, node.op)
-    x, bins = with_rank(x, 4), (op.output_height, op.output_width)
+    x, rois, batch_indices = with_rank(x, 4), with_rank(rois, 2), with_rank(batch_indices, 1)
+    bins = op.output_height, op.output_width
     pixels, corners = Pixels.of(widened(x)), widened(rois) * op.spatial_scale
     is_centred = op.coordinate_transformation_mode == "half_pixel"
     corners = corners - 0.5 if is_centred else corners
@@ -68,7 +69,8 @@ def _bin_taps(start: Traced, step: Traced, bins: int, samples: Any, size: Any, a
 def max_roi_pool(node: Node, x: Traced, rois: Traced) -> Any:
     """Each bin gathers as many pixels as the largest has, and repeats its last. An empty bin gives 0."""
     op = cast(ops.MaxRoiPool, node.op)
-    x, scaled = with_rank(x, 4), widened(rois)[:, 1:] * op.spatial_scale
+    x, rois = with_rank(x, 4), with_rank(rois, 2)
+    scaled = widened(rois)[:, 1:] * op.spatial_scale
     below = np.floor(scaled)
     corners = below + np.where(scaled < 0, scaled - below > 0.5, scaled - below >= 0.5)  # halves away from 0
 

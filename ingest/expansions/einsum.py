@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, cast
 
 from ingest import ops
-from ingest.expansions.steps import Table, half_in_float32, reshaped
+from ingest.expansions.steps import Table, half_in_float32, reshaped, with_rank
 from ingest.ir import Dim, Node
 from ingest.ops.emitting import known_rank
 from ingest.tracing.numpy_api.shapes import stretched
@@ -79,9 +79,7 @@ def _with_letters(op: ops.Einsum, inputs: Sequence[Traced]) -> tuple[list[_Term]
             count = known_rank(x.value) - len(labels) + 3
             batch = "".join(chr(_FIRST_SPARE_LABEL + axis) for axis in reversed(range(count)))
             labels, longest = labels.replace("...", batch), max(longest, batch, key=len)
-        elif x.value.rank is None:
-            x = ops.Reshape(allowzero=True)(x, ops.Reshape()(ops.Shape()(x), [len(labels)]))
-        terms.append(_Term(x, labels).without_repeats())
+        terms.append(_Term(with_rank(x, len(labels)), labels).without_repeats())
     return terms, result.replace("...", longest)
 
 

@@ -1,7 +1,6 @@
 """Expansions of the pools. A window is a box, so it is reduced along one axis at a time."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, TypeAlias, cast
@@ -9,7 +8,7 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from ingest import ops
-from ingest.expansions.steps import Table, computed_as, converted, like, reshaped, widened
+from ingest.expansions.steps import Table, computed_as, converted, like, reshaped, widened, with_rank
 from ingest.expansions.windows import (
     Slide,
     along,
@@ -19,14 +18,20 @@ from ingest.expansions.windows import (
     padded,
     padded_for,
     sizes_in,
+    sliced,
     slides_of,
     truncated,
-    with_rank,
 )
 from ingest.ir import DType, Node
 from ingest.ops.windows import Pool
 from ingest.tracing.numpy_api.creation import positions
 from ingest.tracing.traced import Traced
+
+_LARGEST_WEIGHT = 1 << 16
+"""The most elements in the weight of a Conv that stands for a pool."""
+_MOST_SLICES = 8
+_MOST_OVERLAP = 32
+"""A Gather copies an element for each window that holds it, so it takes this many times the memory."""
 
 _Reduction: TypeAlias = type[ops.ReduceMax | ops.ReduceSum]
 _Method: TypeAlias = Callable[[Traced, Sequence[Slide], _Reduction], Any]
@@ -57,8 +62,21 @@ def _padded(x: Traced, slides: Sequence[Slide], reduction: _Reduction) -> Any:
 def _by_slices(x: Traced, slides: Sequence[Slide], reduction: _Reduction) -> Any:
     x = _padded(x, slides, reduction)
     for axis, slide in enumerate(slides, 2):
-        x = reduce(ops.Max() if reduction is ops.ReduceMax else operator.add, slide.slices(x, axis))
+        x = _combined(x, axis, slide, ops.Max() if reduction is ops.ReduceMax else ops.Add())
     return x
+
+
+def _combined(x: Traced, axis: int, slide: Slide, combine: ops.Op) -> Any:
+    """The taps of each window. A long one is halved by combining neighbours, so that it takes few nodes."""
+    kernel, gap = slide.kernel, slide.dilation
+    if kernel <= _MOST_SLICES:
+        return reduce(combine, slide.slices(x, axis))
+    front = sliced(x, axis, 0, gap)
+    if kernel % 2:
+        last_tap = sliced(x, axis, slide.span - 1, 0, slide.stride)
+        return combine(_combined(front, axis, slide._replace(kernel=kernel - 1), combine), last_tap)
+    pairs = combine(front, sliced(x, axis, gap, 0))
+    return _combined(pairs, axis, slide._replace(kernel=kernel // 2, dilation=2 * gap), combine)
 
 
 def _by_reduction(x: Traced, slides: Sequence[Slide], reduction: _Reduction) -> Any:
@@ -73,19 +91,24 @@ def _by_reduction(x: Traced, slides: Sequence[Slide], reduction: _Reduction) -> 
         elif is_solid and slide.stride == slide.kernel and slide.slack % slide.stride == 0:
             tiles = reshaped(x, [*x.shape[:axis], slide.windows, slide.kernel, *x.shape[axis + 1 :]])
             x = reduction(keepdims=False)(tiles, [axis + 1])
+        elif slide.kernel > _MOST_OVERLAP * slide.stride:
+            return None
         else:
             x = reduction(keepdims=False)(slide.gathered(x, axis), [axis])
     return x
 
 
 def _by_conv(x: Traced, slides: Sequence[Slide], _: _Reduction, weight: float = 1) -> Any:
-    """The sums as a depthwise Conv."""
-    if not is_static(channels := x.shape[1]) or not channels or x.value.dtype is DType.FLOAT64:
+    """The sums as a depthwise Conv, unless its weight would be large, or as large as an image."""
+    shape = (channels := x.shape[1], 1, *(slide.kernel for slide in slides))
+    if not is_static(channels) or not 0 < math.prod(shape) <= _LARGEST_WEIGHT:
         return None
-    kernel = np.full((channels, 1, *(slide.kernel for slide in slides)), weight, x.dtype)
+    if x.value.dtype is DType.FLOAT64 or all(is_static(slide.size) and not slide.slack for slide in slides):
+        return None
     spares = [*map(_spare_windows, slides)]
     longer = [s._replace(after=s.after + spare * s.stride) for s, spare in zip(slides, spares, strict=True)]
-    return padded(convolved(x, kernel, longer, channels), [0] * len(slides), [-spare for spare in spares])
+    sums = convolved(x, np.full(shape, weight, x.dtype), longer, channels)
+    return padded(sums, [0] * len(slides), [-spare for spare in spares])
 
 
 def _spare_windows(slide: Slide) -> int:
@@ -157,8 +180,13 @@ def _counts(own: Slide, slide: Slide, includes_pads: bool) -> Any:
     start, after = (0, own.after) if includes_pads else (own.before, 0)
     if is_static(start, slide.after) and start <= 0 and slide.after <= after:
         return slide.kernel
-    taps = slide.taps()
-    return ((taps >= start) & (taps < own.before + own.size + after)).sum(0)
+    starts = positions(slide.windows) * slide.stride
+
+    def taps_before(place: Any) -> Any:
+        distances = np.clip(place - starts, 0, slide.span)
+        return distances if slide.dilation == 1 else (distances + (slide.dilation - 1)) // slide.dilation
+
+    return taps_before(own.before + own.size + after) - taps_before(start)
 
 
 def lp_pool(method: _Method, node: Node, x: Traced) -> Any:

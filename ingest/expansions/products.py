@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from ingest import ops
-from ingest.expansions.recurrent import activation
+from ingest.expansions.named_activations import activation
 from ingest.expansions.steps import (
     HALF_FLOATS,
     Table,
@@ -51,8 +51,8 @@ def gemm(node: Node, a: Traced, b: Traced, c: Traced | None) -> Any:
         return computed_as(DType.FLOAT32, op, a, b, c)
     if dtype.is_integer and not all(_is_held(factor, a) for factor in (op.alpha, op.beta)):
         return computed_as(DType.FLOAT64, op, a, b, c)
-    b = ops.Transpose(perm=(1, 0))(b) if op.transB else b
-    y = _scaled(ops.MatMul()(_swapped(a, op.transA), b), op.alpha)
+    swap = ops.Transpose(perm=(1, 0))
+    y = _scaled(ops.MatMul()(swap(a) if op.transA else a, swap(b) if op.transB else b), op.alpha)
     return y if c is None or op.beta == 0 else y + _scaled(c, op.beta)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ingest import ops
 from ingest.expansions.interpolation import RADIUS, Taps, clamped, filter_weights, taps_around
-from ingest.expansions.steps import Table, converted, known_array, like, reshaped, widened
+from ingest.expansions.steps import Table, converted, known_array, like, reshaped, widened, with_rank
 from ingest.expansions.windows import along, is_static, sizes_in, sliced
 from ingest.ir import Node, dims
 from ingest.ops.base import Inexpressible
@@ -49,6 +49,8 @@ def resize(
     op = cast(ops.Resize, node.op)
     if op.mode != "nearest" and not x.value.dtype.is_float:
         raise Inexpressible("runtimes disagree on how to round interpolated integers")
+    if x.value.rank is None and not op.axes:  # there is a scale or a size for each axis
+        x = with_rank(x, len(cast(Traced, scales if sizes is None else sizes)))
     y = x if op.mode == "nearest" else widened(x)
     axes = _changing_axes(op, x, roi, scales, sizes)
     moved = [one for axis in axes for one in _unless_same_sizes([axis])] if op.antialias else axes

@@ -6,8 +6,8 @@ import numpy as np
 
 from ingest import ops
 from ingest.expansions.interpolation import RADIUS, Pixels, Taps, taps_around
-from ingest.expansions.steps import Table, converted, widened
-from ingest.expansions.windows import along, at_least, sizes_in, with_rank
+from ingest.expansions.steps import Table, converted, widened, with_rank, with_same_rank
+from ingest.expansions.windows import along, at_least, sizes_in
 from ingest.ir import Node
 from ingest.ops.base import Inexpressible
 from ingest.tracing.numpy_api.creation import positions
@@ -17,7 +17,7 @@ from ingest.tracing.traced import Traced
 def grid_sample(node: Node, x: Traced, grid: Traced) -> Any:
     """Each tap is padded on its own, after the interpolation has chosen it."""
     op = cast(ops.GridSample, node.op)
-    x = with_rank(x, grid.ndim)
+    x, grid = with_same_rank(x, grid)
     wide = x if op.mode == "nearest" else widened(x)
     if op.mode != "nearest" and not x.value.dtype.is_float:
         raise Inexpressible("ONNX does not say how to round interpolated integers")
@@ -47,6 +47,7 @@ def _taps(op: ops.GridSample, normalised: Traced, size: Any) -> Taps:
 def affine_grid(node: Node, theta: Traced, size: Traced) -> Any:
     """The translation plus each axis's coordinates times its column. ONNX's body fails for a batch of 1."""
     op = cast(ops.AffineGrid, node.op)
+    theta, size = with_rank(theta, 3), with_rank(size, 1)
     count = len(size) - 2 if isinstance(size.shape[0], int) else len(theta[0])
     columns: Any = np.expand_dims(widened(theta), tuple(range(1, count + 1)))
     grid = columns[..., count]

@@ -11,7 +11,7 @@ from ingest.ir import DType, Node
 from ingest.ir.dtypes import Array
 from ingest.ir.operator import Operator
 from ingest.ops.base import Inexpressible
-from ingest.ops.emitting import known_dtype
+from ingest.ops.emitting import known_dtype, known_rank
 from ingest.ops.rules import INT64_MAX
 from ingest.phases.simplify.views import literal_target
 from ingest.tracing.numpy_api import shapes
@@ -95,6 +95,17 @@ def reshaped(x: Traced, sizes: Sequence[Any]) -> Any:
     # Without `allowzero`, onnxruntime's optimiser puts a -1 for a computed size, which fails beside a 0.
     is_inferred = any(isinstance(size, int) and size < 0 for size in sizes)
     return result if is_inferred else ops.Reshape(allowzero=True)(x, [*sizes])
+
+
+def with_rank(x: Traced, rank: int) -> Any:
+    """`x`, whose rank the operator implies, with that rank in its type. Each 0 copies a dim."""
+    return ops.Reshape()(x, [0] * rank) if x.value.rank is None else x
+
+
+def with_same_rank(a: Traced, b: Traced) -> tuple[Any, Any]:
+    """Two tensors of equal rank, of which one may lack it in its type."""
+    rank = a.value.rank or known_rank(b.value)
+    return with_rank(a, rank), with_rank(b, rank)
 
 
 def as_standard(cls: Any, op: Any) -> Any:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ingest import ops
-from ingest.expansions.steps import entries, like, reshaped
+from ingest.expansions.steps import entries, like
 from ingest.ops.rules import INT64_MAX
-from ingest.ops.windows import Window, window_axes
+from ingest.ops.windows import Pool, Window, window_axes
 from ingest.tracing.numpy_api.creation import positions
-from ingest.tracing.symbolic import MOST_EVALUATED, length, weakened
+from ingest.tracing.symbolic import MOST_EVALUATED, weakened
 from ingest.tracing.traced import Traced
 
 
@@ -71,8 +71,12 @@ def slides_of(op: Any, x: Traced, kernel: Sequence[Any]) -> list[Slide]:
 def _same(op: Window, slide: Slide) -> Slide:
     """The dilation counts, as in ONNX's node cases. onnxruntime's pools leave it out."""
     total = slide.span - 1 - (0 if slide.stride == 1 else (slide.size + slide.stride - 1) % slide.stride)
-    # A stride beyond the window leaves elements over. onnxruntime skips half of them at the front.
-    before = truncated(total + (op.auto_pad == "SAME_LOWER"), 2)
+    shared = total + (op.auto_pad == "SAME_LOWER")
+    # A stride beyond the window leaves elements over. onnxruntime's pools skip half of them at the front,
+    # and its convolutions half of all but one.
+    if not isinstance(op, Pool) and not (is_static(slide.span) and slide.stride <= slide.span + 1):
+        shared = at_least(shared, 0) - at_least(-1 - shared, 0)
+    before = truncated(shared, 2)
     return slide._replace(before=before, after=total - before)
 
 
@@ -91,11 +95,6 @@ def is_static(*sizes: Any) -> bool:
 
 def sizes_in(vector: Traced, count: int) -> list[Any]:
     return [size if is_static(size) else weakened(size) for size in entries(vector, count)]
-
-
-def with_rank(x: Traced, rank: int) -> Any:
-    """`x`, whose rank the operator implies, with that rank in its type."""
-    return reshaped(x, [length(x, axis) for axis in range(rank)]) if x.value.rank is None else x
 
 
 def along(vector: Any, axis: int, rank: int) -> Any:

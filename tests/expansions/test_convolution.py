@@ -23,6 +23,8 @@ IMAGE = "float[n,4,h,w] x, "
         ),
         (IMAGE + "float[6,2,3,1] k", "Conv(x, k, group=2, auto_pad='SAME_LOWER', strides=[2,4])"),
         (IMAGE + "float[4,1,2,2] k", "Conv(x, k, group=4, auto_pad='SAME_UPPER')"),
+        (IMAGE + "float[2,4,1,2] k", "Conv(x, k, auto_pad='SAME_UPPER', strides=[4,5])"),
+        (IMAGE + "float[2,4,1,2] k", "Conv(x, k, auto_pad='SAME_LOWER', strides=[4,5])"),
         (IMAGE + "float[5,4,1,1] k", "Conv(x, k, strides=[1,2])"),
         ("float[n,2,w] x, float[3,2,d] k", "Conv(x, k, strides=[2])"),
         ("float[n,1,d,h,w] x, float[2,1,2,1,3] k", "Conv(x, k, pads=[1,0,1,0,0,1])"),

@@ -78,6 +78,30 @@ def test_a_dilated_average_is_one_conv_below_opset_19(opset):
     assert [node.op_type for node in assert_lowers(original, opset=opset).graph.node] == ["Conv"]
 
 
+@pytest.mark.parametrize("name", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize("window", ["[101], pads=[50,7]", "[22], strides=[3], dilations=[2], ceil_mode=1"])
+def test_a_long_window_takes_few_slices(name, window):
+    original = build("float[n,2,120] x", f"{name}(x, kernel_shape={window})")
+    assert len(assert_lowers(original, to=[*MOVES, "Max", "Add", "Mul"]).graph.node) < 40
+
+
+def test_a_long_window_is_not_gathered():
+    export = assert_lowers(build("float[1,1,w] x", "MaxPool(x, kernel_shape=[99], pads=[49,49])"), to=CORE)
+    assert "Gather" not in {node.op_type for node in export.graph.node}
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "GlobalAveragePool(x)",
+        "ReduceMean(x, [2,3])",
+        "AveragePool(x, kernel_shape=[40,40], strides=[8,8])",
+    ],
+)
+def test_a_mean_stores_no_large_weight(formula):
+    assert assert_lowers(build("float[1,48,48,48] x", formula), to=CORE).ByteSize() < 5000
+
+
 def test_symbolic_sizes_need_no_shape():
     original = build(IMAGE, "MaxPool(x, kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1], ceil_mode=1)")
     assert_lowers(original, to=[*MOVES, "Max"])
