@@ -171,7 +171,9 @@ def average_pool(method: _Method, node: Node, x: Traced) -> Any:
     mean = mean if share == 1 else mean * share
     for axis, count in enumerate(counts, 2):
         if not isinstance(count, int):
-            mean = mean * along(1 / np.maximum(count.astype(mean.dtype), 1), axis, mean.ndim)
+            divisor = along(np.maximum(count.astype(mean.dtype), 1), axis, mean.ndim)
+            # A short list may lack Div, but onnxruntime can break a product with a computed 1 / n.
+            mean = mean * (1 / divisor) if is_static(divisor) else mean / divisor
     return converted(mean, x.value.dtype)
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from ingest.codegen import CORE
-from tests.support.expansions import assert_lowers, assert_written_out, in_dtypes
+from tests.support.expansions import EVERY, assert_lowers, assert_written_out, in_dtypes
 from tests.support.formulas import build
-from tests.support.images import MOVES, assert_image_operator, quick
+from tests.support.images import MOVES, assert_image_operator, at_sizes, quick
 
 IMAGE = "float[n,2,h,w] x"
 WINDOWS = [
@@ -100,6 +100,13 @@ def test_a_long_window_is_not_gathered():
 )
 def test_a_mean_stores_no_large_weight(formula):
     assert assert_lowers(build("float[1,48,48,48] x", formula), to=CORE).ByteSize() < 5000
+
+
+def test_an_average_with_static_and_computed_divisors():
+    original = build(
+        "float[n,1,1,w] x", "AveragePool(x, kernel_shape=[2,2], strides=[2,2], auto_pad='SAME_UPPER')"
+    )
+    assert_lowers(original, at_sizes(original, [{"n": 2, "w": 3}]), to=EVERY - {"AveragePool"}, opset=11)
 
 
 def test_symbolic_sizes_need_no_shape():
