@@ -13,6 +13,8 @@ from ingest.ops.base import Inexpressible
 from ingest.ops.emitting import known_dtype
 from ingest.tracing.traced import Traced
 
+_FARTHEST = 1 << 16  # a table holds the bucket of each distance
+
 
 def static_size(x: Traced, axis: int, what: str) -> int:
     if not isinstance(size := x.shape[axis], int):
@@ -69,6 +71,23 @@ def contrib_rotary(node: Node, x: Traced, positions: Traced, cos: Traced, sin: T
     if x.ndim == 3 and op.rotary_embedding_dim:
         heads = op.num_heads or heads
     return rotated(x, cos, sin, positions, bool(op.interleaved), heads)
+
+
+def relative_bias(node: Node, table: Traced, queries: Traced, keys: Traced) -> Any:
+    """T5's bias. Near distances have a bucket each, and far ones share buckets on a logarithmic scale."""
+    op = cast(microsoft.RelativePositionBias, node.op)
+    buckets = static_size(table, 0, "the number of buckets")
+    count = buckets // 2 if op.is_bidirectional else buckets  # for each direction
+    if not 0 < (near := count // 2) < op.max_distance <= _FARTHEST:
+        raise Inexpressible(f"`max_distance` must lie beyond its near buckets, and within {_FARTHEST}")
+    logs = np.log(np.arange(near, op.max_distance + 1) / near)
+    far = near + (logs / logs[-1] * (count - near) + 1e-9).astype(np.int64)  # a whole number stays whole
+    behind = np.minimum([*range(near), *far], count - 1)
+    ahead = behind[1:] + count if op.is_bidirectional else 0 * behind[1:]
+    offsets = counting(reshaped(keys, [])) - counting(reshaped(queries, []))[:, None]
+    places = ops.Clip()(offsets + op.max_distance, 0, 2 * op.max_distance)
+    by_head = reshaped(table, [1, table.shape[1], buckets])  # it is stored column by column
+    return ops.Gather(axis=2)(by_head, ops.Gather()(np.concatenate([behind[::-1], ahead]), places))
 
 
 def _after_skip(node: Node, terms: list[Traced | None], scale: Traced, shift: Traced | None = None) -> Any:
@@ -139,6 +158,7 @@ def quantized_embed(node: Node, ids: Traced, segments: Traced | None, *others: A
 TABLE: Table = {
     ops.RotaryEmbedding: rotary,
     microsoft.RotaryEmbedding: contrib_rotary,
+    microsoft.RelativePositionBias: relative_bias,
     microsoft.SkipLayerNormalization: skip_layer,
     microsoft.SkipSimplifiedLayerNormalization: skip_simplified,
     microsoft.EmbedLayerNormalization: embed,

@@ -108,6 +108,21 @@ def test_onnxs_own(inputs, formula):
         assert_lowers(original, feeds, opset=13)
 
 
+@pytest.mark.parametrize(
+    ("is_bidirectional", "buckets"),
+    [(1, [3, 3, 3, 3, 3, 2, 2, 2, 1, 0, 5, 6, 6, 6, 7]), (0, [7, 7, 6, 6, 5, 4, 3, 2, 1, 0, 0, 0, 0, 0, 0])],
+)
+def test_t5s_position_bias(is_bidirectional, buckets):
+    """onnxruntime has no CPU kernel for it. These are the buckets of the tenth token, by T5's formula."""
+    call = f"RelativePositionBias<max_distance=9, is_bidirectional={is_bidirectional}>(table, n, n)"
+    original = contrib("float[8,2] table, int64 n", f"y = {call}")
+    feed = {"table": np.arange(16, dtype=np.float32).reshape(8, 2), "n": np.array(15)}
+    for dialect in ({"standard": True}, {"operators": CORE, "opset": 11}):
+        (bias,) = run(exported(parse(original), **dialect), feed)
+        assert bias.shape == (1, 2, 15, 15)
+        assert bias[0, :, 9].tolist() == [buckets, [8 + bucket for bucket in buckets]]
+
+
 def lengths(sizes, rng):
     return rng.integers(0, sizes["s"] + 1, sizes["b"])
 

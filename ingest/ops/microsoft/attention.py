@@ -9,7 +9,14 @@ from ingest.ops.microsoft.base import Contrib
 from ingest.ops.operands import given_size
 from ingest.ops.rules import require, require_rank, shaped, unknown_shape
 
-__all__ = ["Attention", "GroupQueryAttention", "MultiHeadAttention", "QAttention", "RotaryEmbedding"]
+__all__ = [
+    "Attention",
+    "GroupQueryAttention",
+    "MultiHeadAttention",
+    "QAttention",
+    "RelativePositionBias",
+    "RotaryEmbedding",
+]
 
 
 class _Heads(Contrib):
@@ -192,6 +199,15 @@ class GroupQueryAttention(_Heads):
     def macs(self, *inputs: Any) -> Dim:
         output, _, _, scores = self.infer(*inputs)
         return 2 * output.count * scores.shape[3]
+
+
+class RelativePositionBias(Contrib):
+    max_distance: int
+    is_bidirectional: bool = False
+
+    def infer(self, bias_table: Tensor, query_length: Tensor, key_length: Tensor) -> Tensor:
+        lengths = given_size(query_length, "query_length"), given_size(key_length, "key_length")
+        return bias_table.with_shape((1, shaped(bias_table, "bias_table", 2)[1], *lengths))
 
 
 class RotaryEmbedding(Contrib):
