@@ -23,12 +23,16 @@ _Layer: TypeAlias = tuple[Callable[[Traced], Any], Traced | None]
 _INTERLEAVED = 1  # a value of `swiglu_fusion`
 
 
-def mixture(
-    node: Node, x: Traced, logits: Traced, w1: Traced, b1: Any, w2: Traced, b2: Any, w3: Any = None, *_: Any
-) -> Any:
+def _filled(inputs: tuple[Any, ...], count: int) -> list[Any]:
+    """The first `count` inputs, with None for trailing ones that are left out."""
+    return [*inputs, *[None] * count][:count]
+
+
+def mixture(node: Node, x: Traced, logits: Traced, *others: Any) -> Any:
     op = cast(microsoft.MoE, node.op)
-    if w3 is not None:
-        raise Inexpressible("no CPU kernel defines a third layer")
+    w1, b1, w2, b2, w3 = _filled(others, 5)
+    if w1 is None or w2 is None or w3 is not None:
+        raise Inexpressible("its experts must have two layers")
     chosen = _chosen(op, logits)
     shares = _of_chosen(ops.Softmax()(floats(logits)), chosen, op.normalize_routing_weights)
     return _mixed(op, x, chosen, shares, (lambda at: floats(w1[at]), b1), (lambda at: floats(w2[at]), b2))
@@ -37,10 +41,9 @@ def mixture(
 def quantized_mixture(node: Node, x: Traced, logits: Traced, *others: Any) -> Any:
     """Without `router_weights`, the CPU kernel normalises the shares whatever the attribute says."""
     op = cast(microsoft.QMoE, node.op)
-    given: list[Any] = [*others, *[None] * 13]  # trailing inputs may be left out
-    w1, scale1, b1, w2, scale2, b2, w3, _, _, zero1, zero2, _, router_weights = given[:13]
-    if w3 is not None:
-        raise Inexpressible("no CPU kernel defines a third layer")
+    w1, scale1, b1, w2, scale2, b2, w3, _, _, zero1, zero2, _, router_weights = _filled(others, 13)
+    if w1 is None or w2 is None or w3 is not None:
+        raise Inexpressible("its experts must have two layers")
     if op.quant_type != "int" or op.weights_prepacked == 1 or scale1 is None or scale2 is None:
         raise Inexpressible("its weights must be integers with scales, and not prepacked")
     chosen = _chosen(op, logits)

@@ -18,9 +18,10 @@ def layer_shapes(attributes):
     return (EXPERTS, INNER * (2 if "swiglu_fusion" in attributes else 1), HIDDEN), (EXPERTS, HIDDEN, INNER)
 
 
-def mixture(x="n", **attributes):
+def mixture(x="n", has_biases=True, **attributes):
     first, second = ((scales(*shape) - 0.05, scales(*shape[:2])) for shape in layer_shapes(attributes))
-    return one_node("ms.MoE", f"float[{x},{HIDDEN}]", f"float[n,{EXPERTS}]", *first, *second, **attributes)
+    layers = (*first, *second) if has_biases else (first[0], None, second[0])
+    return one_node("ms.MoE", f"float[{x},{HIDDEN}]", f"float[n,{EXPERTS}]", *layers, **attributes)
 
 
 def quantized(bits=4, block=0, has_zeros=False, router_weights=None, real=F32, **attributes):
@@ -36,7 +37,7 @@ def quantized(bits=4, block=0, has_zeros=False, router_weights=None, real=F32, *
 
 
 MIXTURES = {
-    "relu": mixture(),
+    "relu": mixture(has_biases=False),
     "a batch": mixture("1,n", k=2, activation_type="gelu", normalize_routing_weights=1),
     "all experts": mixture(k=EXPERTS, activation_type="silu"),
     "swiglu": mixture(k=2, **CLAMPED),

@@ -30,6 +30,7 @@ _BEYOND_THE_CASES = [
     "(float[n,2] x) => (y) { y = SequenceConstruct(x, x) }",
     "(seq(float[n,2]) x) => (y) { y = SequenceErase(x) }",
     "(seq(float[n,2]) x) => (y) { y = ConcatFromSequence<axis=0>(x) }",
+    "(int64 n) => (y) { y = com.microsoft.RelativePositionBias<max_distance=128>(w, n, n) }",
     *(
         f"(float[n,h,4,30] x, float[n,h,30] t, uint8[n,h] q, float s) => (y) {{ y = com.microsoft.{call} }}"
         for call in (
