@@ -51,14 +51,14 @@ def accumulated(node: Node, x: Traced, axis: Traced) -> Any:
     return _along(op, x, from_front(given, x.ndim))
 
 
-def _along(op: ops.CumSum | ops.CumProd, x: Traced, along: int) -> Any:
+def _along(op: ops.CumSum | ops.CumProd, x: Traced, axis: int) -> Any:
     is_sum = isinstance(op, ops.CumSum)
 
     def directed(y: Traced) -> Any:
-        return ops.Slice()(y, [-1], [-INT64_MAX], [along], [-1]) if op.reverse else y
+        return ops.Slice()(y, [-1], [-INT64_MAX], [axis], [-1]) if op.reverse else y
 
-    x = _delayed(directed(x), along, 1, 0 if is_sum else 1) if op.exclusive else directed(x)
-    return directed(_by_doubling(x, along, ops.Add(), 0) if is_sum else _products(x, along))
+    x = _delayed(directed(x), axis, 1, 0 if is_sum else 1) if op.exclusive else directed(x)
+    return directed(_by_doubling(x, axis, ops.Add(), 0) if is_sum else _products(x, axis))
 
 
 @in_float32

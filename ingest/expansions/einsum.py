@@ -59,7 +59,7 @@ def _among(labels: str, kept: Collection[str]) -> str:
 
 
 def einsum(node: Node, *inputs: Traced) -> Any:
-    """From left to right."""
+    """The terms are multiplied from left to right. A label is summed over once no later term has it."""
     (left, *others), result = _with_letters(cast(ops.Einsum, node.op), inputs)
     if others and (wide := half_in_float32(node, *inputs)) is not None:
         is_one_product = len(others) == 1 and {*left.labels} ^ {*others[0].labels} <= {*result}

@@ -18,16 +18,14 @@ def likelihood(node: Node, x: Traced, target: Traced, weight: Traced | None) -> 
 
     labels = masked(labels, 0)
     losses = -ops.Squeeze()(ops.GatherElements(axis=1)(x, ops.Unsqueeze()(labels, [1])), [1])
-    weights = (
-        ops.Expand()(like(x, 1), ops.Shape()(labels)) if weight is None else ops.Gather()(weight, labels)
-    )
-    losses, total = (
-        masked(losses if weight is None else losses * weights, like(x, 0)),
-        ops.ReduceSum(keepdims=False),
-    )
-    if op.reduction == "none":
-        return losses
-    return total(losses) if op.reduction == "sum" else total(losses) / total(masked(weights, like(x, 0)))
+    weights = None if weight is None else ops.Gather()(weight, labels)
+    losses = masked(losses if weights is None else losses * weights, like(x, 0))
+    total = ops.ReduceSum(keepdims=False)
+    if op.reduction != "mean":
+        return total(losses) if op.reduction == "sum" else losses
+    if weights is None and is_ignored is None:
+        return ops.ReduceMean(keepdims=False)(losses)
+    return total(losses) / total(masked(like(x, 1) if weights is None else weights, like(x, 0)))
 
 
 def cross_entropy(node: Node, scores: Traced, labels: Traced, weights: Traced | None) -> Any:

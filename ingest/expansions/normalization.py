@@ -1,6 +1,7 @@
 """Expansions of the normalisations and of Softmax.
 
-ONNX's bodies subtract the squared mean from the mean square, which cancels. Runtimes fuse the forms here.
+ONNX's bodies subtract the squared mean from the mean square, which loses the variance beside a large mean.
+The steps here are in the order that runtimes know, so that one with a fused kernel can use it again.
 """
 
 import math

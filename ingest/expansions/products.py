@@ -33,7 +33,7 @@ def _scaled(x: Traced, factor: float) -> Any:
     return x if factor == 1 else x * like(x, factor)
 
 
-def _is_held(factor: float, x: Traced) -> bool:
+def _fits_dtype(factor: float, x: Traced) -> bool:
     """Whether the integer dtype of `x` has this value."""
     return factor % 1 == 0 and np.iinfo(x.dtype).min <= factor <= np.iinfo(x.dtype).max
 
@@ -49,7 +49,7 @@ def gemm(node: Node, a: Traced, b: Traced, c: Traced | None) -> Any:
     op, dtype = cast(ops.Gemm, node.op), a.value.dtype
     if dtype in HALF_FLOATS and (op.alpha, op.beta) != (1, 1):  # only the scaled product need be in range
         return computed_as(DType.FLOAT32, op, a, b, c)
-    if dtype.is_integer and not all(_is_held(factor, a) for factor in (op.alpha, op.beta)):
+    if dtype.is_integer and not all(_fits_dtype(factor, a) for factor in (op.alpha, op.beta)):
         return computed_as(DType.FLOAT64, op, a, b, c)
     swap = ops.Transpose(perm=(1, 0))
     y = _scaled(ops.MatMul()(swap(a) if op.transA else a, swap(b) if op.transB else b), op.alpha)

@@ -16,7 +16,7 @@ from ingest.tracing.numpy_api.arguments import is_at_least
 from ingest.tracing.traced import Traced
 
 
-def _same(node: Node, cls: type[ops.Op]) -> Any:
+def _sibling(node: Node, cls: type[ops.Op]) -> Any:
     """Another operator of the node's family, with the node's attributes."""
     return cls(**values_by_name(node.op.attributes()))
 
@@ -48,7 +48,7 @@ def _count(node: Node, x: Traced, axes: Traced | None, result: Traced) -> Any:
 def mean(node: Node, x: Traced, axes: Traced | None) -> Any:
     if _reduced_axes(node, x, axes) == []:
         return x
-    total = _same(node, ops.ReduceSum)(_precise(x), axes)
+    total = _sibling(node, ops.ReduceSum)(_precise(x), axes)
     return converted(total / _count(node, x, axes, total), x.value.dtype)
 
 
@@ -82,7 +82,7 @@ def sum_by_mean(node: Node, x: Traced, axes: Traced | None) -> Any:
         return x
     if not x.value.dtype.is_float:
         return None
-    average = _same(node, ops.ReduceMean)(_precise(x), axes)
+    average = _sibling(node, ops.ReduceMean)(_precise(x), axes)
     return converted(average * _count(node, x, axes, average), x.value.dtype)
 
 
@@ -111,11 +111,11 @@ def axis_by_axis(node: Node, x: Traced, axes: Traced | None) -> Any:
 
 def l2(node: Node, x: Traced, axes: Traced | None) -> Any:
     """ONNX's body squares in the input's dtype, and takes the root in float32."""
-    return converted(ops.Sqrt()(_same(node, ops.ReduceSumSquare)(_precise(x), axes)), x.value.dtype)
+    return converted(ops.Sqrt()(_sibling(node, ops.ReduceSumSquare)(_precise(x), axes)), x.value.dtype)
 
 
 def log_sum(node: Node, x: Traced, axes: Traced | None) -> Any:
-    return converted(ops.Log()(_same(node, ops.ReduceSum)(_precise(x), axes)), x.value.dtype)
+    return converted(ops.Log()(_sibling(node, ops.ReduceSum)(_precise(x), axes)), x.value.dtype)
 
 
 def log_sum_exp(node: Node, x: Traced, axes: Traced | None) -> Any:
@@ -131,7 +131,7 @@ def log_sum_exp(node: Node, x: Traced, axes: Traced | None) -> Any:
 
 
 def boolean_extreme(node: Node, x: Traced, axes: Traced | None) -> Any:
-    """ReduceMax or ReduceMin in int32. With nothing to reduce that is an extreme, so no cast leads back."""
+    """ReduceMax or ReduceMin in int32. An empty maximum is negative there, so a cast would make it true."""
     if x.value.dtype is not DType.BOOL:
         return None
     return ops.Greater()(cast(ops.Op, node.op)(converted(x, DType.INT32), axes), 0)
@@ -149,15 +149,15 @@ def _mirrored(x: Traced) -> Any:
 def opposite_extreme(node: Node, x: Traced, axes: Traced | None) -> Any:
     """`min(x) = -max(-x)`, and the other way round."""
     opposite = ops.ReduceMax if isinstance(node.op, ops.ReduceMin) else ops.ReduceMin
-    return _mirrored(_same(node, opposite)(_mirrored(x), axes))
+    return _mirrored(_sibling(node, opposite)(_mirrored(x), axes))
 
 
-def opposite_place(node: Node, x: Traced) -> Any:
+def opposite_index(node: Node, x: Traced) -> Any:
     """`argmin(x) = argmax(-x)`, and the other way round."""
-    return _same(node, ops.ArgMax if isinstance(node.op, ops.ArgMin) else ops.ArgMin)(_mirrored(x))
+    return _sibling(node, ops.ArgMax if isinstance(node.op, ops.ArgMin) else ops.ArgMin)(_mirrored(x))
 
 
-def last_place(node: Node, x: Traced) -> Any:
+def last_index(node: Node, x: Traced) -> Any:
     """ArgMax or ArgMin that takes the last of equal elements."""
     op = cast(ops.ArgMax | ops.ArgMin, node.op)
     if not op.select_last_index:
@@ -166,7 +166,7 @@ def last_place(node: Node, x: Traced) -> Any:
     return size_of(x, op.axis) - 1 - first
 
 
-def top_place(node: Node, x: Traced) -> Any:
+def index_by_top_k(node: Node, x: Traced) -> Any:
     """TopK too takes the first of equal elements."""
     op = cast(ops.ArgMax | ops.ArgMin, node.op)
     if op.select_last_index:
@@ -191,6 +191,6 @@ TABLE: Table = {
     ops.ReduceLogSum: log_sum,
     ops.ReduceLogSumExp: log_sum_exp,
     **dict.fromkeys((ops.ReduceMax, ops.ReduceMin), (boolean_extreme, axis_by_axis, opposite_extreme)),
-    **dict.fromkeys((ops.ArgMax, ops.ArgMin), (last_place, opposite_place, top_place)),
+    **dict.fromkeys((ops.ArgMax, ops.ArgMin), (last_index, opposite_index, index_by_top_k)),
     ops.Hardmax: hardmax,
 }

@@ -185,7 +185,7 @@ def stft_by_conv(
     return reshaped(y.swapaxes(1, 2), [y.shape[0], y.shape[2], bins, 2])
 
 
-def taper(node: Node, size: Traced) -> Any:
+def cosine_window(node: Node, size: Traced) -> Any:
     """A sum of cosines, in float64: ONNX's bodies compute every dtype in float32."""
     op, n = cast(ops.HammingWindow, node.op), _size(size)
     with np.errstate(invalid="ignore"):  # a symmetric window of one element is 0 / 0
@@ -217,6 +217,6 @@ def mel_weights(node: Node, bands: Traced, length: Traced, rate: Traced, *edges:
 TABLE: Table = {
     ops.DFT: dft,
     ops.STFT: (stft_by_conv, stft),
-    **dict.fromkeys((ops.HannWindow, ops.HammingWindow, ops.BlackmanWindow), taper),
+    **dict.fromkeys((ops.HannWindow, ops.HammingWindow, ops.BlackmanWindow), cosine_window),
     ops.MelWeightMatrix: mel_weights,
 }

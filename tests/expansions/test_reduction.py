@@ -95,7 +95,7 @@ def test_a_running_log_sum_exp(shape):
 
 @pytest.mark.parametrize("name", ["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"])
 @pytest.mark.parametrize(
-    "options", ["reduction='none'", "w, reduction='sum'", "ignore_index=1", "w, ignore_index=2"]
+    "options", ["None", "reduction='none'", "w, reduction='sum'", "ignore_index=1", "w, ignore_index=2"]
 )
 def test_a_loss(name, options):
     original = build("float[n,3,d] x, int32[n,d] y, float[3] w", f"{name}(x, y, {options})")
