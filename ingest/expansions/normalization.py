@@ -53,9 +53,12 @@ def layer(node: Node, x: Traced, scale: Traced, bias: Traced | None = None) -> A
     axes = [*range(op.axis if op.axis < 0 else op.axis - known_rank(x.value), 0)]
     is_centred = isinstance(op, ops.LayerNormalization)
     standard, means, deviation = _standardized(x, axes, op.epsilon, op.stash_type, centred=is_centred)
-    y = ops.Mul()(converted(standard, known_dtype(scale.value)), scale)
+    # A Cast in front of the Mul would make onnxruntime fuse half floats into a node of mixed dtypes.
+    factor = widened(scale)
+    y = ops.Mul()(converted(standard, known_dtype(factor.value)), factor)
+    y = y if bias is None else ops.Add()(y, widened(bias))
     statistics = (converted(one, op.stash_type) for one in (*means, ops.Reciprocal()(deviation)))
-    return [y if bias is None else ops.Add()(y, bias), *statistics][: len(node.outputs)]
+    return [converted(y, known_dtype(scale.value)), *statistics][: len(node.outputs)]
 
 
 def in_groups(node: Node, x: Traced, scale: Traced, bias: Traced) -> Any:

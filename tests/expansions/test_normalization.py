@@ -53,6 +53,10 @@ def test_an_input_of_unknown_rank(formula):
     assert_lowers(original, feeds_for(original, shape=[2, 4, 3, 2])[:1], to=CORE)
 
 
+def test_onnxruntime_can_fuse_a_layer_of_half_floats_again():
+    assert_written_out(build("float16[2,4] x, float16[4] s, float16[4] b", "LayerNormalization(x, s, b)"))
+
+
 def test_softmax_at_the_extremes():
     original = build("float[5,2] x", "Softmax(x), LogSoftmax(x)")
     x = [[-np.inf, 0], [-np.inf, -np.inf], [np.inf, 1], [1e30, -1e30], [np.nan, 1]]
