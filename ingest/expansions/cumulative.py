@@ -6,7 +6,16 @@ from typing import Any, cast
 import numpy as np
 
 from ingest import ops
-from ingest.expansions.steps import Table, around_axis, in_float32, known_number, like, repeated, reshaped
+from ingest.expansions.steps import (
+    Table,
+    around_axis,
+    in_float32,
+    known_number,
+    like,
+    padded_axis,
+    repeated,
+    reshaped,
+)
 from ingest.ir import Node
 from ingest.ops.axes import from_front
 from ingest.ops.emitting import known_rank
@@ -16,7 +25,7 @@ from ingest.tracing.traced import Traced
 
 def _delayed(x: Traced, axis: int, distance: Any, fill: float) -> Any:
     """`x` moved up along the axis, with `fill` in the places that become free."""
-    padded = ops.Pad()(x, [distance, 0], like(x, fill), [axis])
+    padded = padded_axis(x, axis, distance, 0, like(x, fill))
     return ops.Slice()(padded, [0], [-distance], [axis])
 
 

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from ingest import ops
-from ingest.expansions.steps import Table, converted, in_float32, like, reshaped, widened
+from ingest.expansions.steps import Table, converted, in_float32, like, padded_axis, reshaped, widened
 from ingest.ir import DType, Node
 from ingest.ops import microsoft
 from ingest.ops.base import Inexpressible
@@ -138,7 +138,7 @@ def local_response(node: Node, x: Traced) -> Any:
     op = cast(ops.LRN, node.op)
     if op.size > _WIDEST_LRN:
         raise Inexpressible(f"a size above {_WIDEST_LRN} would take too many nodes")
-    squares = ops.Pad()(x * x, [(op.size - 1) // 2, op.size // 2], None, [1])
+    squares = padded_axis(x * x, 1, (op.size - 1) // 2, op.size // 2)
     shifted = (ops.Slice()(squares, [at], [at + 1 - op.size or INT64_MAX], [1]) for at in range(op.size))
     return x * ops.Pow()(ops.Sum()(*shifted) * (op.alpha / op.size) + op.bias, -op.beta)
 

@@ -6,7 +6,17 @@ from typing import Any, cast
 import numpy as np
 
 from ingest import ops
-from ingest.expansions.steps import Table, around_axis, converted, entries, like, reshaped, size_of, widened
+from ingest.expansions.steps import (
+    Table,
+    around_axis,
+    converted,
+    entries,
+    like,
+    padded_axis,
+    reshaped,
+    size_of,
+    widened,
+)
 from ingest.ir import DType, Node
 from ingest.ir.operator import values_by_name
 from ingest.ops.axes import from_front
@@ -179,7 +189,7 @@ def hardmax(node: Node, x: Traced) -> Any:
     axis = from_front(cast(ops.Hardmax, node.op).axis, x.ndim)
     places = ops.Reshape()(ops.Range()(0, x.shape[axis], 1), [0] + [1] * (x.ndim - 1 - axis))
     if not is_at_least(x.shape[axis], 1):  # ArgMax needs an element, and never takes this last one
-        x = ops.Pad()(x, [0, 1], like(x, -np.inf), [axis])
+        x = padded_axis(x, axis, 0, 1, like(x, -np.inf))
     return converted(places == ops.ArgMax(axis=axis)(x), known_dtype(x.value))
 
 

@@ -16,6 +16,7 @@ from ingest.expansions.steps import (
     entries,
     in_float32,
     known_number,
+    padded_axis,
     reshaped,
 )
 from ingest.ir import DType, Node
@@ -69,7 +70,7 @@ def _fitted(x: Traced, axis: int, size: Any) -> Any:
             return x if own == size else ops.Slice()(x, [0], [size], [axis])
     elif isinstance(size, Traced) and size.value.elements == (shape[axis],):
         return x
-    return ops.Pad()(x, [0, size - own], None, [axis])
+    return padded_axis(x, axis, 0, size - own)
 
 
 def _matrix(x: Traced, rows: Any, columns: Any, n: Any, sign: int) -> Any:

@@ -108,6 +108,14 @@ def with_same_rank(a: Traced, b: Traced) -> tuple[Any, Any]:
     return with_rank(a, rank), with_rank(b, rank)
 
 
+def padded_axis(x: Traced, axis: int, before: Any, after: Any, fill: Array | None = None) -> Any:
+    """Where it can, the Pad has no `axes`, which onnxruntime overlooks when it moves a Transpose past it."""
+    if x.value.rank is None:
+        return ops.Pad()(x, [before, after], fill, [axis])
+    pads = [amount if at == axis % x.ndim else 0 for amount in (before, after) for at in range(x.ndim)]
+    return ops.Pad()(x, pads, fill)
+
+
 def as_standard(cls: Any, op: Any) -> Any:
     """ONNX's operator, with those attributes of `op` that it has."""
     return cls(**{name: getattr(op, name) for name in cls.__struct_fields__ if hasattr(op, name)})

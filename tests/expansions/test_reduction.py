@@ -78,6 +78,13 @@ def test_running_totals(name, shape):
         assert_lowers(original, feeds_for(original, axis=-2), to=CORE - {name})
 
 
+@pytest.mark.parametrize("call", ["CumSum({}, 1, exclusive=1)", "Hardmax({}, axis=1)", "LRN({}, size=3)"])
+def test_onnxruntime_can_move_transposes_past_the_padding(call):
+    swap = "Transpose({}, perm=[0, 2, 1, 3])"
+    original = build("float[2,4,h,2] x", swap.format(call.format(swap.format("x"))))
+    assert_lowers(original, feeds_for(original, never_empty="h"), to=EVERY - {call.partition("(")[0]})
+
+
 def test_a_running_product_overflows_only_where_its_result_does():
     original = build("float[n] x", "CumProd(x, 0)", 26)
     assert_lowers(original, [{"x": np.float32([0, 1e30, 1e30, 1e30])}], to=CORE)
