@@ -13,7 +13,7 @@ Opset: TypeAlias = int | Literal["source"] | None
 """The opset of an export. None is the default: the lowest from 21 up that holds the graph."""
 
 ServingLayout: TypeAlias = Literal["triton", "mlflow", "numpy"]
-"""The model server whose folder an export is written as."""
+"""The folder that an export is written as: a model server's, or a NumPy module."""
 
 LOWEST_CHOSEN_OPSET = 11
 

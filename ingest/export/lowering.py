@@ -12,6 +12,7 @@ import msgspec
 from ingest import ops
 from ingest.expansions import expansions_of
 from ingest.export.bodies import function_body
+from ingest.export.evaluation import evaluated
 from ingest.export.splicing import (
     attach_all,
     copied_node,
@@ -20,9 +21,10 @@ from ingest.export.splicing import (
     label_steps,
     nested_bindings,
     taking_over,
+    without_folded,
     without_repeats,
 )
-from ingest.ir import OMITTED, DType, Expr, Graph, Node, Value
+from ingest.ir import OMITTED, DType, Expr, Graph, Node, TensorData, Value
 from ingest.ir.operator import Operator, compares_exactly, values_by_name
 from ingest.ir.summary import qualified_name
 from ingest.ops.base import Inexpressible
@@ -118,6 +120,12 @@ class _Lowering:
         self._builder = Builder(frozenset({"fold", "fold-shapes"}), path="x", taken_symbols=symbols)
         self._refused: dict[Hashable, dict[str, str]] = {}
         """What each obstacle lacks, so that the search is not repeated for every layer of a model."""
+        self._chosen: dict[Hashable, Rewrite] = {}
+        """The shortest expansion of each node, for the same reason."""
+        self._folds = False
+        """Whether a node of constants that the target lacks is computed."""
+        self._folded: dict[Node, list[TensorData]] = {}
+        """The nodes that hold the place of such results until the graph is finished."""
         self._exact_steps: dict[Node, Operator] = {}
         """The steps that give sizes, indices or masks. Merging those of floats would hinder fusions."""
 
@@ -136,7 +144,8 @@ class _Lowering:
         else:
             for given, node in zip(reversed(graph.nodes), reversed(nodes), strict=True):
                 lowered.nodes += self._given(given, node, is_faulty)
-        lowered.nodes = without_repeats(lowered.nodes[::-1], self._exact_steps, set(copies.values()))
+        nodes = without_folded(lowered.nodes[::-1], self._folded)
+        lowered.nodes = without_repeats(nodes, self._exact_steps, set(copies.values()))
         for value, copy in copies.items():  # rules saw only what is proven
             copy.type, copy.elements, copy.proven = value.type, value.elements, value.proven
             copy.declared, copy.default = value.declared, value.default
@@ -150,11 +159,13 @@ class _Lowering:
             return []
         if self._only not in (None, given) and not given.op.subgraphs():
             return []
-        if not (lacking := self._refused and self._refused.get(_facts(copy))):
-            try:
-                return self._node(copy, (), is_faulty)
-            except _NoForm as failure:
-                lacking = self._refused[_facts(copy)] = failure.lacking
+        for folds in (False, True):  # a last resort, so that weights stay as they are stored
+            self._folds = folds
+            if not (lacking := self._refused and self._refused.get((folds, _facts(copy)))):
+                try:
+                    return self._node(copy, (), is_faulty)
+                except _NoForm as failure:
+                    lacking = self._refused[folds, _facts(copy)] = failure.lacking
         self.obstacles.append(Obstacle(given, lacking))
         return []
 
@@ -165,6 +176,10 @@ class _Lowering:
         except _NoForm as refusal:
             op, own = node.op, refusal.lacking
         may_expand = isinstance(op, ops.Op) and (trail or op.ir_only or self._target.writes_out(op))
+        if may_expand and self._folds and (results := evaluated(node)):
+            node.detach()
+            self._folded[holder := Node(op, [], node.outputs)] = results
+            return [holder]
         if not may_expand or len(trail) >= _DEEPEST or _form_of(node) in map(_form_of, trail):
             raise _NoForm(own)
         assert isinstance(op, ops.Op)
@@ -182,19 +197,26 @@ class _Lowering:
         self, functions: Sequence[Rewrite], node: Node, trail: _Trail, is_faulty: bool
     ) -> tuple[list[Node] | None, dict[str, str]]:
         """The fewest nodes that any of these expansions gives, detached, and what the first failure lacks."""
-        found: list[list[Node]] = []
+        found: dict[Rewrite, list[Node]] = {}
         lacking: dict[str, str] = {}
-        for function in functions:
+        key = (self._folds, _facts(node), *map(_form_of, trail)) if functions[1:] else None
+        known = self._chosen.get(key)
+        for function in sorted(functions, key=lambda function: function is not known):
             try:
-                found.append(self._by(partial(self._expanded, function), node, trail, is_faulty))
+                nodes = found[function] = self._by(partial(self._expanded, function), node, trail, is_faulty)
             except _NoForm as failure:
                 lacking = lacking or failure.lacking
                 continue
-            detach_all(found[-1])
+            detach_all(nodes)
             attach_all([node])
-            if len(found[-1]) <= 1:
+            if len(nodes) <= 1 or function is known:
                 break
-        return min(found, key=len, default=None), lacking
+        if not found:
+            return None, lacking
+        best = min(found, key=lambda function: len(found[function]))
+        if key:
+            self._chosen[key] = best
+        return found[best], lacking
 
     def _by(self, way: _Way, node: Node, trail: _Trail, is_faulty: bool) -> list[Node]:
         """The target's nodes for one way to write a node. If that fails, the graph is left as it was."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
+from itertools import filterfalse
 from typing import Any
 
 from ingest import ops
@@ -64,6 +65,9 @@ def in_dialect(graph: Graph, dialect: Dialect) -> tuple[Graph, dict[str, int]]:
     others = sorted(range(LOWEST_CHOSEN_OPSET, newest + 1), key=lambda other: other <= chosen)
     found = search.first(map(target_at, others))
     advice = f"The lowest opset that would do is {found[1]['']}" if found else "No opset would do"
+    sizes = (dim for value in graph.inputs for dim in value.shape or ())
+    if not found and dialect.operators is not None and not all(isinstance(size, int) for size in sizes):
+        advice += ". Fixed sizes, from `derive --dim`, may need fewer operators"
     raise IngestError(Code.UNSUPPORTED, printable(f"{problem}. {advice}"))
 
 
@@ -81,15 +85,16 @@ class _Search:
         return None if self.obstacles else (lowered, dict(sorted(target.used.items())))
 
     def first(self, targets: Iterable[_OpsetTarget]) -> tuple[Graph, dict[str, int]] | None:
-        is_new = True
-        for target in targets:
-            if is_new and self._is_stuck(self._any_opset):
-                break
-            if (is_new := not self._is_stuck(target)) and (found := self.attempt(target)):
+        """The result for the first target that holds the graph."""
+        if self._is_stuck(self._any_opset):
+            return None
+        for target in filterfalse(self._is_stuck, targets):
+            if (found := self.attempt(target)) or self._is_stuck(self._any_opset):
                 return found
         return None
 
     def _is_stuck(self, target: Target) -> bool:
+        """Whether the first obstacle of the last attempt is one for this target too."""
         return bool(self.obstacles and lower(self._graph, target, only=self.obstacles[0].node)[1])
 
 

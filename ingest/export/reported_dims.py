@@ -33,10 +33,8 @@ def reported_dims(outline: Outline) -> list[Dims]:
         options = runtime.SessionOptions()
         options.log_severity_level = FATAL_ONLY
         session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    except (
-        Exception
-    ):  # it is missing, or lacks an operator that the server may have; its errors share no class
-        return inferred
+    except Exception:  # its errors share no class
+        return inferred  # it is missing, or lacks an operator that the server may have
     shapes = [[dim if isinstance(dim, int) else -1 for dim in port.shape] for port in session.get_outputs()]
     # It reports an unknown rank as it does a scalar.
     return [shape or ([] if own == [] else None) for shape, own in zip(shapes, inferred, strict=True)]

@@ -7,7 +7,7 @@ from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 import msgspec
 
 from ingest import ops
-from ingest.ir import OMITTED, Graph, Node, Value
+from ingest.ir import OMITTED, Graph, Node, TensorData, Value
 from ingest.ir.data import INLINE_BYTES
 from ingest.ir.operator import Operator
 from ingest.phases.annotations import own_notes
@@ -95,6 +95,14 @@ def label_steps(steps: list[Node], node: Node, is_replaced: bool) -> None:
         elif source := next((one for one in absorbed if one.op_type == step.op.op_type), None):
             absorbed.remove(source)
             step.name, step.notes, step.outputs[0].name = source.name, source.notes, source.output
+
+
+def without_folded(nodes: list[Node], folded: Mapping[Node, list[TensorData]]) -> list[Node]:
+    """The nodes, less those of `folded`, whose outputs become constants."""
+    for node in filter(folded.__contains__, nodes):
+        for value, data in zip(node.outputs, folded[node], strict=True):
+            value.producer, value.data = None, data
+    return [node for node in nodes if node not in folded]
 
 
 def without_repeats(nodes: list[Node], steps: Mapping[Node, Operator], kept: Container[Value]) -> list[Node]:

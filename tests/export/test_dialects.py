@@ -8,6 +8,7 @@ import pytest
 
 import ingest
 from ingest import ops
+from ingest.export import lowering
 from ingest.export.dialects import operator_names
 from tests.support.commands import invoke_cli
 from tests.support.expansions import EVERY, assert_lowers
@@ -110,7 +111,8 @@ def test_one_error_says_what_each_operator_needs():
         exported(graph, operators="Add, Div, Mul")
     assert raised.value.message == (
         "opset 21 cannot hold Gelu ('v0_0' and 1 more): written out, it needs Erf (not in the list of "
-        "operators); RandomNormalLike ('v2_0'): not in the list of operators. No opset would do"
+        "operators); RandomNormalLike ('v2_0'): not in the list of operators. No opset would do. Fixed "
+        "sizes, from `derive --dim`, may need fewer operators"
     )
 
 
@@ -181,3 +183,44 @@ def test_expansions_share_the_sizes_that_they_measure():
     original = build("float[n,m] x", "Trilu(x), Trilu(x, upper=0)")
     kinds = types_in(assert_lowers(original, to=EVERY - {"Trilu"}))
     assert (kinds.count("Shape"), kinds.count("Range")) == (1, 2)
+
+
+WEIGHT = "grid(40, 40).astype('float32')"
+
+
+@pytest.mark.parametrize(
+    ("formula", "operators"),
+    [
+        (f"Gemm(x, {WEIGHT}, transB=1)", "MatMul"),
+        (f"MatMul(x, Transpose(Cast({WEIGHT}.astype('float16'), to=FLOAT)))", "MatMul"),
+        (f"Add(x, Sqrt(Abs({WEIGHT}))), Exp({WEIGHT} / 1000)", "Add"),
+        (f"BatchNormalization(Unsqueeze(x, [0]), *[{WEIGHT}[1]] * 4)", "Unsqueeze Sub Mul Add"),
+    ],
+)
+def test_an_unlisted_operator_on_weights_is_computed(formula, operators):
+    assert_lowers(build("float[40,40] x", formula), to=operators.split())
+
+
+def test_weights_are_computed_only_as_a_last_resort():
+    original = build("float[40,40] x", "MatMul(x, DequantizeLinear(grid(40, 40).astype('int8'), 0.5))")
+    assert types_in(assert_lowers(original, to=["MatMul", "Cast", "Mul"])) == ["Cast", "Mul", "MatMul"]
+    assert types_in(assert_lowers(original, to=["MatMul"])) == ["MatMul"]
+
+
+def test_a_constant_is_not_computed_if_it_would_grow_large():
+    graph = parse(build("float[1] x", "Add(x, Expand([1.0, 2.0], [1 << 20, 2]))"))
+    with refused("unsupported", "Expand"):
+        exported(graph, operators="Add")
+
+
+def test_the_shortest_expansion_is_searched_for_once(monkeypatch):
+    tried, expand = [], lowering.replacement
+    monkeypatch.setattr(lowering, "replacement", lambda *given: tried.append(1) or expand(*given))
+
+    def attempts(layers):
+        tried.clear()
+        formula = "Sub(x, ReduceMean(" * layers + "x" + ", [2]))" * layers
+        exported(parse(build("float[1,4,8] x", formula)), operators="MatMul Mul Sub Div Reshape Transpose")
+        return len(tried)
+
+    assert attempts(11) - attempts(1) < 10 * attempts(1) / 4
