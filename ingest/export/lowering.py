@@ -161,12 +161,12 @@ class _Lowering:
             return []
         for folds in (False, True):  # a last resort, so that weights stay as they are stored
             self._folds = folds
-            if not (lacking := self._refused and self._refused.get((folds, _facts(copy)))):
+            if not self._refused or (folds, _facts(copy)) not in self._refused:
                 try:
                     return self._node(copy, (), is_faulty)
                 except _NoForm as failure:
-                    lacking = self._refused[folds, _facts(copy)] = failure.lacking
-        self.obstacles.append(Obstacle(given, lacking))
+                    self._refused[folds, _facts(copy)] = failure.lacking
+        self.obstacles.append(Obstacle(given, self._refused[True, _facts(copy)]))
         return []
 
     def _node(self, node: Node, trail: _Trail, is_faulty: bool) -> list[Node]:
@@ -312,6 +312,6 @@ def _form_of(node: Node) -> Hashable:
 
 
 def _facts(node: Node) -> Hashable:
-    """What decides whether a node has a form."""
+    """What two layers of a model have in common, so that one search serves both."""
     inputs = tuple([(value.type, value.elements, value.is_constant) for value in node.inputs])
     return node.op, inputs, tuple([value.is_used for value in node.outputs])

@@ -63,10 +63,9 @@ def in_dialect(graph: Graph, dialect: Dialect) -> tuple[Graph, dict[str, int]]:
         problem = f"opset {chosen} cannot hold {_listed(search.obstacles)}"
     # An operator has only rarely lost a dtype, so the lower opsets are tried last.
     others = sorted(range(LOWEST_CHOSEN_OPSET, newest + 1), key=lambda other: other <= chosen)
-    found = search.first(map(target_at, others))
+    obstacles, found = search.obstacles, search.first(map(target_at, others))
     advice = f"The lowest opset that would do is {found[1]['']}" if found else "No opset would do"
-    sizes = (dim for value in graph.inputs for dim in value.shape or ())
-    if not found and dialect.operators is not None and not all(isinstance(size, int) for size in sizes):
+    if not found and dialect.operators is not None and _may_need_sizes(graph, obstacles):
         advice += ". Fixed sizes, from `derive --dim`, may need fewer operators"
     raise IngestError(Code.UNSUPPORTED, printable(f"{problem}. {advice}"))
 
@@ -105,6 +104,12 @@ def _exclusion(dialect: Dialect, op: Operator) -> str:
     if dialect.standard and not schemas.is_standard(op.identity[0], op.op_type):
         return "not one of ONNX's own operators"
     return ""
+
+
+def _may_need_sizes(graph: Graph, obstacles: list[Obstacle]) -> bool:
+    """Whether the inputs have symbolic dims, and a Shape or an expansion has failed."""
+    is_static = all(isinstance(dim, int) for value in graph.inputs for dim in value.shape or ())
+    return not is_static and any(o.operator == "Shape" or o.operator not in o.lacking for o in obstacles)
 
 
 def _listed(obstacles: list[Obstacle]) -> str:
