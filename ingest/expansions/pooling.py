@@ -29,6 +29,7 @@ from ingest.tracing.traced import Traced
 
 _LARGEST_WEIGHT = 1 << 16
 """The most elements in the weight of a Conv that stands for a pool."""
+_LARGEST_IMAGE = 1 << 12
 _MOST_SLICES = 8
 _MOST_OVERLAP = 32
 """A Gather copies an element for each window that holds it, so it takes this many times the memory."""
@@ -228,6 +229,16 @@ def one_window(pool: Callable[..., ops.Op], node: Node, x: Traced) -> Any:
     return pool(kernel_shape=kernel)(x) if fits else None
 
 
+def global_average_by_conv(node: Node, x: Traced) -> Any:
+    """Each channel is an image of its own, so the weight is only as large as one, which must be small."""
+    kernel = x.shape[2:]
+    fits = 0 < len(kernel) <= 3 and is_static(*kernel) and 0 < math.prod(kernel) <= _LARGEST_IMAGE
+    if not fits or x.value.dtype is not DType.FLOAT32:
+        return None
+    weight = np.full((1, 1, *kernel), 1 / math.prod(kernel), np.float32)
+    return reshaped(ops.Conv()(reshaped(x, [-1, 1, *kernel]), weight), [*x.shape[:2], *[1] * len(kernel)])
+
+
 def max_unpool(node: Node, x: Traced, indices: Traced, output_shape: Traced | None) -> Any:
     """The indices are places in the flattened output."""
     op = cast(ops.MaxUnpool, node.op)
@@ -252,7 +263,11 @@ TABLE: Table = {
     ),
     ops.AveragePool: tuple(partial(average_pool, method) for method in _SUMS),
     ops.LpPool: tuple(partial(lp_pool, method) for method in _SUMS),
-    ops.GlobalAveragePool: (global_average_pool, partial(one_window, ops.AveragePool)),
+    ops.GlobalAveragePool: (
+        global_average_pool,
+        partial(one_window, ops.AveragePool),
+        global_average_by_conv,
+    ),
     ops.GlobalMaxPool: (global_max_pool, partial(one_window, ops.MaxPool)),
     ops.GlobalLpPool: global_lp_pool,
     ops.MaxUnpool: max_unpool,

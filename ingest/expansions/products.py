@@ -16,6 +16,7 @@ from ingest.expansions.steps import (
     like,
     repeated,
     reshaped,
+    with_rank,
 )
 from ingest.ir import DType, Node
 from ingest.ops import microsoft
@@ -51,8 +52,11 @@ def gemm(node: Node, a: Traced, b: Traced, c: Traced | None) -> Any:
         return computed_as(DType.FLOAT32, op, a, b, c)
     if dtype.is_integer and not all(_fits_dtype(factor, a) for factor in (op.alpha, op.beta)):
         return computed_as(DType.FLOAT64, op, a, b, c)
-    swap = ops.Transpose(perm=(1, 0))
-    y = _scaled(ops.MatMul()(swap(a) if op.transA else a, swap(b) if op.transB else b), op.alpha)
+    a, b = (
+        with_rank(x, 2) if x.value.rank is None and swap else x
+        for x, swap in ((a, op.transA), (b, op.transB))
+    )
+    y = _scaled(ops.MatMul()(_swapped(a, op.transA), _swapped(b, op.transB)), op.alpha)
     return y if c is None or op.beta == 0 else y + _scaled(c, op.beta)
 
 
@@ -63,6 +67,17 @@ def matmul(node: Node, a: Traced, b: Traced) -> Any:
     *batch, depth = a.shape
     y = ops.Gemm()(reshaped(a, [math.prod(batch), depth]), b if b.ndim == 2 else b[:, None])
     return reshaped(y, [*batch, *b.shape[1:]])
+
+
+def matmul_by_conv(node: Node, a: Traced, b: Traced) -> Any:
+    """With one static matrix on the right, as a Conv of images that have one pixel."""
+    shape = b.value.shape or ()
+    is_static = len(shape) == 2 and all(isinstance(size, int) and size for size in shape)
+    if a.value.rank is None or not is_static or a.value.dtype not in (DType.FLOAT32, DType.FLOAT16):
+        return None
+    depth, columns = shape
+    y = ops.Conv()(reshaped(a, [-1, depth, 1, 1]), reshaped(b.T, [columns, depth, 1, 1]))
+    return reshaped(y, [*a.shape[:-1], columns])
 
 
 def grouped(node: Node, x: Traced, weights: Traced, groups: Traced, bias: Traced | None) -> Any:
@@ -125,7 +140,7 @@ def distances(node: Node, a: Traced, b: Traced) -> Any:
 TABLE: Table = {
     ops.Linear: linear,
     ops.Gemm: gemm,
-    ops.MatMul: matmul,
+    ops.MatMul: (matmul, matmul_by_conv),
     ops.GroupedMatMul: grouped,
     ops.Det: determinant,
     microsoft.FusedMatMul: fused_matmul,

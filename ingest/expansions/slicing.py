@@ -1,6 +1,6 @@
 """Expansions of the operators that cut and pad tensors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -112,14 +112,19 @@ def pad_with_known_axes(
 ) -> Any:
     if axes is None:
         return None
+    return cast(ops.Pad, node.op)(x, _of_all_axes(x, pads, known_numbers(axes.value, "axes")), value)
+
+
+def _of_all_axes(x: Traced, pads: Traced, axes: Sequence[int]) -> Any:
+    """The pads of these axes, with 0 for the others."""
     rank = known_rank(x.value)
-    given = [axis % rank for axis in known_numbers(axes.value, "axes")]
+    given = [axis % rank for axis in axes]
     if given != [*range(rank)]:
         count = len(given)
         places = np.full((2, rank), 2 * count)  # an axis that is not given takes the 0 that is appended
         places[:, given] = np.arange(2 * count).reshape(2, count)
         pads = ops.Gather()(ops.Concat(axis=0)(pads, [0]), places.ravel())
-    return cast(ops.Pad, node.op)(x, pads, value)
+    return pads
 
 
 def _cropped(x: Traced, axis: int, before: Any, after: Any) -> Any:
@@ -206,7 +211,11 @@ def center_crop_pad(node: Node, x: Traced, shape: Traced) -> Any:
     if missing.value.is_constant and not missing.value.numpy().any():
         return x
     before = ops.Div()(missing, 2)
-    return ops.Pad()(x, ops.Concat(axis=0)(before, missing - before), None, axes)
+    pads = ops.Concat(axis=0)(before, missing - before)
+    # With `axes`, onnxruntime's optimiser would move a Transpose past the Pad wrongly.
+    return (
+        ops.Pad()(x, pads, None, axes) if x.value.rank is None else ops.Pad()(x, _of_all_axes(x, pads, axes))
+    )
 
 
 TABLE: Table = {

@@ -10,6 +10,7 @@ from typing import TypeAlias, cast
 import msgspec
 
 from ingest import ops
+from ingest.errors import Code
 from ingest.expansions import expansions_of
 from ingest.export.bodies import function_body
 from ingest.export.evaluation import evaluated
@@ -36,6 +37,7 @@ from ingest.tracing.replacements import Rewrite, replacement
 from ingest.tracing.tracer import Tracer
 
 _DEEPEST = 24  # operators within operators
+_NOT_STATIC = "a rank, a size or a parameter that its expansion needs is known only at run time"
 _EXACT = (DType.INT64, DType.INT32, DType.BOOL)
 
 
@@ -269,7 +271,8 @@ class _Lowering:
         try:
             return replacement(function, node, node.inputs, [v.type for v in node.outputs], tracer)
         except TraceError as error:
-            raise Inexpressible(error.problem) from None
+            is_unknown = error.code is Code.RUN_TIME_VALUE  # its advice is for the author of a trace
+            raise Inexpressible(_NOT_STATIC if is_unknown else error.problem) from None
 
     def _write_out(self, node: Node, *_: object) -> Sequence[Value] | None:
         return cast(ops.Op, node.op).write_out(self._target.draft(node, self._builder))

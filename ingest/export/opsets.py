@@ -16,11 +16,11 @@ from ingest.export.barriers import needs_more_barriers
 from ingest.export.lowering import Form, Obstacle, Target, lower, named_outputs
 from ingest.export.quirks import (
     can_widen,
-    in_float32,
     is_in_gap,
     is_less_stable,
     needs_scalars,
     source_is_in_gap,
+    widen,
     without_shape,
 )
 from ingest.export.written_axes import restore_axes
@@ -182,7 +182,7 @@ class _OpsetTarget(Target):
         except Inexpressible:
             # The steps of an expansion would have no kernel, or would round each on its own.
             if can_widen(node) and self._minds_gaps:
-                return in_float32(node, emit)
+                return widen(node, emit)
             raise
 
     def _express(self, node: Node, emit: Builder, in_faulty_branch: bool) -> Form | Sequence[Value]:

@@ -74,7 +74,7 @@ def can_widen(node: Node) -> bool:
     return is_plain and all(value.dtype for value in values)
 
 
-def in_float32(node: Node, emit: Builder) -> list[Value]:
+def widen(node: Node, emit: Builder) -> list[Value]:
     """The results of a node that `can_widen`, computed in float32 and rounded once."""
     assert isinstance(node.op, ops.Op)
     widen = ops.Cast(to=DType.FLOAT32)

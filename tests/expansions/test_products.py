@@ -45,6 +45,11 @@ def test_matmul_as_gemm(a, b):
     assert_lowers(build(f"float[{a}] a, float[{b}] b", "MatMul(a, b)"), to={"Gemm", "Reshape"})
 
 
+def test_a_classifiers_head_as_convolutions():
+    head = "Gemm(Flatten(GlobalAveragePool(x)), float32(grid(400, 3)), float32(grid(400)), transB=1)"
+    assert_lowers(build("float[n,3,2,5] x", head), to={"Conv", "Reshape", "Add"})
+
+
 def test_a_linear_layer_as_gemm():
     original = build("float[n,2,3] x", "Add(MatMul(x, float32(grid(3, 4))), float32(grid(4)))")
     assert_lowers(original, to={"Gemm", "Reshape", "Add"})

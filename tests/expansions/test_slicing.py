@@ -5,6 +5,7 @@ import pytest
 from ingest.codegen import CORE
 from tests.support.expansions import assert_lowers, assert_written_out, feeds_for, in_dtypes
 from tests.support.formulas import build
+from tests.support.judge import agree, run, session
 
 MODES = ("constant", "edge", "reflect", "wrap")
 BOUNDS = ["[1], [3]", "[-2], [MAX]", "[0], [-1]", "[2], [1]", "[-9], [9]", "[MIN], [2]"]
@@ -73,3 +74,9 @@ def test_a_pad_with_run_time_axes_at_a_lower_opset():
 def test_every_dtype(formula):
     for original in in_dtypes("T[n] x", formula):
         assert_written_out(original)
+
+
+def test_a_centred_pad_after_a_transpose():
+    original = build("float[2,3,4] x", "Transpose(CenterCropPad(Transpose(x), [7], axes=[0]))")
+    (feed,), export = feeds_for(original), assert_lowers(original, to=CORE)
+    assert agree(run(original, feed), session(export, optimised=True).run(None, feed))

@@ -71,4 +71,5 @@ def test_the_manual_has_the_counts():
     counts, text = Counter(found.values()), " ".join(MANUAL.split())
     assert f"{len(EVERY - WITHOUT_FORM)} of ONNX's {len(EVERY)} operators" in text
     assert f"{len(found):,} node cases, {counts['ran']:,} " in text, counts
-    assert f"{counts['valid']} more" in text and f"other {counts['refused']} " in text, counts
+    assert (counts["valid"], counts["contested"]) == (0, 1)
+    assert f"other {counts['refused']} " in text, counts

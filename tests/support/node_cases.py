@@ -41,7 +41,7 @@ def groups():
 
 
 def is_random(name):
-    return any(word in name for word in ("bernoulli", "training_dropout", "random"))
+    return any(word in name for word in ("bernoulli", "training_dropout", "test_random"))
 
 
 def gives(case, results, tolerance=1e-3):
