@@ -60,6 +60,10 @@ class Target(ABC):
         """Whether a node of the given graph that it lacks is written out in others. A step always is."""
         return True
 
+    def for_steps(self) -> Target:
+        """The target of an expansion's steps, unless those are the nodes that a pass has coalesced."""
+        return self
+
     def draft(self, node: Node, emit: Builder) -> ops.Draft:
         """The node in its canonical form, for its operator's rules to edit."""
         attributes = values_by_name(node.op.attributes())
@@ -118,6 +122,7 @@ class _Lowering:
         symbols = frozenset(name for dim in sizes if isinstance(dim, Expr) for _, name in dim.leaves)
         self.obstacles: list[Obstacle] = []
         self._target = target
+        self._for_steps = target.for_steps()
         self._only = only
         self._builder = Builder(frozenset({"fold", "fold-shapes"}), path="x", taken_symbols=symbols)
         self._refused: dict[Hashable, dict[str, str]] = {}
@@ -173,8 +178,9 @@ class _Lowering:
 
     def _node(self, node: Node, trail: _Trail, is_faulty: bool) -> list[Node]:
         """The target's nodes for one node: its own form, or else the shortest of its expansions."""
+        is_step = trail and not all(isinstance(one.op, ops.Linear | ops.CoalescedAttention) for one in trail)
         try:
-            return self._by(self._target.express, node, trail, is_faulty)
+            return self._by((self._for_steps if is_step else self._target).express, node, trail, is_faulty)
         except _NoForm as refusal:
             op, own = node.op, refusal.lacking
         may_expand = isinstance(op, ops.Op) and (trail or op.ir_only or self._target.writes_out(op))

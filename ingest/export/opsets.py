@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
@@ -163,6 +164,11 @@ class _OpsetTarget(Target):
     def _minds_gaps(self) -> bool:
         return not source_is_in_gap(self._graph, self._source)
 
+    def for_steps(self) -> Target:
+        strict = copy.copy(self)  # which shares `used`
+        strict._trusts_source = False
+        return strict
+
     def writes_out(self, op: Operator) -> bool:
         return not self._may_rise or bool(self._exclusion(op)) or isinstance(op, ops.GroupNormalization)
 
@@ -236,8 +242,11 @@ class _OpsetTarget(Target):
         if not reason and is_in_gap(node, opset) and self._minds_gaps:
             return "onnxruntime could not load it there"
         # A node that no opset allows is the source's own doing, and a runtime may well take it.
-        is_hopeless = reason and self._trusts_source and schemas.lowest_opset(signature, 1) is None
-        return "" if is_hopeless else reason
+        if reason and self._trusts_source:
+            newest_form = _signature(Form(node.op, node.inputs, form.wanted), node)
+            if all(schemas.lowest_opset(one, 1) is None for one in (signature, newest_form)):
+                return ""
+        return reason
 
     def _import_domain(self, form: Form, node: Node) -> None:
         """Add the node's domain to `used`, at an opset that allows `form`."""
@@ -253,7 +262,7 @@ def _signature(form: Form, node: Node) -> schemas.Signature:
         for values in (form.inputs, node.outputs)
     )
     attributes = frozenset(attribute.name for attribute in form.op.attributes())
-    return schemas.Signature(*form.op.identity, attributes, inputs, outputs)
+    return schemas.Signature(form.op.identity[0], form.op.op_type, attributes, inputs, outputs)
 
 
 def _spelled(op: ops.Op, draft: ops.Draft) -> Form:

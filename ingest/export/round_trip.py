@@ -10,12 +10,13 @@ from ingest import ops
 from ingest.errors import Code, IngestError, tolerating
 from ingest.export import schemas
 from ingest.export.lowering import named_outputs
+from ingest.export.opsets import in_dialect
 from ingest.ir import OMITTED, Graph, ModelInfo, Node
 from ingest.ir.operator import values_by_name
 from ingest.ir.summary import qualified_name
 from ingest.ops import catalog
 from ingest.ops.base import Inexpressible
-from ingest.options import LOWEST_CHOSEN_OPSET, Limits, Opset
+from ingest.options import LOWEST_CHOSEN_OPSET, Dialect, Limits, Opset
 from ingest.phases.builder import Builder, stand_in
 from ingest.phases.edits import checked
 
@@ -27,13 +28,27 @@ _T = TypeVar("_T")
 def opsets_to_try(graph: Graph, highest: int | None) -> list[Opset]:
     """The source's opset unless it lacks an operator, then a policy's `highest`, and then the default."""
     source = graph.info.opsets.get("", 0)
-    typed = (node for node in graph.walk() if node.spelling is None and isinstance(node.op, ops.Op))
-    used = {node.op.identity for node in typed if not getattr(node.op, "ir_only", False)}
-    keeps_all = source and not any(schemas.is_newer(name, source) for domain, name in used if not domain)
-    choices: list[Opset] = ["source", None] if keeps_all else [None]
+    choices: list[Opset] = ["source", None] if source and _keeps_operators(graph, source) else [None]
     if highest is not None and max(source, LOWEST_CHOSEN_OPSET) <= highest < schemas.newest(""):
         choices.insert(len(choices) - 1, highest)
     return choices
+
+
+def _keeps_operators(graph: Graph, source: int) -> bool:
+    """Whether an export at the source's opset still has each operator, if perhaps in an older form."""
+    typed = {node.op for node in graph.walk() if node.spelling is None and isinstance(node.op, ops.Op)}
+    own = [op for op in typed if not op.identity[0] and not isinstance(op, ops.CoalescedAttention)]
+    if any(schemas.is_newer(op.op_type, source) for op in own):
+        return False
+    newer_forms = {
+        op.op_type
+        for op in own
+        if schemas.lacks_attribute(op.op_type, values_by_name(op.attributes()), source)
+    }
+    if newer_forms:
+        with tolerating(Code.UNSUPPORTED):
+            newer_forms -= {node.op.op_type for node in in_dialect(graph, Dialect("source"))[0].walk()}
+    return not newer_forms
 
 
 def at_first_opset(opsets: Sequence[Opset], write: Callable[[Opset], _T]) -> _T:

@@ -64,6 +64,12 @@ def is_newer(op_type: str, opset: int) -> bool:
     return is_standard("", op_type) and not onnx.defs.has(op_type, opset, "")
 
 
+def lacks_attribute(op_type: str, names: Iterable[str], opset: int) -> bool:
+    """Whether this opset of the default domain has the operator, but not all of these attributes."""
+    has_schema = onnx.defs.has(op_type, opset, "")
+    return has_schema and not onnx.defs.get_schema(op_type, opset, "").attributes.keys() >= {*names}
+
+
 @cache
 def least_inputs(domain: str, op_type: str, opset: int) -> int:
     has_schema = onnx.defs.has(op_type, opset, domain)

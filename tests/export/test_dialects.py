@@ -224,3 +224,23 @@ def test_the_shortest_expansion_is_searched_for_once(monkeypatch):
         return len(tried)
 
     assert attempts(11) - attempts(1) < 10 * attempts(1) / 4
+
+
+def test_a_form_that_only_a_later_opset_allows_is_not_taken_for_the_sources_doing():
+    graph = ingest.rewrite(
+        parse(build("bool[2,3] x", "Not(x)", 17)), {ops.Not: lambda node, x: x & x.any(1, keepdims=True)}
+    )
+    onnx.checker.check_model(exported(graph, "source"), full_check=True)
+
+
+@pytest.mark.parametrize(("antialias", "opset"), [(False, 17), (True, 21)])
+def test_a_published_graph_leaves_its_sources_opset_to_keep_an_operator(antialias, opset, tmp_path):
+    def resized(node, x, *_):
+        return ops.Resize(mode="linear", antialias=antialias, axes=(3,))(x, sizes=[4])
+
+    graph = ingest.rewrite(
+        parse(build("float[1,1,2,8] x", "Slice(x, [0], [4], [3])", 17)), {ops.Slice: resized}
+    )
+    add(registry := ingest.Registry(tmp_path), graph)
+    published = registry.open("m").graph
+    assert (published.info.opsets[""], [node.op.op_type for node in published.nodes]) == (opset, ["Resize"])
