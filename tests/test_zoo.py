@@ -21,7 +21,6 @@ from tests.support import zoo
 from tests.support.judge import all_nodes, judge
 from tests.support.memory import simulated_peak
 from tests.support.models import exported
-from tests.support.registries import refused
 
 pytestmark = pytest.mark.zoo
 
@@ -76,9 +75,12 @@ def test_an_export_at_another_opset(registry, name, opset, tmp_path):
     assert zoo.judged(name, export).faults == []
 
 
-def test_a_downgrade_that_cannot_be_exact_is_refused(registry, tmp_path):
-    with refused("unsupported", "STFT"):
-        ingest.Registry(registry).open("kokoro").export(tmp_path / "m.onnx", opset=13)
+@pytest.mark.parametrize("name", sorted({*zoo.NAMES} - {"piper-ljspeech"}))
+def test_an_export_in_the_core_at_an_old_opset(registry, name):
+    operators = {*ingest.codegen.CORE, "RandomNormalLike"}
+    export = exported(ingest.Registry(registry).open(name).graph, 13, operators=operators)
+    assert {node.op_type for node in all_nodes(export.graph)} <= operators
+    assert zoo.judged(name, export, rounded=True).faults == []
 
 
 @pytest.mark.parametrize("dtype", ["QInt8", "QUInt8"])

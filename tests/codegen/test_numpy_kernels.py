@@ -15,6 +15,7 @@ from ingest.codegen.numpy_module.kernels.reduction import reduced
 from ingest.codegen.numpy_module.kernels.windows import window_axes
 from ingest.codegen.numpy_module.operators import KERNELS, UNUSED_ATTRIBUTES
 from ingest.ir import DType
+from tests.support import node_cases
 from tests.support.judge import REFUSALS, agree, run, session
 from tests.support.models import model, parse
 from tests.support.numpy_modules import module_of
@@ -29,7 +30,7 @@ DTYPES = [dtype for dtype in DType if dtype.is_native]
 NEVER_COALESCED = {"is_causal", "softcap", "qk_matmul_output_mode", "left_window_size", "right_window_size"}
 CONTESTED = re.compile(
     # onnxruntime and PyTorch do not count what `ceil_mode` adds. The test of windows holds a module to that.
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+    f"{node_cases.CONTESTED}"
     # These spell out log(sum(exp(x))), and expect the digits that this sum rounds away.
     "|test_logsoftmax_small_log_probability.*_expanded.*"
     # It expects a rounding to float16 at each step. onnxruntime is as far off, and both are nearer the truth.

@@ -48,7 +48,9 @@ def outcomes(operator):
 @pytest.mark.parametrize("operator", groups())
 def test_an_export_is_refused_or_right(operator):
     assert {
-        key: one for key, one in outcomes(operator).items() if one not in ("refused", "ran", "valid")
+        key: one
+        for key, one in outcomes(operator).items()
+        if one not in ("refused", "ran", "contested", "valid")
     } == {}
 
 

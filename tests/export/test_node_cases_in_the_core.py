@@ -10,7 +10,7 @@ import pytest
 import ingest
 from ingest.codegen import CORE
 from tests.support.expansions import EVERY
-from tests.support.judge import agree, all_nodes, run
+from tests.support.judge import all_nodes
 from tests.support.models import exported, parse
 from tests.support.node_cases import cases, groups, in_form, verdict
 
@@ -18,8 +18,6 @@ MANUAL = (Path(__file__).parents[2] / "docs/lowering.md").read_text()
 WITHOUT_FORM = EVERY & {*re.findall(r"\w+", MANUAL.split("| no form | operators |")[1].split("\n\n")[0])}
 WITHOUT_CASES = {"ConcatFromSequence", "MaxRoiPool", "SequenceErase"}
 """ONNX has no node case for these. tests/expansions lowers them to the core."""
-CONTESTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-"""onnxruntime gives another result than this case expects, and an export must give onnxruntime's."""
 NEWEST_IN_ONNXRUNTIME = 28
 
 
@@ -28,8 +26,7 @@ def operators_of(name):
 
 
 def outcome(name, form):
-    original, feed = in_form(cases()[name], form)
-    graph = parse(original, simplify=False)
+    graph = parse(in_form(cases()[name], form)[0], simplify=False)
     try:
         export = exported(
             graph, min(max(graph.info.opsets.get("", 0), 21), NEWEST_IN_ONNXRUNTIME), operators=CORE
@@ -39,9 +36,6 @@ def outcome(name, form):
         assert error.code == "unsupported" and is_excused
         return "refused"
     assert {node.op_type for node in all_nodes(export.graph)} <= CORE
-    if name == CONTESTED:
-        assert agree(run(original, feed), run(export, feed))
-        return "contested"
     # For bfloat16, ONNX's own runner allows two steps.
     return verdict(name, form, export, 2**-6 if name.endswith("bf16") else 1e-3)
 

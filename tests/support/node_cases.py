@@ -19,6 +19,8 @@ FORMS = {
     "dynamic": "no input is a constant, and all dims are symbols",
     "unranked": "no input is a constant or has a rank",
 }
+CONTESTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+"""onnxruntime gives another result than this case expects, and an export must give onnxruntime's."""
 
 
 @cache
@@ -111,10 +113,13 @@ def original_runs(oracle, name, form):
 
 
 def verdict(name, form, export, tolerance=1e-3):
-    """Checks an export of a case, and gives "ran", or "valid" where no oracle runs the case."""
+    """Checks an export of a case, and gives "ran", "contested", or "valid" where no oracle runs the case."""
     case, feed = cases()[name], in_form(cases()[name], form)[1]
     if is_random(name):
         return "valid"
+    if name == CONTESTED:
+        assert agree(run(*in_form(case, form)), run(export, feed))
+        return "contested"
     with suppress(*REFUSALS):
         if gives(case, run(export, feed), tolerance):
             return "ran"
