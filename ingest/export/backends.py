@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ingest import ops
-from ingest.export.lowering import Form, Obstacle, Target, lower, named_outputs
+from ingest.export.lowering import Obstacle, lower
+from ingest.export.target import Form, Target, named_outputs
 from ingest.ir import Graph, Node
 from ingest.ir.operator import Operator
 from ingest.ops.base import Inexpressible

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import TypeAlias, cast
@@ -25,13 +24,13 @@ from ingest.export.splicing import (
     without_folded,
     without_repeats,
 )
+from ingest.export.target import Form, Target
 from ingest.ir import OMITTED, DType, Expr, Graph, Node, TensorData, Value
-from ingest.ir.operator import Operator, compares_exactly, values_by_name
+from ingest.ir.operator import Operator, compares_exactly
 from ingest.ir.summary import qualified_name
 from ingest.ops.base import Inexpressible
 from ingest.ops.bodies import with_subgraphs
 from ingest.phases.builder import Builder, stand_in
-from ingest.phases.context import NEWEST_OPSETS
 from ingest.tracing.blame import TraceError
 from ingest.tracing.replacements import Rewrite, replacement
 from ingest.tracing.tracer import Tracer
@@ -39,39 +38,6 @@ from ingest.tracing.tracer import Tracer
 _DEEPEST = 24  # operators within operators
 _NOT_STATIC = "a rank, a size or a parameter that its expansion needs is known only at run time"
 _EXACT = (DType.INT64, DType.INT32, DType.BOOL)
-
-
-class Form(msgspec.Struct):
-    """A node as the target takes it."""
-
-    op: Operator
-    inputs: list[Value]
-    wanted: list[bool]
-
-
-def named_outputs(node: Node) -> list[bool]:
-    return [value is not OMITTED for value in node.outputs]
-
-
-class Target(ABC):
-    """What a graph is lowered to."""
-
-    def writes_out(self, op: Operator) -> bool:
-        """Whether a node of the given graph that it lacks is written out in others. A step always is."""
-        return True
-
-    def for_steps(self) -> Target:
-        """The target of an expansion's steps, unless those are the nodes that a pass has coalesced."""
-        return self
-
-    def draft(self, node: Node, emit: Builder) -> ops.Draft:
-        """The node in its canonical form, for its operator's rules to edit."""
-        attributes = values_by_name(node.op.attributes())
-        return ops.Draft(NEWEST_OPSETS[""], attributes, [*node.inputs], named_outputs(node), emit)
-
-    @abstractmethod
-    def express(self, node: Node, emit: Builder, in_faulty_branch: bool) -> Form | Sequence[Value]:
-        """The node's form, or the values that replace it. `Inexpressible` if the target lacks it."""
 
 
 class Obstacle(msgspec.Struct):
@@ -183,7 +149,7 @@ class _Lowering:
             return self._by((self._for_steps if is_step else self._target).express, node, trail, is_faulty)
         except _NoForm as refusal:
             op, own = node.op, refusal.lacking
-        may_expand = isinstance(op, ops.Op) and (trail or op.ir_only or self._target.writes_out(op))
+        may_expand = isinstance(op, ops.Op) and (trail or op.ir_only or self._target.writes_out(node))
         if may_expand and self._folds and (results := evaluated(node)):
             node.detach()
             self._folded[holder := Node(op, [], node.outputs)] = results

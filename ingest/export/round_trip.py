@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from ingest import ops
 from ingest.errors import Code, IngestError, tolerating
 from ingest.export import schemas
-from ingest.export.lowering import named_outputs
 from ingest.export.opsets import in_dialect
+from ingest.export.target import named_outputs
 from ingest.ir import OMITTED, Graph, ModelInfo, Node
 from ingest.ir.operator import values_by_name
 from ingest.ir.summary import qualified_name

@@ -62,14 +62,8 @@ def export(
 
     model, left = outlasting_removal(settings.open_registry().catalog, ref, write)
     if as_json:
-        say_json(
-            {
-                "name": model.name,
-                "version": model.version,
-                "path": out,
-                **({"non_standard": left} if left else {}),
-            }
-        )
+        row = {"name": model.name, "version": model.version, "path": out}
+        say_json(row | {"non_standard": left} if left else row)
     else:
         say(f"exported {model.manifest.ref} to {out}")
         if left:
