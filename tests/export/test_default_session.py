@@ -146,6 +146,24 @@ def test_a_weight_with_uneven_scales_is_not_quantized_again(opset):
     faithful(original, opset, {"x": floats(2, 16, 5, 5)})
 
 
+@pytest.mark.parametrize("channels", [2, 16])
+@pytest.mark.parametrize("zeros", [None, np.int8([0]), np.int8([-3, 5]), np.uint8([0, 9])])
+@pytest.mark.parametrize(("layer", "axis"), [("Conv", 0), ("ConvTranspose", -3)])
+def test_a_filter_with_a_scale_for_each_channel_rounds_as_in_the_source(layer, axis, zeros, channels):
+    """The batch is so large that a sum in another order would move some output across a step."""
+    k = codes(channels, 16, 3, 3) if layer == "Conv" else codes(16, channels, 3, 3)
+    given = {} if zeros is None else {"zeros": np.resize(zeros, channels)}
+    original = quantized_layer(
+        f"w = DequantizeLinear<axis={axis}>({', '.join(['k', 'scales', *given])}) c = {layer}(d, w)",
+        k=k if zeros is None or zeros.dtype == np.int8 else np.abs(k).astype(np.uint8),
+        scales=np.geomspace(1e-3, 1e-2, channels).astype(np.float32),
+        **given,
+    )
+    export, feed = exported(parse(original), 11), {"x": floats(2000, 16, 5, 5)}
+    np.testing.assert_array_equal(by_default(export, feed), run(original, feed))
+    assert "Max" not in kinds(export)
+
+
 @pytest.mark.parametrize("opset", [None, "source", 11])
 def test_folding_does_not_put_a_float_conv_between_quantized_values(opset):
     original = quantized_layer(
