@@ -47,6 +47,13 @@ def dequantize(node: Node, x: Traced, scale: Traced, zero: Traced | None) -> Any
     return converted(dequantized(op.axis, op.block_size, x, scale, zero), known_dtype(node.outputs[0]))
 
 
+def dequantize_unfolded(node: Node, x: Traced, scale: Traced, zero: Traced | None) -> Any:
+    """`dequantize` with a DequantizeLinear of scale 1 in place of its Cast, which a runtime would fold."""
+    if is_single(scale) or x.value.dtype not in (DType.INT8, DType.UINT8):
+        return None
+    return dequantize(node, ops.DequantizeLinear()(x, np.float32(1)), scale, zero)
+
+
 def narrow_pair(node: Node, x: Traced, scale: Traced, zero: Traced | None) -> Any:
     """Straight after QuantizeLinear, integers of 2 or 4 bits can stay floats, if the target lacks them."""
     source, code = x.value.producer, x.value.dtype

@@ -18,6 +18,7 @@ from ingest import ops
 from ingest.errors import Code, IngestError, printable
 from ingest.export.splicing import replace_input
 from ingest.ir import OMITTED, Attribute, DType, Graph, MemoryData, Node, Value
+from ingest.ir.operator import values_by_name
 
 _FIRST_TO_BROADCAST = 8
 _FARTHEST = 16  # nodes that a search passes, which keeps an export linear in time
@@ -116,6 +117,13 @@ def is_centred(value: Value) -> bool:
     differences = [user.outputs[0] for user in value.users if kind_of(user) == "Sub"]
     is_divided = any(kind_of(user) == "Div" for each in differences for user in each.users)
     return is_divided and "ReduceMean" in map(kind_of, value.users)
+
+
+def is_filter(value: Value) -> bool:
+    """Whether a convolution takes it as its weight, perhaps moved about first."""
+    readers = (reader for user in value.users for reader in _readers(user, value, _MOVING))
+    layers = (reader for reader in readers if kind_of(reader) in ("Conv", "ConvTranspose"))
+    return any(_origin(layer.input(1), _MOVING) is value.producer for layer in layers)
 
 
 def _is_folded(value: Value) -> bool:
@@ -227,6 +235,14 @@ def _quantized_product(node: Node, place: _Place) -> list[_Edge]:
     return [_Edge(node.inputs[1], node)] if _dequantized_weight(node) else []
 
 
+def _quantized_gemm(node: Node, place: _Place) -> list[_Edge]:
+    """The optimiser takes a Gemm for such a product only if it is a MatMul, with at most a bias by column."""
+    given, bias = values_by_name(node.op.attributes()), node.input(2)
+    is_product = given.get("alpha", 1) == 1 and not given.get("transA") and not given.get("transB")
+    is_by_column = given.get("beta", 1) == 1 and bias.shape == (node.outputs[0].shape or ())[-1:]
+    return _quantized_product(node, place) if is_product and (bias is OMITTED or is_by_column) else []
+
+
 def _float_weight(node: Node, place: _Place) -> list[_Edge]:
     """A layer with a float weight between quantised values. The optimiser rounds that weight to int8."""
     x, y = node.inputs[0], node.outputs[0]
@@ -263,7 +279,7 @@ _FAULTS: dict[str, _Hazard] = {
 _LOSSES: dict[str, _Hazard] = {
     "Conv": _float_weight,
     "ConvTranspose": _float_weight,
-    "Gemm": _any_of(_float_weight, _quantized_product),
+    "Gemm": _any_of(_float_weight, _quantized_gemm),
     "Linear": _any_of(_float_linear, _quantized_product),
     "MatMul": _quantized_product,
 }

@@ -8,7 +8,9 @@ from functools import cached_property, partial
 from typing import Any
 
 from ingest import ops
+from ingest.expansions.quantization import dequantize_unfolded
 from ingest.export import schemas
+from ingest.export.barriers import is_filter
 from ingest.export.quirks import (
     can_widen,
     is_in_gap,
@@ -27,6 +29,7 @@ from ingest.ir.summary import qualified_name
 from ingest.ops.base import Inexpressible
 from ingest.options import Dialect
 from ingest.phases.builder import Builder
+from ingest.tracing.replacements import Rewrite
 
 LOWEST_DEFAULT = 21
 """The first opset that an export with no chosen one tries."""
@@ -69,6 +72,16 @@ class DialectTarget(Target):
     @cached_property
     def _minds_gaps(self) -> bool:
         return not source_is_in_gap(self._graph, self._source)
+
+    @cached_property
+    def _quantizes(self) -> bool:
+        kinds = ("QuantizeLinear", "DynamicQuantizeLinear")
+        return any(node.op.op_type in kinds for node in self._graph.walk())
+
+    def preferred_expansions(self, node: Node) -> Sequence[Rewrite]:
+        """onnxruntime sums a folded filter in another order, and quantising can make a whole step of that."""
+        is_listed = isinstance(node.op, ops.DequantizeLinear) and not self._exclusion(node.op)
+        return [dequantize_unfolded] if is_listed and self._quantizes and is_filter(node.outputs[0]) else []
 
     def for_steps(self) -> Target:
         strict = copy.copy(self)  # which shares `used`

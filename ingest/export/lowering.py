@@ -158,7 +158,9 @@ class _Lowering:
             raise _NoForm(own)
         assert isinstance(op, ops.Op)
         functions = expansions_of(type(op)) if type(op).write_out is ops.Op.write_out else [self._write_out]
-        found, lacking = self._shortest(functions, node, trail, is_faulty)
+        found, lacking = self._shortest(self._target.preferred_expansions(node), node, trail, is_faulty)
+        if found is None:
+            found, lacking = self._shortest(functions, node, trail, is_faulty)
         # ONNX's bodies do not all hold at the extremes, so none stands in for an expansion that failed.
         if found is None and not lacking:
             found, lacking = self._shortest([self._function_body], node, trail, is_faulty)

@@ -77,8 +77,8 @@ def can_widen(node: Node) -> bool:
 def widen(node: Node, emit: Builder) -> list[Value]:
     """The results of a node that `can_widen`, computed in float32 and rounded once."""
     assert isinstance(node.op, ops.Op)
-    widen = ops.Cast(to=DType.FLOAT32)
-    inputs = [emit.add(widen, value) if value.dtype is DType.BFLOAT16 else value for value in node.inputs]
+    cast = ops.Cast(to=DType.FLOAT32)
+    inputs = [emit.add(cast, value) if value.dtype is DType.BFLOAT16 else value for value in node.inputs]
     results = emit.add_many(node.op, inputs, len(node.outputs))
     return [
         new if old is OMITTED or new.dtype is old.dtype else emit.add(ops.Cast(to=old.dtype), new)

@@ -12,6 +12,7 @@ from ingest.ir import OMITTED, Node, Value
 from ingest.ir.operator import Operator, values_by_name
 from ingest.phases.builder import Builder
 from ingest.phases.context import NEWEST_OPSETS
+from ingest.tracing.replacements import Rewrite
 
 
 class Form(msgspec.Struct):
@@ -36,6 +37,10 @@ class Target(ABC):
     def for_steps(self) -> Target:
         """The target of an expansion's steps, unless those are the nodes that a pass has coalesced."""
         return self
+
+    def preferred_expansions(self, node: Node) -> Sequence[Rewrite]:
+        """Those to take for the node if they work, even where one of its operator's is shorter."""
+        return ()
 
     def draft(self, node: Node, emit: Builder) -> ops.Draft:
         """The node in its canonical form, for its operator's rules to edit."""

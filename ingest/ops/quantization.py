@@ -1,9 +1,8 @@
 """Quantisation and bit packing. None of these is folded, so that weights stay as small as they came."""
 
 import math
-from collections.abc import Sequence
 
-from ingest.ir import OMITTED, DType, Value, dims
+from ingest.ir import OMITTED, DType, dims
 from ingest.ops import emitting
 from ingest.ops.base import Draft, Inexpressible, InvalidNode, Op, Param, Tensor
 from ingest.ops.operands import given_size
@@ -26,17 +25,12 @@ class _Linear(Op):
     block_size: int = 0
     output_dtype: DType = DType.UNDEFINED
 
-    def lower(self, node: Draft) -> Sequence[Value] | None:
+    def lower(self, node: Draft) -> None:
         scale = node.inputs[1]
         if scale.shape in ((), (1,)) and not self.block_size:
             node.attributes.pop("axis", None)
-        elif node.opset < 13 <= node.source_opset:
-            return self._with_single_scale(node)
-        return None
-
-    def _with_single_scale(self, node: Draft) -> Sequence[Value]:
-        """A node with several scales, for an opset that allows only one."""
-        raise Inexpressible("it takes a single scale")
+        elif node.opset < 13 and (scale.rank or node.source_opset >= 13):
+            raise Inexpressible("it takes a single scale")
 
 
 class QuantizeLinear(_Linear):
@@ -46,7 +40,7 @@ class QuantizeLinear(_Linear):
     def infer(self, x: Tensor, y_scale: Tensor, y_zero_point: Tensor | None = None) -> Tensor:
         return x.with_dtype(self.output_dtype or (y_zero_point.dtype if y_zero_point else DType.UINT8))
 
-    def lower(self, node: Draft) -> Sequence[Value] | None:
+    def lower(self, node: Draft) -> None:
         if self.output_dtype and node.opset < 21:
             if node.input(2) is OMITTED:
                 zeros = emitting.emit(
@@ -56,7 +50,7 @@ class QuantizeLinear(_Linear):
             del node.attributes["output_dtype"]
         if node.opset < 19:  # which brought the only dtypes that it matters to
             node.attributes.pop("saturate", None)
-        return super().lower(node)
+        super().lower(node)
 
 
 class DequantizeLinear(_Linear):
@@ -66,28 +60,10 @@ class DequantizeLinear(_Linear):
     def parameter_count(self, index: int, constant: Tensor) -> int:
         return 0 if index else constant.size or 0
 
-    def lower(self, node: Draft) -> Sequence[Value] | None:
+    def lower(self, node: Draft) -> None:
         if self.output_dtype is node.inputs[1].dtype:
             node.attributes.pop("output_dtype", None)
-        return super().lower(node)
-
-    def _with_single_scale(self, node: Draft) -> Sequence[Value]:
-        """A convolution's filter stays behind a DequantizeLinear, of scale 1, where the expansion has a Cast.
-
-        onnxruntime would fold that Cast, and then sum in another order, which can move a quantised result.
-        """
-        x, scale, zero = node.inputs[0], node.inputs[1], node.input(2)
-        rank = x.rank or 0
-        is_filter = x.is_constant and rank > 2 and x.dtype in (DType.INT8, DType.UINT8)
-        is_float32 = scale.dtype is DType.FLOAT32 and "output_dtype" not in node.attributes
-        if not is_filter or not is_float32 or self.block_size:
-            return super()._with_single_scale(node)
-        channels = [-1] + [1] * (rank - 1 - normal_axis(self.axis, rank))
-        codes = emitting.emit(node, "DequantizeLinear", x, node.emit.constant(1, DType.FLOAT32))
-        if zero is not OMITTED and (not zero.is_constant or zero.numpy().any()):
-            offsets = emitting.emit(node, "Reshape", emitting.cast(node, zero, DType.FLOAT32), channels)
-            codes = emitting.emit(node, "Sub", codes, offsets)
-        return [emitting.emit(node, "Mul", codes, emitting.emit(node, "Reshape", scale, channels))]
+        super().lower(node)
 
 
 class DynamicQuantizeLinear(Op):

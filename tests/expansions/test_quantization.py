@@ -92,6 +92,13 @@ def test_onnxruntimes_conversions(original):
     assert_lowers(original, standard=True, tolerance=0)
 
 
+@pytest.mark.parametrize(("name", "x"), [("QuantizeLinear", "float[3,n]"), ("DequantizeLinear", "int8[3,n]")])
+def test_onnxruntimes_conversions_by_channel_at_an_opset_with_one_scale(name, x):
+    original = one_node(f"ms.{name}", x, scales(3), codes(I8, 3), axis=0, at=12)
+    export = assert_lowers(original, opset=12, standard=True, tolerance=0)
+    assert name not in [node.op_type for node in export.graph.node]
+
+
 def assert_as_reference(original, feeds):
     """onnxruntime lacks Pack and Unpack."""
     for opset in (11, 21):

@@ -164,6 +164,39 @@ def test_a_filter_with_a_scale_for_each_channel_rounds_as_in_the_source(layer, a
     assert "Max" not in kinds(export)
 
 
+FILTER = {"k": codes(16, 16, 3, 3), "scales": np.geomspace(1e-3, 1e-2, 16).astype(np.float32)}
+BY_CHANNEL = "w = DequantizeLinear<axis=0>(k, scales)"
+
+
+@pytest.mark.parametrize(
+    ("text", "weights"),
+    [
+        (
+            f"k = QuantizeLinear<axis=0>(real, scales) {BY_CHANNEL} c = Conv(d, w)",
+            {"real": floats(16, 16, 3, 3)},
+        ),
+        (f"{BY_CHANNEL} v = Reshape(w, dims) c = Conv(d, v)", {"k": codes(16, 144), "dims": [16, 16, 3, 3]}),
+        (f"{BY_CHANNEL} v = Transpose<perm=[1, 0, 2, 3]>(w) c = Conv(d, v)", {"k": FILTER["k"]}),
+    ],
+)
+def test_a_filter_that_is_computed_rounds_as_in_the_source(text, weights):
+    original, feed = quantized_layer(text, scales=FILTER["scales"], **weights), {"x": floats(2000, 16, 5, 5)}
+    np.testing.assert_array_equal(by_default(exported(parse(original), 11), feed), run(original, feed))
+
+
+def test_a_filter_is_computed_for_a_list_that_cannot_scale_it():
+    original = quantized_layer(f"{BY_CHANNEL} c = Conv(d, w)", **FILTER)
+    export = exported(parse(original), 11, operators="QuantizeLinear DequantizeLinear Conv Max")
+    assert agree(run(original, feed := {"x": floats(2, 16, 5, 5)}), run(export, feed))
+
+
+@pytest.mark.parametrize("layer", ["y = Conv(x, w)", "q = QuantizeLinear(x, s) y = MatMul(x, w)"])
+def test_any_other_weight_is_left_for_the_runtime_to_fold(layer):
+    text = f"g (float[16,16,3,3] x) => (float[] y) {{ {BY_CHANNEL} {layer} }}"
+    original = model(text, 13, s=np.float32(1), **FILTER)
+    assert "DequantizeLinear" not in kinds(exported(parse(original, simplify=False), 11))
+
+
 @pytest.mark.parametrize("opset", [None, "source", 11])
 def test_folding_does_not_put_a_float_conv_between_quantized_values(opset):
     original = quantized_layer(
@@ -192,6 +225,24 @@ def test_a_dequantized_weight_does_not_come_to_meet_a_product(product, opset):
     text = f"g (float[n,32] x) => (float[n,32] y) {{ w = DequantizeLinear(k, s) {product} }}"
     original = model(text, 13, k=codes(32, 32), s=np.float32(0.1), shape=[32, 32])
     faithful(original, opset, {"x": floats(2, 32)})
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        "Gemm<alpha=2.0>(x, w)",
+        "Gemm<transA=1>(x, w)",
+        "Gemm<transB=1>(x, w)",
+        "Gemm<beta=2.0>(x, w, bias)",
+        "Gemm(x, w, s)",
+    ],
+)
+def test_a_gemm_that_the_optimiser_leaves_exact_stays_so_as_a_matmul(product):
+    text = f"g (float[32,32] x) => (float[32,32] y) {{ w = DequantizeLinear(k, s) y = {product} }}"
+    original = model(text, 13, k=codes(32, 32), s=np.float32(0.1), bias=floats(32))
+    export = exported(parse(original), operators="MatMul DequantizeLinear Max Mul Add Transpose")
+    assert judge(original, export, [{"x": floats(32, 32)}]).faults == []
+    assert kinds(exported(parse(original))) == ["DequantizeLinear", "Gemm"]
 
 
 @pytest.mark.parametrize("product", ["MatMul", "Gemm"])
