@@ -71,6 +71,10 @@ class Bucket(Storage):
                 raise
             return None
 
+    def _open_after_failed_put(self, key: str) -> GetResult | None:
+        """With retries of its own: MinIO drops the connection after a put that it refuses, each time anew."""
+        return self._request(key, lambda: self._open(key), Code.UNWRITABLE)
+
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         def attempt() -> bytes | None:
             is_range = start > 0 or length is not None
@@ -170,7 +174,8 @@ class Bucket(Storage):
                 return _tag_of(send())
             except (FileNotFoundError, exceptions.BaseError) as error:
                 failure = Failure.of(error)
-                if (failure.broken_upload or failure.status == 429) and (found := self._open(key)):
+                may_have_rival = failure.broken_upload or failure.status == 429
+                if may_have_rival and (found := self._open_after_failed_put(key)):
                     tag = _tag_of(found.meta)
                     if _digest(map(memoryview, found.stream(_STREAM_BYTES))) == _digest(chunks()):
                         return tag
@@ -185,7 +190,8 @@ class Bucket(Storage):
                 self._client.single.put(key, content, mode=mode, attributes=_UNCACHED, use_multipart=False)
             except (exceptions.AlreadyExistsError, exceptions.PreconditionError, FileNotFoundError) as error:
                 # A put whose answer was lost is tried again, and then loses to itself.
-                if (found := self._open(key)) is not None and bytes(found.bytes()) == content:
+                found = self._open_after_failed_put(key)
+                if found is not None and bytes(found.bytes()) == content:
                     return True
                 # S3 answers 409 while a rival's put is under way, and that one may yet fail.
                 is_race = found is None if tag is None else isinstance(error, exceptions.AlreadyExistsError)

@@ -101,6 +101,13 @@ def test_an_upload_whose_last_answer_is_lost_has_succeeded(in_bucket, proxy):
     assert (answers, storage.tags("d"), storage.get("d/k") == LARGE) == ([], {"d/k": tag}, True)
 
 
+def test_a_store_may_drop_the_connection_after_each_put_that_it_refuses(in_bucket, proxy):
+    storage = in_bucket.catalog.storage
+    assert storage.put_if_absent("k", b"first")
+    proxy.before = lambda method, key: "drop" if (proxy.requests[-2][0], method) == ("PUT", "GET") else None
+    assert (storage.put_if_absent("k", b"rival"), storage.get("k")) == (False, b"first")
+
+
 @pytest.mark.parametrize("content", [b"small", LARGE], ids=["small", "large"])
 def test_on_gcs_a_name_that_is_too_busy_is_written_only_if_it_must_be(in_gcs, gcs_mock, content):
     storage = in_gcs.catalog.storage
