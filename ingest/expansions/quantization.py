@@ -47,13 +47,6 @@ def dequantize(node: Node, x: Traced, scale: Traced, zero: Traced | None) -> Any
     return converted(dequantized(op.axis, op.block_size, x, scale, zero), known_dtype(node.outputs[0]))
 
 
-def dequantize_unfolded(node: Node, x: Traced, scale: Traced, zero: Traced | None) -> Any:
-    """`dequantize` with a DequantizeLinear of scale 1 in place of its Cast, which a runtime would fold."""
-    if is_single(scale) or x.value.dtype not in (DType.INT8, DType.UINT8):
-        return None
-    return dequantize(node, ops.DequantizeLinear()(x, np.float32(1)), scale, zero)
-
-
 def narrow_pair(node: Node, x: Traced, scale: Traced, zero: Traced | None) -> Any:
     """Straight after QuantizeLinear, integers of 2 or 4 bits can stay floats, if the target lacks them."""
     source, code = x.value.producer, x.value.dtype
@@ -61,6 +54,16 @@ def narrow_pair(node: Node, x: Traced, scale: Traced, zero: Traced | None) -> An
         return None
     inputs = (Traced(value, x.scope) for value in source.inputs if not value.is_omitted)
     return dequantize(node, _float_codes(source, *inputs), scale, zero)
+
+
+def dequantize_at_run_time(node: Node, x: Traced, scale: Traced, zero: Traced | None) -> Any:
+    """DequantizeLinear in steps that onnxruntime cannot fold into a constant.
+
+    It does not fold a DequantizeLinear, so the scale is multiplied by one that gives 1.
+    """
+    scale = floats(scale) * ops.DequantizeLinear()(np.uint8(1), np.float32(1))
+    paired = narrow_pair(node, x, scale, zero)
+    return dequantize(node, x, scale, zero) if paired is None else paired
 
 
 def dequantized(axis: int, block: int, x: Traced, scale: Traced, zero: Traced | None) -> Any:

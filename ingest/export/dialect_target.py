@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from ingest import ops
-from ingest.expansions.quantization import dequantize_unfolded
+from ingest.expansions.quantization import dequantize_at_run_time
 from ingest.export import schemas
 from ingest.export.barriers import is_filter
 from ingest.export.quirks import (
@@ -79,9 +79,14 @@ class DialectTarget(Target):
         return any(node.op.op_type in kinds for node in self._graph.walk())
 
     def preferred_expansions(self, node: Node) -> Sequence[Rewrite]:
-        """onnxruntime sums a folded filter in another order, and quantising can make a whole step of that."""
+        """Keep a convolution's quantised filter from becoming a constant, if the model quantises values.
+
+        For a constant filter onnxruntime picks a kernel that sums in another order. The last bits then
+        differ from the source's, and a later QuantizeLinear can round them to another code.
+        """
         is_listed = isinstance(node.op, ops.DequantizeLinear) and not self._exclusion(node.op)
-        return [dequantize_unfolded] if is_listed and self._quantizes and is_filter(node.outputs[0]) else []
+        applies = is_listed and self._quantizes and is_filter(node.outputs[0])
+        return [dequantize_at_run_time] if applies else []
 
     def for_steps(self) -> Target:
         strict = copy.copy(self)  # which shares `used`

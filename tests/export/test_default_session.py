@@ -1,5 +1,6 @@
 """Exports that onnxruntime's optimiser or its kernels would break, against the original."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -129,11 +130,11 @@ def test_a_cast_into_a_normalisation_that_is_written_out(name, dtype):
     faithful(original, 13, {"x": (9 * floats(2, 4)).astype(dtype)})
 
 
-def quantized_layer(text, **weights):
+def quantized_layer(text, opset=13, **weights):
     body = f"""q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) {text}
         o = QuantizeLinear(c, step, z) y = DequantizeLinear(o, step, z)"""
     numbers = {"s": np.float32(1 / 32), "step": np.float32(1 / 16), "z": np.uint8(128)}
-    return model(f"g (float[n,16,5,5] x) => (float[] y) {{ {body} }}", 13, **numbers, **weights)
+    return model(f"g (float[n,16,5,5] x) => (float[] y) {{ {body} }}", opset, **numbers, **weights)
 
 
 @pytest.mark.parametrize("opset", [11, 12])
@@ -181,6 +182,28 @@ BY_CHANNEL = "w = DequantizeLinear<axis=0>(k, scales)"
 )
 def test_a_filter_that_is_computed_rounds_as_in_the_source(text, weights):
     original, feed = quantized_layer(text, scales=FILTER["scales"], **weights), {"x": floats(2000, 16, 5, 5)}
+    np.testing.assert_array_equal(by_default(exported(parse(original), 11), feed), run(original, feed))
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+@pytest.mark.parametrize("is_quantized_in_graph", [False, True])
+@pytest.mark.parametrize("scales", [FILTER["scales"], np.float32(0.013)], ids=["channel", "tensor"])
+@pytest.mark.parametrize("code", [ml_dtypes.int4, np.int16])
+def test_a_filter_of_a_newer_dtype_rounds_as_in_the_source(code, scales, is_quantized_in_graph, opset):
+    text, weights = f"{BY_CHANNEL} c = Conv(d, w)", {"k": (FILTER["k"] // 8).astype(code)}
+    if is_quantized_in_graph:
+        text = f"k = QuantizeLinear<axis=0>(real, scales, zeros) {text}"
+        weights = {"real": floats(16, 16, 3, 3) / 30, "zeros": np.zeros(scales.shape, code)}
+    original, feed = quantized_layer(text, 21, scales=scales, **weights), {"x": floats(2000, 16, 5, 5)}
+    np.testing.assert_array_equal(by_default(exported(parse(original), opset), feed), run(original, feed))
+
+
+@pytest.mark.parametrize(("outside", "inside"), [(BY_CHANNEL, ""), ("", BY_CHANNEL)])
+def test_a_filter_in_a_subgraph_rounds_as_in_the_source(outside, inside):
+    text = f"""{outside}  top = ReduceMax<keepdims=0>(x)  any = Greater(top, s)
+        c = If(any) <then_branch = a () => (float[] u) {{ {inside} u = Conv(d, w) }},
+                     else_branch = b () => (float[] v) {{ v = Identity(d) }}>"""
+    original, feed = quantized_layer(text, **FILTER), {"x": floats(2000, 16, 5, 5)}
     np.testing.assert_array_equal(by_default(exported(parse(original), 11), feed), run(original, feed))
 
 
