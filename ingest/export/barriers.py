@@ -120,7 +120,7 @@ def is_centred(value: Value) -> bool:
 
 
 def is_filter(value: Value) -> bool:
-    """Whether a convolution takes it as its weight, perhaps moved about first."""
+    """Whether the value is a convolution's weight, directly or through a Reshape, Transpose or the like."""
     readers = (reader for user in value.users for reader in _readers(user, value, _MOVING))
     layers = (reader for reader in readers if kind_of(reader) in ("Conv", "ConvTranspose"))
     return any(_origin(layer.input(1), _MOVING) is value.producer for layer in layers)
@@ -236,7 +236,10 @@ def _quantized_product(node: Node, place: _Place) -> list[_Edge]:
 
 
 def _quantized_gemm(node: Node, place: _Place) -> list[_Edge]:
-    """The optimiser takes a Gemm for such a product only if it is a MatMul, with at most a bias by column."""
+    """A Gemm with a dequantised weight, whose other operand the optimiser rounds to int8.
+
+    It does so only if the Gemm neither scales nor transposes, and any bias has one element for each column.
+    """
     given, bias = values_by_name(node.op.attributes()), node.input(2)
     is_product = given.get("alpha", 1) == 1 and not given.get("transA") and not given.get("transB")
     is_by_column = given.get("beta", 1) == 1 and bias.shape == (node.outputs[0].shape or ())[-1:]

@@ -39,7 +39,7 @@ class Target(ABC):
         return self
 
     def preferred_expansions(self, node: Node) -> Sequence[Rewrite]:
-        """Those to take for the node if they work, even where one of its operator's is shorter."""
+        """Expansions to try before the operator's usual ones. If one works it is kept, however long."""
         return ()
 
     def draft(self, node: Node, emit: Builder) -> ops.Draft:

@@ -30,6 +30,7 @@ class _Linear(Op):
         if scale.shape in ((), (1,)) and not self.block_size:
             node.attributes.pop("axis", None)
         elif node.opset < 13 and (scale.rank or node.source_opset >= 13):
+            # A scale of unknown rank is a single one only if the source's opset allowed no other.
             raise Inexpressible("it takes a single scale")
 
 

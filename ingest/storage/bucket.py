@@ -72,7 +72,10 @@ class Bucket(Storage):
             return None
 
     def _open_after_failed_put(self, key: str) -> GetResult | None:
-        """With retries of its own: MinIO drops the connection after a put that it refuses, each time anew."""
+        """Open the object that a put has just failed to write, and retry this read alone.
+
+        MinIO drops the connection after a put that it refuses, so repeating the put would break the read too.
+        """
         return self._request(key, lambda: self._open(key), Code.UNWRITABLE)
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
