@@ -27,12 +27,12 @@ FEW, GROUP, ROUNDS, TARGET = 1000, 1000, 9, 2
 def filled(folder: Path, count: int) -> ingest.Registry:
     synth.chain(path := folder / "model.onnx", 45)
     add(registry := ingest.Registry(folder / str(count) / "registry"), path, "group0/model0")
-    content = registry.catalog.history("group0/model0").read(1)
-    with registry.catalog.lease() as lease:
+    content = registry.repository.history("group0/model0").read(1)
+    with registry.repository.lease() as lease:
         for start in range(1, count, GROUP):
             names = (f"group{n // 100}/model{n}" for n in range(start, min(start + GROUP, count)))
             drafts = [Draft(content=content.changed(name=name), lease=lease.id) for name in names]
-            commit(registry.catalog, drafts)
+            commit(registry.repository, drafts)
     return registry
 
 

@@ -12,13 +12,13 @@ from ingest.client.upload import Upload
 from ingest.errors import Code, IngestError, ModelWarning, tolerating
 from ingest.options import Policy
 from ingest.registry.backend import Backend
-from ingest.registry.catalog import Catalog, WritableCatalog
 from ingest.registry.contents import Contents
 from ingest.registry.format.labels import NewLabels, after_publishing
 from ingest.registry.format.records import Record
 from ingest.registry.model import Model
 from ingest.registry.outcome import Outcome
 from ingest.registry.policy import admit_aliases
+from ingest.registry.repository import Repository, WritableRepository
 from ingest.storage.folder_leases import FolderLeases
 from ingest.tensor_store.cache import Cache
 from ingest.tensor_store.cached import CachedStore
@@ -40,16 +40,16 @@ class ServiceBackend(Backend):
 
     def __init__(self, url: str, token: str | None, cache: Cache, scratch: Path) -> None:
         self.service = Connection(url, token)
-        self.catalog = Catalog(CachedStore(ServiceObjects(self.service), cache))
+        self.repository = Repository(CachedStore(ServiceObjects(self.service), cache))
         self.scratch = scratch
 
     def create(self) -> None:
-        self.catalog.check()
+        self.repository.check()
 
     def sweep(self) -> None:
         FolderLeases(self.scratch).sweep()
 
-    def writable_catalog(self, purpose: str) -> WritableCatalog:
+    def writable_repository(self, purpose: str) -> WritableRepository:
         problem = f"{purpose} needs a folder or a bucket, and {self.service.url} is a service"
         raise IngestError(Code.INVALID_OPTION, f"{problem}: give it the registry that the service uses")
 
@@ -57,7 +57,7 @@ class ServiceBackend(Backend):
         self, version: Contents, name: str, labels: NewLabels, policy: Policy, actor: str | None
     ) -> Outcome:
         """A service trusts no IR from a client, so it gets the source's files and makes its own."""
-        model, latest = Model(version), self.catalog.history(name).latest_if_sound()
+        model, latest = Model(version), self.repository.history(name).latest_if_sound()
         original = model.manifest
         if latest and (same := latest.manifest).digest == original.digest:
             outcome = Outcome("unchanged", same, same.logical_bytes, 0, warnings=same.warnings)
@@ -67,7 +67,7 @@ class ServiceBackend(Backend):
             )
             upload = Upload(
                 self.service,
-                self.catalog,
+                self.repository,
                 name,
                 files,
                 labels,
@@ -96,7 +96,7 @@ class ServiceBackend(Backend):
     ) -> None:
         """The service applies its own policy too."""
         if policy.keep_signature:
-            history = self.catalog.history(record.manifest.name)
+            history = self.repository.history(record.manifest.name)
             admit_aliases(policy, history, record.manifest.version, [alias], history.labels())
         self._call_alias("PUT", record.manifest.ref, alias, expect)
 

@@ -9,8 +9,8 @@ from ingest.client.service_job import JobState, ServiceJob
 from ingest.derivation import SAMPLE_BYTES, Derivation, DeriveRequest
 from ingest.errors import Code, IngestError
 from ingest.progress import OnProgress, PhaseBegun
-from ingest.registry.catalog import Catalog
 from ingest.registry.format.labels import NewLabels
+from ingest.registry.repository import Repository
 
 
 class RemoteDerivation(ServiceJob):
@@ -19,13 +19,13 @@ class RemoteDerivation(ServiceJob):
     def __init__(
         self,
         service: Connection,
-        catalog: Catalog,
+        repository: Repository,
         name: str,
         derivation: Derivation,
         labels: NewLabels,
         on_progress: OnProgress,
     ) -> None:
-        super().__init__(service, catalog, name, labels, on_progress)
+        super().__init__(service, repository, name, labels, on_progress)
         self._route = f"{model_route(derivation.parent.ref)}/-/derive"
         if sum(len(sample.npz) for sample in derivation.samples) > SAMPLE_BYTES:
             problem = (

@@ -17,9 +17,9 @@ from ingest.errors import Code, IngestError, ModelWarning
 from ingest.logs import log
 from ingest.net.retry import TransientError
 from ingest.progress import BytesDone, OnProgress, PhaseBegun, Progress
-from ingest.registry.catalog import Catalog
 from ingest.registry.format.labels import NewLabels
 from ingest.registry.outcome import Outcome
+from ingest.registry.repository import Repository
 
 _CANCEL_SECONDS = 2
 
@@ -42,16 +42,21 @@ class JobState(msgspec.Struct):
 
 
 class ServiceJob(ABC):
-    """One model on its way into a service's registry, which `catalog` reads.
+    """One model on its way into a service's registry, which `repository` reads.
 
     The job's events come in the answer to the request that starts it. If that breaks off, and the replica
     that is asked next does not know the job, it is started again, which at worst gives `unchanged`.
     """
 
     def __init__(
-        self, service: Connection, catalog: Catalog, name: str, labels: NewLabels, on_progress: OnProgress
+        self,
+        service: Connection,
+        repository: Repository,
+        name: str,
+        labels: NewLabels,
+        on_progress: OnProgress,
     ) -> None:
-        self._service, self._catalog, self._name, self._labels = service, catalog, name, labels
+        self._service, self._repository, self._name, self._labels = service, repository, name, labels
         self._on_progress = on_progress
         self._job: JobState | None = None
         """The job's last state, once the service has accepted it."""
@@ -71,7 +76,7 @@ class ServiceJob(ABC):
             raise IngestError(Code.UNAVAILABLE, f"the job was cancelled at {self._service.url}")
         if job.error:
             raise self._service.error_of(job.error)
-        history = self._catalog.history(self._name)
+        history = self._repository.history(self._name)
         if (manifest := history.manifest(job.version or 0)) is None:
             raise history.removed(job.version or 0)
         outcome = Outcome(

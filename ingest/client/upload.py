@@ -17,10 +17,10 @@ from ingest.errors import Code, IngestError
 from ingest.net.retry import CONNECT_SECONDS, STALL_SECONDS
 from ingest.net.tar import MEDIA_TYPE
 from ingest.progress import OnProgress, PhaseBegun
-from ingest.registry.catalog import Catalog
 from ingest.registry.format.labels import NewLabels
 from ingest.registry.format.manifest import Manifest
 from ingest.registry.outcome import Outcome
+from ingest.registry.repository import Repository
 from ingest.wire.files import SourceFile
 
 UNNAMED_SOURCE = "<upload>"
@@ -40,7 +40,7 @@ class Upload(ServiceJob):
     def __init__(
         self,
         service: Connection,
-        catalog: Catalog,
+        repository: Repository,
         name: str,
         files: Mapping[str, SourceFile],
         labels: NewLabels,
@@ -49,7 +49,7 @@ class Upload(ServiceJob):
         variant: Variant | None = None,
         on_progress: OnProgress = lambda progress: None,
     ) -> None:
-        super().__init__(service, catalog, name, labels, on_progress)
+        super().__init__(service, repository, name, labels, on_progress)
         self._files = files
         self._tar = UploadTar(files, variant)
         tags = [f"{key}={value}" for key, value in labels.tags.items()]
@@ -77,7 +77,7 @@ class Upload(ServiceJob):
         """Leave out the large stored tensors that the service has. If one is damaged there, send all."""
         ranges = (each for file in self._files.values() for each in file.stored_ranges())
         large = [*{each.array for each in ranges if each.length >= LEAST_BYTES}]
-        if known := set(compress(large, self._catalog.storage.map(self._catalog.store.holds, large))):
+        if known := set(compress(large, self._repository.storage.map(self._repository.store.holds, large))):
             try:
                 return self._send(known)
             except IngestError as error:

@@ -31,7 +31,7 @@ def make_draft(job: Job, lease: str, host: Host) -> Draft:
     if job.source.derivation:
         from ingest.job.variant import with_variant_files  # few jobs need it, and it loads onnx
 
-        folder = job.registry.backend.writable_catalog("deriving").storage.leases.folder(lease) / "variant"
+        folder = job.registry.backend.writable_repository("deriving").storage.leases.folder(lease) / "variant"
         job = with_variant_files(job, job.source.derivation, folder, host)
     host.report(PhaseBegun("scan"))
     shares = _divide(job, host)
@@ -45,9 +45,11 @@ def make_draft(job: Job, lease: str, host: Host) -> Draft:
     _check_against_sender(job, content.record.manifest)
     refuse_for(size_reasons(job.policy, content.record.manifest.logical_bytes))
     if job.policy.check:
-        catalog = job.registry.catalog
+        repository = job.registry.repository
         refuse_for(
-            check_reasons(Model(Contents(catalog.store, catalog.history(job.name), content.record, content)))
+            check_reasons(
+                Model(Contents(repository.store, repository.history(job.name), content.record, content))
+            )
         )
     return Draft(
         content=content,
@@ -94,7 +96,7 @@ def _refuse_if_against_policy(job: Job, stored: Sequence[StoredShare]) -> None:
     """Raise with all shares' refusals, and with any part that the signature needs and this version lacks."""
     if reasons := [reason for share in stored for reason in share.refusals]:
         parts = {path: part for share in stored for path, part in share.parts.items()}
-        history = job.registry.catalog.history(job.name)
+        history = job.registry.repository.history(job.name)
         refuse_for([*reasons, *signature_reasons(job.policy, history, job.labels.aliases, parts)])
 
 

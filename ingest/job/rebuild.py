@@ -41,6 +41,6 @@ def rebuild_job(
 def run_here(job: Job, host: Host | None = None) -> Outcome:
     """Make a job's draft and commit it, all in this process and so with no limits on time and memory."""
     job.registry.create()
-    catalog = job.registry.backend.writable_catalog("ingesting")
-    with catalog.lease() as lease:
-        return commit_one(catalog, draft_job(job, lease.id, host or Host()))
+    repository = job.registry.backend.writable_repository("ingesting")
+    with repository.lease() as lease:
+        return commit_one(repository, draft_job(job, lease.id, host or Host()))

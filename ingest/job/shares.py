@@ -68,8 +68,8 @@ class StoredShare(msgspec.Struct):
 
 def store_share(job: Job, lease: str, share: Share, host: Host) -> StoredShare:
     """Scan the share's files, store their weights, build their IRs, and claim it all under `lease`."""
-    catalog, policy = job.registry.backend.writable_catalog("ingesting"), job.policy
-    history = catalog.history(job.name)
+    repository, policy = job.registry.backend.writable_repository("ingesting"), job.policy
+    history = repository.history(job.name)
 
     def latest_arrays() -> set[str]:
         """The latest version's arrays. A small tensor among them is not packed, so damage to it is healed."""
@@ -79,7 +79,7 @@ def store_share(job: Job, lease: str, share: Share, host: Host) -> StoredShare:
 
     progress = _Progress(host, share)
     writer = TensorWriter(
-        catalog.store, lease, compress=job.compress, never_packed=latest_arrays, on_read=progress.advance
+        repository.store, lease, compress=job.compress, never_packed=latest_arrays, on_read=progress.advance
     )
     subject = host.working_on(" or ".join(share.parts)) if job.source.is_bundle else nullcontext()
     with subject, _ShareBuilder(job, writer, host).running() as builder:

@@ -8,9 +8,9 @@ from functools import partial
 import anyio
 
 from ingest.errors import IngestError
-from ingest.registry.catalog import WritableCatalog
 from ingest.registry.commit import Draft, commit
 from ingest.registry.outcome import Outcome
+from ingest.registry.repository import WritableRepository
 from ingest.tasks import outlasting, start_in_thread
 
 _LOCAL_COMMITS = 1  # at once: more would only compete for the GIL
@@ -32,9 +32,9 @@ class _Group:
 class Committer:
     """Commits to one registry. Drafts that arrive during a commit share the next one, and so its syncs."""
 
-    def __init__(self, catalog: WritableCatalog) -> None:
-        self._catalog = catalog
-        self._turns = anyio.Semaphore(_REMOTE_COMMITS if catalog.storage.is_remote else _LOCAL_COMMITS)
+    def __init__(self, repository: WritableRepository) -> None:
+        self._repository = repository
+        self._turns = anyio.Semaphore(_REMOTE_COMMITS if repository.storage.is_remote else _LOCAL_COMMITS)
         self._next = _Group()
 
     async def commit(self, drafts: Sequence[Draft]) -> list[Outcome | IngestError]:
@@ -56,7 +56,7 @@ class Committer:
         return [group.outcomes.result()[key] for key in own]
 
     def _commit(self, group: _Group) -> dict[int, Outcome | IngestError]:
-        return dict(zip(group.drafts, commit(self._catalog, [*group.drafts.values()]), strict=True))
+        return dict(zip(group.drafts, commit(self._repository, [*group.drafts.values()]), strict=True))
 
 
 def _common(contexts: Sequence[Context]) -> Context:

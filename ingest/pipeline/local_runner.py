@@ -84,14 +84,14 @@ class LocalRunner(Runner):
 
         async def free_slot_and_commit(drafts: Sequence[Draft]) -> list[Outcome | IngestError]:
             slot.close()
-            return await self._committer_of(catalog).commit(drafts)
+            return await self._committer_of(repository).commit(drafts)
 
-        catalog = registry.backend.writable_catalog("a worker")
+        repository = registry.backend.writable_repository("a worker")
         async with self._under_way:
             await self.pool.slots.acquire()
             with ExitStack() as slot:
                 slot.callback(self.pool.slots.release)
-                async with entered_in_thread(catalog.lease()) as lease:
+                async with entered_in_thread(repository.lease()) as lease:
                     yield lease.id, free_slot_and_commit
 
 

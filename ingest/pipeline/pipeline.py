@@ -74,7 +74,7 @@ class Pipeline:
     def _chosen_runner(self, given: Runner | None) -> Runner:
         backend = self.registry.backend
         if given is not None or self._policy != NO_POLICY:
-            backend.writable_catalog("a policy" if given is None else "a cluster")
+            backend.writable_repository("a policy" if given is None else "a cluster")
         if not backend.runs_jobs:
             return given or self._local
 

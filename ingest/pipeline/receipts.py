@@ -76,7 +76,7 @@ def recall(registry: Registry, entry: Entry, settings: str) -> Recalled | None:
         record, footprint = _read(registry, entry.name, None)
         if _state_of(registry, footprint) != receipt.state:
             return None
-        if record.holds and registry.catalog.store.suspects() & {*record.holds}:
+        if record.holds and registry.repository.store.suspects() & {*record.holds}:
             return None
         result = Result(
             source=entry.source,
@@ -98,7 +98,7 @@ def _place_of(entry: Entry) -> bytes:
 
 def _read(registry: Registry, name: str, number: int | None) -> tuple[Record, Footprint]:
     """A version, by default the latest. Its object is only hashed, which is cheaper than checking it."""
-    history = registry.catalog.history(name)
+    history = registry.repository.history(name)
     for candidate in [number] if number else reversed(history.numbers()):
         if isinstance(record := decode_head(content := history.read_bytes(candidate)), Record):
             if record.manifest.version != candidate:
@@ -109,7 +109,7 @@ def _read(registry: Registry, name: str, number: int | None) -> tuple[Record, Fo
 
 def _state_of(registry: Registry, footprint: Footprint) -> str:
     """A digest of a version's object and of the tags of its arrays' objects."""
-    storage = registry.catalog.storage
+    storage = registry.repository.storage
     tags = [*storage.map(storage.tags, map(key_of, footprint.holds))]
     return digest_of(msgspec.json.encode([footprint.object_digest, tags], order="sorted"))[:_DIGITS]
 

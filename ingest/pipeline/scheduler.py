@@ -206,7 +206,7 @@ class Scheduler:
             settings = self._call.settings_digest(request.entry)
             receipts.keep(self._call.registry, request.entry, settings, outcome, request.versions)
 
-        list(self._call.registry.catalog.storage.map(keep, done))
+        list(self._call.registry.repository.storage.map(keep, done))
 
 
 def _batches(requests: Sequence[_Request], workers: int) -> Iterator[Sequence[_Request]]:

@@ -54,7 +54,7 @@ class ServiceRunner(Runner):
             if derivation := job.source.derivation:
                 files = {}
                 remote = RemoteDerivation(
-                    backend.service, backend.catalog, job.name, derivation, job.labels, report
+                    backend.service, backend.repository, job.name, derivation, job.labels, report
                 )
             else:
                 if listener:
@@ -63,7 +63,7 @@ class ServiceRunner(Runner):
                 files = {path or own_path(source.files): file for path, file in source.open_files().items()}
                 remote = Upload(
                     backend.service,
-                    backend.catalog,
+                    backend.repository,
                     job.name,
                     files,
                     job.labels,

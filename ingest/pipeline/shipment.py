@@ -87,11 +87,11 @@ async def run_elsewhere(job: Job, full_source: Source, submit: Submit) -> Outcom
         stamps = {file.path: file.stamp for file in local.values()}
         outcome = await submit(InPlace(replace(job, source=source), stamps))
     if outcome is None:
-        catalog = job.registry.backend.writable_catalog("a cluster")
-        async with entered_in_thread(catalog.lease()) as lease:  # its end deletes the objects
+        repository = job.registry.backend.writable_repository("a cluster")
+        async with entered_in_thread(repository.lease()) as lease:  # its end deletes the objects
             keys = {path: f"{STAGING}/{lease.id}/source/{number}" for number, path in enumerate(files)}
             for path, file in files.items():
-                await to_thread.run_sync(catalog.storage.put_stream, keys[path], file.chunks, file.size)
+                await to_thread.run_sync(repository.storage.put_stream, keys[path], file.chunks, file.size)
             outcome = await submit(Shipment(replace(job, source=replace(listed, is_private=True)), keys))
     assert outcome is not None
     return replace(outcome, files=lasting_stamps(files.values()))  # a receipt is about this machine's files
@@ -112,7 +112,7 @@ def _digests(files: Mapping[str, SourceFile]) -> dict[str, str]:
 
 
 def _download(job: Job, key: str, path: Path) -> None:
-    if (chunks := job.registry.catalog.storage.stream(key)) is None:
+    if (chunks := job.registry.repository.storage.stream(key)) is None:
         problem = (
             f"a worker does not find the source in {job.registry.url}: all machines must share the registry"
         )

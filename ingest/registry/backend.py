@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ingest.options import Policy
-from ingest.registry.catalog import Catalog, WritableCatalog
 from ingest.registry.contents import Contents
 from ingest.registry.format.labels import NewLabels
 from ingest.registry.format.records import Record
 from ingest.registry.outcome import Outcome
+from ingest.registry.repository import Repository, WritableRepository
 
 
 class Backend(ABC):
     """What `Registry` calls once it has checked its arguments and resolved its refs. Every call blocks."""
 
-    catalog: Catalog
+    repository: Repository
     """All reading goes through it."""
     scratch: Path
     """A local folder for receipts and for files on their way in: the registry itself, or one in the cache."""
@@ -33,8 +33,8 @@ class Backend(ABC):
         """Delete the temporary files of dead jobs. Behind a service, only the local ones."""
 
     @abstractmethod
-    def writable_catalog(self, purpose: str) -> WritableCatalog:
-        """The catalog for work that writes objects itself. If there is none, the error names `purpose`."""
+    def writable_repository(self, purpose: str) -> WritableRepository:
+        """The repository for work that writes objects itself. If there is none, the error names `purpose`."""
 
     @abstractmethod
     def receive(

@@ -9,7 +9,6 @@ import msgspec
 
 from ingest.errors import Code, IngestError, ModelWarning, as_ingest_error
 from ingest.options import NO_POLICY, Policy
-from ingest.registry.catalog import WritableCatalog
 from ingest.registry.contents import Contents
 from ingest.registry.format import format1, journal
 from ingest.registry.format.documents import digest_of
@@ -20,6 +19,7 @@ from ingest.registry.format.records import Record, VersionObject
 from ingest.registry.model import Model
 from ingest.registry.outcome import Footprint, Outcome
 from ingest.registry.policy import admit_aliases, parts_of, refuse_for, signature_reasons
+from ingest.registry.repository import WritableRepository
 from ingest.registry.substitutes import with_substitutes
 from ingest.storage.base import Put
 from ingest.storage.stamps import Stamp
@@ -74,7 +74,7 @@ class _Attempt(msgspec.Struct):
     outcome: Outcome | IngestError | None = None
 
 
-def commit(catalog: WritableCatalog, drafts: Sequence[Draft]) -> list[Outcome | IngestError]:
+def commit(repository: WritableRepository, drafts: Sequence[Draft]) -> list[Outcome | IngestError]:
     """Make each draft the next version of its model, unless the latest one is the same, and label it.
 
     The drafts succeed or fail one by one. They share the syncs, which cost more than all else for small ones.
@@ -83,7 +83,7 @@ def commit(catalog: WritableCatalog, drafts: Sequence[Draft]) -> list[Outcome | 
     # Each round takes the first unfinished draft of each model. One that loses its number is tried again.
     while next_round := {each.draft.manifest.name: each for each in reversed(attempts) if not each.outcome}:
         try:
-            _run_round(catalog, [*reversed(next_round.values())])
+            _run_round(repository, [*reversed(next_round.values())])
         except IngestError as error:
             for attempt in next_round.values():
                 attempt.outcome = attempt.outcome or error
@@ -92,49 +92,51 @@ def commit(catalog: WritableCatalog, drafts: Sequence[Draft]) -> list[Outcome | 
         each for each in attempts if isinstance(each.outcome, Outcome) and each.outcome.status == "published"
     ]
     journal.note(
-        catalog.storage, {each.draft.manifest.name: journal.Extent(each.number) for each in published}
+        repository.storage, {each.draft.manifest.name: journal.Extent(each.number) for each in published}
     )
     if any(each.draft.number is None for each in published):  # and not only a mirror's versions
-        catalog.begin_lineage()
-    return [*catalog.storage.map(partial(_labelled, catalog), zip(drafts, outcomes, strict=True))]
+        repository.begin_lineage()
+    return [*repository.storage.map(partial(_labelled, repository), zip(drafts, outcomes, strict=True))]
 
 
-def commit_one(catalog: WritableCatalog, draft: Draft) -> Outcome:
+def commit_one(repository: WritableRepository, draft: Draft) -> Outcome:
     """`commit` for one draft, which raises its error."""
-    [outcome] = commit(catalog, [draft])
+    [outcome] = commit(repository, [draft])
     if isinstance(outcome, IngestError):
         raise outcome
     return outcome
 
 
-def _run_round(catalog: WritableCatalog, attempts: list[_Attempt]) -> None:
+def _run_round(repository: WritableRepository, attempts: list[_Attempt]) -> None:
     """Give each attempt its outcome, unless another writer takes its number first."""
-    snapshot, fenced = catalog.journal.snapshot(), catalog.storage.leases.fenced(VALUES)
+    snapshot, fenced = repository.journal.snapshot(), repository.storage.leases.fenced(VALUES)
 
     def prepared(attempt: _Attempt) -> Put | None:
         try:
-            return _prepare(catalog, catalog.history(attempt.draft.manifest.name, snapshot), attempt, fenced)
+            return _prepare(
+                repository, repository.history(attempt.draft.manifest.name, snapshot), attempt, fenced
+            )
         except Exception as error:
             attempt.outcome = as_ingest_error(error, attempt.draft.manifest.name)
             return None
 
-    found = zip(attempts, catalog.storage.map(prepared, attempts), strict=True)
+    found = zip(attempts, repository.storage.map(prepared, attempts), strict=True)
     puts = [(attempt, put) for attempt, put in found if put]
-    answers = catalog.storage.put_all_if_absent([put for _, put in puts]) if puts else []
+    answers = repository.storage.put_all_if_absent([put for _, put in puts]) if puts else []
     for (attempt, put), answer in zip(puts, answers, strict=True):
         try:
             attempt.outcome = (
-                answer if isinstance(answer, IngestError) else _after_put(catalog, attempt, put, answer)
+                answer if isinstance(answer, IngestError) else _after_put(repository, attempt, put, answer)
             )
         except IngestError as error:
             attempt.outcome = error
 
 
 def _prepare(
-    catalog: WritableCatalog, history: WritableHistory, attempt: _Attempt, fenced: set[str]
+    repository: WritableRepository, history: WritableHistory, attempt: _Attempt, fenced: set[str]
 ) -> Put | None:
     """The object to put, under the next free number. None if the registry has the version already."""
-    content = with_substitutes(catalog, attempt.draft.content, attempt.draft.lease, fenced)
+    content = with_substitutes(repository, attempt.draft.content, attempt.draft.lease, fenced)
     draft = attempt.draft = msgspec.structs.replace(attempt.draft, content=content)
     if draft.number is not None:
         attempt.number = draft.number
@@ -146,8 +148,8 @@ def _prepare(
         if draft.labels and listing.has_labels:
             history.labels()  # if they are damaged, nothing is published
         latest = history.latest_if_sound(listing.numbers)
-        if latest and (same := _match_or_heal(catalog, history, latest, draft)):
-            catalog.storage.make_durable(history.key(same.version))
+        if latest and (same := _match_or_heal(repository, history, latest, draft)):
+            repository.storage.make_durable(history.key(same.version))
             attempt.outcome = draft.outcome(same, None)
             return None
         # The other rules do not depend on what the registry has.
@@ -157,57 +159,63 @@ def _prepare(
 
 
 def _match_or_heal(
-    catalog: WritableCatalog, history: WritableHistory, record: Record, draft: Draft
+    repository: WritableRepository, history: WritableHistory, record: Record, draft: Draft
 ) -> Manifest | None:
     """The manifest of the latest version, if it has the draft's content. If damaged, it is healed first."""
-    latest, manifest = Contents(catalog.store, history, record), record.manifest
+    latest, manifest = Contents(repository.store, history, record), record.manifest
     if manifest.digest != draft.manifest.digest:
-        new = Model(Contents(catalog.store, history, draft.content.record, draft.content))
+        new = Model(Contents(repository.store, history, draft.content.record, draft.content))
         return manifest if format1.is_same(Model(latest), new) and not latest.problem() else None
-    if not latest.problem() and _are_sound(catalog, {*record.holds} - {*draft.content.record.holds}):
+    if not latest.problem() and _are_sound(repository, {*record.holds} - {*draft.content.record.holds}):
         return manifest
     healed = draft.content.changed(version=manifest.version, provenance=manifest.provenance)
     return healed.record.manifest if history.heal(healed) else None
 
 
-def _are_sound(catalog: WritableCatalog, arrays: set[str]) -> bool:
+def _are_sound(repository: WritableRepository, arrays: set[str]) -> bool:
     """Equal versions may pack their tensors differently, so the latest may need arrays that a draft lacks."""
     if not arrays:
         return True
-    suspects = catalog.store.suspects()
-    return all(catalog.store.can_reuse(digest, suspects) for digest in arrays)
+    suspects = repository.store.suspects()
+    return all(repository.store.can_reuse(digest, suspects) for digest in arrays)
 
 
-def _after_put(catalog: WritableCatalog, attempt: _Attempt, put: Put, is_placed: bool) -> Outcome | None:
+def _after_put(
+    repository: WritableRepository, attempt: _Attempt, put: Put, is_placed: bool
+) -> Outcome | None:
     """None if the draft has to try another number."""
     draft = attempt.draft
     manifest = msgspec.structs.replace(draft.manifest, version=attempt.number)
     if not is_placed:
         return None if draft.number is None else draft.outcome(manifest, None)
-    if catalog.storage.leases.is_lost(draft.lease):
-        _secure_or_retract(catalog, manifest, draft.content.record.holds)
+    if repository.storage.leases.is_lost(draft.lease):
+        _secure_or_retract(repository, manifest, draft.content.record.holds)
     return draft.outcome(manifest, put)
 
 
-def _secure_or_retract(catalog: WritableCatalog, manifest: Manifest, holds: list[str]) -> None:
+def _secure_or_retract(repository: WritableRepository, manifest: Manifest, holds: list[str]) -> None:
     """After a lease was lost during the put: remove the version if `gc` has deleted an array, or yet may."""
-    with catalog.lease() as lease:
-        catalog.storage.leases.claim(lease.id, holds)
-        if all(catalog.storage.map(catalog.store.holds, holds)) and catalog.storage.leases.fenced(
+    with repository.lease() as lease:
+        repository.storage.leases.claim(lease.id, holds)
+        if all(repository.storage.map(repository.store.holds, holds)) and repository.storage.leases.fenced(
             VALUES
         ).isdisjoint(holds):
             return
-    catalog.history(manifest.name).remove([manifest.version], force=True, actor=None)
-    raise catalog.storage.leases.lost()
+    repository.history(manifest.name).remove([manifest.version], force=True, actor=None)
+    raise repository.storage.leases.lost()
 
 
-def _labelled(catalog: WritableCatalog, pair: tuple[Draft, Outcome | IngestError]) -> Outcome | IngestError:
+def _labelled(
+    repository: WritableRepository, pair: tuple[Draft, Outcome | IngestError]
+) -> Outcome | IngestError:
     draft, outcome = pair
     try:
         if isinstance(outcome, Outcome):
             inherited = draft.inherited_tags if outcome.status == "published" else {}
             labels = msgspec.structs.replace(draft.labels, tags=inherited | draft.labels.tags)
-            add_labels(catalog.history(outcome.manifest.name), outcome.manifest.version, labels, draft.policy)
+            add_labels(
+                repository.history(outcome.manifest.name), outcome.manifest.version, labels, draft.policy
+            )
     except IngestError as error:
         return error
     return outcome

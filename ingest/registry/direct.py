@@ -5,7 +5,6 @@ from pathlib import Path
 
 from ingest.options import Policy
 from ingest.registry.backend import Backend
-from ingest.registry.catalog import WritableCatalog
 from ingest.registry.commit import add_labels
 from ingest.registry.contents import Contents
 from ingest.registry.format.history_writer import WritableHistory
@@ -14,6 +13,7 @@ from ingest.registry.format.records import Record
 from ingest.registry.outcome import Outcome
 from ingest.registry.policy import admit_aliases
 from ingest.registry.refs import check_alias_is_at
+from ingest.registry.repository import WritableRepository
 from ingest.registry.transfer import warm
 from ingest.registry.upkeep.copy import copy_version
 
@@ -21,29 +21,29 @@ from ingest.registry.upkeep.copy import copy_version
 class DirectBackend(Backend):
     """Changes a registry through its storage."""
 
-    catalog: WritableCatalog
+    repository: WritableRepository
 
-    def __init__(self, catalog: WritableCatalog, scratch: Path) -> None:
-        self.catalog = catalog
+    def __init__(self, repository: WritableRepository, scratch: Path) -> None:
+        self.repository = repository
         self.scratch = scratch
 
     def create(self) -> None:
-        self.catalog.prepare()
+        self.repository.prepare()
 
     def sweep(self) -> None:
-        self.catalog.storage.leases.sweep()
+        self.repository.storage.leases.sweep()
 
-    def writable_catalog(self, purpose: str) -> WritableCatalog:
-        return self.catalog
+    def writable_repository(self, purpose: str) -> WritableRepository:
+        return self.repository
 
     def _history(self, name: str) -> WritableHistory:
-        self.catalog.prepare()
-        return self.catalog.history(name)
+        self.repository.prepare()
+        return self.repository.history(name)
 
     def receive(
         self, version: Contents, name: str, labels: NewLabels, policy: Policy, actor: str | None
     ) -> Outcome:
-        return copy_version(version, self.catalog, name, labels, policy, actor)
+        return copy_version(version, self.repository, name, labels, policy, actor)
 
     def add_labels(self, name: str, number: int, labels: NewLabels, policy: Policy) -> None:
         add_labels(self._history(name), number, labels, policy)
@@ -60,11 +60,11 @@ class DirectBackend(Backend):
             labels.set_alias(alias, number, actor)
 
         history.label(number, change)
-        warm(self.catalog, record.holds)
+        warm(self.repository, record.holds)
 
     def delete_alias(self, name: str, alias: str, expect: int | None, actor: str | None) -> None:
         def change(labels: Labels) -> None:
-            check_alias_is_at(self.catalog, labels, name, alias, expect)
+            check_alias_is_at(self.repository, labels, name, alias, expect)
             labels.delete_alias(alias, actor)
 
         self._history(name).relabel(change)

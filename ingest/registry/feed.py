@@ -13,13 +13,13 @@ import msgspec
 
 from ingest.errors import Code, IngestError
 from ingest.logs import log
-from ingest.registry.catalog import WritableCatalog
 from ingest.registry.format import journal
 from ingest.registry.format.documents import digest_of, sealed, unsealed
 from ingest.registry.format.history import History
 from ingest.registry.format.labels import Labels
 from ingest.registry.format.names import MODELS, escaped
 from ingest.registry.log import LogEntry, log_of
+from ingest.registry.repository import WritableRepository
 
 _FEEDS = "feeds"
 _SWEEP_SECONDS = 300
@@ -46,8 +46,8 @@ class Feed:
     All processes that name the same `reader` share its cursor, and take turns.
     """
 
-    def __init__(self, catalog: WritableCatalog, reader: str) -> None:
-        self._catalog, self._storage = catalog, catalog.storage
+    def __init__(self, repository: WritableRepository, reader: str) -> None:
+        self._repository, self._storage = repository, repository.storage
         self._key = f"{_FEEDS}/{digest_of(reader.encode())[:32]}"
         self._cursors = _Cursors()
         self._is_saved = True
@@ -66,7 +66,7 @@ class Feed:
                     cursor.last_event = _last_event(self._labels(history)[0])
                 return history.name, cursor
 
-            cursors = _Cursors(dict(self._storage.map(now, self._catalog.histories())))
+            cursors = _Cursors(dict(self._storage.map(now, self._repository.histories())))
             self._storage.put_if_absent(self._key, sealed(cursors))
 
     @contextmanager
@@ -110,11 +110,11 @@ class Feed:
             now, then = listed[escaped(name)], self._cursors.models.get(name, Cursor())
             return now.labels_size != then.labels_size or not now.sizes.items() <= then.sizes.items()
 
-        return [history.name for history in self._catalog.histories() if differs(history.name)]
+        return [history.name for history in self._repository.histories() if differs(history.name)]
 
     def news(self, name: str) -> tuple[list[LogEntry], Cursor]:
         """What is new of a model, and the cursor to `advance` to once the reader has it."""
-        history, then = self._catalog.history(name), self._cursors.models.get(name, Cursor())
+        history, then = self._repository.history(name), self._cursors.models.get(name, Cursor())
         labels, labels_size = self._labels(history)  # first, so that each version that they name is listed
         sizes = self._listing(f"{MODELS}/{escaped(name)}")[escaped(name)].sizes
         digests = [digest_of(bytes(event)) for event in labels.history]

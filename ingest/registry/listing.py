@@ -4,18 +4,23 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from ingest.errors import IngestError
-from ingest.registry.catalog import Catalog
 from ingest.registry.format.history import History
 from ingest.registry.format.manifest import Manifest
 from ingest.registry.format.records import Record
+from ingest.registry.repository import Repository
 
 
 def listed(
-    catalog: Catalog, pattern: str | None, after: str, tags: Mapping[str, str | None], *, all_versions: bool
+    repository: Repository,
+    pattern: str | None,
+    after: str,
+    tags: Mapping[str, str | None],
+    *,
+    all_versions: bool,
 ) -> Iterator[Manifest | IngestError]:
     """The versions with these tags, by name and only as the caller goes on, and what cannot be read."""
     matching = partial(_matching, tags=tags, all_versions=all_versions)
-    for found in catalog.storage.map(matching, catalog.histories(pattern, after)):
+    for found in repository.storage.map(matching, repository.histories(pattern, after)):
         yield from (each.manifest if isinstance(each, Record) else each for each in found)
 
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from ingest.errors import Code, IngestError
 from ingest.net.urls import check_local
-from ingest.registry.catalog import WritableCatalog
 from ingest.registry.direct import DirectBackend
 from ingest.registry.format.documents import digest_of
+from ingest.registry.repository import WritableRepository
 from ingest.storage.folder import Folder
 from ingest.tensor_store.folder_store import FolderStore
 
@@ -22,14 +22,14 @@ DEFAULT_CACHE_BYTES = 20 << 30
 
 def open_folder(path: Path, *, verify: bool) -> DirectBackend:
     folder = Folder(path)
-    return DirectBackend(WritableCatalog(FolderStore(folder, checks_on_use=verify)), folder.path)
+    return DirectBackend(WritableRepository(FolderStore(folder, checks_on_use=verify)), folder.path)
 
 
 def open_bucket(url: str, cache: Cache, scratch: Path) -> DirectBackend:
     from ingest.storage.bucket import Bucket
     from ingest.tensor_store.bucket_store import BucketStore
 
-    return DirectBackend(WritableCatalog(BucketStore(Bucket(url, scratch), cache)), scratch)
+    return DirectBackend(WritableRepository(BucketStore(Bucket(url, scratch), cache)), scratch)
 
 
 def cache_and_scratch(url: str, cache_dir: Path | None, cache_bytes: int | None) -> tuple[Cache, Path]:

@@ -14,7 +14,6 @@ from ingest.errors import Code, IngestError
 from ingest.net.urls import BUCKET_SCHEMES, needs_extra, registry_scheme
 from ingest.options import NO_POLICY, Options, Policy, strings
 from ingest.registry.backend import Backend
-from ingest.registry.catalog import Catalog, WritableCatalog
 from ingest.registry.contents import Contents
 from ingest.registry.format.labels import Labels, NewLabels
 from ingest.registry.format.manifest import Manifest
@@ -26,6 +25,7 @@ from ingest.registry.model import Model
 from ingest.registry.outcome import Outcome, logged
 from ingest.registry.policy import admit_stored, checked_policy
 from ingest.registry.refs import check_alias_is_at, contents_of, outlasting_removal, resolve, unknown
+from ingest.registry.repository import Repository, WritableRepository
 from ingest.registry.upkeep.gc import Collection, collect
 from ingest.registry.upkeep.mirror import mirror
 from ingest.registry.upkeep.prune import Pruning
@@ -67,7 +67,7 @@ class Registry:
         else:
             self._folder = Path(path).absolute()
             self.backend = open_folder(self._folder, verify=verify)
-        self.url = self.catalog.storage.url
+        self.url = self.repository.storage.url
         self._is_swept = False
 
     def _remote_backend(self, scheme: str, url: str) -> Backend:
@@ -92,8 +92,8 @@ class Registry:
         )
 
     @property
-    def catalog(self) -> Catalog:
-        return self.backend.catalog
+    def repository(self) -> Repository:
+        return self.backend.repository
 
     @property
     def path(self) -> Path:
@@ -111,7 +111,7 @@ class Registry:
 
     def check(self) -> None:
         """Raise unless this release can read the registry. An empty folder is one with no models."""
-        self.catalog.check()
+        self.repository.check()
 
     @contextmanager
     def temporary_folder(self) -> Iterator[Path]:
@@ -122,11 +122,11 @@ class Registry:
 
     def open(self, ref: str) -> Model:
         """The version that `ref` names now. Only its manifest is read."""
-        return Model(contents_of(self.catalog, ref))
+        return Model(contents_of(self.repository, ref))
 
     def versions(self, name: str) -> builtins.list[Manifest]:
         """Every version of a model, oldest first."""
-        history, _ = resolve(self.catalog, name)
+        history, _ = resolve(self.repository, name)
         return [*filter(None, history.storage.map(history.manifest, history.numbers()))]
 
     def list(
@@ -147,7 +147,7 @@ class Registry:
         """
         self.check()
         wanted = set(strings(operators))
-        for found in listed(self.catalog, pattern, after, tags or {}, all_versions=all_versions):
+        for found in listed(self.repository, pattern, after, tags or {}, all_versions=all_versions):
             if isinstance(found, Manifest):
                 if wanted <= found.operators.keys():
                     yield found
@@ -159,17 +159,17 @@ class Registry:
     def usage(self, pattern: str | None = None) -> Usage:
         """What sharing and compression save among the models that match. It reads all their manifests."""
         self.check()
-        return Usage(self.catalog, pattern)
+        return Usage(self.repository, pattern)
 
     def labels(self, name: str) -> Labels:
         """A model's aliases and tags, and how they came to be."""
         check_name(name)
         self.check()
-        return self.catalog.history(name).labels()
+        return self.repository.history(name).labels()
 
     def aliases(self, name: str) -> dict[str, int]:
         """The version that each alias of a model stands for."""
-        return dict(sorted(resolve(self.catalog, name)[0].labels().aliases.items()))
+        return dict(sorted(resolve(self.repository, name)[0].labels().aliases.items()))
 
     def log(
         self, name: str, *, on_error: Callable[[IngestError], None] | None = None
@@ -177,8 +177,8 @@ class Registry:
         """Every change of a model, oldest first. With `on_error`, damage is reported and passed over."""
         name, _ = parse_ref(name)
         self.check()
-        if not (numbers := (history := self.catalog.history(name)).numbers()):
-            raise unknown(self.catalog, name)
+        if not (numbers := (history := self.repository.history(name)).numbers()):
+            raise unknown(self.repository, name)
         return whole_log(history, numbers, on_error)
 
     def alias(
@@ -196,14 +196,14 @@ class Registry:
         The `policy`'s `keep_signature` holds this version against the one that has the alias.
         """
         check_alias(alias)
-        record = contents_of(self.catalog, ref).record
+        record = contents_of(self.repository, ref).record
         self.backend.set_alias(record, alias, expect, actor, policy or NO_POLICY)
         return record.manifest
 
     def unalias(self, name: str, alias: str, *, expect: int | None = None, actor: str | None = None) -> None:
         """Delete an alias. With `expect`, it must be at that version."""
         check_alias(alias)
-        check_alias_is_at(self.catalog, self.labels(name), name, alias, expect)
+        check_alias_is_at(self.repository, self.labels(name), name, alias, expect)
         self.backend.delete_alias(name, alias, expect, actor)
 
     def tag(self, ref: str, tags: Mapping[str, str | None], *, actor: str | None = None) -> dict[str, str]:
@@ -223,7 +223,7 @@ class Registry:
         """
         if all_versions and "@" in ref:
             raise IngestError(Code.INVALID_OPTION, f"{ref} is one version: to remove all, give only the name")
-        history, number = resolve(self.catalog, ref)
+        history, number = resolve(self.repository, ref)
         numbers = [*filter(history.is_live, history.numbers())] if all_versions else [number]
         if not all_versions and "@" not in ref and number not in history.in_folder().numbers:
             history.head(number)  # the latest is lost, and the caller may mean the one before it
@@ -234,10 +234,10 @@ class Registry:
     def reset_labels(self, name: str) -> None:
         """Accept the loss of a model's aliases and tags. Those of an old copy stay, and else it has none."""
         check_name(name)
-        catalog = self._for_upkeep("`rm --labels`")
-        if not (history := catalog.history(name)).numbers():
-            raise unknown(catalog, name)
-        catalog.prepare()
+        repository = self._for_upkeep("`rm --labels`")
+        if not (history := repository.history(name)).numbers():
+            raise unknown(repository, name)
+        repository.prepare()
         if not history.accept_loss_of_labels():
             problem = f"the aliases and tags of {name} are neither damaged nor missing, so they stay"
             raise IngestError(Code.INVALID_OPTION, problem)
@@ -264,9 +264,9 @@ class Registry:
         remove = partial(self.backend.remove, is_whole_model=False, force=False, actor=actor)
         one_by_one = not self.backend.removes_several
         pruning = Pruning(
-            keep, older_than, None if dry_run else remove, one_by_one, self.catalog.store.suspects()
+            keep, older_than, None if dry_run else remove, one_by_one, self.repository.store.suspects()
         )
-        return pruning.run(self.catalog.histories(pattern), on_removed, on_error)
+        return pruning.run(self.repository.histories(pattern), on_removed, on_error)
 
     def gc(self, *, dry_run: bool = False) -> Collection:
         """Delete the tensors that no version needs, and what dead jobs left. Safe while others ingest."""
@@ -287,18 +287,18 @@ class Registry:
         """
         from ingest.registry.compaction.compact import compact
 
-        catalog = self._for_upkeep("`compact`")
-        given = None if base is None else contents_of(self.catalog, base)
-        return compact(catalog, pattern, given, undo=undo, dry_run=dry_run)
+        repository = self._for_upkeep("`compact`")
+        given = None if base is None else contents_of(self.repository, base)
+        return compact(repository, pattern, given, undo=undo, dry_run=dry_run)
 
     def verify(self) -> Verification:
         """Hash everything again. A damaged tensor is noted, so that adding its source again heals it."""
         return verify(self._for_upkeep("`verify`"))
 
-    def _for_upkeep(self, command: str) -> WritableCatalog:
-        catalog = self.backend.writable_catalog(command)
-        catalog.check()
-        return catalog
+    def _for_upkeep(self, command: str) -> WritableRepository:
+        repository = self.backend.writable_repository(command)
+        repository.check()
+        return repository
 
     def diff(self, first: str, second: str, *, part: str | None = None) -> builtins.list[Change]:
         """What differs between two versions. It is empty if they have the same content and options."""
@@ -317,7 +317,7 @@ class Registry:
         """Ingest a version's source again from the registry alone, by default with the same options."""
         from ingest.job.rebuild import rebuild_job, run_here
 
-        self.backend.writable_catalog("`rebuild`")
+        self.backend.writable_repository("`rebuild`")
         job = rebuild_job(self, self.open(ref), options, compress, policy)
         return logged(ref, job.name, partial(run_here, job))
 
@@ -334,7 +334,7 @@ class Registry:
         """Publish a version in another registry, with its tags, unless the latest there is the same."""
         name = ref.partition("@")[0] if name is None else name
         copy = partial(self._copy, self._other(to), name, strings(aliases), actor, policy)
-        return logged(ref, name, partial(outlasting_removal, self.catalog, ref, copy))
+        return logged(ref, name, partial(outlasting_removal, self.repository, ref, copy))
 
     def _copy(
         self,
@@ -350,7 +350,7 @@ class Registry:
         check_name(name)
         target.create()
         try:
-            admit_stored(policy, model, target.catalog.history(name), labels.aliases)
+            admit_stored(policy, model, target.repository.history(name), labels.aliases)
             return target.backend.receive(version, name, labels, policy, actor)
         except IngestError:
             version.history.check_live(model.version)
@@ -364,8 +364,8 @@ class Registry:
         What is damaged here is passed over. Without `on_step` to tell, the call raises in the end.
         """
         target = self._other(to)
-        catalog = target.backend.writable_catalog("the target of `mirror`")
-        return take_steps(mirror(self.catalog, catalog, target.create), on_step)
+        repository = target.backend.writable_repository("the target of `mirror`")
+        return take_steps(mirror(self.repository, repository, target.create), on_step)
 
     def restore(
         self,
@@ -374,7 +374,7 @@ class Registry:
         on_step: Callable[[MirrorStep], None] | None = None,
     ) -> builtins.list[MirrorStep]:
         """Repair all that `verify` finds from a mirror of this registry. It reports as `mirror` does."""
-        return take_steps(restore(self._for_upkeep("`restore`"), self._other(backup).catalog), on_step)
+        return take_steps(restore(self._for_upkeep("`restore`"), self._other(backup).repository), on_step)
 
     def _other(self, to: Registry | str | os.PathLike[str]) -> Registry:
         if isinstance(to, Registry):

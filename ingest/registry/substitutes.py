@@ -6,14 +6,14 @@ A substitute has the same bytes under another shape, and so another key. The ver
 import msgspec
 
 from ingest.errors import Code, IngestError
-from ingest.registry.catalog import WritableCatalog
 from ingest.registry.contents import Contents
 from ingest.registry.format.documents import digest_of
 from ingest.registry.format.records import Record, VersionObject
+from ingest.registry.repository import WritableRepository
 
 
 def with_substitutes(
-    catalog: WritableCatalog, content: VersionObject, lease: str, fenced: set[str]
+    repository: WritableRepository, content: VersionObject, lease: str, fenced: set[str]
 ) -> VersionObject:
     """The same version, holding none of the `fenced` arrays. Its substitutes are claimed under `lease`."""
     record = content.record
@@ -24,8 +24,8 @@ def with_substitutes(
     from ingest.tensor_store.tensor_writer import write_substitute
 
     try:
-        layouts = {digest: StoredData.open(catalog.store, digest).layout for digest in sorted(unsafe)}
-        moved = {digest: write_substitute(catalog.store, digest, lease) for digest in layouts}
+        layouts = {digest: StoredData.open(repository.store, digest).layout for digest in sorted(unsafe)}
+        moved = {digest: write_substitute(repository.store, digest, lease) for digest in layouts}
     except IngestError as error:
         if error.code is not Code.DAMAGED:
             raise
@@ -33,7 +33,9 @@ def with_substitutes(
         raise IngestError(Code.UNAVAILABLE, problem) from None
     packs = [
         msgspec.structs.replace(pack, array=moved.get(pack.array, pack.array))
-        for pack in Contents(catalog.store, catalog.history(record.manifest.name), record, content).packs()
+        for pack in Contents(
+            repository.store, repository.history(record.manifest.name), record, content
+        ).packs()
     ]
     for digest in sorted(unsafe.intersection(record.manifest.arrays)):
         layout = layouts[digest]

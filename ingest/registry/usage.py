@@ -3,20 +3,20 @@
 from collections import Counter
 
 from ingest.errors import Code, tolerating
-from ingest.registry.catalog import Catalog
 from ingest.registry.format.history import History
 from ingest.registry.format.manifest import Manifest
+from ingest.registry.repository import Repository
 from ingest.tensor_store.deltas import bases_of, delta_sizes, deltas_behind
 
 
 class Usage:
     """The totals over all versions of the models that match. What `gc` would delete is left out."""
 
-    def __init__(self, catalog: Catalog, pattern: str | None) -> None:
+    def __init__(self, repository: Repository, pattern: str | None) -> None:
         self._versions: dict[str, tuple[int, list[str]]] = {}
         self.logical_bytes = 0
-        storage = catalog.storage
-        for versions in storage.map(_versions_of, catalog.histories(pattern)):
+        storage = repository.storage
+        for versions in storage.map(_versions_of, repository.histories(pattern)):
             for ref, logical_bytes, own_bytes, holds in versions:
                 self.logical_bytes += logical_bytes
                 self._versions[ref] = own_bytes, [*holds]
@@ -25,7 +25,7 @@ class Usage:
         for _, holds in self._versions.values() if deltas else ():
             holds += bases_of(holds, deltas) - held  # such a base is kept for these versions alone
         self._users = Counter(digest for _, holds in self._versions.values() for digest in holds)
-        self._sizes = catalog.store.sizes(None if pattern is None else self._users)
+        self._sizes = repository.store.sizes(None if pattern is None else self._users)
         self.stored_bytes = sum(own for own, _ in self._versions.values())
         self.stored_bytes += sum(self._sizes[digest] for digest in self._users)
 

@@ -25,7 +25,7 @@ def rewrite_data(path):
 
 
 def first_array(registry, name):
-    return registry.catalog.store.folder(registry.open(name).manifest.arrays[0])
+    return registry.repository.store.folder(registry.open(name).manifest.arrays[0])
 
 
 async def test_an_unchanged_source_is_not_read(pipeline, tmp_path):

@@ -76,7 +76,7 @@ def test_damage_in_the_cache_is_fetched_again(in_bucket):
 def test_damage_in_the_bucket_is_never_given_out_and_is_healed(in_bucket, tmp_path):
     add(in_bucket, layers(1))
     original(in_bucket, "m")  # a sound copy in the cache must not hide it
-    storage = in_bucket.catalog.storage
+    storage = in_bucket.repository.storage
     [key] = [entry.key for entry in storage.walk("values") if entry.key.endswith("c.0.0")]
     storage.put(key, bytes(4096))
     with refused("damaged"):
@@ -104,7 +104,7 @@ def test_a_store_without_conditional_puts_is_refused(in_bucket, proxy, header):
     proxy.before = lambda method, key: 501 if method == "PUT" and not header else None
     with refused("unsupported", "conditional puts"):
         add(in_bucket, layers(1))
-    assert in_bucket.catalog.storage.names("") == []
+    assert in_bucket.repository.storage.names("") == []
 
 
 def test_what_is_no_registry(in_bucket):
@@ -114,7 +114,7 @@ def test_what_is_no_registry(in_bucket):
         ingest.Registry("s3://no-such-bucket/r").create()
     with refused("invalid-url", "empty part"):
         ingest.Registry("s3://models/a//b")
-    in_bucket.catalog.storage.put("notes.txt", b"")
+    in_bucket.repository.storage.put("notes.txt", b"")
     with refused("not-a-registry"):
         in_bucket.create()
 
@@ -152,13 +152,13 @@ def test_a_kill_after_each_write(in_bucket, proxy, monkeypatch):
     whole = {ref: layers(*seeds[ref]).SerializeToString() for ref in seeds}
     add(in_bucket, layers(1))
     in_bucket.alias(add(in_bucket, layers(1, 2), "old").manifest.ref, "prod")
-    first = in_bucket.catalog.storage
+    first = in_bucket.repository.storage
     objects = {entry.key: first.get(entry.key) for entry in first.walk("")}
     states, copies = set(), []
     for step in itertools.count(0, 1 if os.environ.get("TEST_MINIO") else 3):  # moto is slow
         copies.append(copy := ingest.Registry(new_url()))
         for key, content in objects.items():
-            copy.catalog.storage.put(key, content)
+            copy.repository.storage.put(key, content)
         writes = itertools.count()
 
         def kill(method, key, step=step, writes=writes):
@@ -180,7 +180,7 @@ def test_a_kill_after_each_write(in_bucket, proxy, monkeypatch):
         assert add(copy, layers(1, 3)).manifest.version == 2
         copy.gc()
         needed = {digest for manifest in copy.list(all_versions=True) for digest in manifest.arrays}
-        assert (set(copy.catalog.store.sizes()), copy.catalog.storage.names("staging")) == (needed, [])
+        assert (set(copy.repository.store.sizes()), copy.repository.storage.names("staging")) == (needed, [])
 
 
 @pytest.mark.parametrize(
@@ -218,9 +218,9 @@ def test_a_writer_that_is_stopped_past_its_lease(in_bucket, proxy, monkeypatch, 
 @pytest.mark.slow
 def test_a_lease_that_is_renewed_outlasts_its_time(in_bucket, monkeypatch):
     monkeypatch.setenv("ONNX_INGEST_LEASE_SECONDS", "1.5")
-    with in_bucket.catalog.lease() as lease:
+    with in_bucket.repository.lease() as lease:
         time.sleep(3.6)
-        assert (in_bucket.gc().dead_jobs, in_bucket.catalog.storage.leases.is_lost(lease.id)) == (0, False)
+        assert (in_bucket.gc().dead_jobs, in_bucket.repository.storage.leases.is_lost(lease.id)) == (0, False)
 
 
 def test_arrays_that_are_collected_before_they_are_claimed_go_up_again(in_bucket, proxy):
@@ -243,7 +243,7 @@ def test_an_object_that_goes_while_its_answer_is_cut_short_is_absent(in_bucket, 
         storage.delete("claims")
         return "cut"
 
-    (storage := in_bucket.catalog.storage).put("claims", bytes(4096))
+    (storage := in_bucket.repository.storage).put("claims", bytes(4096))
     proxy.after = cut_and_delete
     assert storage.get("claims") is None
 
@@ -266,14 +266,14 @@ CALLS = {
 def test_a_request_has_one_retry(in_bucket, proxy, call, fault, tries):
     proxy.before = lambda method, key: fault
     with pytest.raises(ingest.IngestError):
-        call(in_bucket.catalog.storage)
+        call(in_bucket.repository.storage)
     assert len(proxy.requests) == tries
 
 
 def test_only_the_part_that_failed_goes_up_again(in_bucket, proxy):
     answers = [503, "drop"]
     proxy.before = lambda method, key: answers.pop() if "partNumber=2" in key and answers else None
-    CALLS["multipart put"](storage := in_bucket.catalog.storage)
+    CALLS["multipart put"](storage := in_bucket.repository.storage)
     assert [sum(f"partNumber={part}" in key for _, key in proxy.requests) for part in (1, 2, 3)] == [1, 3, 1]
     proxy.after = lambda method, key: "cut" if len(proxy.requests) < 3 else None
     proxy.requests.clear()
@@ -283,14 +283,14 @@ def test_only_the_part_that_failed_goes_up_again(in_bucket, proxy):
 def test_the_guard_of_a_delete_is_asked_before_every_request(in_bucket, proxy):
     proxy.before = lambda method, key: 503 if len(proxy.requests) < 3 else None
     sent = []
-    in_bucket.catalog.storage.delete("k", lambda: sent.append(len(proxy.requests)))
+    in_bucket.repository.storage.delete("k", lambda: sent.append(len(proxy.requests)))
     assert sent == [0, 1, 2]
 
 
 def test_a_conflict_is_no_lost_race(in_bucket, proxy):
     answers = []
     proxy.before = lambda method, key: answers.pop() if answers else None
-    storage, tag = in_bucket.catalog.storage, None
+    storage, tag = in_bucket.repository.storage, None
     for content in (b"made", b"replaced"):
         answers.append(409)
         assert storage.put_if_unchanged("k", content, tag)
@@ -301,4 +301,4 @@ def test_a_conflict_is_no_lost_race(in_bucket, proxy):
 @pytest.mark.parametrize("span", [(0, None), (2, 2)], ids=["whole", "range"])
 def test_an_absent_object_is_absent_after_a_failure_too(in_bucket, proxy, span):
     proxy.before = lambda method, key: 503 if len(proxy.requests) == 1 else None
-    assert in_bucket.catalog.storage.get("none", *span) is None
+    assert in_bucket.repository.storage.get("none", *span) is None

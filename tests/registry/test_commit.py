@@ -16,9 +16,9 @@ PROD = NewLabels(("prod",), {"stage": "final"}, "tester")
 def committed(registry, *models):
     """Each model is a name and a ModelProto. All go into one commit."""
     registry.create()
-    with registry.catalog.lease() as lease:
+    with registry.repository.lease() as lease:
         drafts = [draft_job(job_for(registry, proto, name), lease.id, Host()) for name, proto in models]
-        return commit(registry.catalog, drafts)
+        return commit(registry.repository, drafts)
 
 
 def test_the_drafts_of_one_model_are_numbered_in_their_order(anywhere):
@@ -60,9 +60,9 @@ def test_every_way_in_holds_the_loser_of_a_race_against_the_winner(anywhere, tmp
 def test_a_model_that_cannot_be_read_fails_alone(anywhere):
     faulty = injected(anywhere).always_before("names", failing("unreadable"), "models/b")
     faulty.create()
-    with anywhere.catalog.lease() as lease:
+    with anywhere.repository.lease() as lease:
         drafts = [draft_job(job_for(anywhere, layers(1), name), lease.id, Host()) for name in "abc"]
-        first, second, third = commit(faulty.catalog, drafts)
+        first, second, third = commit(faulty.repository, drafts)
     assert (first.status, second.code, third.status) == ("published", "unreadable", "published")
 
 

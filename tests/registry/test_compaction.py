@@ -34,7 +34,7 @@ from tests.support.tuning import (
 
 
 def longest_chain(registry):
-    chains = Chains(delta_sizes(registry.catalog.storage))
+    chains = Chains(delta_sizes(registry.repository.storage))
     return max(map(chains.length, chains.bases.values()))
 
 
@@ -62,9 +62,9 @@ def test_the_usage_of_one_model_lists_only_its_own_deltas(registry, monkeypatch)
     alone = registry.usage().stored_bytes
     add_all(registry, nightly(2, seed=5), "other")
     registry.compact("other")
-    walked, walk = [], registry.catalog.storage.walk
+    walked, walk = [], registry.repository.storage.walk
     monkeypatch.setattr(
-        registry.catalog.storage, "walk", lambda folder: walked.append(folder) or walk(folder)
+        registry.repository.storage, "walk", lambda folder: walked.append(folder) or walk(folder)
     )
     assert registry.usage("m").stored_bytes == alone
     assert not [folder for folder in walked for digest in digests(registry, "other@1") if digest in folder]
@@ -222,7 +222,7 @@ def test_removing_a_base_loses_nothing_and_the_next_run_frees_it(anywhere):
     assert_whole(anywhere, expected)
     anywhere.remove("m", all_versions=True)
     assert anywhere.gc().arrays == 2
-    assert [*anywhere.catalog.storage.walk("deltas"), *anywhere.catalog.storage.walk("values")] == []
+    assert [*anywhere.repository.storage.walk("deltas"), *anywhere.repository.storage.walk("values")] == []
 
 
 @pytest.mark.parametrize("way", ["add", "alias", "remove"])
@@ -235,7 +235,7 @@ def test_what_is_hot_again_is_plain_again(anywhere, way):
         anywhere.alias("m@1", "prod")
     else:
         del expected[anywhere.remove("m@2")[0]]
-    if way == "add" or (way == "alias" and anywhere.catalog.store.reads_in_place):
+    if way == "add" or (way == "alias" and anywhere.repository.store.reads_in_place):
         assert "plain" in forms(anywhere, "m@1")
         assert afresh(anywhere).open("m@1").tensors["w0"].mapped_at()
     assert_whole(anywhere, expected)
@@ -277,7 +277,7 @@ def test_a_weight_that_only_the_source_has_is_paired_too(registry):
     )
     old, new = (registry.open(ref).manifest for ref in expected)
     assert (len(old.arrays), len(old.weights), registry.compact().compacted) == (2, 1, 2)
-    assert {base for found in delta_sizes(registry.catalog.storage).values() for base in found} == {
+    assert {base for found in delta_sizes(registry.repository.storage).values() for base in found} == {
         *new.arrays
     }
     assert_whole(registry, expected)
@@ -336,7 +336,7 @@ def test_stock_zarr_and_the_specification_decode_a_delta(registry):
     def mirrored(numbers):
         return np.where(numbers < 0, numbers ^ 0x7FFFFFFF, numbers)
 
-    base = zarr.open_array(registry.catalog.store.folder(delta.attrs["base"]), mode="r")[:]
+    base = zarr.open_array(registry.repository.store.folder(delta.attrs["base"]), mode="r")[:]
     numbers = np.concatenate(blocks)[: old.size] + mirrored(base.ravel().view(np.int32))
     assert mirrored(numbers.astype(np.int32)).tobytes() == old.tobytes()
 

@@ -85,8 +85,8 @@ def test_a_kill_after_each_change_to_a_buckets_arrays(proxy, monkeypatch, undo):
         if process.exitcode == 0:
             break
         assert process.exitcode == -signal.SIGKILL
-        for entry in registry.catalog.storage.walk("staging"):  # as if its leases had expired
-            registry.catalog.storage.delete(entry.key)
+        for entry in registry.repository.storage.walk("staging"):  # as if its leases had expired
+            registry.repository.storage.delete(entry.key)
         assert_recovers(registry, expected, undo)
     assert step >= 4
 
@@ -98,7 +98,7 @@ def test_beside_writers_readers_collectors_and_other_compactors(anywhere, tmp_pa
     with ProcessPoolExecutor(5, faults.processes, faults.in_environment, (dict(os.environ),)) as pool:
         others = [pool.submit(faults.repeat, action, anywhere.url, stop) for action in actions]
         try:
-            rounds = 5 if anywhere.catalog.storage.is_remote else 40
+            rounds = 5 if anywhere.repository.storage.is_remote else 40
             expected |= pool.submit(tuning.churn, anywhere.url, rounds).result(PATIENCE)
         finally:
             stop.touch()
@@ -115,8 +115,8 @@ def meanwhile(registry, action):
 
 def test_what_turns_hot_or_is_claimed_meanwhile_stays_plain(anywhere):
     expected = add_all(anywhere, nightly(3))
-    with anywhere.catalog.lease() as writer:
-        anywhere.catalog.storage.leases.claim(writer.id, digests(anywhere, "m@2"))
+    with anywhere.repository.lease() as writer:
+        anywhere.repository.storage.leases.claim(writer.id, digests(anywhere, "m@2"))
         assert meanwhile(anywhere, lambda: anywhere.alias("m@1", "prod")).compact().compacted == 0
     assert [forms(anywhere, ref) for ref in expected] == [{"plain"}] * 3
 
@@ -139,7 +139,7 @@ def test_versions_are_removed_collected_and_added_again_meanwhile(anywhere, remo
 def test_a_second_compactor_waits_and_then_gives_up(registry, monkeypatch):
     add_all(registry, nightly(2))
     monkeypatch.setattr(swap, "lease_seconds", lambda: -1)
-    with swap.only_compactor(registry.catalog), refused("unavailable", "another `compact`"):
+    with swap.only_compactor(registry.repository), refused("unavailable", "another `compact`"):
         registry.compact()
 
 
@@ -159,7 +159,7 @@ def test_nothing_is_built_on_damage(registry, ref):
     report = registry.compact()
     assert (report.compacted, len(report.problems)) == (1, 1)
     assert digests(registry, ref)[0] in report.problems[0].message
-    assert registry.catalog.store.holds(digests(registry, "m@1")[0])
+    assert registry.repository.store.holds(digests(registry, "m@1")[0])
 
 
 @pytest.mark.parametrize("is_removed", [False, True])
@@ -168,7 +168,7 @@ def test_verify_names_all_that_a_damaged_base_affects_and_adding_it_heals_them(a
     for proto in (protos := nightly(3, count=1)):
         expected |= add_all(anywhere, [proto])
         anywhere.compact()
-    (base,), storage = digests(anywhere, "m@3"), anywhere.catalog.storage
+    (base,), storage = digests(anywhere, "m@3"), anywhere.repository.storage
     if is_removed:
         del expected[anywhere.remove("m@3")[0]]
     storage.put(key := f"values/{base[:2]}/{base}/c.0.0", b"?" + storage.get(key)[1:])

@@ -320,7 +320,7 @@ def test_a_mirror_removes_nothing_until_the_rest_of_the_model_is_whole(source, t
 @pytest.mark.parametrize("key", ["tensor", "models/m/3"])
 def test_a_mirror_heals_what_stays_before_it_removes(source, target, key):
     source.mirror(target)
-    storage = target.catalog.storage
+    storage = target.repository.storage
     if key == "tensor":
         key = str(chunk_file(source, "m@3", 1).relative_to(source.path))
     storage.put(key, storage.get(key)[:-9] + bytes(9))

@@ -95,7 +95,7 @@ def test_each_file_in_turn(varied, tmp_path, harm):
 def test_a_lost_version_stops_gc_until_it_is_removed(anywhere, lost):
     for seed in (1, 2):
         add(anywhere, layers(seed))
-    storage = anywhere.catalog.storage
+    storage = anywhere.repository.storage
     for entry in list(storage.walk("models")):
         if entry.key.startswith(lost):
             storage.delete(entry.key)
@@ -103,7 +103,7 @@ def test_a_lost_version_stops_gc_until_it_is_removed(anywhere, lost):
     assert refs == [f"m@{n}" for n in (1, 2) if f"models/m/{n}".startswith(lost)]
     with refused("damaged", "Nothing is deleted"):
         anywhere.gc()
-    assert len(anywhere.catalog.store.sizes()) == 2
+    assert len(anywhere.repository.store.sizes()) == 2
     for ref in refs:
         anywhere.remove(ref)
     assert (anywhere.gc().arrays, anywhere.verify().ok) == (len(refs), True)
@@ -137,7 +137,7 @@ def test_format_1_has_no_journal_and_still_tells(tmp_path, lost):
 def test_the_journal_stays_small(registry):
     for number in range(70):
         add(registry, layers(1, side=2), f"m{number}")
-    journal = registry.catalog.journal.snapshot()
+    journal = registry.repository.journal.snapshot()
     assert (len(journal.entries) < 10, len(journal.names())) == (True, 70)
 
 
@@ -212,7 +212,7 @@ def test_an_alias_of_a_removed_version_is_reported_and_does_not_stop_gc(registry
     for seed in (1, 2):
         add(registry, layers(seed))
     registry.remove("m@1")
-    registry.catalog.history("m").relabel(lambda labels: labels.set_alias("prod", 1, None))
+    registry.repository.history("m").relabel(lambda labels: labels.set_alias("prod", 1, None))
     assert (registry.gc().arrays, [problem.versions for problem in registry.verify().problems]) == (
         1,
         [["m@1"]],

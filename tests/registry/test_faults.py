@@ -63,7 +63,7 @@ def test_a_fault_at_every_step(registry, tmp_path, fault, statuses):
         assert debris(copy.path) == [], step
         copy.gc()
         needed = {digest for manifest in copy.list(all_versions=True) for digest in manifest.arrays}
-        assert set(copy.catalog.store.sizes()) == needed, step
+        assert set(copy.repository.store.sizes()) == needed, step
     assert states == {("m@1", "old@1"), ("m@1", "m@2", "old@1"), ("m@1", "m@2")}
 
 
@@ -139,7 +139,7 @@ def test_a_change_between_the_hash_and_the_copy(registry, tmp_path, monkeypatch)
             path,
             host=Listening(lambda done, total: overwrite(tmp_path / "data", None), monkeypatch),
         )
-    assert list(registry.catalog.store.sizes()) == []
+    assert list(registry.repository.store.sizes()) == []
 
 
 def unshared(*flags):
@@ -219,7 +219,11 @@ def test_lesser_file_systems(registry, monkeypatch, call, number, applies):
     for seed in (1, 2):
         add(registry, layers(seed))
     registry.remove("m@1")
-    assert (registry.gc().arrays, len(registry.catalog.store.sizes()), registry.verify().ok) == (1, 1, True)
+    assert (registry.gc().arrays, len(registry.repository.store.sizes()), registry.verify().ok) == (
+        1,
+        1,
+        True,
+    )
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
@@ -233,7 +237,7 @@ def test_what_root_writes_belongs_to_the_registrys_owner(registry, tmp_path, own
     add(registry, layers(50))
     registry.tag("m", {"by": "root"})
     registry.remove("m@1")
-    with registry.catalog.storage.leases.condemning(["a"]):
+    with registry.repository.storage.leases.condemning(["a"]):
         assert {path.lstat().st_uid for path in registry.path.rglob("*")} == {1234}
 
 
@@ -279,4 +283,4 @@ def test_publishers_beside_gc_and_readers(request, registry, tmp_path, kind):
     assert Counter(ref for ref, status, _ in outcomes if status == "published") == Counter(refs)
     assert sources(registry) == {ref: layers(*seeds).SerializeToString() for ref, _, seeds in outcomes}
     assert len(registry.aliases("different")) == workers
-    assert (registry.verify().problems, registry.catalog.storage.names("staging")) == ([], [])
+    assert (registry.verify().problems, registry.repository.storage.names("staging")) == ([], [])

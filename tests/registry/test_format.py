@@ -71,7 +71,7 @@ def test_the_first_format_is_still_written_to(old):
 @pytest.mark.parametrize("name", ["Org/net", LONG], ids=["data file", "branches and strings"])
 def test_the_source_of_a_first_format_version_is_unchanged_and_heals_it(old, tmp_path, name):
     (model := old.open(name)).export(path := tmp_path / "out" / "m.onnx", original=True)
-    shutil.rmtree(old.catalog.store.folder(model.manifest.arrays[0]))
+    shutil.rmtree(old.repository.store.folder(model.manifest.arrays[0]))
     options = ingest.Options(disable=("linear",))  # the fixture's graphs have their MatMuls
     outcome = add(old, path, name, options)
     assert (outcome.status, outcome.manifest.digest) == ("unchanged", model.manifest.digest)

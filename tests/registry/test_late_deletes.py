@@ -25,7 +25,7 @@ MODELS = {"array": lambda: layers(1, side=600), "pack": lambda: layers(*range(10
 def paused(registry, collect):
     """`collect` stops just before it sends its deletes, loses its lease, and goes on after the block."""
     storage, has_stopped, goes_on = ingest.Registry(registry.url), threading.Event(), threading.Event()
-    real = storage.catalog.storage.delete
+    real = storage.repository.storage.delete
 
     def delete(key, *guard):
         def late():
@@ -36,13 +36,13 @@ def paused(registry, collect):
 
         return real(key, late) if key.startswith(("values/", "deltas/")) else real(key, *guard)
 
-    storage.catalog.storage.delete = delete
+    storage.repository.storage.delete = delete
     with ThreadPoolExecutor(1) as pool:
         collecting = pool.submit(collect, storage)
         try:
             assert has_stopped.wait(PATIENCE)
-            for entry in registry.catalog.storage.walk("staging"):  # as a sweep does once it has expired
-                registry.catalog.storage.delete(entry.key)
+            for entry in registry.repository.storage.walk("staging"):  # as a sweep does once it has expired
+                registry.repository.storage.delete(entry.key)
             yield
         finally:
             goes_on.set()
@@ -111,7 +111,7 @@ def test_a_paused_compaction_loses_nothing_when_another_reverses_it(in_bucket, u
 @pytest.mark.parametrize(("fault", "fences"), [(None, 0), ("drop", 1)], ids=["answered", "repeated"])
 def test_a_fence_stays_only_if_a_delete_may_still_be_under_way(in_bucket, proxy, fault, fences):
     def once(method, key):
-        if method in ("DELETE", "POST") and in_bucket.catalog.storage.names("fences"):
+        if method in ("DELETE", "POST") and in_bucket.repository.storage.names("fences"):
             proxy.before = lambda method, key: None
             return fault
         return None
@@ -119,4 +119,4 @@ def test_a_fence_stays_only_if_a_delete_may_still_be_under_way(in_bucket, proxy,
     add(in_bucket, layers(1))
     in_bucket.remove("m")
     proxy.before = once
-    assert (in_bucket.gc().arrays, len(in_bucket.catalog.storage.names("fences"))) == (1, fences)
+    assert (in_bucket.gc().arrays, len(in_bucket.repository.storage.names("fences"))) == (1, fences)

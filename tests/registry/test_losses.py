@@ -40,7 +40,7 @@ def backup(filled, tmp_path):
 
 
 def harm(registry, key, how):
-    storage = registry.catalog.storage
+    storage = registry.repository.storage
     storage.delete(key) if how == "lost" else storage.put(key, b"")
 
 
@@ -171,7 +171,7 @@ def test_a_damaged_marker_can_be_written_anew(filled, how):
     harm(filled, "registry.json", how)
     with pytest.raises(ingest.IngestError, match="missing or damaged") as raised:
         ingest.Registry(filled.url).open(NAME)
-    filled.catalog.storage.put("registry.json", raised.value.message.partition("text ")[2].encode())
+    filled.repository.storage.put("registry.json", raised.value.message.partition("text ")[2].encode())
     assert (raised.value.code, ingest.Registry(filled.url).verify().ok) == ("damaged", True)
 
 
@@ -195,7 +195,7 @@ def test_old_labels_move_no_alias_back_until_that_is_accepted(filled, backup, wa
             (None, "failed"),
         ]
     else:
-        filled.catalog.storage.put(key, backup.catalog.storage.get(key))
+        filled.repository.storage.put(key, backup.repository.storage.get(key))
     for command in (
         lambda: filled.open(f"{NAME}@prod"),
         lambda: filled.prune(keep=1),
@@ -209,10 +209,10 @@ def test_old_labels_move_no_alias_back_until_that_is_accepted(filled, backup, wa
 
 @pytest.mark.parametrize("remedy", ["restore", "reset_labels"])
 def test_labels_that_are_older_than_the_mirrors_leave_it_working(filled, backup, remedy):
-    old = filled.catalog.storage.get(key := f"{FOLDER}/labels.json")
+    old = filled.repository.storage.get(key := f"{FOLDER}/labels.json")
     filled.alias(f"{NAME}@2", "prod")
     filled.mirror(backup)
-    filled.catalog.storage.put(key, old)
+    filled.repository.storage.put(key, old)
     filled.restore(backup) if remedy == "restore" else filled.reset_labels(NAME)
     filled.mirror(backup)
     assert filled.aliases(NAME) == backup.aliases(NAME) == {"prod": 2 if remedy == "restore" else 1}
@@ -243,9 +243,9 @@ def test_a_tensor_that_is_restored_heals_versions_that_the_backup_lacks(registry
 
 @pytest.mark.parametrize("lost", [["models", "journal"], [f"{FOLDER}/3", "journal"]], ids=["all", "latest"])
 def test_restore_brings_what_was_lost_together_with_the_journal(filled, backup, lost):
-    for entry in [*filled.catalog.storage.walk("")]:
+    for entry in [*filled.repository.storage.walk("")]:
         if entry.key.startswith(tuple(lost)):
-            filled.catalog.storage.delete(entry.key)
+            filled.repository.storage.delete(entry.key)
     with refused("diverged", "`restore` it"):
         filled.mirror(backup)
     filled.restore(backup)

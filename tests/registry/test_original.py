@@ -184,7 +184,7 @@ def test_the_zoo(registry, tmp_path, name):
     registry.open("m").export(tmp_path / "out.onnx", original=True)
     assert filecmp.cmp(path, tmp_path / "out.onnx", shallow=False)
     assert registry.rebuild("m").status == "unchanged"
-    store = registry.catalog.store
+    store = registry.repository.store
     stock = [zarr.open_array(store.folder(digest), mode="r")[...].tobytes() for digest in store.sizes()]
     weights = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)
     assert {weight.tobytes() for weight in weights if weight.nbytes >= store.small_bytes} <= set(stock)

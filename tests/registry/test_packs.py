@@ -14,14 +14,14 @@ from tests.support.registries import add, layers, original, square, tree
 def test_every_reader_finds_a_packed_tensor(anywhere):
     add(anywhere, proto := layers(*range(12), side=17))
     model = anywhere.open("m")
-    [pack] = anywhere.catalog.store.sizes()
+    [pack] = anywhere.repository.store.sizes()
     for seed, data in enumerate(model.tensors.values()):
         assert np.array_equal(data.numpy(), square(seed, 17))
         assert np.array_equal(model.zarr()[f"w{seed}"][...], square(seed, 17))
         assert pickle.loads(pickle.dumps(data)).tobytes() == square(seed, 17).tobytes()
         assert (data.digest, data.mapped_at()[1] % 64) == (model.manifest.weights[seed].digest, 0)
     assert (
-        zarr.open_array(anywhere.catalog.store.folder(pack), mode="r")[:1156].tobytes()
+        zarr.open_array(anywhere.repository.store.folder(pack), mode="r")[:1156].tobytes()
         == square(0, 17).tobytes()
     )
     feed = {"x0": square(99, 17)}

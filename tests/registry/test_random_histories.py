@@ -158,7 +158,7 @@ class Story:
         return False
 
     def existing(self):
-        return [place for place in self.places if not self.fresh(place).catalog.storage.is_unused()]
+        return [place for place in self.places if not self.fresh(place).repository.storage.is_unused()]
 
     def must_work(self, action, *arguments):
         try:
@@ -175,12 +175,12 @@ class Story:
     def harm(self, kind, how):
         """Mostly an object of a latest version, since that is what the next steps rely on."""
         registry = self.fresh(self.rng.choice([*["registry"] * 3, *self.existing()]))
-        storage = registry.catalog.storage
+        storage = registry.repository.storage
         if "deltas" in kind:
             registry.compact()
         keys = sorted(key for key, size in storage.walk("") if size)
         keys = [key for key in keys if re.fullmatch(kind, key)] or keys
-        latest = [registry.catalog.history(each.name).latest() for each in registry.list()]
+        latest = [registry.repository.history(each.name).latest() for each in registry.list()]
         wanted = [part for each in latest for part in (*each.holds, each.manifest.ref.replace("@", "/"))]
         key = self.rng.choice(keys + 9 * [key for key in keys if any(part in key for part in wanted)])
         content = bytearray(storage.get(key))
@@ -214,7 +214,7 @@ class Story:
         """With the manual's remedies: restore, and accept the loss of what the backup lacks."""
         url, key, _ = self.harmed
         if key == "registry.json":
-            ingest.Registry(url).catalog.storage.put(key, b'{"format": 2}')
+            ingest.Registry(url).repository.storage.put(key, b'{"format": 2}')
         steps = []
         if "backup" in self.existing():
             steps = self.fresh().restore(self.fresh("backup"), on_step=lambda step: None)

@@ -35,8 +35,8 @@ def test_a_flipped_bit_is_found_on_use_and_recorded(registry, form, read):
     flip(path := chunk_file(registry, "m"), 40)
     with refused("damaged", "add a source that has it"):
         read(registry.open("m"))
-    assert registry.catalog.store.suspects() == {path.parent.name}
-    assert (add(registry, proto).status, registry.catalog.store.suspects()) == ("unchanged", set())
+    assert registry.repository.store.suspects() == {path.parent.name}
+    assert (add(registry, proto).status, registry.repository.store.suspects()) == ("unchanged", set())
     read(registry.open("m"))
 
 
@@ -90,7 +90,7 @@ def test_the_collected_tensors_of_a_removed_version_are_no_damage(anywhere, read
 
 def overwrite(registry, ending="c.0.0"):
     """Change one bit of an object of the only plain array."""
-    storage = registry.catalog.storage
+    storage = registry.repository.storage
     [key] = [entry.key for entry in storage.walk("values") if entry.key.endswith(ending)]
     content = storage.get(key)
     storage.put(
@@ -138,7 +138,7 @@ def test_in_a_bucket_a_receipt_does_not_vouch_for_an_overwritten_tensor(in_bucke
 def test_an_array_with_no_seal_goes_up_again_once_and_adds_nothing(registry, proxy, compress):
     """So are those of earlier releases, and those that another tool has put in the bucket."""
     add(registry, proto := layers(1, side=SIDE), compress=compress)
-    storage = (in_bucket := ingest.Registry(new_url())).catalog.storage
+    storage = (in_bucket := ingest.Registry(new_url())).repository.storage
     for key, content in tree(registry.path).items():
         storage.put(key, content)
     for uploads in (1, 0):

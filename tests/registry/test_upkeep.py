@@ -111,7 +111,7 @@ def test_gc_takes_only_what_nobody_needs(filled):
     before = tree(filled.path)
     planned = filled.gc(dry_run=True)
     assert tree(filled.path) == before
-    with filled.catalog.lease() as live:
+    with filled.repository.lease() as live:
         done = filled.gc()
         assert live.folder.is_dir()
     assert (planned.arrays, planned.dead_jobs) == (done.arrays, done.dead_jobs) == (1, 1)
@@ -135,7 +135,7 @@ def test_an_ingestion_waits_for_a_collector_that_has_condemned_its_tensor(filled
 
     def add_meanwhile():
         adding.append(pool.submit(add, filled, layers(2), "again"))
-        wait_until(lambda: filled.catalog.storage.leases.claimed())
+        wait_until(lambda: filled.repository.storage.leases.claimed())
 
     with ThreadPoolExecutor(1) as pool:
         assert injected(filled).before("_delete", add_meanwhile).gc().arrays == 1
@@ -165,10 +165,10 @@ def test_verify_names_the_versions_and_adding_heals(filled):
     for _ in range(2):
         assert [problem.versions for problem in filled.verify().problems] == [["m@1", "m@2", "org/n@1"]]
     filled.gc()
-    assert len(filled.catalog.store.suspects()) == 1
+    assert len(filled.repository.store.suspects()) == 1
     healed = add(filled, layers(1), "org/n")
     assert (healed.status, healed.new_bytes, filled.verify().ok) == ("unchanged", 4096, True)
-    assert not filled.catalog.store.suspects()
+    assert not filled.repository.store.suspects()
 
 
 @pytest.mark.parametrize("file", ["c.0.0", "zarr.json"])
@@ -204,7 +204,7 @@ def test_diff_reads_no_weight(registry):
     same = square(1)
     add(registry, model(text.format("N", "Relu"), v=same, w=square(2), bias=np.float32([1])))
     add(registry, model(text.format("M", "Tanh"), v=same, w=square(3), bias=np.float32([2])))
-    shutil.rmtree(registry.catalog.store.path)
+    shutil.rmtree(registry.repository.store.path)
     changes = {(c.section, c.name): (c.before, c.after) for c in registry.diff("m@1", "m@2")}
     assert [name for section, name in changes if section == "tensor"] == ["w", "bias"]
     assert changes["input", "x"] == ("float32[N, 32]", "float32[M, 32]")

@@ -205,8 +205,8 @@ def drained(feed):
 
 def test_a_feed_gives_each_change_once_in_any_format(tmp_path):
     registry = ingest.Registry(shutil.copytree(ROOT / "tests/registry/format-1", tmp_path / "old"))
-    feed, long_name = Feed(registry.catalog, "reader"), "Long" * 50
-    with feed.turn() as is_ours, Feed(registry.catalog, "reader").turn() as is_theirs:
+    feed, long_name = Feed(registry.repository, "reader"), "Long" * 50
+    with feed.turn() as is_ours, Feed(registry.repository, "reader").turn() as is_theirs:
         assert (is_ours, is_theirs, drained(feed)) == (True, False, [])
         for number in range(70):  # the journal is folded on the way
             registry.alias("Org/net@2", f"a{number}")

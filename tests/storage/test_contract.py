@@ -18,10 +18,10 @@ RACERS = 8
 @pytest.fixture(params=["folder", "bucket", "unreliable bucket", "azurite", "gcs"])
 def storage(request, tmp_path):
     if request.param == "folder":
-        return ingest.Registry(tmp_path / "storage").catalog.storage
+        return ingest.Registry(tmp_path / "storage").repository.storage
     if request.param == "unreliable bucket":
         request.getfixturevalue("proxy").be_unreliable(0.1)
-    return request.getfixturevalue(f"in_{request.param.split()[-1]}").catalog.storage
+    return request.getfixturevalue(f"in_{request.param.split()[-1]}").repository.storage
 
 
 def test_what_is_put_is_got_whole_and_by_range(storage):

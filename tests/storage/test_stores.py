@@ -41,7 +41,7 @@ def site(monkeypatch):
 
 
 def storage_at(url):
-    return ingest.Registry(url).catalog.storage
+    return ingest.Registry(url).repository.storage
 
 
 def test_writers_race_for_a_large_tensor_and_gc_keeps_it(registry, tmp_path):
@@ -58,11 +58,11 @@ def test_writers_race_for_a_large_tensor_and_gc_keeps_it(registry, tmp_path):
         registry.remove(ref)
     assert (registry.gc().arrays, registry.verify().ok) == (1, True)
     assert original(ingest.Registry(registry.url, cache_dir=tmp_path), "b@prod") == proto.SerializeToString()
-    assert (add(registry, proto, "d").new_bytes, registry.catalog.storage.names("staging")) == (0, [])
+    assert (add(registry, proto, "d").new_bytes, registry.repository.storage.names("staging")) == (0, [])
 
 
 async def test_a_prefix_is_a_source(registry, tmp_path):
-    storage, path = registry.catalog.storage, save(layers(1), tmp_path / "in/m.onnx", "m.data")
+    storage, path = registry.repository.storage, save(layers(1), tmp_path / "in/m.onnx", "m.data")
     for file in path.parent.iterdir():
         storage.put(f"zoo/{file.name}", file.read_bytes())
     async with ingest.Pipeline(tmp_path / "local", jobs=1) as pipeline:
@@ -71,7 +71,7 @@ async def test_a_prefix_is_a_source(registry, tmp_path):
 
 
 def test_no_object_may_be_served_from_a_cache(registry):
-    storage, store = registry.catalog.storage, obstore_for(BucketUrl.parse(registry.url)).single
+    storage, store = registry.repository.storage, obstore_for(BucketUrl.parse(registry.url)).single
     storage.put("plain", b"")
     storage.put_if_absent("conditional", b"")
     storage.put_stream("large", lambda: [LARGE], len(LARGE))
@@ -86,14 +86,14 @@ def test_on_azure_a_rival_that_finishes_first_fails_no_upload(in_azurite, azure_
             azure_proxy.before = lambda method, key: None
             storage_at(in_azurite.url).put_stream("d/k", lambda: [rivals], len(rivals))
 
-    azure_proxy.before, storage = rival_first, in_azurite.catalog.storage
+    azure_proxy.before, storage = rival_first, in_azurite.repository.storage
     tag = storage.put_stream("d/k", lambda: [LARGE], len(LARGE))
     assert sum("comp=blocklist" in key for _, key in azure_proxy.requests) == commits
     assert (storage.tags("d"), storage.get("d/k") == LARGE) == ({"d/k": tag}, True)
 
 
 def test_an_upload_whose_last_answer_is_lost_has_succeeded(in_bucket, proxy):
-    answers, storage = ["drop"], in_bucket.catalog.storage
+    answers, storage = ["drop"], in_bucket.repository.storage
     proxy.after = lambda method, key: (
         answers.pop() if method == "POST" and "uploadId" in key and answers else None
     )
@@ -102,7 +102,7 @@ def test_an_upload_whose_last_answer_is_lost_has_succeeded(in_bucket, proxy):
 
 
 def test_a_store_may_drop_the_connection_after_each_put_that_it_refuses(in_bucket, proxy):
-    storage = in_bucket.catalog.storage
+    storage = in_bucket.repository.storage
     assert storage.put_if_absent("k", b"first")
     proxy.before = lambda method, key: "drop" if (proxy.requests[-2][0], method) == ("PUT", "GET") else None
     assert (storage.put_if_absent("k", b"rival"), storage.get("k")) == (False, b"first")
@@ -110,7 +110,7 @@ def test_a_store_may_drop_the_connection_after_each_put_that_it_refuses(in_bucke
 
 @pytest.mark.parametrize("content", [b"small", LARGE], ids=["small", "large"])
 def test_on_gcs_a_name_that_is_too_busy_is_written_only_if_it_must_be(in_gcs, gcs_mock, content):
-    storage = in_gcs.catalog.storage
+    storage = in_gcs.repository.storage
     tag = storage.put_stream("d/k", lambda: [content], len(content))
     gcs_mock.is_throttled = lambda key: True
     assert storage.put_stream("d/k", lambda: [content], len(content)) == tag

@@ -13,7 +13,7 @@ class Injected(ingest.Registry):
 
     def before(self, operation, action, key="", times=1):
         """Run `action` before this method of the storage or its leases, if it is called for `key`."""
-        storage = self.catalog.storage
+        storage = self.repository.storage
         owner = storage if hasattr(storage, operation) else storage.leases
         real = getattr(owner, operation)
 

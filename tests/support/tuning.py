@@ -63,15 +63,15 @@ def digests(registry, ref):
 
 def forms(registry, ref):
     """How the version's weights are stored: a weight may be so in two ways."""
-    deltas, found = delta_sizes(registry.catalog.storage), set()
+    deltas, found = delta_sizes(registry.repository.storage), set()
     for digest in digests(registry, ref):
         found |= {"alone" if base == ALONE else "delta" for base in deltas.get(digest, ())}
-        found |= {"plain"} if registry.catalog.store.holds(digest) else set()
+        found |= {"plain"} if registry.repository.store.holds(digest) else set()
     return found
 
 
 def bases(registry, ref):
-    deltas = delta_sizes(registry.catalog.storage)
+    deltas = delta_sizes(registry.repository.storage)
     return [base for digest in digests(registry, ref) for base in deltas.get(digest, ())]
 
 

@@ -148,7 +148,7 @@ def test_workers_need_only_the_bucket(in_bucket, tmp_path):
             assert done.returncode == 0, done.stderr
         assert "not read again" in run_cli(tmp_path, *arguments).stderr
     assert (files_of(in_bucket, "m"), len(list(in_bucket.list(all_versions=True)))) == (tree(zoo / "m"), 2)
-    assert in_bucket.catalog.storage.names("staging") == []
+    assert in_bucket.repository.storage.names("staging") == []
 
 
 def test_a_workers_stale_copy_is_never_published(in_bucket, tmp_path):

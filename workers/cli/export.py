@@ -60,7 +60,7 @@ def export(
         is_for_an_opset = chosen is not None and not (original or standard or operators)
         return model, exported.non_standard_operators if is_for_an_opset else []
 
-    model, left = outlasting_removal(settings.open_registry().catalog, ref, write)
+    model, left = outlasting_removal(settings.open_registry().repository, ref, write)
     if as_json:
         row = {"name": model.name, "version": model.version, "path": out}
         say_json(row | {"non_standard": left} if left else row)

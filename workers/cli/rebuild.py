@@ -30,7 +30,7 @@ def rebuild(settings: Settings, as_json: bool, refs: tuple[str, ...], defaults: 
     from ingest.phases import check_options
     from workers.cli.reporter import Reporter
 
-    settings.open_registry().backend.writable_catalog("`rebuild`")
+    settings.open_registry().backend.writable_repository("`rebuild`")
     check_options(settings.options())
     reporter = Reporter(settings, as_json)
     anyio.run(_rebuild_all, refs, settings, defaults, reporter.report)

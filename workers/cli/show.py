@@ -24,7 +24,7 @@ _OTHER_FILES = 40
 @click.option("--graph", is_flag=True, help="Print the IR instead.")
 def show(settings: Settings, as_json: bool, ref: str, part: str | None, graph: bool) -> None:
     """Show a version's signature, operators, weights and warnings."""
-    model = Model(version := contents_of(settings.open_registry().catalog, ref))
+    model = Model(version := contents_of(settings.open_registry().repository, ref))
     if graph:
         for each in model.parts.values() if part is None else [model.part(part)]:
             _graph(each, as_json, is_named=part is None and len(model.parts) > 1)

@@ -38,7 +38,7 @@ def alias(
     for label in aliases:  # before any is set
         check_alias(label)
     registry = settings.open_registry()
-    history, number = resolve(registry.catalog, ref)
+    history, number = resolve(registry.repository, ref)
     name = history.name
     for label in aliases:
         if delete:

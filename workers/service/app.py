@@ -44,7 +44,7 @@ class Service:
     """
 
     def __init__(self, settings: Settings) -> None:
-        settings.open_registry().backend.writable_catalog("`serve`")
+        settings.open_registry().backend.writable_repository("`serve`")
         self._settings = settings
         self._webhooks = [Webhook(each) for each in settings.service.webhooks]
         self.app = app = FastAPI(

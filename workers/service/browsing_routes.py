@@ -35,7 +35,7 @@ def search_models(
 def get_history(ref: str, shared: Running) -> Response:
     """The model's versions, oldest first, and its aliases. What is damaged is named in `errors`."""
     name, registry = ref.partition("@")[0], shared.registry
-    history, errors = registry.catalog.history(name), list[IngestError]()
+    history, errors = registry.repository.history(name), list[IngestError]()
 
     def read(number: int) -> tuple[int, Manifest | IngestError | None]:
         try:

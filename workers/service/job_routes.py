@@ -148,7 +148,7 @@ async def plan_uploads(request: Request, shared: Running) -> Response:
             check_size(upload.nbytes, shared.settings.service.upload_bytes)
         except IngestError as error:
             return UploadCheck(error=Problem.of(error))
-        history = shared.registry.catalog.history(upload.name)
+        history = shared.registry.repository.history(upload.name)
         return UploadCheck(next(filter(history.is_live, reversed(history.numbers())), None))
 
     def answer(body: bytearray) -> Response:

@@ -84,7 +84,7 @@ class Jobs:
     ) -> Job:
         def receive() -> SpooledJob:
             folder, limit = self._spool.folder(job.id), self._settings.upload_bytes
-            store = self._pipeline.registry.catalog.store
+            store = self._pipeline.registry.repository.store
             try:
                 model, digests, variant = uploads.receive(
                     partial(from_thread.run, pull), folder, limit, request, store

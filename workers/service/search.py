@@ -77,8 +77,10 @@ def search(registry: Registry, text: str, offset: int, limit: int) -> Matches:
     registry.check()
     terms, page = Terms.typed(text), Matches(offset=offset)
     deadline = time.monotonic() + _COUNTING_SECONDS
-    catalog = registry.catalog
-    for outcomes in catalog.storage.map(lambda history: [*_examine(history, terms)], catalog.histories()):
+    repository = registry.repository
+    for outcomes in repository.storage.map(
+        lambda history: [*_examine(history, terms)], repository.histories()
+    ):
         if page.total > offset + limit + _COUNTED_AHEAD and time.monotonic() > deadline:
             page.is_whole = False
             break

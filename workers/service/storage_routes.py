@@ -31,7 +31,7 @@ _Count = Annotated[int, Query(ge=0, lt=1 << 50)]
 def _storage(shared: Running, key: str) -> ObjectReader:
     if not _SHARED.fullmatch(key) or format1.is_private(key):
         raise invalid(f"{key!r} is none of the keys that a client can read")
-    return shared.registry.catalog.storage
+    return shared.registry.repository.storage
 
 
 def _pieces(storage: ObjectReader, key: str, start: int, stop: int) -> Iterator[bytes]:

@@ -60,7 +60,7 @@ class Webhook:
 
     def subscribe(self, registry: Registry, metrics: Metrics) -> None:
         """Every change after this has returned will be sent to the receiver. It blocks."""
-        self._feed = Feed(registry.backend.writable_catalog("a webhook"), str(self._url))
+        self._feed = Feed(registry.backend.writable_repository("a webhook"), str(self._url))
         self._metrics = metrics
         self._feed.subscribe()
 

@@ -14,7 +14,6 @@ import msgspec
 
 from ingest.errors import Code, IngestError
 from ingest.plain import Plain
-from ingest.registry.catalog import WritableCatalog
 from ingest.registry.compaction.chains import Chains
 from ingest.registry.compaction.pairs import Pairing, Places
 from ingest.registry.compaction.planner import Planner, Step
@@ -27,6 +26,7 @@ from ingest.registry.compaction.swap import (
     swap_in,
 )
 from ingest.registry.contents import Contents
+from ingest.registry.repository import WritableRepository
 from ingest.registry.upkeep.accounts import Problem, accounts
 from ingest.storage.leases import Lease
 from ingest.storage.parallel import Threads, in_parallel
@@ -67,16 +67,16 @@ class _Task(NamedTuple):
 
 
 def compact(
-    catalog: WritableCatalog, pattern: str | None, base: Contents | None, *, undo: bool, dry_run: bool
+    repository: WritableRepository, pattern: str | None, base: Contents | None, *, undo: bool, dry_run: bool
 ) -> Compaction:
     if undo and base:
         raise IngestError(Code.INVALID_OPTION, "undoing takes no base")
-    names = {history.name for history in catalog.histories(pattern) if history.numbers()}
+    names = {history.name for history in repository.histories(pattern) if history.numbers()}
     if pattern is not None and not names:
         hint = ": give a name or a pattern, without @" * ("@" in pattern)
-        raise IngestError(Code.UNKNOWN_MODEL, f"no model in {catalog.storage.url} matches {pattern}{hint}")
-    with nullcontext(lambda: None) if dry_run else only_compactor(catalog) as check_turn:
-        compactor = _Compactor(catalog, names, Compaction(dry_run), check_turn)
+        raise IngestError(Code.UNKNOWN_MODEL, f"no model in {repository.storage.url} matches {pattern}{hint}")
+    with nullcontext(lambda: None) if dry_run else only_compactor(repository) as check_turn:
+        compactor = _Compactor(repository, names, Compaction(dry_run), check_turn)
         compactor.restore(everything=undo)
         if not undo:
             compactor.compact(base)
@@ -86,24 +86,28 @@ def compact(
 
 class _Compactor:
     def __init__(
-        self, catalog: WritableCatalog, names: set[str], report: Compaction, check_turn: Callable[[], None]
+        self,
+        repository: WritableRepository,
+        names: set[str],
+        report: Compaction,
+        check_turn: Callable[[], None],
     ) -> None:
-        self._catalog = catalog
+        self._repository = repository
         self._check_turn = check_turn
         self.report = report
-        self._threads = catalog.store.threads // 2
+        self._threads = repository.store.threads // 2
         self._held: set[str] = set()
         self._models: list[list[Contents]] = []
         """The versions of each model that matches, newest first."""
-        for account in accounts(catalog):
+        for account in accounts(repository):
             self._held.update(digest for record in account.records for digest in record.holds)
             if account.history.name in names:
                 report.problems += account.problems
                 self._models.append(
-                    [Contents(catalog.store, account.history, r) for r in account.records[::-1]]
+                    [Contents(repository.store, account.history, r) for r in account.records[::-1]]
                 )
-        self._hot = hot_arrays(catalog)
-        self._deltas = delta_sizes(catalog.storage)
+        self._hot = hot_arrays(repository)
+        self._deltas = delta_sizes(repository.storage)
 
     def _note(self, error: IngestError, digest: str) -> None:
         """Raises all but damage. An array that was collected meanwhile is not damaged."""
@@ -118,28 +122,28 @@ class _Compactor:
 
     def restore(self, *, everything: bool) -> None:
         """What is hot again, and what an `add` or an interrupted run has left in two forms."""
-        catalog, deltas = self._catalog, self._deltas
-        sizes = catalog.store.sizes() if deltas else {}
+        repository, deltas = self._repository, self._deltas
+        sizes = repository.store.sizes() if deltas else {}
         chosen = {d for versions in self._models for each in versions for d in each.record.holds}
         wanted = (chosen if everything else chosen & self._hot) & deltas.keys()
         needed = (self._held | bases_of(self._held, deltas)) & deltas.keys()
         wanted |= {digest for digest in needed if sizes.get(digest, 0) > max(deltas[digest].values())}
-        if fenced := wanted & catalog.storage.leases.fenced(VALUES):  # they cannot do without their deltas
+        if fenced := wanted & repository.storage.leases.fenced(VALUES):  # they cannot do without their deltas
             wanted -= fenced
             if not self.report.dry_run:
-                finish_swaps(catalog, fenced, self._check_turn)
+                finish_swaps(repository, fenced, self._check_turn)
 
         def restored_size(lease: str | None, digest: str) -> int | IngestError:
             try:
                 if lease:
-                    restore(catalog, digest, lease)
-                return StoredData.open(catalog.store, digest).layout.file_bytes
+                    restore(repository, digest, lease)
+                return StoredData.open(repository.store, digest).layout.file_bytes
             except IngestError as error:
                 return error
 
         # Bases come first, so that the rest is decoded from plain arrays.
         order, restored = sorted(sorted(wanted), key=Chains(deltas).length), []
-        with nullcontext() if self.report.dry_run or not order else catalog.lease() as lease:
+        with nullcontext() if self.report.dry_run or not order else repository.lease() as lease:
             results = in_parallel(partial(restored_size, lease and lease.id), order, self._threads)
             for digest, result in zip(order, results, strict=True):
                 if isinstance(result, IngestError):
@@ -150,15 +154,15 @@ class _Compactor:
                     self.report.after_bytes += result
                     del deltas[digest]
             if lease:
-                drop_deltas(catalog, restored, self._check_turn)
+                drop_deltas(repository, restored, self._check_turn)
         self.report.restored = len(restored)
 
     def compact(self, base: Contents | None) -> None:
         # A copy in the cache says nothing of a base in the storage, on which a delta has to rely.
         with (
-            nullcontext(self._catalog.store)
+            nullcontext(self._repository.store)
             if self.report.dry_run
-            else self._catalog.store.uncached() as store
+            else self._repository.store.uncached() as store
         ):
             planner = Planner(store, Chains(self._deltas), self._held)
             tasks = self._tasks(store, planner, base)
@@ -218,7 +222,7 @@ class _Compactor:
                 planner.abandon(step)
 
         under_way, room, claimed = deque[tuple[_Task, Future[None]]](), _BATCH_BYTES, {ALONE}
-        with self._catalog.lease() as lease, _stoppable(self._threads) as (pool, checkpoint):
+        with self._repository.lease() as lease, _stoppable(self._threads) as (pool, checkpoint):
             try:
                 while room > 0 and (task := next(tasks, None)):
                     if bases := {step.delta.base for step in task.steps} - claimed:
@@ -232,11 +236,11 @@ class _Compactor:
                     finish_one()
             finally:
                 enter_deltas(store, [step.delta for step in written], lease.folder)
-            self._catalog.storage.leases.check(lease.id)
+            self._repository.storage.leases.check(lease.id)
         return room <= 0
 
     def _swap_in(self, planner: Planner, chains: Chains, written: list[Step]) -> None:
-        kept = swap_in(self._catalog, chains, written, self._check_turn) if written else []
+        kept = swap_in(self._repository, chains, written, self._check_turn) if written else []
         for step in set(written) - set(kept):
             planner.abandon(step)
         self._count(kept)

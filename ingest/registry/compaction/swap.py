@@ -9,8 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ingest.errors import Code, IngestError, tolerating
-from ingest.registry.catalog import WritableCatalog
 from ingest.registry.format.history import History
+from ingest.registry.repository import WritableRepository
 from ingest.registry.transfer import transfer
 from ingest.storage.leases import lease_seconds
 from ingest.tensor_store.arrays import DELTAS, key_of
@@ -23,22 +23,22 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def only_compactor(catalog: WritableCatalog) -> Iterator[Callable[[], None]]:
+def only_compactor(repository: WritableRepository) -> Iterator[Callable[[], None]]:
     """Two compactors could make each of two tensors rest on the other. Gives a check that the turn lasts."""
-    catalog.prepare()
-    leases = catalog.storage.leases
+    repository.prepare()
+    leases = repository.storage.leases
     # Long enough for the lease of a compactor that was killed to expire.
     with leases.turn("compact", wait_seconds=1.5 * lease_seconds() + 2) as lease:
         if lease is None:
-            problem = f"another `compact` is at work on {catalog.storage.url}: let it end"
+            problem = f"another `compact` is at work on {repository.storage.url}: let it end"
             raise IngestError(Code.UNAVAILABLE, problem)
         yield partial(leases.check, lease.id)
 
 
-def hot_arrays(catalog: WritableCatalog, on_progress: Callable[[], None] = lambda: None) -> set[str]:
+def hot_arrays(repository: WritableRepository, on_progress: Callable[[], None] = lambda: None) -> set[str]:
     """The arrays of each model's latest version, and of every version with an alias."""
     hot = set[str]()
-    for holds in catalog.storage.map(_hot_in, catalog.histories()):
+    for holds in repository.storage.map(_hot_in, repository.histories()):
         on_progress()
         hot.update(holds)
     return hot
@@ -58,40 +58,42 @@ def _hot_in(history: History) -> list[str]:
     return holds
 
 
-def restore(catalog: WritableCatalog, digest: str, lease: str) -> None:
+def restore(repository: WritableRepository, digest: str, lease: str) -> None:
     """Have the tensor's plain array in the storage, claimed, and known to be sound."""
     from ingest.tensor_store.stored_data import StoredData
 
-    transfer(catalog.store, catalog, [digest], lease)
-    if not catalog.store.reads_in_place:
-        with catalog.store.uncached() as store:
+    transfer(repository.store, repository, [digest], lease)
+    if not repository.store.reads_in_place:
+        with repository.store.uncached() as store:
             StoredData.open(store, digest).check()
 
 
-def drop_deltas(catalog: WritableCatalog, restored: Collection[str], check_turn: Callable[[], None]) -> None:
-    with catalog.storage.leases.condemning(()) as collector:
+def drop_deltas(
+    repository: WritableRepository, restored: Collection[str], check_turn: Callable[[], None]
+) -> None:
+    with repository.storage.leases.condemning(()) as collector:
         check_turn()
         collector.delete([key_of(digest, DELTAS) for digest in restored])
 
 
-def finish_swaps(catalog: WritableCatalog, digests: set[str], check_turn: Callable[[], None]) -> None:
+def finish_swaps(repository: WritableRepository, digests: set[str], check_turn: Callable[[], None]) -> None:
     """Delete the plain arrays that an interrupted run had begun to delete, if their deltas are safe."""
-    storage = catalog.storage
+    storage = repository.storage
     with storage.leases.condemning(digests) as collector:
-        catalog.store.begin_epoch()
+        repository.store.begin_epoch()
         free = digests - storage.leases.claimed() - storage.leases.fenced(DELTAS)
         check_turn()
         collector.delete([key_of(digest) for digest in sorted(free) if find_delta(storage, digest)])
 
 
 def swap_in(
-    catalog: WritableCatalog, chains: "Chains", steps: Sequence["Step"], check_turn: Callable[[], None]
+    repository: WritableRepository, chains: "Chains", steps: Sequence["Step"], check_turn: Callable[[], None]
 ) -> list["Step"]:
     """Delete what these written deltas replace, or else themselves. Returns those that stay.
 
     `chains` is what the storage had before them, and has the last word on what may rest on what.
     """
-    storage, store = catalog.storage, catalog.store
+    storage, store = repository.storage, repository.store
 
     def is_whole(step: "Step") -> bool:
         """A collector may have taken part of it, while no version needed it."""
@@ -105,7 +107,7 @@ def swap_in(
     with storage.leases.condemning(fresh) as collector:
         store.begin_epoch()
         wanted = storage.leases.claimed()  # first: a claim is given up only once its version is published
-        wanted |= hot_arrays(catalog, collector.show_progress)
+        wanted |= hot_arrays(repository, collector.show_progress)
         fenced = storage.leases.fenced(DELTAS)
         for step, whole in zip(steps, list(storage.map(is_whole, steps)), strict=True):
             digest, base = step.delta.digest, step.delta.base

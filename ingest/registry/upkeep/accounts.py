@@ -7,11 +7,11 @@ import msgspec
 
 from ingest.errors import Code, IngestError
 from ingest.plain import Plain
-from ingest.registry.catalog import Catalog
 from ingest.registry.format.history import History
 from ingest.registry.format.journal import Extent
 from ingest.registry.format.labels import Labels
 from ingest.registry.format.records import Record
+from ingest.registry.repository import Repository
 
 
 class Problem(Plain, msgspec.Struct, frozen=True):
@@ -37,8 +37,8 @@ class Account(NamedTuple):
     """Aliases of removed versions. They hide nothing that `gc` must keep."""
 
 
-def accounts(catalog: Catalog) -> Iterator[Account]:
-    return catalog.storage.map(account_of, catalog.histories())
+def accounts(repository: Repository) -> Iterator[Account]:
+    return repository.storage.map(account_of, repository.histories())
 
 
 def account_of(history: History) -> Account:

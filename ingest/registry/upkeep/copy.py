@@ -5,18 +5,18 @@ from datetime import UTC, datetime
 import msgspec
 
 from ingest.options import Policy
-from ingest.registry.catalog import WritableCatalog
 from ingest.registry.commit import Draft, commit_one
 from ingest.registry.contents import Contents
 from ingest.registry.format.labels import NewLabels
 from ingest.registry.format.manifest import local_user
 from ingest.registry.outcome import Outcome
+from ingest.registry.repository import WritableRepository
 from ingest.registry.transfer import transfer
 
 
 def copy_version(
     version: Contents,
-    target: WritableCatalog,
+    target: WritableRepository,
     name: str,
     labels: NewLabels,
     policy: Policy,

@@ -5,27 +5,27 @@ from datetime import datetime
 from typing import Literal, NamedTuple
 
 from ingest.errors import Code, IngestError, tolerating
-from ingest.registry.catalog import Catalog
 from ingest.registry.format import lineage
 from ingest.registry.format.history import History
 from ingest.registry.format.labels import Labels
 from ingest.registry.format.records import Record
+from ingest.registry.repository import Repository
 
 
-def is_mirror_of(mirror: Catalog, source: Catalog) -> bool:
+def is_mirror_of(mirror: Repository, source: Repository) -> bool:
     """Whether `mirror` has no version yet, or took its versions from `source` or from a mirror of that.
 
     Equal lineages prove it. Without that, the evidence is a shared publication: a version with the same
     digest and time, which no `add` or `copy` repeats.
     """
-    ours, theirs = (lineage.read(catalog.storage).token for catalog in (mirror, source))
+    ours, theirs = (lineage.read(repository.storage).token for repository in (mirror, source))
     if ours and theirs:  # they differ after a restore into a new place, but also after a fork
         return ours == theirs or all(_are_shared(mirror, source))
     are_shared = _are_shared(mirror, source)
     return next(are_shared, True) or any(are_shared)
 
 
-def _are_shared(mirror: Catalog, source: Catalog) -> Iterator[bool]:
+def _are_shared(mirror: Repository, source: Repository) -> Iterator[bool]:
     """For each version of `mirror` whose publication is known, whether `source` has the same."""
     for history in (history for history in mirror.histories() if history.is_named):
         original = source.history(history.name)

@@ -6,8 +6,8 @@ import msgspec
 
 from ingest.errors import Code, IngestError
 from ingest.plain import Plain
-from ingest.registry.catalog import WritableCatalog
 from ingest.registry.format import format1, journal
+from ingest.registry.repository import WritableRepository
 from ingest.registry.upkeep.accounts import accounts
 from ingest.tensor_store.arrays import DAMAGED, DELTAS, key_of
 from ingest.tensor_store.deltas import Sizes, bases_of, delta_sizes
@@ -22,20 +22,20 @@ class Collection(Plain, msgspec.Struct):
     freed_bytes: int = 0
 
 
-def collect(catalog: WritableCatalog, *, dry_run: bool) -> Collection:
-    storage, store, leases = catalog.storage, catalog.store, catalog.storage.leases
+def collect(repository: WritableRepository, *, dry_run: bool) -> Collection:
+    storage, store, leases = repository.storage, repository.store, repository.storage.leases
     if not dry_run:
-        catalog.prepare()
+        repository.prepare()
     dead = leases.sweep(dry_run=dry_run)
     sizes = store.sizes()
-    snapshot = catalog.journal.snapshot()
-    needed, extents = _needed(catalog)
+    snapshot = repository.journal.snapshot()
+    needed, extents = _needed(repository)
     doomed = _sparing_bases(sizes.keys() - needed, delta_sizes(storage))
     if not dry_run:
         with leases.condemning(doomed) as collector:
             if doomed:
                 store.begin_epoch()
-                doomed -= _needed(catalog, collector.show_progress)[0]
+                doomed -= _needed(repository, collector.show_progress)[0]
                 # After the claims: a compactor claims a base until the delta on it is there.
                 doomed = _sparing_bases(doomed, deltas := delta_sizes(storage))
                 folders = [key_of(digest, DELTAS) for digest in doomed & deltas.keys()]
@@ -43,7 +43,7 @@ def collect(catalog: WritableCatalog, *, dry_run: bool) -> Collection:
     freed = (
         sum(dead)
         + sum(sizes[digest] for digest in doomed)
-        + _drop_suspects(catalog, needed | (sizes.keys() - doomed), dry_run)
+        + _drop_suspects(repository, needed | (sizes.keys() - doomed), dry_run)
     )
     if not dry_run:
         journal.tidy(storage, snapshot, extents)
@@ -55,14 +55,14 @@ def _sparing_bases(doomed: set[str], deltas: Sizes) -> set[str]:
 
 
 def _needed(
-    catalog: WritableCatalog, on_progress: Callable[[], None] = lambda: None
+    repository: WritableRepository, on_progress: Callable[[], None] = lambda: None
 ) -> tuple[set[str], dict[str, journal.Extent]]:
     """The arrays that jobs and versions need, and the extent of each model."""
     # In this order: a claim is given up only after its version has been published.
-    needed, extents = catalog.storage.leases.claimed(), {}
-    if lost := catalog.lost_models():
+    needed, extents = repository.storage.leases.claimed(), {}
+    if lost := repository.lost_models():
         raise lost
-    for account in accounts(catalog):
+    for account in accounts(repository):
         on_progress()
         for problem in account.problems:
             remedy = "Nothing is deleted until all is accounted for: `verify` lists what is not"
@@ -73,13 +73,13 @@ def _needed(
     return needed, extents
 
 
-def _drop_suspects(catalog: WritableCatalog, needed: set[str], dry_run: bool) -> int:
+def _drop_suspects(repository: WritableRepository, needed: set[str], dry_run: bool) -> int:
     """The copy of a damaged array may be all that is left of it, so it stays until the array is healed."""
     freed = 0
-    for entry in list(catalog.storage.walk(DAMAGED)):
+    for entry in list(repository.storage.walk(DAMAGED)):
         digest = entry.key.split("/")[1].partition(".")[0]
-        if digest not in needed or (format1.is_damaged_copy(entry.key) and catalog.store.holds(digest)):
+        if digest not in needed or (format1.is_damaged_copy(entry.key) and repository.store.holds(digest)):
             freed += entry.size
             if not dry_run:
-                catalog.storage.delete(entry.key)
+                repository.storage.delete(entry.key)
     return freed

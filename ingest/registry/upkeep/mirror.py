@@ -9,8 +9,8 @@ from collections.abc import Callable, Generator, Iterator
 from itertools import compress
 
 from ingest.errors import Code, IngestError, tolerating
-from ingest.registry.catalog import Catalog, WritableCatalog
 from ingest.registry.format import lineage
+from ingest.registry.repository import Repository, WritableRepository
 from ingest.registry.upkeep.descent import (
     ModelState,
     VersionState,
@@ -25,7 +25,9 @@ from ingest.registry.upkeep.verify import is_whole
 _ROUNDS = 100  # a busy writer can outrun a mirror many times in a row
 
 
-def mirror(source: Catalog, target: WritableCatalog, create: Callable[[], None]) -> Iterator[MirrorStep]:
+def mirror(
+    source: Repository, target: WritableRepository, create: Callable[[], None]
+) -> Iterator[MirrorStep]:
     """Nothing is written, and `create` is not called, unless all of the target's history is the source's."""
     source.check()
     if source.storage.identity == target.storage.identity:
@@ -59,7 +61,7 @@ def mirror(source: Catalog, target: WritableCatalog, create: Callable[[], None])
             yield MirrorStep(history.name, None, "failed", error=IngestError(Code.DAMAGED, problem))
 
 
-def _is_absent(target: Catalog) -> bool:
+def _is_absent(target: Repository) -> bool:
     """Whether the target is not a registry yet. If it cannot become one, `prepare` raises later."""
     with tolerating(Code.NOT_A_REGISTRY):
         target.check()
@@ -67,7 +69,7 @@ def _is_absent(target: Catalog) -> bool:
     return True
 
 
-def _check_descent(name: str, copy: ModelState, original: ModelState, target: Catalog) -> None:
+def _check_descent(name: str, copy: ModelState, original: ModelState, target: Repository) -> None:
     if problem := divergence(name, copy, original):
         remedy = "if the source was put back to an earlier state, `restore` it. Else mirror to a new place"
         raise IngestError(Code.DIVERGED, f"{target.storage.url} has diverged, since {problem}: {remedy}")
@@ -76,7 +78,7 @@ def _check_descent(name: str, copy: ModelState, original: ModelState, target: Ca
 class _Update:
     """Updates one model: new versions, then labels, then removals."""
 
-    def __init__(self, source: Catalog, target: WritableCatalog, name: str, sound: set[str]) -> None:
+    def __init__(self, source: Repository, target: WritableRepository, name: str, sound: set[str]) -> None:
         self._source, self._target = source, target
         self._from, self._to = source.history(name), target.history(name)
         self._name = name

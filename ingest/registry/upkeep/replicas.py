@@ -8,11 +8,11 @@ import msgspec
 
 from ingest.errors import Code, IngestError
 from ingest.events import Result, log_result
-from ingest.registry.catalog import Catalog, WritableCatalog
 from ingest.registry.commit import Draft, commit_one
 from ingest.registry.format import journal
 from ingest.registry.format.history import History
 from ingest.registry.format.records import Tombstone
+from ingest.registry.repository import Repository, WritableRepository
 from ingest.registry.transfer import transfer
 
 
@@ -38,13 +38,15 @@ def take_steps(steps: Iterable[MirrorStep], on_step: Callable[[MirrorStep], None
     return taken
 
 
-def bring_tombstone(source: History, target: WritableCatalog, number: int) -> None:
+def bring_tombstone(source: History, target: WritableRepository, number: int) -> None:
     if isinstance(tombstone := source.head(number), Tombstone):
         target.history(source.name).bury(number, tombstone)
         journal.note(target.storage, {source.name: journal.Extent(number)})
 
 
-def bring_version(source: Catalog, target: WritableCatalog, name: str, number: int) -> MirrorStep | None:
+def bring_version(
+    source: Repository, target: WritableRepository, name: str, number: int
+) -> MirrorStep | None:
     """Have a sound copy of a version in `target`, under the same number.
 
     None if it has been removed on either side, or `target` has another version there.

@@ -8,9 +8,9 @@ import msgspec
 
 from ingest.errors import Code, IngestError, tolerating
 from ingest.plain import Plain
-from ingest.registry.catalog import WritableCatalog
 from ingest.registry.contents import Contents
 from ingest.registry.format.history import History
+from ingest.registry.repository import WritableRepository
 from ingest.registry.upkeep.accounts import Problem, accounts
 from ingest.storage.parallel import Threads
 from ingest.tensor_store.arrays import Store, WritableStore
@@ -32,29 +32,29 @@ class Verification(Plain, msgspec.Struct):
         return not self.problems
 
 
-def verify(catalog: WritableCatalog, only: set[str] | None = None) -> Verification:
+def verify(repository: WritableRepository, only: set[str] | None = None) -> Verification:
     """With `only`, no other arrays are read."""
     report = Verification()
     users: _Users = defaultdict(list)
-    if lost := catalog.lost_models():
+    if lost := repository.lost_models():
         report.problems.append(Problem(lost.code, lost.message, []))
-    for account in accounts(catalog):
+    for account in accounts(repository):
         history = account.history
         report.versions += len(account.records) + len(account.damaged)
         report.problems += account.problems + account.dangling
         for record in account.records:
             for digest in record.holds:
                 users[digest].append((history, record.manifest.version))
-            error = Contents(catalog.store, history, record).problem()
+            error = Contents(repository.store, history, record).problem()
             if error and history.is_live(record.manifest.version):
                 report.problems.append(Problem(error.code, error.message, [record.manifest.ref]))
-    deltas = delta_sizes(catalog.storage)
+    deltas = delta_sizes(repository.storage)
     for digest, own in [(digest, [*users[digest]]) for digest in deltas.keys() & users.keys()]:
-        for base in () if catalog.store.holds(digest) else bases_of([digest], deltas):
+        for base in () if repository.store.holds(digest) else bases_of([digest], deltas):
             users[base] += own
-    digests = sorted({*users, *catalog.store.sizes()} if only is None else only)
+    digests = sorted({*users, *repository.store.sizes()} if only is None else only)
     report.arrays = len(digests)
-    with catalog.store.uncached() as store:
+    with repository.store.uncached() as store:
         pool = Threads(_THREADS)
         try:
             report.problems += filter(
@@ -65,18 +65,18 @@ def verify(catalog: WritableCatalog, only: set[str] | None = None) -> Verificati
     return report
 
 
-def is_whole(catalog: WritableCatalog, history: History, number: int) -> bool:
+def is_whole(repository: WritableRepository, history: History, number: int) -> bool:
     """Whether one version is sound. In a bucket, that takes no download of a plain array."""
 
     def is_sound(digest: str) -> bool:
-        if found := catalog.store.examine(digest, suspects):
+        if found := repository.store.examine(digest, suspects):
             return found.state == "sound"
-        with catalog.store.uncached() as store:
+        with repository.store.uncached() as store:
             return not _failure(store, digest)
 
-    suspects = catalog.store.suspects()
+    suspects = repository.store.suspects()
     with tolerating(Code.DAMAGED, Code.UNKNOWN_MODEL):
-        return all(catalog.storage.map(is_sound, history.read_checked(number).record.holds))
+        return all(repository.storage.map(is_sound, history.read_checked(number).record.holds))
     return False
 
 

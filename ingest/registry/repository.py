@@ -40,7 +40,7 @@ class _Names(NamedTuple):
     ordered: list[tuple[str, str]]
 
 
-class Catalog:
+class Repository:
     """Reads one registry: its format, the names of its models, and through `store` its tensors."""
 
     def __init__(self, store: Store) -> None:
@@ -139,8 +139,8 @@ class Catalog:
         return ""
 
 
-class WritableCatalog(Catalog):
-    """The catalog of a registry whose objects this process may write."""
+class WritableRepository(Repository):
+    """The repository of a registry whose objects this process may write."""
 
     store: WritableStore
     storage: Storage
