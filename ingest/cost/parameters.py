@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from operator import attrgetter, itemgetter
 from typing import NamedTuple, TypeAlias, cast
 
 from ingest import ops
@@ -45,30 +44,33 @@ class CountedWeight(NamedTuple):
     def nbytes(self) -> int:
         return self.data.nbytes if self.data else self.parameters * _ATTRIBUTE_BYTES
 
+    def shares(self) -> list[tuple[TensorData | str, int]]:
+        """How many of its parameters come from each tensor of the source file."""
+        if (data := self.data) is None or not self.parameters:
+            return []
+        if data.origins is None:
+            return [(data, self.parameters)]
+        # An element may be several packed parameters.
+        return [(tensor, size * self.parameters // _size(data)) for tensor, size, _ in data.origins]
+
+
+def known_identity(tensor: TensorData | str) -> str:
+    """The identity of a tensor, or of an origin's, which may be given as that already."""
+    return tensor if isinstance(tensor, str) else tensor.known_identity
+
 
 def count_parameters(*graphs: Graph) -> int:
     """The parameters of these graphs, with a tensor that several hold counted once."""
     return sum(distinct_parameters(weights_of(graphs).values()))
 
 
-def distinct_parameters(
-    weights: Iterable[CountedWeight], identity: Callable[[TensorData], str] = attrgetter("known_identity")
-) -> Iterator[int]:
+def distinct_parameters(weights: Iterable[CountedWeight]) -> Iterator[int]:
     """The parameters that each weight adds to those before it. A tensor of the source file counts once."""
     counted: dict[str, int] = {}
-    for _, parameters, data in weights:
-        if data is None or not parameters:
-            yield parameters
-            continue
-        if data.origins is None:
-            shares = [(identity(data), parameters)]
-        else:  # an element may be several packed parameters
-            shares = [
-                (tensor if isinstance(tensor, str) else identity(tensor), size * parameters // _size(data))
-                for tensor, size, _ in data.origins
-            ]
-        added = 0
-        for key, count in shares:
+    for weight in weights:
+        added = weight.parameters if weight.data is None else 0
+        for tensor, count in weight.shares():
+            key = known_identity(tensor)
             added += (more := max(count - counted.get(key, 0), 0))
             counted[key] = counted.get(key, 0) + more
         yield added
@@ -94,7 +96,7 @@ def weights_of(graphs: Sequence[Graph]) -> dict[str, CountedWeight]:
             key = data.address if isinstance(data, StoredData) else data.base.key
             count = finder.parameters(value, data)
             if key not in found or count > found[key].parameters:
-                name = next((qualified_name(node.op) for node, _ in finder.uses(value)), "Constant")
+                name = qualified_name(uses[0][0].op) if (uses := finder.uses(value)) else "Constant"
                 found[key] = CountedWeight(name, count, data)
     return found
 
@@ -121,11 +123,12 @@ class _UseFinder:
         self._counts: dict[tuple[int, Tensor], int] = {}
         """By the identity of the final uses, which all the parts of a Concat share."""
 
-    def uses(self, value: Value) -> Iterator[Use]:
+    def uses(self, value: Value) -> list[Use]:
         """In subgraphs too."""
-        yield from self._uses.get(value, ())
-        for inner in self._stand_ins.get(value, ()):
-            yield from self.uses(inner)
+        own = self._uses.get(value, [])
+        if value not in self._stand_ins:
+            return own
+        return [*own, *(use for inner in self._stand_ins[value] for use in self.uses(inner))]
 
     def parameters(self, value: Value, data: TensorData) -> int:
         size = _size(data)
@@ -137,11 +140,12 @@ class _UseFinder:
         return self._counts[key]
 
     def _count(self, ends: list[Use], constant: Tensor) -> int:
-        counts = [(cast(Op, node.op).parameter_count(index, constant), node, index) for node, index in ends]
-        counts.sort(key=itemgetter(0), reverse=True)
-        return next(
-            (n for n, node, index in counts if not n or not self._is_auxiliary(node, index, constant)), 0
-        )
+        most = 0
+        for node, index in ends:
+            count = cast(Op, node.op).parameter_count(index, constant)
+            if count > most and not self._is_auxiliary(node, index, constant):
+                most = count
+        return most
 
     def _final_uses(self, value: Value, moves: int = 0) -> list[Use]:
         """The nodes that compute with the elements of `value`, past those that only move them."""

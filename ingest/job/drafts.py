@@ -107,7 +107,7 @@ def _version_object(job: Job, stored: Sequence[StoredShare]) -> VersionObject:
     recipes = list(dict.fromkeys(file.recipe for file in files))
     irs = {path: digest for share in stored for path, digest in share.ir_digests.items()}
     manifest = Manifest(
-        **combined_fields(parts),
+        **combined_fields(parts, (facts for share in stored for facts in share.facts)),
         name=job.name,
         version=0,
         digest=version_digest(files, irs, is_bundle=is_bundle),

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from ingest import phases
-from ingest.ir import Graph, MemoryData, TensorData
+from ingest.ir import MemoryData, TensorData
 from ingest.ir.encode import Document, encode
 from ingest.ir.watching import Watch, WatchedData
 from ingest.job.manifests import Sketch, sketch_of
@@ -20,6 +20,7 @@ from ingest.phases.steps import PHASES
 from ingest.processes.host import Host
 from ingest.progress import PhaseBegun
 from ingest.wire.model import ScannedModel, lift_small_weights
+from ingest.wire.operators import source_operators
 from ingest.wire.values import ValueReader
 
 _MOST_GRAPHS = 16
@@ -34,11 +35,6 @@ class Encoded(NamedTuple):
     document: Document
     weights: Sequence[TensorData] = ()
     """The model's own tensors, which those in the other two stand for by index."""
-
-    @classmethod
-    def of(cls, graph: Graph, weights: Sequence[TensorData] = ()) -> "Encoded":
-        document = encode(graph)
-        return cls(sketch_of(graph), document, weights)
 
 
 class _Known(NamedTuple):
@@ -59,10 +55,15 @@ def encoded_ir(model: ScannedModel, options: Options, host: Host) -> Encoded:
     def on_phase(phase: str) -> None:
         host.report(PhaseBegun(phase))
 
-    helpers = host if host.is_worker else None
+    def built(weights: Sequence[TensorData]) -> Encoded:
+        operators = source_operators(model.skeleton)
+        graph = phases.run(model, options, host if host.is_worker else None, on_phase)
+        document = encode(graph)  # first, since the sketch opens the subgraphs that are encoded already
+        return Encoded(sketch_of(graph, operators), document, weights)
+
     has_user_code = catalog.registered() or user_passes(options)  # which may read anything
     if model.skeleton_bytes > _MOST_BYTES or has_user_code:
-        return Encoded.of(phases.run(model, options, helpers, on_phase), model.tensors)
+        return built(model.tensors)
     weights = [*model.tensors, *lift_small_weights(model)]
     key = model.skeleton.SerializeToString(), *[(data.dtype, data.shape) for data in model.tensors]
     if (known := _known.get(key)) and known.options == options and known.watch.holds_for(weights):
@@ -75,7 +76,7 @@ def encoded_ir(model: ScannedModel, options: Options, host: Host) -> Encoded:
     keys = [*(data.key for data in model.tensors), *map(str, range(len(model.tensors), len(weights)))]
     watched = [WatchedData(watch, index, keys[index], data.shape) for index, data in enumerate(weights)]
     model.values = ValueReader(watched, options.limits)
-    encoded = Encoded.of(phases.run(model, options, helpers, on_phase), weights)
+    encoded = built(weights)
     own = {data.base for data in _tensors_of(encoded, watch) if not isinstance(data, WatchedData)}
     if watch.is_complete and all(isinstance(data, MemoryData) for data in own):  # others read weights later
         graph_bytes = max(model.skeleton_bytes, encoded.sketch.part.nodes * _NODE_BYTES)

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from ingest.cost.parameters import CountedWeight, distinct_parameters, weights_of
 from ingest.errors import ModelWarning
 from ingest.ir import Graph, TensorData, Value
 from ingest.ir.data import small_identity
 from ingest.ir.encode import encode_type
-from ingest.ir.sealed import SealedGraph
 from ingest.ir.summary import summarize
 from ingest.job.job import Job
+from ingest.registry.facts import Facts, Inventory, counted_fields
 from ingest.registry.format.documents import digest_of
 from ingest.registry.format.manifest import (
     Description,
@@ -28,37 +27,38 @@ from ingest.registry.format.manifest import (
 )
 from ingest.version import VERSION
 
-_MOST_COUNTED_NODES = 5_000  # the parameters of a larger graph are counted when somebody asks
-
 
 class Sketch(NamedTuple):
     """A part's manifest whose weights still have their keys in place of digests."""
 
     part: PartManifest
-    counted: list[CountedWeight] | None
-    """None if the parameters are left to be counted later."""
+    inventory: Inventory
+
+    def facts(
+        self, path: str, digests: Mapping[str, str], written: Callable[[TensorData], str | bytes]
+    ) -> Facts:
+        """`digests` are those of the stored tensors by key, and `written` gives any one's digest or bytes."""
+
+        def identity(tensor: TensorData | str) -> str:
+            if isinstance(tensor, str):  # in a subgraph that another worker has built, it may be a key
+                return digests.get(tensor, tensor)
+            content = written(tensor.base)
+            return content if isinstance(content, str) else small_identity(tensor.dtype, content)
+
+        return self.inventory.facts(path, identity)
 
     def described(
-        self,
-        graph_digest: str,
-        data_files: list[str],
-        digest: Callable[[str], str],
-        written: Callable[[TensorData], str | bytes],
+        self, graph_digest: str, data_files: list[str], digests: Mapping[str, str], facts: Facts
     ) -> PartManifest:
-        """The final manifest. `digest` maps a tensor's key, and `written` gives its digest or bytes."""
-        weights = [replace(weight, digest=digest(weight.digest)) for weight in self.part.weights]
-        part = replace(self.part, graph_digest=graph_digest, data_files=data_files, weights=weights)
-        if self.counted is None:
-            return part
-
-        def identity(data: TensorData) -> str:
-            content = written(data.base)
-            return content if isinstance(content, str) else small_identity(data.dtype, content)
-
-        return replace(part, parameters=sum(distinct_parameters(self.counted, identity)))
+        """The final manifest."""
+        weights = [replace(weight, digest=digests[weight.digest]) for weight in self.part.weights]
+        counted = counted_fields([facts])
+        return replace(
+            self.part, graph_digest=graph_digest, data_files=data_files, weights=weights, **counted
+        )
 
 
-def sketch_of(graph: Graph) -> Sketch:
+def sketch_of(graph: Graph, source_operators: set[str]) -> Sketch:
     summary, info = summarize(graph), graph.info
     part = PartManifest(
         graph_digest="",
@@ -80,22 +80,15 @@ def sketch_of(graph: Graph) -> Sketch:
         opsets=info.opsets,
         data_files=[],
     )
-    if part.nodes > _MOST_COUNTED_NODES or _has_sealed_part(graph):
-        return Sketch(part, None)
-    return Sketch(part, [*weights_of([graph]).values()])
+    return Sketch(part, Inventory.of(graph, source_operators))
 
 
-def _has_sealed_part(graph: Graph) -> bool:
-    bodies = (body for node in graph.nodes for body in node.op.subgraphs())
-    return any(isinstance(body, SealedGraph) or _has_sealed_part(body) for body in bodies)
-
-
-def combined_fields(parts: Mapping[str, PartManifest]) -> dict[str, Any]:
+def combined_fields(parts: Mapping[str, PartManifest], facts: Iterable[Facts]) -> dict[str, Any]:
     """What a version's manifest says of its parts together. With several, it has no inputs or outputs."""
     each = list(parts.values())
     if len(each) == 1:
         return {field: getattr(each[0], field) for field in Description.__struct_fields__}
-    return {
+    return counted_fields(facts) | {
         "graph_digest": digest_of("".join(f"{part.graph_digest}\n" for part in each).encode()),
         "inputs": [],
         "outputs": [],

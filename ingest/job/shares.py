@@ -23,6 +23,7 @@ from ingest.job.job import Job
 from ingest.processes.host import Host
 from ingest.progress import REPORT_SECONDS, BytesDone
 from ingest.registry import policy as rules
+from ingest.registry.facts import Facts
 from ingest.registry.format.documents import digest_of
 from ingest.registry.format.identity import ir_digest
 from ingest.registry.format.manifest import File, PartManifest, own_path
@@ -52,6 +53,7 @@ class StoredShare(msgspec.Struct):
     """What a share has put in the store, and what the version must say of it."""
 
     parts: dict[str, PartManifest] = {}
+    facts: list[Facts] = []
     ir_digests: dict[str, str] = {}
     files: list[File] = []
     tensors: set[str] = set()
@@ -207,8 +209,9 @@ class _ShareBuilder:
             stored.tensors.update(digests.values())
             text = document.bound(written := partial(_written, digests, weights))
             stored.ir_digests[part or own] = ir_digest(text)
+            stored.facts.append(facts := sketch.facts(part, digests, written))
             stored.parts[part or own] = sketch.described(
-                self._store_document(text), self._data_files[part], digests.__getitem__, written
+                self._store_document(text), self._data_files[part], digests, facts
             )
         recipe = Recipe([file.recipe(path) for path, file in cut.items()])
         stored.tensors.update(each.array for file in recipe.files for each in file.segments if each.array)

@@ -143,8 +143,8 @@ class Model(Part):
     @cached_property
     def parameters(self) -> int:
         """The parameters of all parts, with a tensor that they share counted once."""
-        if len(self.parts) == 1:
-            return super().parameters
+        if self.manifest.parameters is not None:
+            return self.manifest.parameters
         from ingest.cost import count_parameters
 
         return count_parameters(*(part.graph for part in self.parts.values()))

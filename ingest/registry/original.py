@@ -1,22 +1,30 @@
 """A version's source files, read back through its recipe."""
 
+from __future__ import annotations
+
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 import msgspec
 from blake3 import blake3
 
 from ingest.buffers import Buffer
 from ingest.errors import Code, IngestError
+from ingest.ir import DType
+from ingest.options import Limits
 from ingest.registry.contents import Contents
 from ingest.registry.format import format1
 from ingest.registry.format.names import escaped
-from ingest.registry.format.recipe import OWN_LOCATION, FileRecipe, Recipe
+from ingest.registry.format.recipe import OWN_LOCATION, FileRecipe, Recipe, Segment
 from ingest.storage.outputs import OutputFiles
 from ingest.tensor_store.stored_data import checked
 from ingest.wire.files import PiecedFile, StoredRange
+
+if TYPE_CHECKING:
+    from ingest.wire.proto import ModelProto
 
 
 class OriginalFile(PiecedFile):
@@ -49,6 +57,23 @@ class OriginalFile(PiecedFile):
         if segment.array:
             return [self._contents.tensor(segment.array).read(segment.offset + start, count)]
         return [segment.literal[start : start + count] if segment.literal else bytes(count)]
+
+    def skeleton(self, limits: Limits) -> ModelProto:
+        """An ONNX file without its large tensors. Of those, only ones of uint8 may have to be read."""
+        from ingest.wire.model import scan
+        from ingest.wire.proto import ModelProto
+
+        contents = self._contents
+        weights = {weight.digest for weight in contents.record.manifest.weights}
+        others = [*{*self._arrays} - weights]
+        dtypes = contents.store.storage.map(lambda digest: contents.tensor(digest).dtype, others)
+        # The scanner reads past the start of a tensor, and a long run of the graph is stored as uint8.
+        weights.update(
+            digest for digest, dtype in zip(others, dtypes, strict=True) if dtype is not DType.UINT8
+        )
+        segments = [Segment(each.length) if each.array in weights else each for each in self._segments]
+        zeroed = OriginalFile(contents, FileRecipe(self.location, self.size, segments), self.path, None)
+        return ModelProto.FromString(scan(zeroed, limits).skeleton)
 
     def _unchecked(self) -> Iterator[bytes]:
         for number, segment in enumerate(self._segments):

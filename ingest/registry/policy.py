@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -15,14 +14,13 @@ from ingest.registry.format.history import History
 from ingest.registry.format.labels import Labels
 from ingest.registry.format.manifest import MODEL_PATH, Description, Manifest
 from ingest.registry.format.records import Record
+from ingest.wire.operators import DEFAULT_DOMAINS, source_operators
 
 if TYPE_CHECKING:
     from ingest.check import Report
     from ingest.registry.model import Model
-    from ingest.wire.proto import AttributeProto, ModelProto, NodeProto
+    from ingest.wire.proto import ModelProto
 
-_DEFAULT_DOMAINS = ("", "ai.onnx")
-_RUNTIMES_OWN = re.compile(r"$|ai\.onnx|com\.microsoft")
 _MOST_NAMES = 20
 
 
@@ -60,7 +58,7 @@ def operator_reasons(policy: Policy, opset: int, operators: Iterable[str]) -> It
         yield f"its opset is {opset}, which is over {policy.max_opset} (policy.max_opset)"
     used = {name: name.rpartition(".")[::2] for name in operators}
     if policy.domains is not None:
-        allowed = {*_DEFAULT_DOMAINS, *policy.domains}
+        allowed = {*DEFAULT_DOMAINS, *policy.domains}
         if foreign := {domain for domain, _ in used.values()} - allowed:
             yield f"it uses operators of {_listed(foreign)} (policy.domains)"
     denied = {
@@ -79,34 +77,8 @@ def source_reasons(policy: Policy, model: ModelProto) -> Iterator[str]:
     """Violations by the operators of the source, not of the IR: `export --original` returns them all."""
     if policy.reads_source:
         imports = [*model.opset_import, *(one for each in model.functions for one in each.opset_import)]
-        opset = max((one.version for one in imports if one.domain in _DEFAULT_DOMAINS), default=1)
-        yield from operator_reasons(policy, opset, _operators(model))
-
-
-def _operators(model: ModelProto) -> set[str]:
-    """The operators of all graphs and functions. A local function is none, unless a runtime may have it."""
-    from ingest.wire.proto import text
-
-    def bodies(attributes: Iterable[AttributeProto]) -> list[Sequence[NodeProto]]:
-        return [graph.node for each in attributes for graph in (each.g, *each.graphs) if graph.node]
-
-    waiting: list[Sequence[NodeProto]] = [model.graph.node]
-    for training in model.training_info:
-        waiting += [training.initialization.node, training.algorithm.node]
-    for function in model.functions:
-        waiting += [function.node, *bodies(function.attribute_proto)]
-    used = set()
-    while waiting:
-        for node in waiting.pop():
-            used.add((node.domain, node.op_type, node.overload))
-            waiting += bodies(node.attribute)
-    used -= {
-        (f.domain, f.name, f.overload) for f in model.functions if not _RUNTIMES_OWN.match(text(f.domain))
-    }
-    return {
-        text(kind) if domain in _DEFAULT_DOMAINS else f"{text(domain)}.{text(kind)}"
-        for domain, kind, _ in used
-    }
+        opset = max((one.version for one in imports if one.domain in DEFAULT_DOMAINS), default=1)
+        yield from operator_reasons(policy, opset, source_operators(model))
 
 
 def opaque_reasons(policy: Policy, part: Description) -> Iterator[str]:
@@ -193,7 +165,7 @@ def admit_stored(policy: Policy, model: Model, target: History, aliases: Sequenc
     reasons = list(size_reasons(policy, manifest.logical_bytes))
     for path, part in model.parts.items():
         if policy.reads_source and model.files:
-            found = source_reasons(policy, _skeleton(model, path))
+            found = source_reasons(policy, model.files[path].skeleton(model.options.limits))
         else:
             found = operator_reasons(
                 policy, manifest.provenance.opsets.get("", 0), part.description.operators
@@ -204,13 +176,6 @@ def admit_stored(policy: Policy, model: Model, target: History, aliases: Sequenc
     refuse_for(reasons)
     if policy.check:
         refuse_for(check_reasons(model))
-
-
-def _skeleton(model: Model, path: str) -> ModelProto:
-    from ingest.wire.model import scan
-    from ingest.wire.proto import ModelProto
-
-    return ModelProto.FromString(scan(model.files[path], model.options.limits).skeleton)
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -48,9 +48,7 @@ def assert_as_if_new(registry, proto, host=None, **options):
     manifest = add(registry, proto, options=ingest.Options(**options), host=host).manifest
     stored, fresh = registry.open("m"), parse(proto, **options)
     assert stored.graph_json() == encode(fresh).bound()
-    assert manifest.parameters in (None, count_parameters(fresh)) and stored.parameters == count_parameters(
-        fresh
-    )
+    assert manifest.parameters == count_parameters(fresh) == count_parameters(stored.graph)
     assert original(registry, "m") == proto.SerializeToString()
 
 

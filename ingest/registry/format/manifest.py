@@ -88,7 +88,13 @@ class Description(Plain, msgspec.Struct, frozen=True, kw_only=True):
     warnings: list[ModelWarning]
     passes: dict[str, int]
     parameters: int | None = None
-    """None if they were not counted when the version was made. `Model.parameters` always has them."""
+    """A version of 0.2.0 or earlier may lack it, and lacks the fields below. `Registry.list` fills all in."""
+    bytes_by_dtype: dict[str, int] | None = None
+    """The bytes of the distinct weights, the small ones too."""
+    source_operators: list[str] = []
+    """The operators of the ONNX file, which passes may have folded or merged."""
+    special_kinds: list[str] = []
+    """The special kinds among the IR's operators, such as Conv2d, which `operators` counts as Conv."""
 
     @property
     def nodes(self) -> int:
