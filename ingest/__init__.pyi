@@ -16,6 +16,9 @@ from .options import Options as Options
 from .options import Policy as Policy
 from .phases import parse as parse
 from .pipeline.pipeline import Pipeline as Pipeline
+from .registry.catalogue.fits import Fit as Fit
+from .registry.catalogue.related import Relative as Relative
+from .registry.catalogue.usage import Usage as Usage
 from .registry.compaction.compact import Compaction as Compaction
 from .registry.difference import Change as Change
 from .registry.format.labels import Labels as Labels
@@ -30,7 +33,6 @@ from .registry.upkeep.accounts import Problem as Problem
 from .registry.upkeep.gc import Collection as Collection
 from .registry.upkeep.replicas import MirrorStep as MirrorStep
 from .registry.upkeep.verify import Verification as Verification
-from .registry.usage import Usage as Usage
 from .tracing import Traced as Traced
 from .tracing import register_pass as register_pass
 from .tracing import rewrite as rewrite

@@ -8,7 +8,7 @@ import httpx2
 
 from ingest.client.connection import Connection
 from ingest.net.resume import Body, read_resumably
-from ingest.storage.base import ObjectReader, StoredObject
+from ingest.storage.base import ObjectReader, StoredObject, TaggedObject
 from ingest.storage.parallel import in_parallel
 
 _T = TypeVar("_T")
@@ -60,8 +60,8 @@ class ServiceObjects(ObjectReader):
         )
         return iter(found)
 
-    def tags(self, folder: str) -> dict[str, str]:
-        return self._service.call("GET", "/v1/storage/tags", dict[str, str], params={"folder": folder})
+    def tagged(self, folder: str) -> list[TaggedObject]:
+        return self._service.call("GET", "/v1/storage/tags", list[TaggedObject], params={"folder": folder})
 
     def map(self, function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_R]:
         return in_parallel(function, items)

@@ -9,6 +9,7 @@ import numpy as np
 from ingest import ops
 from ingest.expansions.steps import Table, converted, like, reshaped
 from ingest.ir import DType, Node, dims
+from ingest.ir.placeholders import may_inspect
 from ingest.ops import microsoft
 from ingest.ops.emitting import known_dtype, known_rank
 from ingest.tracing.traced import Traced
@@ -83,9 +84,9 @@ def centred(x: Traced, zero: Any, dtype: DType) -> Any:
 
 def is_zero(zero: Traced | None) -> bool:
     """Whether a zero point is absent, or a constant of zeros."""
-    data = None if zero is None else zero.value.data
-    is_constant = data is not None and not any(np.frombuffer(part, np.uint8).any() for part in data.chunks())
-    return zero is None or is_constant
+    if zero is None or (data := zero.value.data) is None or not may_inspect(data):
+        return zero is None
+    return not any(np.frombuffer(part, np.uint8).any() for part in data.chunks())
 
 
 def floats(x: Any) -> Any:

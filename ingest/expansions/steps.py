@@ -10,6 +10,7 @@ from ingest import ops
 from ingest.ir import DType, Node
 from ingest.ir.dtypes import Array
 from ingest.ir.operator import Operator
+from ingest.ir.placeholders import may_inspect
 from ingest.ops.base import Inexpressible
 from ingest.ops.emitting import known_dtype, known_rank
 from ingest.ops.rules import INT64_MAX
@@ -70,7 +71,7 @@ def in_float32(expansion: Rewrite) -> Rewrite:
 def known_array(x: Traced) -> Array | None:
     """The contents of a constant that is small enough to read. None for any other value."""
     data = x.value.data
-    return x.value.numpy() if data is not None and data.size <= _MOST_READ else None
+    return x.value.numpy() if data is not None and data.size <= _MOST_READ and may_inspect(data) else None
 
 
 def known_number(x: Traced, beside: Traced | None = None) -> Any:

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
+from uuid import uuid4
+
+import numpy as np
 
 from ingest import ops
 from ingest.buffers import Buffer
-from ingest.ir import OMITTED, Node, TensorData, TensorType, Value
+from ingest.ir import OMITTED, DType, MemoryData, Node, TensorData, TensorType, Value
 from ingest.ir.data import INLINE_BYTES
+from ingest.ir.placeholders import Placeholder
 from ingest.phases.folding import compute, is_plain
 
 _LONGEST_CHAIN = 16
@@ -69,9 +74,21 @@ def _results(node: Node, inputs: list[Value], most_elements: int) -> list[Tensor
     if type(op).fold is ops.Op.fold or size > most_elements or not all(map(is_plain, dtypes)):
         return None
 
-    def kept(index: int, data: TensorData) -> TensorData:
-        if data.nbytes <= INLINE_BYTES:
-            return data
-        return _Recomputed(data, lambda: (compute(op, inputs, forms) or [])[index])
+    def again(index: int) -> TensorData:
+        return (compute(op, inputs, forms) or [])[index]
 
-    return [kept(*pair) for pair in enumerate(compute(op, inputs, forms) or ())] or None
+    stand_ins = [*map(_stand_in, inputs)]
+    results = compute(op, stand_ins, forms) or []
+    for index, data in enumerate(results):
+        if stand_ins != inputs:
+            results[index] = Placeholder(uuid4().hex, data.dtype, data.shape, partial(again, index))
+        elif data.nbytes > INLINE_BYTES:
+            results[index] = _Recomputed(data, partial(again, index))
+    return results or None
+
+
+def _stand_in(value: Value) -> Value:
+    """Ones for a weight of a trial export, which show as well that the node can be computed."""
+    if (data := value.data) is None or not isinstance(data.base, Placeholder) or data.dtype is DType.INT64:
+        return value  # indices and sizes must be the real ones
+    return Value.constant(value.name, MemoryData.of(np.ones(data.shape, data.dtype.numpy)))

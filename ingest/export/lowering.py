@@ -27,6 +27,7 @@ from ingest.export.splicing import (
 from ingest.export.target import Form, Target
 from ingest.ir import OMITTED, DType, Expr, Graph, Node, TensorData, Value
 from ingest.ir.operator import Operator, compares_exactly
+from ingest.ir.placeholders import reveal_wanted
 from ingest.ir.summary import qualified_name
 from ingest.ops.base import Inexpressible
 from ingest.ops.bodies import with_subgraphs
@@ -139,6 +140,10 @@ class _Lowering:
                     return self._node(copy, (), is_faulty)
                 except _NoForm as failure:
                     self._refused[folds, _facts(copy)] = failure.lacking
+        if reveal_wanted(value.data for value in copy.inputs if value.data):  # its values may allow a form
+            for folds in (False, True):
+                del self._refused[folds, _facts(copy)]
+            return self._given(given, copy, is_faulty)
         self.obstacles.append(Obstacle(given, self._refused[True, _facts(copy)]))
         return []
 

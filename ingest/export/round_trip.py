@@ -47,7 +47,7 @@ def _keeps_operators(graph: Graph, source: int) -> bool:
     }
     if newer_forms:
         with tolerating(Code.UNSUPPORTED):
-            newer_forms -= {node.op.op_type for node in in_dialect(graph, Dialect("source"))[0].walk()}
+            newer_forms -= {node.op.op_type for node in in_dialect(graph, Dialect("source")).graph.walk()}
     return not newer_forms
 
 

@@ -110,7 +110,8 @@ def _read(registry: Registry, name: str, number: int | None) -> tuple[Record, Fo
 def _state_of(registry: Registry, footprint: Footprint) -> str:
     """A digest of a version's object and of the tags of its arrays' objects."""
     storage = registry.repository.storage
-    tags = [*storage.map(storage.tags, map(key_of, footprint.holds))]
+    listings = storage.map(storage.tagged, map(key_of, footprint.holds))
+    tags = [{found.key: found.tag for found in listing} for listing in listings]
     return digest_of(msgspec.json.encode([footprint.object_digest, tags], order="sorted"))[:_DIGITS]
 
 

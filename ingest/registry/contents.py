@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -13,6 +13,7 @@ from ingest.errors import Code, IngestError
 from ingest.registry.format.documents import digest_of
 from ingest.registry.format.history import History
 from ingest.registry.format.records import Record, VersionObject
+from ingest.storage.parallel import cached_property
 from ingest.tensor_store.arrays import Store
 
 if TYPE_CHECKING:

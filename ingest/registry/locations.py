@@ -34,14 +34,25 @@ def open_bucket(url: str, cache: Cache, scratch: Path) -> DirectBackend:
 
 def cache_and_scratch(url: str, cache_dir: Path | None, cache_bytes: int | None) -> tuple[Cache, Path]:
     """The cache of tensors, and the scratch folder of the remote registry at `url`."""
-    import platformdirs
-
     from ingest.tensor_store.cache import Cache
 
+    home = _cache_home(cache_dir)
+    return Cache(home / "tensors", _cache_limit(cache_bytes)), home / "registries" / _short_name(url)
+
+
+def catalogue_file(identity: str, cache_dir: Path | None) -> Path:
+    return _cache_home(cache_dir) / "catalogues" / f"{_short_name(identity)}.sqlite"
+
+
+def _cache_home(cache_dir: Path | None) -> Path:
+    import platformdirs
+
     home = cache_dir or cache_path(os.environ.get("ONNX_INGEST_CACHE_DIR"))
-    home = home or platformdirs.user_cache_path("onnx-ingest").absolute()
-    scratch = home / "registries" / digest_of(ascii(url).encode())[:32]
-    return Cache(home / "tensors", _cache_limit(cache_bytes)), scratch
+    return home or platformdirs.user_cache_path("onnx-ingest").absolute()
+
+
+def _short_name(url: str) -> str:
+    return digest_of(ascii(url).encode())[:32]
 
 
 def cache_path(given: str | os.PathLike[str] | None) -> Path | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -15,6 +15,7 @@ from ingest.registry.contents import Contents
 from ingest.registry.format.manifest import MODEL_PATH, Description, Manifest, PartManifest
 from ingest.registry.part import Part
 from ingest.storage.outputs import write_folder
+from ingest.storage.parallel import cached_property
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence

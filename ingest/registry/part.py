@@ -6,7 +6,6 @@ import os
 import posixpath
 from collections import Counter
 from contextlib import AbstractContextManager
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,7 @@ from ingest.net.urls import check_local
 from ingest.options import Dialect, Opset, ServingLayout
 from ingest.registry.contents import Contents
 from ingest.registry.format.manifest import Description, PartManifest
+from ingest.storage.parallel import cached_property
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence

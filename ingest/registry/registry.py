@@ -6,20 +6,23 @@ import builtins
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ingest.errors import Code, IngestError
 from ingest.net.urls import BUCKET_SCHEMES, needs_extra, registry_scheme
-from ingest.options import NO_POLICY, Options, Policy, strings
+from ingest.options import NO_POLICY, Opset, Options, Policy, checked_opset, strings
 from ingest.registry.backend import Backend
+from ingest.registry.catalogue.cache import Cache
+from ingest.registry.catalogue.catalogue import Catalogue, OnError
+from ingest.registry.catalogue.rows import Filters, Table, checked_columns
+from ingest.registry.catalogue.usage import Usage
 from ingest.registry.contents import Contents
 from ingest.registry.format.labels import Labels, NewLabels
 from ingest.registry.format.manifest import Manifest
 from ingest.registry.format.names import check_alias, check_name, check_tag, parse_ref
-from ingest.registry.listing import listed
-from ingest.registry.locations import cache_and_scratch, cache_path, open_bucket, open_folder
+from ingest.registry.locations import cache_and_scratch, cache_path, catalogue_file, open_bucket, open_folder
 from ingest.registry.log import LogEntry, whole_log
 from ingest.registry.model import Model
 from ingest.registry.outcome import Outcome, logged
@@ -32,10 +35,12 @@ from ingest.registry.upkeep.prune import Pruning
 from ingest.registry.upkeep.replicas import MirrorStep, take_steps
 from ingest.registry.upkeep.restore import restore
 from ingest.registry.upkeep.verify import Verification, verify
-from ingest.registry.usage import Usage
 from ingest.storage.folder_leases import FolderLeases
 
 if TYPE_CHECKING:
+    from ingest.export.dialects import Operators
+    from ingest.registry.catalogue.fits import Fit
+    from ingest.registry.catalogue.related import Relative
     from ingest.registry.compaction.compact import Compaction
     from ingest.registry.difference import Change
 
@@ -135,31 +140,75 @@ class Registry:
         *,
         tags: Mapping[str, str | None] | None = None,
         operators: Iterable[str] = (),
+        where: Iterable[str] | None = None,
         all_versions: bool = False,
         after: str = "",
-        on_error: Callable[[IngestError], None] | None = None,
+        on_error: OnError = None,
     ) -> Iterator[Manifest]:
-        """The latest version of each model, by name, read only as the caller goes on.
+        """The latest version of each model, by name.
 
         It must match the shell-style `pattern`, have all `tags` (None stands for any value), use all
-        `operators`, and have a name that sorts `after` that one. With `on_error`, what cannot be
-        read is reported there and passed over.
+        `operators`, meet the SQL conditions `where`, and have a name that sorts `after` that one. With
+        `on_error`, what cannot be read is reported there and passed over.
         """
-        self.check()
-        wanted = set(strings(operators))
-        for found in listed(self.repository, pattern, after, tags or {}, all_versions=all_versions):
-            if isinstance(found, Manifest):
-                if wanted <= found.operators.keys():
-                    yield found
-            elif on_error is None:
-                raise found
-            else:
-                on_error(found)
+        filters = Filters.checked(tags, operators, where)
+        catalogue = self.catalogue(pattern, on_error)
+        entries = Table(catalogue, all_versions=all_versions).matching(filters)
+        for _, record in catalogue.records([entry for entry in entries if entry.summary.name > after]):
+            yield record.manifest
+
+    def rows(
+        self,
+        pattern: str | None = None,
+        *,
+        columns: Iterable[str] | None = None,
+        tags: Mapping[str, str | None] | None = None,
+        operators: Iterable[str] = (),
+        where: Iterable[str] | None = None,
+        all_versions: bool = False,
+        on_error: OnError = None,
+    ) -> builtins.list[dict[str, Any]]:
+        """What `list` finds, as the command's rows, with these `columns` or all."""
+        names, filters = checked_columns(columns), Filters.checked(tags, operators, where)
+        table = Table(self.catalogue(pattern, on_error), all_versions=all_versions)
+        return table.rows(table.matching(filters), names)
+
+    def fits(
+        self,
+        pattern: str | None = None,
+        *,
+        opset: Opset = None,
+        standard: bool = False,
+        operators: Operators | None = None,
+        on_error: OnError = None,
+    ) -> builtins.list[Fit]:
+        """Whether the latest version of each model would export with these arguments. It writes nothing."""
+        from ingest.export.dialects import checked_dialect
+        from ingest.registry.catalogue.fits import fits
+
+        dialect = checked_dialect(checked_opset(opset), standard, operators)
+        return fits(self.catalogue(pattern, on_error), dialect)
+
+    def related(self, ref: str, *, on_error: OnError = None) -> builtins.list[Relative]:
+        """The copies, variants and fine-tunes of a version, and the other versions with its graph."""
+        from ingest.registry.catalogue.related import related
+
+        return outlasting_removal(
+            self.repository, ref, lambda version: related(self.catalogue(None, on_error), version)
+        )
 
     def usage(self, pattern: str | None = None) -> Usage:
-        """What sharing and compression save among the models that match. It reads all their manifests."""
-        self.check()
-        return Usage(self.repository, pattern)
+        """What sharing and compression save among all sound versions of the models that match."""
+        catalogue = self.catalogue(pattern, lambda error: None)
+        return Usage(catalogue, catalogue.every_version())
+
+    def catalogue(self, pattern: str | None, on_error: OnError) -> Catalogue:
+        """The models that match as they are now, for the programs' own questions."""
+        return Catalogue(self.repository, self._catalogue_cache, pattern, on_error)
+
+    @cached_property
+    def _catalogue_cache(self) -> Cache:
+        return Cache(catalogue_file(self.repository.storage.identity, self._cache_dir))
 
     def labels(self, name: str) -> Labels:
         """A model's aliases and tags, and how they came to be."""
@@ -171,9 +220,7 @@ class Registry:
         """The version that each alias of a model stands for."""
         return dict(sorted(resolve(self.repository, name)[0].labels().aliases.items()))
 
-    def log(
-        self, name: str, *, on_error: Callable[[IngestError], None] | None = None
-    ) -> builtins.list[LogEntry]:
+    def log(self, name: str, *, on_error: OnError = None) -> builtins.list[LogEntry]:
         """Every change of a model, oldest first. With `on_error`, damage is reported and passed over."""
         name, _ = parse_ref(name)
         self.check()
@@ -251,7 +298,7 @@ class Registry:
         dry_run: bool = False,
         actor: str | None = None,
         on_removed: Callable[[str], None] | None = None,
-        on_error: Callable[[IngestError], None] | None = None,
+        on_error: OnError = None,
     ) -> builtins.list[str]:
         """Remove all but each model's `keep` newest versions, and return their refs.
 

@@ -1,13 +1,9 @@
 """A registry's storage, its store and its models: what all of the registry's jobs work on."""
 
-import bisect
-import re
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from fnmatch import fnmatchcase
-from itertools import takewhile
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import msgspec
 
@@ -15,29 +11,18 @@ from ingest.errors import Code, IngestError
 from ingest.registry.format import format1, journal, lineage
 from ingest.registry.format.history import History
 from ingest.registry.format.history_writer import WritableHistory
-from ingest.registry.format.names import MODELS, check_name, escaped, unescaped
-from ingest.registry.format.records import Record
+from ingest.registry.format.survey import histories
 from ingest.storage.base import Storage
 from ingest.storage.files import MARKER
 from ingest.storage.leases import Lease
 from ingest.tensor_store.arrays import Store, WritableStore
 
 FORMAT = 2
-_LITERAL = re.compile(r"[^*?\[]*")
-_MANY_MODELS = 2000
 _RECALL_SECONDS = 30
 
 
 class _Marker(msgspec.Struct):
     format: Annotated[int, msgspec.Meta(ge=1)]
-
-
-class _Names(NamedTuple):
-    stamp: Hashable | None
-    time: float
-    folders: dict[str, str]
-    """The name behind each folder."""
-    ordered: list[tuple[str, str]]
 
 
 class Repository:
@@ -48,7 +33,6 @@ class Repository:
         self.storage = store.storage
         self.journal = journal.Reader(store.storage)
         self._checked = -float("inf")
-        self._names = _Names(None, -float("inf"), {}, [])
 
     def check(self) -> None:
         """Raise unless this release can read the registry. An empty folder is one with no models."""
@@ -79,7 +63,7 @@ class Repository:
 
     def _bad_marker(self, problem: str) -> IngestError:
         """Only a registry has a journal, so with one this is damage, and no mistaken path."""
-        if not self.journal.snapshot().names():
+        if not self.journal.snapshot().extents():
             return IngestError(Code.NOT_A_REGISTRY, problem)
         problem = f"{self.storage.url}/{MARKER} is missing or damaged"
         return IngestError(Code.DAMAGED, f'{problem}: write it anew, with the text {{"format": {FORMAT}}}')
@@ -87,56 +71,9 @@ class Repository:
     def history(self, name: str) -> History:
         return History(self.storage, name, self.journal.extent)
 
-    def histories(self, pattern: str | None = None, after: str = "") -> Iterator[History]:
-        """The models whose names match the shell-style `pattern` and sort `after` that one, lost ones too."""
-        pattern = "*" if pattern is None else pattern
-        start = _LITERAL.findall(pattern)[0]
-        if start == pattern:
-            with suppress(IngestError):
-                check_name(pattern)
-                return iter([self.history(pattern)] if pattern > after else [])
-            return iter(())
-        snapshot = self.journal.snapshot()
-        ordered = self._ordered(is_continued=bool(after))
-        if lost := snapshot.names().difference(name for name, _ in ordered):
-            names = {folder: name for name, folder in ordered} | {escaped(name): name for name in lost}
-            ordered = sorted((name, folder) for folder, name in names.items())
-        lowest = max(start, f"{after}\0") if after else start
-        first = bisect.bisect_left(ordered, (lowest, ""))
-        found = takewhile(
-            lambda entry: entry[0].startswith(start), map(ordered.__getitem__, range(first, len(ordered)))
-        )
-        return (
-            History(self.storage, name, snapshot.extent, folder)
-            for name, folder in found
-            if fnmatchcase(name, pattern)
-        )
-
-    def _ordered(self, *, is_continued: bool) -> list[tuple[str, str]]:
-        """Every name with its folder, sorted. Later pages of a large listing reuse a recent result."""
-        known, stamp = self._names, self.storage.stamp(MODELS)
-        is_recent = len(known.ordered) > _MANY_MODELS and time.monotonic() - known.time < _RECALL_SECONDS
-        if (stamp is not None and stamp == known.stamp) or (is_continued and is_recent):
-            return known.ordered
-        folders = {
-            folder: known.folders.get(folder) or unescaped(folder) or self._long_name(folder)
-            for folder in self.storage.names(MODELS)
-        }
-        ordered = sorted((name or folder, folder) for folder, name in folders.items())
-        if not all(folders.values()):  # a long name's first version may be about to appear
-            stamp = None
-        self._names = _Names(stamp, time.monotonic(), folders, ordered)
-        return ordered
-
-    def _long_name(self, folder: str) -> str:
-        """The name of a model whose folder name is hashed, read from a version. Empty if none has it."""
-        history = History(self.storage, folder, self.journal.extent, folder)
-        for number in history.in_folder().numbers:
-            with suppress(IngestError):
-                head = history.head(number)
-                if head and (name := head.manifest.name if isinstance(head, Record) else head.name) != folder:
-                    return name
-        return ""
+    def histories(self, pattern: str | None = None) -> list[History]:
+        """The models whose names match the shell-style `pattern`, by name, lost ones too."""
+        return histories(self.storage, self.journal, pattern)
 
 
 class WritableRepository(Repository):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from ingest.errors import IngestError
@@ -21,6 +21,16 @@ class StoredObject(NamedTuple):
 
     key: str
     size: int
+
+
+class TaggedObject(NamedTuple):
+    """An object that a listing found, with a tag that any write of other bytes changes."""
+
+    key: str
+    size: int
+    tag: str
+    is_settled: bool = True
+    """False for a file that is so new that another write could leave its tag as it is."""
 
 
 class Put(NamedTuple):
@@ -63,8 +73,8 @@ class ObjectReader(ABC):
         """Every object under `folder`, in any order."""
 
     @abstractmethod
-    def tags(self, folder: str) -> dict[str, str]:
-        """The tag of every object under `folder`, by key. A write of other bytes changes an object's tag."""
+    def tagged(self, folder: str) -> list[TaggedObject]:
+        """Every object under `folder`, in any order. An empty subfolder counts as one with an empty tag."""
 
     def is_folder(self, key: str) -> bool:
         """Whether there is such a folder. Only a file system has empty ones."""
@@ -73,10 +83,6 @@ class ObjectReader(ABC):
     def is_unused(self) -> bool:
         """Whether nothing is there at all, so that a registry may be made in this place."""
         return not self.names("")
-
-    def stamp(self, folder: str) -> Hashable | None:
-        """Changes whenever `names(folder)` may have. None if that cannot be told."""
-        return None
 
     def map(self, function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_R]:
         """Lazily and in order. A reader whose requests take long has several under way."""

@@ -17,7 +17,7 @@ from ingest.net.clouds import BucketClient, Failure, explained, obstore_for
 from ingest.net.resume import Body, read_resumably
 from ingest.net.retry import Backoff, TransientError
 from ingest.net.urls import BucketUrl
-from ingest.storage.base import Chunks, Put, Storage, StoredObject
+from ingest.storage.base import Chunks, Put, Storage, StoredObject, TaggedObject
 from ingest.storage.bucket_leases import BucketLeases, Dated
 from ingest.storage.files import unique_name
 from ingest.storage.parallel import in_parallel
@@ -130,8 +130,8 @@ class Bucket(Storage):
     def walk(self, folder: str) -> Iterator[StoredObject]:
         return iter(self._listed(folder, lambda meta: StoredObject(meta["path"], meta["size"])))
 
-    def tags(self, folder: str) -> dict[str, str]:
-        return dict(self._listed(folder, lambda meta: (meta["path"], _tag_of(meta))))
+    def tagged(self, folder: str) -> list[TaggedObject]:
+        return self._listed(folder, lambda meta: TaggedObject(meta["path"], meta["size"], _tag_of(meta)))
 
     def _listed(self, folder: str, entry: Callable[[ObjectMeta], _R]) -> list[_R]:
         def attempt() -> list[_R]:

@@ -4,13 +4,14 @@ import errno
 import fcntl
 import os
 import time
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from stat import S_ISDIR
 
 from ingest.errors import Code, IngestError, unreadable
-from ingest.storage.base import Chunks, Put, Storage, StoredObject
+from ingest.storage.base import Chunks, Put, Storage, StoredObject, TaggedObject
 from ingest.storage.files import NO_ROOM, Owner, entries, read_file, sync, unique_name, writing
 from ingest.storage.folder_leases import FolderLeases, locked
 from ingest.storage.stamps import Stamp
@@ -61,35 +62,35 @@ class Folder(Storage):
         return [name for name in entries(f"{self.url}/{folder}") if name[0] != "."]
 
     def walk(self, folder: str) -> Iterator[StoredObject]:
-        for name in self.names(folder):
+        found = self._leaves(folder, self.names(folder))
+        return (StoredObject(key, status.st_size) for key, status in found if not S_ISDIR(status.st_mode))
+
+    def tagged(self, folder: str) -> list[TaggedObject]:
+        return [
+            TaggedObject(key, 0, "") if S_ISDIR(status.st_mode) else _tagged(key, Stamp.of(status))
+            for key, status in self._leaves(folder, self.names(folder))
+        ]
+
+    def _leaves(self, folder: str, names: list[str]) -> Iterator[tuple[str, os.stat_result]]:
+        """The files and the empty folders that are among these `names` of a folder, or below them."""
+        for name in names:
             key = f"{folder}/{name}" if folder else name
-            if os.path.isdir(path := f"{self.url}/{key}"):
-                yield from self.walk(key)
+            try:
+                status = os.stat(f"{self.url}/{key}")
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                raise unreadable(self.path / key, error) from error
+            if S_ISDIR(status.st_mode) and (inner := self.names(key)):
+                yield from self._leaves(key, inner)
             else:
-                with suppress(FileNotFoundError):
-                    yield StoredObject(key, os.stat(path).st_size)
-
-    def tags(self, folder: str) -> dict[str, str]:
-        return {entry.key: self._tag(entry.key) for entry in self.walk(folder)}
-
-    def _tag(self, key: str) -> str:
-        try:
-            return "-".join(map(str, Stamp.of(os.stat(f"{self.url}/{key}"))))
-        except FileNotFoundError:
-            return ""
+                yield key, status
 
     def is_folder(self, key: str) -> bool:
         return os.path.isdir(self.path / key)
 
     def is_unused(self) -> bool:
         return set(self.names("")) <= _MADE_BY_THE_SYSTEM and not os.path.isfile(self.path)
-
-    def stamp(self, folder: str) -> Hashable | None:
-        try:
-            stamp = Stamp.of(os.stat(self.path / folder))
-        except OSError:
-            return None
-        return None if stamp.is_too_fresh() else stamp
 
     def put(self, key: str, content: bytes, *, durable: bool = True) -> None:
         with writing(self.path):
@@ -102,7 +103,7 @@ class Folder(Storage):
             with self._temporary(path, chunks()) as file:
                 os.replace(file, path)
             sync([path.parent, *changed])
-        return self._tag(key)
+            return _tag_of(Stamp.of(os.stat(path)))
 
     def _replace(self, path: Path, content: bytes, durable: bool = True) -> None:
         try:
@@ -190,6 +191,14 @@ class Folder(Storage):
         with writing(self.path), suppress(FileNotFoundError):
             os.unlink(path := self.path / key)
             sync([path.parent])
+
+
+def _tagged(key: str, stamp: Stamp) -> TaggedObject:
+    return TaggedObject(key, stamp.size, _tag_of(stamp), not stamp.is_too_fresh())
+
+
+def _tag_of(stamp: Stamp) -> str:
+    return f"{stamp.inode}-{stamp.size}-{stamp.mtime_ns}-{stamp.ctime_ns}"
 
 
 def _link(file: Path, path: Path) -> bool:

@@ -1,12 +1,14 @@
 """Has several slow calls under way at once."""
 
+import functools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from contextvars import copy_context
 from functools import cache, partial
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -20,6 +22,14 @@ class Threads(ThreadPoolExecutor):
 
     def submit(self, fn: Callable[_P, _R], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_R]:
         return super().submit(copy_context().run, partial(fn, *args, **kwargs))
+
+
+class cached_property(functools.cached_property[_R]):
+    """For a property that makes a request. In Python 3.11, all instances would wait for one lock."""
+
+    def __init__(self, function: Callable[[Any], _R]) -> None:
+        super().__init__(function)
+        self.lock = nullcontext()
 
 
 def in_parallel(function: Callable[[_T], _R], items: Iterable[_T], threads: int = 8) -> Iterator[_R]:

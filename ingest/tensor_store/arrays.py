@@ -6,16 +6,19 @@ from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 from ingest.errors import Code, IngestError
-from ingest.storage.base import Chunks, ObjectReader, Storage
-from ingest.tensor_store.layout import Layout
+from ingest.storage.base import Chunks, ObjectReader, Storage, StoredObject
+from ingest.tensor_store.layout import METADATA, Layout
 
 VALUES, DELTAS, DAMAGED = "values", "deltas", "damaged"
 DIGEST = re.compile("[0-9a-f]{64}")
 DELTA_CHUNK = "c.0.0.0"
+_FEW_ARRAYS = 2
+_ARRAYS_A_PAGE = 500  # a bucket lists 1,000 objects with one request
 
 DeltaCheck = Callable[[ObjectReader, str], None]
 """Raises unless the object with this key is the sound chunk file of a delta."""
@@ -43,6 +46,24 @@ def parse_layout(digest: str, text: bytes | None) -> Layout:
         return _parsed(text)
     except ValueError:
         raise damaged(digest, "has invalid metadata") from None
+
+
+def stored_layout(storage: ObjectReader, digest: str) -> Layout:
+    """The layout of a plain array as the storage has it. A copy in a cache may have another."""
+    return parse_layout(digest, storage.get(f"{key_of(digest)}/{METADATA}"))
+
+
+def array_objects(
+    storage: ObjectReader, root: str, digests: Collection[str] | None
+) -> Iterator[StoredObject]:
+    """The objects of these arrays, or of all, under `VALUES` or `DELTAS`. Others may come with them."""
+    if digests is not None and storage.is_remote and len(digests) > _FEW_ARRAYS:
+        # Digests spread evenly, so one of the 256 subfolders tells how long a listing of all would be.
+        pages = 256 * len(storage.names(f"{root}/00")) // _ARRAYS_A_PAGE
+        digests = None if pages < len(digests) else digests
+    if digests is None:
+        return storage.walk(root)
+    return chain.from_iterable(storage.map(lambda digest: [*storage.walk(key_of(digest, root))], digests))
 
 
 class Written(NamedTuple):
@@ -100,13 +121,11 @@ class Store(ABC):
         """A store that reads what the storage has now."""
         yield self
 
-    def sizes(self, digests: Collection[str] | None = None) -> Counter[str]:
-        """The bytes that each of these arrays takes, or each that there is, deltas included."""
+    def sizes(self, digests: Collection[str] | None = None, *, may_have_deltas: bool = True) -> Counter[str]:
+        """The bytes that each array takes, deltas included. With `digests`, others may be left out."""
         sizes: Counter[str] = Counter()
-        roots = [VALUES, DELTAS] if self.storage.names(DELTAS) else [VALUES]
-        folders = roots if digests is None else [key_of(digest, root) for digest in digests for root in roots]
-        for entries in self.storage.map(lambda folder: [*self.storage.walk(folder)], folders):
-            for entry in entries:
+        for root in [VALUES, DELTAS] if may_have_deltas and self.storage.names(DELTAS) else [VALUES]:
+            for entry in array_objects(self.storage, root, digests):
                 _, prefix, digest, *_ = *entry.key.split("/"), ""
                 if DIGEST.fullmatch(digest) and digest[:2] == prefix:
                     sizes[digest] += entry.size

@@ -13,7 +13,15 @@ from ingest.storage.base import Chunks, Storage
 from ingest.storage.files import unique_name, writing
 from ingest.storage.folder import Folder
 from ingest.storage.leases import COLLECTOR, STAGING
-from ingest.tensor_store.arrays import DELTA_CHUNK, DeltaCheck, Found, WritableStore, Written, key_of
+from ingest.tensor_store.arrays import (
+    DELTA_CHUNK,
+    DeltaCheck,
+    Found,
+    WritableStore,
+    Written,
+    key_of,
+    stored_layout,
+)
 from ingest.tensor_store.cached import CachedStore
 from ingest.tensor_store.layout import METADATA, Layout
 
@@ -29,8 +37,9 @@ class BucketStore(CachedStore, WritableStore):
     def examine(self, digest: str, suspects: Container[str]) -> Found | None:
         """Downloads no tensor: an array is sound if its chunk file still has the tag that its writer saw."""
         with tolerating(Code.DAMAGED):
-            layout = self._stored_layout(digest)
-            tag = self.storage.tags(key_of(digest)).get(f"{key_of(digest)}/{layout.chunk_name}")
+            layout = stored_layout(self.storage, digest)
+            tags = {found.key: found.tag for found in self.storage.tagged(key_of(digest))}
+            tag = tags.get(f"{key_of(digest)}/{layout.chunk_name}")
             if digest in suspects or tag is None:
                 return Found(layout, "damaged")
             return Found(layout, "sound" if layout == _sealed(digest, layout, tag) else "unproven")

@@ -11,10 +11,10 @@ from typing import Self
 
 from ingest.errors import Code, IngestError, tolerating
 from ingest.storage.base import ObjectReader
-from ingest.tensor_store.arrays import Store, damaged, key_of, parse_layout
+from ingest.tensor_store.arrays import Store, damaged, key_of, stored_layout
 from ingest.tensor_store.cache import Cache, Download
 from ingest.tensor_store.deltas import Delta, Vanished, plain_or_delta
-from ingest.tensor_store.layout import METADATA, Layout
+from ingest.tensor_store.layout import Layout
 
 _STOP_SECONDS = 0.5
 
@@ -44,10 +44,7 @@ class CachedStore(Store):
         try:
             return self.cache.store.layout(digest)
         except IngestError:
-            return self._stored_layout(digest)
-
-    def _stored_layout(self, digest: str) -> Layout:
-        return parse_layout(digest, self.storage.get(f"{key_of(digest)}/{METADATA}"))
+            return stored_layout(self.storage, digest)
 
     def local(self, digest: str) -> Layout:
         try:
@@ -71,7 +68,7 @@ class CachedStore(Store):
         return layout, chain(windows, [layout.ending()])
 
     def _download_plain(self, digest: str, admit: Callable[[Layout], None]) -> Download:
-        admit(layout := self._stored_layout(digest))
+        admit(layout := stored_layout(self.storage, digest))
         if (chunks := self.storage.stream(f"{key_of(digest)}/{layout.chunk_name}")) is None:
             raise damaged(digest, "has lost its data")
         return layout, chunks
@@ -132,7 +129,7 @@ class CachedStore(Store):
 
     def holds(self, digest: str) -> bool:
         with tolerating(Code.DAMAGED):
-            layout = self._stored_layout(digest)
+            layout = stored_layout(self.storage, digest)
             size = dict(self.storage.walk(key_of(digest))).get(f"{key_of(digest)}/{layout.chunk_name}", 0)
             return size > 0 if layout.compressed_bytes else size == layout.file_bytes
         return False

@@ -18,7 +18,7 @@ from ingest.buffers import regrouped
 from ingest.errors import Code, IngestError, tolerating
 from ingest.storage.base import ObjectReader
 from ingest.storage.parallel import on_all_cores
-from ingest.tensor_store.arrays import DELTA_CHUNK, DELTAS, DIGEST, damaged, key_of
+from ingest.tensor_store.arrays import DELTA_CHUNK, DELTAS, DIGEST, array_objects, damaged, key_of
 from ingest.tensor_store.layout import INDEX_ENTRY, METADATA, ZSTD_LEVEL, Layout
 
 _T = TypeVar("_T")
@@ -189,10 +189,10 @@ def plain_or_delta(storage: ObjectReader, digest: str, plain: Callable[[], _T]) 
     return plain()
 
 
-def delta_sizes(storage: ObjectReader, folder: str = DELTAS) -> dict[str, dict[str, int]]:
-    """The `Sizes` of all deltas under `folder`, incomplete ones too."""
+def delta_sizes(storage: ObjectReader, digests: Set[str] | None = None) -> dict[str, dict[str, int]]:
+    """The `Sizes` of all deltas, incomplete ones too. With `digests`, other tensors' may be left out."""
     sizes: dict[str, dict[str, int]] = defaultdict(dict)
-    for entry in storage.walk(folder):
+    for entry in array_objects(storage, DELTAS, digests):
         if found := _KEY.fullmatch(entry.key):
             _, digest, base = found.groups()
             sizes[digest][base] = sizes[digest].get(base, 0) + entry.size
@@ -200,13 +200,14 @@ def delta_sizes(storage: ObjectReader, folder: str = DELTAS) -> dict[str, dict[s
 
 
 def deltas_behind(storage: ObjectReader, digests: Set[str]) -> Sizes:
-    """The `Sizes` of these tensors' deltas and of their bases', at a cost that no other tensor adds to."""
+    """The `Sizes` of these tensors' deltas and of their bases'."""
     sizes: dict[str, dict[str, int]] = {}
     seen, waiting = {ALONE}, set(digests) if storage.names(DELTAS) else set()
     while waiting:
         seen |= waiting
-        for found in storage.map(lambda digest: delta_sizes(storage, key_of(digest, DELTAS)), waiting):
-            sizes |= found
+        sizes |= {
+            digest: found for digest, found in delta_sizes(storage, waiting).items() if digest in waiting
+        }
         waiting = {base for bases in sizes.values() for base in bases} - seen
     return sizes
 

@@ -112,6 +112,9 @@ class PackedData(StoredData):
         for first in range(start - start % step, start + length, step):
             yield _decoded(self._pack, first, step)[max(start - first, 0) : start + length - first]
 
+    def glimpse(self, offset: int, length: int) -> bytes:
+        return self._pack.glimpse(self._member.offset + offset, min(length, self._member.nbytes - offset))
+
     def check(self) -> None:
         self._check_digest(self.windows(0, self._member.nbytes))
 

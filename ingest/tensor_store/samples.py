@@ -1,8 +1,9 @@
-"""Tells from a few spots of a tensor how large its delta would be."""
+"""Tells from a few spots of a tensor whether it descends from another, and how large its delta would be."""
 
-from functools import cached_property
+from math import inf
 
 from ingest.ir import DType
+from ingest.storage.parallel import cached_property
 from ingest.tensor_store import planes
 from ingest.tensor_store.deltas import Delta, Element
 from ingest.tensor_store.stored_data import StoredData
@@ -11,14 +12,11 @@ _SHARE = 128
 _FEWEST_SPOTS, _MOST_SPOTS = 2, 64
 _LEAST_SPOT_BYTES, _MOST_SPOT_BYTES = 1 << 13, 1 << 15
 _PROBE_BYTES = 1 << 12
+_RELATED_BITS = 1.5
+"""Between real models, the elements of a tuned tensor gain 3 bits or more, and unrelated ones up to 1."""
 _METADATA_BYTES = 800
 _FLOATS: dict[int, Element] = {8: "f1", 16: "f2", 32: "f4", 64: "f8"}
 _INTEGERS: dict[int, Element] = {16: "i2", 32: "i4", 64: "i8"}
-
-
-def probe(data: StoredData) -> bytes:
-    """A little from the middle, since the first rows of an embedding may be padding."""
-    return data.peek(data.layout.nbytes // 16 * 8, _PROBE_BYTES)
 
 
 class Sample:
@@ -26,13 +24,16 @@ class Sample:
 
     def __init__(self, data: StoredData) -> None:
         self.data = data
-        self.nbytes = data.layout.nbytes
+        self.nbytes = data.nbytes
         count = min(max(self.nbytes >> 20, _FEWEST_SPOTS), _MOST_SPOTS)
         length = min(max(self.nbytes // (_SHARE * count), _LEAST_SPOT_BYTES), _MOST_SPOT_BYTES)
         self._length = min(length, self.nbytes // count) // 8 * 8
         step = self.nbytes // count
         self._starts = [(number * step + (step - self._length) // 2) // 8 * 8 for number in range(count)]
-        self._own = self._spots(data)
+
+    @cached_property
+    def _own(self) -> bytes:
+        return self._spots(self.data)
 
     def _spots(self, data: StoredData) -> bytes:
         return b"".join(data.peek(start, self._length).ljust(self._length, b"\0") for start in self._starts)
@@ -57,11 +58,23 @@ class Sample:
         index_bytes = 16 * width * Delta.plan("", self.data.layout, "", element).blocks
         return sum(map(len, chunks)) * self.nbytes // max(len(self._own), 1) + index_bytes + _METADATA_BYTES
 
+    def probe(self, data: StoredData) -> bytes:
+        """A little of `data`, from the middle of this tensor: an embedding's first rows may be padding."""
+        return data.glimpse(max(self.nbytes - _PROBE_BYTES, 0) // 16 * 8, _PROBE_BYTES)
+
     @cached_property
     def _probe(self) -> bytes:
-        return probe(self.data)
+        return self.probe(self.data)
 
     def distance(self, other: bytes) -> float:
-        """From the tensor that gave this `probe`."""
+        """From the tensor that gave this `probe`, in bits for each element."""
         length = min(len(self._probe), len(other)) // 8 * 8
-        return planes.distance(self._probe[:length], other[:length], self._elements[-1])
+        return planes.distance(self._probe[:length], other[:length], self._elements[-1]) if length else inf
+
+    def resembles(self, other: bytes) -> bool:
+        """Whether the numbers of this `probe` are much closer in their places than they are out of them.
+
+        So tensors that merely have numbers of one size, such as the scales of normalisations, do not.
+        """
+        shift = len(other) // 24 * 8
+        return self.distance(other) + _RELATED_BITS < self.distance(other[shift:] + other[:shift])

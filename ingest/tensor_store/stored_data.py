@@ -14,13 +14,13 @@ from weakref import WeakValueDictionary
 from blake3 import blake3
 
 from ingest.buffers import Buffer
-from ingest.errors import Code, IngestError, unreadable
+from ingest.errors import Code, IngestError, tolerating, unreadable
 from ingest.ir.data import TensorData, decode_array
 from ingest.ir.dtypes import Array, DType
 from ingest.storage.direct import read_buffered, read_direct
 from ingest.storage.mapping import map_file
 from ingest.storage.stamps import Stamp
-from ingest.tensor_store.arrays import Store, damaged, key_of
+from ingest.tensor_store.arrays import Store, damaged, key_of, stored_layout
 from ingest.tensor_store.deltas import ALONE, Delta, Vanished, plain_or_delta
 from ingest.tensor_store.layout import INDEX_ENTRY, Layout
 
@@ -37,6 +37,8 @@ _mappings: WeakValueDictionary[Hashable, mmap] = WeakValueDictionary()
 
 OnDamage = Callable[[], None] | None
 """Called before damage is reported. It may raise a better error, as when the version has been removed."""
+_ReadFile = Callable[[int, int], bytes]
+"""Gives so many bytes of a chunk file, from an offset."""
 
 
 def checked(chunks: Iterable[Buffer], hasher: blake3, digest: str, mismatch: IngestError) -> Iterator[bytes]:
@@ -63,7 +65,7 @@ class StoredData(TensorData):
     """The array `address` of a store, seen with `shape`. Nothing is read until it is needed.
 
     `chunks` hashes what it streams. `numpy`, `buffer`, `read` and `mapped_at` check the whole array on its
-    first use in this process. Only `windows` and `peek` check nothing.
+    first use in this process. Only `windows`, `peek` and `glimpse` check nothing.
     """
 
     __slots__ = ("_form", "_layout", "_on_damage", "_store", "address")
@@ -195,7 +197,7 @@ class StoredData(TensorData):
         while True:
             with self._opened() as (form, descriptor):
                 if isinstance(form, Layout):
-                    yield from self._plain_windows(form, descriptor, offset, end)
+                    yield from self._plain_windows(form, partial(os.pread, descriptor), offset, end)
                     return
             try:
                 for window in form.windows(
@@ -209,14 +211,14 @@ class StoredData(TensorData):
                 if not (tries := tries - 1):
                     raise
 
-    def _plain_windows(self, layout: Layout, descriptor: int, offset: int, end: int) -> Iterator[bytes]:
+    def _plain_windows(self, layout: Layout, read: _ReadFile, offset: int, end: int) -> Iterator[bytes]:
         step = layout.chunk_bytes if layout.compressed_bytes else _WINDOW_BYTES
         while offset < end:
             count = min(end - offset, step - offset % step)
             if layout.compressed_bytes:
-                yield self._decompressed(descriptor, layout, offset // step)[offset % step :][:count]
+                yield self._decompressed(read, layout, offset // step)[offset % step :][:count]
             else:
-                yield os.pread(descriptor, count, offset)
+                yield read(count, offset)
             offset += count
 
     def check(self) -> None:
@@ -264,9 +266,9 @@ class StoredData(TensorData):
         if isinstance(form, Layout):
             status = os.fstat(descriptor)
             return self.address, status.st_dev, Stamp.of(status)
-        if not (tags := self._store.storage.tags(form.key)):
+        if not (tags := frozenset((file.key, file.tag) for file in self._store.storage.tagged(form.key))):
             return object()  # the delta has gone, and the bytes come from wherever they are now
-        own = self._store.storage.url, frozenset(tags.items())
+        own = self._store.storage.url, tags
         if form.base == ALONE:
             return own
         with (base := self.open(self._store, form.base))._opened() as opened:
@@ -282,6 +284,31 @@ class StoredData(TensorData):
     def peek(self, offset: int, length: int) -> bytes:
         """A range of the tensor's bytes, unchecked."""
         return b"".join(self.windows(offset, min(length, self.layout.nbytes - offset)))
+
+    def glimpse(self, offset: int, length: int) -> bytes:
+        """Like `peek`, but straight from the storage, so that a remote array is not downloaded for it."""
+        with tolerating(Code.DAMAGED):  # a compaction may have changed its form meanwhile
+            return self._glimpse(offset, length)
+        with self._reporting():
+            return self._glimpse(offset, length)
+
+    def _glimpse(self, offset: int, length: int) -> bytes:
+        def read_base(digest: str, offset: int, length: int) -> list[bytes]:
+            return [StoredData(self._store, digest, DType.UNDEFINED, ())._glimpse(offset, length)]
+
+        def read_file(name: str, count: int, start: int) -> bytes:
+            if len(content := storage.get(f"{key_of(self.address)}/{name}", start, count) or b"") < count:
+                raise damaged(self.address, "has lost its data")
+            return content
+
+        storage = self._store.storage
+        form = plain_or_delta(storage, self.address, partial(stored_layout, storage, self.address))
+        length = min(length, form.nbytes - offset)
+        if isinstance(form, Delta):
+            return b"".join(form.windows(storage, read_base, offset, length))
+        return b"".join(
+            self._plain_windows(form, partial(read_file, form.chunk_name), offset, offset + length)
+        )
 
     def numpy(self) -> Array:
         """Mapped, unless the array is compressed or compacted."""
@@ -324,16 +351,16 @@ class StoredData(TensorData):
             self._form = None
         raise damaged(self.address, "is missing")
 
-    def _decompressed(self, descriptor: int, layout: Layout, number: int) -> bytes:
+    def _decompressed(self, read: _ReadFile, layout: Layout, number: int) -> bytes:
         from ingest.tensor_store.compression import decompress
 
         start, size = 0, layout.file_bytes
         if layout.split:
             entry = layout.file_bytes - layout.index_bytes + number * INDEX_ENTRY.size
-            start, size = INDEX_ENTRY.unpack(os.pread(descriptor, INDEX_ENTRY.size, entry))
+            start, size = INDEX_ENTRY.unpack(read(INDEX_ENTRY.size, entry))
         if start + size > layout.file_bytes:
             raise damaged(self.address, "has a wrong index")
         try:
-            return decompress(os.pread(descriptor, size, start), layout.chunk_bytes)
+            return decompress(read(size, start), layout.chunk_bytes)
         except ValueError:
             raise damaged(self.address, "cannot be decompressed") from None

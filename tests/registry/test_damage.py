@@ -138,7 +138,7 @@ def test_the_journal_stays_small(registry):
     for number in range(70):
         add(registry, layers(1, side=2), f"m{number}")
     journal = registry.repository.journal.snapshot()
-    assert (len(journal.entries) < 10, len(journal.names())) == (True, 70)
+    assert (len(journal.entries) < 10, len(journal.extents())) == (True, 70)
 
 
 @pytest.mark.parametrize("seeds", [(1,), range(10)], ids=["array", "pack"])

@@ -65,9 +65,9 @@ def test_a_large_object_is_put_whole_or_not_at_all(storage):
 @pytest.mark.parametrize("size", [10, 18 << 20])
 def test_a_tag_lasts_until_its_object_is_overwritten(storage, size):
     tag = storage.put_stream("a/b", lambda: [bytes(size)], size)
-    assert storage.tags("a") == {"a/b": tag}
+    assert [(found.key, found.tag) for found in storage.tagged("a")] == [("a/b", tag)]
     storage.put("a/b", b"\1" * size)
-    assert storage.tags("a")["a/b"] not in ("", tag)
+    assert storage.tagged("a")[0].tag not in ("", tag)
 
 
 def test_conditions(storage):

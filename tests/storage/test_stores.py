@@ -89,7 +89,7 @@ def test_on_azure_a_rival_that_finishes_first_fails_no_upload(in_azurite, azure_
     azure_proxy.before, storage = rival_first, in_azurite.repository.storage
     tag = storage.put_stream("d/k", lambda: [LARGE], len(LARGE))
     assert sum("comp=blocklist" in key for _, key in azure_proxy.requests) == commits
-    assert (storage.tags("d"), storage.get("d/k") == LARGE) == ({"d/k": tag}, True)
+    assert (storage.tagged("d"), storage.get("d/k") == LARGE) == ([("d/k", len(LARGE), tag, True)], True)
 
 
 def test_an_upload_whose_last_answer_is_lost_has_succeeded(in_bucket, proxy):
@@ -98,7 +98,11 @@ def test_an_upload_whose_last_answer_is_lost_has_succeeded(in_bucket, proxy):
         answers.pop() if method == "POST" and "uploadId" in key and answers else None
     )
     tag = storage.put_stream("d/k", lambda: [LARGE], len(LARGE))
-    assert (answers, storage.tags("d"), storage.get("d/k") == LARGE) == ([], {"d/k": tag}, True)
+    assert (answers, storage.tagged("d"), storage.get("d/k") == LARGE) == (
+        [],
+        [("d/k", len(LARGE), tag, True)],
+        True,
+    )
 
 
 def test_a_store_may_drop_the_connection_after_each_put_that_it_refuses(in_bucket, proxy):

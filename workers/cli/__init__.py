@@ -11,6 +11,8 @@ _COMMANDS = {
     "add": "workers.cli.add:add",
     "derive": "workers.cli.derive:derive",
     "list": "workers.cli.listing:list_models",
+    "fits": "workers.cli.fits:fits",
+    "related": "workers.cli.related:related",
     "show": "workers.cli.show:show",
     "export": "workers.cli.export:export",
     "check": "workers.cli.check:check",

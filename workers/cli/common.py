@@ -41,6 +41,13 @@ def parse_tags(pairs: tuple[str, ...]) -> dict[str, str]:
     return {key: value for key, _, value in (pair.partition("=") for pair in pairs)}
 
 
+def status_after(errors: list[IngestError]) -> int:
+    """Report the errors that a command has gone on past."""
+    for error in errors:
+        report_error(error)
+    return FAILED if errors else 0
+
+
 def _flags(*options: Any) -> Callable[[_Function], _Function]:
     return lambda function: functools.reduce(lambda inner, option: option(inner), reversed(options), function)
 

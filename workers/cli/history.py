@@ -3,7 +3,7 @@
 import click
 
 from ingest import IngestError, LogEntry
-from workers.cli.common import FAILED, command
+from workers.cli.common import FAILED, command, status_after
 from workers.cli.output import note, plural, report_error, say, say_json, say_table
 from workers.config import Settings
 
@@ -19,9 +19,7 @@ def log(settings: Settings, as_json: bool, name: str) -> int:
             say_json(entry)
     else:
         say_table([_time(entry), entry.actor or "?", _deed(entry)] for entry in entries)
-    for error in errors:
-        report_error(error)
-    return FAILED if errors else 0
+    return status_after(errors)
 
 
 def _time(entry: LogEntry) -> str:

@@ -1,67 +1,104 @@
 """`onnx-ingest list`."""
 
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
 import click
 
-from ingest import IngestError, Manifest
-from workers.cli.common import FAILED, command
-from workers.cli.output import note, report_error, say_json, say_table, size
+from ingest import IngestError
+from workers.cli.common import command, status_after
+from workers.cli.output import note, plural, say_csv, say_json, say_table, size
 from workers.config import Settings
 
 _SHORT_DIGEST = 12
-
-
-def _row(manifest: Manifest, stored_bytes: int) -> dict[str, object]:
-    return {
-        "name": manifest.name,
-        "version": manifest.version,
-        "digest": manifest.digest,
-        "nodes": manifest.nodes,
-        "logical_bytes": manifest.logical_bytes,
-        "stored_bytes": stored_bytes,
-        "time": manifest.provenance.time,
-    }
-
-
-def _cells(manifest: Manifest, stored_bytes: int) -> list[object]:
-    added = f"{manifest.provenance.time.astimezone():%Y-%m-%d %H:%M}"
-    numbers = manifest.version, f"{manifest.nodes:,}", size(manifest.logical_bytes), size(stored_bytes)
-    return [manifest.name, *numbers, added, manifest.digest[:_SHORT_DIGEST]]
+_USUAL = "name version parameters dtype opset nodes logical_bytes stored_bytes time digest"
+_HEADINGS = {"logical_bytes": "SIZE", "stored_bytes": "STORED", "weight_bytes": "WEIGHTS", "time": "ADDED"}
+_NUMBERS: dict[str, Callable[[int], str]] = {
+    **dict.fromkeys(("version", "opset"), str),
+    **dict.fromkeys(("nodes", "parameters"), "{:,}".format),
+    **dict.fromkeys(("logical_bytes", "stored_bytes", "weight_bytes"), size),
+}
+_Row = dict[str, Any]
 
 
 @command("list")
 @click.argument("pattern", required=False)
 @click.option("--tag", "tags", multiple=True, metavar="KEY[=VALUE]", help="Only versions with this tag.")
 @click.option(
-    "--operator", "operators", multiple=True, metavar="OP", help="Only versions with this operator."
+    "--operator", "operators", multiple=True, metavar="OP", help="Only versions whose source or IR has it."
 )
+@click.option("--where", multiple=True, metavar="SQL", help="Only rows for which this holds, as in SQLite.")
 @click.option("--all-versions", is_flag=True, help="A row for every version.")
+@click.option("--columns", multiple=True, metavar="A,B", help="Only these fields of --json, in this order.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV for a spreadsheet.")
 def list_models(
     settings: Settings,
     as_json: bool,
     pattern: str | None,
     tags: tuple[str, ...],
     operators: tuple[str, ...],
+    where: tuple[str, ...],
     all_versions: bool,
+    columns: tuple[str, ...],
+    as_csv: bool,
 ) -> int:
     """List the models, each at its latest version."""
+    from ingest.registry.catalogue.rows import checked_columns
+
+    if as_json and as_csv:
+        raise click.UsageError("give --json or --csv, not both")
     errors: list[IngestError] = []
-    wanted = {key: value if equals else None for key, equals, value in (tag.partition("=") for tag in tags)}
-    registry = settings.open_registry()
-    manifests = registry.list(
-        pattern, tags=wanted, operators=operators, all_versions=all_versions, on_error=errors.append
+    names = checked_columns(columns or (None if as_json or as_csv else _USUAL))
+    rows = settings.open_registry().rows(
+        pattern,
+        columns=names,
+        tags={key: value if equals else None for key, equals, value in (tag.partition("=") for tag in tags)},
+        operators=operators,
+        where=where,
+        all_versions=all_versions,
+        on_error=errors.append,
     )
-    usage = registry.usage(pattern)
     if as_json:
-        for manifest in manifests:
-            say_json(_row(manifest, usage.share(manifest)))
-    elif rows := [_cells(manifest, usage.share(manifest)) for manifest in manifests]:
-        say_table(
-            [["NAME", "VERSION", "NODES", "SIZE", "STORED", "ADDED", "DIGEST"], *rows], right=range(1, 5)
-        )
-        scope = f"all versions of {pattern}" if pattern else "all versions"
-        note(f"{scope}: {size(usage.logical_bytes)} of models in {size(usage.stored_bytes)}")
+        for row in rows:
+            say_json(row)
+    elif as_csv:
+        say_csv(names, ([_in_csv(name, row[name]) for name in names] for row in rows))
+    elif rows:
+        _say_table(names, rows, "version" if all_versions else "model")
     else:
-        note("no model matches" if pattern or tags or operators else "no models")
-    for error in errors:
-        report_error(error)
-    return FAILED if errors else 0
+        note("no model matches" if pattern or tags or operators or where else "no models")
+    return status_after(errors)
+
+
+def _say_table(names: list[str], rows: list[_Row], noun: str) -> None:
+    cells = ([_in_table(name, row[name]) for name in names] for row in rows)
+    numeric = {index for index, name in enumerate(names) if name in _NUMBERS}
+    say_table([[_HEADINGS.get(name, name.upper()) for name in names], *cells], right=numeric)
+    if {"logical_bytes", "stored_bytes"} <= {*names}:
+        logical, stored = (sum(row[name] or 0 for row in rows) for name in ("logical_bytes", "stored_bytes"))
+        note(f"{plural(len(rows), noun)} of {size(logical)}, stored in {size(stored)}")
+
+
+def _in_table(column: str, value: Any) -> str:
+    if value is None:
+        return "-"
+    if column in _NUMBERS:
+        return _NUMBERS[column](value)
+    if isinstance(value, datetime):
+        return f"{value.astimezone():%Y-%m-%d %H:%M}"
+    return _as_text(column, value[:_SHORT_DIGEST] if column == "digest" else value) or "-"
+
+
+def _in_csv(column: str, value: Any) -> object:
+    if isinstance(value, datetime):  # a spreadsheet knows no time zones
+        return value.astimezone(UTC).replace(tzinfo=None, microsecond=0)
+    return value if value is None or column in _NUMBERS else _as_text(column, value)
+
+
+def _as_text(column: str, value: Any) -> str:
+    if column in ("inputs", "outputs"):
+        value = [": ".join(filter(None, (port["part"], port["name"], port["type"]))) for port in value]
+    elif isinstance(value, dict):
+        value = [f"{key}={each}" for key, each in value.items()]
+    return ", ".join(value) if isinstance(value, list) else str(value)

@@ -1,6 +1,9 @@
 """All that the commands print goes through here, so that no text from a model can drive a terminal."""
 
+import csv
+import io
 import json
+import re
 import sys
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
@@ -12,6 +15,8 @@ from rich.filesize import decimal
 from ingest import IngestError
 from ingest.errors import printable
 from workers.logs import log, logs_are_json
+
+_NO_TEXT_TO_A_SPREADSHEET = re.compile(r"\s*[-=+@]|(?![1-9][0-9]{0,10}$)[0-9.][-+0-9.,:/%eE ]*$")
 
 
 def say(line: str = "") -> None:
@@ -51,6 +56,25 @@ def say_table(rows: Iterable[Sequence[object]], *, right: Container[int] = (), i
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
         padded = (gaps[i] + cell if i in right else cell + gaps[i] for i, cell in enumerate(row))
         print(indent + "  ".join(padded).rstrip())
+
+
+def say_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a table for a spreadsheet, which takes it for UTF-8 only after a byte order mark."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    sys.stdout.write("\N{BYTE ORDER MARK}")
+    # Where a spreadsheet splits at semicolons, one in a cell without quotes could start a formula.
+    writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(header)
+    writer.writerows(map(_for_spreadsheet, row) for row in rows)
+
+
+def _for_spreadsheet(cell: object) -> object:
+    """An apostrophe marks text that would be taken for a formula, or be changed as a number or a date."""
+    if not isinstance(cell, str):
+        return cell
+    text = "\n".join(map(printable, cell.split("\n")))
+    return f"'{text}" if _NO_TEXT_TO_A_SPREADSHEET.match(text) else text
 
 
 def size(count: float) -> str:

@@ -2,7 +2,6 @@
 
 import glob
 from functools import partial
-from itertools import islice
 from typing import Annotated, Any
 
 import msgspec
@@ -11,6 +10,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from ingest import Change, Code, IngestError, Labels, LogEntry, Model
+from ingest.registry.catalogue.rows import Filters, Table
 from workers.config import parse_dims
 from workers.service import reader_tasks
 from workers.service.context import Running
@@ -80,18 +80,17 @@ def list_models(
     errors: list[IngestError] = []
     tags = {key: value if equals else None for key, equals, value in (each.partition("=") for each in tag)}
     pattern = _containing(search) if search else pattern or None
-    found = shared.registry.list(pattern, tags=tags, operators=operator, after=after, on_error=errors.append)
-    rows = []
-    for manifest in islice(found, limit + 1):
-        try:
-            labels = shared.registry.labels(manifest.name)
-        except IngestError as error:
-            labels = Labels()
-            errors.append(error)
-        rows.append(Row.of(manifest, labels))
-    following = rows[limit - 1].name if len(rows) > limit else None
+    catalogue = shared.registry.catalogue(pattern, errors.append)
+    found = Table(catalogue).matching(Filters.checked(tags, operator))
+    later = [entry for entry in found if entry.summary.name > after]
+    following = later[limit - 1].summary.name if len(later) > limit else None
+    labels = catalogue.labels(entry.model for entry in later[:limit])
+    rows = [
+        Row.of(record.manifest, labels[entry.model] or Labels())
+        for entry, record in catalogue.records(later[:limit])
+    ]
     problems = [Problem.of(error).hiding(shared.registry.url) for error in errors[:limit]]
-    return reply(ModelPage(rows[:limit], following, problems))
+    return reply(ModelPage(rows, following, len(found), problems))
 
 
 @router.get(f"{VERSION}/-/versions", **gives(list[Row]))

@@ -207,18 +207,21 @@ class Match(Struct):
 
 
 class Matches(Struct, kw_only=True):
-    """A page of a search. Unless `is_whole`, there may be more than `total`."""
+    """A page of a search."""
 
     matches: list[Match] = []
     offset: int
     total: int = 0
     is_whole: bool = True
+    """Whether `total` is exact, which it always is."""
     errors: list[Problem] = []
 
 
 class ModelPage(Struct):
     models: list[Row]
     next: str | None
+    total: int
+    """The models that match, on all pages."""
     errors: list[Problem]
 
 

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import StreamingResponse
 
 from ingest.registry.format import format1
-from ingest.storage.base import ObjectReader, StoredObject
+from ingest.storage.base import ObjectReader, StoredObject, TaggedObject
 from workers.service.context import Running
 from workers.service.description import gives, streams
 from workers.service.downloads import BYTES
@@ -68,8 +68,8 @@ def list_entries(shared: Running, folder: str) -> Response:
     return reply([*_storage(shared, folder).walk(folder)], 200, _UNCACHED)
 
 
-@router.get("/v1/storage/tags", **gives(dict[str, str]))
+@router.get("/v1/storage/tags", **gives(list[TaggedObject]))
 @needs("read")
 def list_tags(shared: Running, folder: str) -> Response:
-    """For every object under `folder`, by key, a text that changes when the object is overwritten."""
-    return reply(_storage(shared, folder).tags(folder), 200, _UNCACHED)
+    """As `entries`, with a text that an overwrite changes, and whether even an immediate one would."""
+    return reply(_storage(shared, folder).tagged(folder), 200, _UNCACHED)

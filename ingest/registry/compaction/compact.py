@@ -15,7 +15,6 @@ import msgspec
 from ingest.errors import Code, IngestError
 from ingest.plain import Plain
 from ingest.registry.compaction.chains import Chains
-from ingest.registry.compaction.pairs import Pairing, Places
 from ingest.registry.compaction.planner import Planner, Step
 from ingest.registry.compaction.swap import (
     drop_deltas,
@@ -26,6 +25,7 @@ from ingest.registry.compaction.swap import (
     swap_in,
 )
 from ingest.registry.contents import Contents
+from ingest.registry.pairs import ArrayPlaces, Pairing
 from ingest.registry.repository import WritableRepository
 from ingest.registry.upkeep.accounts import Problem, accounts
 from ingest.storage.leases import Lease
@@ -184,11 +184,11 @@ class _Compactor:
     def _tasks(self, store: WritableStore, planner: Planner, base: Contents | None) -> Iterator[_Task]:
         """From the newest version back, so that each base has its own place in a chain already."""
         seen = self._hot | store.storage.leases.fenced(DELTAS) | set(base.record.holds if base else ())
-        given = [Places(store, base)] if base else []
+        given = [ArrayPlaces(store, base)] if base else []
         for versions in self._models:
-            newer: list[Places] = []
+            newer: list[ArrayPlaces] = []
             for version in versions:
-                places = Places(store, version)
+                places = ArrayPlaces(store, version)
                 pairings = [Pairing(places, other) for other in given or newer]
                 likely_bases = [digest for other in given or newer for digest in other.contents.record.holds]
                 newer = [places, *newer[-1:]]  # the next one, and the latest

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ingest.errors import Code, IngestError, tolerating
 from ingest.registry.compaction.chains import Chains
-from ingest.registry.compaction.pairs import Pairing
+from ingest.registry.pairs import Pairing
 from ingest.tensor_store.arrays import Store
 from ingest.tensor_store.deltas import ALONE, Delta
 from ingest.tensor_store.samples import Sample

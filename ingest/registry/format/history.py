@@ -1,8 +1,8 @@
 """The folder of one model: its versions, and their aliases and tags."""
 
 import shlex
-from collections.abc import Callable
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Collection
+from functools import lru_cache
 from typing import NamedTuple
 
 from ingest.errors import Code, IngestError, tolerating
@@ -21,8 +21,9 @@ from ingest.registry.format.records import (
     encode_tombstone,
 )
 from ingest.storage.base import ObjectReader
+from ingest.storage.parallel import cached_property
 
-_LABELS = "labels.json"
+LABELS = "labels.json"
 _HEAD_BYTES = 1 << 16
 _MOST_LOST = 1000  # of one model: a number that is further off may be a stray file's, such as a date
 
@@ -37,6 +38,12 @@ class Listing(NamedTuple):
     numbers: list[int]
     """The numbers of all versions, removed ones too, in order."""
     has_labels: bool
+
+    @classmethod
+    def of(cls, names: Collection[str]) -> "Listing":
+        """From the names in a model's folder."""
+        numbers = [int(name) for name in names if name.isascii() and name.isdigit() and name[0] != "0"]
+        return cls(sorted(numbers), LABELS in names)
 
 
 @lru_cache(4)  # a client tends to ask for one tensor of a version after the other
@@ -57,13 +64,13 @@ class History:
         self.storage = storage
         self.name = name
         self._read_journal = journaled
-        self._folder = folder or escaped(name)
-        self.labels_key = self.key(_LABELS)
+        self.folder = folder or escaped(name)
+        self.labels_key = self.key(LABELS)
 
     @property
     def is_named(self) -> bool:
         """False if the folder's name is hashed or stray, and the model's real name could not be found."""
-        return escaped(self.name) == self._folder
+        return escaped(self.name) == self.folder
 
     @cached_property
     def journaled(self) -> Extent:
@@ -71,17 +78,15 @@ class History:
         return self._read_journal(self.name)
 
     def key(self, number: int | str) -> str:
-        return f"{MODELS}/{self._folder}/{number}"
+        return f"{MODELS}/{self.folder}/{number}"
 
     def in_folder(self) -> Listing:
         """What the model's folder has now, and so nothing that is lost."""
-        names = self.storage.names(f"{MODELS}/{self._folder}")
-        numbers = (int(name) for name in names if name.isascii() and name.isdigit() and name[0] != "0")
-        return Listing(sorted(numbers), _LABELS in names)
+        return Listing.of(self.storage.names(f"{MODELS}/{self.folder}"))
 
-    def listing(self) -> Listing:
-        """What the model should have: all that is in its folder, and all that is lost."""
-        journaled, (present, has_labels) = self.journaled, self.in_folder()
+    def listing(self, in_folder: Listing | None = None) -> Listing:
+        """What the model should have: all that is `in_folder`, and all that is lost."""
+        journaled, (present, has_labels) = self.journaled, in_folder or self.in_folder()
         reach = len(present) + _MOST_LOST
         if journaled.highest:
             present = [number for number in present if number <= journaled.highest + reach]
@@ -122,7 +127,7 @@ class History:
         except ValueError as error:
             raise self.damaged(number, str(error)) from None
         owner = head.manifest if isinstance(head, Record) else head
-        if (escaped(owner.name), owner.version) != (self._folder, number):
+        if (escaped(owner.name), owner.version) != (self.folder, number):
             raise self.damaged(number, f"it belongs to {owner.name}@{owner.version}")
         return head
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import reduce
+from itertools import filterfalse
 from typing import NamedTuple
 
 import msgspec
@@ -21,6 +22,7 @@ from ingest.storage.files import unique_name
 JOURNAL = "journal"
 _TELLING_KEY = re.compile(r"[^_]+_(?P<model>[^_]+)_(?P<highest>\d+)_(?P<labels>[01])_(?P<revision>\d+)")
 _MOST_ENTRIES = 64
+_MOST_UNTELLING = 4  # in a bucket, where each such entry costs every new reader a request
 _SMALL_BYTES = 1 << 18  # larger entries are left for `gc` to fold, so that no writer's cost grows
 
 
@@ -43,29 +45,31 @@ class _Entry(msgspec.Struct, omit_defaults=True):
     revisions: dict[str, int] = {}
 
 
-_Entries = dict[str, dict[str, Extent]]
+Entries = dict[str, dict[str, Extent]]
 """What each entry tells, by its key."""
 
 
 class Snapshot(NamedTuple):
     """The journal at one moment. Take it before looking at the models, or a new version would seem lost."""
 
-    entries: _Entries
+    entries: Entries
 
     def extent(self, name: str) -> Extent:
         found = (models[name] for models in self.entries.values() if name in models)
         return reduce(Extent.joined, found, Extent())
 
-    def names(self) -> set[str]:
-        return set[str]().union(*self.entries.values())
+    def extents(self) -> dict[str, Extent]:
+        """Of every model, by name."""
+        return _joined(self.entries.values())
 
 
 class Reader:
     """Reads the journal of one registry, and each of its entries only once."""
 
-    def __init__(self, storage: ObjectReader) -> None:
+    def __init__(self, storage: ObjectReader, known: Entries | None = None) -> None:
         self._storage = storage
-        self._entries: _Entries = {}
+        self.known = known or {}
+        """The entries that have been read, and were still there at the last look."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return Reader, (self._storage,)
@@ -84,16 +88,16 @@ class Reader:
         )
         return reduce(Extent.joined, extents, Snapshot(entries).extent(name))
 
-    def _read(self, is_wanted: Callable[[str], bool]) -> tuple[list[str], _Entries]:
+    def _read(self, is_wanted: Callable[[str], bool]) -> tuple[list[str], Entries]:
         """All keys, and at least the wanted entries."""
-        known = self._entries
+        known = self.known
         while True:
             keys = [f"{JOURNAL}/{name}" for name in self._storage.names(JOURNAL)]
             new = [key for key in keys if key not in known and is_wanted(key)]
             texts = [*self._storage.map(self._storage.get, new)] if new else []
             known = known | dict(zip(new, map(_told_by, texts), strict=True))
             if None not in texts:  # else another process has just merged some into a new entry
-                self._entries = entries = {key: known[key] for key in keys if key in known}
+                self.known = entries = {key: known[key] for key in keys if key in known}
                 return keys, entries
 
 
@@ -103,15 +107,17 @@ def note(storage: Storage, models: Mapping[str, Extent]) -> None:
         return
     with suppress(IngestError):
         _write(storage, models, durable=False)
-        if len(entries := list(storage.walk(JOURNAL))) > _MOST_ENTRIES:
-            small = [entry.key for entry in entries if entry.size < _SMALL_BYTES]
-            if len(small) > _MOST_ENTRIES and (known := read_entries(storage, small)) is not None:
-                _replace(storage, small, known)
+        merged = [entry.key for entry in storage.walk(JOURNAL) if entry.size < _SMALL_BYTES]
+        if len(merged) <= _MOST_ENTRIES:
+            untelling = [*filterfalse(_TELLING_KEY.fullmatch, merged)]
+            merged = untelling if storage.is_remote and len(untelling) > _MOST_UNTELLING else []
+        if merged and (known := read_entries(storage, merged)) is not None:
+            _replace(storage, merged, known)
 
 
 def tidy(storage: Storage, snapshot: Snapshot, found: Mapping[str, Extent]) -> None:
     """Note what the entries of `snapshot` lack, and merge them if they are many."""
-    known = _joined(snapshot.entries.values())
+    known = snapshot.extents()
     with suppress(IngestError):
         if len(snapshot.entries) > _MOST_ENTRIES // 2:
             _replace(storage, snapshot.entries, _joined([known, found]))
@@ -158,5 +164,5 @@ def _joined(entries: Iterable[Mapping[str, Extent]]) -> dict[str, Extent]:
     known: dict[str, Extent] = {}
     for models in entries:
         for name, extent in models.items():
-            known[name] = extent.joined(known.get(name, extent))
+            known[name] = extent.joined(known[name]) if name in known else extent
     return known

@@ -7,10 +7,11 @@ import msgspec
 
 from ingest.errors import Code, IngestError
 from ingest.plain import Plain
-from ingest.registry.format.history import History
+from ingest.registry.format.history import History, Listing
 from ingest.registry.format.journal import Extent
 from ingest.registry.format.labels import Labels
 from ingest.registry.format.records import Record
+from ingest.registry.format.survey import Surveyed, survey
 from ingest.registry.repository import Repository
 
 
@@ -38,12 +39,23 @@ class Account(NamedTuple):
 
 
 def accounts(repository: Repository) -> Iterator[Account]:
-    return repository.storage.map(account_of, repository.histories())
+    def account(model: Surveyed) -> Account:
+        return account_of(model.history, model.listing())
+
+    return repository.storage.map(account, survey(repository.storage, repository.journal, None))
 
 
-def account_of(history: History) -> Account:
+def account_of(history: History, listing: Listing | None = None) -> Account:
+    def read(number: int) -> Record | IngestError | None:
+        try:
+            return history.record(number)
+        except IngestError as error:
+            if error.code not in (Code.DAMAGED, Code.UNREADABLE):
+                raise
+            return error
+
     problems, labels = [], Labels()
-    numbers, has_labels = history.listing()
+    numbers, has_labels = listing or history.listing()
     try:
         labels = history.labels() if has_labels else labels
     except IngestError as error:
@@ -52,18 +64,13 @@ def account_of(history: History) -> Account:
     account = Account(
         history, Extent(max(expected, default=0), has_labels, labels.revision), [], [], problems, []
     )
-    for number in expected:
+    for number, found in zip(expected, history.storage.map(read, expected), strict=True):
         ref = f"{history.name}@{number}"
-        try:
-            record = history.record(number)
-        except IngestError as error:
-            if error.code not in (Code.DAMAGED, Code.UNREADABLE):
-                raise
+        if isinstance(found, IngestError):
             account.damaged.append(number)
-            problems.append(Problem(error.code, error.message, [ref]))
-            continue
-        if record:
-            account.records.append(record)
+            problems.append(Problem(found.code, found.message, [ref]))
+        elif found:
+            account.records.append(found)
         # The labels are read again, since the alias and then the version may have gone just now.
         elif labels.aliases_of(number) and (aliases := history.labels().aliases_of(number)):
             problem = history.dangling(aliases[0], number).message

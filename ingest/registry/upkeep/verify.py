@@ -1,6 +1,7 @@
 """Reads the whole registry back, and checks it against its digests. It changes nothing that readers see."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -10,13 +11,13 @@ from ingest.errors import Code, IngestError, tolerating
 from ingest.plain import Plain
 from ingest.registry.contents import Contents
 from ingest.registry.format.history import History
+from ingest.registry.format.records import Record
 from ingest.registry.repository import WritableRepository
 from ingest.registry.upkeep.accounts import Problem, accounts
 from ingest.storage.parallel import Threads
 from ingest.tensor_store.arrays import Store, WritableStore
 from ingest.tensor_store.deltas import bases_of, delta_sizes
 
-_THREADS = 4
 _Users = dict[str, list[tuple[History, int]]]
 
 
@@ -34,28 +35,31 @@ class Verification(Plain, msgspec.Struct):
 
 def verify(repository: WritableRepository, only: set[str] | None = None) -> Verification:
     """With `only`, no other arrays are read."""
-    report = Verification()
+    report, storage = Verification(), repository.storage
     users: _Users = defaultdict(list)
     if lost := repository.lost_models():
         report.problems.append(Problem(lost.code, lost.message, []))
-    for account in accounts(repository):
-        history = account.history
-        report.versions += len(account.records) + len(account.damaged)
-        report.problems += account.problems + account.dangling
-        for record in account.records:
-            for digest in record.holds:
-                users[digest].append((history, record.manifest.version))
-            error = Contents(repository.store, history, record).problem()
-            if error and history.is_live(record.manifest.version):
-                report.problems.append(Problem(error.code, error.message, [record.manifest.ref]))
-    deltas = delta_sizes(repository.storage)
-    for digest, own in [(digest, [*users[digest]]) for digest in deltas.keys() & users.keys()]:
-        for base in () if repository.store.holds(digest) else bases_of([digest], deltas):
-            users[base] += own
+
+    def versions() -> Iterator[tuple[History, Record]]:
+        for account in accounts(repository):
+            report.versions += len(account.records) + len(account.damaged)
+            report.problems += account.problems + account.dangling
+            for record in account.records:
+                for digest in record.holds:
+                    users[digest].append((account.history, record.manifest.version))
+                yield account.history, record
+
+    in_documents = [*filter(None, storage.map(partial(_check_documents, repository.store), versions()))]
+    report.problems += in_documents
+    deltas = delta_sizes(storage)
+    compacted = {digest: [*users[digest]] for digest in deltas.keys() & users.keys()}
+    for digest, is_plain in zip(compacted, storage.map(repository.store.holds, compacted), strict=True):
+        for base in () if is_plain else bases_of([digest], deltas):
+            users[base] += compacted[digest]
     digests = sorted({*users, *repository.store.sizes()} if only is None else only)
     report.arrays = len(digests)
     with repository.store.uncached() as store:
-        pool = Threads(_THREADS)
+        pool = Threads(store.threads)
         try:
             report.problems += filter(
                 None, pool.map(partial(_check, store, users, store.suspects()), digests)
@@ -78,6 +82,13 @@ def is_whole(repository: WritableRepository, history: History, number: int) -> b
     with tolerating(Code.DAMAGED, Code.UNKNOWN_MODEL):
         return all(repository.storage.map(is_sound, history.read_checked(number).record.holds))
     return False
+
+
+def _check_documents(store: Store, version: tuple[History, Record]) -> Problem | None:
+    history, record = version
+    if (error := Contents(store, history, record).problem()) and history.is_live(record.manifest.version):
+        return Problem(error.code, error.message, [record.manifest.ref])
+    return None
 
 
 def _check(store: WritableStore, users: _Users, suspects: set[str], digest: str) -> Problem | None:

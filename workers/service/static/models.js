@@ -28,10 +28,10 @@ function row({ found, latest, aliases, tags }) {
   ]);
 }
 
-function pager(page, { matches, offset, total, is_whole }) {
+function pager(page, { matches, offset, total }) {
   const turn = (text, to, isPossible) =>
     h("button", { disabled: !isPossible, onclick: () => (location.hash = hrefWith({ page: to > 1 && to })) }, text);
-  const all = `${is_whole ? "" : "at least "}${plural(total, "model")}`;
+  const all = plural(total, "model");
   const range = matches.length > 0 && total > PAGE && `${count(offset + 1)}–${count(offset + matches.length)} of `;
   const last = Math.ceil(total / PAGE);
   return h("div.line",

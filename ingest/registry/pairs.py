@@ -1,4 +1,4 @@
-"""Finds the tensor of another version that a tensor descends from.
+"""Finds the tensor of another version that a tensor descends from, for `compact` and for `related`.
 
 Names cannot tell, since exporters number them anew each time. A tensor's place is its rank, in the order in
 which the graph uses them, among those of its dtype and shape.
@@ -7,14 +7,16 @@ which the graph uses them, among those of its dtype and shape.
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import partial
 from typing import NamedTuple
 
-from ingest.errors import IngestError
+from ingest.errors import Code, IngestError, tolerating
+from ingest.ir import DType
 from ingest.registry.contents import Contents
 from ingest.registry.original import files_of
+from ingest.storage.parallel import cached_property
 from ingest.tensor_store.arrays import Store
-from ingest.tensor_store.samples import Sample, probe
+from ingest.tensor_store.samples import Sample
 from ingest.tensor_store.stored_data import StoredData
 
 _MOST_PROBED = 256
@@ -26,29 +28,18 @@ class _Kind(NamedTuple):
 
 
 class Places:
-    """The arrays of a version: its weights, then what only its files have, then its packs and documents."""
+    """The stored weights of a version, in their order."""
 
-    def __init__(self, store: Store, contents: Contents) -> None:
-        self.store = store
+    def __init__(self, contents: Contents) -> None:
         self.contents = contents
 
     @cached_property
     def kinds(self) -> dict[str, _Kind]:
-        record, store = self.contents.record, self.store
-        held = set(record.holds)
-        kinds = {w.digest: _Kind(w.dtype, w.shape) for w in record.manifest.weights if w.digest in held}
-        filed: list[str | None] = []
-        with suppress(IngestError):  # then they are in no order
-            filed = [part.array for file in files_of(self.contents).values() for part in file.recipe.segments]
-        others = [d for d in dict.fromkeys([*filed, *record.holds]) if d and d in held and d not in kinds]
+        return {w.digest: _Kind(w.dtype, w.shape) for w in self.contents.record.manifest.weights}
 
-        def kind_of(digest: str) -> _Kind:
-            with suppress(IngestError):  # whoever reads it will say
-                layout = StoredData.open(store, digest).layout
-                return _Kind(layout.dtype, layout.shape)
-            return _Kind("", ())
-
-        return kinds | dict(zip(others, store.storage.map(kind_of, others), strict=True))
+    def tensor(self, digest: str) -> StoredData:
+        dtype, shape = self.kinds[digest]
+        return self.contents.tensor(digest, DType[dtype.upper()], shape)
 
     @cached_property
     def by_kind(self) -> dict[_Kind, list[str]]:
@@ -67,6 +58,35 @@ class Places:
         for digest, (dtype, shape) in self.kinds.items():
             groups[_Kind(dtype, shape[1:])].append(digest)
         return dict(groups)
+
+
+class ArrayPlaces(Places):
+    """The arrays of a version: its weights, then what only its files have, then its packs and documents."""
+
+    def __init__(self, store: Store, contents: Contents) -> None:
+        super().__init__(contents)
+        self._store = store
+
+    @cached_property
+    def kinds(self) -> dict[str, _Kind]:
+        record = self.contents.record
+        held = set(record.holds)
+        kinds = {digest: kind for digest, kind in super().kinds.items() if digest in held}
+        filed: list[str | None] = []
+        with suppress(IngestError):  # then they are in no order
+            filed = [part.array for file in files_of(self.contents).values() for part in file.recipe.segments]
+        others = [d for d in dict.fromkeys([*filed, *record.holds]) if d and d in held and d not in kinds]
+
+        def kind_of(digest: str) -> _Kind:
+            with suppress(IngestError):  # whoever reads it will say
+                layout = self.tensor(digest).layout
+                return _Kind(layout.dtype, layout.shape)
+            return _Kind("", ())
+
+        return kinds | dict(zip(others, self._store.storage.map(kind_of, others), strict=True))
+
+    def tensor(self, digest: str) -> StoredData:
+        return StoredData.open(self._store, digest)
 
 
 class Pairing:
@@ -89,11 +109,16 @@ class Pairing:
         place = max(0, min(rank + self._shifts.get(kind, 0), len(group) - 1))
         yield group[place]
         start = max(0, min(place - _MOST_PROBED // 2, len(group) - _MOST_PROBED))
-        around = [
-            each for each in group[start : start + _MOST_PROBED] if each != group[place] and self._probe(each)
-        ]
-        if around:
+        around = [each for each in group[start : start + _MOST_PROBED] if each != group[place]]
+        unprobed = [each for each in around if each not in self._probes]
+        probes = self._other.contents.store.storage.map(partial(self._probe, sample), unprobed)
+        self._probes.update(zip(unprobed, probes, strict=True))
+        if around := [each for each in around if self._probes[each]]:
             yield min(around, key=lambda each: sample.distance(self._probes[each]))
+
+    def has_place(self, digest: str) -> bool:
+        """Whether there is anything to propose for a tensor."""
+        return (kind := self._own.kinds[digest]) in self._other.by_kind or bool(self._resized(kind))
 
     def confirm(self, digest: str, counterpart: str) -> None:
         self._shifts[self._own.kinds[digest]] = self._other.ranks[counterpart] - self._own.ranks[digest]
@@ -105,9 +130,8 @@ class Pairing:
         new = (each for each in group if kinds[each].shape and kinds[each] not in self._own.by_kind)
         return sorted(new, key=lambda each: abs(kinds[each].shape[0] - kind.shape[0]))[:2]
 
-    def _probe(self, digest: str) -> bytes:
-        if digest not in self._probes:
-            self._probes[digest] = b""
-            with suppress(IngestError):
-                self._probes[digest] = probe(StoredData.open(self._other.store, digest))
-        return self._probes[digest]
+    def _probe(self, sample: Sample, digest: str) -> bytes:
+        """Empty if the tensor is damaged. It serves every sample of the tensor's kind."""
+        with tolerating(Code.DAMAGED, Code.UNREADABLE, Code.UNKNOWN_MODEL):
+            return sample.probe(self._other.tensor(digest))
+        return b""

@@ -1,0 +1,65 @@
+"""How much room versions take, beside the size of their sources."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import msgspec
+
+from ingest.registry.catalogue.cache import Slot
+from ingest.registry.catalogue.catalogue import Catalogue, Entry
+from ingest.registry.format.manifest import Manifest
+from ingest.tensor_store.deltas import bases_of, deltas_behind
+
+_Sizes = dict[str, int]
+"""The bytes of arrays, by digest."""
+
+
+class Usage:
+    """The totals over some versions. What `gc` would delete is left out."""
+
+    def __init__(self, catalogue: Catalogue, entries: Sequence[Entry]) -> None:
+        arrays = _arrays(catalogue, entries)
+        users = Counter(digest for sizes in arrays.values() for digest in sizes)
+        self.logical_bytes = sum(entry.summary.logical_bytes for entry in arrays)
+        self.stored_bytes = sum(entry.own_bytes for entry in arrays)
+        self.stored_bytes += sum({d: size for sizes in arrays.values() for d, size in sizes.items()}.values())
+        self.shares = {
+            (entry.summary.name, entry.summary.version): entry.own_bytes
+            + sum(size // users[digest] for digest, size in sizes.items())
+            for entry, sizes in arrays.items()
+        }
+        """By name and number."""
+
+    def share(self, manifest: Manifest) -> int:
+        """A version's own object, and an equal part of each array with the other versions that need it."""
+        return self.shares.get((manifest.name, manifest.version), 0)
+
+
+def _arrays(catalogue: Catalogue, entries: Sequence[Entry]) -> dict[Entry, _Sizes]:
+    """The arrays that are kept for each version.
+
+    Those of a model's last version are cached, since `compact` leaves them alone until another is added.
+    """
+    slots = {entry: _slot(catalogue, entry) for entry in entries}
+    texts = zip(entries, catalogue.cache.recall("sizes", [*slots.values()]), strict=True)
+    arrays = {entry: msgspec.json.decode(text, type=_Sizes) for entry, text in texts if text}
+    unknown = [entry for entry in entries if entry not in arrays]
+    if not (holds := {entry: record.holds for entry, record in catalogue.records(unknown)}):
+        return arrays
+    store, wanted = catalogue.repository.store, set[str]().union(*holds.values())
+    deltas, held = deltas_behind(store.storage, wanted), wanted.union(*arrays.values())
+    sizes, plain = store.sizes(wanted | bases_of(wanted, deltas), may_have_deltas=bool(deltas)), []
+    for entry, own in holds.items():
+        # A base that no version needs is kept for these alone.
+        arrays[entry] = {digest: sizes[digest] for digest in (*own, *(bases_of(own, deltas) - held))}
+        if all(arrays[entry].values()) and deltas.keys().isdisjoint(own):
+            plain.append(("sizes", slots[entry], msgspec.json.encode(arrays[entry])))
+    catalogue.cache.keep(plain)
+    return arrays
+
+
+def _slot(catalogue: Catalogue, entry: Entry) -> Slot:
+    """One for each model, which holds until that has a new version."""
+    (key, tag), last = entry.slot, catalogue.numbers[entry.model][-1]
+    is_last = entry.summary.version == last
+    return Slot(key.rpartition("/")[0], f"{last} {tag}" if tag and is_last else None)
