@@ -44,3 +44,13 @@ def test_the_commands_run_and_their_registry_can_be_read(folder):
 def test_a_guide_starts_with_commands_that_run(guide, folder):
     run_commands("passes.md", folder)  # for a registry with a model
     run_commands(f"guides/{guide}", folder)
+
+
+def test_the_questions_about_a_zoo_are_answered(folder):
+    run_commands("passes.md", folder)
+    run_commands("guides/zoo.md", folder)
+    assert "2 of 2 models would export" in run_commands("guides/zoo.md", folder, 1)
+    assert "x: float32[batch, 3, 8, 8]" in run_commands("guides/zoo.md", folder, 2)
+    assert len((folder / "zoo.csv").read_text().splitlines()) == 3
+    assert "other" in run_commands("catalogue.md", folder).splitlines()[-1]
+    run_page("catalogue.md", folder)

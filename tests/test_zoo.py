@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from functools import partial
+from itertools import permutations
 from types import SimpleNamespace
 
 import numpy as np
@@ -159,3 +160,14 @@ def test_stock_zarr_reads_every_weight_as_the_source_has_it(registry):
                 assert identity(weight) in stored, name
             elif weight.nbytes > 1024:
                 assert identity(weight) in stored or weight.tobytes() in packed, name
+
+
+def test_the_catalogue_knows_the_zoo(registry):
+    known = ingest.Registry(registry)
+    for row in known.rows():
+        cost = known.open(row["name"]).cost()
+        assert (row["parameters"], row["weight_bytes"]) == (cost.parameters, cost.weight_bytes)
+    assert "minilm" in [manifest.name for manifest in known.list(operators="Softmax")]
+    assert {(row["fits"], row["lowest_opset"]) for row in known.fits(opset=13, standard=True)} == {(True, 11)}
+    relations = {(name, row["name"], row["relation"]) for name in zoo.NAMES for row in known.related(name)}
+    assert relations == {(*pair, "same-graph") for pair in permutations(["piper-john", "piper-ljspeech"])}

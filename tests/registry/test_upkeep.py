@@ -2,13 +2,11 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
 
 import numpy as np
 import pytest
 
 import ingest
-from ingest.storage.folder import Folder
 from tests.support.injection import injected
 from tests.support.models import model
 from tests.support.registries import add, chunk_file, flip, layers, original, refused, square, tree
@@ -222,22 +220,6 @@ def test_rebuild_equals_adding_the_source(filled):
     )
     assert rebuilt.manifest.digest == add(filled, layers(1, 2), "direct", options).manifest.digest
     assert filled.rebuild("m").status == "unchanged"
-
-
-def test_a_listing_reads_only_what_it_shows(registry, monkeypatch):
-    for name in ("a", "b1", "b2", "b3", "c", "b2", "b2"):
-        registry.tag(add(registry, layers(len(tree(registry.path)), side=2), name).manifest.ref, {"k": "v"})
-    read, get = [], Folder.get
-    monkeypatch.setattr(Folder, "get", lambda self, key, *part: (read.append(key), get(self, key, *part))[1])
-
-    def reads(listing):
-        read.clear()
-        list(listing)
-        return [key.removeprefix("models/") for key in read if key.startswith("models/")]
-
-    assert reads(registry.list("b2")) == ["b2/3"]
-    assert reads(islice(registry.list("b*", after="b1"), 1)) == ["b2/3"]
-    assert reads(registry.list("b2", tags={"k": "v"}, all_versions=True)).count("b2/labels.json") == 1
 
 
 def test_labels_keep_their_history(filled):

@@ -81,7 +81,7 @@ def test_names_neither_collide_nor_escape(registry, tmp_path):
     for seed, name in enumerate(NAMES):
         assert original(registry, f"{name}@1") == layers(seed, side=2).SerializeToString()
     assert [manifest.name for manifest in registry.list()] == sorted(NAMES)
-    assert list(tmp_path.iterdir()) == [registry.path]
+    assert {*tmp_path.iterdir()} - {tmp_path / "cache"} == {registry.path}
     folders = [path.name for path in (registry.path / "models").iterdir()]
     assert len({folder.lower() for folder in folders if folder.isascii()}) == len(NAMES)
 

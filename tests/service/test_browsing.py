@@ -36,11 +36,12 @@ def found(served, text, **more):
         (["", " ", "op:", '"', "@"], ["eye@1", "team/ranker@3", "text/MiniLM/model_q8@1"]),
         (["minilm q8", " Q8  minilm ", "text op:linear"], ["text/MiniLM/model_q8@1"]),
         (["op:conv", "OP: Conv", "op:Conv2d"], ["eye@1"]),
-        (["op:MatMul", "op:gemm"], ["team/ranker@3", "text/MiniLM/model_q8@1"]),
+        (["op:MatMul", "op:ai.onnx::matmul"], ["team/ranker@3", "text/MiniLM/model_q8@1"]),
         (["prod", "@prod", "alias:prod", "ranker@pro", "team/ranker@1"], ["team/ranker@1"]),
         (["tag:owner=Data Science", 'tag:owner="data science"', "tag:owner", "science"], ["team/ranker@2"]),
         (["team/ranker@2", "tag:“run id”=10", "tag:owner=Data Science ranker"], ["team/ranker@2"]),
         (["op:Mul", "ranker@4", "tag:owner=Data Art", 'tag:"run id"=1', "gone", "[", "*"], []),
+        (["op:Conv3d", "op:gemm"], []),
     ],
 )
 def test_the_search_takes_what_people_type(served, texts, refs):
@@ -53,6 +54,21 @@ def test_a_page_has_the_count_and_the_labels_of_all_versions(served):
     assert page["matches"][0]["aliases"] == {"prod": 1}
     assert page["matches"][0]["tags"][0] == {"key": "owner", "value": "Data Science", "version": 2}
     assert found(served, "@prod")[1]["matches"][0]["latest"] == 3
+
+
+def test_the_search_finds_an_older_version_by_its_operators(served, registry):
+    add(registry, model("g (float[2] x) => (y) { y = Sin(x) }"), "wave")
+    add(registry, layers(1), "wave")
+    refs, page = found(served, "op:sin")
+    registry.remove("wave", all_versions=True)
+    assert (refs, page["matches"][0]["latest"]) == (["wave@1"], 2)
+    assert found(served, "op:sin")[0] == []
+
+
+def test_every_page_of_the_list_has_the_total(served):
+    first = served.get("/v1/models", params={"limit": 1, "operator": "matmul"}).json()
+    second = served.get("/v1/models", params={"after": first["next"], "operator": "matmul"}).json()
+    assert [(page["total"], len(page["models"])) for page in (first, second)] == [(2, 1), (2, 1)]
 
 
 def test_the_history_and_the_search_go_on_past_damage(served):

@@ -16,6 +16,7 @@ from tests.support.registries import add, chunk_file, flip, layers, refused, sav
 from tests.support.relay import relaying
 from tests.support.running import custom_model, pids_in, rows_of, run_cli, until
 from tests.support.serving import PLUGIN, TOKEN, refusal, serving, tar_of
+from tests.support.tuning import net, tuned, weights
 from tests.support.web import serving as serving_files
 from tests.support.web import status
 
@@ -284,6 +285,19 @@ def test_a_tensor_of_many_pieces_is_resumed(remote, relay, served):
     relay.break_after("down", 9 << 20)
     np.testing.assert_array_equal(remote.open("long").tensors["w0"].numpy(), square(11, 2200))
     assert relay.breaks == []
+
+
+def test_questions_are_answered_as_on_the_folder(remote, served):
+    direct = ingest.Registry(served.registry)
+    for name, tensors in (("base", weights()), ("tuned", tuned(weights(), 0))):
+        add(direct, net(tensors), f"asked/{name}")
+    direct.tag("asked/base", {"team": "a"})
+    assert remote.rows("asked/*") == direct.rows("asked/*")
+    assert [row["name"] for row in remote.rows("asked/*", where="tags ->> 'team' = 'a'")] == ["asked/base"]
+    assert [row["fits"] for row in remote.fits("asked/*", opset=13)] == [True, True]
+    assert [(row["name"], row["relation"]) for row in remote.related("asked/base")] == [
+        ("asked/tuned", "fine-tune")
+    ]
 
 
 def test_what_is_read_is_checked(remote, served):

@@ -146,7 +146,7 @@ def test_a_receiver_that_is_gone_gets_nothing_until_the_next_start(tmp_path):
         gone.answer = lambda message: 204
         with hooked(tmp_path, gone):
             wait_until(lambda: len(gone.taken) == 2)
-    assert sorted(gone.taken) == other.taken
+    assert sorted(gone.taken) == sorted(other.taken)  # only one model's messages have an order
 
 
 def test_a_service_that_has_lost_its_turn_does_not_retry(tmp_path):

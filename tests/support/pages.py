@@ -12,14 +12,15 @@ ROOT = Path(__file__).parents[2]
 _BLOCK = re.compile(r"^```python\n(?P<code>.*?)^```\n(?:\n```text\n(?P<shown>.*?)^```$)?", re.M | re.S)
 
 
-def run_commands(name, folder):
-    """Run the first `sh` block of docs/NAME in `folder`."""
-    script = re.search(r"^```sh\n(.*?)^```", (ROOT / "docs" / name).read_text(), re.M | re.S)[1]
+def run_commands(name, folder, block=0):
+    """Run one `sh` block of docs/NAME in `folder`, by default the first."""
+    script = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs" / name).read_text(), re.M | re.S)[block]
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     done = subprocess.run(
         ["sh", "-ec", script], cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def run_page(name, folder):

@@ -109,8 +109,10 @@ def _described(path, thing, is_promised):
         yield path, ""
         yield from ((f"{path}.{field}", "") for field in thing.__struct_fields__)
     else:
-        is_received = thing.__name__ in ("Model", "Watcher", "Traced", "Expr", "Draft", "Tensor")
-        is_made = thing.__module__.startswith(("ingest", "workers")) and not issubclass(thing, Exception)
+        is_received = thing.__name__ in ("Model", "Watcher", "Traced", "Expr", "Draft", "Tensor", "Usage")
+        is_made = thing.__module__.startswith(("ingest", "workers")) and not issubclass(
+            thing, Exception | dict
+        )
         yield path, _parameters(thing) if is_made and not is_received else ""
         yield from _members(path, thing, [name for name in dir(thing) if name[0] != "_"], is_promised)
 

@@ -1,7 +1,9 @@
 """`onnx-ingest list`."""
 
+import time
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import click
@@ -18,6 +20,10 @@ _NUMBERS: dict[str, Callable[[int], str]] = {
     **dict.fromkeys(("version", "opset"), str),
     **dict.fromkeys(("nodes", "parameters"), "{:,}".format),
     **dict.fromkeys(("logical_bytes", "stored_bytes", "weight_bytes"), size),
+}
+_SHORTENED: dict[str, Callable[[Any], str]] = {
+    "digest": lambda digest: digest[:_SHORT_DIGEST],
+    "time": lambda moment: time.strftime("%Y-%m-%d %H:%M", time.localtime(moment.timestamp())),
 }
 _Row = dict[str, Any]
 
@@ -72,7 +78,7 @@ def list_models(
 
 
 def _say_table(names: list[str], rows: list[_Row], noun: str) -> None:
-    cells = ([_in_table(name, row[name]) for name in names] for row in rows)
+    cells = zip(*(_in_table(name, [row[name] for row in rows]) for name in names), strict=True)
     numeric = {index for index, name in enumerate(names) if name in _NUMBERS}
     say_table([[_HEADINGS.get(name, name.upper()) for name in names], *cells], right=numeric)
     if {"logical_bytes", "stored_bytes"} <= {*names}:
@@ -80,14 +86,9 @@ def _say_table(names: list[str], rows: list[_Row], noun: str) -> None:
         note(f"{plural(len(rows), noun)} of {size(logical)}, stored in {size(stored)}")
 
 
-def _in_table(column: str, value: Any) -> str:
-    if value is None:
-        return "-"
-    if column in _NUMBERS:
-        return _NUMBERS[column](value)
-    if isinstance(value, datetime):
-        return f"{value.astimezone():%Y-%m-%d %H:%M}"
-    return _as_text(column, value[:_SHORT_DIGEST] if column == "digest" else value) or "-"
+def _in_table(column: str, values: list[Any]) -> list[str]:
+    shown = _NUMBERS.get(column) or _SHORTENED.get(column) or partial(_as_text, column)
+    return ["-" if value is None else shown(value) or "-" for value in values]
 
 
 def _in_csv(column: str, value: Any) -> object:

@@ -50,12 +50,15 @@ def say_json(row: Any) -> None:
 
 def say_table(rows: Iterable[Sequence[object]], *, right: Container[int] = (), indent: str = "") -> None:
     """Print aligned columns. `right` has the indices of those that hold numbers."""
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        padded = (gaps[i] + cell if i in right else cell + gaps[i] for i, cell in enumerate(row))
-        print(indent + "  ".join(padded).rstrip())
+    columns = (_aligned(cells, index in right) for index, cells in enumerate(zip(*rows, strict=True)))
+    sys.stdout.write("".join([f"{indent}{'  '.join(row).rstrip()}\n" for row in zip(*columns, strict=True)]))
+
+
+def _aligned(column: Sequence[object], to_right: bool) -> list[str]:
+    cells = [*map(printable, map(str, column))]
+    lengths = [*map(len if "".join(cells).isascii() else cell_len, cells)]
+    pad, width = str.rjust if to_right else str.ljust, max(lengths)
+    return [pad(cell, len(cell) + width - length) for cell, length in zip(cells, lengths, strict=True)]
 
 
 def say_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -199,13 +198,16 @@ class Catalogue:
         self, kind: str, form: Any, slots: Sequence[Slot], items: Sequence[_I], work_out: Callable[[_I], _T]
     ) -> list[_T | IngestError]:
         """A value of the type `form` for each item: from its slot in the cache, or else from `work_out`."""
-        values: list[Any] = [msgspec.UNSET] * len(slots)
-        decode = msgspec.json.Decoder(form).decode
+
+        def decoded(text: bytes | None) -> Any:
+            try:
+                return msgspec.UNSET if text is None else decoder.decode(text)
+            except msgspec.ValidationError:  # another build of this release wrote it
+                return msgspec.UNSET
+
+        decoder = msgspec.json.Decoder(form)
         with self.cache.turns[kind]:
-            for index, text in enumerate(self.cache.recall(kind, slots)):
-                if text is not None:
-                    with suppress(msgspec.ValidationError):  # another build of this release wrote it
-                        values[index] = decode(text)
+            values = [*map(decoded, self.cache.recall(kind, slots))]
             missing = [index for index, value in enumerate(values) if value is msgspec.UNSET]
             results = self.repository.storage.map(partial(attempt, work_out), [items[i] for i in missing])
             for index, result in zip(missing, results, strict=True):

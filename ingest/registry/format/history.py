@@ -21,7 +21,6 @@ from ingest.registry.format.records import (
     encode_tombstone,
 )
 from ingest.storage.base import ObjectReader
-from ingest.storage.parallel import cached_property
 
 LABELS = "labels.json"
 _HEAD_BYTES = 1 << 16
@@ -65,17 +64,23 @@ class History:
         self.name = name
         self._read_journal = journaled
         self.folder = folder or escaped(name)
-        self.labels_key = self.key(LABELS)
+        self._journaled: Extent | None = None
 
     @property
     def is_named(self) -> bool:
         """False if the folder's name is hashed or stray, and the model's real name could not be found."""
         return escaped(self.name) == self.folder
 
-    @cached_property
+    @property
     def journaled(self) -> Extent:
         """Use it before reading what it is held against, so that it never runs ahead of that."""
-        return self._read_journal(self.name)
+        if self._journaled is None:
+            self._journaled = self._read_journal(self.name)
+        return self._journaled
+
+    @property
+    def labels_key(self) -> str:
+        return self.key(LABELS)
 
     def key(self, number: int | str) -> str:
         return f"{MODELS}/{self.folder}/{number}"

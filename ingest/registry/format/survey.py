@@ -91,9 +91,12 @@ def _matching(
 
 def _listed_alone(history: History) -> Surveyed:
     _ = history.journaled  # first, so that it is not ahead of the listing
-    with tolerating(Code.UNREADABLE):
+    try:
         return Surveyed(history, _by_name(history.storage.tagged(f"{MODELS}/{history.folder}")))
-    return Surveyed(history, None)
+    except IngestError as error:
+        if error.code is not Code.UNREADABLE:
+            raise
+        return Surveyed(history, None)
 
 
 def _by_name(objects: Iterable[TaggedObject]) -> dict[str, TaggedObject]:

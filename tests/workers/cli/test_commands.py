@@ -87,7 +87,7 @@ def test_json_logs_are_all_that_is_on_stderr(folder):
 
 @pytest.mark.parametrize(
     ("arguments", "event"),
-    [("verify", "checked 3 versions"), ("list", "all versions"), ("rm x", "there is no")],
+    [("verify", "checked 3 versions"), ("list", "3 models of"), ("rm x", "there is no")],
 )
 def test_other_commands_keep_to_json_logs(folder, arguments, event):
     (record,) = rows_of(run_cli(folder, *arguments.split(), "--log-format", "json").stderr)
