@@ -31,14 +31,15 @@ def verdict_on(graphs: Sequence[Graph], dialect: Dialect) -> Verdict:
 def _refusal(search: Search) -> set[str] | None:
     """The missing operators, or None if the graph fits."""
     if (found := search.asked_for()) is None:
-        return {name for obstacle in search.obstacles for name in _missing(obstacle)}
+        return {name for obstacle in search.obstacles for name in _missing(obstacle, search.dialect)}
     return None if _takes_barriers(search, found) else {"Max"}
 
 
-def _missing(obstacle: Obstacle) -> list[str]:
-    """The node's operator. For one that only the IR has, those that it would be written as."""
+def _missing(obstacle: Obstacle, dialect: Dialect) -> list[str]:
+    """The node's operator. If that is listed already or cannot be, those that it would be written as."""
     is_coalesced = isinstance(obstacle.node.op, ops.Linear | ops.CoalescedAttention)
-    return [*obstacle.lacking] if is_coalesced else [obstacle.operator]
+    is_listed = obstacle.operator in (dialect.operators or ())
+    return [*obstacle.lacking] if is_coalesced or is_listed else [obstacle.operator]
 
 
 def _takes_barriers(search: Search, found: Lowered) -> bool:

@@ -14,7 +14,7 @@ from ingest.errors import Code, IngestError
 from ingest.net.urls import BUCKET_SCHEMES, needs_extra, registry_scheme
 from ingest.options import NO_POLICY, Opset, Options, Policy, checked_opset, strings
 from ingest.registry.backend import Backend
-from ingest.registry.catalogue.cache import Cache
+from ingest.registry.catalogue.cache import CatalogueCache
 from ingest.registry.catalogue.catalogue import Catalogue, OnError
 from ingest.registry.catalogue.rows import Filters, Table, checked_columns
 from ingest.registry.catalogue.usage import Usage
@@ -152,9 +152,9 @@ class Registry:
         `on_error`, what cannot be read is reported there and passed over.
         """
         filters = Filters.checked(tags, operators, where)
-        catalogue = self.catalogue(pattern, on_error)
+        catalogue = self.catalogue(pattern, on_error, after)
         entries = Table(catalogue, all_versions=all_versions).matching(filters)
-        for _, record in catalogue.records([entry for entry in entries if entry.summary.name > after]):
+        for _, record in catalogue.records(entries):
             yield record.manifest
 
     def rows(
@@ -202,13 +202,13 @@ class Registry:
         catalogue = self.catalogue(pattern, lambda error: None)
         return Usage(catalogue, catalogue.every_version())
 
-    def catalogue(self, pattern: str | None, on_error: OnError) -> Catalogue:
-        """The models that match as they are now, for the programs' own questions."""
-        return Catalogue(self.repository, self._catalogue_cache, pattern, on_error)
+    def catalogue(self, pattern: str | None, on_error: OnError, after: str = "") -> Catalogue:
+        """The matching models as they are now. It is internal: the service builds its pages from it."""
+        return Catalogue(self.repository, self._catalogue_cache, pattern, after, on_error)
 
     @cached_property
-    def _catalogue_cache(self) -> Cache:
-        return Cache(catalogue_file(self.repository.storage.identity, self._cache_dir))
+    def _catalogue_cache(self) -> CatalogueCache:
+        return CatalogueCache(catalogue_file(self.repository.storage.identity, self._cache_dir))
 
     def labels(self, name: str) -> Labels:
         """A model's aliases and tags, and how they came to be."""

@@ -74,7 +74,7 @@ class ObjectReader(ABC):
 
     @abstractmethod
     def tagged(self, folder: str) -> list[TaggedObject]:
-        """Every object under `folder`, in any order. An empty subfolder counts as one with an empty tag."""
+        """Every object under `folder`, in any order. An empty folder or a broken link is one with no tag."""
 
     def is_folder(self, key: str) -> bool:
         """Whether there is such a folder. Only a file system has empty ones."""

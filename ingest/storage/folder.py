@@ -63,28 +63,32 @@ class Folder(Storage):
 
     def walk(self, folder: str) -> Iterator[StoredObject]:
         found = self._leaves(folder, self.names(folder))
-        return (StoredObject(key, status.st_size) for key, status in found if not S_ISDIR(status.st_mode))
+        return (StoredObject(key, status.st_size) for key, status in found if status)
 
     def tagged(self, folder: str) -> list[TaggedObject]:
         return [
-            TaggedObject(key, 0, "") if S_ISDIR(status.st_mode) else _tagged(key, Stamp.of(status))
+            _tagged(key, Stamp.of(status)) if status else TaggedObject(key, 0, "")
             for key, status in self._leaves(folder, self.names(folder))
         ]
 
-    def _leaves(self, folder: str, names: list[str]) -> Iterator[tuple[str, os.stat_result]]:
-        """The files and the empty folders that are among these `names` of a folder, or below them."""
+    def _leaves(self, folder: str, names: list[str]) -> Iterator[tuple[str, os.stat_result | None]]:
+        """The files among these `names` of a folder or below them, and with None each name that has none."""
         for name in names:
             key = f"{folder}/{name}" if folder else name
             try:
                 status = os.stat(f"{self.url}/{key}")
             except FileNotFoundError:
+                if os.path.islink(f"{self.url}/{key}"):  # else it has just been deleted
+                    yield key, None
                 continue
             except OSError as error:
                 raise unreadable(self.path / key, error) from error
-            if S_ISDIR(status.st_mode) and (inner := self.names(key)):
+            if not S_ISDIR(status.st_mode):
+                yield key, status
+            elif inner := self.names(key):
                 yield from self._leaves(key, inner)
             else:
-                yield key, status
+                yield key, None
 
     def is_folder(self, key: str) -> bool:
         return os.path.isdir(self.path / key)

@@ -18,6 +18,7 @@ VALUES, DELTAS, DAMAGED = "values", "deltas", "damaged"
 DIGEST = re.compile("[0-9a-f]{64}")
 DELTA_CHUNK = "c.0.0.0"
 _FEW_ARRAYS = 2
+_LISTINGS_AT_ONCE = 4  # at least, of single arrays. The pages of one listing come in turn
 _ARRAYS_A_PAGE = 500  # a bucket lists 1,000 objects with one request
 
 DeltaCheck = Callable[[ObjectReader, str], None]
@@ -60,7 +61,7 @@ def array_objects(
     if digests is not None and storage.is_remote and len(digests) > _FEW_ARRAYS:
         # Digests spread evenly, so one of the 256 subfolders tells how long a listing of all would be.
         pages = 256 * len(storage.names(f"{root}/00")) // _ARRAYS_A_PAGE
-        digests = None if pages < len(digests) else digests
+        digests = None if pages * _LISTINGS_AT_ONCE < len(digests) else digests
     if digests is None:
         return storage.walk(root)
     return chain.from_iterable(storage.map(lambda digest: [*storage.walk(key_of(digest, root))], digests))

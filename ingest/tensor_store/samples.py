@@ -2,7 +2,10 @@
 
 from math import inf
 
+import numpy as np
+
 from ingest.ir import DType
+from ingest.ir.dtypes import Array
 from ingest.storage.parallel import cached_property
 from ingest.tensor_store import planes
 from ingest.tensor_store.deltas import Delta, Element
@@ -14,6 +17,7 @@ _LEAST_SPOT_BYTES, _MOST_SPOT_BYTES = 1 << 13, 1 << 15
 _PROBE_BYTES = 1 << 12
 _RELATED_BITS = 1.5
 """Between real models, the elements of a tuned tensor gain 3 bits or more, and unrelated ones up to 1."""
+_FEWEST_COMPARED = 32
 _METADATA_BYTES = 800
 _FLOATS: dict[int, Element] = {8: "f1", 16: "f2", 32: "f4", 64: "f8"}
 _INTEGERS: dict[int, Element] = {16: "i2", 32: "i4", 64: "i8"}
@@ -72,9 +76,27 @@ class Sample:
         return planes.distance(self._probe[:length], other[:length], self._elements[-1]) if length else inf
 
     def resembles(self, other: bytes) -> bool:
-        """Whether the numbers of this `probe` are much closer in their places than they are out of them.
+        """Whether this `probe` is much closer to the tensor's own as it lies than when it is shifted.
 
-        So tensors that merely have numbers of one size, such as the scales of normalisations, do not.
+        Shifting keeps the size of the numbers, so it is not enough that both are near 1, for example.
         """
-        shift = len(other) // 24 * 8
-        return self.distance(other) + _RELATED_BITS < self.distance(other[shift:] + other[:shift])
+        element = self._elements[-1]
+        count = min(len(self._probe), len(other)) // int(element[1])
+        both = [np.frombuffer(probe, f"<u{element[1]}", count) for probe in (self._probe, other)]
+        telling = ~(_is_filler(both[0], element) | _is_filler(both[1], element))
+        if np.count_nonzero(telling) < _FEWEST_COMPARED:
+            return False
+        own, theirs = (numbers[telling] for numbers in both)
+        placed, shifted = (
+            planes.distance(own.tobytes(), np.roll(theirs, by).tobytes(), element)
+            for by in (0, len(own) // 3)
+        )
+        return placed + _RELATED_BITS < shifted
+
+
+def _is_filler(bits: Array, element: Element) -> Array:
+    """Zeros and the commonest number. Unrelated tensors have padding and masks in the same places."""
+    values, counts = np.unique(bits, return_counts=True)
+    magnitudes = bits << 1 if element[0] == "f" else bits
+    is_filler: Array = (magnitudes == 0) | np.isin(bits, values[counts.argsort()[-1:]])
+    return is_filler

@@ -97,6 +97,16 @@ def test_an_emptied_version_of_format_1_is_not_overlooked(tmp_path):
             use()
 
 
+def test_a_broken_link_is_not_overlooked_where_the_journal_is_lost(registry):
+    add_all(registry, [layers(1), layers(2)])
+    shutil.rmtree(registry.path / "journal")
+    (latest := registry.path / "models/m/2").unlink()
+    latest.symlink_to("unmounted")
+    for use in (registry.rows, registry.gc):
+        with refused("damaged", "m@2"):
+            use()
+
+
 def test_no_harm_to_the_file_changes_an_answer(registry, tmp_path):
     for seed in range(12):
         registry.tag(add(registry, layers(seed), f"m{seed % 8}").manifest.ref, {"seed": str(seed)})

@@ -103,6 +103,11 @@ def test_what_is_missing_could_be_added_to_the_list(zoo):
     assert zoo.fits("barrier", **DIALECTS[5])[0]["missing"] == ["Max"]
 
 
+def test_an_operator_that_is_listed_is_not_the_missing_one(registry):
+    add(registry, model("g (uint8[2] a, uint8[2] b) => (y) { y = Add(a, b) }"))
+    assert registry.fits(opset=12, operators="Add")[0]["missing"] == ["Cast"]
+
+
 def test_a_bundle_fits_if_all_its_parts_do(registry, tmp_path):
     (folder := tmp_path / "b").mkdir()
     for name in ("gelu", "decoder"):

@@ -10,7 +10,8 @@ import pytest
 import ingest
 from tests.support.commands import invoke_cli
 from tests.support.models import model
-from tests.support.registries import add, chunk_file, refused
+from tests.support.registries import add, chunk_file, refused, save
+from tests.support.running import run_cli
 from tests.support.tuning import net, tables, weights
 from tests.support.variants import derive
 
@@ -46,6 +47,7 @@ OTHERS = {
     "tuned far": (net(moved(BASE, 0.4)), "fine-tune"),
     "the last layer tuned": (net([*BASE[:5], *moved(BASE[5:])]), "fine-tune"),
     "a new head": (net([*moved(BASE[:5]), normal(64, 10)]), "fine-tune"),
+    "a new head that outweighs the rest": (net([*BASE, normal(64, 1000)]), "fine-tune"),
     "a new first layer": (net([normal(64, 64), *moved(BASE)]), "fine-tune"),
     "trained apart": (net(weights(6, 64, seed=1)), "same-graph"),
     "trained apart, but for one layer": (net([BASE[0], *weights(5, 64, seed=2)]), "same-graph"),
@@ -77,6 +79,32 @@ def test_numbers_of_one_size_are_no_sign_of_descent(registry):
     for name, seed in (("base", 0), ("apart", 1)):
         add(registry, tables([1 + each / 100 for each in weights(4, 64, seed)]), name)
     assert relations(registry) == {"apart": "same-graph"}
+
+
+@pytest.mark.parametrize("filler", [0.0, -1e9])
+def test_padding_in_the_same_places_is_no_sign_of_descent(registry, filler):
+    mask = np.tri(64, dtype=np.float32)
+    for name, tensors in {"base": BASE, "tuned": moved(BASE), "apart": weights(6, 64, seed=1)}.items():
+        add(
+            registry,
+            net([each * mask + filler * (1 - mask) if filler else each * mask for each in tensors]),
+            name,
+        )
+    assert relations(registry) == {"tuned": "fine-tune", "apart": "same-graph"}
+
+
+def test_a_tiny_tensor_in_common_is_no_sign_of_descent_if_all_others_are_tinier(registry):
+    for name, count in (("base", 30), ("other", 31)):
+        add(registry, tables([np.arange(300, dtype=np.float32)[:, None], *weights(count, 16, count)]), name)
+    assert relations(registry) == {}
+
+
+def test_a_bundle_that_has_the_file_is_a_copy(registry, tmp_path):
+    for name, tensors in (("a", BASE), ("b", BASE[:2] + weights(1, 64, seed=1))):
+        save(net(tensors), tmp_path / f"b/{name}.onnx")
+    run_cli(tmp_path, "add", "b", "--bundle")
+    add(registry, net(BASE), "base")
+    assert (relations(registry), relations(registry, "b")) == ({"b": "copy"}, {"base": "copy"})
 
 
 def test_one_large_table_in_common_is_no_sign_of_descent(registry):

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import shutil
+from datetime import timedelta, timezone
 from pathlib import Path
 
 import numpy as np
@@ -116,6 +117,7 @@ def test_an_old_version_has_what_a_new_one_of_its_source_has(fixture, registry, 
     ("typed", "found"),
     [
         *((name, ["attention"]) for name in ("Softmax", "Attention", " softmax", "ai.onnx.Softmax")),
+        ("MatMul,Softmax", ["attention"]),
         ("MatMul", ["attention", "net", "net-half"]),
         *((name, ["eye"]) for name in ("Conv", "Conv2d", "Blur", "my.own.Blur", "my.own::Blur")),
         *((name, []) for name in ("Conv3d", "Mul", "other.Blur", "")),
@@ -149,6 +151,11 @@ def test_the_conditions_of_the_manual(zoo):
         ("operators ->> 'Conv' AND domains LIKE '%my.own%'", ["eye"]),
         ("stored_bytes = (SELECT min(stored_bytes) FROM models WHERE name LIKE 'net%')", ["net-half"]),
         (["parent IS NULL", "name = 'net' OR name = 'net-half'"], ["net"]),
+        ("\"name\" = 'eye' AND time > 2020-01-01 AND time < 2999-01-01", ["eye"]),
+        (
+            "name IN (SELECT b.name FROM models a JOIN models b USING (opset) WHERE a.dtype ISNULL)",
+            ["attention"],
+        ),
         ("1", ["attention", "eye", "net", "net-half"]),
     ],
 )
@@ -159,7 +166,15 @@ def test_a_condition_is_sql(zoo, where, found):
 @pytest.mark.parametrize(
     "where",
     [
-        *("paramters > 1", "dtype = float16", "parameters > 100M", " ", "name = '\udcff'", "1\0"),
+        *(
+            "paramters > 1",
+            '"paramters" > 1',
+            "dtype = float16",
+            "parameters > 100M",
+            " ",
+            "name = '\udcff'",
+            "1\0",
+        ),
         *("1); DROP TABLE models; --", "1); ATTACH 'made.db' AS made; --", "load_extension('x')"),
         "json_extract(name, '$.a')",
     ],
@@ -169,6 +184,19 @@ def test_a_wrong_condition_names_the_columns_and_changes_nothing(zoo, where, tmp
     with refused("invalid-option", ", ".join(COLUMNS)):
         zoo.rows(where=where)
     assert len(zoo.rows()) == 4 and not Path("made.db").exists()
+
+
+def test_a_time_compares_as_it_is_printed_and_in_any_zone(zoo):
+    [added] = [row["time"] for row in zoo.rows("eye")]
+    printed = json.loads(cli(zoo, "eye", "--json").stdout)["time"]
+    for moment in (printed, added.astimezone(timezone(timedelta(hours=-9))).isoformat()):
+        assert names(zoo, where=f"time >= '{moment}'") == ["eye"]
+    assert "eye" in names(zoo, where=f"date(time) = '{added:%Y-%m-%d}' AND time > '{added:%Y-%m}'")
+
+
+def test_a_listing_resumes_after_a_damaged_model(zoo):
+    (zoo.path / "models/eye/1").write_bytes(b"harmed")
+    assert [manifest.name for manifest in zoo.list(after="eye")] == ["net", "net-half"]
 
 
 @pytest.mark.parametrize("flags", [["--columns", "name,size"], ["--columns", ","], ["--csv", "--json"]])
@@ -185,7 +213,7 @@ def test_the_table_has_the_chosen_columns(zoo):
 
 
 def test_text_stays_text_in_a_spreadsheet(registry, tmp_path):
-    marked = ["=1+1", "+1", "-1", " =A1", "007", "1.10", "1-2", "1e5"]
+    marked = ["=1+1", "+1", "-1", " =A1", "007", "1.10", "1-2", "1e5", "dec-1", "True"]
     plain = ['a,"b";=1', "模型 é", "12"]
     for name in marked + plain:
         add(registry, layers(1), name)

@@ -300,6 +300,15 @@ def test_questions_are_answered_as_on_the_folder(remote, served):
     ]
 
 
+def test_a_list_goes_on_past_a_folder_that_the_service_cannot_read(remote, served):
+    for name in ("sound", "looped"):
+        add(ingest.Registry(served.registry), net(weights(1, 4)), f"listed/{name}")
+    (loop := served.registry / "models/listed%2flooped/2").symlink_to("2")
+    rows = remote.rows("listed/*", columns="name", on_error=(errors := []).append)
+    loop.unlink()
+    assert (rows, [error.code for error in errors]) == ([{"name": "listed/sound"}], ["unreadable"])
+
+
 def test_what_is_read_is_checked(remote, served):
     served.publish("rotten", layers(12, side=SIDE))
     flip(chunk_file(ingest.Registry(served.registry), "rotten"), 5)

@@ -50,7 +50,7 @@ def list_models(
     as_csv: bool,
 ) -> int:
     """List the models, each at its latest version."""
-    from ingest.registry.catalogue.rows import checked_columns
+    from ingest.registry.catalogue.rows import checked_columns, wanted_tags
 
     if as_json and as_csv:
         raise click.UsageError("give --json or --csv, not both")
@@ -59,7 +59,7 @@ def list_models(
     rows = settings.open_registry().rows(
         pattern,
         columns=names,
-        tags={key: value if equals else None for key, equals, value in (tag.partition("=") for tag in tags)},
+        tags=wanted_tags(tags),
         operators=operators,
         where=where,
         all_versions=all_versions,

@@ -16,7 +16,13 @@ from ingest import IngestError
 from ingest.errors import printable
 from workers.logs import log, logs_are_json
 
-_NO_TEXT_TO_A_SPREADSHEET = re.compile(r"\s*[-=+@]|(?![1-9][0-9]{0,10}$)[0-9.][-+0-9.,:/%eE ]*$")
+_NO_TEXT_TO_A_SPREADSHEET = re.compile(
+    r"""\s*[-=+@]                                       # a formula
+    | (?![1-9][0-9]{0,10}$) [0-9.$(][-+0-9.,:/%e) ]*$  # a number or a date, unless it would look the same
+    | (jan|feb|mar|apr|may|jun|jul|aug|sept?|oct|nov|dec) [-/ ] [0-9]+$
+    | (true|false)$""",
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
 def say(line: str = "") -> None:

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from ingest import Change, Code, IngestError, Labels, LogEntry, Model
-from ingest.registry.catalogue.rows import Filters, Table
+from ingest.registry.catalogue.rows import Filters, Table, wanted_tags
 from workers.config import parse_dims
 from workers.service import reader_tasks
 from workers.service.context import Running
@@ -78,10 +78,11 @@ def list_models(
     if search and pattern:
         raise invalid("give `search` or `pattern`, not both")
     errors: list[IngestError] = []
-    tags = {key: value if equals else None for key, equals, value in (each.partition("=") for each in tag)}
     pattern = _containing(search) if search else pattern or None
     catalogue = shared.registry.catalogue(pattern, errors.append)
-    found = Table(catalogue).matching(Filters.checked(tags, operator))
+    found = Table(catalogue).matching(Filters.checked(wanted_tags(tag), operator))
+    if after:  # the first page has had them
+        errors.clear()
     later = [entry for entry in found if entry.summary.name > after]
     following = later[limit - 1].summary.name if len(later) > limit else None
     labels = catalogue.labels(entry.model for entry in later[:limit])

@@ -71,5 +71,5 @@ def list_entries(shared: Running, folder: str) -> Response:
 @router.get("/v1/storage/tags", **gives(list[TaggedObject]))
 @needs("read")
 def list_tags(shared: Running, folder: str) -> Response:
-    """As `entries`, with a text that an overwrite changes, and whether even an immediate one would."""
+    """As `entries`, with a tag that an overwrite changes, and whether the tag is old enough to rely on."""
     return reply(_storage(shared, folder).tagged(folder), 200, _UNCACHED)

@@ -3,11 +3,12 @@
 import sqlite3
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
 from blake3 import blake3
 
 from ingest.version import VERSION
@@ -20,7 +21,7 @@ CREATE TABLE IF NOT EXISTS known (kind TEXT, key TEXT, value BLOB, PRIMARY KEY (
 _KEYS_AT_ONCE = 500
 _CHECKSUM_BYTES = 16
 _WAIT_SECONDS = 5
-_PASSING = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL)
+_TRANSIENT = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL)
 
 
 class Slot(NamedTuple):
@@ -31,7 +32,7 @@ class Slot(NamedTuple):
     """With None, nothing is kept."""
 
 
-class Cache:
+class CatalogueCache:
     """Keeps values by kind, key and tag. It may forget any, but never gives a wrong one or raises.
 
     A value has a checksum that covers its slot and this release, so damage reads as a miss. No value depends
@@ -40,26 +41,32 @@ class Cache:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.turns = defaultdict[str, threading.Lock](threading.Lock)
+        self.locks = defaultdict[str, threading.Lock](threading.Lock)
         """By kind, so that threads do not work out the same values side by side."""
 
-    def recall(self, kind: str, slots: Sequence[Slot]) -> list[bytes | None]:
+    def recall(self, kind: str, form: Any, slots: Sequence[Slot]) -> dict[int, Any]:
+        """The values that it has, as the type `form`, by the index of their slot."""
         stored: dict[str, object] = {}
         with suppress(_Unusable), self._opened() as database:
             for start in range(0, len(slots), _KEYS_AT_ONCE):
                 keys = [slot.key for slot in slots[start : start + _KEYS_AT_ONCE]]
-                query = (
-                    f"SELECT key, value FROM known WHERE kind = ? AND key IN ({','.join('?' * len(keys))})"
-                )
+                places = ",".join("?" * len(keys))
+                query = f"SELECT key, value FROM known WHERE kind = ? AND key IN ({places})"
                 stored.update(database.execute(query, [kind, *keys]))
-        return [_checked(kind, slot, stored.get(slot.key)) for slot in slots]
+        texts = {
+            index: text
+            for index, slot in enumerate(slots)
+            if (text := _checked(kind, slot, stored.get(slot.key)))
+        }
+        try:
+            return dict(zip(texts, map(msgspec.json.Decoder(form).decode, texts.values()), strict=True))
+        except msgspec.DecodeError:  # another build of this release has written them
+            return {}
 
-    def keep(self, values: Sequence[tuple[str, Slot, bytes]]) -> None:
-        """Each comes after its kind and its slot."""
-        rows = [
-            (kind, slot.key, _checksum(kind, slot, value) + value) for kind, slot, value in values if slot.tag
-        ]
-        if rows:
+    def keep(self, values: Iterable[tuple[str, Slot, object]]) -> None:
+        """Store each (kind, slot, value)."""
+        texts = ((kind, slot, msgspec.json.encode(value)) for kind, slot, value in values if slot.tag)
+        if rows := [(kind, slot.key, _checksum(kind, slot, text) + text) for kind, slot, text in texts]:
             with suppress(_Unusable), self._opened() as database, database:
                 database.executemany("INSERT OR REPLACE INTO known VALUES (?, ?, ?)", rows)
 
@@ -72,7 +79,7 @@ class Cache:
                 database.executescript(_SETUP)
                 yield database
         except (OSError, sqlite3.Error, UnicodeError) as error:
-            if getattr(error, "sqlite_errorcode", 0) & 0xFF not in _PASSING:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF not in _TRANSIENT:
                 with suppress(OSError):
                     self._path.unlink()
             raise _Unusable from error

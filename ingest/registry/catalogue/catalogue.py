@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ingest.errors import Code, IngestError
-from ingest.registry.catalogue.cache import Cache, Slot
+from ingest.registry.catalogue.cache import CatalogueCache, Slot
 from ingest.registry.catalogue.summary import Summary
 from ingest.registry.contents import Contents
 from ingest.registry.format import journal
@@ -49,16 +49,23 @@ class Entry(msgspec.Struct, eq=False, gc=False):
 class Catalogue:
     """The models that match a pattern, as one listing found them. Each question needs a new one."""
 
-    def __init__(self, repository: Repository, cache: Cache, pattern: str | None, on_error: OnError) -> None:
+    def __init__(
+        self,
+        repository: Repository,
+        cache: CatalogueCache,
+        pattern: str | None,
+        after: str,
+        on_error: OnError,
+    ) -> None:
         self.repository, self.cache = repository, cache
         self._on_error = on_error
-        self._unsaved: list[tuple[str, Slot, bytes]] = []
+        self._unsaved: list[tuple[str, Slot, object]] = []
         self._labels: dict[Surveyed, Labels | None] = {}
         self.numbers: dict[Surveyed, list[int]] = {}
         """The models by name, each with the numbers of its versions, removed and lost ones too."""
         self._labelled: set[Surveyed] = set()
         repository.check()
-        for model in self._survey(pattern):
+        for model in self._survey(pattern, after):
             try:
                 self.numbers[model], has_labels = model.listing()
             except IngestError as error:
@@ -67,13 +74,12 @@ class Catalogue:
             if has_labels:
                 self._labelled.add(model)
 
-    def _survey(self, pattern: str | None) -> list[Surveyed]:
-        [text] = self.cache.recall("journal", [_JOURNAL])
-        known = msgspec.json.decode(text or b"{}", type=journal.Entries)
+    def _survey(self, pattern: str | None, after: str) -> list[Surveyed]:
+        known = self.cache.recall("journal", journal.Entries, [_JOURNAL]).get(0, {})
         reader = journal.Reader(self.repository.storage, known)
-        models = survey(self.repository.storage, reader, pattern)
+        models = survey(self.repository.storage, reader, pattern, after)
         if reader.known.keys() != known.keys():
-            self.cache.keep([("journal", _JOURNAL, msgspec.json.encode(reader.known))])
+            self.cache.keep([("journal", _JOURNAL, reader.known)])
         return models
 
     def report(self, error: IngestError) -> None:
@@ -169,7 +175,8 @@ class Catalogue:
 
         for start in range(0, len(entries), _BATCH):
             batch = entries[start : start + _BATCH]
-            heads = self.cache.recall("record", [entry.slot for entry in batch])
+            found_heads = self.cache.recall("record", bytes, [entry.slot for entry in batch])
+            heads = [*map(found_heads.get, range(len(batch)))]
             mapper = map if all(heads) else self.repository.storage.map
             for entry, found in zip(batch, mapper(read, zip(batch, heads, strict=True)), strict=True):
                 if record := self.reported(found):
@@ -198,26 +205,18 @@ class Catalogue:
         self, kind: str, form: Any, slots: Sequence[Slot], items: Sequence[_I], work_out: Callable[[_I], _T]
     ) -> list[_T | IngestError]:
         """A value of the type `form` for each item: from its slot in the cache, or else from `work_out`."""
-
-        def decoded(text: bytes | None) -> Any:
-            try:
-                return msgspec.UNSET if text is None else decoder.decode(text)
-            except msgspec.ValidationError:  # another build of this release wrote it
-                return msgspec.UNSET
-
-        decoder = msgspec.json.Decoder(form)
-        with self.cache.turns[kind]:
-            values = [*map(decoded, self.cache.recall(kind, slots))]
-            missing = [index for index, value in enumerate(values) if value is msgspec.UNSET]
+        with self.cache.locks[kind]:
+            values = self.cache.recall(kind, form, slots)
+            missing = [index for index in range(len(slots)) if index not in values]
             results = self.repository.storage.map(partial(attempt, work_out), [items[i] for i in missing])
             for index, result in zip(missing, results, strict=True):
                 values[index] = result
                 if not isinstance(result, IngestError):
-                    self._unsaved.append((kind, slots[index], msgspec.json.encode(result)))
+                    self._unsaved.append((kind, slots[index], result))
                 if len(self._unsaved) >= _BATCH:
                     self._save()
             self._save()
-        return values
+        return [*map(values.__getitem__, range(len(slots)))]
 
     def _save(self) -> None:
         """Other threads may be adding values meanwhile."""
@@ -225,7 +224,7 @@ class Catalogue:
 
 
 def attempt(function: Callable[[_I], _T], item: _I) -> _T | IngestError:
-    """The result, or the error. That of a registry which does not answer is raised, as all would have it."""
+    """The result, or the error. If the registry does not answer, that raises, or each item would wait."""
     try:
         return function(item)
     except IngestError as error:

@@ -12,8 +12,7 @@ from ingest.tensor_store.samples import Sample
 
 _LARGEST, _SPREAD = 8, 24
 """So many of the largest tensors that differ are sampled, and so many of the others, evenly spread."""
-_MOST_BYTES, _MOST_TENSORS = 0.5, 0.6
-"""What a fine-tune has in common with its parent. One large table is not enough, nor every second layer."""
+_LEAST_BYTES, _LEAST_TENSORS = 0.5, 0.6
 
 
 class Amount(NamedTuple):
@@ -30,21 +29,27 @@ class Amount(NamedTuple):
 class Weights:
     """The distinct stored weights of a version."""
 
-    def __init__(self, version: Contents) -> None:
+    def __init__(self, version: Contents, weight_bytes: int) -> None:
+        """`weight_bytes` also covers the small ones, which stay in the graph and are never compared."""
         self.places = Places(version)
         self.each = {weight.digest: Amount(1, weight.nbytes) for weight in version.record.manifest.weights}
         """By digest, in the order in which the graph uses them."""
-        self.whole = Amount.total(self.each.values())
+        self.stored = Amount.total(self.each.values())
+        self._all_bytes = max(weight_bytes, self.stored.nbytes, 1)
 
     def share(self, common: Amount) -> float:
-        """The part of the bytes that these are."""
-        return min(common.nbytes / self.whole.nbytes, 1.0) if self.each else 0.0
+        """The part of all weight bytes that these are."""
+        return min(common.nbytes / self._all_bytes, 1.0)
 
 
 def is_most(common: Amount, *both: Weights) -> bool:
-    return all(
-        one.share(common) >= _MOST_BYTES and common.tensors >= _MOST_TENSORS * len(one.each) for one in both
-    )
+    """Whether that is as much as a fine-tune has in common with its parent.
+
+    A new head may outweigh the rest, so the bytes count for either. The tensors count for both, since it is
+    not enough to have one large table, or every second layer.
+    """
+    has_bytes = any(one.share(common) >= _LEAST_BYTES for one in both)
+    return has_bytes and all(common.tensors >= _LEAST_TENSORS * len(one.each) for one in both)
 
 
 def equal_weights(first: Weights, second: Weights) -> Amount:
@@ -53,7 +58,7 @@ def equal_weights(first: Weights, second: Weights) -> Amount:
 
 def equal_or_tuned_weights(first: Weights, second: Weights, *, is_same_graph: bool) -> Amount:
     """An estimate, the same in either order. If the shapes alone rule out `is_most`, no weight is read."""
-    own, other = sorted((first, second), key=lambda weights: (weights.whole, [*weights.each]))
+    own, other = sorted((first, second), key=lambda weights: (weights.stored, [*weights.each]))
     pairing, common = Pairing(own.places, other.places), [equal_weights(own, other)]
     differing = {d: amount for d, amount in own.each.items() if d not in other.each and pairing.has_place(d)}
     if not is_most(Amount.total([*common, *differing.values()]), own, other):

@@ -12,7 +12,7 @@ from ingest.registry.model import Model
 
 Relation = Literal["copy", "variant", "fine-tune", "same-graph"]
 
-_MOST_TIMES_LARGER = 4
+_MOST_TIMES_LARGER = 20
 
 
 class Relative(TypedDict):
@@ -82,7 +82,7 @@ class _Judge:
         self._version, self._summary = version, entry.summary
         self._family = family
         self._fingerprints, self._own = fingerprints, fingerprints.get(entry)
-        self._weights = Weights(version)
+        self._weights = Weights(version, entry.summary.weight_bytes)
 
     def may_be_related(self, entry: Entry) -> bool:
         """By its summary, which saves opening most versions."""
@@ -101,13 +101,16 @@ class _Judge:
 
     def _relation(self, entry: Entry, other: Contents) -> tuple[Relation, float] | None:
         own, theirs = self._own, self._fingerprints.get(entry)
-        both = self._weights, Weights(other)
+        both = self._weights, Weights(other, entry.summary.weight_bytes)
         if entry.summary.digest == self._summary.digest:
             return "copy", 1.0
         if entry.summary.digest in self._family:
             return "variant", self._weights.share(equal_weights(*both))
-        if (own and own == theirs) or _files(other) == _files(self._version) != set():
+        own_files, other_files = _files(self._version), _files(other)
+        if (own and own == theirs) or (own_files and own_files <= other_files):
             return "copy", 1.0
+        if other_files and other_files <= own_files:  # it is a part of this bundle
+            return "copy", self._weights.share(equal_weights(*both))
         is_same_graph = bool(own and theirs and own.graph == theirs.graph)
         common = equal_or_tuned_weights(*both, is_same_graph=is_same_graph)
         if not is_most(common, *both):

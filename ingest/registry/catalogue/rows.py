@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from ingest.errors import Code, IngestError
 from ingest.options import strings
 from ingest.registry.catalogue.catalogue import Catalogue, Entry
 from ingest.registry.catalogue.usage import Usage
-from ingest.registry.catalogue.where import Where
+from ingest.registry.catalogue.where import MOMENT, Where
 from ingest.registry.format.labels import Labels
 
 _NUMBER, _TEXT = "INTEGER", "TEXT"
@@ -25,7 +25,7 @@ COLUMNS = {
     "nodes": _NUMBER,
     "logical_bytes": _NUMBER,
     "stored_bytes": _NUMBER,
-    "time": _TEXT,
+    "time": MOMENT,
     "aliases": _TEXT,
     "tags": _TEXT,
     "opset": _NUMBER,
@@ -58,7 +58,13 @@ class Filters(NamedTuple):
         where: Iterable[str] | None = None,
     ) -> Filters:
         conditions = strings(where or ())
-        return cls(tags or {}, strings(operators), Where(conditions, COLUMNS) if conditions else None)
+        names = [name for given in strings(operators) for name in given.split(",")]
+        return cls(tags or {}, names, Where(conditions, COLUMNS) if conditions else None)
+
+
+def wanted_tags(typed: Iterable[str]) -> dict[str, str | None]:
+    """From KEY or KEY=VALUE."""
+    return {key: value if equals else None for key, equals, value in (tag.partition("=") for tag in typed)}
 
 
 def checked_columns(given: Iterable[str] | None) -> list[str]:
@@ -127,6 +133,6 @@ def _for_python(value: Any) -> Any:
 
 
 def _for_sql(value: Any) -> Any:
-    if isinstance(value, datetime):  # as SQLite's own functions write it, so that the two compare
-        return f"{value:%Y-%m-%d %H:%M:%S}"
+    if isinstance(value, datetime):
+        return str(value.astimezone(UTC).replace(tzinfo=None))
     return msgspec.json.encode(value).decode() if isinstance(value, list | dict | msgspec.Raw) else value

@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 
-import msgspec
-
 from ingest.registry.catalogue.cache import Slot
 from ingest.registry.catalogue.catalogue import Catalogue, Entry
 from ingest.registry.format.manifest import Manifest
@@ -41,8 +39,8 @@ def _arrays(catalogue: Catalogue, entries: Sequence[Entry]) -> dict[Entry, _Size
     Those of a model's last version are cached, since `compact` leaves them alone until another is added.
     """
     slots = {entry: _slot(catalogue, entry) for entry in entries}
-    texts = zip(entries, catalogue.cache.recall("sizes", [*slots.values()]), strict=True)
-    arrays = {entry: msgspec.json.decode(text, type=_Sizes) for entry, text in texts if text}
+    cached = catalogue.cache.recall("sizes", _Sizes, [*slots.values()])
+    arrays = {entries[index]: sizes for index, sizes in cached.items()}
     unknown = [entry for entry in entries if entry not in arrays]
     if not (holds := {entry: record.holds for entry, record in catalogue.records(unknown)}):
         return arrays
@@ -53,13 +51,13 @@ def _arrays(catalogue: Catalogue, entries: Sequence[Entry]) -> dict[Entry, _Size
         # A base that no version needs is kept for these alone.
         arrays[entry] = {digest: sizes[digest] for digest in (*own, *(bases_of(own, deltas) - held))}
         if all(arrays[entry].values()) and deltas.keys().isdisjoint(own):
-            plain.append(("sizes", slots[entry], msgspec.json.encode(arrays[entry])))
+            plain.append(("sizes", slots[entry], arrays[entry]))
     catalogue.cache.keep(plain)
     return arrays
 
 
 def _slot(catalogue: Catalogue, entry: Entry) -> Slot:
     """One for each model, which holds until that has a new version."""
-    (key, tag), last = entry.slot, catalogue.numbers[entry.model][-1]
-    is_last = entry.summary.version == last
-    return Slot(key.rpartition("/")[0], f"{last} {tag}" if tag and is_last else None)
+    (key, tag), number = entry.slot, entry.summary.version
+    is_last = number == catalogue.numbers[entry.model][-1]
+    return Slot(key.rpartition("/")[0], f"{number} {tag}" if tag and is_last else None)

@@ -22,7 +22,8 @@ from ingest.storage.files import unique_name
 JOURNAL = "journal"
 _TELLING_KEY = re.compile(r"[^_]+_(?P<model>[^_]+)_(?P<highest>\d+)_(?P<labels>[01])_(?P<revision>\d+)")
 _MOST_ENTRIES = 64
-_MOST_UNTELLING = 4  # in a bucket, where each such entry costs every new reader a request
+_MOST_TO_READ = 4
+"""Of a bucket's entries whose keys do not tell their content: each costs every new reader a request."""
 _SMALL_BYTES = 1 << 18  # larger entries are left for `gc` to fold, so that no writer's cost grows
 
 
@@ -109,8 +110,8 @@ def note(storage: Storage, models: Mapping[str, Extent]) -> None:
         _write(storage, models, durable=False)
         merged = [entry.key for entry in storage.walk(JOURNAL) if entry.size < _SMALL_BYTES]
         if len(merged) <= _MOST_ENTRIES:
-            untelling = [*filterfalse(_TELLING_KEY.fullmatch, merged)]
-            merged = untelling if storage.is_remote and len(untelling) > _MOST_UNTELLING else []
+            to_read = [*filterfalse(_TELLING_KEY.fullmatch, merged)]
+            merged = to_read if storage.is_remote and len(to_read) > _MOST_TO_READ else []
         if merged and (known := read_entries(storage, merged)) is not None:
             _replace(storage, merged, known)
 

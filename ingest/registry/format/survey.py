@@ -43,15 +43,17 @@ def histories(storage: ObjectReader, reader: journal.Reader, pattern: str | None
     return _matching(storage, extents, storage.names(MODELS), pattern)
 
 
-def survey(storage: ObjectReader, reader: journal.Reader, pattern: str | None) -> list[Surveyed]:
-    """`histories`, each with its objects. In a bucket, one flat listing finds those of all models."""
-    if not storage.is_remote or (pattern is not None and _is_name(pattern)):
-        return [*map(_listed_alone, histories(storage, reader, pattern))]
-    extents, by_folder = reader.snapshot().extents(), defaultdict[str, list[TaggedObject]](list)
-    for found in storage.tagged(MODELS):
-        by_folder[f"{found.key}/".split("/", 2)[1]].append(found)
-    matching = _matching(storage, extents, by_folder, pattern)
-    return [Surveyed(history, _by_name(by_folder[history.folder])) for history in matching]
+def survey(
+    storage: ObjectReader, reader: journal.Reader, pattern: str | None, after: str = ""
+) -> list[Surveyed]:
+    """The `histories` whose names sort `after` that one, each with its objects."""
+    if storage.is_remote and (pattern is None or not _is_name(pattern)):
+        with tolerating(Code.UNREADABLE):  # a service cannot read one model's folder, so each is listed alone
+            return [
+                model for model in _listed_together(storage, reader, pattern) if model.history.name > after
+            ]
+    later = (history for history in histories(storage, reader, pattern) if history.name > after)
+    return [*storage.map(_listed_alone, later)]
 
 
 def _long_name(storage: ObjectReader, folder: str) -> str:
@@ -87,6 +89,15 @@ def _matching(
     named = ((name or folder, folder) for folder, name in names.items())
     found = named if pattern is None else (pair for pair in named if fnmatchcase(pair[0], pattern))
     return [History(storage, name, extent, folder) for name, folder in sorted(found)]
+
+
+def _listed_together(storage: ObjectReader, reader: journal.Reader, pattern: str | None) -> list[Surveyed]:
+    """From one flat listing."""
+    extents, by_folder = reader.snapshot().extents(), defaultdict[str, list[TaggedObject]](list)
+    for found in storage.tagged(MODELS):
+        by_folder[f"{found.key}/".split("/", 2)[1]].append(found)
+    matching = _matching(storage, extents, by_folder, pattern)
+    return [Surveyed(history, _by_name(by_folder[history.folder])) for history in matching]
 
 
 def _listed_alone(history: History) -> Surveyed:
