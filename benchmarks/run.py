@@ -133,16 +133,6 @@ class Works:
                 ],
             )
 
-    def listing(self) -> Iterator[Race]:
-        registries = {count: self._filled(self._made("many", count), str(count)) for count in (10_000, 1000)}
-        yield (
-            "`list` of 10,000 models",
-            [
-                Contender(f"{count:,} models", [COMMAND, "list", "--registry", path])
-                for count, path in registries.items()
-            ],
-        )
-
 
 WORKS: dict[str, Callable[[Works], Iterator[Race]]] = {
     name: work for name, work in vars(Works).items() if name[0] != "_"

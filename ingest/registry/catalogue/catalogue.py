@@ -32,7 +32,7 @@ OnError = Callable[[IngestError], None] | None
 """Hears of what cannot be read, which is then passed over. With None, that raises."""
 
 
-class Entry(msgspec.Struct, eq=False, gc=False):
+class ListedVersion(msgspec.Struct, eq=False, gc=False):
     """A version that is sound, and has not been removed."""
 
     model: Surveyed
@@ -90,12 +90,12 @@ class Catalogue:
             raise error
         self._on_error(error)
 
-    def every_version(self) -> list[Entry]:
+    def every_version(self) -> list[ListedVersion]:
         """By name and number."""
         asked = [(model, number) for model, numbers in self.numbers.items() for number in numbers]
         return [entry for found in self._entries(asked) if (entry := self.reported(found))]
 
-    def latest(self) -> list[Entry]:
+    def latest(self) -> list[ListedVersion]:
         """Each model's latest version. No older one stands in for one that is damaged."""
         found = self._newest(self.numbers, lambda outcome: True)
         return [entry for _, outcome in found.values() if (entry := self.reported(outcome))]
@@ -105,19 +105,23 @@ class Catalogue:
         found = self._newest({model: self.numbers[model] for model in models}, lambda outcome: True)
         return {model: number for model, (number, _) in found.items()}
 
-    def newest(self, candidates: _Numbers, is_wanted: Callable[[Summary], bool]) -> list[Entry]:
+    def newest(self, candidates: _Numbers, is_wanted: Callable[[Summary], bool]) -> list[ListedVersion]:
         """Of each model's `candidates`, the newest that is sound and wanted."""
 
-        def is_final(outcome: Entry | IngestError) -> bool:
+        def is_final(outcome: ListedVersion | IngestError) -> bool:
             return (entry := self.reported(outcome)) is not None and is_wanted(entry.summary)
 
-        return [entry for _, entry in self._newest(candidates, is_final).values() if isinstance(entry, Entry)]
+        return [
+            entry
+            for _, entry in self._newest(candidates, is_final).values()
+            if isinstance(entry, ListedVersion)
+        ]
 
     def _newest(
-        self, candidates: _Numbers, is_final: Callable[[Entry | IngestError], bool]
-    ) -> dict[Surveyed, tuple[int, Entry | IngestError]]:
+        self, candidates: _Numbers, is_final: Callable[[ListedVersion | IngestError], bool]
+    ) -> dict[Surveyed, tuple[int, ListedVersion | IngestError]]:
         """Go back through each model's candidates that were not removed, up to the first that `is_final`."""
-        found: dict[Surveyed, tuple[int, Entry | IngestError]] = {}
+        found: dict[Surveyed, tuple[int, ListedVersion | IngestError]] = {}
         passed, count = 0, 1
         # In ever larger steps, so that a long run of versions is read side by side.
         while asked := [
@@ -139,7 +143,7 @@ class Catalogue:
             return None
         return outcome
 
-    def _entries(self, asked: list[tuple[Surveyed, int]]) -> list[Entry | IngestError | None]:
+    def _entries(self, asked: list[tuple[Surveyed, int]]) -> list[ListedVersion | IngestError | None]:
         """None stands for a removed version."""
 
         def summarize(version: tuple[Surveyed, int]) -> Summary | None:
@@ -148,7 +152,7 @@ class Catalogue:
         slots = [_slot(model, str(number)) for model, number in asked]
         summaries = self.known("summary", Summary | None, slots, asked, summarize)
         return [
-            Entry(model, slot, found) if isinstance(found, Summary) else found
+            ListedVersion(model, slot, found) if isinstance(found, Summary) else found
             for (model, _), slot, found in zip(asked, slots, summaries, strict=True)
         ]
 
@@ -164,10 +168,10 @@ class Catalogue:
         self._unsaved.append(("record", _slot(model, str(number)), head))
         return record
 
-    def records(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Record]]:
+    def records(self, entries: Sequence[ListedVersion]) -> Iterator[tuple[ListedVersion, Record]]:
         """These versions with their whole records, a few at a time, since those can be large."""
 
-        def read(known: tuple[Entry, bytes | None]) -> Record | IngestError | None:
+        def read(known: tuple[ListedVersion, bytes | None]) -> Record | IngestError | None:
             entry, head = known
             if head and isinstance(record := decode_head(head), Record):
                 return record
@@ -183,7 +187,7 @@ class Catalogue:
                     yield entry, record
             self._save()
 
-    def contents(self, entry: Entry, record: Record) -> Contents:
+    def contents(self, entry: ListedVersion, record: Record) -> Contents:
         return Contents(self.repository.store, entry.model.history, record)
 
     def labels(self, models: Iterable[Surveyed]) -> Mapping[Surveyed, Labels | None]:

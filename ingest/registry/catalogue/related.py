@@ -4,7 +4,7 @@ from collections import defaultdict
 from functools import partial
 from typing import Literal, TypedDict, get_args
 
-from ingest.registry.catalogue.catalogue import Catalogue, Entry, attempt
+from ingest.registry.catalogue.catalogue import Catalogue, ListedVersion, attempt
 from ingest.registry.catalogue.fingerprints import Fingerprints
 from ingest.registry.catalogue.kinship import Weights, equal_or_tuned_weights, equal_weights, is_most
 from ingest.registry.contents import Contents
@@ -44,7 +44,7 @@ def related(catalogue: Catalogue, version: Contents) -> list[Relative]:
     return sorted(rows, key=lambda row: (get_args(Relation).index(row["relation"]), -row["share"]))
 
 
-def _family(digest: str, entries: list[Entry]) -> set[str]:
+def _family(digest: str, entries: list[ListedVersion]) -> set[str]:
     """The digests that a chain of `derive`, in either direction, joins to this one."""
     links = defaultdict[str, set[str]](set)
     for summary in (entry.summary for entry in entries):
@@ -58,8 +58,8 @@ def _family(digest: str, entries: list[Entry]) -> set[str]:
     return family
 
 
-def _fingerprints(catalogue: Catalogue, entries: list[Entry]) -> dict[Entry, Fingerprints]:
-    def work_out(entry: Entry) -> Fingerprints:
+def _fingerprints(catalogue: Catalogue, entries: list[ListedVersion]) -> dict[ListedVersion, Fingerprints]:
+    def work_out(entry: ListedVersion) -> Fingerprints:
         history, number = entry.model.history, entry.summary.version
         if (record := history.record(number)) is None:
             raise history.removed(number)
@@ -77,14 +77,18 @@ class _Judge:
     """Tells how other versions are related to one."""
 
     def __init__(
-        self, version: Contents, entry: Entry, family: set[str], fingerprints: dict[Entry, Fingerprints]
+        self,
+        version: Contents,
+        entry: ListedVersion,
+        family: set[str],
+        fingerprints: dict[ListedVersion, Fingerprints],
     ) -> None:
         self._version, self._summary = version, entry.summary
         self._family = family
         self._fingerprints, self._own = fingerprints, fingerprints.get(entry)
         self._weights = Weights(version, entry.summary.weight_bytes)
 
-    def may_be_related(self, entry: Entry) -> bool:
+    def may_be_related(self, entry: ListedVersion) -> bool:
         """By its summary, which saves opening most versions."""
         less, more = sorted((self._summary.weight_bytes, entry.summary.weight_bytes))
         return (
@@ -93,13 +97,13 @@ class _Judge:
             or entry in self._fingerprints
         )
 
-    def relative(self, version: tuple[Entry, Contents]) -> Relative | None:
+    def relative(self, version: tuple[ListedVersion, Contents]) -> Relative | None:
         if (found := self._relation(*version)) is None:
             return None
         summary, (relation, share) = version[0].summary, found
         return Relative(name=summary.name, version=summary.version, relation=relation, share=round(share, 3))
 
-    def _relation(self, entry: Entry, other: Contents) -> tuple[Relation, float] | None:
+    def _relation(self, entry: ListedVersion, other: Contents) -> tuple[Relation, float] | None:
         own, theirs = self._own, self._fingerprints.get(entry)
         both = self._weights, Weights(other, entry.summary.weight_bytes)
         if entry.summary.digest == self._summary.digest:

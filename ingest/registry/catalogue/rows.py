@@ -12,7 +12,7 @@ import msgspec
 
 from ingest.errors import Code, IngestError
 from ingest.options import strings
-from ingest.registry.catalogue.catalogue import Catalogue, Entry
+from ingest.registry.catalogue.catalogue import Catalogue, ListedVersion
 from ingest.registry.catalogue.usage import Usage
 from ingest.registry.catalogue.where import MOMENT, Where
 from ingest.registry.format.labels import Labels
@@ -85,7 +85,7 @@ class Table:
         self.catalogue = catalogue
         self._entries = catalogue.every_version() if all_versions else catalogue.latest()
 
-    def matching(self, filters: Filters) -> list[Entry]:
+    def matching(self, filters: Filters) -> list[ListedVersion]:
         entries = self._entries
         if where := filters.where:
             found = where.matching(self._values(entries, where.columns, _for_sql))
@@ -97,16 +97,16 @@ class Table:
             entries = [entry for entry, tags in pairs if tags and key in tags and value in (None, tags[key])]
         return entries
 
-    def rows(self, entries: Sequence[Entry], columns: Sequence[str]) -> list[dict[str, Any]]:
+    def rows(self, entries: Sequence[ListedVersion], columns: Sequence[str]) -> list[dict[str, Any]]:
         return [dict(zip(columns, row, strict=True)) for row in self._values(entries, columns, _for_python)]
 
     def _values(
-        self, entries: Sequence[Entry], columns: Sequence[str], convert: Callable[[Any], Any]
+        self, entries: Sequence[ListedVersion], columns: Sequence[str], convert: Callable[[Any], Any]
     ) -> Iterator[Sequence[Any]]:
         values = [map(convert, self._column(name, entries)) for name in columns]
         return zip(*values, strict=True) if values else iter([()] * len(entries))
 
-    def _column(self, name: str, entries: Sequence[Entry]) -> list[Any]:
+    def _column(self, name: str, entries: Sequence[ListedVersion]) -> list[Any]:
         if name == "stored_bytes":
             shares = self._usage.shares if entries else {}
             return [shares.get((entry.summary.name, entry.summary.version)) for entry in entries]

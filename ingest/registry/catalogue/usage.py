@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ingest.registry.catalogue.cache import Slot
-from ingest.registry.catalogue.catalogue import Catalogue, Entry
+from ingest.registry.catalogue.catalogue import Catalogue, ListedVersion
 from ingest.registry.format.manifest import Manifest
 from ingest.tensor_store.deltas import bases_of, deltas_behind
 
@@ -15,7 +15,7 @@ _Sizes = dict[str, int]
 class Usage:
     """The totals over some versions. What `gc` would delete is left out."""
 
-    def __init__(self, catalogue: Catalogue, entries: Sequence[Entry]) -> None:
+    def __init__(self, catalogue: Catalogue, entries: Sequence[ListedVersion]) -> None:
         arrays = _arrays(catalogue, entries)
         users = Counter(digest for sizes in arrays.values() for digest in sizes)
         self.logical_bytes = sum(entry.summary.logical_bytes for entry in arrays)
@@ -33,7 +33,7 @@ class Usage:
         return self.shares.get((manifest.name, manifest.version), 0)
 
 
-def _arrays(catalogue: Catalogue, entries: Sequence[Entry]) -> dict[Entry, _Sizes]:
+def _arrays(catalogue: Catalogue, entries: Sequence[ListedVersion]) -> dict[ListedVersion, _Sizes]:
     """The arrays that are kept for each version.
 
     Those of a model's last version are cached, since `compact` leaves them alone until another is added.
@@ -56,7 +56,7 @@ def _arrays(catalogue: Catalogue, entries: Sequence[Entry]) -> dict[Entry, _Size
     return arrays
 
 
-def _slot(catalogue: Catalogue, entry: Entry) -> Slot:
+def _slot(catalogue: Catalogue, entry: ListedVersion) -> Slot:
     """One for each model, which holds until that has a new version."""
     (key, tag), number = entry.slot, entry.summary.version
     is_last = number == catalogue.numbers[entry.model][-1]

@@ -92,6 +92,8 @@ class History:
     def listing(self, in_folder: Listing | None = None) -> Listing:
         """What the model should have: all that is `in_folder`, and all that is lost."""
         journaled, (present, has_labels) = self.journaled, in_folder or self.in_folder()
+        if present and len(present) == present[-1] == journaled.highest:  # the usual case: none is lost
+            return Listing(present, has_labels or journaled.has_labels)
         reach = len(present) + _MOST_LOST
         if journaled.highest:
             present = [number for number in present if number <= journaled.highest + reach]
