@@ -63,11 +63,11 @@ class Works:
     def _one_job_less(self, title: str, path: Path) -> Race:
         return f"{title}, `--jobs 2`", [self._add(path, "-j2"), self._add(path, "-j1", label="`--jobs 1`")]
 
-    def _filled(self, source: Path, name: str = "filled") -> Path:
+    def _filled(self, source: Path) -> Path:
         subprocess.run(
-            [COMMAND, "add", source, "--registry", self._folder / name], check=True, capture_output=True
+            [COMMAND, "add", source, "--registry", self._folder / "filled"], check=True, capture_output=True
         )
-        return self._folder / name
+        return self._folder / "filled"
 
     def zoo(self) -> Iterator[Race]:
         (folder := self._folder / "zoo").mkdir()
