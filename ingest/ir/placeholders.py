@@ -22,6 +22,7 @@ class Placeholder(TensorData):
         self.is_wanted = False
         """Whether a rule has asked for the values."""
         self.is_revealed = False
+        """Whether rules may read the values, since a node would be refused without them."""
 
     def chunks(self) -> Iterator[Buffer]:
         return self._real().chunks()
@@ -38,7 +39,9 @@ def may_inspect(data: TensorData) -> bool:
 def reveal_wanted(tensors: Iterable[TensorData]) -> bool:
     """Let rules read those of these tensors that they have asked for in vain. False if there are none."""
     bases = (data.base for data in tensors)
-    wanted = [base for base in bases if isinstance(base, Placeholder) and base.is_wanted > base.is_revealed]
+    wanted = [
+        base for base in bases if isinstance(base, Placeholder) and base.is_wanted and not base.is_revealed
+    ]
     for placeholder in wanted:
         placeholder.is_revealed = True
     return bool(wanted)

@@ -32,7 +32,7 @@ class Facts(NamedTuple):
 
 
 class Inventory(NamedTuple):
-    """What a part's `Facts` follow from. It holds for any values of the weights."""
+    """A part's weights and operators, before the digests are known that tell which weights are equal."""
 
     weights: dict[str, CountedWeight]
     source_operators: set[str]
@@ -85,11 +85,10 @@ def counted_fields(parts: Iterable[Facts]) -> dict[str, Any]:
 def completed(model: Model) -> Manifest:
     """An old version's manifest with the fields that it lacks, from its graphs. No weight is read."""
     manifest, facts = model.manifest, {}
-    for path in model.parts:
-        graph = model.part(path).graph
+    for path, part in model.parts.items():
         used = source_operators(model.files[path].skeleton(model.options.limits)) if model.files else set()
-        facts[path] = Inventory.of(graph, used).facts(path)
-    parts = {path: _filled(part, [facts[path]]) for path, part in manifest.parts.items()}
+        facts[path] = Inventory.of(part.graph, used).facts(path)
+    parts = {path: _filled(old, [facts[path]]) for path, old in manifest.parts.items()}
     return replace(_filled(manifest, facts.values()), parts=parts)
 
 

@@ -14,7 +14,7 @@ from ingest.registry.format.history import History
 from ingest.registry.format.labels import Labels
 from ingest.registry.format.manifest import MODEL_PATH, Description, Manifest
 from ingest.registry.format.records import Record
-from ingest.wire.operators import DEFAULT_DOMAINS, source_operators
+from ingest.wire.operators import DEFAULT_DOMAINS, comparable_name, source_operators
 
 if TYPE_CHECKING:
     from ingest.check import Report
@@ -61,9 +61,7 @@ def operator_reasons(policy: Policy, opset: int, operators: Iterable[str]) -> It
         allowed = {*DEFAULT_DOMAINS, *policy.domains}
         if foreign := {domain for domain, _ in used.values()} - allowed:
             yield f"it uses operators of {_listed(foreign)} (policy.domains)"
-    denied = {
-        name.strip().replace("::", ".").replace(":", ".").casefold() for name in policy.denied_operators
-    }
+    denied = {*map(comparable_name, policy.denied_operators)}
     found = [
         name
         for name, (domain, kind) in used.items()

@@ -72,7 +72,7 @@ class Folder(Storage):
         ]
 
     def _leaves(self, folder: str, names: list[str]) -> Iterator[tuple[str, os.stat_result | None]]:
-        """The files among these `names` of a folder or below them, and with None each name that has none."""
+        """Each file at or below these `names`, with its status. An empty folder or a dead link has None."""
         for name in names:
             key = f"{folder}/{name}" if folder else name
             try:

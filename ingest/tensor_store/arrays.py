@@ -18,7 +18,7 @@ VALUES, DELTAS, DAMAGED = "values", "deltas", "damaged"
 DIGEST = re.compile("[0-9a-f]{64}")
 DELTA_CHUNK = "c.0.0.0"
 _FEW_ARRAYS = 2
-_LISTINGS_AT_ONCE = 4  # at least, of single arrays. The pages of one listing come in turn
+_LISTINGS_AT_ONCE = 4  # single arrays are listed side by side, but the pages of a whole listing come in turn
 _ARRAYS_A_PAGE = 500  # a bucket lists 1,000 objects with one request
 
 DeltaCheck = Callable[[ObjectReader, str], None]
@@ -65,6 +65,16 @@ def array_objects(
     if digests is None:
         return storage.walk(root)
     return chain.from_iterable(storage.map(lambda digest: [*storage.walk(key_of(digest, root))], digests))
+
+
+def array_sizes(storage: ObjectReader, root: str, digests: Collection[str] | None = None) -> Counter[str]:
+    """The bytes of `array_objects`, by digest."""
+    sizes: Counter[str] = Counter()
+    for entry in array_objects(storage, root, digests):
+        _, prefix, digest, *_ = *entry.key.split("/"), ""
+        if DIGEST.fullmatch(digest) and digest[:2] == prefix:
+            sizes[digest] += entry.size
+    return sizes
 
 
 class Written(NamedTuple):
@@ -122,14 +132,10 @@ class Store(ABC):
         """A store that reads what the storage has now."""
         yield self
 
-    def sizes(self, digests: Collection[str] | None = None, *, may_have_deltas: bool = True) -> Counter[str]:
-        """The bytes that each array takes, deltas included. With `digests`, others may be left out."""
-        sizes: Counter[str] = Counter()
-        for root in [VALUES, DELTAS] if may_have_deltas and self.storage.names(DELTAS) else [VALUES]:
-            for entry in array_objects(self.storage, root, digests):
-                _, prefix, digest, *_ = *entry.key.split("/"), ""
-                if DIGEST.fullmatch(digest) and digest[:2] == prefix:
-                    sizes[digest] += entry.size
+    def sizes(self) -> Counter[str]:
+        """The bytes that each array takes, deltas included."""
+        sizes = array_sizes(self.storage, VALUES)
+        sizes.update(array_sizes(self.storage, DELTAS))  # unlike `+`, this keeps an array of no bytes
         return sizes
 
     def note_damage(self, digest: str) -> None:  # noqa: B027  (a service's client cannot)

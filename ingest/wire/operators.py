@@ -13,10 +13,15 @@ DEFAULT_DOMAINS = ("", "ai.onnx")
 _RUNTIMES_OWN = re.compile(r"$|ai\.onnx|com\.microsoft")
 
 
+def comparable_name(typed: str) -> str:
+    """An operator's name as somebody typed it, in lower case and with a dot after any domain."""
+    return typed.strip().replace("::", ".").replace(":", ".").casefold()
+
+
 def source_operators(model: ModelProto) -> set[str]:
     """The operators of all graphs and functions, each after its domain unless that is the default.
 
-    A local function is none, unless a runtime may have an operator of its name.
+    A call of a local function does not count, unless a runtime may have an operator of that name.
     """
     from ingest.wire.proto import text  # reading a registry imports this module, and needs no protobuf
 

@@ -82,7 +82,7 @@ def _say_table(names: list[str], rows: list[_Row], noun: str) -> None:
     numeric = {index for index, name in enumerate(names) if name in _NUMBERS}
     say_table([[_HEADINGS.get(name, name.upper()) for name in names], *cells], right=numeric)
     if {"logical_bytes", "stored_bytes"} <= {*names}:
-        logical, stored = (sum(row[name] or 0 for row in rows) for name in ("logical_bytes", "stored_bytes"))
+        logical, stored = (sum(row[name] for row in rows) for name in ("logical_bytes", "stored_bytes"))
         note(f"{plural(len(rows), noun)} of {size(logical)}, stored in {size(stored)}")
 
 

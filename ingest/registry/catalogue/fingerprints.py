@@ -15,7 +15,7 @@ _Describe = Callable[[TensorData], object]
 
 
 class Fingerprints(NamedTuple):
-    """Of all parts of a version together."""
+    """Two hashes that cover all parts of a version."""
 
     graph: str
     """Covers the operators, their attributes and their edges, and of the weights only dtypes and shapes."""
@@ -24,7 +24,7 @@ class Fingerprints(NamedTuple):
 
     @classmethod
     def of(cls, model: Model) -> "Fingerprints":
-        graphs = [model.part(path).graph for path in model.parts]
+        graphs = [part.graph for part in model.parts.values()]
         return cls(*(_hash(sorted(_graph(g, [], way) for g in graphs)) for way in (_outline, _contents)))
 
 

@@ -47,10 +47,8 @@ def _with_documents(version: Contents) -> tuple[Contents, list[bytes]]:
 
 def _fit(dialect: Dialect, read: tuple[Contents, list[bytes]]) -> Fit:
     version, documents = read
-    verdict, manifest = (
-        verdict_on([_graph(version, text) for text in documents], dialect),
-        version.record.manifest,
-    )
+    manifest = version.record.manifest
+    verdict = verdict_on([_graph(version, text) for text in documents], dialect)
     return Fit(
         name=manifest.name,
         version=manifest.version,

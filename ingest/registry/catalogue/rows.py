@@ -63,7 +63,7 @@ class Filters(NamedTuple):
 
 
 def wanted_tags(typed: Iterable[str]) -> dict[str, str | None]:
-    """From KEY or KEY=VALUE."""
+    """The tags to filter by, from texts of the form KEY or KEY=VALUE."""
     return {key: value if equals else None for key, equals, value in (tag.partition("=") for tag in typed)}
 
 
@@ -82,7 +82,7 @@ class Table:
     """A row for each model's latest version, or for every version. A column is read when it is needed."""
 
     def __init__(self, catalogue: Catalogue, *, all_versions: bool = False) -> None:
-        self.catalogue = catalogue
+        self._catalogue = catalogue
         self._entries = catalogue.every_version() if all_versions else catalogue.latest()
 
     def matching(self, filters: Filters) -> list[ListedVersion]:
@@ -108,20 +108,19 @@ class Table:
 
     def _column(self, name: str, entries: Sequence[ListedVersion]) -> list[Any]:
         if name == "stored_bytes":
-            shares = self._usage.shares if entries else {}
-            return [shares.get((entry.summary.name, entry.summary.version)) for entry in entries]
+            return [self._usage.share(entry.summary) for entry in entries]
         if name in ("aliases", "tags"):
-            labels = self.catalogue.labels(entry.model for entry in entries)
-            return [_own(name, labels[entry.model], entry.summary.version) for entry in entries]
+            labels = self._catalogue.labels(entry.model for entry in entries)
+            return [_labels_of(name, labels[entry.model], entry.summary.version) for entry in entries]
         return [*map(attrgetter(f"summary.{name}"), entries)]
 
     @cached_property
     def _usage(self) -> Usage:
         """Over all rows, so that no filter changes a value that it filters by."""
-        return Usage(self.catalogue, self._entries)
+        return Usage(self._catalogue, self._entries)
 
 
-def _own(column: str, labels: Labels | None, number: int) -> list[str] | dict[str, str] | None:
+def _labels_of(column: str, labels: Labels | None, number: int) -> list[str] | dict[str, str] | None:
     """A version's aliases or tags. Damaged ones are unknown, and not empty."""
     if labels is None:
         return None

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from ingest.registry.format.manifest import Description, Manifest, Port
-from ingest.wire.operators import DEFAULT_DOMAINS
+from ingest.wire.operators import DEFAULT_DOMAINS, comparable_name
 
 
 class Summary(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -66,8 +66,8 @@ class Summary(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     def has_operator(self, typed: str) -> bool:
         """Whether the source or the IR has it. Case does not count, and the domain may be left out."""
-        *domain, name = typed.strip().casefold().replace("::", ".").replace(":", ".").split(".")
-        qualified = name if ".".join(domain) in DEFAULT_DOMAINS else ".".join([*domain, name])
+        domain, _, name = (whole := comparable_name(typed)).rpartition(".")
+        qualified = name if domain in DEFAULT_DOMAINS else whole
         return bool(name) and f"\n{qualified}\n" in self.operator_names
 
 

@@ -64,7 +64,7 @@ class History:
         self.name = name
         self._read_journal = journaled
         self.folder = folder or escaped(name)
-        self._journaled: Extent | None = None
+        self._journaled: Extent | None = None  # no `cached_property`: a list would pay for it at each model
 
     @property
     def is_named(self) -> bool:
