@@ -7,7 +7,10 @@ import msgspec
 
 from ingest.errors import Code, IngestError
 
+_DAY = 86400
+
 Positive = Annotated[int, msgspec.Meta(gt=0)]
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=_DAY)]
 
 Opset: TypeAlias = int | Literal["source"] | None
 """The opset of an export. None is the default: the lowest from 21 up that holds the graph."""
@@ -38,6 +41,16 @@ ANY_DIALECT = Dialect()
 def strings(given: Iterable[str]) -> tuple[str, ...]:
     """An argument that takes several strings. A lone string counts as one, not as its characters."""
     return (given,) if isinstance(given, str) else tuple(given)
+
+
+def checked_seconds(given: object, name: str) -> float:
+    """The argument or variable `name`, which is a span of time."""
+    try:
+        seconds: float = msgspec.convert(str(given).strip(), Seconds, strict=False)
+    except msgspec.ValidationError:
+        problem = f"{name} must be a number of seconds above 0 and up to {_DAY}, not {given!r}"
+        raise IngestError(Code.INVALID_OPTION, problem) from None
+    return seconds
 
 
 def checked_opset(given: object, newest: int | None = None) -> Opset:

@@ -1,16 +1,24 @@
-"""The anyio idioms that the pipeline needs in several places."""
+"""Idioms of anyio, and the ways between the event loop and blocking code."""
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, wait
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
 from contextvars import Context, copy_context
+from itertools import islice
 from typing import TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
 
+from ingest.cancellation import POLL_SECONDS, Cancellation, checkpoint, with_checkpoints
+
 _T = TypeVar("_T")
+_R = TypeVar("_R")
+
+_CLEAN_UP_SECONDS = 3
+"""How long a cancelled task waits for its thread, which may be in a step with no checkpoint."""
 
 
 @asynccontextmanager
@@ -101,3 +109,62 @@ async def entered_in_thread(manager: AbstractContextManager[_T]) -> AsyncIterato
         yield await anyio.to_thread.run_sync(enter)
     finally:
         await clean_up_in_thread(leave)
+
+
+async def cancellable_in_thread(
+    function: Callable[[], _T], threads: Executor, cancellation: Cancellation | None = None
+) -> _T:
+    """Await `function` on one of `threads`. A cancelled task cancels it too, and waits for its clean-up."""
+    await anyio.lowlevel.checkpoint_if_cancelled()
+    cancellation = cancellation or Cancellation()
+    running = threads.submit(cancellation.context().run, function)
+    try:
+        return await asyncio.wrap_future(running)
+    except asyncio.CancelledError:
+        cancellation.cancel()
+        await _wait_for_clean_up(running)
+        raise
+
+
+async def _wait_for_clean_up(running: Future[_T]) -> None:
+    ended = asyncio.wrap_future(running)
+    ended.add_done_callback(lambda _: ended.cancelled() or ended.exception())  # or asyncio would log it
+    with anyio.CancelScope(shield=True):
+        await asyncio.wait([ended], timeout=_CLEAN_UP_SECONDS)
+
+
+async def iterated_in_thread(items: Iterable[_T], threads: Executor) -> AsyncGenerator[_T, None]:
+    """A blocking iterable, which takes a thread only while it makes an item. It is closed on one too."""
+    rest, turn, cancellation = with_checkpoints(items), threading.Lock(), Cancellation()
+    del items  # so that closing `rest` releases them
+
+    def take() -> list[_T]:
+        with turn:
+            return [*islice(rest, 1)]
+
+    def close() -> None:
+        with turn:
+            rest.close()
+
+    try:
+        while taken := await cancellable_in_thread(take, threads, cancellation):
+            yield taken.pop()
+    finally:
+        cancellation.cancel()
+        await _wait_for_clean_up(threads.submit(close))
+
+
+def called_on_loop(listener: Callable[[_T], _R]) -> Callable[[_T], _R]:
+    """`listener` for use on any thread: each call runs on this event loop, and the thread waits for it."""
+    loop = asyncio.get_running_loop()
+
+    async def on_loop(argument: _T) -> _R:
+        return listener(argument)
+
+    def call(argument: _T) -> _R:
+        called = asyncio.run_coroutine_threadsafe(on_loop(argument), loop)
+        while not wait([called], POLL_SECONDS).done:  # the loop may end first
+            checkpoint()
+        return called.result()
+
+    return call

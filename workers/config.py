@@ -16,7 +16,7 @@ from msgspec.structs import fields
 
 from ingest import Code, IngestError, Options, Policy
 from ingest.net.urls import check_local, registry_scheme
-from ingest.options import Positive, checked_opset
+from ingest.options import Positive, Seconds, checked_opset
 from ingest.registry.format.names import check_name
 
 if TYPE_CHECKING:
@@ -87,6 +87,7 @@ class Settings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
     registry: Location = "registry"
     cache_dir: Location | None = None
     cache_bytes: Positive | None = None
+    timeout: Seconds | None = None
     plugins: tuple[str, ...] = ()
     log_level: LogLevel | None = None
     log_format: LogFormat = "console"
@@ -113,6 +114,7 @@ class Settings(Options, frozen=True, kw_only=True, forbid_unknown_fields=True):
             cache_dir=self.cache_dir,
             cache_bytes=self.cache_bytes,
             token=token or self.token,
+            timeout=self.timeout,
         )
 
     def __post_init__(self) -> None:

@@ -38,8 +38,8 @@ class ServiceBackend(Backend):
     runs_jobs = True
     removes_several = False
 
-    def __init__(self, url: str, token: str | None, cache: Cache, scratch: Path) -> None:
-        self.service = Connection(url, token)
+    def __init__(self, url: str, token: str | None, cache: Cache, scratch: Path, timeout: float) -> None:
+        self.service = Connection(url, token, timeout)
         self.repository = Repository(CachedStore(ServiceObjects(self.service), cache))
         self.scratch = scratch
 

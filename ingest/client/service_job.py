@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import time
 from abc import ABC, abstractmethod
-from concurrent.futures import CancelledError
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import httpx2
 import msgspec
 
+from ingest.cancellation import Cancellation, Cancelled, is_cancelled, pause
 from ingest.client.connection import Busy, Connection, ReportedError
 from ingest.derivation import Variant
 from ingest.errors import Code, IngestError, ModelWarning
 from ingest.logs import log
-from ingest.net.retry import TransientError
+from ingest.net.retry import TransientError, probing
 from ingest.progress import BytesDone, OnProgress, PhaseBegun, Progress
 from ingest.registry.format.labels import NewLabels
 from ingest.registry.outcome import Outcome
@@ -60,7 +61,6 @@ class ServiceJob(ABC):
         self._on_progress = on_progress
         self._job: JobState | None = None
         """The job's last state, once the service has accepted it."""
-        self._is_stopped = False
 
     @abstractmethod
     def _start(self) -> JobState:
@@ -91,27 +91,27 @@ class ServiceJob(ABC):
         tags = dict(self._labels.tags.items() - job.tags.items())
         return outcome, msgspec.structs.replace(self._labels, aliases=aliases, tags=tags)
 
-    def stop(self) -> None:
-        """Have `run` end at its next chunk or answer. This does not block, and any thread may call it."""
-        self._is_stopped = True
-
-    def cancel_job(self) -> None:
+    def _cancel_job(self) -> None:
         """Ask the service to cancel the job, if its id is known. A failure is ignored."""
         if self._job is not None:
-            with suppress(IngestError, TransientError):
-                route = f"/v1/jobs/{self._job.id}"
-                self._service.call_once("DELETE", route, JobState, timeout=_CANCEL_SECONDS)
+            with suppress(IngestError), probing(_CANCEL_SECONDS):
+                delete = partial(self._service.call, "DELETE", f"/v1/jobs/{self._job.id}", JobState)
+                Cancellation().context().run(delete)  # the caller's cancellation would end this request too
 
     def _report(self, progress: Progress) -> None:
-        if self._is_stopped:
-            self.cancel_job()  # the job's id may have arrived only after the stop
-            raise CancelledError
+        if is_cancelled():
+            self._cancel_job()  # the job's id may have arrived only after the cancellation
+            raise Cancelled
         self._on_progress(progress)
 
     def _last_state(self) -> JobState:
         """Start the job and follow it to its end, with retries."""
         self._backoff = self._service.backoff()
-        return self._backoff.retry(self._attempt)
+        try:
+            return self._backoff.retry(self._attempt)
+        except Cancelled:
+            self._cancel_job()
+            raise
 
     def _attempt(self) -> JobState:
         if self._job is not None:
@@ -126,12 +126,16 @@ class ServiceJob(ABC):
                 return self._start()
             except Busy as busy:
                 log.warning("waiting for the service", model=self._name, reason=str(busy))
-                time.sleep(max(busy.retry_after, 1))
+                self._backoff.extra_seconds = seconds = max(busy.retry_after, 1)
+                self._backoff.note_progress()
+                pause(seconds)
 
-    def _follow(self, method: str, path: str, **arguments: Any) -> JobState:
-        """The job's last state, from an answer that streams its states."""
-        with self._service.request(method, path, **arguments) as response:
-            for event in httpx2.EventSource(response, max_event_size=None):
+    def _follow(self, method: str, path: str, headers: Mapping[str, str] = {}, **arguments: Any) -> JobState:
+        """The job's last state, from an answer that streams its states, also while they stay the same."""
+        headers = {**headers, "Repeat-Seconds": str(self._service.patience.seconds / 4)}
+        with self._service.request(method, path, headers=headers, **arguments) as response:
+            for event in self._backoff.receiving(httpx2.EventSource(response, max_event_size=None)):
+                self._backoff.extra_seconds = 0
                 before, job = self._job, self._service.decoded(event.data, JobState)
                 self._job = job
                 if job.status not in ("queued", "running"):

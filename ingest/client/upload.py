@@ -14,7 +14,7 @@ from ingest.client.splices import LEAST_BYTES
 from ingest.client.upload_tar import UploadTar
 from ingest.derivation import Variant
 from ingest.errors import Code, IngestError
-from ingest.net.retry import CONNECT_SECONDS, STALL_SECONDS
+from ingest.net.retry import CONNECT_SECONDS
 from ingest.net.tar import MEDIA_TYPE
 from ingest.progress import OnProgress, PhaseBegun
 from ingest.registry.format.labels import NewLabels
@@ -90,13 +90,15 @@ class Upload(ServiceJob):
         return super()._last_state()
 
     def _start(self) -> JobState:
-        splicing_seconds = self._tar.spliced_bytes / _SLOWEST_SPLICING
+        splicing_seconds = self._backoff.extra_seconds = self._tar.spliced_bytes / _SLOWEST_SPLICING
         self._report(PhaseBegun("upload"))
         return self._follow(
             "PUT",
             model_route(self._name),
-            content=self._tar.chunks(self._report),
+            content=self._backoff.sending(self._tar.chunks(self._report)),
             params=self._query,
             headers={"Content-Type": MEDIA_TYPE, "Content-Length": str(self._tar.size)},
-            timeout=httpx2.Timeout(STALL_SECONDS + splicing_seconds, connect=CONNECT_SECONDS),
+            timeout=httpx2.Timeout(
+                self._service.patience.seconds + splicing_seconds, connect=CONNECT_SECONDS
+            ),
         )

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from ingest.cancellation import with_checkpoints
 from ingest.errors import Code, IngestError
 from ingest.ir import records
 from ingest.ir.data import MemoryData, Origin, SparseData, TensorData, to_text
@@ -109,7 +110,7 @@ class _Decoder:
         constants: dict[bytes, Value] = {}
         spellings = [self._spelling(spelling, values, constants) for spelling in record.spellings]
         nodes = []
-        for entry in record.nodes:
+        for entry in with_checkpoints(record.nodes):
             node = Node(
                 shared.get(entry.op) or self._operator(record.operators[entry.op]),
                 [OMITTED if number is None else values[number] for number in entry.inputs],

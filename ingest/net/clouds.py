@@ -89,7 +89,7 @@ class BucketClient(NamedTuple):
     starts such a call again only after a failure that obstore does not retry."""
 
 
-def obstore_for(url: BucketUrl, tries: int = TRIES) -> BucketClient:
+def obstore_for(url: BucketUrl, tries: int = TRIES, stall_seconds: float = STALL_SECONDS) -> BucketClient:
     """The client for what is below `url`. `tries` applies to its `retrying` half. This blocks."""
     for other, ours in _OTHER_ENDPOINTS[url.scheme].items():
         if os.environ.get(other, "").rstrip("/") not in os.environ.get(ours, ""):
@@ -97,7 +97,7 @@ def obstore_for(url: BucketUrl, tries: int = TRIES) -> BucketClient:
             raise IngestError(Code.INVALID_OPTION, problem)
     options: ClientConfig = {
         "connect_timeout": timedelta(seconds=CONNECT_SECONDS),
-        "read_timeout": timedelta(seconds=STALL_SECONDS),
+        "read_timeout": timedelta(seconds=stall_seconds),
         "timeout": timedelta(days=7),  # it covers the whole body
     }
     kind: type[_Store]

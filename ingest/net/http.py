@@ -32,12 +32,12 @@ def unlogged() -> Iterator[None]:
         _is_ours.reset(mark)
 
 
-def client_settings() -> dict[str, Any]:
+def client_settings(stall_seconds: float = STALL_SECONDS) -> dict[str, Any]:
     """A client keeps no cookies, since one pipeline may serve several people."""
     return {
         "headers": {"User-Agent": "onnx-ingest", "Accept-Encoding": "identity"},
         "cookies": CookieJar(DefaultCookiePolicy(allowed_domains=[])),
-        "timeout": httpx2.Timeout(STALL_SECONDS, connect=CONNECT_SECONDS),
+        "timeout": httpx2.Timeout(stall_seconds, connect=CONNECT_SECONDS),
         "limits": httpx2.Limits(max_connections=None, max_keepalive_connections=16),
     }
 

@@ -1,11 +1,11 @@
 """Reads a file from start to end, and resumes it at the same offset when a connection breaks."""
 
-import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from itertools import chain, islice
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
+from ingest.cancellation import pause, with_checkpoints
 from ingest.errors import Code, IngestError
 from ingest.net.retry import Backoff, StartOver, TransientError
 
@@ -94,12 +94,14 @@ def read_resumably(
                             is_absent = True
                             return None
                         read.begin(body)
-                        yield from filter(None, map(read.take, body.chunks))
+                        for chunk in filter(None, map(read.take, body.chunks)):
+                            backoff.note_progress()
+                            yield chunk
                     return read.end()
                 except TransientError as fault:
-                    time.sleep(read.pause_after(fault))
+                    pause(read.pause_after(fault))
         except StartOver as fault:  # the caller has already used the earlier bytes
             raise IngestError(backoff.code, f"cannot resume {backoff.url}: {fault}") from None
 
-    first = list(islice(rest := chunks(), 1))
+    first = list(islice(rest := with_checkpoints(backoff.watched(chunks())), 1))
     return None if is_absent else chain(first, rest)

@@ -3,7 +3,7 @@
 from typing import cast
 
 import anyio
-from anyio import from_thread, to_thread
+from anyio import to_thread
 from msgspec.structs import replace
 
 from ingest.client.backend import ServiceBackend
@@ -15,10 +15,11 @@ from ingest.job.job import Job
 from ingest.options import Options
 from ingest.pipeline.runner import Runner, source_to_send
 from ingest.processes.pool import WorkerPool
-from ingest.progress import OnProgress, PhaseBegun, Progress
+from ingest.progress import OnProgress, PhaseBegun
 from ingest.registry.format.manifest import own_path
 from ingest.registry.outcome import Outcome
-from ingest.tasks import clean_up_in_thread
+from ingest.storage.parallel import Threads
+from ingest.tasks import called_on_loop, cancellable_in_thread
 from ingest.wire.files import lasting_stamps
 
 _LOCAL_OPTIONS = ("data_roots", "limits")
@@ -41,12 +42,10 @@ class ServiceRunner(Runner):
         self.jobs = pool.jobs
         self._pool = pool
         self._limit = anyio.Semaphore(2 * pool.jobs)  # so that some send while others wait for their jobs
+        self._threads = Threads(2 * pool.jobs, "service-job")
 
     async def run(self, job: Job, listener: OnProgress | None) -> Outcome:
-        def report(progress: Progress) -> None:
-            if listener:
-                from_thread.run_sync(listener, progress)
-
+        report = called_on_loop(listener) if listener else lambda progress: None
         check_defaults(job.options, job.compress)
         backend = cast(ServiceBackend, job.registry.backend)
         async with self._limit:
@@ -71,11 +70,7 @@ class ServiceRunner(Runner):
                     on_progress=report,
                 )
             try:
-                outcome, labels = await to_thread.run_sync(remote.run, abandon_on_cancel=True)
-            except anyio.get_cancelled_exc_class():
-                remote.stop()
-                await clean_up_in_thread(remote.cancel_job)
-                raise
+                outcome, labels = await cancellable_in_thread(remote.run, self._threads)
             except IngestError as error:  # the scheduler puts the source's own name in front
                 message = error.message.removeprefix(f"{job.origin if derivation else UNNAMED_SOURCE}: ")
                 raise IngestError(error.code, message.replace(UNNAMED_SOURCE, job.origin)) from None

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ingest.errors import Code, IngestError
+from ingest.net.retry import STALL_SECONDS
 from ingest.net.urls import check_local
+from ingest.options import checked_seconds
 from ingest.registry.direct import DirectBackend
 from ingest.registry.format.documents import digest_of
 from ingest.registry.repository import WritableRepository
@@ -25,11 +27,11 @@ def open_folder(path: Path, *, verify: bool) -> DirectBackend:
     return DirectBackend(WritableRepository(FolderStore(folder, checks_on_use=verify)), folder.path)
 
 
-def open_bucket(url: str, cache: Cache, scratch: Path) -> DirectBackend:
+def open_bucket(url: str, cache: Cache, scratch: Path, timeout: float) -> DirectBackend:
     from ingest.storage.bucket import Bucket
     from ingest.tensor_store.bucket_store import BucketStore
 
-    return DirectBackend(WritableRepository(BucketStore(Bucket(url, scratch), cache)), scratch)
+    return DirectBackend(WritableRepository(BucketStore(Bucket(url, scratch, timeout), cache)), scratch)
 
 
 def cache_and_scratch(url: str, cache_dir: Path | None, cache_bytes: int | None) -> tuple[Cache, Path]:
@@ -68,3 +70,10 @@ def _cache_limit(given: int | None) -> int:
     if not text.strip().isdecimal() or int(text) == 0:
         raise IngestError(Code.INVALID_OPTION, f"cache_bytes must be a number of bytes above 0, not {text!r}")
     return int(text)
+
+
+def checked_timeout(given: float | None) -> float:
+    """The seconds for which a bucket or a service may make no progress."""
+    if given is None:
+        return checked_seconds(os.environ.get("ONNX_INGEST_TIMEOUT") or STALL_SECONDS, "ONNX_INGEST_TIMEOUT")
+    return checked_seconds(given, "timeout")

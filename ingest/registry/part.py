@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ingest.errors import Code, IngestError
+from ingest.heap import postpone_full_collection
 from ingest.net.urls import check_local
 from ingest.options import Dialect, Opset, ServingLayout
 from ingest.registry.contents import Contents
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
     from ingest.ir import Graph, TensorData
     from ingest.registry.original import OriginalFile
     from ingest.registry.session import Session
+
+_LARGE_GRAPH_BYTES = 1 << 21
+_BYTES_AN_OBJECT = 8  # decoding makes an object for every 15 to 25 bytes of JSON, so this leaves a margin
 
 
 class Part:
@@ -64,7 +68,9 @@ class Part:
         from ingest.ir.decode import decode
         from ingest.ops.catalog import make_operator
 
-        return decode(self.graph_json(), make_operator, self._contents.tensor)
+        if len(text := self.graph_json()) > _LARGE_GRAPH_BYTES:
+            postpone_full_collection(len(text) // _BYTES_AN_OBJECT)
+        return decode(text, make_operator, self._contents.tensor)
 
     @cached_property
     def tensors(self) -> dict[str, TensorData]:

@@ -22,7 +22,14 @@ from ingest.registry.contents import Contents
 from ingest.registry.format.labels import Labels, NewLabels
 from ingest.registry.format.manifest import Manifest
 from ingest.registry.format.names import check_alias, check_name, check_tag, parse_ref
-from ingest.registry.locations import cache_and_scratch, cache_path, catalogue_file, open_bucket, open_folder
+from ingest.registry.locations import (
+    cache_and_scratch,
+    cache_path,
+    catalogue_file,
+    checked_timeout,
+    open_bucket,
+    open_folder,
+)
 from ingest.registry.log import LogEntry, whole_log
 from ingest.registry.model import Model
 from ingest.registry.outcome import Outcome, logged
@@ -51,6 +58,7 @@ class Registry:
     A `ref` is `name` for the latest version, `name@3` or `name@alias`. Reading never creates anything.
     Tensors that are not in a folder are read through a cache of at most `cache_bytes` in `cache_dir`.
     A service gets `token`, which is by default that of ONNX_INGEST_TOKEN.
+    A call fails with `unavailable` once a bucket or a service has made no progress for `timeout` seconds.
     Without `verify`, a folder's tensors are mapped with no check of their digests.
     """
 
@@ -62,7 +70,9 @@ class Registry:
         cache_bytes: int | None = None,
         token: str | None = None,
         verify: bool = True,
+        timeout: float | None = None,
     ) -> None:
+        self._timeout = checked_timeout(timeout)
         self._verifies = verify
         self._folder: Path | None = None
         self._cache_dir, self._cache_bytes, self._token = cache_path(cache_dir), cache_bytes, token
@@ -79,11 +89,11 @@ class Registry:
         cache, scratch = cache_and_scratch(url, self._cache_dir, self._cache_bytes)
         try:
             if scheme in BUCKET_SCHEMES:
-                return open_bucket(url, cache, scratch)
+                return open_bucket(url, cache, scratch, self._timeout)
             from ingest.client.backend import ServiceBackend
         except ModuleNotFoundError as error:
             raise needs_extra(scheme, error) from None
-        return ServiceBackend(url, self._token, cache, scratch)
+        return ServiceBackend(url, self._token, cache, scratch, self._timeout)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker opens a registry once for all its jobs."""
@@ -94,6 +104,7 @@ class Registry:
             self._cache_bytes,
             self._token,
             self._verifies,
+            self._timeout,
         )
 
     @property
@@ -426,7 +437,7 @@ class Registry:
     def _other(self, to: Registry | str | os.PathLike[str]) -> Registry:
         if isinstance(to, Registry):
             return to
-        return Registry(to, cache_dir=self._cache_dir, cache_bytes=self._cache_bytes)
+        return Registry(to, cache_dir=self._cache_dir, cache_bytes=self._cache_bytes, timeout=self._timeout)
 
     def __repr__(self) -> str:
         return f"Registry({self.url!r})"
@@ -440,5 +451,8 @@ def _reopened(
     cache_bytes: int | None,
     token: str | None,
     verify: bool,
+    timeout: float,
 ) -> Registry:
-    return kind(url, cache_dir=cache_dir, cache_bytes=cache_bytes, token=token, verify=verify)
+    return kind(
+        url, cache_dir=cache_dir, cache_bytes=cache_bytes, token=token, verify=verify, timeout=timeout
+    )

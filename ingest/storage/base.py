@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+from ingest.cancellation import with_checkpoints
 from ingest.errors import IngestError
 from ingest.storage.leases import Leases
 
@@ -86,7 +87,7 @@ class ObjectReader(ABC):
 
     def map(self, function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_R]:
         """Lazily and in order. A reader whose requests take long has several under way."""
-        return map(function, items)
+        return map(function, with_checkpoints(items))
 
 
 class Storage(ObjectReader):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,7 +15,7 @@ from obstore import exceptions
 from ingest.errors import Code, IngestError
 from ingest.net.clouds import BucketClient, Failure, explained, obstore_for
 from ingest.net.resume import Body, read_resumably
-from ingest.net.retry import Backoff, TransientError
+from ingest.net.retry import STALL_SECONDS, Backoff, Patience, TransientError
 from ingest.net.urls import BucketUrl
 from ingest.storage.base import Chunks, Put, Storage, StoredObject, TaggedObject
 from ingest.storage.bucket_leases import BucketLeases, Dated
@@ -29,7 +29,7 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 
 _TRIES = 10  # more than for a source: one job makes thousands of requests, and fails if any of them does
-_STREAM_BYTES = 1 << 20
+_STREAM_BYTES = 1 << 16  # the least of a download that counts as progress
 _PART_BYTES, _MOST_PARTS, _PARTS_AT_ONCE = 8 << 20, 9000, 2
 # Any object can be replaced or deleted, and GCS serves a public one from its caches for an hour by default.
 _UNCACHED: Attributes = {"Cache-Control": "no-cache"}
@@ -38,7 +38,8 @@ _UNCACHED: Attributes = {"Cache-Control": "no-cache"}
 class Bucket(Storage):
     """A prefix in a bucket as a storage. `scratch` is the local folder for its jobs' files."""
 
-    def __init__(self, url: str, scratch: Path) -> None:
+    def __init__(self, url: str, scratch: Path, timeout: float = STALL_SECONDS) -> None:
+        self._patience = Patience(timeout)
         self._place = BucketUrl.parse(url)
         self._scratch = scratch
         self.url = str(self._place).rstrip("/")
@@ -49,7 +50,7 @@ class Bucket(Storage):
         self._multipart = threading.Semaphore(2)  # each holds several parts in memory
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Bucket, (self.url, self._scratch)
+        return Bucket, (self.url, self._scratch, self._patience.seconds)
 
     @property
     def leases(self) -> BucketLeases:
@@ -57,11 +58,15 @@ class Bucket(Storage):
 
     @cached_property
     def _client(self) -> BucketClient:
-        return obstore_for(self._place, _TRIES)
+        return obstore_for(self._place, _TRIES, self._patience.seconds)
 
-    def _request(self, key: str, attempt: Callable[[], _R], code: Code = Code.UNAVAILABLE) -> _R:
-        url = f"{self.url}/{key}"
-        return Backoff(url, code, _TRIES).retry(explained(url)(attempt))
+    def _backoff(self, key: str, code: Code = Code.UNAVAILABLE) -> Backoff:
+        return Backoff(f"{self.url}/{key}", code, _TRIES, self._patience)
+
+    def _request(self, key: str, attempt: Callable[[Backoff], _R], code: Code = Code.UNAVAILABLE) -> _R:
+        """`attempt` tells the backoff of its progress, if it may take long."""
+        backoff = self._backoff(key, code)
+        return backoff.retry(partial(explained(backoff.url)(attempt), backoff))
 
     def _open(self, key: str, options: GetOptions | None = None) -> GetResult | None:
         try:
@@ -76,10 +81,10 @@ class Bucket(Storage):
 
         MinIO drops the connection after a put that it refuses, so repeating the put would break the read too.
         """
-        return self._request(key, lambda: self._open(key), Code.UNWRITABLE)
+        return self._request(key, lambda _: self._open(key), Code.UNWRITABLE)
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
-        def attempt() -> bytes | None:
+        def attempt(backoff: Backoff) -> bytes | None:
             is_range = start > 0 or length is not None
             wanted: Any = {"offset": start} if length is None else (start, start + max(length, 1))
             try:
@@ -90,17 +95,19 @@ class Bucket(Storage):
                 ):
                     raise
                 return None if found is None else b""
-            return None if found is None else bytes(found.bytes())[:length]
+            return None if found is None else b"".join(backoff.receiving(_chunks_of(found)))[:length]
 
         return self._request(key, attempt)
 
     def get_dated(self, key: str) -> Dated | None:
-        def attempt() -> Dated | None:
+        def attempt(backoff: Backoff) -> Dated | None:
             if (found := self._open(key)) is None:
                 return None
             meta = found.meta
             tag = {name: value for name in ("e_tag", "version") if (value := meta.get(name))}
-            return Dated(bytes(found.bytes()), tag, meta["last_modified"].timestamp())
+            return Dated(
+                b"".join(backoff.receiving(_chunks_of(found))), tag, meta["last_modified"].timestamp()
+            )
 
         return self._request(key, attempt)
 
@@ -110,19 +117,18 @@ class Bucket(Storage):
     def stream(self, key: str) -> Iterator[memoryview] | None:
         @contextmanager
         def open_at(offset: int) -> Iterator[Body[Iterable[memoryview]] | None]:
-            with explained(url):
+            with explained(backoff.url):
                 if (found := self._open(key, {"range": {"offset": offset}} if offset else None)) is None:
                     yield None
                     return
                 size = found.meta["size"]
                 # The version is a constant: callers check the digest, and a racing writer changes the tag.
-                yield Body(map(memoryview, found.stream(_STREAM_BYTES)), offset, size, key)
+                yield Body(_chunks_of(found), offset, size, key)
 
-        url = f"{self.url}/{key}"
-        return read_resumably(open_at, Backoff(url, Code.UNAVAILABLE, _TRIES))
+        return read_resumably(open_at, backoff := self._backoff(key))
 
     def names(self, folder: str) -> list[str]:
-        found = self._request(folder, lambda: self._client.retrying.list_with_delimiter(folder or None))
+        found = self._request(folder, lambda _: self._client.retrying.list_with_delimiter(folder or None))
         paths = [*found["common_prefixes"], *(meta["path"] for meta in found["objects"])]
         names = (path.rpartition("/")[2] for path in paths if path != folder)
         return [name for name in dict.fromkeys(names) if name and name[0] != "."]
@@ -134,8 +140,8 @@ class Bucket(Storage):
         return self._listed(folder, lambda meta: TaggedObject(meta["path"], meta["size"], _tag_of(meta)))
 
     def _listed(self, folder: str, entry: Callable[[ObjectMeta], _R]) -> list[_R]:
-        def attempt() -> list[_R]:
-            pages = self._client.retrying.list(folder or None, chunk_size=1000)
+        def attempt(backoff: Backoff) -> list[_R]:
+            pages = backoff.receiving(self._client.retrying.list(folder or None, chunk_size=1000))
             return [entry(meta) for page in pages for meta in page if "/." not in f"/{meta['path']}"]
 
         return self._request(folder, attempt)
@@ -144,17 +150,17 @@ class Bucket(Storage):
         self._put_whole(key, content)
 
     def _put_whole(self, key: str, content: bytes) -> str:
-        def send() -> PutResult:
+        def send(backoff: Backoff) -> PutResult:
             return self._client.single.put(key, content, attributes=_UNCACHED, use_multipart=False)
 
         return self._overwrite(key, lambda: [content], send)
 
     def put_stream(self, key: str, chunks: Chunks, size: int) -> str:
-        def send() -> PutResult:
+        def send(backoff: Backoff) -> PutResult:
             part_bytes = max(_PART_BYTES, size // _MOST_PARTS)
             return self._client.retrying.put(
                 key,
-                iter(chunks()),
+                backoff.sending(chunks()),
                 attributes=_UNCACHED,
                 chunk_size=part_bytes,
                 max_concurrency=_PARTS_AT_ONCE,
@@ -165,29 +171,29 @@ class Bucket(Storage):
         with self._multipart:
             return self._overwrite(key, chunks, send)
 
-    def _overwrite(self, key: str, chunks: Chunks, send: Callable[[], PutResult]) -> str:
+    def _overwrite(self, key: str, chunks: Chunks, send: Callable[[Backoff], PutResult]) -> str:
         """Retry `send` until the object has the bytes of `chunks`, whoever wrote them. Returns its tag.
 
         Writers of one tensor get in each other's way: Azure discards the blocks of all but the first to
         finish, and GCS takes one write a second to a name. By retries alone, one would succeed in each round.
         """
 
-        def attempt() -> str:
+        def attempt(backoff: Backoff) -> str:
             try:
-                return _tag_of(send())
+                return _tag_of(send(backoff))
             except (FileNotFoundError, exceptions.BaseError) as error:
                 failure = Failure.of(error)
                 may_have_rival = failure.broken_upload or failure.status == 429
                 if may_have_rival and (found := self._open_after_failed_put(key)):
                     tag = _tag_of(found.meta)
-                    if _digest(map(memoryview, found.stream(_STREAM_BYTES))) == _digest(chunks()):
+                    if _digest(backoff.receiving(_chunks_of(found))) == _digest(backoff.sending(chunks())):
                         return tag
                 raise
 
         return self._request(key, attempt, Code.UNWRITABLE)
 
     def put_if_unchanged(self, key: str, content: bytes, tag: object) -> bool:
-        def attempt() -> bool:
+        def attempt(backoff: Backoff) -> bool:
             mode: Any = "create" if tag is None else tag
             try:
                 self._client.single.put(key, content, mode=mode, attributes=_UNCACHED, use_multipart=False)
@@ -241,7 +247,7 @@ class Bucket(Storage):
     def delete(self, key: str, guard: Callable[[], None] = lambda: None) -> None:
         """Delete an object, if there is one. `guard` is called right before each try, and may raise."""
 
-        def attempt() -> None:
+        def attempt(backoff: Backoff) -> None:
             guard()
             with suppress(FileNotFoundError):
                 self._client.single.delete(key)
@@ -250,6 +256,10 @@ class Bucket(Storage):
 
     def map(self, function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_R]:
         return in_parallel(function, items)
+
+
+def _chunks_of(found: GetResult) -> Iterator[memoryview]:
+    return map(memoryview, found.stream(_STREAM_BYTES))
 
 
 def _tag_of(found: ObjectMeta | PutResult) -> str:

@@ -18,7 +18,8 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from ingest.errors import IngestError
+from ingest.cancellation import Cancelled, pause
+from ingest.errors import Code, IngestError
 from ingest.storage.base import StoredObject
 from ingest.storage.files import unique_name
 from ingest.storage.folder_leases import FolderLeases
@@ -115,7 +116,7 @@ class BucketLeases(Leases):
 
     def _keep(self, lease: str, holding: _Holding) -> None:
         while not holding.ended.wait(holding.seconds / 4):
-            with suppress(IngestError):
+            with suppress(IngestError, Cancelled):
                 began, found = holding.now(), self._bucket.get_dated(_key(lease))
                 renewed = _LeaseObject(holding.seconds).encode()
                 if not (found and _LeaseObject.of(found).seconds):
@@ -179,7 +180,7 @@ class BucketLeases(Leases):
     def _wait_for_end(self, lease: str) -> None:
         offset = self._now() - time.monotonic()
         while not self._has_ended(lease, time.monotonic() + offset):
-            time.sleep(_POLL_SECONDS)
+            pause(_POLL_SECONDS)
 
     def _delete(self, lease: str, folders: list[str]) -> None:
         for start in range(0, len(folders), _FOLDERS_PER_FENCE):
@@ -194,16 +195,23 @@ class BucketLeases(Leases):
         def delete(folder: str) -> None:
             # In reverse, `zarr.json` goes first: without it, nobody takes what is left for an array.
             for key in sorted((entry.key for entry in self._bucket.walk(folder)), reverse=True):
-                self._bucket.delete(key, partial(tries.append, key))
+                unanswered.add(key)
+                try:
+                    self._bucket.delete(key, partial(tries.append, key))
+                except IngestError as error:
+                    if error.code is not Code.UNAVAILABLE:
+                        unanswered.remove(key)
+                    raise
+                unanswered.remove(key)
 
-        fence, tries = f"{_FENCES}/{unique_name()}", list[str]()
+        fence, tries, unanswered = f"{_FENCES}/{unique_name()}", list[str](), set[str]()
         self._bucket.put(fence, "\n".join(folders).encode())
         try:
             self.check(lease)  # after the put, so that whoever revokes the lease later finds the fence
             list(in_parallel(delete, folders))
         finally:
             is_lost = self.is_lost(lease)
-            if not tries or (len(tries) == len(set(tries)) and not is_lost):
+            if not unanswered and (not tries or (len(tries) == len(set(tries)) and not is_lost)):
                 self._bucket.delete(fence)
         if is_lost:
             raise self.lost()

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from stat import S_ISDIR
 
+from ingest.cancellation import pause
 from ingest.errors import Code, IngestError, unreadable
 from ingest.storage.base import Chunks, Put, Storage, StoredObject, TaggedObject
 from ingest.storage.files import NO_ROOM, Owner, entries, read_file, sync, unique_name, writing
@@ -235,7 +236,7 @@ def _exclusively(path: Path) -> Iterator[int]:
                 if time.monotonic() > deadline:
                     problem = f"another process has held {path} for {_LOCK_SECONDS:g} s: is it stopped?"
                     raise IngestError(Code.UNAVAILABLE, problem) from None
-                time.sleep(0.005)
+                pause(0.005)
         yield descriptor
 
 

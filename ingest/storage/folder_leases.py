@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from ingest.cancellation import pause
 from ingest.errors import Code, IngestError
 from ingest.storage.files import NO_ROOM, Owner, entries, read_file, size_of, unique_name, writing
 from ingest.storage.leases import (
@@ -135,7 +136,7 @@ class FolderLeases(Leases):
             except FileNotFoundError:
                 return
             except BlockingIOError:
-                time.sleep(_POLL_SECONDS)
+                pause(_POLL_SECONDS)
             with suppress(FileNotFoundError):
                 if (now := os.stat(lock).st_mtime_ns) != renewed:
                     renewed, since = now, time.monotonic()

@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from ingest.cancellation import pause
 from ingest.errors import Code, IngestError
 
 STAGING, LEASE, COLLECTOR = "staging", "lease", "gc-"
@@ -145,7 +146,7 @@ class Leases(ABC):
             elif time.monotonic() >= deadline:
                 yield None
                 return
-            time.sleep(random.uniform(0.05, 0.5))
+            pause(random.uniform(0.05, 0.5))
 
 
 def _digests(text: bytes) -> set[str]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
+from ingest.cancellation import checkpoint, with_checkpoints
 from ingest.errors import Code, IngestError
 from ingest.net.urls import check_local
 from ingest.storage.files import rename_if_absent, sync, unique_name, writing
@@ -30,6 +31,7 @@ class OutputFiles:
             try:
                 yield outputs
                 sync(outputs.paths.values())
+                checkpoint()
                 for target, temporary in reversed(outputs.paths.items()):
                     os.replace(temporary, target)
             finally:
@@ -46,7 +48,7 @@ class OutputFiles:
 def _write(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
     from ingest.storage.direct import write_new  # which loads NumPy
 
-    write_new(path, read_ahead(chunks))
+    write_new(path, with_checkpoints(read_ahead(chunks)))
 
 
 def write_folder(out: str | os.PathLike[str], files: Mapping[str, Iterable[bytes | memoryview]]) -> None:
@@ -67,6 +69,7 @@ def write_folder(out: str | os.PathLike[str], files: Mapping[str, Iterable[bytes
             if exists:
                 shutil.copymode(target, temporary)
             _fill(temporary, files)
+            checkpoint()
             if in_place:
                 for entry in list(temporary.iterdir()):
                     entry.rename(target / entry.name)

@@ -10,6 +10,8 @@ from contextvars import copy_context
 from functools import cache, partial
 from typing import Any, ParamSpec, TypeVar
 
+from ingest.cancellation import with_checkpoints
+
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -73,7 +75,7 @@ def shared_pool(name: str, threads: int, process: int) -> Threads:
 def _in_order(pool: Threads, function: Callable[[_T], _R], items: Iterable[_T], ahead: int) -> Iterator[_R]:
     started = deque[Future[_R]]()
     try:
-        for item in items:
+        for item in with_checkpoints(items):
             started.append(pool.submit(function, item))
             if len(started) > ahead:
                 yield started.popleft().result()

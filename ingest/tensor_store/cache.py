@@ -14,6 +14,7 @@ from pathlib import Path
 
 import msgspec
 
+from ingest.cancellation import holding
 from ingest.errors import IngestError
 from ingest.storage.files import writing
 from ingest.storage.folder import Folder
@@ -43,7 +44,7 @@ class Cache:
         """Have a sound copy of an array in `store`."""
         with self._lock:
             array_lock = self._array_locks.setdefault(digest, threading.Lock())
-        with array_lock:
+        with holding(array_lock):
             with suppress(IngestError, FileNotFoundError):
                 layout = _check(self.store, digest)
                 with suppress(OSError):

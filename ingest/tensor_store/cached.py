@@ -4,11 +4,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import copy_context
 from functools import partial
-from itertools import chain, takewhile
+from itertools import chain
 from typing import Self
 
+from ingest.cancellation import Cancellation, Cancelled, is_cancelled
 from ingest.errors import Code, IngestError, tolerating
 from ingest.storage.base import ObjectReader
 from ingest.tensor_store.arrays import Store, damaged, key_of, stored_layout
@@ -81,9 +81,9 @@ class CachedStore(Store):
                 list(self.storage.map(self.local, wanted))
                 yield
             return
-        queue, ended = deque(wanted), threading.Event()
+        queue, ended = deque(wanted), Cancellation()
         threads = [
-            threading.Thread(target=copy_context().run, args=(self._fetch_ahead, queue, ended), daemon=True)
+            threading.Thread(target=ended.context().run, args=(self._fetch_ahead, queue), daemon=True)
             for _ in range(min(self.threads, len(wanted) - 1))
         ]
         for thread in threads:
@@ -92,14 +92,14 @@ class CachedStore(Store):
             yield
         finally:
             with self._moved:
-                ended.set()
+                ended.cancel()
                 for digest in wanted:
                     self._ahead.pop(digest, None)
                 self._moved.notify_all()
             for thread in set(threads) - {threading.current_thread()}:
                 thread.join(_STOP_SECONDS)  # or the program might end in the middle of a download
 
-    def _fetch_ahead(self, queue: deque[str], ended: threading.Event) -> None:
+    def _fetch_ahead(self, queue: deque[str]) -> None:
         """Download these arrays into a part of the cache: more would push out what is yet to be read."""
 
         def admit(digest: str, layout: Layout) -> None:
@@ -108,19 +108,15 @@ class CachedStore(Store):
                     raise _NoRoom
                 self._ahead[digest] = layout.file_bytes
 
-        def download(digest: str) -> Download:
-            layout, chunks = self._download(digest, partial(admit, digest))
-            return layout, takewhile(lambda _: not ended.is_set(), chunks)
-
         room = self.cache.limit // 2
         while True:
             with self._moved:
-                self._moved.wait_for(lambda: ended.is_set() or sum(self._ahead.values()) <= room // 2)
-                if ended.is_set() or not queue:
+                self._moved.wait_for(lambda: is_cancelled() or sum(self._ahead.values()) <= room // 2)
+                if is_cancelled() or not queue:
                     return
                 self._ahead[digest := queue.popleft()] = 0
-            with suppress(IngestError, _NoRoom):  # it is left to the reader
-                self.cache.get(digest, partial(download, digest))
+            with suppress(IngestError, _NoRoom, Cancelled):  # it is left to the reader
+                self.cache.get(digest, partial(self._download, digest, partial(admit, digest)))
 
     @contextmanager
     def uncached(self) -> Iterator[Self]:

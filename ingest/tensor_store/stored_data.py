@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 from blake3 import blake3
 
 from ingest.buffers import Buffer
+from ingest.cancellation import checkpoint, with_checkpoints
 from ingest.errors import Code, IngestError, tolerating, unreadable
 from ingest.ir.data import TensorData, decode_array
 from ingest.ir.dtypes import Array, DType
@@ -214,6 +215,7 @@ class StoredData(TensorData):
     def _plain_windows(self, layout: Layout, read: _ReadFile, offset: int, end: int) -> Iterator[bytes]:
         step = layout.chunk_bytes if layout.compressed_bytes else _WINDOW_BYTES
         while offset < end:
+            checkpoint()
             count = min(end - offset, step - offset % step)
             if layout.compressed_bytes:
                 yield self._decompressed(read, layout, offset // step)[offset % step :][:count]
@@ -237,7 +239,7 @@ class StoredData(TensorData):
 
     def _check_digest(self, windows: Iterable[Buffer]) -> None:
         hasher = self.base.hasher()
-        for window in windows:
+        for window in with_checkpoints(windows):
             hasher.update(window)
         if hasher.hexdigest() != self.address:
             self._check_base()

@@ -1,6 +1,7 @@
 """The routes that plan, start, follow and cancel jobs."""
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Annotated, Any
 
 import anyio
@@ -12,6 +13,7 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from ingest import Code, IngestError
 from ingest.derivation import SAMPLE_BYTES, DeriveRequest
 from ingest.errors import printable
+from ingest.options import checked_seconds
 from ingest.registry.format.labels import NewLabels
 from ingest.registry.format.names import check_name
 from workers.service import uploads
@@ -68,11 +70,19 @@ def _key_and_value(tag: str) -> tuple[str, str]:
     return key, value
 
 
+def _repeat_seconds(request: Request) -> float | None:
+    """After how much silence the caller wants a job's state again, so as not to run into its timeout."""
+    asked = request.headers.get("Repeat-Seconds")
+    with suppress(IngestError):  # it is a wish, and by now the job has been accepted
+        return min(checked_seconds(asked, "Repeat-Seconds"), _REPEAT_SECONDS)
+    return None
+
+
 def _accepted(job: Job, request: Request, shared: Running, wait: bool) -> Response:
     headers = {"Location": f"{request.scope.get('root_path', '')}/v1/jobs/{job.id}"}
     if not wait:
         return reply(job, 202, headers)
-    states = shared.board.follow(job.id, repeat_seconds=_REPEAT_SECONDS)
+    states = shared.board.follow(job.id, _repeat_seconds(request) or _REPEAT_SECONDS)
     events = (b"data: %s\n\n" % msgspec.json.encode(state) async for state in states)
     return StreamingResponse(events, 202, {**headers, "X-Accel-Buffering": "no"}, _EVENTS)
 
@@ -236,9 +246,11 @@ async def _stop_after_last_event(
     responses={204: {"description": "The caller has had the job's last event."}},
 )
 @needs("read")
-async def follow_job(found: _Found, shared: Running) -> AsyncIterator[ServerSentEvent]:
+async def follow_job(
+    found: _Found, shared: Running, repeat_seconds: Annotated[float | None, Depends(_repeat_seconds)]
+) -> AsyncIterator[ServerSentEvent]:
     """The job as server-sent events, whenever it changes and until it has ended."""
-    async for job in shared.board.follow(found.id):
+    async for job in shared.board.follow(found.id, repeat_seconds):
         yield _event(job, _LAST_EVENT if job.finished else None)
 
 

@@ -1,12 +1,12 @@
 """Changes what a model has already: its labels, and its versions by healing or removing them."""
 
 import random
-import time
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 
 import msgspec
 
+from ingest.cancellation import pause
 from ingest.errors import Code, IngestError, tolerating
 from ingest.registry.format import format1, journal
 from ingest.registry.format.documents import sealed
@@ -41,7 +41,7 @@ class WritableHistory(History):
 
     def relabel(self, change: Callable[[Labels], None]) -> Labels:
         """Apply `change` to the labels by compare-and-swap. After a conflict it is applied again."""
-        pause, tried = 0.005, list[msgspec.Raw]()
+        longest, tried = 0.005, list[msgspec.Raw]()
         while True:
             journaled, (text, tag) = self.journaled, self.storage.get_tagged(self.labels_key) or (None, None)
             known = len((labels := self._current_labels(journaled, text)).history)
@@ -51,7 +51,7 @@ class WritableHistory(History):
             tried = labels.history[known:]
             if sealed(labels) == text or self.replace_labels(labels, tag):
                 return labels
-            time.sleep(random.uniform(0, pause := min(2 * pause, 0.5)))
+            pause(random.uniform(0, longest := min(2 * longest, 0.5)))
 
     def replace_labels(self, labels: Labels, tag: object) -> bool:
         """False if the labels are no longer those with this tag."""

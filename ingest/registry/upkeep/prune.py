@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
+from ingest.cancellation import with_checkpoints
 from ingest.errors import Code, IngestError
 from ingest.registry.format.history import History
 from ingest.registry.upkeep.accounts import account_of
@@ -34,7 +35,7 @@ class Pruning:
         on_error: Callable[[IngestError], None] | None,
     ) -> list[str]:
         refs = []
-        for history in histories:
+        for history in with_checkpoints(histories):
             try:
                 for number in self._removed(history):
                     refs.append(f"{history.name}@{number}")

@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from ingest.cancellation import checkpoint
 from ingest.errors import Code, IngestError
 from ingest.events import Result, log_result
 from ingest.registry.commit import Draft, commit_one
@@ -33,6 +34,7 @@ def take_steps(steps: Iterable[MirrorStep], on_step: Callable[[MirrorStep], None
         taken.append(step)
         if on_step is not None:
             on_step(step)
+        checkpoint()
     if on_step is None and (error := next(filter(None, (step.error for step in taken)), None)):
         raise error
     return taken

@@ -1,0 +1,111 @@
+"""Stops blocking code from another thread. The code looks for that at its checkpoints, and while it waits."""
+
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import Context, ContextVar, copy_context
+from queue import Empty, Queue
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+POLL_SECONDS = 0.05
+"""How often a wait that cannot be woken looks for a reason to end."""
+_ITEMS_AHEAD = 2
+
+_requested: ContextVar[threading.Event | None] = ContextVar("cancellation", default=None)
+
+
+class Cancelled(BaseException):
+    """Nobody waits for this work any more. It is no `Exception`, so that no handler of errors stops it."""
+
+
+class Cancellation:
+    """Cancels the code that runs in one of its contexts, and the threads that this code starts."""
+
+    def __init__(self) -> None:
+        self._event = threading.Event()
+
+    def context(self) -> Context:
+        """A copy of the caller's context."""
+        (context := copy_context()).run(_requested.set, self._event)
+        return context
+
+    def cancel(self) -> None:
+        self._event.set()
+
+
+def is_cancelled() -> bool:
+    return (event := _requested.get()) is not None and event.is_set()
+
+
+def checkpoint() -> None:
+    """Raise `Cancelled` if that is due."""
+    if is_cancelled():
+        raise Cancelled
+
+
+def with_checkpoints(items: Iterable[_T]) -> Generator[_T, None, None]:
+    for item in items:
+        checkpoint()
+        yield item
+
+
+def pause(seconds: float) -> None:
+    """A sleep that a cancellation ends."""
+    if (event := _requested.get()) is None:
+        time.sleep(seconds)
+    elif event.wait(seconds):
+        raise Cancelled
+
+
+@contextmanager
+def holding(lock: threading.Lock) -> Iterator[None]:
+    """`with lock`, with a wait that a cancellation ends."""
+    while not lock.acquire(timeout=POLL_SECONDS):
+        checkpoint()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def from_own_thread(items: Iterable[_T], while_waiting: Callable[[], None]) -> Generator[_T, None, None]:
+    """The `items`, which another thread takes, so that the caller can leave a call that nothing interrupts.
+
+    `while_waiting` is called again and again until an item comes, and raises to leave. The thread is then
+    cancelled, and ends once its call returns.
+    """
+    queue: Queue[tuple[_T, ...] | BaseException | None] = Queue(_ITEMS_AHEAD)
+
+    def take() -> None:
+        try:
+            for item in with_checkpoints(items):
+                queue.put((item,))
+            queue.put(None)
+        except BaseException as error:
+            if not is_cancelled():
+                queue.put(error)
+
+    cancellation = Cancellation()
+    threading.Thread(target=cancellation.context().run, args=(take,), name="request", daemon=True).start()
+    try:
+        while True:
+            try:
+                taken = queue.get(timeout=POLL_SECONDS)
+            except Empty:
+                taken = ()
+            if taken is None:
+                return
+            if isinstance(taken, BaseException):
+                raise taken
+            if taken:
+                yield taken[0]
+            else:
+                while_waiting()
+    finally:
+        cancellation.cancel()
+        with suppress(Empty):  # the thread may be waiting for room
+            while True:
+                queue.get_nowait()
