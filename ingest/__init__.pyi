@@ -16,6 +16,11 @@ from .options import Options as Options
 from .options import Policy as Policy
 from .phases import parse as parse
 from .pipeline.pipeline import Pipeline as Pipeline
+from .registry.async_model import AsyncFile as AsyncFile
+from .registry.async_model import AsyncModel as AsyncModel
+from .registry.async_model import AsyncPart as AsyncPart
+from .registry.async_model import AsyncTensor as AsyncTensor
+from .registry.async_registry import AsyncRegistry as AsyncRegistry
 from .registry.catalogue.fits import Fit as Fit
 from .registry.catalogue.related import Relative as Relative
 from .registry.catalogue.usage import Usage as Usage

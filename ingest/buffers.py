@@ -7,6 +7,8 @@ Buffer: TypeAlias = bytes | memoryview
 
 WINDOW_BYTES = 16 << 20
 """The most of a tensor or a file that is held or mapped at a time."""
+STREAM_BYTES = 1 << 20
+"""What a stream gives at a time: each chunk costs a call to another thread or process, and is copied."""
 
 
 def regrouped(chunks: Iterable[Buffer], size: int) -> Iterator[bytes]:

@@ -24,10 +24,11 @@ from ingest.pipeline.scheduler import Scheduler
 from ingest.processes import operators
 from ingest.processes.cores import usable_cores
 from ingest.processes.pool import WorkerPool
+from ingest.registry.blocking import AsyncForm, blocking_form
 from ingest.registry.format.labels import NewLabels
 from ingest.registry.format.manifest import local_user
 from ingest.registry.policy import checked_policy
-from ingest.registry.registry import Registry
+from ingest.registry.registry import Location, Registry
 from ingest.sources.bundles import bundle_entries
 from ingest.sources.entries import Entry, Given, expand, is_open_file
 from ingest.sources.fetch import Fetcher
@@ -49,7 +50,7 @@ class Pipeline:
 
     def __init__(
         self,
-        registry: str | os.PathLike[str] | Registry,
+        registry: Location,
         *,
         jobs: int | None = None,
         options: Options | None = None,
@@ -60,7 +61,9 @@ class Pipeline:
     ) -> None:
         if jobs is not None and jobs < 1:
             raise IngestError(Code.INVALID_OPTION, f"jobs must be at least 1, not {jobs}")
-        self.registry = registry if isinstance(registry, Registry) else Registry(registry)
+        self.registry = (
+            blocking_form(registry) if isinstance(registry, Registry | AsyncForm) else Registry(registry)
+        )
         self._local = LocalRunner(jobs or usable_cores())
         self._options = options or Options()
         self._compress = compress
@@ -90,6 +93,10 @@ class Pipeline:
     @property
     def options(self) -> Options:
         return self._options
+
+    @property
+    def policy(self) -> Policy:
+        return self._policy
 
     @property
     def pool(self) -> WorkerPool:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Protocol, get_args
+from typing import Protocol
 
 from ingest.buffers import Buffer
 from ingest.codegen.numpy_module import module_files
@@ -12,7 +12,7 @@ from ingest.export import linked_onnx
 from ingest.export.files import onnx_files
 from ingest.export.layouts import LAYOUTS, MODEL_FILE, Deployed
 from ingest.ir import Graph
-from ingest.options import ANY_DIALECT, Dialect, Limits, ServingLayout
+from ingest.options import Dialect, Limits, ServingLayout
 from ingest.registry.format.manifest import Manifest
 from ingest.registry.original import OriginalFile, relative_path
 from ingest.storage.outputs import write_folder
@@ -31,7 +31,7 @@ class _Part(Protocol):
 
 
 def write_layout(
-    layout: str,
+    layout: ServingLayout,
     part: _Part,
     manifest: Manifest,
     out: str | os.PathLike[str],
@@ -40,10 +40,9 @@ def write_layout(
     single_file: bool,
 ) -> None:
     """With no `dialect`, it holds the original."""
-    if layout not in (known := get_args(ServingLayout)):
-        raise IngestError(Code.INVALID_OPTION, f"the layout must be {' or '.join(known)}, not {layout!r}")
     if layout == "numpy":
-        _write_module(part, out, dialect, single_file)
+        with part.fetching():
+            write_folder(out, module_files(part.graph))
         return
     files: dict[str, Iterable[Buffer]]
     with part.fetching():
@@ -65,13 +64,3 @@ def write_layout(
         folder, graph = os.path.basename(os.path.abspath(out)), ModelProto.FromString(outline.skeleton).graph
         model = Deployed(manifest.name, manifest.version, manifest.digest, folder, graph, outline, files)
         write_folder(out, LAYOUTS[layout](model))
-
-
-def _write_module(
-    part: _Part, out: str | os.PathLike[str], dialect: Dialect | None, single_file: bool
-) -> None:
-    if dialect != ANY_DIALECT or single_file:
-        options = "--original, --single-file, --opset, --standard or --operators"
-        raise IngestError(Code.INVALID_OPTION, f"a NumPy module is no ONNX file, so it takes no {options}")
-    with part.fetching():
-        write_folder(out, module_files(part.graph))

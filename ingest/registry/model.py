@@ -11,6 +11,7 @@ import msgspec
 
 from ingest.errors import Code, IngestError
 from ingest.options import Dialect, Opset, Options, ServingLayout
+from ingest.registry.blocking import AsyncForm, blocking_form
 from ingest.registry.contents import Contents
 from ingest.registry.format.manifest import MODEL_PATH, Description, Manifest, PartManifest
 from ingest.registry.part import Part
@@ -108,12 +109,13 @@ class Model(Part):
         opset: Opset = None,
         standard: bool = False,
         operators: Operators | None = None,
-        against: Part | None = None,
+        against: Part | AsyncForm[Part] | None = None,
         on_error: Callable[[IngestError], None] | None = None,
     ) -> Report:
         """Check each part, though `inputs` fit only one. `on_error` hears of those that cannot be checked."""
         from ingest.export.dialects import operator_names
 
+        against = against and blocking_form(against)
         names = None if operators is None else operator_names(operators)  # once: it may be an iterator
         check = partial(
             Part.check,

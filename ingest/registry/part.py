@@ -7,12 +7,13 @@ import posixpath
 from collections import Counter
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from ingest.errors import Code, IngestError
 from ingest.heap import postpone_full_collection
 from ingest.net.urls import check_local
 from ingest.options import Dialect, Opset, ServingLayout
+from ingest.registry.blocking import AsyncForm, blocking_form
 from ingest.registry.contents import Contents
 from ingest.registry.format.manifest import Description, PartManifest
 from ingest.storage.parallel import cached_property
@@ -97,7 +98,7 @@ class Part:
         """For a block that reads all weights: those of a remote registry come down side by side."""
         return self._contents.fetching((weight.digest for weight in self.description.weights), pinned=pinned)
 
-    def session(self, sess_options: SessionOptions | None = None, **arguments: Any) -> Session:
+    def session(self, /, sess_options: SessionOptions | None = None, **arguments: Any) -> Session:
         """An `onnxruntime.InferenceSession` with these arguments, which takes its weights from the store."""
         from ingest.registry.session import open_session
 
@@ -116,7 +117,7 @@ class Part:
         opset: Opset = None,
         standard: bool = False,
         operators: Operators | None = None,
-        against: Part | None = None,
+        against: Part | AsyncForm[Part] | None = None,
     ) -> Report:
         """Run an export in onnxruntime, on `inputs` or generated ones.
 
@@ -128,7 +129,7 @@ class Part:
         dialect = checked_dialect(opset, standard, operators)
         if against is None:
             return check_model(self, inputs, sizes=sizes, tolerance=tolerance, seed=seed, dialect=dialect)
-        sides = self._as_side(), against._counterpart(self.path)._as_side()
+        sides = self._as_side(), blocking_form(against)._counterpart(self.path)._as_side()
         return check_pair(*sides, inputs, sizes=sizes, tolerance=tolerance, seed=seed, dialect=dialect)
 
     def _counterpart(self, path: str) -> Part:
@@ -197,7 +198,7 @@ class Part:
         With `standard` it has only ONNX's own operators, and with `operators` only those. For a `layout` or
         a bundle, `path` is a folder.
         """
-        dialect = _dialect(original, single_file, opset, standard, operators)
+        dialect = export_dialect(original, single_file, opset, standard, operators, layout)
         self._write(path, dialect, single_file=single_file, layout=layout)
 
     def _write(
@@ -229,10 +230,22 @@ class Part:
         return f"<part {self._path!r} of {self._contents.record.manifest.ref!r}>"
 
 
-def _dialect(
-    original: bool, single_file: bool, opset: Opset, standard: bool, operators: Operators | None
+def export_dialect(
+    original: bool,
+    single_file: bool,
+    opset: Opset,
+    standard: bool,
+    operators: Operators | None,
+    layout: ServingLayout | None,
 ) -> Dialect | None:
-    """None for the original, which cannot have what only an export of the IR can."""
+    """Checks the arguments of an export. None for the original, which lacks what only the IR can give."""
+    if layout not in (None, *(known := get_args(ServingLayout))):
+        raise IngestError(Code.INVALID_OPTION, f"the layout must be {' or '.join(known)}, not {layout!r}")
+    if layout == "numpy" and (
+        original or single_file or opset is not None or standard or operators is not None
+    ):
+        options = "--original, --single-file, --opset, --standard or --operators"
+        raise IngestError(Code.INVALID_OPTION, f"a NumPy module is no ONNX file, so it takes no {options}")
     if not original:
         from ingest.export.dialects import checked_dialect
 

@@ -1,4 +1,4 @@
-"""Finds the version that a ref stands for: `name`, `name@3` or `name@alias`."""
+"""Finds the version that a ref stands for: `name`, `name@3`, `name@alias` or `name@blake3:HEX`."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -7,7 +7,8 @@ from ingest.errors import Code, IngestError
 from ingest.registry.contents import Contents
 from ingest.registry.format.history import History, Removed
 from ingest.registry.format.labels import Labels
-from ingest.registry.format.names import parse_ref
+from ingest.registry.format.names import DigestPrefix, parse_ref
+from ingest.registry.format.records import Record, Tombstone
 from ingest.registry.repository import Repository
 
 _T = TypeVar("_T")
@@ -45,10 +46,48 @@ def _find(repository: Repository, ref: str, read: Callable[[History, int], _T | 
     raise unknown(repository, ref)
 
 
-def _candidates(history: History, which: int | str | None) -> list[int]:
+def _candidates(history: History, which: int | str | DigestPrefix | None) -> list[int]:
     if isinstance(which, str):
         return [*filter(None, [history.labels().aliases.get(which)])]
+    if isinstance(which, DigestPrefix):
+        return with_digest(history, which, only_newest=True)
     return history.numbers() if which is None else [which]
+
+
+def with_digest(history: History, digest: DigestPrefix, *, only_newest: bool = False) -> list[int]:
+    """The versions that have this digest, in order. There are several if a model has returned to a content.
+
+    A removed version counts toward an ambiguity, or a pin on it would come to name other bytes.
+    """
+
+    def head(number: int) -> Record | Tombstone | IngestError | None:
+        try:
+            return history.head(number)
+        except IngestError as error:
+            if error.code is not Code.DAMAGED:
+                raise
+            return error
+
+    numbers = history.numbers()[::-1]
+    live, matches, damage = list[int](), dict[str, int](), None
+    for number, found in zip(numbers, history.storage.map(head, numbers), strict=True):
+        if isinstance(found, IngestError):
+            damage = damage or found
+        elif found:
+            whole = found.manifest.digest if isinstance(found, Record) else found.digest or ""
+            if whole.startswith(digest.digits):
+                matches.setdefault(whole, number)
+                live += [number] if isinstance(found, Record) else []
+        if live and only_newest and digest.is_whole:
+            break
+    if len(matches) > 1:
+        refs = " and ".join(f"{history.name}@{number} ({whole})" for whole, number in matches.items())
+        raise IngestError(Code.INVALID_NAME, f"{digest.digits} is ambiguous, since it fits {refs}")
+    if damage and not live:  # that version may be the one
+        raise damage
+    if matches and not live:
+        raise history.removed(*matches.values())
+    return live[::-1]
 
 
 def outlasting_removal(repository: Repository, ref: str, use: Callable[[Contents], _T]) -> _T:
@@ -70,6 +109,20 @@ def check_alias_is_at(
     if alias not in labels.aliases:
         raise unknown(repository, f"{name}@{alias}")
     labels.check_at(name, alias, expect)
+
+
+def alias_before(repository: Repository, labels: Labels, name: str, alias: str) -> int:
+    """The version that an alias was at before its last change, which may have deleted it."""
+    last = next((event for event in reversed(labels.events()) if event.alias == alias), None)
+    if last is None and alias not in labels.aliases:
+        raise unknown(repository, f"{name}@{alias}")
+    if not (before := last and (last.version if last.action == "unalias" else last.previous)):
+        problem = f"{name}@{alias} is at {name}@{labels.aliases[alias]}, and was at no version before"
+        raise IngestError(Code.UNKNOWN_MODEL, problem)
+    if not repository.history(name).is_live(before):
+        problem = f"{name}@{alias} was at {name}@{before} before, which has been removed"
+        raise IngestError(Code.UNKNOWN_MODEL, problem)
+    return before
 
 
 def unknown(repository: Repository, ref: str) -> IngestError:

@@ -8,20 +8,23 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from ingest.cancellation import pause
 from ingest.errors import Code, IngestError
 from ingest.net.urls import BUCKET_SCHEMES, needs_extra, registry_scheme
 from ingest.options import NO_POLICY, Opset, Options, Policy, checked_opset, strings
 from ingest.registry.backend import Backend
+from ingest.registry.blocking import AsyncForm, blocking_form
 from ingest.registry.catalogue.cache import CatalogueCache
 from ingest.registry.catalogue.catalogue import Catalogue, OnError
 from ingest.registry.catalogue.rows import Filters, Table, checked_columns
 from ingest.registry.catalogue.usage import Usage
 from ingest.registry.contents import Contents
+from ingest.registry.following import INTERVAL, Follower
 from ingest.registry.format.labels import Labels, NewLabels
 from ingest.registry.format.manifest import Manifest
-from ingest.registry.format.names import check_alias, check_name, check_tag, parse_ref
+from ingest.registry.format.names import DigestPrefix, check_alias, check_name, check_tag, parse_ref
 from ingest.registry.locations import (
     cache_and_scratch,
     cache_path,
@@ -34,7 +37,15 @@ from ingest.registry.log import LogEntry, whole_log
 from ingest.registry.model import Model
 from ingest.registry.outcome import Outcome, logged
 from ingest.registry.policy import admit_stored, checked_policy
-from ingest.registry.refs import check_alias_is_at, contents_of, outlasting_removal, resolve, unknown
+from ingest.registry.refs import (
+    alias_before,
+    check_alias_is_at,
+    contents_of,
+    outlasting_removal,
+    resolve,
+    unknown,
+    with_digest,
+)
 from ingest.registry.repository import Repository, WritableRepository
 from ingest.registry.upkeep.gc import Collection, collect
 from ingest.registry.upkeep.mirror import mirror
@@ -55,9 +66,9 @@ if TYPE_CHECKING:
 class Registry:
     """Versioned models in a folder, a bucket or a service, which any number of processes may use at once.
 
-    A `ref` is `name` for the latest version, `name@3` or `name@alias`. Reading never creates anything.
-    Tensors that are not in a folder are read through a cache of at most `cache_bytes` in `cache_dir`.
-    A service gets `token`, which is by default that of ONNX_INGEST_TOKEN.
+    A `ref` is `name` for the latest version, `name@3`, `name@alias` or `name@blake3:HEX`.
+    Reading never creates anything. Tensors that are not in a folder are read through a cache of at most
+    `cache_bytes` in `cache_dir`. A service gets `token`, which is by default that of ONNX_INGEST_TOKEN.
     A call fails with `unavailable` once a bucket or a service has made no progress for `timeout` seconds.
     Without `verify`, a folder's tensors are mapped with no check of their digests.
     """
@@ -139,6 +150,18 @@ class Registry:
     def open(self, ref: str) -> Model:
         """The version that `ref` names now. Only its manifest is read."""
         return Model(contents_of(self.repository, ref))
+
+    def follow(self, ref: str, *, interval: float = INTERVAL) -> Iterator[Model]:
+        """The version that `ref` names, and then each other that it comes to name, without end.
+
+        It looks every `interval` seconds, and logs and outlasts an outage.
+        """
+        follower = Follower(self.repository, ref, interval)
+        while True:
+            if version := follower.poll():
+                yield Model(version)
+            else:
+                pause(follower.interval)
 
     def versions(self, name: str) -> builtins.list[Manifest]:
         """Every version of a model, oldest first."""
@@ -258,6 +281,21 @@ class Registry:
         self.backend.set_alias(record, alias, expect, actor, policy or NO_POLICY)
         return record.manifest
 
+    def rollback(
+        self,
+        name: str,
+        alias: str,
+        *,
+        expect: int | None = None,
+        actor: str | None = None,
+        policy: Policy | None = None,
+    ) -> Manifest:
+        """Undo the last change of an alias. With `expect`, it must be at that version, or with 0 deleted."""
+        check_alias(alias)
+        (labels := self.labels(name)).check_at(name, alias, expect)
+        ref = f"{name}@{alias_before(self.repository, labels, name, alias)}"
+        return self.alias(ref, alias, expect=labels.aliases.get(alias, 0), actor=actor, policy=policy)
+
     def unalias(self, name: str, alias: str, *, expect: int | None = None, actor: str | None = None) -> None:
         """Delete an alias. With `expect`, it must be at that version."""
         check_alias(alias)
@@ -282,6 +320,9 @@ class Registry:
         if all_versions and "@" in ref:
             raise IngestError(Code.INVALID_OPTION, f"{ref} is one version: to remove all, give only the name")
         history, number = resolve(self.repository, ref)
+        if isinstance(which := parse_ref(ref)[1], DigestPrefix) and (same := with_digest(history, which))[1:]:
+            problem = f"{ref} stands for the versions {', '.join(map(str, same))}: remove each by its number"
+            raise IngestError(Code.INVALID_NAME, problem)
         numbers = [*filter(history.is_live, history.numbers())] if all_versions else [number]
         if not all_versions and "@" not in ref and number not in history.in_folder().numbers:
             history.head(number)  # the latest is lost, and the caller may mean the one before it
@@ -382,7 +423,7 @@ class Registry:
     def copy(
         self,
         ref: str,
-        to: Registry | str | os.PathLike[str],
+        to: Location,
         *,
         name: str | None = None,
         aliases: Iterable[str] = (),
@@ -415,7 +456,7 @@ class Registry:
             raise
 
     def mirror(
-        self, to: Registry | str | os.PathLike[str], *, on_step: Callable[[MirrorStep], None] | None = None
+        self, to: Location, *, on_step: Callable[[MirrorStep], None] | None = None
     ) -> builtins.list[MirrorStep]:
         """Bring a whole copy up to date: numbers, labels and removals too. Returns what was done.
 
@@ -427,20 +468,24 @@ class Registry:
 
     def restore(
         self,
-        backup: Registry | str | os.PathLike[str],
+        backup: Location,
         *,
         on_step: Callable[[MirrorStep], None] | None = None,
     ) -> builtins.list[MirrorStep]:
         """Repair all that `verify` finds from a mirror of this registry. It reports as `mirror` does."""
         return take_steps(restore(self._for_upkeep("`restore`"), self._other(backup).repository), on_step)
 
-    def _other(self, to: Registry | str | os.PathLike[str]) -> Registry:
-        if isinstance(to, Registry):
-            return to
+    def _other(self, to: Location) -> Registry:
+        if isinstance(to, Registry | AsyncForm):
+            return blocking_form(to)
         return Registry(to, cache_dir=self._cache_dir, cache_bytes=self._cache_bytes, timeout=self._timeout)
 
     def __repr__(self) -> str:
         return f"Registry({self.url!r})"
+
+
+Location: TypeAlias = Registry | AsyncForm[Registry] | str | os.PathLike[str]
+"""A registry, or its path or URL."""
 
 
 @lru_cache(8)

@@ -29,7 +29,7 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 
 _TRIES = 10  # more than for a source: one job makes thousands of requests, and fails if any of them does
-_STREAM_BYTES = 1 << 16  # the least of a download that counts as progress
+_LEAST_CHUNK_BYTES = 1 << 16  # the least of a download that counts as progress
 _PART_BYTES, _MOST_PARTS, _PARTS_AT_ONCE = 8 << 20, 9000, 2
 # Any object can be replaced or deleted, and GCS serves a public one from its caches for an hour by default.
 _UNCACHED: Attributes = {"Cache-Control": "no-cache"}
@@ -259,7 +259,7 @@ class Bucket(Storage):
 
 
 def _chunks_of(found: GetResult) -> Iterator[memoryview]:
-    return map(memoryview, found.stream(_STREAM_BYTES))
+    return map(memoryview, found.stream(_LEAST_CHUNK_BYTES))
 
 
 def _tag_of(found: ObjectMeta | PutResult) -> str:

@@ -11,9 +11,9 @@ import tarfile
 import pytest
 from blake3 import blake3
 
+from ingest.buffers import STREAM_BYTES
 from tests.support.registries import layers, save, tree
 from tests.support.serving import model_url, refusal, tar_of, untarred
-from workers.service.downloads import CHUNK_BYTES
 
 BLOCK = tarfile.BLOCKSIZE
 MODEL = layers(1).SerializeToString()
@@ -69,7 +69,7 @@ def test_a_forms_last_boundary_is_found_at_the_edge_of_a_chunk(served, past_the_
     """Only gzip gives chunks of a known size."""
     head = b'--b\r\nContent-Disposition: form-data; name="files"; filename="%s"\r\n\r\n'
     start, end = head % b"m.onnx" + MODEL + b"\r\n" + head % b"filling", b"\r\n--b--"
-    form = start.ljust(CHUNK_BYTES + past_the_chunk - len(end), b"x") + end
+    form = start.ljust(STREAM_BYTES + past_the_chunk - len(end), b"x") + end
     statuses = [
         served.upload("edge", gzip.compress(body), "multipart/form-data; boundary=b").status_code
         for body in (form, form + b"\r\n", form + b"\r\n" + head % b"late" + end)

@@ -15,6 +15,7 @@ _COMMANDS = {
     "related": "workers.cli.related:related",
     "show": "workers.cli.show:show",
     "export": "workers.cli.export:export",
+    "follow": "workers.cli.follow:follow",
     "check": "workers.cli.check:check",
     "cost": "workers.cli.cost:cost",
     "operators": "workers.cli.operators:operators",

@@ -7,11 +7,12 @@ import sys
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn, TypedDict, TypeVar
+from typing import Any, NoReturn, TypedDict, TypeVar, get_args
 
 import click
 
 from ingest import Code, IngestError
+from ingest.options import ServingLayout
 from workers.cli.output import report_error
 from workers.config import CHOICES, Settings, load_settings, parse_dims
 from workers.logs import configure_logging, log
@@ -100,6 +101,19 @@ dialect_flags = _flags(
         "--operators", type=Path, metavar="FILE", help="Use only the operators that this file names."
     ),
 )
+
+export_flags = _flags(
+    part_flag,
+    click.option("--original", is_flag=True, help="The source's files, byte for byte."),
+    dialect_flags,
+    click.option("--single-file", is_flag=True, help="Keep large weights in the ONNX file too."),
+    click.option(
+        "--layout",
+        type=click.Choice(get_args(ServingLayout)),
+        help="Write a folder for this model server, or a NumPy module.",
+    ),
+)
+"""The arguments of `Export.checked`."""
 
 label_flags = _flags(
     click.option("--alias", "aliases", multiple=True, metavar="A", help="Point this alias at each version."),

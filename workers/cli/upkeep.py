@@ -21,6 +21,7 @@ def _print(as_json: bool, row: object, line: str) -> None:
 @click.argument("ref")
 @click.argument("aliases", metavar="[ALIAS]...", nargs=-1)
 @click.option("--delete", is_flag=True, help="Delete these aliases of the model.")
+@click.option("--rollback", is_flag=True, help="Move the alias back to where it was before.")
 @click.option(
     "--expect",
     type=click.IntRange(0),
@@ -28,13 +29,21 @@ def _print(as_json: bool, row: object, line: str) -> None:
     help="Only if the alias points at version N now, or with 0 does not exist.",
 )
 def alias(
-    settings: Settings, as_json: bool, ref: str, aliases: tuple[str, ...], delete: bool, expect: int | None
+    settings: Settings,
+    as_json: bool,
+    ref: str,
+    aliases: tuple[str, ...],
+    delete: bool,
+    rollback: bool,
+    expect: int | None,
 ) -> None:
     """Point aliases at a version, and print all of its model's."""
     if delete and not aliases:
         raise click.UsageError("--delete needs an ALIAS")
     if expect is not None and len(aliases) != 1:
         raise click.UsageError("--expect needs exactly one ALIAS")
+    if rollback and (delete or len(aliases) != 1 or "@" in ref):
+        raise click.UsageError("--rollback takes a name without @, exactly one ALIAS, and no --delete")
     for label in aliases:  # before any is set
         check_alias(label)
     registry = settings.open_registry()
@@ -43,6 +52,8 @@ def alias(
     for label in aliases:
         if delete:
             registry.unalias(name, label, expect=expect)
+        elif rollback:
+            registry.rollback(name, label, expect=expect, policy=settings.policy)
         else:
             registry.alias(f"{name}@{number}", label, expect=expect, policy=settings.policy)
     for label, version in registry.aliases(name).items():

@@ -4,7 +4,8 @@ import signal
 
 import click
 
-from workers.cli.common import SIGNALLED, command, option_flags, source_flags
+from ingest.registry.format.labels import NewLabels
+from workers.cli.common import SIGNALLED, command, label_flags, option_flags, parse_tags, source_flags
 from workers.config import Settings
 from workers.logs import log
 
@@ -30,14 +31,19 @@ from workers.logs import log
 )
 @source_flags
 @option_flags
-def watch(settings: Settings, as_json: bool, folder: str) -> int:
+@label_flags
+def watch(
+    settings: Settings, as_json: bool, folder: str, aliases: tuple[str, ...], tags: tuple[str, ...]
+) -> int:
     """Ingest a folder, then whatever arrives or changes."""
     import anyio
 
-    return anyio.run(_watch_until_signal, settings, as_json, folder)
+    return anyio.run(
+        _watch_until_signal, settings, as_json, folder, NewLabels.checked(aliases, parse_tags(tags), None)
+    )
 
 
-async def _watch_until_signal(settings: Settings, as_json: bool, folder: str) -> int:
+async def _watch_until_signal(settings: Settings, as_json: bool, folder: str, labels: NewLabels) -> int:
     import anyio
 
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
@@ -66,6 +72,8 @@ async def _watch_until_signal(settings: Settings, as_json: bool, folder: str) ->
                 include=settings.include,
                 exclude=settings.exclude,
                 bundle=settings.bundle,
+                aliases=labels.aliases,
+                tags=labels.tags,
             ) as watcher,
             background() as tasks,
         ):

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from anyio import to_thread
 from fastapi import Depends, FastAPI
 
+from ingest import AsyncRegistry
 from ingest.tasks import background, entered_in_thread
 from ingest.version import VERSION
 from workers.bulk import make_pipeline
@@ -90,7 +91,7 @@ class Service:
             if folder := settings.service.watch:
                 await stack.enter_async_context(watching(folder, settings, pipeline, board, jobs))
             self.app.state.shared = Shared(
-                settings, pipeline.registry, board, jobs, Readers(pipeline), Changes()
+                settings, AsyncRegistry(pipeline.registry), board, jobs, Readers(pipeline), Changes()
             )
             try:
                 yield

@@ -1,10 +1,10 @@
-"""The routes that show a registry to a person, and so go on past what is damaged. They run on threads."""
+"""The routes that show a registry to a person, and so go on past what is damaged."""
 
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from ingest import Code, IngestError, Labels, Manifest
+from ingest import Code, IngestError, Labels, Manifest, Registry
 from workers.service.context import Running
 from workers.service.description import gives
 from workers.service.messages import reply
@@ -18,7 +18,7 @@ router = APIRouter(tags=["models"])
 
 @router.get("/v1/search", **gives(Matches))
 @needs("read")
-def search_models(
+async def search_models(
     shared: Running,
     q: Annotated[
         str, Query(max_length=256, description="Words, name@3, @alias, op:Conv, tag:key=value")
@@ -27,14 +27,17 @@ def search_models(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Response:
     """The models, by name, that have a version to fit all of `q`."""
-    return reply(search(shared.registry, q, offset, limit))
+    return reply(await shared.registry.run(search, shared.registry.blocking, q, offset, limit))
 
 
 @router.get(f"{VERSION}/-/history", **gives(ModelHistory))
 @needs("read")
-def get_history(ref: str, shared: Running) -> Response:
+async def get_history(ref: str, shared: Running) -> Response:
     """The model's versions, oldest first, and its aliases. What is damaged is named in `errors`."""
-    name, registry = ref.partition("@")[0], shared.registry
+    return reply(await shared.registry.run(_history, shared.registry.blocking, ref.partition("@")[0]))
+
+
+def _history(registry: Registry, name: str) -> ModelHistory:
     history, errors = registry.repository.history(name), list[IngestError]()
 
     def read(number: int) -> tuple[int, Manifest | IngestError | None]:
@@ -53,4 +56,4 @@ def get_history(ref: str, shared: Running) -> Response:
     errors += [each for each in found.values() if isinstance(each, IngestError)]
     rows = [Row.of(each, labels) for each in found.values() if isinstance(each, Manifest)]
     problems = [Problem.of(error).hiding(registry.url) for error in errors]
-    return reply(ModelHistory(list(found), rows, dict(sorted(labels.aliases.items())), problems))
+    return ModelHistory(list(found), rows, dict(sorted(labels.aliases.items())), problems)

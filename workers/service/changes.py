@@ -1,6 +1,6 @@
 """Runs the requests that change a model, which may have to wait for another writer of the registry."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -12,18 +12,18 @@ from ingest import Code, IngestError
 
 _T = TypeVar("_T")
 
-_THREADS = 32
+_AT_ONCE = 32  # half of the registry's threads
 _WAIT_SECONDS = 20
 
 
 class Changes:
-    """Runs changes on threads of their own, one at a time for a model, so a stuck one holds up no route."""
+    """Runs only so many changes at once, and one at a time for a model, so a stuck one holds up no route."""
 
     def __init__(self) -> None:
-        self._threads = anyio.CapacityLimiter(_THREADS)
+        self._places = anyio.Semaphore(_AT_ONCE)
         self._turns: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
 
-    async def make(self, ref: str, request: Request, change: Callable[[], _T]) -> _T:
+    async def make(self, ref: str, request: Request, change: Callable[[], Awaitable[_T]]) -> _T:
         """One whose caller left while it waited is dropped, or it might undo what the caller did next."""
         name = ref.partition("@")[0]
         turn = self._turns.setdefault(name, anyio.Lock())
@@ -35,6 +35,7 @@ class Changes:
         try:
             if has_to_wait and await request.is_disconnected():
                 raise ClientDisconnect
-            return await anyio.to_thread.run_sync(change, limiter=self._threads)
+            async with self._places:
+                return await change()
         finally:
             turn.release()

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from ingest import Code, IngestError, Registry
+from ingest import AsyncRegistry, Code, IngestError
 from workers.config import Settings
 from workers.service.board import Board
 from workers.service.changes import Changes
@@ -18,7 +18,7 @@ class Shared:
     """The state that the routes of a running service share."""
 
     settings: Settings
-    registry: Registry
+    registry: AsyncRegistry
     board: Board
     jobs: Jobs
     readers: Readers

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Annotated, Literal
 from urllib.parse import quote
 
-from anyio import fail_after, to_thread
+from anyio import fail_after
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from fastapi.responses import StreamingResponse
-from starlette.concurrency import iterate_in_threadpool
 from starlette.types import Message, Send
 
 from ingest import IngestError
+from ingest.buffers import STREAM_BYTES
 from ingest.options import Dialect, checked_opset
 from ingest.tensor_store.stored_data import StoredData
 from ingest.version import VERSION as RELEASE
@@ -21,7 +21,7 @@ from workers.service import downloads, reader_tasks
 from workers.service.conditions import Conditions
 from workers.service.context import Running, Shared
 from workers.service.description import streams
-from workers.service.downloads import BYTES, CHUNK_BYTES, TAR, Download, Label
+from workers.service.downloads import BYTES, TAR, Download, Label
 from workers.service.model_routes import VERSION, Opened, PartPath, Pinned
 from workers.service.roles import needs
 from workers.service.schema import Form
@@ -91,9 +91,11 @@ async def _from_reader(
     return response
 
 
-async def _from_thread(name: str, task: Callable[[], Download], asked: Conditions) -> Response:
-    download = await to_thread.run_sync(downloads.narrowed, task, asked.wanted)
-    return await _attachment(name, download.label, iterate_in_threadpool(download.even_chunks()), asked)
+async def _from_thread(
+    name: str, task: Callable[[], Download], asked: Conditions, shared: Shared
+) -> Response:
+    download = await shared.registry.run(downloads.narrowed, task, asked.wanted)
+    return await _attachment(name, download.label, shared.registry.stream(download.chunks), asked)
 
 
 def _conditions(request: Request, digest: str, *more: str) -> Conditions:
@@ -107,7 +109,7 @@ def _tensor_download(content: StoredData | bytes) -> Download:
     if isinstance(content, bytes):
         download = downloads.of_bytes(content)
     else:
-        step = content.step or CHUNK_BYTES
+        step = content.step or STREAM_BYTES
         download = downloads.of_stored(content.nbytes, content.chunks(), content.read, step)
     return download._replace(label=Label(download.label.size, ".bin"))
 
@@ -118,7 +120,7 @@ async def get_tensor(version: Pinned, tensor: str, request: Request, shared: Run
     """A tensor's bytes as in ONNX's `raw_data`."""
     found, content = await shared.readers.ask(partial(reader_tasks.tensor, version, tensor))
     task = partial(_tensor_download, content)
-    response = await _from_thread(tensor, task, _conditions(request, version.digest, "tensor"))
+    response = await _from_thread(tensor, task, _conditions(request, version.digest, "tensor"), shared)
     response.headers.update({"Tensor-Dtype": found.dtype, "Tensor-Shape": ",".join(map(str, found.shape))})
     return response
 
@@ -129,15 +131,16 @@ async def get_weight(version: Pinned, digest: str, request: Request, shared: Run
     """A data file of the export with `form=graph`, at the relative path that the export names."""
     content = await shared.readers.ask(partial(reader_tasks.weight, version, digest))
     asked = _conditions(request, version.digest, "weight")
-    return await _from_thread(digest, partial(_tensor_download, content), asked)
+    return await _from_thread(digest, partial(_tensor_download, content), asked, shared)
 
 
 @router.get(f"{VERSION}/-/files/{{path:any_text}}", **streams(BYTES))
 @needs("read")
-async def get_file(model: Opened, path: str, request: Request) -> Response:
+async def get_file(model: Opened, path: str, request: Request, shared: Running) -> Response:
     """One of the source's files, byte for byte. A browser saves it, and never renders it."""
     asked = _conditions(request, model.manifest.digest, "file")
-    response = await _from_thread(path.rpartition("/")[2], partial(downloads.source_file, model, path), asked)
+    task = partial(downloads.source_file, model.blocking, path)
+    response = await _from_thread(path.rpartition("/")[2], task, asked, shared)
     response.headers.update({"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox"})
     return response
 
@@ -177,8 +180,13 @@ async def get_export(
 @router.get(f"{VERSION}/-/original", **streams(BYTES, TAR))
 @needs("read")
 async def get_original(
-    model: Opened, request: Request, form: Literal["auto", "file", "tar"] = "auto", part: PartPath = None
+    model: Opened,
+    request: Request,
+    shared: Running,
+    form: Literal["auto", "file", "tar"] = "auto",
+    part: PartPath = None,
 ) -> Response:
     """The source, byte for byte: one file, or a tar if it has data files or is a bundle."""
     asked = _conditions(request, model.manifest.digest, "original")
-    return await _from_thread(model.manifest.ref, partial(downloads.original, model, part, form), asked)
+    task = partial(downloads.original, model.blocking, part, form)
+    return await _from_thread(model.manifest.ref, task, asked, shared)

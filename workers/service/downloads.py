@@ -1,18 +1,16 @@
-"""Files as streams of even chunks: alone, or several in a tar; whole, or a range."""
+"""Files as streams: alone, or several in a tar; whole, or a range."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 from ingest import Code, IngestError, Model, OriginalFile
-from ingest.buffers import Buffer, regrouped
+from ingest.buffers import STREAM_BYTES, Buffer
 from ingest.net.tar import MEDIA_TYPE, Member, tar_pieces
 from ingest.registry.format.manifest import MODEL_PATH, own_path
 from ingest.registry.original import relative_path
 from workers.service.schema import Form
 
-CHUNK_BYTES = 1 << 20
-"""What is sent at a time: each chunk costs a call to another thread or process, and is copied on the way."""
 BYTES, TAR = "application/octet-stream", MEDIA_TYPE
 
 
@@ -34,9 +32,6 @@ class Download(NamedTuple):
     seek: Callable[[range], Iterable[Buffer]] | None = None
     """Gives a range faster than reading `chunks` from the start does."""
 
-    def even_chunks(self) -> Iterator[bytes]:
-        return regrouped(self.chunks, CHUNK_BYTES)
-
     def only(self, wanted: slice | None) -> "Download":
         if wanted is None or not self.label.size:
             return self
@@ -57,7 +52,7 @@ def of_bytes(content: bytes) -> Download:
 
 
 def of_stored(
-    size: int, chunks: Iterable[Buffer], read: Callable[[int, int], bytes], step: int = CHUNK_BYTES
+    size: int, chunks: Iterable[Buffer], read: Callable[[int, int], bytes], step: int = STREAM_BYTES
 ) -> Download:
     """A download of stored bytes. `read` serves ranges, and checks each tensor before it gives any of it."""
 

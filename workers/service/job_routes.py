@@ -11,6 +11,7 @@ from fastapi.responses import StreamingResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from ingest import Code, IngestError
+from ingest.buffers import STREAM_BYTES
 from ingest.derivation import SAMPLE_BYTES, DeriveRequest
 from ingest.errors import printable
 from ingest.options import checked_seconds
@@ -19,7 +20,7 @@ from ingest.registry.format.names import check_name
 from workers.service import uploads
 from workers.service.context import Running
 from workers.service.description import gives
-from workers.service.downloads import BYTES, CHUNK_BYTES, TAR
+from workers.service.downloads import BYTES, TAR
 from workers.service.guard import Admitted
 from workers.service.messages import decoded, invalid, json_body, read_body, reply
 from workers.service.model_routes import VERSION
@@ -125,7 +126,7 @@ async def upload_model(
     async def pull() -> bytes:
         chunks: list[bytes] = []
         size = 0
-        while size < CHUNK_BYTES:
+        while size < STREAM_BYTES:
             with shared.board.while_open(), anyio.move_on_after(settings.stall_seconds) as wait:
                 chunk = await anext(body, b"")
             if wait.cancelled_caught:
@@ -165,7 +166,7 @@ async def plan_uploads(request: Request, shared: Running) -> Response:
         asked = decoded(body, _PlanRequest)
         return reply(group_files(asked) if isinstance(asked, ChosenFiles) else [*map(check, asked)])
 
-    return await anyio.to_thread.run_sync(answer, await read_body(request, _PLAN_BYTES))
+    return await shared.registry.run(answer, await read_body(request, _PLAN_BYTES))
 
 
 @router.post("/v1/jobs", **_gives_job(takes=JobRequest))

@@ -1,15 +1,14 @@
-"""The routes that read and label the registry. Those that are not `async` run on a thread."""
+"""The routes that read and label the registry."""
 
 import glob
 from functools import partial
 from typing import Annotated, Any
 
 import msgspec
-from anyio import to_thread
 from fastapi import APIRouter, Depends, Query, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from ingest import Change, Code, IngestError, Labels, LogEntry, Model
+from ingest import AsyncModel, Change, Code, IngestError, Labels, LogEntry, Registry
 from ingest.registry.catalogue.rows import Filters, Table, wanted_tags
 from workers.config import parse_dims
 from workers.service import reader_tasks
@@ -38,18 +37,18 @@ _Expected = Annotated[
 _Search = Annotated[str | None, Query(max_length=256)]
 
 
-def _open(ref: str, shared: Running) -> Model:
-    return shared.registry.open(ref)
+async def _open(ref: str, shared: Running) -> AsyncModel:
+    return await shared.registry.open(ref)
 
 
-Opened = Annotated[Model, Depends(_open)]
+Opened = Annotated[AsyncModel, Depends(_open)]
 
 
 PartPath = Annotated[str | None, Query(description="One ONNX file of a bundle.")]
 
 
 async def _pin(model: Opened, shared: Running, part: PartPath = None) -> reader_tasks.Pinned:
-    return reader_tasks.Pinned(shared.registry, model.manifest.ref, model.manifest.digest, part)
+    return reader_tasks.Pinned(shared.registry.blocking, model.manifest.ref, model.manifest.digest, part)
 
 
 Pinned = Annotated[reader_tasks.Pinned, Depends(_pin)]
@@ -65,7 +64,7 @@ def _containing(text: str) -> str:
 
 @router.get("/v1/models", **gives(ModelPage))
 @needs("read")
-def list_models(
+async def list_models(
     shared: Running,
     search: _Search = None,
     pattern: _Search = None,
@@ -77,10 +76,15 @@ def list_models(
     """The latest version of each model, by name. `search` is a part of the name, `pattern` shell-style."""
     if search and pattern:
         raise invalid("give `search` or `pattern`, not both")
-    errors: list[IngestError] = []
+    registry, filters = shared.registry, Filters.checked(wanted_tags(tag), operator)
     pattern = _containing(search) if search else pattern or None
-    catalogue = shared.registry.catalogue(pattern, errors.append)
-    found = Table(catalogue).matching(Filters.checked(wanted_tags(tag), operator))
+    return reply(await registry.run(_page, registry.blocking, pattern, filters, after, limit))
+
+
+def _page(registry: Registry, pattern: str | None, filters: Filters, after: str, limit: int) -> ModelPage:
+    errors: list[IngestError] = []
+    catalogue = registry.catalogue(pattern, errors.append)
+    found = Table(catalogue).matching(filters)
     if after:  # the first page has had them
         errors.clear()
     later = [entry for entry in found if entry.summary.name > after]
@@ -90,16 +94,16 @@ def list_models(
         Row.of(record.manifest, labels[entry.model] or Labels())
         for entry, record in catalogue.records(later[:limit])
     ]
-    problems = [Problem.of(error).hiding(shared.registry.url) for error in errors[:limit]]
-    return reply(ModelPage(rows, following, len(found), problems))
+    problems = [Problem.of(error).hiding(registry.url) for error in errors[:limit]]
+    return ModelPage(rows, following, len(found), problems)
 
 
 @router.get(f"{VERSION}/-/versions", **gives(list[Row]))
 @needs("read")
-def list_versions(model: Opened, shared: Running) -> Response:
+async def list_versions(model: Opened, shared: Running) -> Response:
     """Every version of the model, oldest first."""
-    labels = shared.registry.labels(model.name)
-    return reply([Row.of(manifest, labels) for manifest in shared.registry.versions(model.name)])
+    labels = await shared.registry.labels(model.name)
+    return reply([Row.of(manifest, labels) for manifest in await shared.registry.versions(model.name)])
 
 
 @router.get(f"{VERSION}/-/tensors", **gives(list[Tensor]))
@@ -120,7 +124,7 @@ async def get_sharing(version: Pinned, shared: Running) -> Response:
 @needs("read")
 async def get_diff(version: Pinned, base: str, shared: Running) -> Response:
     """What changed from the version `base` to this one."""
-    first = await _pin(await to_thread.run_sync(shared.registry.open, base), shared)
+    first = await _pin(await shared.registry.open(base), shared)
     return reply(await shared.readers.ask(partial(reader_tasks.diff, first, version)))
 
 
@@ -144,13 +148,13 @@ async def make_ticket(ref: str, request: Request, caller: Admitted) -> Response:
 
 @router.get(f"{VERSION}/-/log", **gives(list[LogEntry]))
 @needs("read")
-def get_log(
+async def get_log(
     ref: str,
     shared: Running,
     skip_damage: Annotated[bool, Query(description="Omit what is damaged.")] = False,
 ) -> Response:
     """Who changed the model and when, oldest first. It outlasts the versions."""
-    return reply(shared.registry.log(ref, on_error=(lambda error: None) if skip_damage else None))
+    return reply(await shared.registry.log(ref, on_error=(lambda error: None) if skip_damage else None))
 
 
 @router.put(f"{VERSION}/-/aliases/{{alias}}", **gives(dict[str, int]))
@@ -168,7 +172,7 @@ async def set_alias(
         policy=shared.settings.policy,
     )
     await shared.changes.make(model.name, request, change)
-    return reply(await to_thread.run_sync(shared.registry.aliases, model.name))
+    return reply(await shared.registry.aliases(model.name))
 
 
 @router.delete(f"{VERSION}/-/aliases/{{alias}}", **gives(dict[str, int]))
@@ -179,7 +183,7 @@ async def delete_alias(
     """Delete an alias of the model. Gives those that are left."""
     change = partial(shared.registry.unalias, model.name, alias, expect=expect, actor=caller.name)
     await shared.changes.make(model.name, request, change)
-    return reply(await to_thread.run_sync(shared.registry.aliases, model.name))
+    return reply(await shared.registry.aliases(model.name))
 
 
 @router.patch(f"{VERSION}/-/tags", **gives(dict[str, str], takes=dict[str, str | None]))
@@ -203,11 +207,10 @@ async def _refuse_resource(ref: str, request: Request) -> None:
 
 @router.get(VERSION, **gives(Version), dependencies=[Depends(_refuse_resource)])
 @needs("read")
-def get_version(model: Opened, part: PartPath = None) -> Response:
-    """A version's manifest. `ref` is `name`, `name@3` or `name@alias`."""
-    return reply(
-        Version(**msgspec.structs.asdict(model.manifest_of(part)), aliases=model.aliases, tags=model.tags)
-    )
+async def get_version(model: Opened, part: PartPath = None) -> Response:
+    """A version's manifest. `ref` is `name`, `name@3`, `name@alias` or `name@blake3:HEX`."""
+    fields = msgspec.structs.asdict(model.manifest_of(part))
+    return reply(Version(**fields, aliases=await model.aliases(), tags=await model.tags()))
 
 
 @router.delete(VERSION, **gives(Removal), dependencies=[Depends(_refuse_resource)])

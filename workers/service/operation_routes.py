@@ -31,10 +31,10 @@ async def get_health() -> Response:
 
 @router.get("/readyz", **gives(Health))
 @needs("read")
-def get_readiness(shared: Running) -> Response:
+async def get_readiness(shared: Running) -> Response:
     """The service takes jobs, and the registry is there. Otherwise 503."""
     try:
-        shared.registry.check()
+        await shared.registry.check()
     except IngestError as error:
         raise IngestError(Code.UNAVAILABLE, error.message) from None
     shared.board.check_open()

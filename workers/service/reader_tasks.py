@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from ingest import Code, IngestError, Model, Part, Registry
+from ingest.buffers import STREAM_BYTES, regrouped
 from ingest.ir import TensorData
 from ingest.options import Dialect
 from ingest.registry.format.manifest import MODEL_PATH
@@ -42,7 +43,7 @@ def _part(version: Pinned) -> Part:
 def begin_download(task: Callable[[], Download]) -> Label:
     global _chunks
     download = task()
-    _chunks = download.even_chunks()
+    _chunks = regrouped(download.chunks, STREAM_BYTES)
     return download.label
 
 

@@ -44,32 +44,35 @@ def _pieces(storage: ObjectReader, key: str, start: int, stop: int) -> Iterator[
 
 @router.get("/v1/storage/object", **streams(BYTES))
 @needs("read")
-def get_object(shared: Running, key: str, start: _Count = 0, length: _Count = (1 << 50) - 1) -> Response:
+async def get_object(
+    shared: Running, key: str, start: _Count = 0, length: _Count = (1 << 50) - 1
+) -> Response:
     """An object of the registry's format, or a range of it, unchecked. 204 if there is none."""
     pieces = _pieces(_storage(shared, key), key, start, start + length)
-    if (first := next(pieces, None)) is None:
+    if (first := await shared.registry.run(lambda: next(pieces, None))) is None:
         return Response(None, 204, _UNCACHED)
     if len(first) < _PIECE_BYTES:
         return Response(first, 200, _UNCACHED, BYTES)
-    return StreamingResponse(chain([first], pieces), 200, _UNCACHED, BYTES)
+    return StreamingResponse(shared.registry.stream(chain([first], pieces)), 200, _UNCACHED, BYTES)
 
 
 @router.get("/v1/storage/names", **gives(list[str]))
 @needs("read")
-def list_names(shared: Running, folder: str) -> Response:
+async def list_names(shared: Running, folder: str) -> Response:
     """The objects and folders right under `folder`."""
-    return reply(_storage(shared, folder).names(folder), 200, _UNCACHED)
+    return reply(await shared.registry.run(_storage(shared, folder).names, folder), 200, _UNCACHED)
 
 
 @router.get("/v1/storage/entries", **gives(list[StoredObject]))
 @needs("read")
-def list_entries(shared: Running, folder: str) -> Response:
+async def list_entries(shared: Running, folder: str) -> Response:
     """The key and the size of every object under `folder`."""
-    return reply([*_storage(shared, folder).walk(folder)], 200, _UNCACHED)
+    storage = _storage(shared, folder)
+    return reply(await shared.registry.run(lambda: [*storage.walk(folder)]), 200, _UNCACHED)
 
 
 @router.get("/v1/storage/tags", **gives(list[TaggedObject]))
 @needs("read")
-def list_tags(shared: Running, folder: str) -> Response:
+async def list_tags(shared: Running, folder: str) -> Response:
     """As `entries`, with a tag that an overwrite changes, and whether the tag is old enough to rely on."""
-    return reply(_storage(shared, folder).tagged(folder), 200, _UNCACHED)
+    return reply(await shared.registry.run(_storage(shared, folder).tagged, folder), 200, _UNCACHED)

@@ -7,7 +7,7 @@ from typing import BinaryIO
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, MultipartState, parse_options_header
 
-from workers.service.downloads import CHUNK_BYTES
+from ingest.buffers import STREAM_BYTES
 from workers.service.messages import invalid
 from workers.service.upload_body import Body
 from workers.service.upload_folder import UploadFolder
@@ -58,12 +58,12 @@ def unpack_form(body: Body, boundary: bytes, folder: UploadFolder) -> None:
 def _up_to(last_boundary: bytes, body: Body) -> Iterator[bytes]:
     """The body up to and with its last boundary. The parser would silently drop any files after that."""
     tail = rest = b""
-    while chunk := body.read(CHUNK_BYTES):
+    while chunk := body.read(STREAM_BYTES):
         before, found, rest = (tail + chunk).partition(last_boundary)
         yield chunk[: len(chunk) - len(rest)]
         if found:
             break
         tail = before[-len(last_boundary) :]
-    while rest := rest or body.read(CHUNK_BYTES):
+    while rest := rest or body.read(STREAM_BYTES):
         if rest := rest.strip():
             raise FormParserError("data follows its last boundary")

@@ -8,11 +8,11 @@ from typing import IO, Self, cast
 
 import msgspec
 
+from ingest.buffers import STREAM_BYTES
 from ingest.client.file_list import VARIANT_HEADER
 from ingest.client.splices import HEADER, Splicing
 from ingest.derivation import Variant
 from ingest.tensor_store.arrays import Store
-from workers.service.downloads import CHUNK_BYTES
 from workers.service.messages import invalid
 from workers.service.upload_body import Body, check_size
 from workers.service.upload_folder import UploadFolder
@@ -45,7 +45,7 @@ class _StrictHeader(tarfile.TarInfo):
 
 def unpack_tar(body: Body, folder: UploadFolder, store: Store) -> None:
     """Raises TarError unless the body is one whole tar."""
-    body.headers_end, unpacked = CHUNK_BYTES, 0
+    body.headers_end, unpacked = STREAM_BYTES, 0
 
     def count(nbytes: int) -> None:
         nonlocal unpacked
@@ -73,7 +73,7 @@ def unpack_tar(body: Body, folder: UploadFolder, store: Store) -> None:
                     kinds = "a link to no earlier file, a symlink, a device or a sparse file"
                     raise invalid(f"the member {member.name!r} is {kinds}: pack plain files, with `tar ch`")
                 archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
-                body.headers_end = body.count + CHUNK_BYTES
+                body.headers_end = body.count + STREAM_BYTES
             body.headers_end = None
             _check_end(cast(IO[bytes], archive.fileobj))
     except (ValueError, RecursionError) as error:  # from numbers in extended headers, and chains of them
@@ -85,7 +85,7 @@ def _write(
 ) -> None:
     with folder.create(name) as file:
         if splicing is None:
-            shutil.copyfileobj(content, file, CHUNK_BYTES)
+            shutil.copyfileobj(content, file, STREAM_BYTES)
         elif not splicing.join(content, store, file):
             raise invalid(f"the member {name!r} does not have the digest that it states")
 
@@ -93,7 +93,7 @@ def _write(
 def _check_end(rest: IO[bytes]) -> None:
     """Read all that follows the first block of zeros, which also has gzip test its checksum."""
     zeros = 0
-    while chunk := rest.read(CHUNK_BYTES):
+    while chunk := rest.read(STREAM_BYTES):
         if chunk.count(0) < len(chunk):
             raise tarfile.ReadError(
                 "data follows a block of zeros, so a header is lost or two tars are joined"

@@ -13,13 +13,14 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
 from ingest import Code, IngestError, ModelWarning
+from ingest.buffers import STREAM_BYTES
 from ingest.derivation import Variant
 from ingest.errors import printable
 from ingest.registry.format.manifest import MODEL_PATH
 from ingest.sources.selection import Selection
 from ingest.storage.files import writing
 from ingest.tensor_store.arrays import Store
-from workers.service.downloads import CHUNK_BYTES, TAR
+from workers.service.downloads import TAR
 from workers.service.messages import invalid
 from workers.service.upload_body import Body
 from workers.service.upload_folder import UploadFolder
@@ -56,14 +57,14 @@ def receive(
         try:
             body = Body(pull, limit)
             if kind == GZIP or body.start.startswith(_GZIP_MAGIC):
-                body = Body(partial(gzip.GzipFile(fileobj=body, mode="rb").read, CHUNK_BYTES), limit)
+                body = Body(partial(gzip.GzipFile(fileobj=body, mode="rb").read, STREAM_BYTES), limit)
             if kind == MULTIPART:
                 unpack_form(body, parameters.get(b"boundary", b""), folder)
             elif kind == TAR or starts_like_tar(body.start):
                 unpack_tar(body, folder, store)
             else:
                 with folder.create(request.file or MODEL_PATH) as file:
-                    shutil.copyfileobj(body, file, CHUNK_BYTES)
+                    shutil.copyfileobj(body, file, STREAM_BYTES)
         except (gzip.BadGzipFile, zlib.error, EOFError) as error:
             raise _broken("gzip", error) from None
         except tarfile.TarError as error:

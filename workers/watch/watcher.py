@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from itertools import chain
@@ -17,6 +17,8 @@ from ingest.errors import unreadable
 from ingest.events import log_result
 from ingest.net.urls import check_local
 from ingest.pipeline.call import OnEvent
+from ingest.registry.format.labels import NewLabels
+from ingest.sources.entries import Given
 from ingest.sources.scans import data_files_of
 from ingest.sources.selection import Selection
 from ingest.sources.watched import Signs, Stamps, WatchedBundles, WatchedModels, signs_of_copying
@@ -24,6 +26,7 @@ from ingest.tasks import background
 from workers.config import WatchSettings
 from workers.logs import log
 from workers.watch.changes import follow_changes
+from workers.watch.labelling import add_labelled
 from workers.watch.left_out import LeftOutLog
 from workers.watch.schedule import Alarm, Schedule, Watched
 
@@ -59,6 +62,8 @@ async def watch(
     exclude: Iterable[str] = (),
     on_event: OnEvent | None = None,
     bundle: bool = False,
+    aliases: Iterable[str] = (),
+    tags: Mapping[str, str] | None = None,
 ) -> AsyncIterator["Watcher"]:
     """Ingest what is in `folder`, and what arrives or changes, with an open pipeline.
 
@@ -66,7 +71,9 @@ async def watch(
     Leaving the block cancels what is under way, and `Watcher.stop` lets it finish.
     `on_event` gets the events of every attempt, also of those that are discarded and give no result.
     With `bundle`, each folder that is a model becomes one version.
+    Each version gets the `aliases` and `tags` once, so a restart undoes no later change of them.
     """
+    labels = NewLabels.checked(aliases, tags, None)
     check_local(folder, "a watched folder")
     if not await aiofiles.os.path.isdir(folder):
         raise IngestError(Code.NOT_FOUND, f"there is no folder {folder}")
@@ -75,7 +82,14 @@ async def watch(
     subjects = (WatchedBundles if bundle else WatchedModels)(
         root, Selection(include, exclude), prefix, pipeline.registry.backend.scratch
     )
-    loop = _WatchLoop(pipeline, root, settings or WatchSettings(), subjects, on_event, send)
+    loop = _WatchLoop(
+        pipeline,
+        root,
+        settings or WatchSettings(),
+        subjects,
+        partial(add_labelled, pipeline, labels, on_event),
+        send,
+    )
     with send, results:
         async with background() as tasks:
             tasks.start_soon(loop.until_stopped)
@@ -109,7 +123,7 @@ class _WatchLoop:
         root: Path,
         settings: WatchSettings,
         subjects: WatchedModels,
-        on_event: OnEvent | None,
+        add: Callable[[Given, str], Awaitable[Result]],
         results: MemoryObjectSendStream[Result],
     ) -> None:
         self.stopping = anyio.Event()
@@ -118,7 +132,7 @@ class _WatchLoop:
         self._root = root
         self._settings = settings
         self._subjects = subjects
-        self._on_event = on_event
+        self._add = add
         self._results = results
         self._models: dict[str, Watched] = {}
         """By path below the folder, in the order in which they were first seen."""
@@ -258,7 +272,7 @@ class _WatchLoop:
         settled = None
         try:
             settled = await anyio.to_thread.run_sync(self._subjects.source, model.relative, stamps)
-            result = await self._pipeline.add(settled, model.name, on_event=self._on_event)
+            result = await self._add(settled, model.name)
         except IngestError as error:
             now = await self._stamps(model, stamps)
             if model.stamps is not stamps:

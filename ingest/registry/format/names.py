@@ -1,6 +1,7 @@
-"""Names of models and aliases, and the folders that stand for them."""
+"""Names of models and aliases, refs, and the folders that stand for them."""
 
 import re
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from blake3 import blake3
@@ -16,6 +17,18 @@ _ALIAS = re.compile(r"[A-Za-z][A-Za-z0-9_.-]*")
 _UNSAFE = re.compile(rb"[^a-z0-9_.-]|\A\.|\.\Z")
 _LONGEST_FOLDER = 128
 _HASHED = "~"
+_DIGEST_MARK = "blake3:"
+_FEWEST_DIGITS, _DIGITS = 12, 64
+
+
+class DigestPrefix(NamedTuple):
+    """The digest of a version as a ref gives it: whole, or its first digits."""
+
+    digits: str
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.digits) == _DIGITS
 
 
 def check_name(name: str) -> None:
@@ -41,14 +54,20 @@ def check_tag(key: str, value: object) -> None:
         )
 
 
-def parse_ref(ref: str) -> tuple[str, int | str | None]:
-    """The name in `ref`, and its version number or alias if it has one."""
+def parse_ref(ref: str) -> tuple[str, int | str | DigestPrefix | None]:
+    """The name in `ref`, and its version number, alias or digest if it has one."""
     name, at, which = ref.partition("@")
     check_name(name)
     if not at:
         return name, None
     if re.fullmatch("[0-9]{1,18}", which):
         return name, int(which)
+    if (lowered := which.lower()).startswith(_DIGEST_MARK):
+        digits = lowered.removeprefix(_DIGEST_MARK)
+        if not re.fullmatch(f"[0-9a-f]{{{_FEWEST_DIGITS},{_DIGITS}}}", digits):
+            rule = f"must be {_FEWEST_DIGITS} to {_DIGITS} hexadecimal digits"
+            raise IngestError(Code.INVALID_NAME, f"the digest in {ref!r} {rule}")
+        return name, DigestPrefix(digits)
     check_alias(which)
     return name, which
 

@@ -26,8 +26,9 @@ const TABS = {
 };
 
 // A name or an alias is followed as it moves.
-function numberOf(which, history) {
+function numberOf(name, which, history) {
   if (/^\d+$/.test(which)) return Number(which);
+  if (/^blake3:/i.test(which)) return load(modelUrl(`${name}@${which}`)).value?.version;
   return which === undefined ? history?.numbers.at(-1) : new Map(Object.entries(history?.aliases ?? {})).get(which);
 }
 
@@ -70,7 +71,7 @@ function partPicker({ manifest, part }, tab) {
 export function versionView(wanted) {
   const [, name, which] = wanted.match(/^([^@]*)(?:@(.*))?$/s);
   const history = load(modelUrl(name, "history"), { live: true });
-  const number = numberOf(which, history.value);
+  const number = numberOf(name, which, history.value);
   const ref = number ? `${name}@${number}` : wanted;
   const exists = history.value?.numbers.includes(number);
   // For a version that the history lacks, the service is asked until it has it or says why not.

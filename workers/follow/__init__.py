@@ -1,0 +1,1 @@
+"""Keeps a symbolic link on the export of whatever a ref names."""

@@ -1,0 +1,76 @@
+"""Follows a ref, and switches the link to each version that it names."""
+
+import gc
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+
+import anyio
+
+from ingest import AsyncRegistry, Code, IngestError, Manifest
+from ingest.errors import as_ingest_error
+from ingest.tasks import background
+from workers.exports import Export
+from workers.follow.link import Link
+
+_PASSING = {
+    Code.DAMAGED,  # until it is repaired
+    Code.DISK_FULL,
+    Code.UNWRITABLE,
+    Code.UNREADABLE,
+    Code.UNAVAILABLE,
+    Code.DOWNLOAD_FAILED,
+    Code.NOT_A_REGISTRY,
+    Code.ACCESS_DENIED,
+    Code.UNAUTHORIZED,
+    Code.FORBIDDEN,
+}
+_MOST_DOUBLINGS = 8
+
+
+async def keep_link(
+    registry: AsyncRegistry,
+    ref: str,
+    link: Link,
+    export: Export,
+    interval: float,
+    on_ready: Callable[[Manifest, bool], None],
+    on_error: Callable[[IngestError], None],
+) -> None:
+    """Run until cancelled. `on_ready` is told, on a thread, where the link is and whether it has moved."""
+
+    def switch(manifest: Manifest) -> None:
+        model = registry.blocking.open(
+            manifest.ref
+        )  # anew for each try, since a model keeps what it has read
+        write = partial(export.write_into, model)
+        on_ready(manifest, link.switch(str(manifest.version), export.key(manifest), write))
+
+    async def deploy(manifest: Manifest) -> None:
+        reported = None
+        for tries in count():
+            try:
+                return await registry.run(switch, manifest)
+            except BrokenPipeError:
+                raise
+            except Exception as failure:
+                error = as_ingest_error(failure, manifest.name)
+            finally:
+                gc.collect()  # a graph has cycles, and an idle process would keep it for ever
+            if error.code is not reported:
+                reported = error.code
+                on_error(IngestError(error.code, f"cannot switch to {manifest.ref}: {error.message}"))
+            if error.code not in _PASSING:
+                break
+            # A try of a damaged version may download all of it again.
+            await anyio.sleep(
+                interval if error.code is Code.UNAVAILABLE else 2 ** min(tries, _MOST_DOUBLINGS)
+            )
+        return None
+
+    models = registry.follow(ref, interval=interval)
+    model = await anext(models)
+    while True:
+        async with background() as tasks:  # so a rollback need not wait for the download of what it undoes
+            tasks.start_soon(deploy, model.manifest)
+            model = await anext(models)
