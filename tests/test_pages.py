@@ -1,11 +1,15 @@
 """The code in the docs runs, and prints what they show."""
 
+import shutil
+
 import numpy as np
 import onnx
 import pytest
 
+import ingest
 from tests.support.models import model
 from tests.support.pages import run_commands, run_page
+from tests.support.registries import add, layers
 
 
 @pytest.fixture
@@ -54,3 +58,22 @@ def test_the_questions_about_a_zoo_are_answered(folder):
     assert len((folder / "zoo.csv").read_text().splitlines()) == 3
     assert "other" in run_commands("catalogue.md", folder).splitlines()[-1]
     run_page("catalogue.md", folder)
+
+
+@pytest.mark.skipif(not shutil.which("jq"), reason="there is no `jq` on PATH")
+def test_the_ci_guide_deploys_what_it_built_and_stops_on_a_refusal(folder):
+    def build(content, status=0):
+        (folder / "build/ranker/model.onnx").write_bytes(content)
+        run_commands("guides/ci.md", folder, status=status, GIT_SHA="abc")
+
+    (folder / "build/ranker").mkdir(parents=True)
+    registry, built = ingest.Registry(folder / "registry"), layers(2).SerializeToString()
+    build(layers(1).SerializeToString())
+    registry.alias("team/ranker", "prod")
+    build(built)
+    add(registry, layers(3), "team/ranker")
+    build(b"<html>", status=1)
+    run_commands("guides/ci.md", folder, 1, RELEASE="r1")
+    assert (folder / "releases/r1/model.onnx").read_bytes() == built
+    assert "moved prod from team/ranker@1 to team/ranker@2" in run_commands("guides/ci.md", folder, 2)
+    assert registry.aliases("team/ranker") == {"prod": 1, "staging": 2}

@@ -5,6 +5,7 @@ from ingest.logs import log
 from ingest.net.retry import probing
 from ingest.options import checked_seconds
 from ingest.registry.contents import Contents
+from ingest.registry.format import format1
 from ingest.registry.format.documents import is_sealed
 from ingest.registry.format.history import LABELS
 from ingest.registry.format.names import parse_ref
@@ -96,7 +97,9 @@ class Follower:
         self._has_found_model = True
         if not isinstance(self._which, str):  # an alias goes before its version does
             key = history.key(number := version.record.manifest.version)
-            marks = [*(marks if self._which is None else ()), (key, self._mark(key))]
+            if (mark := self._mark(key)) is None:
+                mark = self._mark(key := format1.manifest_key(key))
+            marks = [*(marks if self._which is None else ()), (key, mark)]
             if not history.is_live(number):
                 return None
         self._marks = marks

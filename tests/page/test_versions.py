@@ -224,3 +224,11 @@ def test_the_page_fits_a_phone(page, served, registry, tmp_path):
         open_tab(page, tab)
         expect(page.get_by_role("tab", selected=True)).to_have_text(tab)
         expect_to_fit()
+
+
+def test_a_digest_in_the_address_shows_its_version(page, served, registry):
+    digest = add(registry, layers(1), "pinned").manifest.digest
+    add(registry, layers(2), "pinned")
+    page.goto(f"{served.url}/#pinned@blake3:{digest[:12]}")
+    expect(page.locator("main h1")).to_have_text("pinned@1")
+    expect(page.locator("main")).to_contain_text("The latest is version 2")

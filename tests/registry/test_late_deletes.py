@@ -1,5 +1,6 @@
 """In a bucket, a collector's delete may arrive however late, and must then hit nothing that is needed."""
 
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import ingest
-from tests.support.registries import add, layers, original, square
+from tests.support.registries import add, layers, original, refused, square
 from tests.support.running import PATIENCE
 from tests.support.tuning import add_all, afresh, nightly
 
@@ -120,3 +121,22 @@ def test_a_fence_stays_only_if_a_delete_may_still_be_under_way(in_bucket, proxy,
     in_bucket.remove("m")
     proxy.before = once
     assert (in_bucket.gc().arrays, len(in_bucket.repository.storage.names("fences"))) == (1, fences)
+
+
+def test_a_delete_that_timed_out_keeps_its_fence(in_bucket, proxy):
+    """The store answers all else, so nothing but the fence's own rule can keep it."""
+    add(in_bucket, MODELS["array"]())
+    [digest] = in_bucket.open("m").manifest.arrays
+    in_bucket.remove("m")
+    deletes = itertools.count()
+
+    def is_first_delete(method, key):
+        return (
+            (method, key[-7:]) == ("POST", "?delete")
+            and in_bucket.repository.storage.names("fences")
+            and not next(deletes)
+        )
+
+    with proxy.hanging(is_first_delete), refused("unavailable"):
+        ingest.Registry(in_bucket.url, timeout=2).gc()
+    assert in_bucket.repository.storage.leases.fenced("values") == {digest}

@@ -20,7 +20,7 @@ import boto3
 import pytest
 
 import ingest
-from tests.support.running import wait_until
+from tests.support.running import PATIENCE, wait_until
 
 KEY, SECRET, BUCKET = "tester", "not-a-secret", "models"
 
@@ -37,13 +37,15 @@ def s3_variables(address):
 
 
 @contextmanager
-def minio(program, folder):
+def minio(program, folder, address=None):
+    """With the `address` and the `folder` of an earlier one, that one is back."""
+
     def is_ready():
         with suppress(OSError):
             (connection := http.client.HTTPConnection(address)).request("GET", "/minio/health/cluster")
             return connection.getresponse().status == 200
 
-    address = f"127.0.0.1:{free_port()}"
+    address = address or f"127.0.0.1:{free_port()}"
     settings = {"ROOT_USER": KEY, "ROOT_PASSWORD": SECRET, "UPDATE": "off", "BROWSER": "off"}
     variables = {"HOME": str(folder), **{f"MINIO_{name}": value for name, value in settings.items()}}
     command = [program, "server", "--quiet", "--address", address, folder / "data"]
@@ -106,6 +108,24 @@ class Proxy(ThreadingHTTPServer):
 
     def handle_error(self, request, client_address):
         """Its clients are killed on purpose."""
+
+    @contextmanager
+    def hanging(self, is_held=lambda method, key: True):
+        """Such requests get no answer during the block. Gives those that have come."""
+        held, ended = [], threading.Event()
+
+        def before(method, key):
+            if is_held(method, key) and not ended.is_set():
+                held.append((method, key))
+                ended.wait(PATIENCE)
+                return "drop"
+            return None
+
+        self.before = before
+        try:
+            yield held
+        finally:
+            ended.set()
 
     def be_unreliable(self, share, seed=0):
         rng = random.Random(seed)

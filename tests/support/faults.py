@@ -21,7 +21,7 @@ FINISHED, REFUSED = 10, 11
 _CHANGES = {"os.mkdir", "os.rename", "os.remove", "os.rmdir"}
 
 
-def _changes_a_file(event, arguments):
+def changes_a_file(event, arguments):
     return event in _CHANGES or (event == "open" and arguments[2] & os.O_CREAT)
 
 
@@ -44,7 +44,7 @@ def fail_at(step, fault, path, work=replace_a_version):
     steps = itertools.count()
 
     def hook(event, arguments):
-        if _changes_a_file(event, arguments) and next(steps) == step:
+        if changes_a_file(event, arguments) and next(steps) == step:
             fault()
 
     sys.dont_write_bytecode = True

@@ -12,14 +12,16 @@ ROOT = Path(__file__).parents[2]
 _BLOCK = re.compile(r"^```python\n(?P<code>.*?)^```\n(?:\n```text\n(?P<shown>.*?)^```$)?", re.M | re.S)
 
 
-def run_commands(name, folder, block=0):
+def code_of(name, language, block=0):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / name).read_text(), re.M | re.S)[block]
+
+
+def run_commands(name, folder, block=0, *, status=0, **variables):
     """Run one `sh` block of docs/NAME in `folder`, by default the first."""
-    script = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs" / name).read_text(), re.M | re.S)[block]
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-    done = subprocess.run(
-        ["sh", "-ec", script], cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+    command, variables = ["sh", "-ec", code_of(name, "sh", block)], os.environ | {"PATH": path} | variables
+    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
     return done.stdout
 
 

@@ -20,6 +20,8 @@ class Terms:
     """Each is a part of the name, of an alias or of a tag."""
     versions: list[str] = field(default_factory=list)
     """Each is the number, or the start of an alias."""
+    digests: list[str] = field(default_factory=list)
+    """Each is the start of the digest."""
     tags: list[str] = field(default_factory=list)
     operators: list[str] = field(default_factory=list)
 
@@ -36,7 +38,9 @@ class Terms:
             elif kind == "alias":
                 terms.versions.append(value.removeprefix("@"))
             else:
-                terms.words.append(value)
+                word, _, digits = value.partition("@blake3:")
+                terms.words.append(word)
+                terms.digests.append(digits)
         return terms
 
     def fit_labels(self, name: str, number: int, labels: Labels) -> bool:
@@ -57,8 +61,10 @@ class Terms:
 
         return all([*map(is_version, self.versions), *map(has_word, self.words), *map(has_tag, self.tags)])
 
-    def fit_operators(self, summary: Summary) -> bool:
-        return all(map(summary.has_operator, self.operators))
+    def fit_content(self, summary: Summary) -> bool:
+        return all(
+            [*map(summary.has_operator, self.operators), *map(summary.digest.startswith, self.digests)]
+        )
 
 
 def search(registry: Registry, text: str, offset: int, limit: int) -> Matches:
@@ -70,7 +76,7 @@ def search(registry: Registry, text: str, offset: int, limit: int) -> Matches:
         model: [number for number in numbers if terms.fit_labels(model.history.name, number, labels[model])]
         for model, numbers in catalogue.numbers.items()
     }
-    found = catalogue.newest(candidates, terms.fit_operators)
+    found = catalogue.newest(candidates, terms.fit_content)
     page = found[offset : offset + limit]
     latest = catalogue.latest_numbers(entry.model for entry in page)
     matches = [

@@ -47,7 +47,7 @@ _IR_FIELDS = {
 
 def read_head(storage: ObjectReader, key: str, name: str, number: int) -> Record | Tombstone | None:
     """The version in the folder `key`, if there is one. Raises ValueError if it is damaged."""
-    if (text := storage.get(f"{key}/{_MANIFEST}")) is not None:
+    if (text := storage.get(manifest_key(key))) is not None:
         manifest = unsealed(text, Manifest)
         return Record(manifest, manifest.arrays)
     if not (names := storage.names(key)):
@@ -57,6 +57,11 @@ def read_head(storage: ObjectReader, key: str, name: str, number: int) -> Record
     with suppress(ValueError):  # 0.1.0 left the file empty
         return msgspec.json.decode(storage.get(f"{key}/{_TOMBSTONE}") or b"", type=Tombstone)
     return Tombstone(name, number)
+
+
+def manifest_key(key: str) -> str:
+    """The object that goes when the version in the folder `key` is removed."""
+    return f"{key}/{_MANIFEST}"
 
 
 def read_documents(storage: ObjectReader, key: str) -> list[bytes]:
@@ -74,7 +79,7 @@ def heal(storage: Storage, key: str, sound: VersionObject) -> None:
     for name, digest in ((_GRAPH, manifest.graph_digest), (_RECIPE, manifest.recipe_digest)):
         if digest:
             storage.put(f"{key}/{name}", documents[digest])
-    storage.put(f"{key}/{_MANIFEST}", sealed(manifest))
+    storage.put(manifest_key(key), sealed(manifest))
 
 
 def bury(storage: Storage, key: str, tombstone: Tombstone) -> bool:

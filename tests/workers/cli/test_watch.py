@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
+import ingest
 from tests.support.running import (
     CLI,
     PATIENCE,
@@ -27,9 +28,9 @@ PLUGIN = "tests.support.misbehaving_plugin"
 
 
 @contextmanager
-def watching(folder):
+def watching(folder, *flags):
     """The registry lies inside the watched folder."""
-    command = [*CLI, "watch", ".", "--settle=0.05", "--json", "--log-level=info", "--plugin", PLUGIN]
+    command = [*CLI, "watch", ".", "--settle=0.05", "--json", "--log-level=info", "--plugin", PLUGIN, *flags]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=folder, env=environment(), **pipes) as process:
         try:
@@ -79,7 +80,11 @@ def test_it_catches_up_after_a_crash(tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "status", "words"),
-    [(["none"], 1, "there is no folder none"), ([".", "--settle=-1"], 2, "watch.settle")],
+    [
+        (["none"], 1, "there is no folder none"),
+        ([".", "--settle=-1"], 2, "watch.settle"),
+        ([".", "--alias=1"], 2, "must start with a letter"),
+    ],
 )
 def test_a_wrong_call(tmp_path, arguments, status, words):
     run = run_cli(tmp_path, "watch", *arguments)
@@ -104,3 +109,22 @@ def test_what_is_left_out_is_told_while_it_runs(tmp_path):
         assert r"(m/tokenizer\x1b.json)" in next(line for line in process.stderr if "left out" in line)
         process.terminate()
         assert [row["name"] for row in rows_of(process.communicate(timeout=PATIENCE)[0])] == ["m/model"]
+
+
+def test_what_arrives_is_labelled_and_a_restart_undoes_no_rollback(tmp_path):
+    def labels_after_row():
+        assert json.loads(process.stdout.readline())["error"] is None
+        return registry.aliases("m"), registry.open("m").tags
+
+    registry, flags = ingest.Registry(tmp_path / "registry"), ["--alias", "prod", "--tag", "from=inbox"]
+    run_cli(tmp_path, "add", add_model(tmp_path / "m.onnx"))
+    with watching(tmp_path, *flags) as process:
+        assert labels_after_row() == ({"prod": 1}, {"from": "inbox"})
+        add_model(tmp_path / ".next.onnx", 2).rename(tmp_path / "m.onnx")
+        assert labels_after_row() == ({"prod": 2}, {"from": "inbox"})
+    registry.rollback("m", "prod")
+    registry.tag("m", {"from": "elsewhere"})
+    with watching(tmp_path, *flags, "--alias", "new") as process:
+        assert labels_after_row() == ({"new": 2, "prod": 1}, {"from": "elsewhere"})
+        add_model(tmp_path / ".next.onnx", 3).rename(tmp_path / "m.onnx")
+        assert labels_after_row() == ({"new": 3, "prod": 3}, {"from": "inbox"})
