@@ -1,5 +1,7 @@
 """Stops blocking code from another thread. The code looks for that at its checkpoints, and while it waits."""
 
+from __future__ import annotations
+
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -15,6 +17,7 @@ POLL_SECONDS = 0.05
 _ITEMS_AHEAD = 2
 
 _requested: ContextVar[threading.Event | None] = ContextVar("cancellation", default=None)
+_is_shielded = ContextVar("is_shielded", default=False)
 
 
 class Cancelled(BaseException):
@@ -30,14 +33,26 @@ class Cancellation:
     def context(self) -> Context:
         """A copy of the caller's context."""
         (context := copy_context()).run(_requested.set, self._event)
+        context.run(_is_shielded.set, False)
         return context
 
     def cancel(self) -> None:
         self._event.set()
 
 
-def is_cancelled() -> bool:
-    return (event := _requested.get()) is not None and event.is_set()
+@contextmanager
+def shielded() -> Iterator[None]:
+    """The block goes on though it is cancelled: it is a clean-up, or a change that must not stop halfway."""
+    mark = _is_shielded.set(True)
+    try:
+        yield
+    finally:
+        _is_shielded.reset(mark)
+
+
+def is_cancelled(*, despite_shield: bool = False) -> bool:
+    is_requested = (event := _requested.get()) is not None and event.is_set()
+    return is_requested and (despite_shield or not _is_shielded.get())
 
 
 def checkpoint() -> None:
@@ -46,7 +61,7 @@ def checkpoint() -> None:
         raise Cancelled
 
 
-def with_checkpoints(items: Iterable[_T]) -> Generator[_T, None, None]:
+def with_checkpoints(items: Iterable[_T]) -> Iterator[_T]:
     for item in items:
         checkpoint()
         yield item
@@ -54,14 +69,14 @@ def with_checkpoints(items: Iterable[_T]) -> Generator[_T, None, None]:
 
 def pause(seconds: float) -> None:
     """A sleep that a cancellation ends."""
-    if (event := _requested.get()) is None:
+    if (event := _requested.get()) is None or _is_shielded.get():
         time.sleep(seconds)
     elif event.wait(seconds):
         raise Cancelled
 
 
 @contextmanager
-def holding(lock: threading.Lock) -> Iterator[None]:
+def holding(lock: threading.Lock | threading.Semaphore) -> Iterator[None]:
     """`with lock`, with a wait that a cancellation ends."""
     while not lock.acquire(timeout=POLL_SECONDS):
         checkpoint()

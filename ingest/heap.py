@@ -5,6 +5,8 @@ import threading
 
 _OLDEST = 2
 _postponed = threading.Lock()
+_thresholds: list[tuple[int, int, int]] = []
+"""While a collection is postponed: the program's own, and the raised ones."""
 
 
 def postpone_full_collection(objects: int) -> None:
@@ -13,17 +15,21 @@ def postpone_full_collection(objects: int) -> None:
     A full collection stops every thread, an event loop's too, and by default comes whenever the heap has
     grown by a quarter. Young garbage is collected as ever, and the next full collection ends the exception.
     """
-    young, middle, old = gc.get_threshold()
-    if not (young and middle and _postponed.acquire(blocking=False)):
-        return
-    raised = young, middle, old + gc.get_count()[_OLDEST] + objects // (young * middle)
+    young, middle, old = own = gc.get_threshold()
+    if young and middle and _postponed.acquire(blocking=False):
+        if (
+            _restore not in gc.callbacks
+        ):  # it stays, since removing it in a collection would skip the next one
+            gc.callbacks.append(_restore)
+        raised = young, middle, old + gc.get_count()[_OLDEST] + objects // (young * middle)
+        gc.set_threshold(*raised)
+        _thresholds[:] = own, raised
 
-    def restore(phase: str, collection: dict[str, int]) -> None:
-        if phase == "stop" and collection["generation"] == _OLDEST:
-            gc.callbacks.remove(restore)
-            if gc.get_threshold() == raised:  # else the program has chosen its own since
-                gc.set_threshold(young, middle, old)
-            _postponed.release()
 
-    gc.set_threshold(*raised)
-    gc.callbacks.append(restore)
+def _restore(phase: str, collection: dict[str, int]) -> None:
+    if _thresholds and collection["generation"] == _OLDEST:
+        own, raised = _thresholds
+        if gc.get_threshold() == raised:  # else the program has chosen others since
+            gc.set_threshold(*own)
+        _thresholds.clear()
+        _postponed.release()

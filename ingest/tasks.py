@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, wait
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
 from contextvars import Context, copy_context
@@ -12,10 +12,9 @@ from typing import TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
-from ingest.cancellation import POLL_SECONDS, Cancellation, checkpoint, with_checkpoints
+from ingest.cancellation import POLL_SECONDS, Cancellation, checkpoint
 
 _T = TypeVar("_T")
-_R = TypeVar("_R")
 
 _CLEAN_UP_SECONDS = 3
 """How long a cancelled task waits for its thread, which may be in a step with no checkpoint."""
@@ -115,9 +114,16 @@ async def cancellable_in_thread(
     function: Callable[[], _T], threads: Executor, cancellation: Cancellation | None = None
 ) -> _T:
     """Await `function` on one of `threads`. A cancelled task cancels it too, and waits for its clean-up."""
+
+    def call() -> _T:
+        try:
+            return function()
+        except StopIteration as error:  # a future cannot hold it, and would never be done
+            raise RuntimeError("the function raised StopIteration") from error
+
     await anyio.lowlevel.checkpoint_if_cancelled()
     cancellation = cancellation or Cancellation()
-    running = threads.submit(cancellation.context().run, function)
+    running = threads.submit(cancellation.context().run, call)
     try:
         return await asyncio.wrap_future(running)
     except asyncio.CancelledError:
@@ -135,16 +141,17 @@ async def _wait_for_clean_up(running: Future[_T]) -> None:
 
 async def iterated_in_thread(items: Iterable[_T], threads: Executor) -> AsyncGenerator[_T, None]:
     """A blocking iterable, which takes a thread only while it makes an item. It is closed on one too."""
-    rest, turn, cancellation = with_checkpoints(items), threading.Lock(), Cancellation()
-    del items  # so that closing `rest` releases them
+    rest, turn, cancellation = iter(items), threading.Lock(), Cancellation()
 
     def take() -> list[_T]:
         with turn:
+            checkpoint()
             return [*islice(rest, 1)]
 
     def close() -> None:
         with turn:
-            rest.close()
+            if isinstance(rest, Generator):
+                rest.close()
 
     try:
         while taken := await cancellable_in_thread(take, threads, cancellation):
@@ -154,17 +161,18 @@ async def iterated_in_thread(items: Iterable[_T], threads: Executor) -> AsyncGen
         await _wait_for_clean_up(threads.submit(close))
 
 
-def called_on_loop(listener: Callable[[_T], _R]) -> Callable[[_T], _R]:
+def called_on_loop(listener: Callable[[_T], object]) -> Callable[[_T], None]:
     """`listener` for use on any thread: each call runs on this event loop, and the thread waits for it."""
     loop = asyncio.get_running_loop()
 
-    async def on_loop(argument: _T) -> _R:
-        return listener(argument)
+    async def on_loop(argument: _T) -> None:
+        if isinstance(result := listener(argument), Awaitable):
+            await result
 
-    def call(argument: _T) -> _R:
+    def call(argument: _T) -> None:
         called = asyncio.run_coroutine_threadsafe(on_loop(argument), loop)
         while not wait([called], POLL_SECONDS).done:  # the loop may end first
             checkpoint()
-        return called.result()
+        called.result()
 
     return call

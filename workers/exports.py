@@ -63,3 +63,8 @@ class Export(msgspec.Struct, frozen=True):
         """Equal for two exports that write the same files."""
         release = None if self.dialect is None and self.layout is None else VERSION
         return msgspec.json.encode([manifest.ref, manifest.digest, self, release], order="sorted").decode()
+
+
+def row_of(manifest: Manifest, path: str) -> dict[str, object]:
+    """What `--json` prints of an export."""
+    return {"name": manifest.name, "version": manifest.version, "digest": manifest.digest, "path": path}

@@ -14,8 +14,9 @@ import httpx2
 import msgspec
 
 from ingest.errors import Code, IngestError
+from ingest.net.deadlines import DEFAULT_TIMEOUT, Timeout
 from ingest.net.http import client_settings, explained, seconds_to_wait, unlogged
-from ingest.net.retry import STALL_SECONDS, Backoff, Patience, TransientError, refusal
+from ingest.net.retry import Backoff, TransientError, refusal
 
 _T = TypeVar("_T")
 
@@ -49,8 +50,8 @@ class Connection:
     `token` is by default that of ONNX_INGEST_TOKEN. No redirect is followed, so it goes nowhere else.
     """
 
-    def __init__(self, url: str, token: str | None = None, timeout: float = STALL_SECONDS) -> None:
-        self.patience = Patience(timeout)
+    def __init__(self, url: str, token: str | None = None, timeout: float = DEFAULT_TIMEOUT) -> None:
+        self.timeout = Timeout(timeout)
         self.url = _checked(url)
         self._token = (os.environ.get("ONNX_INGEST_TOKEN", "") if token is None else token).strip()
         if not (self._token.isascii() and self._token.isprintable()):
@@ -59,19 +60,19 @@ class Connection:
         self._client: httpx2.Client | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Connection, (self.url, self._token, self.patience.seconds)
+        return Connection, (self.url, self._token, self.timeout.seconds)
 
     def call(self, method: str, path: str, kind: type[_T], **arguments: Any) -> _T:
         """The JSON answer to a request that does no harm if it is repeated."""
 
         def attempt() -> _T:
             with self.request(method, path, **arguments) as response:
-                return self.decoded(b"".join(backoff.receiving(response.iter_bytes())), kind)
+                return self.decoded(b"".join(backoff.deadline.receiving(response.iter_bytes())), kind)
 
         return (backoff := self.backoff()).retry(attempt)
 
     def backoff(self) -> Backoff:
-        return Backoff(self.url, Code.UNAVAILABLE, patience=self.patience)
+        return Backoff(self.url, Code.UNAVAILABLE, timeout=self.timeout)
 
     def decoded(self, text: bytes | str, kind: type[_T]) -> _T:
         try:
@@ -96,7 +97,7 @@ class Connection:
     def _connected(self) -> httpx2.Client:
         with self._lock:
             if self._client is None:
-                self._client = httpx2.Client(**client_settings(self.patience.seconds))
+                self._client = httpx2.Client(**client_settings(self.timeout.seconds))
                 weakref.finalize(self, self._client.close)
                 if self._token:
                     self._client.headers["Authorization"] = f"Bearer {self._token}"

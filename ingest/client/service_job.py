@@ -5,18 +5,18 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import httpx2
 import msgspec
 
-from ingest.cancellation import Cancellation, Cancelled, is_cancelled, pause
+from ingest.cancellation import Cancelled, is_cancelled, pause, shielded
 from ingest.client.connection import Busy, Connection, ReportedError
 from ingest.derivation import Variant
 from ingest.errors import Code, IngestError, ModelWarning
 from ingest.logs import log
-from ingest.net.retry import TransientError, probing
+from ingest.net.deadlines import probing
+from ingest.net.retry import TransientError
 from ingest.progress import BytesDone, OnProgress, PhaseBegun, Progress
 from ingest.registry.format.labels import NewLabels
 from ingest.registry.outcome import Outcome
@@ -94,9 +94,8 @@ class ServiceJob(ABC):
     def _cancel_job(self) -> None:
         """Ask the service to cancel the job, if its id is known. A failure is ignored."""
         if self._job is not None:
-            with suppress(IngestError), probing(_CANCEL_SECONDS):
-                delete = partial(self._service.call, "DELETE", f"/v1/jobs/{self._job.id}", JobState)
-                Cancellation().context().run(delete)  # the caller's cancellation would end this request too
+            with suppress(IngestError, Cancelled), shielded(), probing(_CANCEL_SECONDS):
+                self._service.call("DELETE", f"/v1/jobs/{self._job.id}", JobState)
 
     def _report(self, progress: Progress) -> None:
         if is_cancelled():
@@ -126,16 +125,16 @@ class ServiceJob(ABC):
                 return self._start()
             except Busy as busy:
                 log.warning("waiting for the service", model=self._name, reason=str(busy))
-                self._backoff.extra_seconds = seconds = max(busy.retry_after, 1)
-                self._backoff.note_progress()
+                self._backoff.deadline.extra_seconds = seconds = max(busy.retry_after, 1)
+                self._backoff.deadline.note_answer()
                 pause(seconds)
 
     def _follow(self, method: str, path: str, headers: Mapping[str, str] = {}, **arguments: Any) -> JobState:
         """The job's last state, from an answer that streams its states, also while they stay the same."""
-        headers = {**headers, "Repeat-Seconds": str(self._service.patience.seconds / 4)}
+        headers = {**headers, "Repeat-Seconds": str(self._service.timeout.seconds / 4)}
         with self._service.request(method, path, headers=headers, **arguments) as response:
-            for event in self._backoff.receiving(httpx2.EventSource(response, max_event_size=None)):
-                self._backoff.extra_seconds = 0
+            for event in self._backoff.deadline.receiving(httpx2.EventSource(response, max_event_size=None)):
+                self._backoff.deadline.extra_seconds = 0
                 before, job = self._job, self._service.decoded(event.data, JobState)
                 self._job = job
                 if job.status not in ("queued", "running"):

@@ -90,15 +90,13 @@ class Upload(ServiceJob):
         return super()._last_state()
 
     def _start(self) -> JobState:
-        splicing_seconds = self._backoff.extra_seconds = self._tar.spliced_bytes / _SLOWEST_SPLICING
+        splicing_seconds = self._backoff.deadline.extra_seconds = self._tar.spliced_bytes / _SLOWEST_SPLICING
         self._report(PhaseBegun("upload"))
         return self._follow(
             "PUT",
             model_route(self._name),
-            content=self._backoff.sending(self._tar.chunks(self._report)),
+            content=self._backoff.deadline.sending(self._tar.chunks(self._report)),
             params=self._query,
             headers={"Content-Type": MEDIA_TYPE, "Content-Length": str(self._tar.size)},
-            timeout=httpx2.Timeout(
-                self._service.patience.seconds + splicing_seconds, connect=CONNECT_SECONDS
-            ),
+            timeout=httpx2.Timeout(self._service.timeout.seconds + splicing_seconds, connect=CONNECT_SECONDS),
         )

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from itertools import chain, islice
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
-from ingest.cancellation import pause, with_checkpoints
+from ingest.cancellation import pause
 from ingest.errors import Code, IngestError
 from ingest.net.retry import Backoff, StartOver, TransientError
 
@@ -94,14 +94,12 @@ def read_resumably(
                             is_absent = True
                             return None
                         read.begin(body)
-                        for chunk in filter(None, map(read.take, body.chunks)):
-                            backoff.note_progress()
-                            yield chunk
+                        yield from filter(None, map(read.take, body.chunks))
                     return read.end()
                 except TransientError as fault:
                     pause(read.pause_after(fault))
         except StartOver as fault:  # the caller has already used the earlier bytes
             raise IngestError(backoff.code, f"cannot resume {backoff.url}: {fault}") from None
 
-    first = list(islice(rest := with_checkpoints(backoff.watched(chunks())), 1))
+    first = list(islice(rest := backoff.deadline.watched(backoff.deadline.receiving(chunks())), 1))
     return None if is_absent else chain(first, rest)

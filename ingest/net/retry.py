@@ -3,16 +3,16 @@
 import logging
 import math
 import random
-import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
-from contextvars import ContextVar
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing
 from datetime import timedelta
+from itertools import islice
 from typing import Any, TypeVar
 
-from ingest.cancellation import checkpoint, from_own_thread, pause
+from ingest.cancellation import checkpoint, pause
 from ingest.errors import Code, IngestError
 from ingest.logs import log
+from ingest.net.deadlines import Deadline, Timeout
 
 _T = TypeVar("_T")
 CONNECT_SECONDS, STALL_SECONDS = 10, 60
@@ -21,12 +21,6 @@ _FIRST_PAUSE = 0.5
 _LONGEST_PAUSE = 330.0  # the hub counts requests over five minutes
 _NOTABLE_PAUSE = 10
 _PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
-_OUTAGE_SECONDS = 1
-"""After a timeout: for how long a server counts as down, and how long a request to it then gets."""
-_GRACE_SECONDS = 0.5
-"""How long a request may still take once its caller is cancelled, so that a change and its clean-up end."""
-
-_probe_seconds: ContextVar[float | None] = ContextVar("probe_seconds", default=None)
 
 
 class TransientError(Exception):
@@ -63,93 +57,32 @@ def denied(url: str, cause: str) -> IngestError:
     return IngestError(Code.ACCESS_DENIED, f"access to {url} is denied: {cause}")
 
 
-class Patience:
-    """The `timeout` of the requests to one bucket or service, and what they have learnt of an outage."""
-
-    def __init__(self, seconds: float = STALL_SECONDS) -> None:
-        self.seconds = seconds
-        self.last_progress = self.down_until = -math.inf
-
-
-@contextmanager
-def probing(seconds: float) -> Iterator[None]:
-    """Each request of the block gets one try of at most so many seconds, since the caller will ask again."""
-    mark = _probe_seconds.set(seconds)
-    try:
-        yield
-    finally:
-        _probe_seconds.reset(mark)
-
-
 class Backoff:
     """Counts the failures in a row of requests to one URL. `code` is that of the error after the last.
 
     Any `tries` beyond the usual number come first and have shorter pauses, so the total wait barely grows.
-    With `patience`, it also gives up after so long without progress, and then the code is `unavailable`.
+    With a `timeout`, it also gives up at its `deadline`, and then the code is `unavailable`.
     """
 
     def __init__(
-        self,
-        url: str,
-        code: Code = Code.DOWNLOAD_FAILED,
-        tries: int = TRIES,
-        patience: Patience | None = None,
+        self, url: str, code: Code = Code.DOWNLOAD_FAILED, tries: int = TRIES, timeout: Timeout | None = None
     ) -> None:
         self.url = url
         self.code = code
+        self.deadline = Deadline(url, timeout or Timeout(math.inf))
+        self._tries = tries
         self.failures = 0
-        self.extra_seconds = 0.0
-        """Added to the timeout, for a server that is known to work in silence for so long."""
-        self._patience = patience or Patience(math.inf)
-        self._since = time.monotonic()
-        self._last_fault = "it does not answer"
-        # Or a call would wait out the timeout again for each request that it has left, and for its clean-up.
-        self._is_down = self._since < self._patience.down_until
-        brief = _OUTAGE_SECONDS if self._is_down else _probe_seconds.get()
-        self._tries = 1 if brief else tries
-        self._seconds = min(self._patience.seconds, brief or math.inf)
-
-    def note_progress(self) -> None:
-        """The time without progress starts anew."""
-        self._since = self._patience.last_progress = time.monotonic()
-        self._seconds = self._patience.seconds
-
-    def receiving(self, chunks: Iterable[_T]) -> Iterator[_T]:
-        """The chunks or pages of an answer, each of which is progress."""
-        self.note_progress()
-        for chunk in chunks:
-            self.note_progress()
-            yield chunk
-
-    def sending(self, chunks: Iterable[_T]) -> Iterator[_T]:
-        """The chunks of a request, each of which is progress. The time to make one is not the server's."""
-        try:
-            self._since = math.inf
-            for chunk in chunks:
-                self._since = time.monotonic()
-                yield chunk
-                self._since = math.inf
-        finally:
-            self._since = time.monotonic()
-
-    def _check_time(self) -> None:
-        now, patience = time.monotonic(), self._patience
-        if now - self._since < self._seconds + self.extra_seconds:
-            return
-        if (self._is_down or self._seconds == patience.seconds) and patience.last_progress <= self._since:
-            patience.down_until = now + _OUTAGE_SECONDS
-        seconds = patience.seconds if self._is_down else self._seconds
-        problem = f"{self.url} has made no progress for {seconds:g} s (the timeout): {self._last_fault}"
-        raise IngestError(Code.UNAVAILABLE, problem) from None
 
     def pause_after(self, fault: TransientError | StartOver) -> float:
         """The seconds until the next try. Raises if that was the last."""
+        checkpoint()  # a request that was left must not begin an outage when it fails at last
         self.failures += 1
-        self._last_fault = str(fault)
-        self._check_time()
+        if self.deadline.is_over():  # the client's own timeout may be the first to notice
+            raise self.deadline.give_up() from None
+        self.deadline.last_fault = str(fault)
+        if self.deadline.is_probe:
+            raise IngestError(Code.UNAVAILABLE, f"{self.url} is out of reach: {fault}") from None
         if self.failures >= self._tries or isinstance(fault, TriesSpent):
-            if self._tries == 1:
-                raise IngestError(Code.UNAVAILABLE, f"{self.url} is out of reach: {fault}") from None
             raise IngestError(self.code, f"{self.url} failed in {self._tries} tries: {fault}") from None
         doublings = self.failures - 1 - (self._tries - TRIES)
         seconds = _FIRST_PAUSE * 2.0**doublings * random.uniform(0.5, 1)
@@ -166,29 +99,11 @@ class Backoff:
             while True:
                 try:
                     yield attempt()
-                    return self.note_progress()
                 except (TransientError, StartOver) as fault:
                     pause(self.pause_after(fault))
 
-        [result] = self.watched(tries())
-        return result
-
-    def watched(self, results: Iterator[_T]) -> Iterator[_T]:
-        """The results of requests, until the time is up or the caller is cancelled.
-
-        A client's own timeout would start anew with each try, and nothing can interrupt its calls.
-        """
-        began = time.monotonic()
-
-        def while_waiting() -> None:
-            if time.monotonic() - began > _GRACE_SECONDS:
-                checkpoint()
-            self._check_time()
-
-        with closing(from_own_thread(results, while_waiting)) as taken:
-            for result in taken:
-                yield result
-                self._since = max(self._since, time.monotonic())  # the caller may have taken long over it
+        with closing(self.deadline.watched(self.deadline.receiving(islice(tries(), 1)))) as results:
+            return next(results)
 
 
 async def with_retries(url: str, attempt: Callable[[], Awaitable[_T]]) -> _T:

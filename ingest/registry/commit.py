@@ -7,6 +7,7 @@ from functools import partial
 
 import msgspec
 
+from ingest.cancellation import checkpoint, shielded
 from ingest.errors import Code, IngestError, ModelWarning, as_ingest_error
 from ingest.options import NO_POLICY, Policy
 from ingest.registry.contents import Contents
@@ -79,6 +80,12 @@ def commit(repository: WritableRepository, drafts: Sequence[Draft]) -> list[Outc
 
     The drafts succeed or fail one by one. They share the syncs, which cost more than all else for small ones.
     """
+    checkpoint()
+    with shielded():  # or a version could be left without its labels
+        return _commit(repository, drafts)
+
+
+def _commit(repository: WritableRepository, drafts: Sequence[Draft]) -> list[Outcome | IngestError]:
     attempts = [_Attempt(draft) for draft in drafts]
     # Each round takes the first unfinished draft of each model. One that loses its number is tried again.
     while next_round := {each.draft.manifest.name: each for each in reversed(attempts) if not each.outcome}:

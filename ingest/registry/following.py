@@ -1,14 +1,19 @@
 """Notices when a ref comes to name another version."""
 
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, Self
+
 from ingest.errors import Code, IngestError
 from ingest.logs import log
-from ingest.net.retry import probing
+from ingest.net.deadlines import probing
 from ingest.options import checked_seconds
 from ingest.registry.contents import Contents
-from ingest.registry.format import format1
+from ingest.registry.format import format1, lineage
 from ingest.registry.format.documents import is_sealed
-from ingest.registry.format.history import LABELS
-from ingest.registry.format.names import parse_ref
+from ingest.registry.format.history import History
+from ingest.registry.format.names import MODELS, parse_ref
 from ingest.registry.refs import contents_of
 from ingest.registry.repository import Repository
 
@@ -16,28 +21,38 @@ INTERVAL = 1.0
 """The seconds between two polls, by default."""
 _PROBE_SECONDS = 10
 _MARK_BYTES = 128
-_WORTH_WAITING = (Code.UNAVAILABLE, Code.DAMAGED)
+
+
+class _Mark(NamedTuple):
+    """Something that one small request reads, and that changes when a ref may have moved."""
+
+    read: Callable[[], object]
+    known: object
+
+    @classmethod
+    def now(cls, read: Callable[[], object]) -> Self:
+        return cls(read, read())
 
 
 class Follower:
     """Polls one ref. Making one touches nothing.
 
-    A ref's meaning rests on one or two objects, and their first bytes, their marks, change whenever they do.
-    So a poll reads one mark, and resolves the ref only if that differs.
+    A poll reads one mark, and resolves the ref only if that has changed. A mark is taken before what it
+    guards is read, so a change in between shows at the next poll.
     """
 
     def __init__(self, repository: Repository, ref: str, interval: float) -> None:
         self.interval = checked_seconds(interval, "interval")
         self._repository, self._ref = repository, ref
         self._name, self._which = parse_ref(ref)
-        self._marks: list[tuple[str, bytes | None]] = []
-        """Each with its key, and the next to be read first. Empty while the ref has to be resolved anew."""
-        self._given: tuple[int, str] | None = None
+        self._marks = deque[_Mark]()
+        """They take turns. Empty while the ref has to be resolved anew."""
+        self._last_version: tuple[int, str] | None = None
         self._has_found_model = False
-        self._problem: Code | None = None
-        """What has been logged, and has not ended."""
-        self._ref_problem: IngestError | None = None
-        """Why the ref names nothing. That holds until a mark changes."""
+        self._unknown: IngestError | None = None
+        """Why the ref names nothing, until a mark changes."""
+        self._logged: Code | None = None
+        """The problem that the log has last told of, until it ends."""
 
     def poll(self) -> Contents | None:
         """The version that the ref names, unless the last one given was the same. This blocks.
@@ -45,70 +60,79 @@ class Follower:
         Until the model has been found, a wrong name or access raises. All other failures are logged.
         """
         try:
-            version = self._resolve() if self._may_have_changed() else None
+            version = self._resolve() if self._may_have_moved() else None
         except IngestError as error:
-            if not self._has_found_model and error.code not in _WORTH_WAITING:
+            if not self._has_found_model and error.code not in (Code.UNAVAILABLE, Code.DAMAGED):
                 raise
-            self._report(error)
+            self._log(error)
             return None
-        self._report(self._ref_problem)
+        self._log(self._unknown)
         if version is None:
             return None
-        before, self._given = self._given, (version.record.manifest.version, version.record.manifest.digest)
-        return None if before == self._given else version
+        manifest = version.record.manifest
+        before, self._last_version = self._last_version, (manifest.version, manifest.digest)
+        return None if before == self._last_version else version
 
-    def _may_have_changed(self) -> bool:
-        """With no mark to compare, the request tells whether the registry answers."""
+    def _may_have_moved(self) -> bool:
         with probing(_PROBE_SECONDS):
             if not self._marks:
-                self._mark(self._repository.history(self._name).labels_key)
+                _labels_start(self._repository.history(self._name))  # so an outage costs one try, as ever
                 return True
-            key, known = self._marks[0]
-            found = self._mark(key)
-        self._marks.append(self._marks.pop(0))
-        return found != known
-
-    def _mark(self, key: str) -> bytes | None:
-        """Labels open with their checksum, and a version's object changes only to become a tombstone."""
-        storage = self._repository.storage
-        start = storage.get(key, 0, _MARK_BYTES)
-        is_old_labels = start and key.endswith(LABELS) and not is_sealed(start) and len(start) == _MARK_BYTES
-        return storage.get(key) if is_old_labels else start
+            has_changed = self._marks[0].read() != self._marks[0].known
+        self._marks.rotate()
+        return has_changed
 
     def _resolve(self) -> Contents | None:
-        """Each mark is older than what is read after it, so a change in between shows at the next poll."""
-        self._marks, self._ref_problem = [], None
-        history = self._repository.history(self._name)
-        marks: list[tuple[str, bytes | None]]
-        if isinstance(self._which, str):
-            marks = [(history.labels_key, self._mark(history.labels_key))]
-        else:
-            marks = [(history.key(history.last_number(history.listing()) + 1), None)]
+        self._marks.clear()
+        self._unknown = None
+        history, is_alias = self._repository.history(self._name), isinstance(self._which, str)
+        first = _Mark.now(partial(_labels_start, history)) if is_alias else _mark_of_new_version(history)
         try:
             version = contents_of(self._repository, self._ref)
         except IngestError as error:
-            if error.code is not Code.UNKNOWN_MODEL:
+            is_yet_to_come = error.code is Code.UNKNOWN_MODEL and (
+                self._has_found_model or (is_alias and history.numbers())
+            )
+            if not is_yet_to_come:
                 raise
-            # An alias may be set later, and the model itself is rather misspelt than yet to come.
-            if not (self._has_found_model or (isinstance(self._which, str) and history.numbers())):
-                raise
-            self._marks, self._ref_problem, self._has_found_model = marks, error, True
+            self._has_found_model, self._unknown = True, error
+            self._marks.append(first)
             return None
         self._has_found_model = True
-        if not isinstance(self._which, str):  # an alias goes before its version does
-            key = history.key(number := version.record.manifest.version)
-            if (mark := self._mark(key)) is None:
-                mark = self._mark(key := format1.manifest_key(key))
-            marks = [*(marks if self._which is None else ()), (key, mark)]
-            if not history.is_live(number):
-                return None
-        self._marks = marks
-        return version
+        if is_alias:  # removing its version would change the labels too
+            self._marks.append(first)
+        elif removal := _mark_of_removal(history, version.record.manifest.version):
+            self._marks += [first, removal] if self._which is None else [removal]
+        return version if self._marks else None
 
-    def _report(self, error: IngestError | None) -> None:
+    def _log(self, error: IngestError | None) -> None:
         """Log a problem when it begins, and when it ends."""
-        before, self._problem = self._problem, error.code if error else None
+        before, self._logged = self._logged, error.code if error else None
         if error and error.code is not before:
-            log.warning("cannot follow", ref=self._ref, code=str(error.code), reason=error.message)
+            log.warning(f"cannot follow {self._ref}: {error.message}", ref=self._ref, code=str(error.code))
         elif before and not error:
-            log.warning("following again", ref=self._ref)
+            log.warning(f"following {self._ref} again", ref=self._ref)
+
+
+def _labels_start(history: History) -> bytes | None:
+    """It holds their checksum. Labels of format 1 have none, and are read whole."""
+    start = history.storage.get(history.labels_key, 0, _MARK_BYTES)
+    is_enough = start is None or is_sealed(start) or len(start) < _MARK_BYTES
+    return start if is_enough else history.storage.get(history.labels_key)
+
+
+def _mark_of_new_version(history: History) -> _Mark:
+    """The place of the next number. A mirror may skip numbers, so there it is the list of all."""
+    storage = history.storage
+    if lineage.read(storage).is_mirror:
+        return _Mark.now(lambda: {*storage.names(f"{MODELS}/{history.folder}")})
+    key = history.key(history.last_number(history.listing()) + 1)
+    return _Mark(partial(storage.get, key, 0, _MARK_BYTES), None)
+
+
+def _mark_of_removal(history: History, number: int) -> _Mark | None:
+    """The start of the object that a tombstone would replace. None if one has already."""
+    key = history.key(number)
+    if (mark := _Mark.now(partial(history.storage.get, key, 0, _MARK_BYTES))).known is None:
+        mark = _Mark.now(partial(history.storage.get, format1.manifest_key(key), 0, _MARK_BYTES))
+    return mark if history.is_live(number) else None

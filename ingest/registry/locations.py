@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ingest.errors import Code, IngestError
-from ingest.net.retry import STALL_SECONDS
+from ingest.net.deadlines import DEFAULT_TIMEOUT
 from ingest.net.urls import check_local
 from ingest.options import checked_seconds
 from ingest.registry.direct import DirectBackend
@@ -75,5 +75,7 @@ def _cache_limit(given: int | None) -> int:
 def checked_timeout(given: float | None) -> float:
     """The seconds for which a bucket or a service may make no progress."""
     if given is None:
-        return checked_seconds(os.environ.get("ONNX_INGEST_TIMEOUT") or STALL_SECONDS, "ONNX_INGEST_TIMEOUT")
+        return checked_seconds(
+            os.environ.get("ONNX_INGEST_TIMEOUT") or DEFAULT_TIMEOUT, "ONNX_INGEST_TIMEOUT"
+        )
     return checked_seconds(given, "timeout")

@@ -7,7 +7,7 @@ from ingest.errors import Code, IngestError
 from ingest.registry.contents import Contents
 from ingest.registry.format.history import History, Removed
 from ingest.registry.format.labels import Labels
-from ingest.registry.format.names import DigestPrefix, parse_ref
+from ingest.registry.format.names import DigestPrefix, digest_hint, parse_ref
 from ingest.registry.format.records import Record, Tombstone
 from ingest.registry.repository import Repository
 
@@ -113,10 +113,14 @@ def check_alias_is_at(
 
 def alias_before(repository: Repository, labels: Labels, name: str, alias: str) -> int:
     """The version that an alias was at before its last change, which may have deleted it."""
-    last = next((event for event in reversed(labels.events()) if event.alias == alias), None)
-    if last is None and alias not in labels.aliases:
+    events = [event for event in labels.events() if event.alias == alias]
+    if alias in labels.aliases:
+        before = events[-1].previous if events else None
+    elif events:
+        before = events[-1].version
+    else:
         raise unknown(repository, f"{name}@{alias}")
-    if not (before := last and (last.version if last.action == "unalias" else last.previous)):
+    if before is None:
         problem = f"{name}@{alias} is at {name}@{labels.aliases[alias]}, and was at no version before"
         raise IngestError(Code.UNKNOWN_MODEL, problem)
     if not repository.history(name).is_live(before):
@@ -132,4 +136,4 @@ def unknown(repository: Repository, ref: str) -> IngestError:
     if which is not None and (latest := next(filter(history.is_live, reversed(history.numbers())), 0)):
         kind = "alias" if isinstance(which, str) else "version"
         problem = f"there is no {kind} {ref}: the latest version is {name}@{latest}"
-    return IngestError(Code.UNKNOWN_MODEL, problem)
+    return IngestError(Code.UNKNOWN_MODEL, problem + digest_hint(ref))

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from blake3 import blake3
 from obstore import exceptions
 
+from ingest.cancellation import holding, shielded
 from ingest.errors import Code, IngestError
 from ingest.net.clouds import BucketClient, Failure, explained, obstore_for
+from ingest.net.deadlines import DEFAULT_TIMEOUT, Deadline, Timeout
 from ingest.net.resume import Body, read_resumably
-from ingest.net.retry import STALL_SECONDS, Backoff, Patience, TransientError
+from ingest.net.retry import Backoff, TransientError
 from ingest.net.urls import BucketUrl
 from ingest.storage.base import Chunks, Put, Storage, StoredObject, TaggedObject
 from ingest.storage.bucket_leases import BucketLeases, Dated
@@ -38,8 +40,8 @@ _UNCACHED: Attributes = {"Cache-Control": "no-cache"}
 class Bucket(Storage):
     """A prefix in a bucket as a storage. `scratch` is the local folder for its jobs' files."""
 
-    def __init__(self, url: str, scratch: Path, timeout: float = STALL_SECONDS) -> None:
-        self._patience = Patience(timeout)
+    def __init__(self, url: str, scratch: Path, timeout: float = DEFAULT_TIMEOUT) -> None:
+        self._timeout = Timeout(timeout)
         self._place = BucketUrl.parse(url)
         self._scratch = scratch
         self.url = str(self._place).rstrip("/")
@@ -50,7 +52,7 @@ class Bucket(Storage):
         self._multipart = threading.Semaphore(2)  # each holds several parts in memory
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Bucket, (self.url, self._scratch, self._patience.seconds)
+        return Bucket, (self.url, self._scratch, self._timeout.seconds)
 
     @property
     def leases(self) -> BucketLeases:
@@ -58,15 +60,15 @@ class Bucket(Storage):
 
     @cached_property
     def _client(self) -> BucketClient:
-        return obstore_for(self._place, _TRIES, self._patience.seconds)
+        return obstore_for(self._place, _TRIES, self._timeout.seconds)
 
     def _backoff(self, key: str, code: Code = Code.UNAVAILABLE) -> Backoff:
-        return Backoff(f"{self.url}/{key}", code, _TRIES, self._patience)
+        return Backoff(f"{self.url}/{key}", code, _TRIES, self._timeout)
 
-    def _request(self, key: str, attempt: Callable[[Backoff], _R], code: Code = Code.UNAVAILABLE) -> _R:
-        """`attempt` tells the backoff of its progress, if it may take long."""
+    def _request(self, key: str, attempt: Callable[[Deadline], _R], code: Code = Code.UNAVAILABLE) -> _R:
+        """`attempt` tells the deadline of its progress, if it may take long."""
         backoff = self._backoff(key, code)
-        return backoff.retry(partial(explained(backoff.url)(attempt), backoff))
+        return backoff.retry(partial(explained(backoff.url)(attempt), backoff.deadline))
 
     def _open(self, key: str, options: GetOptions | None = None) -> GetResult | None:
         try:
@@ -84,7 +86,7 @@ class Bucket(Storage):
         return self._request(key, lambda _: self._open(key), Code.UNWRITABLE)
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
-        def attempt(backoff: Backoff) -> bytes | None:
+        def attempt(deadline: Deadline) -> bytes | None:
             is_range = start > 0 or length is not None
             wanted: Any = {"offset": start} if length is None else (start, start + max(length, 1))
             try:
@@ -95,18 +97,18 @@ class Bucket(Storage):
                 ):
                     raise
                 return None if found is None else b""
-            return None if found is None else b"".join(backoff.receiving(_chunks_of(found)))[:length]
+            return None if found is None else b"".join(deadline.receiving(_chunks_of(found)))[:length]
 
         return self._request(key, attempt)
 
     def get_dated(self, key: str) -> Dated | None:
-        def attempt(backoff: Backoff) -> Dated | None:
+        def attempt(deadline: Deadline) -> Dated | None:
             if (found := self._open(key)) is None:
                 return None
             meta = found.meta
             tag = {name: value for name in ("e_tag", "version") if (value := meta.get(name))}
             return Dated(
-                b"".join(backoff.receiving(_chunks_of(found))), tag, meta["last_modified"].timestamp()
+                b"".join(deadline.receiving(_chunks_of(found))), tag, meta["last_modified"].timestamp()
             )
 
         return self._request(key, attempt)
@@ -140,8 +142,8 @@ class Bucket(Storage):
         return self._listed(folder, lambda meta: TaggedObject(meta["path"], meta["size"], _tag_of(meta)))
 
     def _listed(self, folder: str, entry: Callable[[ObjectMeta], _R]) -> list[_R]:
-        def attempt(backoff: Backoff) -> list[_R]:
-            pages = backoff.receiving(self._client.retrying.list(folder or None, chunk_size=1000))
+        def attempt(deadline: Deadline) -> list[_R]:
+            pages = deadline.receiving(self._client.retrying.list(folder or None, chunk_size=1000))
             return [entry(meta) for page in pages for meta in page if "/." not in f"/{meta['path']}"]
 
         return self._request(folder, attempt)
@@ -150,17 +152,17 @@ class Bucket(Storage):
         self._put_whole(key, content)
 
     def _put_whole(self, key: str, content: bytes) -> str:
-        def send(backoff: Backoff) -> PutResult:
+        def send(deadline: Deadline) -> PutResult:
             return self._client.single.put(key, content, attributes=_UNCACHED, use_multipart=False)
 
         return self._overwrite(key, lambda: [content], send)
 
     def put_stream(self, key: str, chunks: Chunks, size: int) -> str:
-        def send(backoff: Backoff) -> PutResult:
+        def send(deadline: Deadline) -> PutResult:
             part_bytes = max(_PART_BYTES, size // _MOST_PARTS)
             return self._client.retrying.put(
                 key,
-                backoff.sending(chunks()),
+                deadline.sending(chunks()),
                 attributes=_UNCACHED,
                 chunk_size=part_bytes,
                 max_concurrency=_PARTS_AT_ONCE,
@@ -168,32 +170,32 @@ class Bucket(Storage):
 
         if size <= 2 * _PART_BYTES + (1 << 20):
             return self._put_whole(key, b"".join(chunks()))
-        with self._multipart:
+        with holding(self._multipart):
             return self._overwrite(key, chunks, send)
 
-    def _overwrite(self, key: str, chunks: Chunks, send: Callable[[Backoff], PutResult]) -> str:
+    def _overwrite(self, key: str, chunks: Chunks, send: Callable[[Deadline], PutResult]) -> str:
         """Retry `send` until the object has the bytes of `chunks`, whoever wrote them. Returns its tag.
 
         Writers of one tensor get in each other's way: Azure discards the blocks of all but the first to
         finish, and GCS takes one write a second to a name. By retries alone, one would succeed in each round.
         """
 
-        def attempt(backoff: Backoff) -> str:
+        def attempt(deadline: Deadline) -> str:
             try:
-                return _tag_of(send(backoff))
+                return _tag_of(send(deadline))
             except (FileNotFoundError, exceptions.BaseError) as error:
                 failure = Failure.of(error)
                 may_have_rival = failure.broken_upload or failure.status == 429
                 if may_have_rival and (found := self._open_after_failed_put(key)):
                     tag = _tag_of(found.meta)
-                    if _digest(backoff.receiving(_chunks_of(found))) == _digest(backoff.sending(chunks())):
+                    if _digest(deadline.receiving(_chunks_of(found))) == _digest(deadline.sending(chunks())):
                         return tag
                 raise
 
         return self._request(key, attempt, Code.UNWRITABLE)
 
     def put_if_unchanged(self, key: str, content: bytes, tag: object) -> bool:
-        def attempt(backoff: Backoff) -> bool:
+        def attempt(deadline: Deadline) -> bool:
             mode: Any = "create" if tag is None else tag
             try:
                 self._client.single.put(key, content, mode=mode, attributes=_UNCACHED, use_multipart=False)
@@ -231,7 +233,7 @@ class Bucket(Storage):
             if [self.put_if_unchanged(key, *put) for put in puts] != [False, True, False]:
                 raise self._unconditional()
         finally:
-            with suppress(IngestError):
+            with suppress(IngestError), shielded():
                 self.delete(key)
 
     def put_all_if_absent(self, puts: Sequence[Put]) -> list[bool | IngestError]:
@@ -247,7 +249,7 @@ class Bucket(Storage):
     def delete(self, key: str, guard: Callable[[], None] = lambda: None) -> None:
         """Delete an object, if there is one. `guard` is called right before each try, and may raise."""
 
-        def attempt(backoff: Backoff) -> None:
+        def attempt(deadline: Deadline) -> None:
             guard()
             with suppress(FileNotFoundError):
                 self._client.single.delete(key)

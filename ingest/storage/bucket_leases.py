@@ -18,7 +18,7 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from ingest.cancellation import Cancelled, pause
+from ingest.cancellation import Cancelled, checkpoint, pause, shielded
 from ingest.errors import Code, IngestError
 from ingest.storage.base import StoredObject
 from ingest.storage.files import unique_name
@@ -104,19 +104,21 @@ class BucketLeases(Leases):
                 target=copy_context().run, args=(self._keep, lease.id, holding), daemon=True
             )
             try:
-                self._bucket.put(_key(lease.id), _LeaseObject(holding.seconds).encode())
+                checkpoint()
+                with shielded():
+                    self._bucket.put(_key(lease.id), _LeaseObject(holding.seconds).encode())
                 renewing.start()
                 yield lease
             finally:
                 self._held.pop(lease.id).ended.set()
                 if renewing.is_alive():
                     renewing.join()
-                    with suppress(IngestError):  # it will expire
+                    with suppress(IngestError), shielded():  # else it will expire
                         self._drop(lease.id)
 
     def _keep(self, lease: str, holding: _Holding) -> None:
         while not holding.ended.wait(holding.seconds / 4):
-            with suppress(IngestError, Cancelled):
+            with suppress(IngestError, Cancelled), shielded():
                 began, found = holding.now(), self._bucket.get_dated(_key(lease))
                 renewed = _LeaseObject(holding.seconds).encode()
                 if not (found and _LeaseObject.of(found).seconds):
@@ -184,7 +186,9 @@ class BucketLeases(Leases):
 
     def _delete(self, lease: str, folders: list[str]) -> None:
         for start in range(0, len(folders), _FOLDERS_PER_FENCE):
-            self._delete_behind_fence(lease, folders[start : start + _FOLDERS_PER_FENCE])
+            checkpoint()
+            with shielded():  # or the fence would stay
+                self._delete_behind_fence(lease, folders[start : start + _FOLDERS_PER_FENCE])
 
     def _delete_behind_fence(self, lease: str, folders: list[str]) -> None:
         """A delete takes no condition, and may arrive however late. So a fence goes up before it is sent.

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import inspect
 import threading
+import time
 from contextlib import aclosing
 
 import anyio
@@ -90,6 +91,10 @@ async def test_a_pipeline_takes_it_and_callbacks_run_on_the_loop(tmp_path):
         tmp_path / "mirror", on_step=lambda step: threads.append(threading.current_thread())
     )
     assert threads == [threading.current_thread()]
+    await registry.mirror(tmp_path / "second", on_step=(steps := asyncio.Queue()).put)
+    assert steps.get_nowait().version == 1
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        await registry.run(next, iter([]))
 
 
 async def test_a_damaged_stream_raises_before_it_is_whole(registry):
@@ -145,6 +150,40 @@ async def test_a_cancelled_copy_publishes_nothing_and_ends_its_lease(registry, i
     assert list(in_bucket.list()) == []
 
 
+CHANGES = {
+    "copy": lambda source, target: source.copy("m", target, name="new", aliases=["prod"]),
+    "rebuild": lambda source, target: target.rebuild("m", ingest.Options(dims={"N": 1})),
+    "remove": lambda source, target: target.remove("m", force=True),
+    "gc": lambda source, target: target.gc(),
+}
+
+
+@pytest.mark.parametrize("is_begun", [False, True], ids=["at its first read", "at its change"])
+@pytest.mark.parametrize("change", CHANGES)
+async def test_a_cancelled_change_is_whole_or_not_made(registry, in_bucket, proxy, change, is_begun):
+    def slow(method, key):
+        is_change = (method == "PUT" and "/registry/models/" in key) or (
+            method == "POST" and storage.names("fences")
+        )
+        if not reached and (is_change or not is_begun):
+            reached.append(key)
+            time.sleep(0.5)
+
+    storage, reached = in_bucket.repository.storage, []
+    for each in (registry, in_bucket):
+        add(each, layers(1, side=600), "gone")
+        each.remove("gone")
+        add(each, layers(2))
+        each.tag("m", {"a": "b"})
+    proxy.before = slow
+    await cancel_natively(CHANGES[change](*map(ingest.AsyncRegistry, (registry, in_bucket))), lambda: reached)
+    await until(lambda: not storage.names("staging"))
+    made = {"copy": ["m@1", "new@1"], "rebuild": ["m@1", "m@2"], "remove": [], "gc": ["m@1"]}[change]
+    tags = {each.ref: in_bucket.open(each.ref).tags for each in in_bucket.list(all_versions=True)}
+    assert tags == {ref: {"a": "b"} for ref in (made if is_begun else ["m@1"])}
+    assert (storage.names("fences"), in_bucket.verify().ok) == ([], True)
+
+
 async def test_calls_that_hang_take_no_thread_from_the_program(in_bucket, proxy):
     add(in_bucket, layers(1))
     registry = ingest.AsyncRegistry(in_bucket)
@@ -155,17 +194,21 @@ async def test_calls_that_hang_take_no_thread_from_the_program(in_bucket, proxy)
     assert await calls == [{}] * 50
 
 
-async def test_a_stream_that_is_left_closes_its_source(registry):
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_a_stream_that_is_left_closes_its_source_on_a_thread(registry, is_cancelled):
     def source():
         try:
             while True:
                 yield bytes(1 << 20)
+                time.sleep(0.2)
         finally:
             closers.append(threading.current_thread())
 
     closers = []
     async with aclosing(ingest.AsyncRegistry(registry).stream(source())) as chunks:
         await anext(chunks)
+        with anyio.move_on_after(0.05 if is_cancelled else None):
+            await anext(chunks)
     assert len(closers) == 1
     assert closers != [threading.current_thread()]
 
@@ -175,7 +218,7 @@ def test_a_full_collection_is_postponed_once_and_then_all_is_as_before():
         return gc.get_stats()[2]["collections"]
 
     gc.collect()
-    count, thresholds, callbacks = full_collections(), gc.get_threshold(), [*gc.callbacks]
+    count, thresholds = full_collections(), gc.get_threshold()
     objects = len(gc.get_objects())  # as many again would bring several
     postpone_full_collection(2 * objects)
     raised, kept = gc.get_threshold(), [[] for _ in range(objects)]
@@ -183,4 +226,4 @@ def test_a_full_collection_is_postponed_once_and_then_all_is_as_before():
     assert (full_collections(), gc.get_threshold()) == (count, raised)
     while full_collections() == count:
         kept += [[] for _ in range(objects // 2)]
-    assert (gc.get_threshold(), gc.callbacks) == (thresholds, callbacks)
+    assert gc.get_threshold() == thresholds

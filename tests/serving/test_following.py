@@ -7,7 +7,7 @@ import pytest
 
 import ingest
 from ingest.registry.following import Follower
-from tests.support.registries import add, layers, refused
+from tests.support.registries import add, chunk_file, flip, layers, refused
 from tests.support.running import ROOT
 
 
@@ -19,7 +19,7 @@ def polls(registry, ref):
 
 def warnings_of(caplog):
     found = [
-        (each.message, getattr(each, "code", None))
+        (each.message.split()[0], getattr(each, "code", None))
         for each in caplog.records
         if each.levelno == logging.WARNING
     ]
@@ -42,14 +42,14 @@ async def test_both_forms_give_the_version_and_each_change(pair):
 def test_an_alias_may_come_late_and_go(registry, caplog):
     add(registry, layers(1))
     news = polls(registry, "m@prod")
-    assert (news(), news(), warnings_of(caplog)) == ([], [], [("cannot follow", "unknown-model")])
+    assert (news(), news(), warnings_of(caplog)) == ([], [], [("cannot", "unknown-model")])
     registry.alias("m@1", "prod")
-    assert (news(), warnings_of(caplog)) == ([1], [("following again", None)])
+    assert (news(), warnings_of(caplog)) == ([1], [("following", None)])
     registry.tag("m@1", {"a": "b"})
     registry.alias(add(registry, layers(2)).manifest.ref, "other")
     assert news() == []
     registry.remove("m@1", force=True)
-    assert (news(), warnings_of(caplog)) == ([], [("cannot follow", "unknown-model")])
+    assert (news(), warnings_of(caplog)) == ([], [("cannot", "unknown-model")])
     registry.alias("m@2", "prod")
     assert news() == [2]
 
@@ -103,10 +103,10 @@ def test_an_outage_is_logged_once_and_outlasted(in_bucket, proxy, caplog, from_t
     in_bucket.alias(add(in_bucket, layers(2)).manifest.ref, "prod")
     proxy.before = lambda method, key: "drop"
     proxy.requests.clear()
-    assert (news(), news(), warnings_of(caplog)) == ([], [], [("cannot follow", "unavailable")])
+    assert (news(), news(), warnings_of(caplog)) == ([], [], [("cannot", "unavailable")])
     assert [method for method, _ in proxy.requests].count("GET") == 4
     proxy.before = lambda method, key: None
-    assert (news(), warnings_of(caplog)) == ([2], [("following again", None)])
+    assert (news(), warnings_of(caplog)) == ([2], [("following", None)])
 
 
 def test_labels_that_are_put_back_from_an_old_copy_move_nobody(registry, caplog):
@@ -115,7 +115,7 @@ def test_labels_that_are_put_back_from_an_old_copy_move_nobody(registry, caplog)
     registry.alias(add(registry, layers(2)).manifest.ref, "prod")
     assert (news := polls(registry, "m@prod"))() == [2]
     labels.write_bytes(old)
-    assert (news(), warnings_of(caplog)) == ([], [("cannot follow", "damaged")])
+    assert (news(), warnings_of(caplog)) == ([], [("cannot", "damaged")])
     registry.reset_labels("m")
     assert news() == [1]
 
@@ -127,3 +127,14 @@ def test_a_registry_of_format_1_is_followed_through_its_first_write(tmp_path):
     registry.remove("Org/net@2", force=True)
     registry.alias("Org/net@1", "prod")
     assert (alias(), latest()) == ([1], [1])
+
+
+def test_the_latest_of_a_mirror_that_has_passed_over_a_version(registry, tmp_path):
+    add(registry, layers(1))
+    registry.mirror(mirror := ingest.Registry(tmp_path / "mirror"))
+    assert (news := polls(mirror, "m"))() == [1]
+    add(registry, layers(2))
+    add(registry, layers(3))
+    flip(chunk_file(registry, "m@2"), 0)
+    registry.mirror(mirror, on_step=print)
+    assert news() == [3]

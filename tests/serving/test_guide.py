@@ -47,7 +47,7 @@ def test_no_request_fails_through_promotions_rollbacks_and_an_outage(tmp_path, m
     def is_up():
         assert server.poll() is None, log.read_text()
         with suppress(httpx2.ConnectError):
-            return httpx2.get(url, trust_env=False)
+            return httpx2.get(url.replace("predict", "ready"), trust_env=False).is_success
 
     def promote(version):
         return registry.alias(
@@ -86,7 +86,7 @@ def test_no_request_fails_through_promotions_rollbacks_and_an_outage(tmp_path, m
         bucket.enter_context(minio(os.environ["TEST_MINIO"], tmp_path, address))
         promote(3)
         wait_for_answers(3)
-        save(layers(*seeds_of(4), side=SIDE), tmp_path / "model.onnx")
+        save(layers(*seeds_of(4), side=SIDE), tmp_path / "better.onnx")
         run_commands("guides/serving.md", tmp_path, 1, ONNX_INGEST_REGISTRY=registry.url)
         wait_for_answers(3)
 
@@ -95,7 +95,7 @@ def test_no_request_fails_through_promotions_rollbacks_and_an_outage(tmp_path, m
         server.terminate()
         server.wait(PATIENCE)
         manifests = registry.versions("model")
-    assert "following again" in log.read_text() and "Traceback" not in log.read_text()
+    assert "following model@prod again" in log.read_text() and "Traceback" not in log.read_text()
     for manifest in manifests:
         first, second = (square(seed, SIDE) for seed in seeds_of(manifest.version))
         for answer in (each for each in answers if each["version"] == manifest.version):

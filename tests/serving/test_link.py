@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -153,7 +154,7 @@ def test_a_kill_at_any_step_leaves_a_whole_folder_and_the_next_run_ends_the_swit
 def test_only_a_link_is_replaced_and_never_what_it_led_to(tmp_path):
     (tmp_path / "own").mkdir()
     (tmp_path / "own/file").touch()
-    for path in (tmp_path / "own", tmp_path / "own/file", "", "."):
+    for path in (tmp_path / "own", tmp_path / "own/file", "", ".", tmp_path / "none/.."):
         with refused("invalid-option", "no symbolic link"):
             Link(str(path))
     (link := tmp_path / "m").symlink_to("own")
@@ -202,3 +203,30 @@ def test_the_sidecar_follows_a_bundle_through_a_service(served, tmp_path):
         assert process.row()["status"] == "switched"
     assert subprocess.call([*map(local, sidecar["startupProbe"]["exec"]["command"])]) == 0
     assert tree(tmp_path / "models/ranker") == tree(tmp_path / "ranker")
+
+
+def test_a_changed_or_deleted_folder_is_made_anew_and_the_previous_one_stays(tmp_path):
+    with (link := Link(str(tmp_path / "m"))).held():
+        for number in (1, 2, 2):
+            assert link.switch(str(number), str(number), partial(write_files, number))
+            (link.path / "a").write_text("changed")
+        assert sorted((folder / "b").read_text() for folder in folders_of(link.path)) == ["1", "2"]
+        shutil.rmtree(tmp_path / ".m.versions")
+        assert link.switch("2", "2", partial(write_files, 2))
+        assert tree(link.path) == {"a": b"2", "b": b"2"}
+        with refused("name-conflict"):
+            switch(link.path, 3)
+
+
+def test_a_switch_outlasts_a_registry_that_is_gone_for_a_while(registry, tmp_path):
+    add(registry, proto := layers(1, side=600))
+    registry.alias("m", "prod")
+    flip(chunk_file(registry, "m"), 9)
+    with following(registry, tmp_path / "m", "--original") as process:
+        assert "[damaged]" in process.stderr.readline()
+        registry.path.rename(tmp_path / "away")
+        registry.path.mkdir()
+        assert any("cannot switch" in line and "[unknown-model]" in line for line in process.stderr)
+        (tmp_path / "away").rename(registry.path)
+        add(registry, proto)
+        assert process.row()["status"] == "switched"

@@ -120,3 +120,12 @@ def test_the_command_rolls_back(registry):
     for wrong in (["m"], ["m@1", "prod"], ["m", "prod", "other"], ["m", "prod", "--delete"]):
         assert alias(*wrong, "--rollback").exit_code == 2
     assert alias("m", "prod", "--rollback", "--expect", 2).stdout == "m@prod -> m@1\n"
+
+
+@pytest.mark.parametrize(
+    ("digits", "code"), [("0123456789ab", "invalid-name"), ("abcdef012345", "unknown-model")]
+)
+def test_a_bare_digest_gets_a_hint(registry, digits, code):
+    add(registry, layers(1))
+    with refused(code, f"write m@blake3:{digits}"):
+        registry.open(f"m@{digits}")

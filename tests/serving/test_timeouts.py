@@ -4,17 +4,19 @@ import asyncio
 import itertools
 import pickle
 import socket
+import threading
 import time
 from contextlib import contextmanager
 
 import pytest
 
 import ingest
-from ingest.net.retry import Backoff, Patience, TransientError
+from ingest.net.deadlines import Timeout
+from ingest.net.retry import Backoff, TransientError
 from tests.support.buckets import s3_variables
 from tests.support.registries import add, layers, original, refused
 from tests.support.relay import relaying
-from tests.support.running import run_cli
+from tests.support.running import run_cli, wait_until
 from tests.support.serving import PLUGIN, TOKEN, block, serving
 
 TIMEOUT = 0.3
@@ -69,12 +71,29 @@ def test_the_pauses_between_tries_count():
         raise TransientError("busy", retry_after=300)
 
     with refused("unavailable", "busy"):
-        Backoff("it", ingest.Code.UNWRITABLE, patience=Patience(TIMEOUT)).retry(attempt)
+        Backoff("it", ingest.Code.UNWRITABLE, timeout=Timeout(TIMEOUT)).retry(attempt)
+
+
+def test_an_outage_shortens_the_next_waits_until_the_server_answers():
+    def request(wait):
+        return Backoff("it", timeout=timeout).retry(wait)
+
+    timeout, answer = Timeout(1.5), threading.Event()
+    with refused("unavailable", r"no progress for 1\.5 s: it does not answer"):
+        request(answer.wait)
+    with refused("unavailable", "still does not answer"):
+        request(answer.wait)
+    answer.set()
+    wait_until(lambda: timeout.outage_until is None)  # a request that was left has been answered
+    with refused("unavailable", r"no progress for 1\.5 s: it does not answer"):
+        request(lambda: time.sleep(10))
 
 
 def test_the_time_to_make_an_uploads_chunks_does_not_count():
-    backoff = Backoff("it", patience=Patience(TIMEOUT))
-    assert backoff.retry(lambda: [*backoff.sending(map(time.sleep, [2 * TIMEOUT] * 2))]) == [None] * 2
+    backoff = Backoff("it", timeout=Timeout(TIMEOUT))
+    assert (
+        backoff.retry(lambda: [*backoff.deadline.sending(map(time.sleep, [2 * TIMEOUT] * 2))]) == [None] * 2
+    )
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from ingest.registry.refs import outlasting_removal
 from workers.cli.common import command, export_flags
 from workers.cli.output import note, say, say_json
 from workers.config import Settings
-from workers.exports import Export
+from workers.exports import Export, row_of
 
 
 @command()
@@ -31,7 +31,7 @@ def export(settings: Settings, as_json: bool, ref: str, out: str, **flags: Any) 
     is_for_an_opset = asked.dialect and asked.dialect.opset is not None and not asked.dialect.limits_operators
     left = asked.subject(model).non_standard_operators if is_for_an_opset else []
     if as_json:
-        row = {"name": model.name, "version": model.version, "digest": model.manifest.digest, "path": out}
+        row = row_of(model.manifest, out)
         say_json(row | {"non_standard": left} if left else row)
     else:
         say(f"exported {model.manifest.ref} to {out}")

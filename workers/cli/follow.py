@@ -15,7 +15,7 @@ from ingest.registry.format.names import parse_ref
 from workers.cli.common import command, export_flags
 from workers.cli.output import report_error, say, say_json
 from workers.config import Settings
-from workers.exports import Export
+from workers.exports import Export, row_of
 
 
 @command()
@@ -30,14 +30,13 @@ def follow(settings: Settings, as_json: bool, ref: str, path: str, interval: flo
     import anyio
 
     from ingest import AsyncRegistry
-    from workers.follow.follower import keep_link
+    from workers.follow.deployment import keep_link
     from workers.follow.link import Link
 
     def report(manifest: Manifest, has_moved: bool) -> None:
         status = "switched" if has_moved else "unchanged"
         if as_json:
-            version = {"name": manifest.name, "version": manifest.version, "digest": manifest.digest}
-            say_json(version | {"path": path, "status": status})
+            say_json(row_of(manifest, path) | {"status": status})
         else:
             say(f"{status:<9}  {path} -> {manifest.ref}")
         sys.stdout.flush()

@@ -2,7 +2,7 @@
 
 Beside LINK lies `.LINK.versions`, with an entry for each export. An entry holds the folder, which has LINK's
 own name since Triton's layout depends on it, and a record. The record is written last, so an entry without
-one is what a killed process left.
+one is what a killed process left. Beside the entries are a lock, and a link to the previous entry.
 """
 
 import fcntl
@@ -40,23 +40,27 @@ class Link:
     def __init__(self, path: str) -> None:
         check_local(path, "a link")
         self.path = Path(path).absolute()
-        if not path or (os.path.lexists(self.path) and not self.path.is_symlink()):
+        if not path or self.path.name == ".." or (os.path.lexists(self.path) and not self.path.is_symlink()):
             problem = f"{path!r} is no symbolic link: name a new one, which `follow` makes"
             raise IngestError(Code.INVALID_OPTION, problem)
         self._store = self.path.with_name(f".{self.path.name}.versions")
+        self._lock = ExitStack()
         self._turn = threading.Lock()  # a cancelled switch may not have ended when the next one starts
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            with writing(self._store):
-                self._store.mkdir(parents=True, exist_ok=True)
-                try:
-                    operation, flags = fcntl.LOCK_EX | fcntl.LOCK_NB, os.O_RDWR | os.O_CREAT
-                    stack.enter_context(locked(self._store / _LOCK, operation, flags))
-                except BlockingIOError:
-                    raise IngestError(Code.NAME_CONFLICT, f"another process is keeping {self.path}") from None
+        with self._lock:
+            self._take_lock()
             yield
+
+    def _take_lock(self) -> None:
+        with writing(self._store):
+            self._store.mkdir(parents=True, exist_ok=True)
+            try:
+                operation, flags = fcntl.LOCK_EX | fcntl.LOCK_NB, os.O_RDWR | os.O_CREAT
+                self._lock.enter_context(locked(self._store / _LOCK, operation, flags))
+            except BlockingIOError:
+                raise IngestError(Code.NAME_CONFLICT, f"another process is keeping {self.path}") from None
 
     def switch(self, label: str, key: str, export: Callable[[Path], None]) -> bool:
         """Have the link on the folder with this `key`. False if it was there already.
@@ -64,6 +68,8 @@ class Link:
         Unless such a folder is there and unchanged, `export` makes it, in an entry named after `label`.
         """
         with holding(self._turn), writing(self._store):
+            if not (self._store / _LOCK).exists():  # somebody has cleaned up
+                self._take_lock()
             records = {entry: self._record_of(entry) for entry in self._entries()}
             self._delete_all_but({entry for entry, record in records.items() if record})
             current = self._current()
@@ -72,8 +78,9 @@ class Link:
             entry = next(filter(self._is_intact, same), None) or self._new_entry(label, key, export)
             checkpoint()
             if entry != current:
-                if current:
+                if current and current not in same:  # else it was changed, and is of no use
                     self._point(self._store / _PREVIOUS, Path(current.name))
+                os.utime(self._folder(entry))  # a server may reload only what is newer
                 self._point(self.path, self._folder(entry).relative_to(self.path.parent))
             self._delete_all_but({self._store / (self._store / _PREVIOUS).resolve().name})
             return entry != current

@@ -1,37 +1,37 @@
-"""Gives a watched model its aliases and tags, but each only once.
+"""Chooses the aliases and tags for a model that was in the folder before the watcher started.
 
-A restarted watcher finds every model unchanged. Labelling those again would undo a rollback.
+A watcher adds all such models again at each start. If it labelled them as new ones, it would undo a rollback.
 """
 
-from anyio import to_thread
-
-from ingest import Pipeline, Registry, Result
-from ingest.pipeline.call import OnEvent
-from ingest.registry.format.labels import NewLabels
-from ingest.sources.entries import Given
-
-
-async def add_labelled(
-    pipeline: Pipeline, labels: NewLabels, on_event: OnEvent | None, source: Given, name: str
-) -> Result:
-    """`pipeline.add`, without the labels that the latest version has had and lost, unless it is outdated."""
-    latest, due = await to_thread.run_sync(_due, pipeline.registry, name, labels) if labels else (0, labels)
-    result = await pipeline.add(source, name, on_event=on_event, aliases=due.aliases, tags=due.tags)
-    if due != labels and result.version and result.version != latest:
-        add_labels = pipeline.registry.backend.add_labels
-        await to_thread.run_sync(add_labels, name, result.version, labels, pipeline.policy)
-    return result
+from ingest import Registry
+from ingest.errors import printable
+from ingest.registry.format.history import History
+from ingest.registry.format.labels import LabelEvent, NewLabels
+from workers.logs import log
 
 
-def _due(registry: Registry, name: str, labels: NewLabels) -> tuple[int, NewLabels]:
-    """The model's latest version, and those of `labels` that nobody has taken from it."""
+def labels_still_due(
+    registry: Registry, name: str, path: str, arrived: float, labels: NewLabels
+) -> NewLabels:
+    """Those of `labels` that nobody else has changed since the model at `path` `arrived`. This blocks."""
     history = registry.repository.history(name)
-    if not (latest := history.latest_if_sound()):
-        return 0, labels
-    number, now = latest.manifest.version, history.labels_if_sound()
-    given = [event for event in now.events() if event.version == number]
-    lost_aliases = {event.alias for event in given} - {*now.aliases_of(number)}
-    lost_tags = {pair for event in given for pair in event.tags.items()} - now.tags.get(number, {}).items()
-    aliases = tuple(alias for alias in labels.aliases if alias not in lost_aliases)
-    tags = {key: value for key, value in labels.tags.items() if (key, value) not in lost_tags}
-    return number, NewLabels(aliases, tags)
+    later = [event for event in history.labels_if_sound().events() if event.time.timestamp() > arrived]
+    last_moves = {event.alias: event for event in later}
+    last_values = {key: value for event in later for key, value in event.tags.items()}
+    held = [
+        a for a in labels.aliases if a in last_moves and not _is_promotion_of(path, last_moves[a], history)
+    ]
+    for alias in held:
+        log.info("an alias that has changed since the model arrived stays as it is", model=name, alias=alias)
+    return NewLabels(
+        tuple(alias for alias in labels.aliases if alias not in held),
+        {key: value for key, value in labels.tags.items() if last_values.get(key, value) == value},
+    )
+
+
+def _is_promotion_of(path: str, event: LabelEvent, history: History) -> bool:
+    """Whether the alias moved forward to a version of this source, as it does when the watcher moves it."""
+    if event.action != "alias" or (event.previous or 0) > event.version:
+        return False
+    version = history.latest_if_sound([event.version])
+    return version is not None and version.manifest.provenance.source == printable(path)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from itertools import chain
@@ -18,7 +18,6 @@ from ingest.events import log_result
 from ingest.net.urls import check_local
 from ingest.pipeline.call import OnEvent
 from ingest.registry.format.labels import NewLabels
-from ingest.sources.entries import Given
 from ingest.sources.scans import data_files_of
 from ingest.sources.selection import Selection
 from ingest.sources.watched import Signs, Stamps, WatchedBundles, WatchedModels, signs_of_copying
@@ -26,7 +25,7 @@ from ingest.tasks import background
 from workers.config import WatchSettings
 from workers.logs import log
 from workers.watch.changes import follow_changes
-from workers.watch.labelling import add_labelled
+from workers.watch.labelling import labels_still_due
 from workers.watch.left_out import LeftOutLog
 from workers.watch.schedule import Alarm, Schedule, Watched
 
@@ -71,7 +70,7 @@ async def watch(
     Leaving the block cancels what is under way, and `Watcher.stop` lets it finish.
     `on_event` gets the events of every attempt, also of those that are discarded and give no result.
     With `bundle`, each folder that is a model becomes one version.
-    Each version gets the `aliases` and `tags` once, so a restart undoes no later change of them.
+    Each version gets the `aliases` and `tags`, except those that have been changed since its files arrived.
     """
     labels = NewLabels.checked(aliases, tags, None)
     check_local(folder, "a watched folder")
@@ -82,14 +81,7 @@ async def watch(
     subjects = (WatchedBundles if bundle else WatchedModels)(
         root, Selection(include, exclude), prefix, pipeline.registry.backend.scratch
     )
-    loop = _WatchLoop(
-        pipeline,
-        root,
-        settings or WatchSettings(),
-        subjects,
-        partial(add_labelled, pipeline, labels, on_event),
-        send,
-    )
+    loop = _WatchLoop(pipeline, root, settings or WatchSettings(), subjects, labels, on_event, send)
     with send, results:
         async with background() as tasks:
             tasks.start_soon(loop.until_stopped)
@@ -123,7 +115,8 @@ class _WatchLoop:
         root: Path,
         settings: WatchSettings,
         subjects: WatchedModels,
-        add: Callable[[Given, str], Awaitable[Result]],
+        labels: NewLabels,
+        on_event: OnEvent | None,
         results: MemoryObjectSendStream[Result],
     ) -> None:
         self.stopping = anyio.Event()
@@ -132,7 +125,8 @@ class _WatchLoop:
         self._root = root
         self._settings = settings
         self._subjects = subjects
-        self._add = add
+        self._labels, self._started = labels, time.time()
+        self._on_event = on_event
         self._results = results
         self._models: dict[str, Watched] = {}
         """By path below the folder, in the order in which they were first seen."""
@@ -272,7 +266,10 @@ class _WatchLoop:
         settled = None
         try:
             settled = await anyio.to_thread.run_sync(self._subjects.source, model.relative, stamps)
-            result = await self._add(settled, model.name)
+            labels = await self._labels_for(model, stamps)
+            result = await self._pipeline.add(
+                settled, model.name, on_event=self._on_event, aliases=labels.aliases, tags=labels.tags
+            )
         except IngestError as error:
             now = await self._stamps(model, stamps)
             if model.stamps is not stamps:
@@ -289,6 +286,14 @@ class _WatchLoop:
             model.stored = result.files
         model.published = stamps
         return result
+
+    async def _labels_for(self, model: Watched, stamps: Stamps) -> NewLabels:
+        arrived = max((state.stamp.ctime_ns / 1e9 for state in stamps.values() if state), default=0)
+        if not self._labels or arrived >= self._started:
+            return self._labels
+        return await anyio.to_thread.run_sync(
+            labels_still_due, self._pipeline.registry, model.name, model.path, arrived, self._labels
+        )
 
     async def _stamps(self, model: Watched, known: Iterable[str]) -> Stamps:
         return await anyio.to_thread.run_sync(self._subjects.stamps, model.relative, known)

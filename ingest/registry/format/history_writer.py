@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from ingest.cancellation import pause
+from ingest.cancellation import checkpoint, pause, shielded
 from ingest.errors import Code, IngestError, tolerating
 from ingest.registry.format import format1, journal
 from ingest.registry.format.documents import sealed
@@ -55,8 +55,10 @@ class WritableHistory(History):
 
     def replace_labels(self, labels: Labels, tag: object) -> bool:
         """False if the labels are no longer those with this tag."""
-        if is_replaced := self.storage.put_if_unchanged(self.labels_key, sealed(labels), tag):
-            journal.note(self.storage, {self.name: journal.Extent(0, True, labels.revision)})
+        checkpoint()
+        with shielded():
+            if is_replaced := self.storage.put_if_unchanged(self.labels_key, sealed(labels), tag):
+                journal.note(self.storage, {self.name: journal.Extent(0, True, labels.revision)})
         return is_replaced
 
     def mend_labels(self, mended: Callable[[Labels], Labels]) -> bool:
@@ -107,7 +109,11 @@ class WritableHistory(History):
                 self.label(number, change)
 
     def remove(self, numbers: Iterable[int], *, force: bool, actor: str | None) -> None:
-        gone = set(numbers)
+        checkpoint()
+        with shielded():  # or the versions could be left without their labels
+            self._remove(set(numbers), force, actor)
+
+    def _remove(self, gone: set[int], force: bool, actor: str | None) -> None:
         aliases: list[str] = []
 
         def change(labels: Labels) -> None:

@@ -19,6 +19,7 @@ _LONGEST_FOLDER = 128
 _HASHED = "~"
 _DIGEST_MARK = "blake3:"
 _FEWEST_DIGITS, _DIGITS = 12, 64
+_DIGEST = re.compile(f"[0-9a-f]{{{_FEWEST_DIGITS},{_DIGITS}}}")
 
 
 class DigestPrefix(NamedTuple):
@@ -64,12 +65,20 @@ def parse_ref(ref: str) -> tuple[str, int | str | DigestPrefix | None]:
         return name, int(which)
     if (lowered := which.lower()).startswith(_DIGEST_MARK):
         digits = lowered.removeprefix(_DIGEST_MARK)
-        if not re.fullmatch(f"[0-9a-f]{{{_FEWEST_DIGITS},{_DIGITS}}}", digits):
+        if not _DIGEST.fullmatch(digits):
             rule = f"must be {_FEWEST_DIGITS} to {_DIGITS} hexadecimal digits"
             raise IngestError(Code.INVALID_NAME, f"the digest in {ref!r} {rule}")
         return name, DigestPrefix(digits)
+    if not _ALIAS.fullmatch(which) and (hint := digest_hint(ref)):
+        raise IngestError(Code.INVALID_NAME, f"{which!r} is no version's number and no alias{hint}")
     check_alias(which)
     return name, which
+
+
+def digest_hint(ref: str) -> str:
+    """The end of an error's message, if `ref` has a digest without its mark, as commands print it."""
+    name, _, which = ref.partition("@")
+    return f". For a digest, write {name}@{_DIGEST_MARK}{which}" if _DIGEST.fullmatch(which) else ""
 
 
 def escaped(name: str) -> str:

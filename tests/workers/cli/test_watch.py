@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 import ingest
+from tests.support.registries import add, layers
 from tests.support.running import (
     CLI,
     PATIENCE,
@@ -128,3 +129,20 @@ def test_what_arrives_is_labelled_and_a_restart_undoes_no_rollback(tmp_path):
         assert labels_after_row() == ({"new": 2, "prod": 1}, {"from": "elsewhere"})
         add_model(tmp_path / ".next.onnx", 3).rename(tmp_path / "m.onnx")
         assert labels_after_row() == ({"new": 3, "prod": 3}, {"from": "inbox"})
+
+
+RESTARTS = {
+    "untouched": (lambda registry: None, 3),
+    "rolled back and removed": (lambda registry: (registry.rollback("m", "prod"), registry.remove("m@2")), 1),
+    "fixed by hand": (lambda registry: registry.alias(add(registry, layers(1)).manifest.ref, "prod"), 3),
+}
+
+
+@pytest.mark.parametrize(("change", "expected"), RESTARTS.values(), ids=RESTARTS)
+def test_an_old_file_that_is_published_again_takes_only_its_own_alias(tmp_path, change, expected):
+    for seed in (1, 2):
+        run_cli(tmp_path, "add", add_model(tmp_path / "m.onnx", seed), "--alias", "prod")
+    change(registry := ingest.Registry(tmp_path / "registry"))
+    with watching(tmp_path, "--alias", "prod", "--dim", "batch=1") as process:
+        assert json.loads(process.stdout.readline())["status"] == "published"
+    assert registry.aliases("m") == {"prod": expected}

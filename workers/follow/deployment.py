@@ -13,18 +13,8 @@ from ingest.tasks import background
 from workers.exports import Export
 from workers.follow.link import Link
 
-_PASSING = {
-    Code.DAMAGED,  # until it is repaired
-    Code.DISK_FULL,
-    Code.UNWRITABLE,
-    Code.UNREADABLE,
-    Code.UNAVAILABLE,
-    Code.DOWNLOAD_FAILED,
-    Code.NOT_A_REGISTRY,
-    Code.ACCESS_DENIED,
-    Code.UNAUTHORIZED,
-    Code.FORBIDDEN,
-}
+_FINAL = (Code.UNSUPPORTED, Code.INVALID_OPTION, Code.LIMIT_EXCEEDED, Code.NO_ORIGINAL, Code.DATA_OUTSIDE)
+"""The failures that follow from the version and the flags alone. All others are tried again."""
 _MOST_DOUBLINGS = 8
 
 
@@ -40,9 +30,8 @@ async def keep_link(
     """Run until cancelled. `on_ready` is told, on a thread, where the link is and whether it has moved."""
 
     def switch(manifest: Manifest) -> None:
-        model = registry.blocking.open(
-            manifest.ref
-        )  # anew for each try, since a model keeps what it has read
+        # Anew for each try, since a model keeps what it has read.
+        model = registry.blocking.open(manifest.ref)
         write = partial(export.write_into, model)
         on_ready(manifest, link.switch(str(manifest.version), export.key(manifest), write))
 
@@ -60,7 +49,7 @@ async def keep_link(
             if error.code is not reported:
                 reported = error.code
                 on_error(IngestError(error.code, f"cannot switch to {manifest.ref}: {error.message}"))
-            if error.code not in _PASSING:
+            if error.code in _FINAL:
                 break
             # A try of a damaged version may download all of it again.
             await anyio.sleep(
