@@ -51,7 +51,7 @@ def publish(address: str, model: Path) -> None:
     with model.open("rb") as body:
         job = json.load(request(address, "PUT", f"/v1/models/{model.stem}", body))
     last = request(address, "GET", f"/v1/jobs/{job['id']}/events").read().rpartition(b"data:")[2]
-    if json.loads(last)["status"] != "published":
+    if json.loads(last.splitlines()[0])["status"] != "published":
         raise RuntimeError(f"{model.name} was not published: {last}")
 
 
