@@ -42,7 +42,7 @@ class Cancellation:
 
 @contextmanager
 def shielded() -> Iterator[None]:
-    """The block goes on though it is cancelled: it is a clean-up, or a change that must not stop halfway."""
+    """The block goes on though it is cancelled."""
     mark = _is_shielded.set(True)
     try:
         yield
@@ -50,9 +50,16 @@ def shielded() -> Iterator[None]:
         _is_shielded.reset(mark)
 
 
-def is_cancelled(*, despite_shield: bool = False) -> bool:
-    is_requested = (event := _requested.get()) is not None and event.is_set()
-    return is_requested and (despite_shield or not _is_shielded.get())
+@contextmanager
+def all_or_nothing() -> Iterator[None]:
+    """For a change that must not stop halfway: a cancellation ends it before it begins, or not at all."""
+    checkpoint()
+    with shielded():
+        yield
+
+
+def is_cancelled() -> bool:
+    return (event := _requested.get()) is not None and event.is_set() and not _is_shielded.get()
 
 
 def checkpoint() -> None:

@@ -13,13 +13,12 @@ def postpone_full_collection(objects: int) -> None:
     """Let about so many new objects pass before the next full collection, unless one is postponed already.
 
     A full collection stops every thread, an event loop's too, and by default comes whenever the heap has
-    grown by a quarter. Young garbage is collected as ever, and the next full collection ends the exception.
+    grown by a quarter. Young garbage is collected as ever, and the thresholds return at the next full one.
     """
     young, middle, old = own = gc.get_threshold()
     if young and middle and _postponed.acquire(blocking=False):
-        if (
-            _restore not in gc.callbacks
-        ):  # it stays, since removing it in a collection would skip the next one
+        # It stays, since removing it during a collection would skip the next callback.
+        if _restore not in gc.callbacks:
             gc.callbacks.append(_restore)
         raised = young, middle, old + gc.get_count()[_OLDEST] + objects // (young * middle)
         gc.set_threshold(*raised)

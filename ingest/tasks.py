@@ -163,16 +163,19 @@ async def iterated_in_thread(items: Iterable[_T], threads: Executor) -> AsyncGen
 
 def called_on_loop(listener: Callable[[_T], object]) -> Callable[[_T], None]:
     """`listener` for use on any thread: each call runs on this event loop, and the thread waits for it."""
-    loop = asyncio.get_running_loop()
+    loop, context = asyncio.get_running_loop(), copy_context()  # the thread's has its cancellation
 
     async def on_loop(argument: _T) -> None:
         if isinstance(result := listener(argument), Awaitable):
             await result
 
     def call(argument: _T) -> None:
-        called = asyncio.run_coroutine_threadsafe(on_loop(argument), loop)
-        while not wait([called], POLL_SECONDS).done:  # the loop may end first
-            checkpoint()
+        called = context.copy().run(asyncio.run_coroutine_threadsafe, on_loop(argument), loop)
+        try:
+            while not wait([called], POLL_SECONDS).done:  # the loop may end first
+                checkpoint()
+        finally:
+            called.cancel()
         called.result()
 
     return call

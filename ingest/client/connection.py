@@ -67,7 +67,7 @@ class Connection:
 
         def attempt() -> _T:
             with self.request(method, path, **arguments) as response:
-                return self.decoded(b"".join(backoff.deadline.receiving(response.iter_bytes())), kind)
+                return self.decoded(backoff.deadline.read(response.iter_bytes()), kind)
 
         return (backoff := self.backoff()).retry(attempt)
 

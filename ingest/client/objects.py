@@ -27,9 +27,7 @@ class ServiceObjects(ObjectReader):
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         def attempt() -> bytes | None:
             with self._object(key, start, length) as response:
-                return (
-                    None if response is None else b"".join(backoff.deadline.receiving(response.iter_bytes()))
-                )
+                return None if response is None else backoff.deadline.read(response.iter_bytes())
 
         return (backoff := self._service.backoff()).retry(attempt)
 

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import httpx2
 import msgspec
 
-from ingest.cancellation import Cancelled, is_cancelled, pause, shielded
+from ingest.cancellation import Cancelled, is_cancelled, pause
 from ingest.client.connection import Busy, Connection, ReportedError
 from ingest.derivation import Variant
 from ingest.errors import Code, IngestError, ModelWarning
 from ingest.logs import log
-from ingest.net.deadlines import probing
+from ingest.net.deadlines import cleaning_up
 from ingest.net.retry import TransientError
 from ingest.progress import BytesDone, OnProgress, PhaseBegun, Progress
 from ingest.registry.format.labels import NewLabels
 from ingest.registry.outcome import Outcome
 from ingest.registry.repository import Repository
-
-_CANCEL_SECONDS = 2
 
 
 class JobState(msgspec.Struct):
@@ -94,7 +91,7 @@ class ServiceJob(ABC):
     def _cancel_job(self) -> None:
         """Ask the service to cancel the job, if its id is known. A failure is ignored."""
         if self._job is not None:
-            with suppress(IngestError, Cancelled), shielded(), probing(_CANCEL_SECONDS):
+            with cleaning_up():
                 self._service.call("DELETE", f"/v1/jobs/{self._job.id}", JobState)
 
     def _report(self, progress: Progress) -> None:

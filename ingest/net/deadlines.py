@@ -3,19 +3,18 @@
 import math
 import time
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from typing import TypeVar
 
-from ingest.cancellation import Cancelled, checkpoint, from_own_thread, is_cancelled
+from ingest.cancellation import checkpoint, from_own_thread, is_cancelled, shielded
 from ingest.errors import Code, IngestError
 
 _T = TypeVar("_T")
 
 DEFAULT_TIMEOUT = 60
 _OUTAGE_SECONDS = 1
-_SHIELDED_SECONDS = 2
-"""How long a shielded request may go without progress once its caller is cancelled."""
+_CLEAN_UP_SECONDS = 2
 
 _probe_seconds = ContextVar("probe_seconds", default=math.inf)
 
@@ -43,6 +42,14 @@ def probing(seconds: float) -> Iterator[None]:
         _probe_seconds.reset(mark)
 
 
+@contextmanager
+def cleaning_up() -> Iterator[None]:
+    """The block's failure is ignored. It runs after a cancellation too, but then does not wait for long."""
+    seconds = _CLEAN_UP_SECONDS if is_cancelled() else _probe_seconds.get()
+    with suppress(IngestError), shielded(), probing(seconds):
+        yield
+
+
 class Deadline:
     """The clock of one request to `url`, over all its tries. Progress starts it anew."""
 
@@ -67,6 +74,10 @@ class Deadline:
         for chunk in chunks:
             self.note_answer()
             yield chunk
+
+    def read(self, chunks: Iterable[bytes | memoryview]) -> bytes:
+        """A whole answer."""
+        return b"".join(self.receiving(chunks))
 
     def sending(self, chunks: Iterable[_T]) -> Iterator[_T]:
         """The chunks of a request, each of which is progress. The time to make one is not the server's."""
@@ -94,9 +105,7 @@ class Deadline:
         seconds = min(self._timeout.seconds, self._probe_seconds)
         problem = f"has made no progress for {seconds:g} s: {self.last_fault}"
         if self._in_outage:
-            problem = (
-                f"still does not answer, after a request has had no progress for {self._timeout.seconds:g} s"
-            )
+            problem = f"still does not answer within a second, after a timeout of {self._timeout.seconds:g} s"
         if not self.is_probe:
             self._timeout.outage_until = time.monotonic() + _OUTAGE_SECONDS
         return IngestError(Code.UNAVAILABLE, f"{self._url} {problem}")
@@ -109,8 +118,6 @@ class Deadline:
 
         def while_waiting() -> None:
             checkpoint()
-            if is_cancelled(despite_shield=True) and time.monotonic() - self._since > _SHIELDED_SECONDS:
-                raise Cancelled
             if self.is_over():
                 raise self.give_up()
 

@@ -6,7 +6,6 @@ import random
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing
 from datetime import timedelta
-from itertools import islice
 from typing import Any, TypeVar
 
 from ingest.cancellation import checkpoint, pause
@@ -99,10 +98,11 @@ class Backoff:
             while True:
                 try:
                     yield attempt()
+                    return
                 except (TransientError, StartOver) as fault:
                     pause(self.pause_after(fault))
 
-        with closing(self.deadline.watched(self.deadline.receiving(islice(tries(), 1)))) as results:
+        with closing(self.deadline.watched(self.deadline.receiving(tries()))) as results:
             return next(results)
 
 

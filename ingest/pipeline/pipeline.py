@@ -95,6 +95,10 @@ class Pipeline:
         return self._options
 
     @property
+    def policy(self) -> Policy:
+        return self._policy
+
+    @property
     def pool(self) -> WorkerPool:
         """This machine's workers, which a program may use for its own work on models too."""
         return self._local.pool

@@ -7,7 +7,7 @@ from functools import partial
 
 import msgspec
 
-from ingest.cancellation import checkpoint, shielded
+from ingest.cancellation import all_or_nothing
 from ingest.errors import Code, IngestError, ModelWarning, as_ingest_error
 from ingest.options import NO_POLICY, Policy
 from ingest.registry.contents import Contents
@@ -80,8 +80,7 @@ def commit(repository: WritableRepository, drafts: Sequence[Draft]) -> list[Outc
 
     The drafts succeed or fail one by one. They share the syncs, which cost more than all else for small ones.
     """
-    checkpoint()
-    with shielded():  # or a version could be left without its labels
+    with all_or_nothing():  # or a version could be left without its labels
         return _commit(repository, drafts)
 
 

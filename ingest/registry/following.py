@@ -76,7 +76,7 @@ class Follower:
     def _may_have_moved(self) -> bool:
         with probing(_PROBE_SECONDS):
             if not self._marks:
-                _labels_start(self._repository.history(self._name))  # so an outage costs one try, as ever
+                _labels_start(self._repository.history(self._name))  # resolving would wait out an outage
                 return True
             has_changed = self._marks[0].read() != self._marks[0].known
         self._marks.rotate()

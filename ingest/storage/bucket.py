@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from blake3 import blake3
 from obstore import exceptions
 
-from ingest.cancellation import holding, shielded
+from ingest.cancellation import all_or_nothing, holding
 from ingest.errors import Code, IngestError
 from ingest.net.clouds import BucketClient, Failure, explained, obstore_for
-from ingest.net.deadlines import DEFAULT_TIMEOUT, Deadline, Timeout
+from ingest.net.deadlines import DEFAULT_TIMEOUT, Deadline, Timeout, cleaning_up
 from ingest.net.resume import Body, read_resumably
 from ingest.net.retry import Backoff, TransientError
 from ingest.net.urls import BucketUrl
@@ -97,7 +97,7 @@ class Bucket(Storage):
                 ):
                     raise
                 return None if found is None else b""
-            return None if found is None else b"".join(deadline.receiving(_chunks_of(found)))[:length]
+            return None if found is None else deadline.read(_chunks_of(found))[:length]
 
         return self._request(key, attempt)
 
@@ -107,9 +107,7 @@ class Bucket(Storage):
                 return None
             meta = found.meta
             tag = {name: value for name in ("e_tag", "version") if (value := meta.get(name))}
-            return Dated(
-                b"".join(deadline.receiving(_chunks_of(found))), tag, meta["last_modified"].timestamp()
-            )
+            return Dated(deadline.read(_chunks_of(found)), tag, meta["last_modified"].timestamp())
 
         return self._request(key, attempt)
 
@@ -202,7 +200,7 @@ class Bucket(Storage):
             except (exceptions.AlreadyExistsError, exceptions.PreconditionError, FileNotFoundError) as error:
                 # A put whose answer was lost is tried again, and then loses to itself.
                 found = self._open_after_failed_put(key)
-                if found is not None and bytes(found.bytes()) == content:
+                if found is not None and deadline.read(_chunks_of(found)) == content:
                     return True
                 # S3 answers 409 while a rival's put is under way, and that one may yet fail.
                 is_race = found is None if tag is None else isinstance(error, exceptions.AlreadyExistsError)
@@ -226,14 +224,15 @@ class Bucket(Storage):
     def check_conditions(self) -> None:
         """Test the conditional puts, since some stores accept their headers and ignore them."""
         key = f".{unique_name()}"
-        self.put_if_absent(key, b"first")
         try:
+            with all_or_nothing():
+                self.put_if_absent(key, b"first")
             _, tag = self.get_tagged(key) or (None, None)
             puts = (b"rival", None), (b"second", tag), (b"stale", tag)
             if [self.put_if_unchanged(key, *put) for put in puts] != [False, True, False]:
                 raise self._unconditional()
         finally:
-            with suppress(IngestError), shielded():
+            with cleaning_up():
                 self.delete(key)
 
     def put_all_if_absent(self, puts: Sequence[Put]) -> list[bool | IngestError]:

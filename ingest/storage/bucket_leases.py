@@ -18,8 +18,9 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from ingest.cancellation import Cancelled, checkpoint, pause, shielded
+from ingest.cancellation import all_or_nothing, pause, shielded
 from ingest.errors import Code, IngestError
+from ingest.net.deadlines import cleaning_up
 from ingest.storage.base import StoredObject
 from ingest.storage.files import unique_name
 from ingest.storage.folder_leases import FolderLeases
@@ -104,8 +105,7 @@ class BucketLeases(Leases):
                 target=copy_context().run, args=(self._keep, lease.id, holding), daemon=True
             )
             try:
-                checkpoint()
-                with shielded():
+                with all_or_nothing():
                     self._bucket.put(_key(lease.id), _LeaseObject(holding.seconds).encode())
                 renewing.start()
                 yield lease
@@ -113,12 +113,12 @@ class BucketLeases(Leases):
                 self._held.pop(lease.id).ended.set()
                 if renewing.is_alive():
                     renewing.join()
-                    with suppress(IngestError), shielded():  # else it will expire
+                    with cleaning_up():  # else it will expire
                         self._drop(lease.id)
 
     def _keep(self, lease: str, holding: _Holding) -> None:
         while not holding.ended.wait(holding.seconds / 4):
-            with suppress(IngestError, Cancelled), shielded():
+            with suppress(IngestError), shielded():
                 began, found = holding.now(), self._bucket.get_dated(_key(lease))
                 renewed = _LeaseObject(holding.seconds).encode()
                 if not (found and _LeaseObject.of(found).seconds):
@@ -143,9 +143,10 @@ class BucketLeases(Leases):
 
     def _now(self) -> float:
         """The store's time, from an object that is written for it."""
-        self._bucket.put(key := f".{unique_name()}", b"")
-        found = self._bucket.get_dated(key)
-        self._bucket.delete(key)
+        with all_or_nothing():
+            self._bucket.put(key := f".{unique_name()}", b"")
+            found = self._bucket.get_dated(key)
+            self._bucket.delete(key)
         return found.time if found else 0
 
     def _has_ended(self, lease: str, now: float, *, dry_run: bool = False) -> bool:
@@ -186,8 +187,7 @@ class BucketLeases(Leases):
 
     def _delete(self, lease: str, folders: list[str]) -> None:
         for start in range(0, len(folders), _FOLDERS_PER_FENCE):
-            checkpoint()
-            with shielded():  # or the fence would stay
+            with all_or_nothing():  # or the fence would stay
                 self._delete_behind_fence(lease, folders[start : start + _FOLDERS_PER_FENCE])
 
     def _delete_behind_fence(self, lease: str, folders: list[str]) -> None:

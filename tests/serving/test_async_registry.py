@@ -97,6 +97,26 @@ async def test_a_pipeline_takes_it_and_callbacks_run_on_the_loop(tmp_path):
         await registry.run(next, iter([]))
 
 
+async def test_a_callbacks_own_task_is_not_cancelled_with_the_call(in_bucket, tmp_path):
+    async def on_step(step):
+        later.append(asyncio.create_task(ask()))
+        await asyncio.Event().wait()
+
+    async def ask():
+        await is_over.wait()
+        return await asyncio.to_thread(in_bucket.aliases, "m")
+
+    later, is_over = [], asyncio.Event()
+    add(in_bucket, layers(1))
+    before = asyncio.all_tasks()
+    await cancel_natively(
+        ingest.AsyncRegistry(in_bucket).mirror(tmp_path / "m", on_step=on_step), lambda: later
+    )
+    is_over.set()
+    assert await later[0] == {}
+    assert asyncio.all_tasks() == before
+
+
 async def test_a_damaged_stream_raises_before_it_is_whole(registry):
     add(registry, layers(1, side=1500))
     flip(chunk_file(registry, "m"), 5)
@@ -167,7 +187,7 @@ async def test_a_cancelled_change_is_whole_or_not_made(registry, in_bucket, prox
         )
         if not reached and (is_change or not is_begun):
             reached.append(key)
-            time.sleep(0.5)
+            time.sleep(2.2 if change == "remove" and is_begun else 0.5)  # no clean-up would wait so long
 
     storage, reached = in_bucket.repository.storage, []
     for each in (registry, in_bucket):

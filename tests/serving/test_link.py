@@ -155,7 +155,7 @@ def test_only_a_link_is_replaced_and_never_what_it_led_to(tmp_path):
     (tmp_path / "own").mkdir()
     (tmp_path / "own/file").touch()
     for path in (tmp_path / "own", tmp_path / "own/file", "", ".", tmp_path / "none/.."):
-        with refused("invalid-option", "no symbolic link"):
+        with refused("invalid-option", "cannot be made a symbolic link"):
             Link(str(path))
     (link := tmp_path / "m").symlink_to("own")
     for number in range(3):
@@ -210,7 +210,7 @@ def test_a_changed_or_deleted_folder_is_made_anew_and_the_previous_one_stays(tmp
         for number in (1, 2, 2):
             assert link.switch(str(number), str(number), partial(write_files, number))
             (link.path / "a").write_text("changed")
-        assert sorted((folder / "b").read_text() for folder in folders_of(link.path)) == ["1", "2"]
+        assert sorted((folder / "b").read_text() for folder in folders_of(link.path)) == ["1", "2", "2"]
         shutil.rmtree(tmp_path / ".m.versions")
         assert link.switch("2", "2", partial(write_files, 2))
         assert tree(link.path) == {"a": b"2", "b": b"2"}

@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 
 import anyio
 
@@ -15,7 +14,7 @@ from workers.follow.link import Link
 
 _FINAL = (Code.UNSUPPORTED, Code.INVALID_OPTION, Code.LIMIT_EXCEEDED, Code.NO_ORIGINAL, Code.DATA_OUTSIDE)
 """The failures that follow from the version and the flags alone. All others are tried again."""
-_MOST_DOUBLINGS = 8
+_LONGEST_PAUSE = 240
 
 
 async def keep_link(
@@ -36,8 +35,8 @@ async def keep_link(
         on_ready(manifest, link.switch(str(manifest.version), export.key(manifest), write))
 
     async def deploy(manifest: Manifest) -> None:
-        reported = None
-        for tries in count():
+        reported, pause = None, 1
+        while True:
             try:
                 return await registry.run(switch, manifest)
             except BrokenPipeError:
@@ -47,15 +46,13 @@ async def keep_link(
             finally:
                 gc.collect()  # a graph has cycles, and an idle process would keep it for ever
             if error.code is not reported:
-                reported = error.code
+                reported, pause = error.code, 1
                 on_error(IngestError(error.code, f"cannot switch to {manifest.ref}: {error.message}"))
             if error.code in _FINAL:
-                break
+                return None
             # A try of a damaged version may download all of it again.
-            await anyio.sleep(
-                interval if error.code is Code.UNAVAILABLE else 2 ** min(tries, _MOST_DOUBLINGS)
-            )
-        return None
+            await anyio.sleep(interval if error.code is Code.UNAVAILABLE else pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
     models = registry.follow(ref, interval=interval)
     model = await anext(models)

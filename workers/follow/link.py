@@ -41,7 +41,7 @@ class Link:
         check_local(path, "a link")
         self.path = Path(path).absolute()
         if not path or self.path.name == ".." or (os.path.lexists(self.path) and not self.path.is_symlink()):
-            problem = f"{path!r} is no symbolic link: name a new one, which `follow` makes"
+            problem = f"{path!r} cannot be made a symbolic link: name a path that is free, or that is a link"
             raise IngestError(Code.INVALID_OPTION, problem)
         self._store = self.path.with_name(f".{self.path.name}.versions")
         self._lock = ExitStack()
@@ -78,11 +78,11 @@ class Link:
             entry = next(filter(self._is_intact, same), None) or self._new_entry(label, key, export)
             checkpoint()
             if entry != current:
-                if current and current not in same:  # else it was changed, and is of no use
+                if current and current not in same:  # else it was changed, and stays only for its readers
                     self._point(self._store / _PREVIOUS, Path(current.name))
                 os.utime(self._folder(entry))  # a server may reload only what is newer
                 self._point(self.path, self._folder(entry).relative_to(self.path.parent))
-            self._delete_all_but({self._store / (self._store / _PREVIOUS).resolve().name})
+            self._delete_all_but({self._store / (self._store / _PREVIOUS).resolve().name, current})
             return entry != current
 
     def _entries(self) -> list[Path]:
@@ -136,7 +136,7 @@ class Link:
         os.replace(temporary, link)
         sync([link.parent])
 
-    def _delete_all_but(self, kept: set[Path]) -> None:
+    def _delete_all_but(self, kept: set[Path | None]) -> None:
         """The entry that the link is on stays too. What cannot be deleted waits for the next switch."""
         for entry in set(self._entries()) - kept - {self._current()}:
             with suppress(OSError):

@@ -74,7 +74,7 @@ def _key_and_value(tag: str) -> tuple[str, str]:
 def _repeat_seconds(request: Request) -> float | None:
     """After how much silence the caller wants a job's state again, so as not to run into its timeout."""
     asked = request.headers.get("Repeat-Seconds")
-    with suppress(IngestError):  # it is a wish, and by now the job has been accepted
+    with suppress(IngestError):  # a bad value is ignored, since the job has been accepted by now
         return min(checked_seconds(asked, "Repeat-Seconds"), _REPEAT_SECONDS)
     return None
 

@@ -1,37 +1,62 @@
-"""Chooses the aliases and tags for a model that was in the folder before the watcher started.
+"""Gives a watched model its aliases and tags, without undoing what somebody has done since it came.
 
-A watcher adds all such models again at each start. If it labelled them as new ones, it would undo a rollback.
+A watcher adds every model again at each start, and whenever a file's owner or mode changes. If it labelled
+those as new ones, it would undo a rollback.
 """
 
-from ingest import Registry
-from ingest.errors import printable
-from ingest.registry.format.history import History
-from ingest.registry.format.labels import LabelEvent, NewLabels
+import math
+import time
+
+from anyio import to_thread
+
+from ingest import Pipeline, Result
+from ingest.registry.format.labels import NewLabels
+from ingest.sources.watched import Stamps
 from workers.logs import log
 
 
-def labels_still_due(
-    registry: Registry, name: str, path: str, arrived: float, labels: NewLabels
-) -> NewLabels:
-    """Those of `labels` that nobody else has changed since the model at `path` `arrived`. This blocks."""
-    history = registry.repository.history(name)
-    later = [event for event in history.labels_if_sound().events() if event.time.timestamp() > arrived]
-    last_moves = {event.alias: event for event in later}
-    last_values = {key: value for event in later for key, value in event.tags.items()}
-    held = [
-        a for a in labels.aliases if a in last_moves and not _is_promotion_of(path, last_moves[a], history)
-    ]
-    for alias in held:
-        log.info("an alias that has changed since the model arrived stays as it is", model=name, alias=alias)
-    return NewLabels(
-        tuple(alias for alias in labels.aliases if alias not in held),
-        {key: value for key, value in labels.tags.items() if last_values.get(key, value) == value},
-    )
+class Labeller:
+    """Chooses among the `labels` of one watcher."""
 
+    def __init__(self, pipeline: Pipeline, labels: NewLabels) -> None:
+        self._pipeline, self._labels = pipeline, labels
+        self._started = time.time_ns()
 
-def _is_promotion_of(path: str, event: LabelEvent, history: History) -> bool:
-    """Whether the alias moved forward to a version of this source, as it does when the watcher moves it."""
-    if event.action != "alias" or (event.previous or 0) > event.version:
-        return False
-    version = history.latest_if_sound([event.version])
-    return version is not None and version.manifest.provenance.source == printable(path)
+    async def before(self, name: str, stamps: Stamps) -> NewLabels:
+        """The labels that are right whether or not the files turn out to be new."""
+        if not self._labels:
+            return self._labels
+        written = max((state.stamp.mtime_ns for state in stamps.values() if state), default=0)
+        return await to_thread.run_sync(self._unchanged_since, name, written)
+
+    async def after(self, result: Result, stamps: Stamps, given: NewLabels) -> None:
+        """Give a new version the rest. A file that is renamed into place keeps the time of its writing."""
+        aliases = given.aliases
+        if result.status == "published" and result.version and given != self._labels:
+            arrived = max((state.stamp.ctime_ns for state in stamps.values() if state), default=0)
+            since = math.inf if arrived >= self._started else arrived
+            aliases += (await to_thread.run_sync(self._unchanged_since, result.name, since)).aliases
+            add_labels, rest = (
+                self._pipeline.registry.backend.add_labels,
+                NewLabels(aliases, self._labels.tags),
+            )
+            await to_thread.run_sync(add_labels, result.name, result.version, rest, self._pipeline.policy)
+        if result.status == "published" and (held := sorted({*self._labels.aliases} - {*aliases})):
+            log.warning(
+                "the files are older than an alias's last change, so it stays",
+                model=result.name,
+                aliases=held,
+            )
+
+    def _unchanged_since(self, name: str, time_ns: float) -> NewLabels:
+        """The aliases with no later change, and the tags that the latest version has not had and lost."""
+        history = self._pipeline.registry.repository.history(name)
+        events = (now := history.labels_if_sound()).events()
+        changed = {event.alias for event in events if event.time.timestamp() * 1e9 > time_ns}
+        number = latest.manifest.version if events and (latest := history.latest_if_sound()) else 0
+        had = {tag for event in events if event.version == number for tag in event.tags.items()}
+        lost = had - now.tags.get(number, {}).items()
+        return NewLabels(
+            tuple(alias for alias in self._labels.aliases if alias not in changed),
+            {key: value for key, value in self._labels.tags.items() if (key, value) not in lost},
+        )

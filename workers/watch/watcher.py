@@ -25,7 +25,7 @@ from ingest.tasks import background
 from workers.config import WatchSettings
 from workers.logs import log
 from workers.watch.changes import follow_changes
-from workers.watch.labelling import labels_still_due
+from workers.watch.labelling import Labeller
 from workers.watch.left_out import LeftOutLog
 from workers.watch.schedule import Alarm, Schedule, Watched
 
@@ -70,7 +70,7 @@ async def watch(
     Leaving the block cancels what is under way, and `Watcher.stop` lets it finish.
     `on_event` gets the events of every attempt, also of those that are discarded and give no result.
     With `bundle`, each folder that is a model becomes one version.
-    Each version gets the `aliases` and `tags`, except those that have been changed since its files arrived.
+    Each version gets the `aliases` and `tags`, except an alias that has been changed since its files arrived.
     """
     labels = NewLabels.checked(aliases, tags, None)
     check_local(folder, "a watched folder")
@@ -125,7 +125,7 @@ class _WatchLoop:
         self._root = root
         self._settings = settings
         self._subjects = subjects
-        self._labels, self._started = labels, time.time()
+        self._labeller = Labeller(pipeline, labels)
         self._on_event = on_event
         self._results = results
         self._models: dict[str, Watched] = {}
@@ -263,13 +263,14 @@ class _WatchLoop:
         if model.rival:
             problem = f"it claims the name {model.name!r}, as {model.rival} does: rename one"
             return self._failed(model, IngestError(Code.NAME_CONFLICT, problem), in_pipeline=False)
-        settled = None
+        settled = result = None
         try:
+            labels = await self._labeller.before(model.name, stamps)
             settled = await anyio.to_thread.run_sync(self._subjects.source, model.relative, stamps)
-            labels = await self._labels_for(model, stamps)
             result = await self._pipeline.add(
                 settled, model.name, on_event=self._on_event, aliases=labels.aliases, tags=labels.tags
             )
+            await self._labeller.after(result, stamps, labels)
         except IngestError as error:
             now = await self._stamps(model, stamps)
             if model.stamps is not stamps:
@@ -279,21 +280,13 @@ class _WatchLoop:
             elif error.code in _UNFINISHED and is_patient:
                 self._schedule.put(model, patience_ends)
             elif await anyio.to_thread.run_sync(os.path.lexists, model.path):  # else it was deleted
-                in_pipeline = settled is not None
+                in_pipeline = settled is not None and result is None
                 return self._failed(model, error, in_pipeline=in_pipeline) if model.stamps is stamps else None
             return None
         if model.stamps is stamps:
             model.stored = result.files
         model.published = stamps
         return result
-
-    async def _labels_for(self, model: Watched, stamps: Stamps) -> NewLabels:
-        arrived = max((state.stamp.ctime_ns / 1e9 for state in stamps.values() if state), default=0)
-        if not self._labels or arrived >= self._started:
-            return self._labels
-        return await anyio.to_thread.run_sync(
-            labels_still_due, self._pipeline.registry, model.name, model.path, arrived, self._labels
-        )
 
     async def _stamps(self, model: Watched, known: Iterable[str]) -> Stamps:
         return await anyio.to_thread.run_sync(self._subjects.stamps, model.relative, known)

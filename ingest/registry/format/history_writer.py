@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from ingest.cancellation import checkpoint, pause, shielded
+from ingest.cancellation import all_or_nothing, pause
 from ingest.errors import Code, IngestError, tolerating
 from ingest.registry.format import format1, journal
 from ingest.registry.format.documents import sealed
@@ -55,8 +55,7 @@ class WritableHistory(History):
 
     def replace_labels(self, labels: Labels, tag: object) -> bool:
         """False if the labels are no longer those with this tag."""
-        checkpoint()
-        with shielded():
+        with all_or_nothing():
             if is_replaced := self.storage.put_if_unchanged(self.labels_key, sealed(labels), tag):
                 journal.note(self.storage, {self.name: journal.Extent(0, True, labels.revision)})
         return is_replaced
@@ -109,8 +108,7 @@ class WritableHistory(History):
                 self.label(number, change)
 
     def remove(self, numbers: Iterable[int], *, force: bool, actor: str | None) -> None:
-        checkpoint()
-        with shielded():  # or the versions could be left without their labels
+        with all_or_nothing():  # or the versions could be left without their labels
             self._remove(set(numbers), force, actor)
 
     def _remove(self, gone: set[int], force: bool, actor: str | None) -> None:

@@ -1,5 +1,6 @@
 import configparser
 import json
+import os
 import shlex
 import signal
 import subprocess
@@ -125,21 +126,24 @@ def test_what_arrives_is_labelled_and_a_restart_undoes_no_rollback(tmp_path):
         assert labels_after_row() == ({"prod": 2}, {"from": "inbox"})
     registry.rollback("m", "prod")
     registry.tag("m", {"from": "elsewhere"})
+    add_model(tmp_path / ".next.onnx", 3)
+    os.utime(tmp_path / ".next.onnx", (0, 0))
+    (tmp_path / "m.onnx").chmod(0o600)
     with watching(tmp_path, *flags, "--alias", "new") as process:
         assert labels_after_row() == ({"new": 2, "prod": 1}, {"from": "elsewhere"})
-        add_model(tmp_path / ".next.onnx", 3).rename(tmp_path / "m.onnx")
+        (tmp_path / ".next.onnx").rename(tmp_path / "m.onnx")
         assert labels_after_row() == ({"new": 3, "prod": 3}, {"from": "inbox"})
 
 
 RESTARTS = {
-    "untouched": (lambda registry: None, 3),
+    "moved forward by hand": (lambda registry: [registry.rollback("m", "prod") for _ in range(2)], 2),
     "rolled back and removed": (lambda registry: (registry.rollback("m", "prod"), registry.remove("m@2")), 1),
     "fixed by hand": (lambda registry: registry.alias(add(registry, layers(1)).manifest.ref, "prod"), 3),
 }
 
 
 @pytest.mark.parametrize(("change", "expected"), RESTARTS.values(), ids=RESTARTS)
-def test_an_old_file_that_is_published_again_takes_only_its_own_alias(tmp_path, change, expected):
+def test_an_old_file_that_is_published_again_moves_no_alias(tmp_path, change, expected):
     for seed in (1, 2):
         run_cli(tmp_path, "add", add_model(tmp_path / "m.onnx", seed), "--alias", "prod")
     change(registry := ingest.Registry(tmp_path / "registry"))
