@@ -31,17 +31,15 @@ class Labeller:
 
     async def after(self, result: Result, stamps: Stamps, given: NewLabels) -> None:
         """Give a new version the rest. A file that is renamed into place keeps the time of its writing."""
-        aliases = given.aliases
-        if result.status == "published" and result.version and given != self._labels:
-            arrived = max((state.stamp.ctime_ns for state in stamps.values() if state), default=0)
-            since = math.inf if arrived >= self._started else arrived
-            aliases += (await to_thread.run_sync(self._unchanged_since, result.name, since)).aliases
-            add_labels, rest = (
-                self._pipeline.registry.backend.add_labels,
-                NewLabels(aliases, self._labels.tags),
-            )
-            await to_thread.run_sync(add_labels, result.name, result.version, rest, self._pipeline.policy)
-        if result.status == "published" and (held := sorted({*self._labels.aliases} - {*aliases})):
+        if result.status != "published" or not result.version or given == self._labels:
+            return
+        arrived = max((state.stamp.ctime_ns for state in stamps.values() if state), default=0)
+        since = math.inf if arrived >= self._started else arrived
+        due = await to_thread.run_sync(self._unchanged_since, result.name, since)
+        labels = NewLabels(given.aliases + due.aliases, self._labels.tags)
+        add_labels = self._pipeline.registry.backend.add_labels
+        await to_thread.run_sync(add_labels, result.name, result.version, labels, self._pipeline.policy)
+        if held := sorted({*self._labels.aliases} - {*labels.aliases}):
             log.warning(
                 "the files are older than an alias's last change, so it stays",
                 model=result.name,
