@@ -34,7 +34,7 @@ class Timeout:
 
 @contextmanager
 def probing(seconds: float) -> Iterator[None]:
-    """Each request of the block gets one try of at most so many seconds, since the caller will ask again."""
+    """Each request of the block gets one try of at most so many seconds, and is not retried."""
     mark = _probe_seconds.set(seconds)
     try:
         yield
@@ -76,7 +76,7 @@ class Deadline:
             yield chunk
 
     def read(self, chunks: Iterable[bytes | memoryview]) -> bytes:
-        """A whole answer."""
+        """The joined chunks of an answer, each of which is progress."""
         return b"".join(self.receiving(chunks))
 
     def sending(self, chunks: Iterable[_T]) -> Iterator[_T]:
@@ -111,7 +111,7 @@ class Deadline:
         return IngestError(Code.UNAVAILABLE, f"{self._url} {problem}")
 
     def watched(self, results: Iterator[_T]) -> Generator[_T, None, None]:
-        """The results of requests, until the time is over or the caller is cancelled.
+        """Takes `results` on another thread, and raises once the time is over or the caller is cancelled.
 
         A client's own timeout would start anew with each try, and nothing can interrupt its calls.
         """

@@ -24,7 +24,7 @@ from ingest.pipeline.scheduler import Scheduler
 from ingest.processes import operators
 from ingest.processes.cores import usable_cores
 from ingest.processes.pool import WorkerPool
-from ingest.registry.blocking import AsyncForm, blocking_form
+from ingest.registry.async_form import AsyncForm, blocking_form
 from ingest.registry.format.labels import NewLabels
 from ingest.registry.format.manifest import local_user
 from ingest.registry.policy import checked_policy

@@ -1,6 +1,6 @@
 """A version for asyncio, with its parts, files and tensors.
 
-An attribute is known at once. All else is a method, also where the blocking class has a property.
+No attribute reads anything. Whatever does is an async method, even if the blocking class has a property.
 """
 
 from __future__ import annotations

@@ -60,12 +60,12 @@ class AsyncRegistry(OnThreads[Registry]):
 
     @property
     def backend(self) -> Backend:
-        """It is internal, and its calls block."""
+        """The blocking registry's own. It is internal, and its calls block."""
         return self.blocking.backend
 
     @property
     def repository(self) -> Repository:
-        """It is internal, and its calls block."""
+        """The blocking registry's own. It is internal, and its calls block."""
         return self.blocking.repository
 
     async def open(self, ref: str) -> AsyncModel:

@@ -7,7 +7,7 @@ from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ingest.buffers import STREAM_BYTES, Buffer, regrouped
-from ingest.registry.blocking import AsyncForm
+from ingest.registry.async_form import AsyncForm
 from ingest.tasks import called_on_loop, cancellable_in_thread, iterated_in_thread
 
 _Wrapped = TypeVar("_Wrapped", covariant=True)

@@ -75,16 +75,12 @@ class _Attempt(msgspec.Struct):
     outcome: Outcome | IngestError | None = None
 
 
+@all_or_nothing()  # or a version could be left without its labels
 def commit(repository: WritableRepository, drafts: Sequence[Draft]) -> list[Outcome | IngestError]:
     """Make each draft the next version of its model, unless the latest one is the same, and label it.
 
     The drafts succeed or fail one by one. They share the syncs, which cost more than all else for small ones.
     """
-    with all_or_nothing():  # or a version could be left without its labels
-        return _commit(repository, drafts)
-
-
-def _commit(repository: WritableRepository, drafts: Sequence[Draft]) -> list[Outcome | IngestError]:
     attempts = [_Attempt(draft) for draft in drafts]
     # Each round takes the first unfinished draft of each model. One that loses its number is tried again.
     while next_round := {each.draft.manifest.name: each for each in reversed(attempts) if not each.outcome}:

@@ -46,7 +46,7 @@ class Follower:
         self._repository, self._ref = repository, ref
         self._name, self._which = parse_ref(ref)
         self._marks = deque[_Mark]()
-        """They take turns. Empty while the ref has to be resolved anew."""
+        """Each poll reads the next one. Empty while the ref has to be resolved anew."""
         self._last_version: tuple[int, str] | None = None
         self._has_found_model = False
         self._unknown: IngestError | None = None
@@ -115,14 +115,14 @@ class Follower:
 
 
 def _labels_start(history: History) -> bytes | None:
-    """It holds their checksum. Labels of format 1 have none, and are read whole."""
+    """The start of a model's labels, which holds their checksum. Format 1 has none, and is read whole."""
     start = history.storage.get(history.labels_key, 0, _MARK_BYTES)
     is_enough = start is None or is_sealed(start) or len(start) < _MARK_BYTES
     return start if is_enough else history.storage.get(history.labels_key)
 
 
 def _mark_of_new_version(history: History) -> _Mark:
-    """The place of the next number. A mirror may skip numbers, so there it is the list of all."""
+    """Changes when a version is published. A mirror may skip numbers, so there it lists the versions."""
     storage = history.storage
     if lineage.read(storage).is_mirror:
         return _Mark.now(lambda: {*storage.names(f"{MODELS}/{history.folder}")})
@@ -131,7 +131,7 @@ def _mark_of_new_version(history: History) -> _Mark:
 
 
 def _mark_of_removal(history: History, number: int) -> _Mark | None:
-    """The start of the object that a tombstone would replace. None if one has already."""
+    """Changes when this version is removed. None if it has been removed already."""
     key = history.key(number)
     if (mark := _Mark.now(partial(history.storage.get, key, 0, _MARK_BYTES))).known is None:
         mark = _Mark.now(partial(history.storage.get, format1.manifest_key(key), 0, _MARK_BYTES))

@@ -61,13 +61,10 @@ def log_of(
     """What became of these versions, among these changes of labels, oldest first."""
 
     def head(number: int) -> Record | Tombstone | None:
-        try:
-            return history.head(number)
-        except IngestError as error:
-            if error.code is not Code.DAMAGED:
-                raise
-            on_damage(number, error)
+        if isinstance(found := history.head_or_damage(number), IngestError):
+            on_damage(number, found)
             return None
+        return found
 
     heads = filter(None, history.storage.map(head, numbers))
     entries = [entry for found in heads for entry in _life_of(history.name, found)]

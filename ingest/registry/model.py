@@ -11,7 +11,7 @@ import msgspec
 
 from ingest.errors import Code, IngestError
 from ingest.options import Dialect, Opset, Options, ServingLayout
-from ingest.registry.blocking import AsyncForm, blocking_form
+from ingest.registry.async_form import AsyncForm, blocking_form
 from ingest.registry.contents import Contents
 from ingest.registry.format.manifest import MODEL_PATH, Description, Manifest, PartManifest
 from ingest.registry.part import Part

@@ -13,7 +13,7 @@ from ingest.errors import Code, IngestError
 from ingest.heap import postpone_full_collection
 from ingest.net.urls import check_local
 from ingest.options import Dialect, Opset, ServingLayout
-from ingest.registry.blocking import AsyncForm, blocking_form
+from ingest.registry.async_form import AsyncForm, blocking_form
 from ingest.registry.contents import Contents
 from ingest.registry.format.manifest import Description, PartManifest
 from ingest.storage.parallel import cached_property

@@ -8,7 +8,7 @@ from ingest.registry.contents import Contents
 from ingest.registry.format.history import History, Removed
 from ingest.registry.format.labels import Labels
 from ingest.registry.format.names import DigestPrefix, digest_hint, parse_ref
-from ingest.registry.format.records import Record, Tombstone
+from ingest.registry.format.records import Record
 from ingest.registry.repository import Repository
 
 _T = TypeVar("_T")
@@ -50,34 +50,26 @@ def _candidates(history: History, which: int | str | DigestPrefix | None) -> lis
     if isinstance(which, str):
         return [*filter(None, [history.labels().aliases.get(which)])]
     if isinstance(which, DigestPrefix):
-        return with_digest(history, which, only_newest=True)
+        return _with_digest(history, which, only_newest=True)
     return history.numbers() if which is None else [which]
 
 
-def with_digest(history: History, digest: DigestPrefix, *, only_newest: bool = False) -> list[int]:
+def _with_digest(history: History, digest: DigestPrefix, *, only_newest: bool = False) -> list[int]:
     """The versions that have this digest, in order. There are several if a model has returned to a content.
 
     A removed version counts toward an ambiguity, or a pin on it would come to name other bytes.
     """
-
-    def head(number: int) -> Record | Tombstone | IngestError | None:
-        try:
-            return history.head(number)
-        except IngestError as error:
-            if error.code is not Code.DAMAGED:
-                raise
-            return error
-
     numbers = history.numbers()[::-1]
     live, matches, damage = list[int](), dict[str, int](), None
-    for number, found in zip(numbers, history.storage.map(head, numbers), strict=True):
+    for number, found in zip(numbers, history.storage.map(history.head_or_damage, numbers), strict=True):
         if isinstance(found, IngestError):
             damage = damage or found
         elif found:
             whole = found.manifest.digest if isinstance(found, Record) else found.digest or ""
             if whole.startswith(digest.digits):
                 matches.setdefault(whole, number)
-                live += [number] if isinstance(found, Record) else []
+                if isinstance(found, Record):
+                    live.append(number)
         if live and only_newest and digest.is_whole:
             break
     if len(matches) > 1:
@@ -88,6 +80,13 @@ def with_digest(history: History, digest: DigestPrefix, *, only_newest: bool = F
     if matches and not live:
         raise history.removed(*matches.values())
     return live[::-1]
+
+
+def check_one_version(history: History, ref: str) -> None:
+    """Raise if `ref` has a digest that several versions share."""
+    if isinstance(which := parse_ref(ref)[1], DigestPrefix) and len(same := _with_digest(history, which)) > 1:
+        problem = f"{ref} stands for the versions {', '.join(map(str, same))}: remove each by its number"
+        raise IngestError(Code.INVALID_NAME, problem)
 
 
 def outlasting_removal(repository: Repository, ref: str, use: Callable[[Contents], _T]) -> _T:

@@ -14,8 +14,8 @@ from ingest.cancellation import pause
 from ingest.errors import Code, IngestError
 from ingest.net.urls import BUCKET_SCHEMES, needs_extra, registry_scheme
 from ingest.options import NO_POLICY, Opset, Options, Policy, checked_opset, strings
+from ingest.registry.async_form import AsyncForm, blocking_form
 from ingest.registry.backend import Backend
-from ingest.registry.blocking import AsyncForm, blocking_form
 from ingest.registry.catalogue.cache import CatalogueCache
 from ingest.registry.catalogue.catalogue import Catalogue, OnError
 from ingest.registry.catalogue.rows import Filters, Table, checked_columns
@@ -24,7 +24,7 @@ from ingest.registry.contents import Contents
 from ingest.registry.following import INTERVAL, Follower
 from ingest.registry.format.labels import Labels, NewLabels
 from ingest.registry.format.manifest import Manifest
-from ingest.registry.format.names import DigestPrefix, check_alias, check_name, check_tag, parse_ref
+from ingest.registry.format.names import check_alias, check_name, check_tag, parse_ref
 from ingest.registry.locations import (
     cache_and_scratch,
     cache_path,
@@ -40,11 +40,11 @@ from ingest.registry.policy import admit_stored, checked_policy
 from ingest.registry.refs import (
     alias_before,
     check_alias_is_at,
+    check_one_version,
     contents_of,
     outlasting_removal,
     resolve,
     unknown,
-    with_digest,
 )
 from ingest.registry.repository import Repository, WritableRepository
 from ingest.registry.upkeep.gc import Collection, collect
@@ -320,9 +320,7 @@ class Registry:
         if all_versions and "@" in ref:
             raise IngestError(Code.INVALID_OPTION, f"{ref} is one version: to remove all, give only the name")
         history, number = resolve(self.repository, ref)
-        if isinstance(which := parse_ref(ref)[1], DigestPrefix) and (same := with_digest(history, which))[1:]:
-            problem = f"{ref} stands for the versions {', '.join(map(str, same))}: remove each by its number"
-            raise IngestError(Code.INVALID_NAME, problem)
+        check_one_version(history, ref)
         numbers = [*filter(history.is_live, history.numbers())] if all_versions else [number]
         if not all_versions and "@" not in ref and number not in history.in_folder().numbers:
             history.head(number)  # the latest is lost, and the caller may mean the one before it

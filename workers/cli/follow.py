@@ -1,8 +1,6 @@
 """`onnx-ingest follow`."""
 
-import signal
 import sys
-from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
@@ -30,6 +28,7 @@ def follow(settings: Settings, as_json: bool, ref: str, path: str, interval: flo
     import anyio
 
     from ingest import AsyncRegistry
+    from workers.cli.signals import until_signal
     from workers.follow.deployment import keep_link
     from workers.follow.link import Link
 
@@ -46,16 +45,5 @@ def follow(settings: Settings, as_json: bool, ref: str, path: str, interval: flo
     registry, link = AsyncRegistry(settings.open_registry()), Link(path)
     with link.held():
         anyio.run(
-            _until_signal, partial(keep_link, registry, ref, link, export, interval, report, report_error)
+            until_signal, partial(keep_link, registry, ref, link, export, interval, report, report_error)
         )
-
-
-async def _until_signal(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    import anyio
-
-    from ingest.tasks import background
-
-    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        async with background() as tasks:
-            tasks.start_soon(work)
-            await anext(signals)

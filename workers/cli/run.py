@@ -1,18 +1,16 @@
 """A run of `add` or `derive`, from the first worker to the summary."""
 
-import signal
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
-
-import anyio
+from functools import partial
 
 from ingest import Pipeline
 from ingest.pipeline.call import OnEvent
-from ingest.tasks import background
 from workers.bulk import make_pipeline
 from workers.cli.common import FAILED, SIGNALLED, Choices
 from workers.cli.reporter import Reporter
+from workers.cli.signals import until_signal
 from workers.cli.stdin import standard_input
 from workers.config import Settings
 from workers.logs import log
@@ -50,17 +48,7 @@ async def run_pipeline(settings: Settings, reporter: Reporter, work: Work, inter
 
     `interrupted` is the warning after a signal.
     """
-    stopped_by = 0
-    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        async with background() as tasks:
-
-            async def stop_on_signal() -> None:
-                nonlocal stopped_by
-                stopped_by = await anext(signals)
-                tasks.cancel_scope.cancel()
-
-            tasks.start_soon(stop_on_signal)
-            await _with_bars(settings, reporter, work)
+    stopped_by = await until_signal(partial(_with_bars, settings, reporter, work))
     reporter.summarize()
     if stopped_by:
         log.warning(interrupted)

@@ -70,12 +70,13 @@ class Link:
         with holding(self._turn), writing(self._store):
             if not (self._store / _LOCK).exists():  # somebody has cleaned up
                 self._take_lock()
-            records = {entry: self._record_of(entry) for entry in self._entries()}
-            self._delete_all_but({entry for entry, record in records.items() if record})
+            records = {entry: record for entry in self._entries() if (record := self._record_of(entry))}
+            self._delete_all_but({*records})
             current = self._current()
-            same = [entry for entry, record in records.items() if record and record.key == key]
+            same = [entry for entry, record in records.items() if record.key == key]
             same.sort(key=lambda entry: entry != current)
-            entry = next(filter(self._is_intact, same), None) or self._new_entry(label, key, export)
+            intact = (entry for entry in same if self._is_intact(entry, records[entry]))
+            entry = next(intact, None) or self._new_entry(label, key, export)
             checkpoint()
             if entry != current:
                 if current and current not in same:  # else it was changed, and stays only for its readers
@@ -104,13 +105,10 @@ class Link:
             return msgspec.json.decode(self._record_file(entry).read_bytes(), type=_Record)
         return None
 
-    def _is_intact(self, entry: Path) -> bool:
-        """A file that a reader has added, such as Python's bytecode, does not count."""
-        if record := self._record_of(entry):
-            with suppress(OSError):
-                return all(
-                    _digest(self._folder(entry) / path) == known for path, known in record.files.items()
-                )
+    def _is_intact(self, entry: Path, record: _Record) -> bool:
+        """Whether the recorded files are unchanged. One that a reader has added does not count."""
+        with suppress(OSError):
+            return all(_digest(self._folder(entry) / path) == known for path, known in record.files.items())
         return False
 
     def _new_entry(self, label: str, key: str, export: Callable[[Path], None]) -> Path:

@@ -207,10 +207,12 @@ async def _refuse_resource(ref: str, request: Request) -> None:
 
 @router.get(VERSION, **gives(Version), dependencies=[Depends(_refuse_resource)])
 @needs("read")
-async def get_version(model: Opened, part: PartPath = None) -> Response:
+async def get_version(model: Opened, shared: Running, part: PartPath = None) -> Response:
     """A version's manifest. `ref` is `name`, `name@3`, `name@alias` or `name@blake3:HEX`."""
     fields = msgspec.structs.asdict(model.manifest_of(part))
-    return reply(Version(**fields, aliases=await model.aliases(), tags=await model.tags()))
+    labels = await shared.registry.labels(model.name)
+    aliases, tags = labels.aliases_of(model.version), labels.tags.get(model.version, {})
+    return reply(Version(**fields, aliases=aliases, tags=tags))
 
 
 @router.delete(VERSION, **gives(Removal), dependencies=[Depends(_refuse_resource)])

@@ -120,6 +120,15 @@ class History:
         aliases = self.labels_if_sound().aliases_of(number)
         raise self._broken(number, "is missing" + "".join(f", and so is {self.name}@{a}" for a in aliases))
 
+    def head_or_damage(self, number: int) -> Record | Tombstone | IngestError | None:
+        """`head`, but the error of a damaged or lost version is returned and not raised."""
+        try:
+            return self.head(number)
+        except IngestError as error:
+            if error.code is not Code.DAMAGED:
+                raise
+            return error
+
     def _stored_head(self, number: int) -> Record | Tombstone | None:
         key = self.key(number)
         head: Record | Tombstone | None

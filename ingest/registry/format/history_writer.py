@@ -107,11 +107,9 @@ class WritableHistory(History):
             with after_publishing(f"{self.name}@{number}"):
                 self.label(number, change)
 
+    @all_or_nothing()  # or the versions could be left without their labels
     def remove(self, numbers: Iterable[int], *, force: bool, actor: str | None) -> None:
-        with all_or_nothing():  # or the versions could be left without their labels
-            self._remove(set(numbers), force, actor)
-
-    def _remove(self, gone: set[int], force: bool, actor: str | None) -> None:
+        gone = set(numbers)
         aliases: list[str] = []
 
         def change(labels: Labels) -> None:
