@@ -4,13 +4,14 @@ A watcher adds every model again at each start, and whenever a file's owner or m
 those as new ones, it would undo a rollback.
 """
 
-import math
 import time
 
 from anyio import to_thread
 
-from ingest import Pipeline, Result
+from ingest import Manifest, Pipeline, Result
+from ingest.registry.format.history import History
 from ingest.registry.format.labels import NewLabels
+from ingest.registry.format.records import Record, Tombstone
 from ingest.sources.watched import Stamps
 from workers.logs import log
 
@@ -30,16 +31,27 @@ class Labeller:
         return await to_thread.run_sync(self._unchanged_since, name, written)
 
     async def after(self, result: Result, stamps: Stamps, given: NewLabels) -> None:
-        """Give a new version the rest. A file that is renamed into place keeps the time of its writing."""
-        if result.status != "published" or not result.version or given == self._labels:
-            return
-        arrived = max((state.stamp.ctime_ns for state in stamps.values() if state), default=0)
-        since = math.inf if arrived >= self._started else arrived
-        due = await to_thread.run_sync(self._unchanged_since, result.name, since)
-        labels = NewLabels(given.aliases + due.aliases, self._labels.tags)
-        add_labels = self._pipeline.registry.backend.add_labels
-        await to_thread.run_sync(add_labels, result.name, result.version, labels, self._pipeline.policy)
-        if held := sorted({*self._labels.aliases} - {*labels.aliases}):
+        """Give the labels that `before` held back, if the files did arrive after their last change.
+
+        A file that is renamed into place keeps the time of its writing, so `before` can take it for older.
+        An unchanged version may be one that a watcher published just before it was killed.
+        """
+        if result.version and given != self._labels:
+            arrived = max((state.stamp.ctime_ns for state in stamps.values() if state), default=0)
+            await to_thread.run_sync(self._add_rest, result, result.version, arrived, given)
+
+    def _add_rest(self, result: Result, number: int, arrived: int, given: NewLabels) -> None:
+        registry, is_new = self._pipeline.registry, result.status == "published"
+        if is_new and arrived >= self._started:
+            due = self._labels
+        elif (due := self._unchanged_since(result.name, arrived)).aliases:
+            # A change of the files' owner or mode looks like an arrival, unless the registry had them before.
+            manifest = registry.open(f"{result.name}@{number}").manifest
+            published = _first_published(registry.repository.history(result.name), manifest)
+            due = self._unchanged_since(result.name, min(arrived, published))
+        if due != given:
+            registry.backend.add_labels(result.name, number, due, self._pipeline.policy)
+        if is_new and (held := sorted({*self._labels.aliases} - {*given.aliases, *due.aliases})):
             log.warning(
                 "the files are older than an alias's last change, so it stays",
                 model=result.name,
@@ -58,3 +70,14 @@ class Labeller:
             tuple(alias for alias in self._labels.aliases if alias not in changed),
             {key: value for key, value in self._labels.tags.items() if (key, value) not in lost},
         )
+
+
+def _first_published(history: History, manifest: Manifest) -> float:
+    """When the model first had these files, in nanoseconds. A removed version is known only by its digest."""
+    times, files = [manifest.provenance.time], {file.digest for file in manifest.files}
+    for head in history.storage.map(history.head_or_damage, history.numbers()):
+        if isinstance(head, Record) and files and files == {file.digest for file in head.manifest.files}:
+            times.append(head.manifest.provenance.time)
+        elif isinstance(head, Tombstone) and head.digest == manifest.digest and head.published:
+            times.append(head.published.time)
+    return min(times).timestamp() * 1e9

@@ -150,3 +150,26 @@ def test_an_old_file_that_is_published_again_moves_no_alias(tmp_path, change, ex
     with watching(tmp_path, "--alias", "prod", "--dim", "batch=1") as process:
         assert json.loads(process.stdout.readline())["status"] == "published"
     assert registry.aliases("m") == {"prod": expected}
+
+
+def test_a_version_that_a_killed_watcher_left_without_its_alias_gets_it(tmp_path):
+    run_cli(tmp_path, "add", add_model(tmp_path / "m.onnx"), "--alias", "prod")
+    os.utime(add_model(tmp_path / ".next.onnx", 2), (0, 0))
+    run_cli(tmp_path, "add", (tmp_path / ".next.onnx").rename(tmp_path / "m.onnx"))
+    with watching(tmp_path, "--alias", "prod") as process:
+        assert json.loads(process.stdout.readline())["status"] == "unchanged"
+    assert ingest.Registry(tmp_path / "registry").aliases("m") == {"prod": 2}
+
+
+@pytest.mark.parametrize("is_removed", [True, False], ids=["removed", "with other options"])
+def test_a_new_mode_does_not_make_a_file_that_was_rolled_back_arrive_again(tmp_path, is_removed):
+    for seed in (1, 2):
+        run_cli(tmp_path, "add", add_model(tmp_path / "m.onnx", seed), "--alias", "prod")
+    (registry := ingest.Registry(tmp_path / "registry")).rollback("m", "prod")
+    if is_removed:
+        registry.remove("m@2")
+    for status in ("published", "unchanged"):
+        (tmp_path / "m.onnx").chmod(0o600)
+        with watching(tmp_path, "--alias", "prod", *([] if is_removed else ["--dim", "batch=1"])) as process:
+            assert json.loads(process.stdout.readline())["status"] == status
+        assert registry.aliases("m") == {"prod": 1}
