@@ -13,6 +13,7 @@ from ingest.registry.format.history import History
 from ingest.registry.format.labels import NewLabels
 from ingest.registry.format.records import Record, Tombstone
 from ingest.sources.watched import Stamps
+from ingest.storage.stamps import Stamp
 from workers.logs import log
 
 
@@ -22,13 +23,14 @@ class Labeller:
     def __init__(self, pipeline: Pipeline, labels: NewLabels) -> None:
         self._pipeline, self._labels = pipeline, labels
         self._started = time.time_ns()
+        self._added: dict[str, set[Stamp]] = {}
+        """The files that were last added as each model, with no ctime."""
 
     async def before(self, name: str, stamps: Stamps) -> NewLabels:
         """The labels that are right whether or not the files turn out to be new."""
         if not self._labels:
             return self._labels
-        written = max((state.stamp.mtime_ns for state in stamps.values() if state), default=0)
-        return await to_thread.run_sync(self._unchanged_since, name, written)
+        return await to_thread.run_sync(self._unchanged_since, name, _written(stamps))
 
     async def after(self, result: Result, stamps: Stamps, given: NewLabels) -> None:
         """Give the labels that `before` held back, if the files did arrive after their last change.
@@ -36,18 +38,25 @@ class Labeller:
         A file that is renamed into place keeps the time of its writing, so `before` can take it for older.
         An unchanged version may be one that a watcher published just before it was killed.
         """
-        if result.version and given != self._labels:
-            arrived = max((state.stamp.ctime_ns for state in stamps.values() if state), default=0)
-            await to_thread.run_sync(self._add_rest, result, result.version, arrived, given)
+        if not self._labels or not result.version:
+            return
+        files = {state.stamp._replace(ctime_ns=0) for state in stamps.values() if state}
+        if given != self._labels:
+            are_other_files = files != self._added.get(result.name)
+            await to_thread.run_sync(self._add_rest, result, result.version, stamps, given, are_other_files)
+        self._added[result.name] = files
 
-    def _add_rest(self, result: Result, number: int, arrived: int, given: NewLabels) -> None:
+    def _add_rest(
+        self, result: Result, number: int, stamps: Stamps, given: NewLabels, are_other_files: bool
+    ) -> None:
         registry, is_new = self._pipeline.registry, result.status == "published"
-        if is_new and arrived >= self._started:
+        arrived = max((state.stamp.ctime_ns for state in stamps.values() if state), default=0)
+        if is_new and are_other_files and arrived >= self._started:
             due = self._labels
         elif (due := self._unchanged_since(result.name, arrived)).aliases:
             # A change of the files' owner or mode looks like an arrival, unless the registry had them before.
             manifest = registry.open(f"{result.name}@{number}").manifest
-            published = _first_published(registry.repository.history(result.name), manifest)
+            published = _first_published(registry.repository.history(result.name), manifest, _written(stamps))
             due = self._unchanged_since(result.name, min(arrived, published))
         if due != given:
             registry.backend.add_labels(result.name, number, due, self._pipeline.policy)
@@ -72,12 +81,19 @@ class Labeller:
         )
 
 
-def _first_published(history: History, manifest: Manifest) -> float:
-    """When the model first had these files, in nanoseconds. A removed version is known only by its digest."""
+def _written(stamps: Stamps) -> int:
+    return max((state.stamp.mtime_ns for state in stamps.values() if state), default=0)
+
+
+def _first_published(history: History, manifest: Manifest, written: int) -> float:
+    """When the model may first have had this version's files, in nanoseconds.
+
+    A tombstone lists no files, so any removed version that was published after they were `written` counts.
+    """
     times, files = [manifest.provenance.time], {file.digest for file in manifest.files}
     for head in history.storage.map(history.head_or_damage, history.numbers()):
         if isinstance(head, Record) and files and files == {file.digest for file in head.manifest.files}:
             times.append(head.manifest.provenance.time)
-        elif isinstance(head, Tombstone) and head.digest == manifest.digest and head.published:
-            times.append(head.published.time)
+        elif isinstance(head, Tombstone) and (act := head.published) and act.time.timestamp() * 1e9 > written:
+            times.append(act.time)
     return min(times).timestamp() * 1e9

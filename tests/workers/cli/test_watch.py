@@ -161,8 +161,10 @@ def test_a_version_that_a_killed_watcher_left_without_its_alias_gets_it(tmp_path
     assert ingest.Registry(tmp_path / "registry").aliases("m") == {"prod": 2}
 
 
-@pytest.mark.parametrize("is_removed", [True, False], ids=["removed", "with other options"])
-def test_a_new_mode_does_not_make_a_file_that_was_rolled_back_arrive_again(tmp_path, is_removed):
+@pytest.mark.parametrize(
+    ("is_removed", "flags"), [(True, []), (True, ["--dim=batch=1"]), (False, ["--dim=batch=1"])]
+)
+def test_a_new_mode_does_not_make_a_file_that_was_rolled_back_arrive_again(tmp_path, is_removed, flags):
     for seed in (1, 2):
         run_cli(tmp_path, "add", add_model(tmp_path / "m.onnx", seed), "--alias", "prod")
     (registry := ingest.Registry(tmp_path / "registry")).rollback("m", "prod")
@@ -170,6 +172,18 @@ def test_a_new_mode_does_not_make_a_file_that_was_rolled_back_arrive_again(tmp_p
         registry.remove("m@2")
     for status in ("published", "unchanged"):
         (tmp_path / "m.onnx").chmod(0o600)
-        with watching(tmp_path, "--alias", "prod", *([] if is_removed else ["--dim", "batch=1"])) as process:
+        with watching(tmp_path, "--alias", "prod", *flags) as process:
             assert json.loads(process.stdout.readline())["status"] == status
         assert registry.aliases("m") == {"prod": 1}
+
+
+def test_a_new_mode_under_a_running_watcher_undoes_no_rollback(tmp_path):
+    for seed in (1, 2):
+        run_cli(tmp_path, "add", add_model(tmp_path / "m.onnx", seed), "--alias", "prod")
+    with watching(tmp_path, "--alias", "prod") as process:
+        assert json.loads(process.stdout.readline())["status"] == "unchanged"
+        (registry := ingest.Registry(tmp_path / "registry")).rollback("m", "prod")
+        registry.remove("m@2")
+        (tmp_path / "m.onnx").chmod(0o600)
+        assert json.loads(process.stdout.readline())["status"] == "published"
+    assert registry.aliases("m") == {"prod": 1}
