@@ -1,6 +1,7 @@
 """The product beside its peers: `python -m benchmarks.run [WORK...] [--rounds N] [--chart OUT.png]`.
 
-It prints the table of docs/benchmarks.md, and needs about 15 GB in the temporary folder.
+It prints the table of docs/benchmarks.md, and needs about 15 GB in the temporary folder. The work `bucket`
+runs the MinIO server that the variable TEST_MINIO names, on loopback.
 """
 
 import os
@@ -15,13 +16,16 @@ from pathlib import Path
 import click
 
 from benchmarks import synth
+from benchmarks.latency import delayed
 from benchmarks.timing import Contender, race, ratio
 from tests.support import zoo
+from tests.support.buckets import BUCKET, make_bucket, minio, s3_variables
 
 COMMAND = Path(sysconfig.get_path("scripts"), "onnx-ingest")
 PEERS = {"stock": "onnx's load, infer and save", "symbolic": "onnx-shape-inference"}
 CHARTED = ("the zoo, 587 MB", "100,000 nodes", "1,000 small models", "4 GiB of external weights")
 NODE_CASES = 2000
+LATENCY_MS = 30
 
 Race = tuple[str, list[Contender]]
 """A title, and the product followed by what it is held against."""
@@ -69,10 +73,37 @@ class Works:
         )
         return self._folder / "filled"
 
-    def zoo(self) -> Iterator[Race]:
+    def _zoo(self) -> Path:
         (folder := self._folder / "zoo").mkdir()
         for name in zoo.NAMES:
             shutil.copy(zoo.path(name), folder)
+        return folder
+
+    def _transfers(self, models: Path, address: str, prefix: str, remark: str) -> Iterator[Race]:
+        """The cache lies in the output folder, so that it is empty in each run."""
+        output, url = self._folder / "out", f"s3://{BUCKET}/{prefix}"
+        os.environ.update(s3_variables(address), ONNX_INGEST_CACHE_DIR=str(output / "cache"))
+        plain, target = [sys.executable, "-m", "benchmarks.transfers"], output / "kokoro.onnx"
+        add = [COMMAND, "add", models, "--registry", url + "/registry{run}"]
+        upload = Contender("a plain upload", [*plain, "upload", url + "/plain{run}", models])
+        yield f"the zoo, to MinIO{remark}", [Contender("onnx-ingest", add, output), upload]
+        export = [COMMAND, "export", "kokoro", target, "--original", "--registry", f"{url}/registry0"]
+        download = Contender("a plain download", [*plain, "download", f"{url}/plain0", target], output)
+        title = f"`export kokoro --original`, 326 MB, from MinIO{remark}"
+        yield title, [Contender("onnx-ingest", export, output), download]
+
+    def bucket(self) -> Iterator[Race]:
+        if not (program := shutil.which(os.environ.get("TEST_MINIO", "minio"))):
+            click.echo("The rows on a bucket are left out: set TEST_MINIO to MinIO's program.", err=True)
+            return
+        models = self._zoo()
+        with minio(program, self._folder) as near, delayed(near, LATENCY_MS / 1000) as far:
+            make_bucket(near)
+            yield from self._transfers(models, near, "near", "")
+            yield from self._transfers(models, far, "far", f", {LATENCY_MS} ms a request")
+
+    def zoo(self) -> Iterator[Race]:
+        folder = self._zoo()
         peers = [self._peer(peer, folder) for peer in ("stock", "onnxsim", "onnxslim")]
         yield "the zoo, 587 MB", [self._add(folder), *peers, self._copy(folder)]
 
@@ -88,6 +119,10 @@ class Works:
     def experts(self) -> Iterator[Race]:
         path = self._made("experts", 20_000)
         yield "20,000 weights of 2.3 kB", [self._add(path), self._peer("stock", path)]
+
+    def trees(self) -> Iterator[Race]:
+        path = self._made("trees", 1_000_000)
+        yield "a TreeEnsemble of a million nodes", [self._add(path), self._peer("stock", path)]
 
     def subgraphs(self) -> Iterator[Race]:
         yield self._one_job_less("60,000 nodes in two branches", self._made("branches", 60_000))

@@ -9,6 +9,7 @@ chain     SIZE nodes in attention-like blocks with computed shapes and tiny weig
 branches  an If whose two branches are such chains
 loops     sixteen independent Loops whose bodies are such chains
 experts   a chain of MatMuls with SIZE weights of 2.3 kB
+trees     a TreeEnsembleRegressor of SIZE nodes, as scikit-learn's converter writes a random forest
 many      SIZE small models in the folder PATH, 100 to a subfolder, which differ only in their weights
 cases     the first SIZE of ONNX's node cases, which are all different, in the folder PATH
 """
@@ -29,9 +30,10 @@ def _floats(name, shape):
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
 
 
-def _save(graph, path):
+def _save(graph, path, *other_opsets):
     path.parent.mkdir(parents=True, exist_ok=True)
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
+    opsets = [helper.make_opsetid("", 17), *other_opsets]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), path)
 
 
 def _square():
@@ -131,6 +133,33 @@ def experts(path, count):
     _save(_matmuls([numpy_helper.from_array(array, f"w{i}") for i, array in enumerate(arrays)]), path)
 
 
+def trees(path, count, each=1023):
+    """Full binary trees of `each` nodes, whose last half are leaves."""
+    tree, node = np.divmod(np.arange(count // each * each), each)
+    is_leaf = node >= each // 2
+    attributes = {
+        "nodes_treeids": tree,
+        "nodes_nodeids": node,
+        "nodes_featureids": RNG.integers(0, 100, len(node)) * ~is_leaf,
+        "nodes_modes": np.where(is_leaf, "LEAF", "BRANCH_LEQ"),
+        "nodes_values": RNG.random(len(node)) * ~is_leaf,
+        "nodes_hitrates": np.ones(len(node)),
+        "nodes_missing_value_tracks_true": np.zeros_like(node),
+        "nodes_truenodeids": (2 * node + 1) * ~is_leaf,
+        "nodes_falsenodeids": (2 * node + 2) * ~is_leaf,
+        "target_treeids": tree[is_leaf],
+        "target_nodeids": node[is_leaf],
+        "target_ids": np.zeros_like(node[is_leaf]),
+        "target_weights": RNG.random(is_leaf.sum()),
+    }
+    lists = {name: array.tolist() for name, array in attributes.items()}
+    forest = helper.make_node(
+        "TreeEnsembleRegressor", ["x"], ["y"], domain="ai.onnx.ml", n_targets=1, **lists
+    )
+    graph = helper.make_graph([forest], "trees", [_floats("x", ["batch", 100])], [_floats("y", ["batch", 1])])
+    _save(graph, path, helper.make_opsetid("ai.onnx.ml", 3))
+
+
 def many(folder, count):
     for index in range(count):
         chain(folder / f"group{index // 100}" / f"model{index}.onnx", 45)
@@ -148,7 +177,7 @@ def cases(folder, count):
 
 KINDS = {
     write.__name__: write
-    for write in (external, inline, single, chain, branches, loops, experts, many, cases)
+    for write in (external, inline, single, chain, branches, loops, experts, trees, many, cases)
 }
 
 if __name__ == "__main__":
