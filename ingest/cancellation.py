@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
-from queue import Empty, Queue
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 _T = TypeVar("_T")
@@ -15,9 +18,13 @@ _T = TypeVar("_T")
 POLL_SECONDS = 0.05
 """How often a wait that cannot be woken looks for a reason to end."""
 _ITEMS_AHEAD = 2
+_MOST_IDLE = 32
 
 _requested: ContextVar[threading.Event | None] = ContextVar("cancellation", default=None)
 _is_shielded = ContextVar("is_shielded", default=False)
+_idle: list[SimpleQueue[Callable[[], None]]] = []
+"""The inboxes of the threads that wait for another request. A fork has none of these threads."""
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 class Cancelled(BaseException):
@@ -97,37 +104,68 @@ def from_own_thread(items: Iterable[_T], while_waiting: Callable[[], None]) -> G
     """The `items`, which another thread takes, so that the caller can leave a call that nothing interrupts.
 
     `while_waiting` is called again and again until an item comes, and raises to leave. The thread is then
-    cancelled, and ends once its call returns.
+    cancelled, and is free again once its call returns.
     """
-    queue: Queue[tuple[_T, ...] | BaseException | None] = Queue(_ITEMS_AHEAD)
+    queue: SimpleQueue[tuple[_T] | BaseException | None] = SimpleQueue()
+    room: SimpleQueue[None] = SimpleQueue()  # a token for each item that may be taken ahead
 
     def take() -> None:
         try:
             for item in with_checkpoints(items):
                 queue.put((item,))
+                room.get()
+                checkpoint()
             queue.put(None)
         except BaseException as error:
-            if not is_cancelled():
-                queue.put(error)
+            queue.put(error)
 
+    for _ in range(_ITEMS_AHEAD):
+        room.put(None)
     cancellation = Cancellation()
-    threading.Thread(target=cancellation.context().run, args=(take,), name="request", daemon=True).start()
+    _start(partial(cancellation.context().run, take))
     try:
         while True:
             try:
                 taken = queue.get(timeout=POLL_SECONDS)
             except Empty:
-                taken = ()
+                while_waiting()
+                continue
             if taken is None:
                 return
             if isinstance(taken, BaseException):
                 raise taken
-            if taken:
-                yield taken[0]
-            else:
-                while_waiting()
+            room.put(None)
+            yield taken[0]
     finally:
         cancellation.cancel()
-        with suppress(Empty):  # the thread may be waiting for room
-            while True:
-                queue.get_nowait()
+        room.put(None)
+
+
+def in_background(function: Callable[[], _T]) -> Callable[[], _T]:
+    """Begin a call on another thread, where it is cancelled with the caller. The result waits for it."""
+
+    def call() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    outcome: Future[_T] = Future()
+    _start(partial(copy_context().run, call))
+    return outcome.result
+
+
+def _start(call: Callable[[], None]) -> None:
+    """Make the call on an idle thread or a new one. An executor's threads would hold up the program's end."""
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        threading.Thread(target=_serve, args=(inbox := SimpleQueue(),), name="request", daemon=True).start()
+    inbox.put(call)
+
+
+def _serve(inbox: SimpleQueue[Callable[[], None]]) -> None:
+    inbox.get()()
+    while len(_idle) < _MOST_IDLE:
+        _idle.append(inbox)
+        inbox.get()()

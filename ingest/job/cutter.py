@@ -9,13 +9,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
 from typing import NamedTuple
 
-import msgspec
 from blake3 import blake3
 
 from ingest.buffers import Buffer
 from ingest.ir import DType, TensorData
 from ingest.ir.data import INLINE_BYTES
-from ingest.registry.format.recipe import FileRecipe, Segment
+from ingest.registry.format.recipe import Segment
 from ingest.tensor_store.tensor_writer import TensorWriter
 from ingest.wire.files import SourceFile
 from ingest.wire.tensors import RangeData
@@ -26,9 +25,6 @@ _BLOB_BYTES = 64 << 20
 _BLOCK_BYTES = 4 << 20
 _SMALL_RAW_DATA = re.compile(rb"\x4a[\x80-\xff][\x01-\x08]")  # the field's tag, and a length of 128 to 1151
 
-Digest = Callable[[], str]
-"""A function that returns a tensor's digest, and blocks until it is computed."""
-
 
 def range_key(data: RangeData) -> Hashable:
     """Tensors that name one range of a file in the same way share it, and are read once."""
@@ -36,19 +32,13 @@ def range_key(data: RangeData) -> Hashable:
 
 
 class CutFile(NamedTuple):
-    """A file that has been read, as segments whose tensors may still be hashing."""
+    """A file that has been read, and whose tensors the writer has."""
 
     size: int
     digest: str
-    segments: list[tuple[Segment, Digest | None]]
-    tensors: dict[Hashable, Digest]
-    """The tensors that became segments, by `range_key`."""
-
-    def recipe(self, location: str) -> FileRecipe:
-        bound = (
-            msgspec.structs.replace(part, array=array()) if array else part for part, array in self.segments
-        )
-        return FileRecipe(location, self.size, list(bound))
+    segments: list[Segment]
+    tensors: dict[Hashable, str]
+    """The digests of the tensors that became segments, by `range_key`."""
 
 
 class _Copied(RangeData):
@@ -111,36 +101,36 @@ class Cutter:
     def cut(self, file: SourceFile, tensors: Iterable[TensorData], *, has_graph: bool) -> CutFile:
         """Hand the writer all that the file's recipe needs in the store. `tensors` are those in the file."""
         reader = _Reader(file, self._helper, self._writer.checkpoint)
-        segments: list[tuple[Segment, Digest | None]] = []
-        digests: dict[Hashable, Digest] = {}
+        segments: list[Segment] = []
+        digests: dict[Hashable, str] = {}
         ranges = [data for data in tensors if isinstance(data, RangeData) and data.nbytes > INLINE_BYTES]
         longest = _LONGEST_LITERAL if has_graph or ranges else INLINE_BYTES
         for data in sorted(ranges, key=lambda data: (data.offset, -data.nbytes)):
             if data.offset >= reader.position:  # else it overlaps an earlier one
                 segments += self._between(reader, data.offset, longest)
                 digests[range_key(data)] = self._stored(reader, data.dtype, data.shape)
-                segments.append((Segment(data.nbytes), digests[range_key(data)]))
+                segments.append(Segment(data.nbytes, array=digests[range_key(data)]))
         segments += self._between(reader, file.size, longest)
         return CutFile(file.size, reader.digest(), segments, digests)
 
-    def _stored(self, reader: _Reader, dtype: DType, shape: tuple[int, ...]) -> Digest:
+    def _stored(self, reader: _Reader, dtype: DType, shape: tuple[int, ...]) -> str:
         data = _Copied(dtype, shape, reader.file, -1, reader.position)
         return self._writer.add_read(data, data.nbytes, reader.take(data.nbytes))
 
-    def _between(self, reader: _Reader, end: int, longest: int) -> Iterator[tuple[Segment, Digest | None]]:
+    def _between(self, reader: _Reader, end: int, longest: int) -> Iterator[Segment]:
         """Segments for the bytes up to `end`. Blobs end at multiples of 64 MiB, so models can share them."""
         while (start := reader.position) < end:
             length = min(end - start, _BLOB_BYTES - start % _BLOB_BYTES)
             if length > _LONGEST_LITERAL:
-                yield Segment(length), self._stored(reader, DType.UINT8, (length,))
+                yield Segment(length, array=self._stored(reader, DType.UINT8, (length,)))
             elif (content := b"".join(reader.take(length))).count(0) == length:
-                yield Segment(length), None
+                yield Segment(length)
             elif length <= max(min(self._budget, longest), INLINE_BYTES):
                 self._budget -= length
-                yield from ((Segment(len(part), part), None) for part in _literals(content, reader.file.size))
+                yield from (Segment(len(part), part) for part in _literals(content, reader.file.size))
             else:
                 blob = _Copied(DType.UINT8, (length,), reader.file, -1, start)
-                yield Segment(length), self._writer.add_read(blob, length, [content])
+                yield Segment(length, array=self._writer.add_read(blob, length, [content]))
 
 
 def _literals(content: bytes, file_size: int) -> Iterator[bytes]:

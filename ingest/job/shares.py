@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -16,7 +16,7 @@ import msgspec
 from ingest.errors import naming
 from ingest.ir import DType, MemoryData, TensorData
 from ingest.ir.watching import actual
-from ingest.job.cutter import CutFile, Cutter, Digest, range_key
+from ingest.job.cutter import CutFile, Cutter, range_key
 from ingest.job.files import SourceOpener, path_of_data
 from ingest.job.graph_cache import Encoded, encoded_ir
 from ingest.job.job import Job
@@ -27,9 +27,10 @@ from ingest.registry.facts import Facts
 from ingest.registry.format.documents import digest_of
 from ingest.registry.format.identity import ir_digest
 from ingest.registry.format.manifest import File, PartManifest, own_path
-from ingest.registry.format.recipe import Recipe
+from ingest.registry.format.recipe import FileRecipe, Recipe
 from ingest.storage.parallel import Threads
-from ingest.tensor_store.tensor_writer import TensorWriter
+from ingest.tensor_store.arrays import Tags
+from ingest.tensor_store.tensor_writer import Digest, TensorWriter
 from ingest.wire.files import LocalFile, SourceFile
 from ingest.wire.model import ScannedModel, read_model
 from ingest.wire.tensors import RangeData, SourceData
@@ -58,6 +59,7 @@ class StoredShare(msgspec.Struct):
     files: list[File] = []
     tensors: set[str] = set()
     holds: list[str] = []
+    array_tags: dict[str, Tags] = {}
     documents: list[bytes] = []
     blobs: dict[str, str] = {}
     packs: list[str] = []
@@ -126,6 +128,8 @@ class _ShareBuilder:
         self._data_files: dict[str, list[str]] = {}
         """The paths of each part's data files."""
         self._cutting: Future[dict[str, CutFile]] = Future()
+        self._uncut: dict[Hashable, Digest] = {}
+        """The ranges that are no segments of their files, as when they overlap. Each is read once."""
         self._encoded: dict[str, Encoded] = {}
         self._stored = StoredShare()
 
@@ -213,7 +217,7 @@ class _ShareBuilder:
             stored.parts[part or own] = sketch.described(
                 self._store_document(text), self._data_files[part], digests, facts
             )
-        recipe = Recipe([file.recipe(path) for path, file in cut.items()])
+        recipe = Recipe([FileRecipe(path, file.size, file.segments) for path, file in cut.items()])
         stored.tensors.update(each.array for file in recipe.files for each in file.segments if each.array)
         recipe_digest = self._store_document(msgspec.json.encode(recipe))
         stored.files = [
@@ -221,7 +225,7 @@ class _ShareBuilder:
         ]
         if self._writer.packs:
             stored.packs = [self._store_document(msgspec.json.encode(self._writer.packs))]
-        stored.holds = self._writer.claim()
+        stored.holds, stored.array_tags = self._writer.claim(), self._writer.tags()
         self.check_unchanged()  # or the version could mix old and new bytes
         stored.new_bytes = self._writer.enter()
         stored.local_files = [file for file in self._opened if isinstance(file, LocalFile)]
@@ -229,8 +233,10 @@ class _ShareBuilder:
 
     def _digest(self, data: TensorData, cut: dict[str, CutFile]) -> Digest:
         if isinstance(data, RangeData) and (path := self._paths.get(id(data.source))) is not None:
-            known, key = cut[path].tensors, range_key(data)
-            return known.get(key) or known.setdefault(key, self._writer.add(data))
+            if known := cut[path].tensors.get(range_key(data)):
+                return lambda: known
+            key = path, range_key(data)
+            return self._uncut.get(key) or self._uncut.setdefault(key, self._writer.add(data))
         return self._writer.add(data)
 
     def _store_document(self, document: bytes) -> str:

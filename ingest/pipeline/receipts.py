@@ -20,7 +20,7 @@ from ingest.registry.registry import Registry
 from ingest.sources.entries import Entry
 from ingest.storage.files import Owner, read_file, replace_file, unique_name
 from ingest.storage.stamps import Stamp, opened
-from ingest.tensor_store.arrays import key_of
+from ingest.tensor_store.arrays import Tags, key_of
 
 _FILES = 128
 _DIGITS = 24
@@ -103,15 +103,19 @@ def _read(registry: Registry, name: str, number: int | None) -> tuple[Record, Fo
         if isinstance(record := decode_head(content := history.read_bytes(candidate)), Record):
             if record.manifest.version != candidate:
                 break
-            return record, Footprint(digest_of(content), record.holds)
+            return record, Footprint(digest_of(content), record.holds, {})
     raise history.removed(number or 0)
 
 
 def _state_of(registry: Registry, footprint: Footprint) -> str:
     """A digest of a version's object and of the tags of its arrays' objects."""
     storage = registry.repository.storage
-    listings = storage.map(storage.tagged, map(key_of, footprint.holds))
-    tags = [{found.key: found.tag for found in listing} for listing in listings]
+
+    def tags_of(digest: str) -> Tags:
+        known = footprint.array_tags.get(digest)
+        return known or {found.key: found.tag for found in storage.tagged(key_of(digest))}
+
+    tags = [*storage.map(tags_of, footprint.holds)]
     return digest_of(msgspec.json.encode([footprint.object_digest, tags], order="sorted"))[:_DIGITS]
 
 

@@ -24,7 +24,7 @@ from ingest.registry.repository import WritableRepository
 from ingest.registry.substitutes import with_substitutes
 from ingest.storage.base import Put
 from ingest.storage.stamps import Stamp
-from ingest.tensor_store.arrays import VALUES
+from ingest.tensor_store.arrays import VALUES, Tags
 
 
 class Draft(msgspec.Struct, frozen=True, kw_only=True):
@@ -43,6 +43,7 @@ class Draft(msgspec.Struct, frozen=True, kw_only=True):
     new_bytes: int = 0
     files: dict[str, Stamp | None] = {}
     """The local files that were read, as in `Outcome`."""
+    array_tags: dict[str, Tags] = {}
 
     @property
     def manifest(self) -> Manifest:
@@ -61,7 +62,7 @@ class Draft(msgspec.Struct, frozen=True, kw_only=True):
             self.new_bytes,
             self.files,
             warnings,
-            put and Footprint(digest_of(put.content), self.content.record.holds),
+            put and Footprint(digest_of(put.content), self.content.record.holds, self.array_tags),
             variant,
         )
 
@@ -111,7 +112,8 @@ def commit_one(repository: WritableRepository, draft: Draft) -> Outcome:
 
 def _run_round(repository: WritableRepository, attempts: list[_Attempt]) -> None:
     """Give each attempt its outcome, unless another writer takes its number first."""
-    snapshot, fenced = repository.journal.snapshot(), repository.storage.leases.fenced(VALUES)
+    reading_fences = repository.storage.ahead(partial(repository.storage.leases.fenced, VALUES))
+    snapshot, fenced = repository.journal.snapshot(), reading_fences()
 
     def prepared(attempt: _Attempt) -> Put | None:
         try:

@@ -11,6 +11,7 @@ from ingest.errors import IngestError, ModelWarning
 from ingest.events import Result, log_result
 from ingest.registry.format.manifest import Manifest
 from ingest.storage.stamps import Stamp
+from ingest.tensor_store.arrays import Tags
 
 
 class Footprint(NamedTuple):
@@ -18,6 +19,8 @@ class Footprint(NamedTuple):
 
     object_digest: str
     holds: list[str]
+    array_tags: dict[str, Tags]
+    """Those that are known without a listing, by the array's digest."""
 
 
 class Outcome(msgspec.Struct, frozen=True):

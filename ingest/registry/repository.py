@@ -25,6 +25,9 @@ class _Marker(msgspec.Struct):
     format: Annotated[int, msgspec.Meta(ge=1)]
 
 
+_MARKER_TEXT = msgspec.json.encode(_Marker(FORMAT))
+
+
 class Repository:
     """Reads one registry: its format, the names of its models, and through `store` its tensors."""
 
@@ -97,18 +100,22 @@ class WritableRepository(Repository):
         version = self._format()
         if not self._is_created:
             self.storage.check_conditions()
-        if version != FORMAT:
-            if lost := self.lost_models():
-                raise lost
-            self.storage.put(MARKER, msgspec.json.encode(_Marker(FORMAT)))
-            listings = ((history.name, history.listing()) for history in self.histories())
-            extents = {
-                name: journal.Extent(max(found.numbers, default=0), found.has_labels)
-                for name, found in listings
-            }
-            journal.note(self.storage, extents)
-        self._is_created = True
+        if version is None:
+            self.storage.put(MARKER, _MARKER_TEXT)
+        elif version != FORMAT:
+            self._raise_format()
+        self._is_created, self._checked = True, time.monotonic()
         return None
+
+    def _raise_format(self) -> None:
+        if lost := self.lost_models():
+            raise lost
+        self.storage.put(MARKER, _MARKER_TEXT)
+        listings = ((history.name, history.listing()) for history in self.histories())
+        extents = {
+            name: journal.Extent(max(found.numbers, default=0), found.has_labels) for name, found in listings
+        }
+        journal.note(self.storage, extents)
 
     def begin_lineage(self) -> None:
         """Call this after a publication. The version is there already, so a failure is ignored."""

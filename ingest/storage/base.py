@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple, TypeVar
 
-from ingest.cancellation import with_checkpoints
+from ingest.cancellation import in_background, with_checkpoints
 from ingest.errors import IngestError
 from ingest.storage.leases import Leases
 
@@ -88,6 +89,10 @@ class ObjectReader(ABC):
     def map(self, function: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_R]:
         """Lazily and in order. A reader whose requests take long has several under way."""
         return map(function, with_checkpoints(items))
+
+    def ahead(self, read: Callable[[], _R]) -> Callable[[], _R]:
+        """A function that gives the result of `read`, which a remote reader begins now, on a thread."""
+        return in_background(read) if self.is_remote else cache(read)
 
 
 class Storage(ObjectReader):

@@ -1,5 +1,6 @@
 """Which arrays a storage holds, and how they enter it."""
 
+import os
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -21,6 +22,8 @@ _FEW_ARRAYS = 2
 _LISTINGS_AT_ONCE = 4  # single arrays are listed side by side, but the pages of a whole listing come in turn
 _ARRAYS_A_PAGE = 500  # a bucket lists 1,000 objects with one request
 
+Tags = dict[str, str]
+"""The tags of an array's objects, by their keys. A bucket tells them to a writer at no extra cost."""
 DeltaCheck = Callable[[ObjectReader, str], None]
 """Raises unless the object with this key is the sound chunk file of a delta."""
 
@@ -84,6 +87,7 @@ class Written(NamedTuple):
     folder: Path | None = None
     """Where it waits, unless it has entered already."""
     heals: bool = False
+    tags: Tags | None = None
 
 
 class Found(NamedTuple):
@@ -92,6 +96,7 @@ class Found(NamedTuple):
     layout: Layout
     state: Literal["sound", "damaged", "unproven"]
     """Only a download could tell whether an `unproven` one is sound."""
+    tags: Tags | None = None
 
 
 class Store(ABC):
@@ -105,10 +110,16 @@ class Store(ABC):
     checks_on_use = True
     """Whether an array is checked on its first use. That costs nothing for one that the cache has checked."""
     threads = 4
-    """How many arrays to read or write at once."""
+    """How many arrays to read and write at once, where each takes several windows of memory."""
+    transfers = 4
+    """How many to download at once, or to write from bytes that are in memory already."""
+
+    def location(self, digest: str) -> str:
+        """The local folder of an array. It is text, since making a `Path` costs as much as a small read."""
+        return f"{os.path.dirname(self.path)}/{key_of(digest)}"
 
     def folder(self, digest: str) -> Path:
-        return self.path.parent / key_of(digest)
+        return Path(self.location(digest))
 
     @abstractmethod
     def layout(self, digest: str) -> Layout:

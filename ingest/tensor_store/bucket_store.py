@@ -42,7 +42,7 @@ class BucketStore(CachedStore, WritableStore):
             tag = tags.get(f"{key_of(digest)}/{layout.chunk_name}")
             if digest in suspects or tag is None:
                 return Found(layout, "damaged")
-            return Found(layout, "sound" if layout == _sealed(digest, layout, tag) else "unproven")
+            return Found(layout, "sound" if layout == _sealed(digest, layout, tag) else "unproven", tags)
         return None
 
     def write(self, digest: str, layout: Layout, chunks: Chunks, scratch: Path, *, compress: bool) -> Written:
@@ -59,12 +59,14 @@ class BucketStore(CachedStore, WritableStore):
             if compress:  # only a trial tells how it will be encoded
                 with writing(scratch):
                     layout = write_array(folder, layout, chunks, compress=True)
-            tag = self.storage.put_stream(f"{key_of(digest)}/{layout.chunk_name}", content, layout.file_bytes)
+            chunk, metadata = (f"{key_of(digest)}/{name}" for name in (layout.chunk_name, METADATA))
+            tags = {chunk: self.storage.put_stream(chunk, content, layout.file_bytes)}
         finally:
             shutil.rmtree(folder, ignore_errors=True)
-        layout = _sealed(digest, layout, tag)
-        self.storage.put(f"{key_of(digest)}/{METADATA}", msgspec.json.encode(layout.metadata()))
-        return Written(layout)
+        layout = _sealed(digest, layout, tags[chunk])
+        text = msgspec.json.encode(layout.metadata())
+        tags[metadata] = self.storage.put_stream(metadata, lambda: [text], len(text))
+        return Written(layout, tags=tags)
 
     def enter(self, written: Mapping[str, Written], reused: Iterable[str]) -> int:
         return sum(each.layout.file_bytes for each in written.values())

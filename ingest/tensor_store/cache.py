@@ -6,10 +6,11 @@ The cache is a store in a folder, so that arrays enter whole, and claims keep th
 from __future__ import annotations
 
 import os
+import shutil
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -18,12 +19,20 @@ from ingest.cancellation import holding
 from ingest.errors import IngestError
 from ingest.storage.files import writing
 from ingest.storage.folder import Folder
+from ingest.storage.leases import Lease
 from ingest.tensor_store.arrays import key_of
 from ingest.tensor_store.folder_store import FolderStore
 from ingest.tensor_store.layout import METADATA, Layout
 
 Download = tuple[Layout, Iterable[bytes | memoryview]]
 """An array's layout, and the content of its chunk file."""
+
+
+class _Arrivals(FolderStore):
+    """Arrays that are checked before they enter the cache. They lie side by side, and leave no subfolder."""
+
+    def location(self, digest: str) -> str:
+        return f"{self.storage.url}/{os.path.basename(key_of(digest))}"
 
 
 class Cache:
@@ -36,6 +45,7 @@ class Cache:
         self._array_locks: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
         self._unused = 0
         """How much may be added before the folder is measured again."""
+        self._downloads, self._held_leases = 0, ExitStack()
 
     def __reduce__(self) -> tuple[object, ...]:
         return Cache, (self.store.storage.path, self.limit)
@@ -53,19 +63,39 @@ class Cache:
             return self._add(digest, *download())
 
     def _add(self, digest: str, layout: Layout, chunks: Iterable[bytes | memoryview]) -> Layout:
-        storage = self.store.storage
-        with writing(storage.path), storage.leases.take_private() as lease:
+        with writing(self.store.storage.path), self._shared_lease() as lease:
             self._make_room(layout.file_bytes)
-            arrived = FolderStore(Folder(lease.folder))
-            (folder := arrived.folder(digest)).mkdir(parents=True)
-            with open(folder / layout.chunk_name, "wb") as file:
-                file.writelines(chunks)
-                if layout.compressed_bytes:  # a racing writer's codec may have given another size
-                    layout = msgspec.structs.replace(layout, compressed_bytes=file.tell())
-            (folder / METADATA).write_bytes(msgspec.json.encode(layout.metadata()))
-            _check(arrived, digest)
-            self.store.place(digest, folder, layout, heals=True, durable=False)
+            arrivals = _Arrivals(Folder(lease.folder))
+            (folder := arrivals.folder(digest)).mkdir()
+            try:
+                with open(folder / layout.chunk_name, "wb") as file:
+                    file.writelines(chunks)
+                    if layout.compressed_bytes:  # a racing writer's codec may have given another size
+                        layout = msgspec.structs.replace(layout, compressed_bytes=file.tell())
+                (folder / METADATA).write_bytes(msgspec.json.encode(layout.metadata()))
+                _check(arrivals, digest)
+                self.store.place(digest, folder, layout, heals=True, durable=False)
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
         return layout
+
+    @contextmanager
+    def _shared_lease(self) -> Iterator[Lease]:
+        """One lease for all downloads that overlap, since deleting its folder may wait for the disk."""
+        leases = self.store.storage.leases
+        with self._lock:
+            if not self._downloads or leases.is_lost(self._lease.id):  # a user may delete the cache
+                self._lease: Lease = self._held_leases.enter_context(leases.take_private())
+            self._downloads += 1
+            lease = self._lease
+        try:
+            yield lease
+        finally:
+            with self._lock:
+                self._downloads -= 1
+                if not self._downloads:
+                    self._held_leases.close()
 
     def _make_room(self, needed: int) -> None:
         """Drop the arrays that were used longest ago. Other processes add too, so it measures often."""

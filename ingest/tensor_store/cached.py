@@ -27,7 +27,7 @@ class CachedStore(Store):
     """Reads the arrays of a bucket or a service through the local `cache`."""
 
     reads_in_place = False
-    threads = 8
+    threads, transfers = 8, 16
 
     def __init__(self, storage: ObjectReader, cache: Cache) -> None:
         self.storage = storage
@@ -84,7 +84,7 @@ class CachedStore(Store):
         queue, ended = deque(wanted), Cancellation()
         threads = [
             threading.Thread(target=ended.context().run, args=(self._fetch_ahead, queue), daemon=True)
-            for _ in range(min(self.threads, len(wanted) - 1))
+            for _ in range(min(self.transfers, len(wanted) - 1))
         ]
         for thread in threads:
             thread.start()

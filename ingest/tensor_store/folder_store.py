@@ -19,7 +19,6 @@ from ingest.tensor_store.arrays import (
     WritableStore,
     Written,
     damaged,
-    key_of,
     parse_layout,
 )
 from ingest.tensor_store.layout import METADATA, Layout
@@ -37,7 +36,7 @@ class FolderStore(WritableStore):
         self.path = storage.path / VALUES
 
     def layout(self, digest: str) -> Layout:
-        folder = f"{self.storage.url}/{key_of(digest)}"
+        folder = self.location(digest)
         layout = parse_layout(digest, read_file(f"{folder}/{METADATA}"))
         try:
             size = os.stat(f"{folder}/{layout.chunk_name}").st_size

@@ -136,7 +136,7 @@ class StoredData(TensorData):
         return Path(self._chunk_file(self.layout))
 
     def _chunk_file(self, layout: Layout) -> str:
-        return f"{os.path.dirname(self._store.path)}/{key_of(self.address)}/{layout.chunk_name}"
+        return f"{self._store.location(self.address)}/{layout.chunk_name}"
 
     @property
     def array(self) -> str:

@@ -2,17 +2,17 @@
 
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from contextlib import suppress
-from functools import cache, cached_property, partial
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 from ingest.buffers import WINDOW_BYTES, Buffer
 from ingest.errors import Code, IngestError
 from ingest.ir.data import MemoryData, TensorData
 from ingest.ir.dtypes import DType
 from ingest.storage.parallel import Threads, read_ahead
-from ingest.tensor_store.arrays import VALUES, Found, Store, WritableStore, Written
+from ingest.tensor_store.arrays import VALUES, Found, Store, Tags, WritableStore, Written
 from ingest.tensor_store.layout import Layout
 from ingest.tensor_store.packs import FEWEST_MEMBERS, OpenPack, Pack
 from ingest.tensor_store.stored_data import StoredData, checked
@@ -20,13 +20,14 @@ from ingest.tensor_store.stored_data import StoredData, checked
 _HELD_BYTES = 2 * WINDOW_BYTES  # of content that waits for a thread
 _LEAST_HELD_BYTES = 1 << 20
 
-
+Digest = Callable[[], str]
+"""A function that returns a tensor's digest, and blocks until it is computed."""
 _Loader = Callable[[], tuple[TensorData, int, bool]]
 """Gives an array's tensor, the number of its bytes, and whether to compress it."""
 
 
 class TensorWriter:
-    """Hashes tensors in the background, and writes those that the store lacks or has damaged.
+    """Hashes tensors, and in the background writes those that the store lacks or has damaged.
 
     What is written is what was hashed: bytes are either kept from the one to the other, or hashed again.
     Packs follow the order of the calls, which one thread at a time must make. `never_packed` gives the
@@ -46,18 +47,20 @@ class TensorWriter:
         self._store = store
         self._lease = lease
         self._compress = compress
-        self._never_packed = cache(never_packed)
         self._on_read = on_read
-        self._epoch = store.epoch()
-        self._pool = Threads(store.threads, "store")
+        self._never_packed = store.storage.ahead(never_packed)
+        self._suspects = store.storage.ahead(store.suspects)
+        self._first_epoch = store.storage.ahead(store.epoch)
+        self._readers, self._writers = Threads(store.threads, "read"), Threads(store.transfers, "write")
         self._abandoned = False
         self._failure: Exception | None = None
-        self._tasks: list[Future[str]] = []
+        self._tasks: list[Future[None]] = []
+        self._digests: list[Digest] = []
+        """Those of all arrays that the job needs, which are known before the arrays are written."""
         self._room, self._held = threading.Condition(), 0
         self._arrays: dict[str, _Loader] = {}
         self._written: dict[str, Written] = {}
         self._found: dict[str, Found] = {}
-        """The arrays that the store had, but that could not be relied on."""
         self._small: set[str] = set()
         self._pack = OpenPack()
         self.packs: list[Pack] = []
@@ -67,7 +70,8 @@ class TensorWriter:
 
     def __exit__(self, *error: object) -> None:
         self.abandon()
-        self._pool.shutdown()
+        self._readers.shutdown()
+        self._writers.shutdown()
 
     def abandon(self) -> None:
         """Have all that reads for the writer raise CancelledError."""
@@ -80,30 +84,43 @@ class TensorWriter:
         if self._abandoned:
             raise CancelledError
 
-    @cached_property
-    def _suspects(self) -> set[str]:
-        return self._store.suspects()
-
-    def add(self, data: TensorData) -> Callable[[], str]:
-        """Take a tensor. The result gives its digest, and may wait for it."""
+    def add(self, data: TensorData) -> Digest:
+        """Take a tensor."""
         if data.size < self._store.small_bytes and (nbytes := data.nbytes) < self._store.small_bytes:
-            return self.add_read(data, nbytes, data.chunks())
-        return self._submit(self._hash_and_keep, data).result
+            digest = self.add_read(data, nbytes, data.chunks())
+            return lambda: digest
 
-    def add_read(self, data: TensorData, nbytes: int, chunks: Iterable[Buffer]) -> Callable[[], str]:
-        """Take a tensor whose bytes the caller is reading anyway. Nobody may change these `chunks`."""
+        def hash_and_keep() -> None:
+            digest, nbytes = self._hash(data, data.chunks())
+            hashed.set_result(digest)
+            self._keep(digest, data, nbytes, None, self._compress)
+
+        def result() -> str:
+            wait(list[Future[Any]]([hashed, task]), return_when=FIRST_COMPLETED)
+            if not hashed.done():
+                task.result()
+            return hashed.result()
+
+        hashed: Future[str] = Future()
+        task = self._submit(result, hash_and_keep)
+        return result
+
+    def add_read(self, data: TensorData, nbytes: int, chunks: Iterable[Buffer]) -> str:
+        """Take a tensor whose bytes the caller is reading anyway, and return its digest.
+
+        Nobody may change these `chunks`.
+        """
+        if nbytes > WINDOW_BYTES:
+            self._start_keeping(digest := self._hash(data, chunks)[0], data, nbytes, None)
+            return digest
+        # A view would keep all of its block in memory.
+        held: list[Buffer] = [b"".join(chunks)] if nbytes < _LEAST_HELD_BYTES else [*chunks]
+        digest, _ = self._hash(data, held)
         if nbytes < self._store.small_bytes:
-            content = b"".join(chunks)
-            digest, _ = self._hash(data, [content])
-            self._add_small(digest, data, content)
-        elif nbytes <= WINDOW_BYTES:
-            # A view would keep all of its block in memory.
-            held = [b"".join(chunks)] if nbytes < _LEAST_HELD_BYTES else [*chunks]
-            return self._submit(self._hash_and_keep, data, held, holding=nbytes).result
+            self._add_small(digest, data, bytes(held[0]))
         else:
-            digest, _ = self._hash(data, chunks)
-            self._submit(self._keep, digest, data, nbytes)
-        return lambda: digest
+            self._start_keeping(digest, data, nbytes, held)
+        return digest
 
     def add_array(self, digest: str, origin: Store) -> None:
         """Take an array of another store, in the encoding that it has there. It is read only if need be."""
@@ -112,18 +129,24 @@ class TensorWriter:
             data = StoredData.open(origin, digest)
             return data, data.layout.nbytes, bool(data.layout.compressed_bytes)
 
-        self._submit(self._ensure, digest, source)
+        self._submit(lambda: digest, partial(self._ensure, digest, source))
 
-    def _submit(self, task: Callable[..., str], *arguments: object, holding: int = 0) -> Future[str]:
-        holding = holding and max(holding, _LEAST_HELD_BYTES)
+    def _start_keeping(
+        self, digest: str, data: TensorData, nbytes: int, held: list[Buffer] | None, *, raw: bool = False
+    ) -> None:
+        task = partial(self._keep, digest, data, nbytes, held, self._compress and not raw)
+        self._submit(lambda: digest, task, holding=max(nbytes, _LEAST_HELD_BYTES) if held else 0)
+
+    def _submit(self, digest: Digest, task: Callable[[], None], holding: int = 0) -> Future[None]:
+        """Start the task that stores an array, once there is room for the bytes that it is `holding`."""
         with self._room:
             self._room.wait_for(lambda: self._held + holding <= _HELD_BYTES)
             self._held += holding
 
-        def run() -> str:
+        def run() -> None:
             try:
                 self.checkpoint()
-                return task(*arguments)
+                task()
             except Exception as error:
                 self._failure = self._failure or error
                 raise
@@ -132,8 +155,8 @@ class TensorWriter:
                     self._held -= holding
                     self._room.notify()
 
-        future = self._pool.submit(run)
-        self._tasks.append(future)
+        self._digests.append(digest)
+        self._tasks.append(future := (self._writers if holding else self._readers).submit(run))
         return future
 
     def _hash(self, data: TensorData, chunks: Iterable[Buffer]) -> tuple[str, int]:
@@ -149,18 +172,14 @@ class TensorWriter:
             yield chunk
             self._on_read(len(chunk))
 
-    def _hash_and_keep(self, data: TensorData, held: list[Buffer] | None = None) -> str:
-        digest, nbytes = self._hash(data, held or data.chunks())
-        return self._keep(digest, data, nbytes, held)
-
     def _add_small(self, digest: str, data: TensorData, content: bytes) -> None:
         if digest in self._small:
             self._on_read(len(content))
             return
         self._small.add(digest)
-        is_apart = digest in self._never_packed() or digest in self._suspects
+        is_apart = digest in self._never_packed() or digest in self._suspects()
         if is_apart or (self._store.reads_in_place and self._store.folder(digest).exists()):
-            self._submit(self._keep, digest, data, len(content), [content], holding=len(content))
+            self._start_keeping(digest, data, len(content), [content])
         elif self._pack.add(digest, data, content):
             self.close_pack()
 
@@ -172,35 +191,27 @@ class TensorWriter:
             digest = MemoryData(pack.dtype, pack.shape, content).digest
             self.packs.append(Pack(digest, len(content), pack.members))
             # Compressed, a whole chunk would be decoded for each member.
-            self._submit(partial(self._keep, raw=True), digest, pack, pack.size, [content], holding=pack.size)
+            self._start_keeping(digest, pack, pack.size, [content], raw=True)
             return
         for member, data in zip(pack.members, pack.sources, strict=True):
-            self._submit(
-                self._keep, member.digest, data, member.nbytes, [content[member.offset :][: member.nbytes]]
+            self._start_keeping(
+                member.digest, data, member.nbytes, [content[member.offset :][: member.nbytes]]
             )
 
     def _keep(
-        self,
-        digest: str,
-        data: TensorData,
-        nbytes: int,
-        held: list[Buffer] | None = None,
-        *,
-        raw: bool = False,
-    ) -> str:
-        self._ensure(digest, lambda: (data, nbytes, self._compress and not raw), held)
+        self, digest: str, data: TensorData, nbytes: int, held: list[Buffer] | None, compress: bool
+    ) -> None:
+        self._ensure(digest, lambda: (data, nbytes, compress), held)
         self._on_read(0 if digest in self._written else nbytes)
-        return digest
 
-    def _ensure(self, digest: str, source: _Loader, held: list[Buffer] | None = None) -> str:
-        # Of equal tensors on several threads, `setdefault` picks one.
-        if self._arrays.setdefault(digest, source) is source:
-            if found := self._store.examine(digest, self._suspects):
-                if found.state == "sound":
-                    return digest
-                self._found[digest] = found
+    def _ensure(self, digest: str, source: _Loader, held: list[Buffer] | None = None) -> None:
+        if self._arrays.setdefault(digest, source) is not source:  # an equal tensor came first
+            return
+        self._first_epoch()  # it must be older than all that is learnt of the store
+        if found := self._store.examine(digest, self._suspects()):
+            self._found[digest] = found
+        if not found or found.state != "sound":
             self._write(digest, held)
-        return digest
 
     def _write(self, digest: str, held: list[Buffer] | None = None) -> None:
         data, nbytes, compress = self._arrays[digest]()
@@ -216,18 +227,26 @@ class TensorWriter:
         self._written[digest] = self._store.write(digest, layout, chunks, scratch, compress=compress)
 
     def claim(self) -> list[str]:
-        """Wait for all writes, claim the arrays, and rewrite any that `gc` took. Returns their digests."""
+        """Claim the arrays, wait for all writes, and rewrite any that `gc` took. Returns their digests."""
         self.close_pack()
+        if not (digests := sorted({digest() for digest in self._digests})):
+            return []
+        first_epoch = self._first_epoch()
+        self._store.storage.leases.claim(self._lease, digests)
+        has_collected = self._store.epoch() != first_epoch
         for task in self._tasks:
             task.result()
-        digests = sorted(self._arrays)
-        self._store.storage.leases.claim(self._lease, digests)
-        if digests and self._store.epoch() != self._epoch:
+        if has_collected:
             exposed = [d for d in digests if d not in self._written or not self._written[d].folder]
             held = self._store.storage.map(self._store.holds, exposed)
             gone = [digest for digest, is_held in zip(exposed, held, strict=True) if not is_held]
-            list(self._pool.map(self._write, gone))
+            list(self._readers.map(self._write, gone))
         return digests
+
+    def tags(self) -> dict[str, Tags]:
+        """What the store has told of the claimed arrays, by digest."""
+        arrays: dict[str, Found | Written] = {**self._found, **self._written}
+        return {digest: array.tags for digest, array in arrays.items() if array.tags}
 
     def enter(self) -> int:
         """Make the claimed arrays a durable part of the store. Returns the bytes that this added."""
@@ -237,7 +256,7 @@ class TensorWriter:
             for digest, found in self._found.items()
             if found.state == "unproven"
         )
-        for digest in self._arrays.keys() & self._suspects if self._arrays else ():
+        for digest in self._arrays.keys() & self._suspects() if self._arrays else ():
             with suppress(IngestError):  # a stale mark costs only another look
                 self._store.clear_suspicion(digest)
         return added
