@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from operator import is_
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,6 +13,7 @@ from ingest.ops.base import InvalidNode, Op, Opaque
 
 _OpClass = TypeVar("_OpClass", bound=type[Op])
 
+_LONG_LIST = 1024
 _VALUES: dict[str, Any] = {
     "int": int,
     "float": int | float,
@@ -81,7 +83,16 @@ def _converted(cls: type[Op], attributes: Mapping[str, Any]) -> Op:
     # msgspec would rebuild a subclass of Type as the base class.
     kept = {name: value for name, value in attributes.items() if kinds.get(name) in ("type", "sparse_tensor")}
     rest = {name: None if name in kept else value for name, value in attributes.items()}
-    return msgspec.convert(rest, cls, strict=False).replace(**kept)  # not strict: ONNX's flags are ints
+    op = msgspec.convert(rest, cls, strict=False)  # not strict: ONNX's flags are ints
+    kept |= {name: value for name, value in rest.items() if _is_long_copy(getattr(op, name), value)}
+    return op.replace(**kept)
+
+
+def _is_long_copy(converted: object, given: object) -> bool:
+    """Whether msgspec has only copied a long list, such as a tree ensemble's, which is then held twice."""
+    if type(converted) is not tuple or type(given) is not tuple or len(given) < _LONG_LIST:
+        return False
+    return all(map(is_, converted, given))
 
 
 def make_operator(domain: str, name: str, attributes: list[Attribute], opaque: bool) -> Op:

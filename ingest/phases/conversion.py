@@ -70,7 +70,7 @@ def _is_specified(cls: type[Op], domain: str, opset: int) -> bool:
     return is_versioned and opset <= NEWEST_OPSETS.get(domain, opset)
 
 
-_form = attrgetter("op_type", "domain", "attribute_bytes", "origin")
+_form = attrgetter("op_type", "domain", "attribute_keys", "origin")
 
 
 class Conversion:
@@ -327,7 +327,7 @@ class Conversion:
             if isinstance(sparse := settings.get("sparse_value"), SparseData):
                 settings["sparse_value"] = self.context.values.dense(next(iter(node.outputs), ""), sparse)
             return _Written(settings, None)
-        key: Any = cls, opset, node.attribute_bytes
+        key: Any = cls, opset, node.attribute_keys
         if node.subgraphs or (written := self._written.get(key)) is None:
             attributes = self._settings(node)
             written = _Written(values_by_name(attributes), spelling_of(cls, opset, attributes))

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable, Sequence
 from itertools import filterfalse, repeat
 
 import msgspec
+from blake3 import blake3
 
 from ingest.errors import Code, IngestError
 from ingest.phases.context import Origin, Section, plain_domain
@@ -14,6 +15,7 @@ from ingest.wire.proto import AttributeProto, GraphProto, NodeProto, text
 
 _MAY_BE_GRAPH = (AttributeProto.GRAPH, AttributeProto.UNDEFINED)
 _MAY_BE_GRAPHS = (AttributeProto.GRAPHS, AttributeProto.UNDEFINED)
+_LONGEST_KEY = 1024  # a tree ensemble's attributes have megabytes
 
 
 class SourceNode(msgspec.Struct, gc=False):
@@ -31,7 +33,7 @@ class SourceNode(msgspec.Struct, gc=False):
     inputs: list[str]
     outputs: list[str]
     has_notes: bool
-    attribute_bytes: tuple[bytes, ...] | None = ()
+    attribute_keys: tuple[bytes | str, ...] | None = ()
     """Equal for equal attributes. Empty for a Constant and None beside subgraphs, which seldom repeat."""
     subgraphs: Sequence[tuple[Section, SubgraphNames]] = ()
 
@@ -114,11 +116,16 @@ def source_nodes(section: Section) -> list[SourceNode]:
                     (Section(graph, section.origin, inner), _subgraph_names(graph))
                     for graph, inner in zip(graphs, within, strict=False)
                 ]
-                node.attribute_bytes = None
+                node.attribute_keys = None
             elif op_type != "Constant" or node.domain:
-                node.attribute_bytes = tuple([attribute.SerializeToString() for attribute in attributes])
+                node.attribute_keys = tuple(map(_key_of, attributes))
         nodes.append(node)
     return nodes
+
+
+def _key_of(attribute: AttributeProto) -> bytes | str:
+    content = attribute.SerializeToString()
+    return content if len(content) <= _LONGEST_KEY else blake3(content).hexdigest()
 
 
 def _subgraph_names(graph: GraphProto) -> SubgraphNames:

@@ -42,7 +42,6 @@ def _start_writeback(file: BinaryIO) -> None:
 def _write_raw(file: BinaryIO, layout: Layout, chunks: Iterable[Buffer]) -> None:
     if layout.nbytes > CHUNK_BYTES:
         write_direct(file.fileno(), chain(chunks, [layout.ending()]))
-        os.fsync(file.fileno())  # now, while the phases run, since the last sync leaves the core idle
     else:
         file.writelines(chain(chunks, [layout.ending()]))
 

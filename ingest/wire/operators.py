@@ -32,7 +32,7 @@ def source_operators(model: ModelProto) -> set[str]:
         waiting += [function.node, *_bodies(function.attribute_proto)]
     used = set()
     while waiting:
-        for node in waiting.pop()[:]:
+        for node in waiting.pop():  # no slice: protobuf slows down with each of its objects that is alive
             used.add((node.domain, node.op_type, node.overload))
             if attributes := node.attribute:
                 waiting += _bodies(attributes[:])

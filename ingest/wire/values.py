@@ -126,10 +126,12 @@ class ValueReader:
         """An attribute. Subgraphs stay GraphProtos, since they wait for the types of their captures."""
         kind, field = ATTRIBUTE_FIELDS.get(proto.type) or _untyped_kind(proto)
         value = getattr(proto, field)
-        if kind in ("ints", "floats", "graphs"):
-            value = tuple(value)
-        elif kind == "strings":  # a tree ensemble repeats a few of them millions of times
+        if kind == "ints":  # a tree ensemble repeats a few numbers and strings millions of times
+            value = tuple(map(dict[int, int]().setdefault, numbers := value[:], numbers))
+        elif kind == "strings":
             value = tuple(map(cache(to_text), value))
+        elif kind in ("floats", "graphs"):
+            value = tuple(value[:])
         elif kind.endswith("s"):
             value = tuple(self._item(kind[:-1], item) for item in value)
         elif kind not in ("int", "float", "graph"):

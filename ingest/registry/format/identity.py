@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 import msgspec
+from blake3 import blake3
 
 from ingest.registry.format.documents import digest_of
 from ingest.registry.format.manifest import File
@@ -16,7 +17,10 @@ class _Ir(msgspec.Struct):
 def ir_digest(graph_json: bytes) -> str:
     """The digest of an IR, without its warnings and its counts of passes."""
     model = msgspec.json.decode(graph_json, type=_Ir)
-    return digest_of(b"%b\n%b\n" % (model.info, model.graph))
+    hasher = blake3()
+    for text in (model.info, model.graph):  # not joined, since a tree ensemble's is very long
+        hasher.update(memoryview(text)).update(b"\n")
+    return hasher.hexdigest()
 
 
 def version_digest(files: Iterable[File], irs: Mapping[str, str], *, is_bundle: bool) -> str:
