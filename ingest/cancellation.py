@@ -6,7 +6,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
@@ -139,20 +138,6 @@ def from_own_thread(items: Iterable[_T], while_waiting: Callable[[], None]) -> G
     finally:
         cancellation.cancel()
         room.put(None)
-
-
-def in_background(function: Callable[[], _T]) -> Callable[[], _T]:
-    """Begin a call on another thread, where it is cancelled with the caller. The result waits for it."""
-
-    def call() -> None:
-        try:
-            outcome.set_result(function())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    outcome: Future[_T] = Future()
-    _start(partial(copy_context().run, call))
-    return outcome.result
 
 
 def _start(call: Callable[[], None]) -> None:

@@ -112,8 +112,8 @@ def commit_one(repository: WritableRepository, draft: Draft) -> Outcome:
 
 def _run_round(repository: WritableRepository, attempts: list[_Attempt]) -> None:
     """Give each attempt its outcome, unless another writer takes its number first."""
-    reading_fences = repository.storage.ahead(partial(repository.storage.leases.fenced, VALUES))
-    snapshot, fenced = repository.journal.snapshot(), reading_fences()
+    storage = repository.storage
+    snapshot, fenced = storage.both(repository.journal.snapshot, partial(storage.leases.fenced, VALUES))
 
     def prepared(attempt: _Attempt) -> Put | None:
         try:
@@ -124,9 +124,9 @@ def _run_round(repository: WritableRepository, attempts: list[_Attempt]) -> None
             attempt.outcome = as_ingest_error(error, attempt.draft.manifest.name)
             return None
 
-    found = zip(attempts, repository.storage.map(prepared, attempts), strict=True)
+    found = zip(attempts, storage.map(prepared, attempts), strict=True)
     puts = [(attempt, put) for attempt, put in found if put]
-    answers = repository.storage.put_all_if_absent([put for _, put in puts]) if puts else []
+    answers = storage.put_all_if_absent([put for _, put in puts]) if puts else []
     for (attempt, put), answer in zip(puts, answers, strict=True):
         try:
             attempt.outcome = (

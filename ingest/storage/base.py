@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
 from typing import NamedTuple, TypeVar
 
-from ingest.cancellation import in_background, with_checkpoints
+from ingest.cancellation import with_checkpoints
 from ingest.errors import IngestError
 from ingest.storage.leases import Leases
+from ingest.storage.parallel import Threads
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -90,9 +90,13 @@ class ObjectReader(ABC):
         """Lazily and in order. A reader whose requests take long has several under way."""
         return map(function, with_checkpoints(items))
 
-    def ahead(self, read: Callable[[], _R]) -> Callable[[], _R]:
-        """A function that gives the result of `read`, which a remote reader begins now, on a thread."""
-        return in_background(read) if self.is_remote else cache(read)
+    def both(self, first: Callable[[], _T], second: Callable[[], _R]) -> tuple[_T, _R]:
+        """The results of two calls whose order does not matter. A remote reader makes them side by side."""
+        if not self.is_remote:
+            return first(), second()
+        with Threads(1, "request") as thread:
+            later = thread.submit(second)
+            return first(), later.result()
 
 
 class Storage(ObjectReader):

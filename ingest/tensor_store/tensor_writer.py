@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from contextlib import suppress
-from functools import partial
-from typing import Any, Self
+from functools import cache, partial
+from typing import Any, Self, TypeVar
 
 from ingest.buffers import WINDOW_BYTES, Buffer
 from ingest.errors import Code, IngestError
@@ -16,6 +16,8 @@ from ingest.tensor_store.arrays import VALUES, Found, Store, Tags, WritableStore
 from ingest.tensor_store.layout import Layout
 from ingest.tensor_store.packs import FEWEST_MEMBERS, OpenPack, Pack
 from ingest.tensor_store.stored_data import StoredData, checked
+
+_T = TypeVar("_T")
 
 _HELD_BYTES = 2 * WINDOW_BYTES  # of content that waits for a thread
 _LEAST_HELD_BYTES = 1 << 20
@@ -48,10 +50,10 @@ class TensorWriter:
         self._lease = lease
         self._compress = compress
         self._on_read = on_read
-        self._never_packed = store.storage.ahead(never_packed)
-        self._suspects = store.storage.ahead(store.suspects)
-        self._first_epoch = store.storage.ahead(store.epoch)
         self._readers, self._writers = Threads(store.threads, "read"), Threads(store.transfers, "write")
+        self._never_packed = self._read_once(never_packed)
+        self._suspects = self._read_once(store.suspects)
+        self._first_epoch = self._read_once(store.epoch)
         self._abandoned = False
         self._failure: Exception | None = None
         self._tasks: list[Future[None]] = []
@@ -64,6 +66,10 @@ class TensorWriter:
         self._small: set[str] = set()
         self._pack = OpenPack()
         self.packs: list[Pack] = []
+
+    def _read_once(self, read: Callable[[], _T]) -> Callable[[], _T]:
+        """Gives the result of `read`. A request begins now, and a local read when it is first needed."""
+        return self._readers.submit(read).result if self._store.storage.is_remote else cache(read)
 
     def __enter__(self) -> Self:
         return self
