@@ -89,8 +89,9 @@ class Works:
         yield f"the zoo, to MinIO{remark}", [Contender("onnx-ingest", add, output), upload]
         export = [COMMAND, "export", "kokoro", target, "--original", "--registry", f"{url}/registry0"]
         download = Contender("a plain download", [*plain, "download", f"{url}/plain0", target], output)
+        twice = Contender("the same into two files", [*download.command, output / "copy"], output)
         title = f"`export kokoro --original`, 326 MB, from MinIO{remark}"
-        yield title, [Contender("onnx-ingest", export, output), download]
+        yield title, [Contender("onnx-ingest", export, output), download, twice]
 
     def bucket(self) -> Iterator[Race]:
         if not (program := shutil.which(os.environ.get("TEST_MINIO", "minio"))):

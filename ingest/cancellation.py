@@ -116,7 +116,8 @@ def from_own_thread(items: Iterable[_T], while_waiting: Callable[[], None]) -> G
                 checkpoint()
             queue.put(None)
         except BaseException as error:
-            queue.put(error)
+            if not is_cancelled():  # else its traceback would keep `items`, and so a connection, open
+                queue.put(error)
 
     for _ in range(_ITEMS_AHEAD):
         room.put(None)

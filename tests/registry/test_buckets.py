@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import signal
 import threading
 import time
@@ -65,6 +66,37 @@ def test_the_cache_keeps_its_bound_and_serves_a_larger_model(in_bucket, tmp_path
         assert set(pool.map(original, [small] * 3, ["m"] * 3)) == {proto.SerializeToString()}
     assert small.open("m").session().run(None, {"x0": square(9, 300)})[0].shape == (300, 300)
     assert 0 < sum(map(len, tree(tmp_path / "small").values())) <= 1_000_000
+
+
+def test_a_download_that_fails_leaves_nothing_and_harms_no_other(in_bucket):
+    add(in_bucket, layers(1, 2, side=300))
+    store = in_bucket.repository.store
+    slow, broken = (weight.digest for weight in in_bucket.open("m").manifest.weights)
+
+    def with_a_failure_meanwhile():
+        layout, chunks = store._download(slow)
+
+        def arriving():
+            for _ in range(2):
+                with refused("damaged"):
+                    store.cache.get(broken, lambda: (layout, [bytes(layout.file_bytes)]))
+            assert len(os.listdir(staging)) == 1
+            yield from chunks
+
+        return layout, arriving()
+
+    staging = store.cache.store.storage.path / "staging"
+    store.cache.get(slow, with_a_failure_meanwhile)
+    assert (os.listdir(staging), set(store.cache.store.sizes())) == ([], {slow})
+
+
+def test_the_cache_may_be_deleted_between_downloads_that_overlap(in_bucket):
+    add(in_bucket, layers(1, 2, side=300))
+    cache, tensors = in_bucket.repository.store.cache, in_bucket.open("m").tensors
+    with cache._shared_lease():
+        shutil.rmtree(cache.store.storage.path)
+        assert np.array_equal(tensors["w1"].numpy(), square(2, 300))
+    assert cache.store.storage.path.stat().st_mode & 0o777 == 0o700
 
 
 def test_damage_in_the_cache_is_fetched_again(in_bucket):
@@ -235,6 +267,45 @@ def test_arrays_that_are_collected_before_they_are_claimed_go_up_again(in_bucket
         [1],
         proto.SerializeToString(),
     )
+
+
+def test_an_array_that_is_collected_half_written_goes_up_again(in_bucket, proxy):
+    """The claim does not wait for the uploads, so it may come between an array's two objects."""
+    is_half_written, is_collected, reports = threading.Event(), threading.Event(), []
+
+    def before(method, key):
+        if method == "PUT" and key.endswith("zarr.json") and not is_half_written.is_set():
+            is_half_written.set()
+            assert is_collected.wait(PATIENCE)
+        elif method == "PUT" and "/claims." in key and not is_collected.is_set():
+            assert is_half_written.wait(PATIENCE)
+            reports.append(ingest.Registry(in_bucket.url).gc())
+            is_collected.set()
+
+    in_bucket.create()
+    proxy.before = before
+    add(in_bucket, proto := layers(1, side=300))
+    assert ([report.arrays for report in reports], in_bucket.verify().ok) == ([1], True)
+    assert original(in_bucket, "m") == proto.SerializeToString()
+
+
+def test_a_receipt_takes_no_listing_and_still_sees_an_overwritten_array(in_bucket, proxy, tmp_path):
+    def added():
+        proxy.requests.clear()
+        done = run_cli(tmp_path, "add", path, "--registry", in_bucket.url)
+        assert done.returncode == 0, done.stderr
+        keys = [key for _, key in proxy.requests]
+        return sum("prefix=" in key and "/values/" in key for key in keys), any(
+            "claims." in key for key in keys
+        )
+
+    path = save(layers(1, 2, 3, side=300), tmp_path / "m.onnx")
+    assert [added(), added()] == [(0, True), (3, False)]
+    storage = in_bucket.repository.storage
+    for name in ("c.0.0", "zarr.json"):
+        key = next(entry.key for entry in storage.walk("values") if entry.key.endswith(name))
+        storage.put(key, bytes(len(storage.get(key))))
+        assert [added()[1], added()[1], in_bucket.verify().ok] == [True, False, True]
 
 
 def test_an_object_that_goes_while_its_answer_is_cut_short_is_absent(in_bucket, proxy):
