@@ -1,8 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-MINIO_HOME := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/onnx-ingest-minio
-TEST_MINIO ?= $(or $(shell command -v minio),$(MINIO_HOME)/bin/minio)
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: install compiled demo test test-slow test-zoo lint docs bench
@@ -44,9 +42,7 @@ docs: install
 	$(BIN)/python -m tests.support.lowering_table > ingest/lowers_to.json
 	$(BIN)/python -m tests.support.operator_table > docs/operators.md
 
-$(MINIO_HOME)/bin/minio:
-	-micromamba create --yes --quiet --prefix $(MINIO_HOME) --channel conda-forge minio-server
-
-bench: install $(TEST_MINIO)
+bench: install
 	$(BIN)/python -m pip install --quiet --editable '.[bench]'
-	TEST_MINIO=$(TEST_MINIO) $(BIN)/python -m benchmarks.run --chart docs/benchmarks.png $(BENCH)
+	TEST_MINIO="$${TEST_MINIO:-$$(command -v minio || .ci/minio)}" \
+		$(BIN)/python -m benchmarks.run --chart docs/benchmarks.png $(BENCH)

@@ -16,6 +16,7 @@ from pathlib import Path
 import ingest
 from benchmarks.timing import Contender, race, ratio
 from tests.support.buckets import Proxy, make_bucket, minio, new_url, running, s3_variables
+from tests.support.clouds import hide_clouds
 from tests.support.registries import add, layers
 from tests.support.running import CLI
 
@@ -47,6 +48,7 @@ def in_bucket(program: str, folder: Path) -> Iterator[Result]:
 
     with minio(program, folder) as address, running(proxy := Proxy(address)) as front:
         make_bucket(address)
+        hide_clouds(os.environ)
         os.environ.update(s3_variables(address))
         fill(zoo := new_url(), folder / "zoo", MODELS)
         registry, long = ingest.Registry(zoo), ingest.Registry(new_url())

@@ -1,8 +1,9 @@
 """A relay on loopback that delays each HTTP request, as the way to a distant server would.
 
-The kernel moves the bytes, so the relay takes almost no processor time from those that are measured.
+Linux moves the bytes, so the relay takes almost no processor time from those that are measured.
 """
 
+import fcntl
 import os
 import socket
 import socketserver
@@ -10,7 +11,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from fcntl import F_SETPIPE_SZ, fcntl
 
 _PIPE_BYTES = 1 << 20
 
@@ -18,7 +18,7 @@ _PIPE_BYTES = 1 << 20
 def _pump(source: socket.socket, sink: socket.socket, before_piece: Callable[[], None]) -> None:
     out, into = os.pipe()
     with suppress(OSError):
-        fcntl(into, F_SETPIPE_SZ, _PIPE_BYTES)
+        fcntl.fcntl(into, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while left := os.splice(source.fileno(), into, _PIPE_BYTES):
             before_piece()

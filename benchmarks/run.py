@@ -12,6 +12,7 @@ import sysconfig
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from unittest.mock import patch
 
 import click
 
@@ -20,12 +21,13 @@ from benchmarks.latency import delayed
 from benchmarks.timing import Contender, race, ratio
 from tests.support import zoo
 from tests.support.buckets import BUCKET, make_bucket, minio, s3_variables
+from tests.support.clouds import hide_clouds
 
 COMMAND = Path(sysconfig.get_path("scripts"), "onnx-ingest")
 PEERS = {"stock": "onnx's load, infer and save", "symbolic": "onnx-shape-inference"}
 CHARTED = ("the zoo, 587 MB", "100,000 nodes", "1,000 small models", "4 GiB of external weights")
 NODE_CASES = 2000
-LATENCY_MS = 30
+LATENCY = 0.03
 
 Race = tuple[str, list[Contender]]
 """A title, and the product followed by what it is held against."""
@@ -94,14 +96,15 @@ class Works:
         yield title, [Contender("onnx-ingest", export, output), download, twice]
 
     def bucket(self) -> Iterator[Race]:
-        if not (program := shutil.which(os.environ.get("TEST_MINIO", "minio"))):
+        if not (program := shutil.which(os.environ.get("TEST_MINIO") or "minio")):
             click.echo("The rows on a bucket are left out: set TEST_MINIO to MinIO's program.", err=True)
             return
         models = self._zoo()
-        with minio(program, self._folder) as near, delayed(near, LATENCY_MS / 1000) as far:
+        with patch.dict(os.environ), minio(program, self._folder) as near, delayed(near, LATENCY) as far:
+            hide_clouds(os.environ)
             make_bucket(near)
             yield from self._transfers(models, near, "near", "")
-            yield from self._transfers(models, far, "far", f", {LATENCY_MS} ms a request")
+            yield from self._transfers(models, far, "far", f", {LATENCY * 1000:g} ms a request")
 
     def zoo(self) -> Iterator[Race]:
         folder = self._zoo()

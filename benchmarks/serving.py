@@ -129,6 +129,7 @@ def main(program: str, rounds: str = "5") -> int:
     from benchmarks import synth
     from tests.support import zoo
     from tests.support.buckets import BUCKET, make_bucket, minio, s3_variables
+    from tests.support.clouds import hide_clouds
     from tests.support.running import CLI
 
     def add(source: Path, name: str, *flags: str) -> None:
@@ -138,6 +139,7 @@ def main(program: str, rounds: str = "5") -> int:
     url = f"s3://{BUCKET}/registry"
     with tempfile.TemporaryDirectory() as name, minio(program, folder := Path(name)) as address:
         make_bucket(address)
+        hide_clouds(os.environ)
         os.environ.update(s3_variables(address), ONNX_INGEST_CACHE_DIR=str(folder / "cache"))
         synth.chain(folder / "graph.onnx", NODES * 116 // 100)  # of which parsing makes some into constants
         add(folder / "graph.onnx", "graph", "--no-simplify")

@@ -106,7 +106,7 @@ def from_own_thread(items: Iterable[_T], while_waiting: Callable[[], None]) -> G
     cancelled, and is free again once its call returns.
     """
     queue: SimpleQueue[tuple[_T] | BaseException | None] = SimpleQueue()
-    room: SimpleQueue[None] = SimpleQueue()  # a token for each item that may be taken ahead
+    room: SimpleQueue[None] = SimpleQueue()  # after each item, the thread needs a token to take another
 
     def take() -> None:
         try:

@@ -59,7 +59,7 @@ def make_draft(job: Job, lease: str, host: Host) -> Draft:
         inherited_tags=job.inherited_tags,
         source_bytes=sum(share.source_bytes for share in stored),
         new_bytes=sum(share.new_bytes for share in stored),
-        array_tags={digest: tags for share in stored for digest, tags in share.array_tags.items()},
+        array_etags={digest: tags for share in stored for digest, tags in share.array_etags.items()},
         files=lasting_stamps(file for share in stored for file in share.local_files),
     )
 

@@ -29,8 +29,8 @@ from ingest.registry.format.identity import ir_digest
 from ingest.registry.format.manifest import File, PartManifest, own_path
 from ingest.registry.format.recipe import FileRecipe, Recipe
 from ingest.storage.parallel import Threads
-from ingest.tensor_store.arrays import Tags
-from ingest.tensor_store.tensor_writer import Digest, TensorWriter
+from ingest.tensor_store.arrays import ETags
+from ingest.tensor_store.tensor_writer import PendingDigest, TensorWriter
 from ingest.wire.files import LocalFile, SourceFile
 from ingest.wire.model import ScannedModel, read_model
 from ingest.wire.tensors import RangeData, SourceData
@@ -59,7 +59,7 @@ class StoredShare(msgspec.Struct):
     files: list[File] = []
     tensors: set[str] = set()
     holds: list[str] = []
-    array_tags: dict[str, Tags] = {}
+    array_etags: dict[str, ETags] = {}
     documents: list[bytes] = []
     blobs: dict[str, str] = {}
     packs: list[str] = []
@@ -128,7 +128,7 @@ class _ShareBuilder:
         self._data_files: dict[str, list[str]] = {}
         """The paths of each part's data files."""
         self._cutting: Future[dict[str, CutFile]] = Future()
-        self._uncut: dict[Hashable, Digest] = {}
+        self._uncut: dict[Hashable, PendingDigest] = {}
         """The ranges that are no segments of their files, as when they overlap. Each is read once."""
         self._encoded: dict[str, Encoded] = {}
         self._stored = StoredShare()
@@ -225,13 +225,14 @@ class _ShareBuilder:
         ]
         if self._writer.packs:
             stored.packs = [self._store_document(msgspec.json.encode(self._writer.packs))]
-        stored.holds, stored.array_tags = self._writer.claim(), self._writer.tags()
+        stored.holds = self._writer.claim()
+        stored.array_etags = self._writer.etags()
         self.check_unchanged()  # or the version could mix old and new bytes
         stored.new_bytes = self._writer.enter()
         stored.local_files = [file for file in self._opened if isinstance(file, LocalFile)]
         return stored
 
-    def _digest(self, data: TensorData, cut: dict[str, CutFile]) -> Digest:
+    def _digest(self, data: TensorData, cut: dict[str, CutFile]) -> PendingDigest:
         if isinstance(data, RangeData) and (path := self._paths.get(id(data.source))) is not None:
             if known := cut[path].tensors.get(range_key(data)):
                 return lambda: known

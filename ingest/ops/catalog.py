@@ -84,7 +84,7 @@ def _converted(cls: type[Op], attributes: Mapping[str, Any]) -> Op:
     kept = {name: value for name, value in attributes.items() if kinds.get(name) in ("type", "sparse_tensor")}
     rest = {name: None if name in kept else value for name, value in attributes.items()}
     op = msgspec.convert(rest, cls, strict=False)  # not strict: ONNX's flags are ints
-    kept |= {name: value for name, value in rest.items() if _is_long_copy(getattr(op, name), value)}
+    kept |= {name: value for name, value in rest.items() if _is_long_copy(getattr(op, name, None), value)}
     return op.replace(**kept)
 
 
@@ -92,7 +92,7 @@ def _is_long_copy(converted: object, given: object) -> bool:
     """Whether msgspec has only copied a long list, such as a tree ensemble's, which is then held twice."""
     if type(converted) is not tuple or type(given) is not tuple or len(given) < _LONG_LIST:
         return False
-    return all(map(is_, converted, given))
+    return len(converted) == len(given) and all(map(is_, converted, given))
 
 
 def make_operator(domain: str, name: str, attributes: list[Attribute], opaque: bool) -> Op:

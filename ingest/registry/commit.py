@@ -24,7 +24,7 @@ from ingest.registry.repository import WritableRepository
 from ingest.registry.substitutes import with_substitutes
 from ingest.storage.base import Put
 from ingest.storage.stamps import Stamp
-from ingest.tensor_store.arrays import VALUES, Tags
+from ingest.tensor_store.arrays import VALUES, ETags
 
 
 class Draft(msgspec.Struct, frozen=True, kw_only=True):
@@ -43,7 +43,8 @@ class Draft(msgspec.Struct, frozen=True, kw_only=True):
     new_bytes: int = 0
     files: dict[str, Stamp | None] = {}
     """The local files that were read, as in `Outcome`."""
-    array_tags: dict[str, Tags] = {}
+    array_etags: dict[str, ETags] = {}
+    """As in `Footprint`."""
 
     @property
     def manifest(self) -> Manifest:
@@ -62,7 +63,7 @@ class Draft(msgspec.Struct, frozen=True, kw_only=True):
             self.new_bytes,
             self.files,
             warnings,
-            put and Footprint(digest_of(put.content), self.content.record.holds, self.array_tags),
+            put and Footprint(digest_of(put.content), self.content.record.holds, self.array_etags),
             variant,
         )
 

@@ -11,7 +11,7 @@ from ingest.errors import IngestError, ModelWarning
 from ingest.events import Result, log_result
 from ingest.registry.format.manifest import Manifest
 from ingest.storage.stamps import Stamp
-from ingest.tensor_store.arrays import Tags
+from ingest.tensor_store.arrays import ETags
 
 
 class Footprint(NamedTuple):
@@ -19,7 +19,7 @@ class Footprint(NamedTuple):
 
     object_digest: str
     holds: list[str]
-    array_tags: dict[str, Tags]
+    array_etags: dict[str, ETags]
     """Those that are known without a listing, by the array's digest."""
 
 

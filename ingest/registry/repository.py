@@ -103,11 +103,11 @@ class WritableRepository(Repository):
         if version is None:
             self.storage.put(MARKER, _MARKER_TEXT)
         elif version != FORMAT:
-            self._raise_format()
+            self._upgrade_format()
         self._is_created, self._checked = True, time.monotonic()
         return None
 
-    def _raise_format(self) -> None:
+    def _upgrade_format(self) -> None:
         if lost := self.lost_models():
             raise lost
         self.storage.put(MARKER, _MARKER_TEXT)

@@ -22,7 +22,7 @@ _FEW_ARRAYS = 2
 _LISTINGS_AT_ONCE = 4  # single arrays are listed side by side, but the pages of a whole listing come in turn
 _ARRAYS_A_PAGE = 500  # a bucket lists 1,000 objects with one request
 
-Tags = dict[str, str]
+ETags = dict[str, str]
 """The tags of an array's objects, by their keys. A bucket tells them to a writer at no extra cost."""
 DeltaCheck = Callable[[ObjectReader, str], None]
 """Raises unless the object with this key is the sound chunk file of a delta."""
@@ -87,7 +87,7 @@ class Written(NamedTuple):
     folder: Path | None = None
     """Where it waits, unless it has entered already."""
     heals: bool = False
-    tags: Tags | None = None
+    etags: ETags | None = None
 
 
 class Found(NamedTuple):
@@ -96,7 +96,7 @@ class Found(NamedTuple):
     layout: Layout
     state: Literal["sound", "damaged", "unproven"]
     """Only a download could tell whether an `unproven` one is sound."""
-    tags: Tags | None = None
+    etags: ETags | None = None
 
 
 class Store(ABC):
@@ -110,9 +110,9 @@ class Store(ABC):
     checks_on_use = True
     """Whether an array is checked on its first use. That costs nothing for one that the cache has checked."""
     threads = 4
-    """How many arrays to read and write at once, where each takes several windows of memory."""
+    """How many arrays a writer streams from their sources at once. Each takes several windows of memory."""
     transfers = 4
-    """How many to download at once, or to write from bytes that are in memory already."""
+    """How many it stores at once from bytes that it holds already, and how many a reader fetches at once."""
 
     def location(self, digest: str) -> str:
         """The local folder of an array. It is text, since making a `Path` costs as much as a small read."""

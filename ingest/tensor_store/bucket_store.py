@@ -66,7 +66,7 @@ class BucketStore(CachedStore, WritableStore):
         layout = _sealed(digest, layout, tags[chunk])
         text = msgspec.json.encode(layout.metadata())
         tags[metadata] = self.storage.put_stream(metadata, lambda: [text], len(text))
-        return Written(layout, tags=tags)
+        return Written(layout, etags=tags)
 
     def enter(self, written: Mapping[str, Written], reused: Iterable[str]) -> int:
         return sum(each.layout.file_bytes for each in written.values())

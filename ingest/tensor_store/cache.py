@@ -19,6 +19,7 @@ from ingest.cancellation import holding
 from ingest.errors import IngestError
 from ingest.storage.files import writing
 from ingest.storage.folder import Folder
+from ingest.storage.folder_leases import FolderLeases
 from ingest.storage.leases import Lease
 from ingest.tensor_store.arrays import key_of
 from ingest.tensor_store.folder_store import FolderStore
@@ -35,6 +36,33 @@ class _Arrivals(FolderStore):
         return f"{self.storage.url}/{os.path.basename(key_of(digest))}"
 
 
+class _SharedLease:
+    """One lease for all downloads that overlap, since deleting its folder may wait for the disk."""
+
+    _lease: Lease
+
+    def __init__(self, leases: FolderLeases) -> None:
+        self._leases = leases
+        self._lock = threading.Lock()
+        self._holders = 0
+        self._taken = ExitStack()
+
+    @contextmanager
+    def held(self) -> Iterator[Lease]:
+        with self._lock:
+            if not self._holders or self._leases.is_lost(self._lease.id):  # a user may delete the cache
+                self._lease = self._taken.enter_context(self._leases.take_private())
+            self._holders += 1
+            lease = self._lease
+        try:
+            yield lease
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self._taken.close()
+
+
 class Cache:
     """A local folder of checked arrays. It holds over `limit` bytes only while so many are in use."""
 
@@ -45,7 +73,8 @@ class Cache:
         self._array_locks: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
         self._unused = 0
         """How much may be added before the folder is measured again."""
-        self._downloads, self._held_leases = 0, ExitStack()
+        self._shared_leases: dict[int, _SharedLease] = {}
+        """By process, since a fork must not write under a lease that its parent ends."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return Cache, (self.store.storage.path, self.limit)
@@ -63,7 +92,8 @@ class Cache:
             return self._add(digest, *download())
 
     def _add(self, digest: str, layout: Layout, chunks: Iterable[bytes | memoryview]) -> Layout:
-        with writing(self.store.storage.path), self._shared_lease() as lease:
+        shared = self._shared_leases.setdefault(os.getpid(), _SharedLease(self.store.storage.leases))
+        with writing(self.store.storage.path), shared.held() as lease:
             self._make_room(layout.file_bytes)
             arrivals = _Arrivals(Folder(lease.folder))
             (folder := arrivals.folder(digest)).mkdir()
@@ -79,23 +109,6 @@ class Cache:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
         return layout
-
-    @contextmanager
-    def _shared_lease(self) -> Iterator[Lease]:
-        """One lease for all downloads that overlap, since deleting its folder may wait for the disk."""
-        leases = self.store.storage.leases
-        with self._lock:
-            if not self._downloads or leases.is_lost(self._lease.id):  # a user may delete the cache
-                self._lease: Lease = self._held_leases.enter_context(leases.take_private())
-            self._downloads += 1
-            lease = self._lease
-        try:
-            yield lease
-        finally:
-            with self._lock:
-                self._downloads -= 1
-                if not self._downloads:
-                    self._held_leases.close()
 
     def _make_room(self, needed: int) -> None:
         """Drop the arrays that were used longest ago. Other processes add too, so it measures often."""

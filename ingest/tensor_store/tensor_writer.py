@@ -2,17 +2,17 @@
 
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from ingest.buffers import WINDOW_BYTES, Buffer
 from ingest.errors import Code, IngestError
 from ingest.ir.data import MemoryData, TensorData
 from ingest.ir.dtypes import DType
 from ingest.storage.parallel import Threads, read_ahead
-from ingest.tensor_store.arrays import VALUES, Found, Store, Tags, WritableStore, Written
+from ingest.tensor_store.arrays import VALUES, ETags, Found, Store, WritableStore, Written
 from ingest.tensor_store.layout import Layout
 from ingest.tensor_store.packs import FEWEST_MEMBERS, OpenPack, Pack
 from ingest.tensor_store.stored_data import StoredData, checked
@@ -22,7 +22,7 @@ _T = TypeVar("_T")
 _HELD_BYTES = 2 * WINDOW_BYTES  # of content that waits for a thread
 _LEAST_HELD_BYTES = 1 << 20
 
-Digest = Callable[[], str]
+PendingDigest = Callable[[], str]
 """A function that returns a tensor's digest, and blocks until it is computed."""
 _Loader = Callable[[], tuple[TensorData, int, bool]]
 """Gives an array's tensor, the number of its bytes, and whether to compress it."""
@@ -50,14 +50,15 @@ class TensorWriter:
         self._lease = lease
         self._compress = compress
         self._on_read = on_read
-        self._readers, self._writers = Threads(store.threads, "read"), Threads(store.transfers, "write")
+        self._for_streamed = Threads(store.threads, "store")
+        self._for_held = Threads(store.transfers, "store")
         self._never_packed = self._read_once(never_packed)
         self._suspects = self._read_once(store.suspects)
         self._first_epoch = self._read_once(store.epoch)
         self._abandoned = False
         self._failure: Exception | None = None
         self._tasks: list[Future[None]] = []
-        self._digests: list[Digest] = []
+        self._digests: list[PendingDigest] = []
         """Those of all arrays that the job needs, which are known before the arrays are written."""
         self._room, self._held = threading.Condition(), 0
         self._arrays: dict[str, _Loader] = {}
@@ -68,16 +69,16 @@ class TensorWriter:
         self.packs: list[Pack] = []
 
     def _read_once(self, read: Callable[[], _T]) -> Callable[[], _T]:
-        """Gives the result of `read`. A request begins now, and a local read when it is first needed."""
-        return self._readers.submit(read).result if self._store.storage.is_remote else cache(read)
+        """A function that gives the result of `read`. A request begins now, a local read on first use."""
+        return self._for_streamed.submit(read).result if self._store.storage.is_remote else cache(read)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.abandon()
-        self._readers.shutdown()
-        self._writers.shutdown()
+        self._for_streamed.shutdown()
+        self._for_held.shutdown()
 
     def abandon(self) -> None:
         """Have all that reads for the writer raise CancelledError."""
@@ -90,7 +91,7 @@ class TensorWriter:
         if self._abandoned:
             raise CancelledError
 
-    def add(self, data: TensorData) -> Digest:
+    def add(self, data: TensorData) -> PendingDigest:
         """Take a tensor."""
         if data.size < self._store.small_bytes and (nbytes := data.nbytes) < self._store.small_bytes:
             digest = self.add_read(data, nbytes, data.chunks())
@@ -101,15 +102,13 @@ class TensorWriter:
             hashed.set_result(digest)
             self._keep(digest, data, nbytes, None, self._compress)
 
-        def result() -> str:
-            wait(list[Future[Any]]([hashed, task]), return_when=FIRST_COMPLETED)
+        def pass_on_failure(task: Future[None]) -> None:
             if not hashed.done():
-                task.result()
-            return hashed.result()
+                hashed.set_exception(task.exception())
 
         hashed: Future[str] = Future()
-        task = self._submit(result, hash_and_keep)
-        return result
+        self._submit(hashed.result, hash_and_keep).add_done_callback(pass_on_failure)
+        return hashed.result
 
     def add_read(self, data: TensorData, nbytes: int, chunks: Iterable[Buffer]) -> str:
         """Take a tensor whose bytes the caller is reading anyway, and return its digest.
@@ -143,8 +142,11 @@ class TensorWriter:
         task = partial(self._keep, digest, data, nbytes, held, self._compress and not raw)
         self._submit(lambda: digest, task, holding=max(nbytes, _LEAST_HELD_BYTES) if held else 0)
 
-    def _submit(self, digest: Digest, task: Callable[[], None], holding: int = 0) -> Future[None]:
-        """Start the task that stores an array, once there is room for the bytes that it is `holding`."""
+    def _submit(self, digest: PendingDigest, task: Callable[[], None], holding: int = 0) -> Future[None]:
+        """Start the task that stores an array, once there is room for the bytes that it is `holding`.
+
+        Those with such bytes are bounded by that room, and so get a pool with more threads.
+        """
         with self._room:
             self._room.wait_for(lambda: self._held + holding <= _HELD_BYTES)
             self._held += holding
@@ -162,7 +164,7 @@ class TensorWriter:
                     self._room.notify()
 
         self._digests.append(digest)
-        self._tasks.append(future := (self._writers if holding else self._readers).submit(run))
+        self._tasks.append(future := (self._for_held if holding else self._for_streamed).submit(run))
         return future
 
     def _hash(self, data: TensorData, chunks: Iterable[Buffer]) -> tuple[str, int]:
@@ -213,7 +215,7 @@ class TensorWriter:
     def _ensure(self, digest: str, source: _Loader, held: list[Buffer] | None = None) -> None:
         if self._arrays.setdefault(digest, source) is not source:  # an equal tensor came first
             return
-        self._first_epoch()  # it must be older than all that is learnt of the store
+        self._first_epoch()  # wait for it, or a `gc` after the look at this array could go unnoticed
         if found := self._store.examine(digest, self._suspects()):
             self._found[digest] = found
         if not found or found.state != "sound":
@@ -222,7 +224,7 @@ class TensorWriter:
     def _write(self, digest: str, held: list[Buffer] | None = None) -> None:
         data, nbytes, compress = self._arrays[digest]()
         layout = Layout.plan(str(data.dtype), data.shape, nbytes)
-        if found := self._found.get(digest):  # another encoding would leave the old chunk file behind
+        if found := self._found.get(digest):  # another encoding could leave the old chunk file behind
             compress = bool(found.layout.compressed_bytes)
 
         def chunks() -> Iterable[Buffer]:
@@ -246,13 +248,13 @@ class TensorWriter:
             exposed = [d for d in digests if d not in self._written or not self._written[d].folder]
             held = self._store.storage.map(self._store.holds, exposed)
             gone = [digest for digest, is_held in zip(exposed, held, strict=True) if not is_held]
-            list(self._readers.map(self._write, gone))
+            list(self._for_streamed.map(self._write, gone))
         return digests
 
-    def tags(self) -> dict[str, Tags]:
+    def etags(self) -> dict[str, ETags]:
         """What the store has told of the claimed arrays, by digest."""
         arrays: dict[str, Found | Written] = {**self._found, **self._written}
-        return {digest: array.tags for digest, array in arrays.items() if array.tags}
+        return {digest: array.etags for digest, array in arrays.items() if array.etags}
 
     def enter(self) -> int:
         """Make the claimed arrays a durable part of the store. Returns the bytes that this added."""

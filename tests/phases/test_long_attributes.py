@@ -2,8 +2,11 @@
 
 import math
 
+import msgspec
 import onnx
 
+import ingest
+from ingest.ops.catalog import configure
 from tests.support.models import model, parse
 
 COUNT = 5000
@@ -33,3 +36,10 @@ def test_a_number_that_repeats_is_one_object():
     proto.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.INT64
     values = parse(proto).nodes[0].op.values_int64s
     assert (values, len(set(map(id, values)))) == ((70_000,) * COUNT, 1)
+
+
+def test_a_field_may_have_another_name_than_its_attribute():
+    class Scaled(ingest.ops.Op):
+        lambda_: float = msgspec.field(default=0.0, name="lambda")
+
+    assert configure(Scaled, {"lambda": 1.0}).lambda_ == 1.0

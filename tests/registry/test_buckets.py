@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -90,13 +91,62 @@ def test_a_download_that_fails_leaves_nothing_and_harms_no_other(in_bucket):
     assert (os.listdir(staging), set(store.cache.store.sizes())) == ([], {slow})
 
 
+@contextmanager
+def downloading(registry, digest):
+    """A download that stands still during the block."""
+
+    def download():
+        layout, chunks = store._download(digest)
+        return layout, itertools.chain(stalled(), chunks)
+
+    def stalled():
+        has_begun.set()
+        may_end.wait(PATIENCE)
+        yield b""
+
+    store, has_begun, may_end = registry.repository.store, threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(store.cache.get, digest, download)
+        assert has_begun.wait(PATIENCE)
+        try:
+            yield
+        finally:
+            may_end.set()
+
+
 def test_the_cache_may_be_deleted_between_downloads_that_overlap(in_bucket):
     add(in_bucket, layers(1, 2, side=300))
-    cache, tensors = in_bucket.repository.store.cache, in_bucket.open("m").tensors
-    with cache._shared_lease():
-        shutil.rmtree(cache.store.storage.path)
+    folder, tensors = in_bucket.repository.store.cache.store.storage.path, in_bucket.open("m").tensors
+    with downloading(in_bucket, tensors["w0"].digest):
+        shutil.rmtree(folder)
         assert np.array_equal(tensors["w1"].numpy(), square(2, 300))
-    assert cache.store.storage.path.stat().st_mode & 0o777 == 0o700
+    assert folder.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_outlasts_the_download_of_its_parent(in_bucket):
+    def chunks():
+        os.write(has_begun[1], b".")
+        os.read(has_ended[0], 1)
+        yield content
+
+    add(in_bucket, layers(1, 2, side=300))
+    store, has_begun, has_ended = in_bucket.repository.store, os.pipe(), os.pipe()
+    first, second = (weight.digest for weight in in_bucket.open("m").manifest.weights)
+    layout, content = store.layout(second), square(2, 300).tobytes()
+    with downloading(in_bucket, first):
+        if not (child := os.fork()):
+            try:
+                store.cache.get(second, lambda: (layout, chunks()))
+            finally:
+                os.write(has_begun[1], b".")
+                os._exit(0)
+        os.read(has_begun[0], 1)
+    os.write(has_ended[1], b".")
+    os.waitpid(child, 0)
+    for descriptor in (*has_begun, *has_ended):
+        os.close(descriptor)
+    assert set(store.cache.store.sizes()) == {first, second}
 
 
 def test_damage_in_the_cache_is_fetched_again(in_bucket):
