@@ -7,7 +7,6 @@ import logging
 import os
 import pickle
 import signal
-import sys
 import threading
 import time
 import traceback
@@ -17,9 +16,6 @@ from ingest.errors import Code, IngestError, as_ingest_error
 from ingest.logs import fields_of
 from ingest.processes import messages
 from ingest.processes.conversation import Channel, Conversation
-
-_SWITCH_SECONDS = 0.0002
-"""While the phases run, a thread that stores weights waits this long for the GIL after each system call."""
 
 
 class _LogForwarder(logging.Handler):
@@ -64,7 +60,6 @@ def _die_with(parent: int) -> None:
 def serve(descriptor: int, parent: int, preload: str) -> None:
     _die_with(parent)
     faulthandler.enable()
-    sys.setswitchinterval(_SWITCH_SECONDS)
     gc.disable()  # imports make no garbage, and the collector would walk their objects again and again
     from ingest.processes.operators import install
 

@@ -16,10 +16,8 @@ from ingest.ir.dtypes import Array
 _DIRECT: int = getattr(os, "O_DIRECT", 0)
 _BLOCK = 4096  # a direct write's address, length and place in the file are multiples of it
 _BUFFER_BYTES = 4 << 20
-_FLUSH_BYTES = 32 << 20
 
 _spare_buffers = deque[Array](maxlen=8)
-_unflushed = 0
 
 
 def write_new(path: Path, chunks: Iterable[Buffer]) -> int:
@@ -45,20 +43,7 @@ def write_direct(descriptor: int, chunks: Iterable[Buffer]) -> None:
                     fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
                     written = os.write(descriptor, piece.data)
                 piece = piece[written:]
-                _flush_in_steps(descriptor, written)
             del piece  # or its window stays mapped
-
-
-def _flush_in_steps(descriptor: int, written: int) -> None:
-    """Have the disk empty its own cache now and then, or the cores would idle while the last sync does.
-
-    A flush serves all files on the disk, so the bytes of all count together. A race only shifts it.
-    """
-    global _unflushed
-    _unflushed += written
-    if _unflushed >= _FLUSH_BYTES:
-        _unflushed = 0
-        os.fsync(descriptor)
 
 
 def read_direct(descriptor: int, length: int) -> Iterator[memoryview]:
