@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 import signal
 import threading
@@ -16,7 +17,7 @@ import ingest
 from tests.support import faults
 from tests.support.buckets import new_url
 from tests.support.registries import add, flip, layers, original, refused, save, sources, square, tree
-from tests.support.running import PATIENCE, rows_of, run_cli
+from tests.support.running import PATIENCE, rows_of, run_cli, wait_until
 
 
 def chunks_moved(proxy, method):
@@ -267,7 +268,11 @@ def test_a_kill_after_each_write(in_bucket, proxy, monkeypatch):
 
 @pytest.mark.parametrize(
     ("hook", "moment", "is_published"),
-    [("after", "/claims.", False), ("before", "models/m/1", False), ("after", "models/m/1", True)],
+    [
+        ("after", "GET .*/fences", False),
+        ("before", "PUT .*models/m/1", False),
+        ("after", "PUT .*models/m/1", True),
+    ],
     ids=["before its commit", "with its commit on the way", "after its commit"],
 )
 @pytest.mark.slow
@@ -276,7 +281,7 @@ def test_a_writer_that_is_stopped_past_its_lease(in_bucket, proxy, monkeypatch, 
     reached, go = threading.Event(), threading.Event()
 
     def stop(method, key):
-        if method == "PUT" and moment in key and not reached.is_set():
+        if re.match(moment, f"{method} {key}") and not reached.is_set():
             os.kill(process.pid, signal.SIGSTOP)
             reached.set()
             go.wait(PATIENCE)
@@ -309,6 +314,7 @@ def test_arrays_that_are_collected_before_they_are_claimed_go_up_again(in_bucket
     def collect(method, key):
         if method == "PUT" and "/claims." in key:
             proxy.before = lambda method, key: None
+            wait_until(lambda: len([*in_bucket.repository.storage.walk("values")]) == 2)  # the pack is whole
             reports.append(in_bucket.gc())
 
     reports, proxy.before = [], collect
