@@ -89,7 +89,7 @@ def _converted(cls: type[Op], attributes: Mapping[str, Any]) -> Op:
 
 
 def _is_long_copy(converted: object, given: object) -> bool:
-    """Whether msgspec has only copied a long list, such as a tree ensemble's, which is then held twice."""
+    """Whether converting has only copied a long list. The given one then serves, so that it is held once."""
     if type(converted) is not tuple or type(given) is not tuple or len(given) < _LONG_LIST:
         return False
     return len(converted) == len(given) and all(map(is_, converted, given))

@@ -124,6 +124,7 @@ def source_nodes(section: Section) -> list[SourceNode]:
 
 
 def _key_of(attribute: AttributeProto) -> bytes | str:
+    """Equal for equal attributes: the attribute's bytes, or their digest if they are many."""
     content = attribute.SerializeToString()
     return content if len(content) <= _LONGEST_KEY else blake3(content).hexdigest()
 

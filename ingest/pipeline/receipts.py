@@ -20,7 +20,7 @@ from ingest.registry.registry import Registry
 from ingest.sources.entries import Entry
 from ingest.storage.files import Owner, read_file, replace_file, unique_name
 from ingest.storage.stamps import Stamp, opened
-from ingest.tensor_store.arrays import ETags, key_of
+from ingest.tensor_store.arrays import listed_etags
 
 _FILES = 128
 _DIGITS = 24
@@ -109,13 +109,8 @@ def _read(registry: Registry, name: str, number: int | None) -> tuple[Record, Fo
 
 def _state_of(registry: Registry, footprint: Footprint) -> str:
     """A digest of a version's object and of the tags of its arrays' objects."""
-    storage = registry.repository.storage
-
-    def tags_of(digest: str) -> ETags:
-        known = footprint.array_etags.get(digest)
-        return known or {found.key: found.tag for found in storage.tagged(key_of(digest))}
-
-    tags = [*storage.map(tags_of, footprint.holds)]
+    storage, known = registry.repository.storage, footprint.array_etags
+    tags = [*storage.map(lambda digest: known.get(digest) or listed_etags(storage, digest), footprint.holds)]
     return digest_of(msgspec.json.encode([footprint.object_digest, tags], order="sorted"))[:_DIGITS]
 
 

@@ -44,7 +44,7 @@ class Draft(msgspec.Struct, frozen=True, kw_only=True):
     files: dict[str, Stamp | None] = {}
     """The local files that were read, as in `Outcome`."""
     array_etags: dict[str, ETags] = {}
-    """As in `Footprint`."""
+    """The tags that the writer saw of each array in a bucket, by its digest."""
 
     @property
     def manifest(self) -> Manifest:

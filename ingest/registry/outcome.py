@@ -20,7 +20,7 @@ class Footprint(NamedTuple):
     object_digest: str
     holds: list[str]
     array_etags: dict[str, ETags]
-    """Those that are known without a listing, by the array's digest."""
+    """The tags that the writer saw of each array, by its digest. A receipt lists only the other arrays."""
 
 
 class Outcome(msgspec.Struct, frozen=True):

@@ -23,7 +23,7 @@ _LISTINGS_AT_ONCE = 4  # single arrays are listed side by side, but the pages of
 _ARRAYS_A_PAGE = 500  # a bucket lists 1,000 objects with one request
 
 ETags = dict[str, str]
-"""The tags of an array's objects, by their keys. A bucket tells them to a writer at no extra cost."""
+"""The tags of one array's objects, by key. A tag, such as an ETag, changes when its object does."""
 DeltaCheck = Callable[[ObjectReader, str], None]
 """Raises unless the object with this key is the sound chunk file of a delta."""
 
@@ -55,6 +55,11 @@ def parse_layout(digest: str, text: bytes | None) -> Layout:
 def stored_layout(storage: ObjectReader, digest: str) -> Layout:
     """The layout of a plain array as the storage has it. A copy in a cache may have another."""
     return parse_layout(digest, storage.get(f"{key_of(digest)}/{METADATA}"))
+
+
+def listed_etags(storage: ObjectReader, digest: str) -> ETags:
+    """The tags that a plain array's objects have now."""
+    return {found.key: found.tag for found in storage.tagged(key_of(digest))}
 
 
 def array_objects(
@@ -112,7 +117,7 @@ class Store(ABC):
     threads = 4
     """How many arrays a writer streams from their sources at once. Each takes several windows of memory."""
     transfers = 4
-    """How many it stores at once from bytes that it holds already, and how many a reader fetches at once."""
+    """How many arrays a reader downloads at once, or a writer stores from bytes that it has in memory."""
 
     def location(self, digest: str) -> str:
         """The local folder of an array. It is text, since making a `Path` costs as much as a small read."""

@@ -20,6 +20,7 @@ from ingest.tensor_store.arrays import (
     WritableStore,
     Written,
     key_of,
+    listed_etags,
     stored_layout,
 )
 from ingest.tensor_store.cached import CachedStore
@@ -38,7 +39,7 @@ class BucketStore(CachedStore, WritableStore):
         """Downloads no tensor: an array is sound if its chunk file still has the tag that its writer saw."""
         with tolerating(Code.DAMAGED):
             layout = stored_layout(self.storage, digest)
-            tags = {found.key: found.tag for found in self.storage.tagged(key_of(digest))}
+            tags = listed_etags(self.storage, digest)
             tag = tags.get(f"{key_of(digest)}/{layout.chunk_name}")
             if digest in suspects or tag is None:
                 return Found(layout, "damaged")

@@ -59,7 +59,7 @@ class TensorWriter:
         self._failure: Exception | None = None
         self._tasks: list[Future[None]] = []
         self._digests: list[PendingDigest] = []
-        """Those of all arrays that the job needs, which are known before the arrays are written."""
+        """The digests of all arrays that the job needs. They are known before the arrays are written."""
         self._room, self._held = threading.Condition(), 0
         self._arrays: dict[str, _Loader] = {}
         self._written: dict[str, Written] = {}
@@ -92,7 +92,7 @@ class TensorWriter:
             raise CancelledError
 
     def add(self, data: TensorData) -> PendingDigest:
-        """Take a tensor."""
+        """Take a tensor. A large one is hashed on a thread, and its digest is known before it is stored."""
         if data.size < self._store.small_bytes and (nbytes := data.nbytes) < self._store.small_bytes:
             digest = self.add_read(data, nbytes, data.chunks())
             return lambda: digest
@@ -145,7 +145,7 @@ class TensorWriter:
     def _submit(self, digest: PendingDigest, task: Callable[[], None], holding: int = 0) -> Future[None]:
         """Start the task that stores an array, once there is room for the bytes that it is `holding`.
 
-        Those with such bytes are bounded by that room, and so get a pool with more threads.
+        That room bounds the memory of tasks that hold their bytes, so those may have more threads.
         """
         with self._room:
             self._room.wait_for(lambda: self._held + holding <= _HELD_BYTES)
@@ -241,10 +241,10 @@ class TensorWriter:
             return []
         first_epoch = self._first_epoch()
         self._store.storage.leases.claim(self._lease, digests)
-        has_collected = self._store.epoch() != first_epoch
+        may_have_collected = self._store.epoch() != first_epoch
         for task in self._tasks:
             task.result()
-        if has_collected:
+        if may_have_collected:
             exposed = [d for d in digests if d not in self._written or not self._written[d].folder]
             held = self._store.storage.map(self._store.holds, exposed)
             gone = [digest for digest, is_held in zip(exposed, held, strict=True) if not is_held]
@@ -252,7 +252,7 @@ class TensorWriter:
         return digests
 
     def etags(self) -> dict[str, ETags]:
-        """What the store has told of the claimed arrays, by digest."""
+        """The tags of the claimed arrays, by digest, as far as writing or examining them has shown any."""
         arrays: dict[str, Found | Written] = {**self._found, **self._written}
         return {digest: array.etags for digest, array in arrays.items() if array.etags}
 

@@ -127,7 +127,7 @@ class ValueReader:
         kind, field = ATTRIBUTE_FIELDS.get(proto.type) or _untyped_kind(proto)
         value = getattr(proto, field)
         if kind == "ints":  # a tree ensemble repeats a few numbers and strings millions of times
-            value = tuple(map(dict[int, int]().setdefault, numbers := value[:], numbers))
+            value = _interned(value[:])
         elif kind == "strings":
             value = tuple(map(cache(to_text), value))
         elif kind in ("floats", "graphs"):
@@ -144,6 +144,12 @@ class ValueReader:
         if kind == "string":
             return to_text(value)
         return self.tensor(value) if kind == "tensor" else self.sparse(value)
+
+
+def _interned(numbers: list[int]) -> tuple[int, ...]:
+    """The same numbers, with one object for each value."""
+    first: dict[int, int] = {}
+    return tuple(map(first.setdefault, numbers, numbers))
 
 
 @lru_cache(maxsize=1)
