@@ -1,4 +1,7 @@
-"""A registry, and all that can be asked of it."""
+"""A registry, and all that can be asked of it.
+
+Every command and every worker imports this module, so a method imports what only it needs.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +19,6 @@ from ingest.net.urls import BUCKET_SCHEMES, needs_extra, registry_scheme
 from ingest.options import NO_POLICY, Opset, Options, Policy, checked_opset, strings
 from ingest.registry.async_form import AsyncForm, blocking_form
 from ingest.registry.backend import Backend
-from ingest.registry.catalogue.cache import CatalogueCache
-from ingest.registry.catalogue.catalogue import Catalogue, OnError
-from ingest.registry.catalogue.rows import Filters, Table, checked_columns
-from ingest.registry.catalogue.usage import Usage
 from ingest.registry.contents import Contents
 from ingest.registry.following import INTERVAL, Follower
 from ingest.registry.format.labels import Labels, NewLabels
@@ -33,7 +32,6 @@ from ingest.registry.locations import (
     open_bucket,
     open_folder,
 )
-from ingest.registry.log import LogEntry, whole_log
 from ingest.registry.model import Model
 from ingest.registry.outcome import Outcome, logged
 from ingest.registry.policy import admit_stored, checked_policy
@@ -47,20 +45,21 @@ from ingest.registry.refs import (
     unknown,
 )
 from ingest.registry.repository import Repository, WritableRepository
-from ingest.registry.upkeep.gc import Collection, collect
-from ingest.registry.upkeep.mirror import mirror
-from ingest.registry.upkeep.prune import Pruning
-from ingest.registry.upkeep.replicas import MirrorStep, take_steps
-from ingest.registry.upkeep.restore import restore
-from ingest.registry.upkeep.verify import Verification, verify
 from ingest.storage.folder_leases import FolderLeases
 
 if TYPE_CHECKING:
     from ingest.export.dialects import Operators
+    from ingest.registry.catalogue.cache import CatalogueCache
+    from ingest.registry.catalogue.catalogue import Catalogue, OnError
     from ingest.registry.catalogue.fits import Fit
     from ingest.registry.catalogue.related import Relative
+    from ingest.registry.catalogue.usage import Usage
     from ingest.registry.compaction.compact import Compaction
     from ingest.registry.difference import Change
+    from ingest.registry.log import LogEntry
+    from ingest.registry.upkeep.gc import Collection
+    from ingest.registry.upkeep.replicas import MirrorStep
+    from ingest.registry.upkeep.verify import Verification
 
 
 class Registry:
@@ -185,6 +184,8 @@ class Registry:
         `operators`, meet the SQL conditions `where`, and have a name that sorts `after` that one. With
         `on_error`, what cannot be read is reported there and passed over.
         """
+        from ingest.registry.catalogue.rows import Filters, Table
+
         filters = Filters.checked(tags, operators, where)
         catalogue = self.catalogue(pattern, on_error, after)
         entries = Table(catalogue, all_versions=all_versions).matching(filters)
@@ -203,6 +204,8 @@ class Registry:
         on_error: OnError = None,
     ) -> builtins.list[dict[str, Any]]:
         """What `list` finds, as the command's rows, with these `columns` or all."""
+        from ingest.registry.catalogue.rows import Filters, Table, checked_columns
+
         names, filters = checked_columns(columns), Filters.checked(tags, operators, where)
         table = Table(self.catalogue(pattern, on_error), all_versions=all_versions)
         return table.rows(table.matching(filters), names)
@@ -233,15 +236,21 @@ class Registry:
 
     def usage(self, pattern: str | None = None) -> Usage:
         """What sharing and compression save among all sound versions of the models that match."""
+        from ingest.registry.catalogue.usage import Usage
+
         catalogue = self.catalogue(pattern, lambda error: None)
         return Usage(catalogue, catalogue.every_version())
 
     def catalogue(self, pattern: str | None, on_error: OnError, after: str = "") -> Catalogue:
         """The matching models as they are now. It is internal: the service builds its pages from it."""
+        from ingest.registry.catalogue.catalogue import Catalogue
+
         return Catalogue(self.repository, self._catalogue_cache, pattern, after, on_error)
 
     @cached_property
     def _catalogue_cache(self) -> CatalogueCache:
+        from ingest.registry.catalogue.cache import CatalogueCache
+
         return CatalogueCache(catalogue_file(self.repository.storage.identity, self._cache_dir))
 
     def labels(self, name: str) -> Labels:
@@ -256,6 +265,8 @@ class Registry:
 
     def log(self, name: str, *, on_error: OnError = None) -> builtins.list[LogEntry]:
         """Every change of a model, oldest first. With `on_error`, damage is reported and passed over."""
+        from ingest.registry.log import whole_log
+
         name, _ = parse_ref(name)
         self.check()
         if not (numbers := (history := self.repository.history(name)).numbers()):
@@ -355,6 +366,8 @@ class Registry:
         The latest one stays, as do those with an alias and those not `older_than` so many days.
         With `on_error`, a damaged model is reported there and left as it is.
         """
+        from ingest.registry.upkeep.prune import Pruning
+
         if pattern and "@" in pattern:
             raise IngestError(Code.INVALID_OPTION, f"{pattern} is one version: give a name or a pattern")
         self.check()
@@ -367,6 +380,8 @@ class Registry:
 
     def gc(self, *, dry_run: bool = False) -> Collection:
         """Delete the tensors that no version needs, and what dead jobs left. Safe while others ingest."""
+        from ingest.registry.upkeep.gc import collect
+
         return collect(self._for_upkeep("`gc`"), dry_run=dry_run)
 
     def compact(
@@ -390,6 +405,8 @@ class Registry:
 
     def verify(self) -> Verification:
         """Hash everything again. A damaged tensor is noted, so that adding its source again heals it."""
+        from ingest.registry.upkeep.verify import verify
+
         return verify(self._for_upkeep("`verify`"))
 
     def _for_upkeep(self, command: str) -> WritableRepository:
@@ -460,6 +477,9 @@ class Registry:
 
         What is damaged here is passed over. Without `on_step` to tell, the call raises in the end.
         """
+        from ingest.registry.upkeep.mirror import mirror
+        from ingest.registry.upkeep.replicas import take_steps
+
         target = self._other(to)
         repository = target.backend.writable_repository("the target of `mirror`")
         return take_steps(mirror(self.repository, repository, target.create), on_step)
@@ -471,6 +491,9 @@ class Registry:
         on_step: Callable[[MirrorStep], None] | None = None,
     ) -> builtins.list[MirrorStep]:
         """Repair all that `verify` finds from a mirror of this registry. It reports as `mirror` does."""
+        from ingest.registry.upkeep.replicas import take_steps
+        from ingest.registry.upkeep.restore import restore
+
         return take_steps(restore(self._for_upkeep("`restore`"), self._other(backup).repository), on_step)
 
     def _other(self, to: Location) -> Registry:
