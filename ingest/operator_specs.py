@@ -26,6 +26,7 @@ class AttributeSpec(msgspec.Struct, frozen=True):
     kind: str
     required: bool
     default: Any
+    """Its value in a node that leaves it out. None if it then has none."""
     choices: tuple[Any, ...] | None
     """The values that it, or each of its items, may have. None for any."""
     enum: str | None
@@ -59,6 +60,10 @@ class OperatorSpec(msgspec.Struct, frozen=True):
     pure: bool
     folds: bool
     lowers_to: tuple[str, ...] | None
+    """The union of what one step of lowering wrote for sample nodes, with static and symbolic sizes.
+
+    Empty if no sample could be written out. None for a registered class that has a `write_out`.
+    """
 
     @property
     def qualified_name(self) -> str:

@@ -2,6 +2,8 @@
 
 Checkpoints and fine-tunes differ only in their weights. A graph is reused if the rest of the file is equal
 byte for byte, and the new weights give every answer that the phases had from the old ones.
+Small constants that inference can see count as part of the file. Nothing is reused while a user's operators
+or passes are in force, or if subgraphs were offered to other workers.
 """
 
 import threading

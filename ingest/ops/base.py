@@ -199,7 +199,7 @@ class Op(Operator):
         """The facts of the outputs: one, a tuple of all that the operator can have, or an endless iterator.
 
         Use `dims.unknown()` for a size that depends on data, and raise `InvalidNode` only for a node that
-        can never run.
+        can never run. An input's dtype may be `DType.UNDEFINED`. Results are cached, so it must be pure.
         """
         raise NotImplementedError
 

@@ -1,4 +1,7 @@
-"""The `remap` pass: gives each node the one form that its proven types decide. docs/ir.md lists the forms."""
+"""The `remap` pass: gives each node the one form that its proven types decide. docs/ir.md lists the forms.
+
+It runs last, so it also covers the nodes that other passes make.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Reads a node again as its source wrote it, after an edit has changed the types that gave it its one form.
 
 Softmax's axis -1 has become 1 for a matrix, and SAME has become the pads for one size. Neither holds for
-another input.
+another input. A node whose `op` a program has set has no spelling, and means what it prints.
 """
 
 from __future__ import annotations

@@ -129,7 +129,11 @@ class Scheduler:
         return outcome
 
     async def _try_together(self, batch: Sequence[_Request]) -> list[Result | None]:
-        """The results of small local models. Those that get None must be run alone."""
+        """The results of small local models. Those that get None must be run alone.
+
+        That is so for one that fails in its batch, has data files or is not reached in time. Errors and
+        limits are therefore always those of one model.
+        """
         jobs = []
         for request in batch:
             assert isinstance(request.entry.content, Source)

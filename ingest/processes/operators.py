@@ -1,4 +1,8 @@
-"""Carries the operator classes and the passes that a user has registered to the workers."""
+"""Carries the operator classes and the passes that a user has registered to the workers.
+
+A worker imports their module if it can. Code from `__main__`, a notebook or a function is pickled with the
+globals that it uses.
+"""
 
 from __future__ import annotations
 

@@ -44,7 +44,10 @@ _BEYOND_THE_CASES = [
         )
     ),
 ]
-"""Models for the operators that have no node case of their own, and no row in the tests of their domain."""
+"""Models for the operators that have no node case of their own, and no row in the tests of their domain.
+
+A new operator that can be written out needs one here if it has neither.
+"""
 
 
 def _with_symbolic_sizes(proto):
