@@ -9,8 +9,8 @@ from PIL import Image
 
 import ingest
 from tests.support import judge, zoo
+from tests.support.manual import examples
 from tests.support.models import exported, model
-from tests.support.pages import run_commands, run_page
 from tests.support.resnet import resnet18
 
 SIZES = [(224, 224), (301, 500), (640, 333), (37, 90)]
@@ -19,8 +19,9 @@ ESPRESSO, DOMESTIC_CATS = 967, range(281, 286)  # among ImageNet's classes
 
 def followed_guide(folder):
     """The version that the guide publishes, given `resnet.onnx` and `photo.png` in the folder."""
-    run_commands("guides/wrap.md", folder)
-    run_page("guides/wrap.md", folder)
+    with examples("docs/guides/wrap.md", folder) as page:
+        page.sh()
+        page.python()
     return ingest.Registry(folder / "registry").open("resnet-photos")
 
 
