@@ -1,4 +1,11 @@
-# ONNX_INGEST_TOKEN=... docker compose -f docker/compose.yaml up --build
+# The service on port 8000 of the host's loopback, with its registry in a volume, and a watched folder:
+#
+#   export ONNX_INGEST_TOKEN=$(openssl rand -hex 24)
+#   INBOX=/data/exports docker compose -f docker/compose.yaml up --build
+#
+# It runs as user 10001, who must be able to read INBOX. To run its jobs on Dask workers:
+#
+#   SCHEDULER=tcp://scheduler:8786 docker compose -f docker/compose.yaml --profile dask up --build
 name: onnx-ingest
 
 x-common: &common

@@ -1,4 +1,14 @@
-# Three replicas of the service on one bucket. docs/containers.md says what to fill in, and how to make the Secret.
+# Three replicas of the service on one bucket, at http://onnx-ingest:8000. Fill in your image and bucket, and then:
+#
+#   docker build -f docker/Dockerfile -t registry.example/onnx-ingest . && docker push registry.example/onnx-ingest
+#   kubectl create secret generic onnx-ingest \
+#     --from-literal ONNX_INGEST_TOKEN=$(openssl rand -hex 24) \
+#     --from-literal CI_TOKEN=$(openssl rand -hex 24) --from-literal INFERENCE_TOKEN=$(openssl rand -hex 24) \
+#     --from-literal AWS_ACCESS_KEY_ID=... --from-literal AWS_SECRET_ACCESS_KEY=... --from-literal AWS_REGION=...
+#   kubectl apply -f docker/kubernetes.yaml
+#
+# After you change the configuration, run `kubectl rollout restart deployment/onnx-ingest`.
+# Each pod's volume must hold `cache_bytes` and `queue` times `upload_bytes`, so change the four together.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -44,6 +54,8 @@ spec:
     metadata:
       labels: { app.kubernetes.io/name: onnx-ingest }
     spec:
+      # The Service's links would replace ONNX_INGEST_SERVICE_HOST and _PORT. onnx-ingest ignores such values,
+      # but the image's own are then lost. In a manifest of your own, keep this line or pass --host and --port.
       enableServiceLinks: false
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 30

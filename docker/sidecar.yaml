@@ -1,4 +1,6 @@
-# A model server whose model follows an alias. docs/containers.md says what to fill in.
+# A model server whose model follows an alias, for Kubernetes 1.29 or later. Fill in both images and your REF.
+# It reads from the service of kubernetes.yaml, with the token INFERENCE_TOKEN.
+# To pick up a promotion, the server must load its model again when the target of /models/ranker changes.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

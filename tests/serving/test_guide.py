@@ -13,7 +13,7 @@ import pytest
 
 import ingest
 from tests.support.buckets import BUCKET, free_port, make_bucket, minio, s3_variables
-from tests.support.pages import code_of, run_commands
+from tests.support.manual import examples
 from tests.support.registries import add, layers, save, square
 from tests.support.running import PATIENCE, environment, wait_until
 
@@ -56,8 +56,8 @@ def test_no_request_fails_through_promotions_rollbacks_and_an_outage(tmp_path, m
 
     answers, is_over, log = [], threading.Event(), tmp_path / "log"
     url = f"http://127.0.0.1:{(port := free_port())}/predict"
-    (tmp_path / "app.py").write_text(code_of("guides/serving.md", "python"))
-    with ExitStack() as bucket, ExitStack() as stack:
+    with examples("docs/guides/serving.md", tmp_path) as page, ExitStack() as bucket, ExitStack() as stack:
+        (tmp_path / "app.py").write_text(page.code("python"))
         make_bucket(address := bucket.enter_context(minio(os.environ["TEST_MINIO"], tmp_path)))
         for name, value in s3_variables(address).items():
             monkeypatch.setenv(name, value)
@@ -87,7 +87,7 @@ def test_no_request_fails_through_promotions_rollbacks_and_an_outage(tmp_path, m
         promote(3)
         wait_for_answers(3)
         save(layers(*seeds_of(4), side=SIDE), tmp_path / "better.onnx")
-        run_commands("guides/serving.md", tmp_path, 1, ONNX_INGEST_REGISTRY=registry.url)
+        page.sh(ONNX_INGEST_REGISTRY=registry.url)
         wait_for_answers(3)
 
         is_over.set()

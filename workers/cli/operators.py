@@ -22,6 +22,8 @@ def _cells(spec: OperatorSpec) -> list[str]:
 def operators(settings: Settings, as_json: bool) -> None:
     """List the typed operators.
 
+    An input with ? is optional, one with * repeats, and an attribute with ! is required.
+
     With --json: attributes with their defaults, inputs, dtypes, and what each lowers to.
     """
     from ingest import codegen
