@@ -24,7 +24,8 @@ class Timeout:
 
     A request that times out begins an outage, which ends with any answer, or after a second with no request.
     A request that starts in an outage gets one second. Otherwise a call would wait out the timeout again for
-    each request that it has left, and for its clean-up.
+    each request that it has left, and for its clean-up. A server that answers only some requests can still
+    hold a call for two timeouts.
     """
 
     def __init__(self, seconds: float = DEFAULT_TIMEOUT) -> None:

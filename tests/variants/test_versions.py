@@ -11,8 +11,8 @@ import pytest
 import ingest
 from ingest import Code, events
 from tests.support.commands import invoke_cli
+from tests.support.manual import ROOT
 from tests.support.models import model
-from tests.support.pages import ROOT
 from tests.support.registries import add, chunk_file, flip, original, refused, save, tree
 from tests.support.running import debris, rows_of, run_cli
 from tests.support.serving import model_url, refusal, serving

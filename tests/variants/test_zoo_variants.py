@@ -1,10 +1,11 @@
 """Variants of published models, on inputs that `derive` has or has not seen."""
 
+import numpy as np
 import pytest
 
 from tests.support import zoo
+from tests.support.manual import examples
 from tests.support.models import exported
-from tests.support.pages import run_commands, run_page
 from tests.support.registries import add, original
 from tests.support.variants import derive, error
 
@@ -32,6 +33,14 @@ def test_size_and_error(registry, name, steps, share, most):
     assert error(zoo.path(name), exported(registry.open("v").graph), zoo.feeds(name)[1]) <= 1.2 * most
 
 
-def test_the_guide(tmp_path):
-    run_commands("guides/quantise.md", tmp_path)
-    run_page("guides/quantise.md", tmp_path)
+def test_the_guide(tmp_path, registry):
+    with examples("docs/guides/quantise.md", tmp_path) as page:
+        page.sh(0)
+        page.python()
+        page.sh(1)
+    record = registry.open("minilm-int8@1").manifest
+    assert record.logical_bytes < 0.3 * record.provenance.variant.parent.logical_bytes
+    feed = dict(np.load(tmp_path / "sample.npz"))
+    registry.open("minilm").export(tmp_path / "parent", original=True)
+    assert error(tmp_path / "parent/onnx/model.onnx", tmp_path / "out/onnx/model.onnx", feed) <= 0.06
+    assert (tmp_path / "out/tokenizer.json").read_bytes() == (tmp_path / "parent/tokenizer.json").read_bytes()

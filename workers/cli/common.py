@@ -88,7 +88,9 @@ option_flags = _flags(
 
 part_flag = click.option("--part", metavar="PATH", help="One ONNX file of a bundle.")
 
-inputs_flag = click.option("--inputs", multiple=True, metavar="FILE.npz", help="Inputs by name.")
+inputs_flag = click.option(
+    "--inputs", multiple=True, metavar="FILE.npz", help="Arrays by input name. Repeat it for more runs."
+)
 
 dialect_flags = _flags(
     click.option(

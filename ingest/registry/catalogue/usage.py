@@ -38,6 +38,7 @@ def _arrays(catalogue: Catalogue, entries: Sequence[ListedVersion]) -> dict[List
     """The arrays that are kept for each version.
 
     Those of a model's last version are cached, since `compact` leaves them alone until another is added.
+    So an array that is healed with another compression keeps its old size until then.
     """
     slots = {entry: _slot(catalogue, entry) for entry in entries}
     cached = catalogue.cache.recall("sizes", _Sizes, [*slots.values()])
