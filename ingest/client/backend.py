@@ -13,7 +13,7 @@ from ingest.errors import Code, IngestError, ModelWarning, tolerating
 from ingest.options import Policy
 from ingest.registry.backend import Backend
 from ingest.registry.contents import Contents
-from ingest.registry.format.labels import NewLabels, after_publishing
+from ingest.registry.format.labels import Force, NewLabels, after_publishing
 from ingest.registry.format.records import Record
 from ingest.registry.model import Model
 from ingest.registry.outcome import Outcome
@@ -117,10 +117,10 @@ class ServiceBackend(Backend):
         return self.service.call("PATCH", route, dict[str, str], json=dict(tags))
 
     def remove(
-        self, name: str, numbers: list[int], *, is_whole_model: bool, force: bool, actor: str | None
+        self, name: str, numbers: list[int], *, is_whole_model: bool, force: Force, actor: str | None
     ) -> list[str]:
         refs = [f"{name}@{number}" for number in numbers]
-        query = {"all_versions": is_whole_model, "force": force}
+        query = {"all_versions": is_whole_model, "force" if isinstance(force, bool) else "alias": force}
         with tolerating(Code.UNKNOWN_MODEL):
             route = model_route(name if is_whole_model else refs[0])
             return self.service.call("DELETE", route, _Removal, params=query).removed

@@ -28,6 +28,11 @@ def verdict_on(graphs: Sequence[Graph], dialect: Dialect) -> Verdict:
     return Verdict(not refusals, sorted(set[str]().union(*refusals)), _lowest_opset(searches))
 
 
+def would_export(graphs: Sequence[Graph], dialect: Dialect) -> bool:
+    """The `fits` of `verdict_on`, without the search for the lowest opset."""
+    return all(_refusal(Search(graph, dialect)) is None for graph in graphs)
+
+
 def _refusal(search: Search) -> set[str] | None:
     """The missing operators, or None if the graph fits."""
     if (found := search.asked_for()) is None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ingest.options import Policy
 from ingest.registry.contents import Contents
-from ingest.registry.format.labels import NewLabels
+from ingest.registry.format.labels import Force, NewLabels
 from ingest.registry.format.records import Record
 from ingest.registry.outcome import Outcome
 from ingest.registry.repository import Repository, WritableRepository
@@ -62,6 +62,6 @@ class Backend(ABC):
 
     @abstractmethod
     def remove(
-        self, name: str, numbers: list[int], *, is_whole_model: bool, force: bool, actor: str | None
+        self, name: str, numbers: list[int], *, is_whole_model: bool, force: Force, actor: str | None
     ) -> list[str]:
         """Remove all of these versions or none, and return their refs."""

@@ -42,7 +42,7 @@ def write_layout(
     """With no `dialect`, it holds the original."""
     if layout == "numpy":
         with part.fetching():
-            write_folder(out, module_files(part.graph))
+            write_folder(out, {name: file.chunks() for name, file in module_files(part.graph).items()})
         return
     files: dict[str, Iterable[Buffer]]
     with part.fetching():

@@ -41,21 +41,27 @@ def changes(first: Model, second: Model, part: str | None = None) -> Iterator[Ch
         return
     if part is None:
         yield from _differing(_version_facts(first), _version_facts(second))
-    for before, after in _pairs(first, second, part):
-        path = after.path if second.manifest.is_bundle else before.path
-        if before.description.graph_digest != after.description.graph_digest:
-            yield from _differing(_part_facts(before, digests), _part_facts(after, digests), path)
+    for path, pair in _pairs(first, second, part).items():
+        if len({each and each.description.graph_digest for each in pair}) > 1:
+            before, after = (_part_facts(each, digests) if each else {} for each in pair)
+            yield from _differing(before, after, path)
 
 
-def _pairs(first: Model, second: Model, part: str | None) -> list[tuple[Part, Part]]:
+def _pairs(first: Model, second: Model, part: str | None) -> dict[str, tuple[Part | None, Part | None]]:
+    """The parts to compare, by path. None stands for a `part` that one side lacks."""
+    are_single = len(first.parts) == len(second.parts) == 1
     if part is not None:
-        if posixpath.normpath(part) not in first.parts:
-            second.part(part)  # one of them must have it
-        before, after = (model.part(part if len(model.parts) > 1 else None) for model in (first, second))
-        return [(before, after)]
-    if len(first.parts) == len(second.parts) == 1:
-        return [(first.part(), second.part())]
-    return [(before, second.parts[path]) for path, before in first.parts.items() if path in second.parts]
+        path = (first if posixpath.normpath(part) in first.parts else second).part(part).path
+        before, after = (
+            model.parts.get(path) if model.manifest.is_bundle and not are_single else model.part()
+            for model in (first, second)
+        )
+        return {path: (before, after)}
+    if are_single:
+        return {(second if second.manifest.is_bundle else first).part().path: (first.part(), second.part())}
+    return {
+        path: (before, second.parts[path]) for path, before in first.parts.items() if path in second.parts
+    }
 
 
 def _differing(first: _Facts, second: _Facts, part: str | None = None) -> Iterator[Change]:

@@ -8,7 +8,7 @@ from ingest.registry.backend import Backend
 from ingest.registry.commit import add_labels
 from ingest.registry.contents import Contents
 from ingest.registry.format.history_writer import WritableHistory
-from ingest.registry.format.labels import Labels, NewLabels
+from ingest.registry.format.labels import Force, Labels, NewLabels
 from ingest.registry.format.records import Record
 from ingest.registry.outcome import Outcome
 from ingest.registry.policy import admit_aliases
@@ -76,7 +76,7 @@ class DirectBackend(Backend):
         return labels.tags.get(number, {})
 
     def remove(
-        self, name: str, numbers: list[int], *, is_whole_model: bool, force: bool, actor: str | None
+        self, name: str, numbers: list[int], *, is_whole_model: bool, force: Force, actor: str | None
     ) -> list[str]:
         self._history(name).remove(numbers, force=force, actor=actor)
         return [f"{name}@{number}" for number in numbers]

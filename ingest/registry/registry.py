@@ -321,12 +321,17 @@ class Registry:
         return self.backend.set_tags(manifest.name, manifest.version, tags, actor)
 
     def remove(
-        self, ref: str, *, all_versions: bool = False, force: bool = False, actor: str | None = None
+        self,
+        ref: str,
+        *,
+        all_versions: bool = False,
+        force: bool | Iterable[str] = False,
+        actor: str | None = None,
     ) -> builtins.list[str]:
         """Remove a version, or all of its model's, for good, and return their refs. `gc` frees the tensors.
 
-        If any has an alias, none is removed, unless `force` has the aliases go too. Removing a lost version
-        by its number accepts its loss.
+        If any has an alias, none is removed, unless `force` is true or names that alias, which then goes too.
+        Removing a lost version by its number accepts its loss.
         """
         if all_versions and "@" in ref:
             raise IngestError(Code.INVALID_OPTION, f"{ref} is one version: to remove all, give only the name")
@@ -335,8 +340,9 @@ class Registry:
         numbers = [*filter(history.is_live, history.numbers())] if all_versions else [number]
         if not all_versions and "@" not in ref and number not in history.in_folder().numbers:
             history.head(number)  # the latest is lost, and the caller may mean the one before it
+        forced = strings(force) if isinstance(force, Iterable) else bool(force)
         return self.backend.remove(
-            history.name, numbers, is_whole_model=all_versions, force=force, actor=actor
+            history.name, numbers, is_whole_model=all_versions, force=forced, actor=actor
         )
 
     def reset_labels(self, name: str) -> None:

@@ -247,5 +247,5 @@ def test_a_huge_graph_compiles():
 
 def test_a_module_is_the_same_each_time_and_has_only_the_kernels_that_it_calls():
     graph = parse(layers(0))
-    first, second = (b"".join(module_files(graph)["model.py"]) for _ in range(2))
+    first, second = (b"".join(module_files(graph)["model.py"].chunks()) for _ in range(2))
     assert first == second and b"def matmul(" in first and b"def conv(" not in first

@@ -7,6 +7,8 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.buckets import in_bucket, proxy, s3_server  # noqa: F401
+from tests.support.clouds import no_cloud_settings  # noqa: F401
 from tests.support.running import PATIENCE
 from tests.support.serving import PLUGIN, serving
 

@@ -8,9 +8,11 @@ import pytest
 from playwright.sync_api import expect
 
 import ingest
-from tests.page.hands import button, choose, drop, expect_planned, expect_status, job_row, press
+from tests.page.hands import button, choose, drop, expect_planned, expect_status, job_row, press, sign_in
+from tests.page.proxy import buffering
 from tests.support.registries import layers, original, save, tree
-from tests.support.serving import block, serving, tar_of
+from tests.support.running import PATIENCE
+from tests.support.serving import TOKEN, block, serving, tar_of
 
 pytestmark = pytest.mark.slow
 
@@ -257,15 +259,19 @@ def test_a_transfer_shows_its_bytes_and_is_cancelled_and_retried(page, served, t
 
 
 def test_a_cancel_reaches_a_job_whose_answer_has_not_come(page, served, tmp_path):
+    """The first cancel is lost, as when it reaches another replica."""
     _, release = block(served, tmp_path)
     content = (source := save(layers(6), tmp_path / "late.onnx")).read_bytes()
     page.route("**/v1/models/late?*", lambda route: None)
+    page.route("**/v1/jobs?mark=*", lambda route: route.fulfill(status=204))
     page.goto(served.url)
     choose(page, source)
     with page.expect_request("**/v1/models/late?*") as sent:
         press(page, "Upload 1 model")
     press(job_row(page, "late"), "Cancel")
-    with page.expect_response(lambda response: response.request.method == "DELETE"):
+    with page.expect_response(
+        lambda response: response.request.method == "DELETE" and "?" not in response.url
+    ):
         accepted = served.put(sent.value.url, content=content)  # the bytes had left the browser
     release()
     assert served.outcome(accepted)["status"] == "cancelled"
@@ -350,3 +356,64 @@ def test_hidden_tabs_leave_the_browsers_connections_free(page, served):
     served.publish("meanwhile", layers(1))
     page.evaluate(hide, False)
     expect_status(page, "meanwhile@1", "published")
+
+
+def test_a_cancel_stops_an_upload_that_a_buffering_proxy_passes_on_later(page, served, tmp_path):
+    with buffering(served.url) as proxy:
+        page.goto(proxy.url)
+        choose(page, save(layers(7), tmp_path / "buffered.onnx"))
+        press(page, "Upload 1 model")
+        assert proxy.has_upload.wait(PATIENCE)
+        with page.expect_response(lambda response: response.request.method == "DELETE"):
+            press(job_row(page, "buffered"), "Cancel")
+        assert served.outcome(proxy.pass_on())["status"] == "cancelled"
+        expect_status(page, "buffered", "cancelled")
+    assert served.get("/v1/models/buffered").status_code == 404
+
+
+def test_a_refused_archive_keeps_its_row_and_can_be_chosen_again(page, served, tmp_path):
+    whole = tar_of(("model.onnx", layers(1).SerializeToString()), mode="w:gz")
+    (archive := tmp_path / "cut.tar.gz").write_bytes(whole[:-20])
+    page.goto(served.url)
+    choose(page, archive)
+    for name in (".", ".."):
+        page.get_by_label("Name for").fill(name)
+        expect(page.locator(".plan")).to_contain_text(f"the name '{name}' for a step in a path")
+    page.get_by_label("Name for").fill("repacked")
+    press(page, "Upload 1 model")
+    expect(row := job_row(page, "repacked")).to_contain_text("Pack the files again")
+    archive.write_bytes(whole)
+    press(row, "Retry")
+    expect(row).to_contain_text("has changed or gone")
+    expect(button(row, "Retry")).to_have_count(0)
+    page.reload()
+    row.get_by_label("Choose it again").set_input_files(archive)
+    expect_planned(page, "repacked")
+    press(page, "Upload 1 model")
+    expect_status(page, "repacked@1", "published")
+
+
+def test_the_row_of_a_watched_file_goes_when_that_is_deleted_or_repaired(page, tmp_path):
+    (inbox := tmp_path / "inbox").mkdir()
+    for name in ("deleted", "repaired"):
+        (inbox / f"{name}.onnx").write_text("<html>")
+    with serving(tmp_path, "--watch", inbox, variables={"ONNX_INGEST_WATCH_SETTLE": "0.05"}) as served:
+        page.goto(served.url)
+        expect(chips := page.locator(".activity li .chip")).to_have_text(["failed", "failed"])
+        (inbox / "deleted.onnx").unlink()
+        save(layers(1), tmp_path / "good.onnx").replace(inbox / "repaired.onnx")
+        expect(chips).to_have_text(["published"])
+
+
+def test_staying_after_a_sign_out_keeps_the_token(page, tmp_path):
+    with serving(tmp_path, token=TOKEN) as served:
+        page.goto(served.url)
+        sign_in(page, TOKEN)
+        choose(page, save(layers(1), tmp_path / "kept.onnx"))
+        expect_planned(page, "kept")
+        with page.expect_event("dialog"):
+            button(page, "Sign out").click(no_wait_after=True)
+        press(page, "Upload 1 model")
+        expect_status(page, "kept@1", "published")
+        press(page, "Sign out")
+        expect(page.get_by_label("Token")).to_be_visible()

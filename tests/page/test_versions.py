@@ -37,7 +37,7 @@ def test_the_list_is_searched_and_paged_in_the_url(page, served, registry):
     names = page.locator("main .name")
     expect(page.locator("main")).to_contain_text("1\N{EN DASH}50 of 52 models")
     expect(page.locator("main tr", has_text="m07").locator(".chip")).to_have_text(
-        ["@prod → 1", "owner=Data Science on 1"]
+        ["owner=Data Science on 1", "@prod → 1"]
     )
     press(page, "Next")
     page.reload()
@@ -66,7 +66,7 @@ def test_a_version_is_explored_and_downloaded(page, served, registry, tmp_path):
     macs = page.locator("dl div", has_text="Multiply-accumulates").locator("dd")
     expect(macs).to_contain_text("N")
     page.get_by_label("N", exact=True).fill("x")
-    expect(page.get_by_role("alert")).to_contain_text("N=x")
+    expect(page.get_by_role("alert")).to_contain_text("N must be a whole number, not x")
     page.get_by_label("N", exact=True).fill("1,000")
     page.reload()
     expect(macs).to_have_text(f"{1000 * 32 * 32:,}")
@@ -220,7 +220,7 @@ def test_the_page_fits_a_phone(page, served, registry, tmp_path):
     press(page, "Upload 1 model")
     expect_status(page, name, "published")
     page.get_by_role("link", name=f"{name}@2").click()
-    for tab in ("Overview", "Files", "Cost", "Compare", "History", "Download"):
+    for tab in ("Overview", "Files", "Cost", "Variants", "Related", "Compare", "History", "Download"):
         open_tab(page, tab)
         expect(page.get_by_role("tab", selected=True)).to_have_text(tab)
         expect_to_fit()

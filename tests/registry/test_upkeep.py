@@ -97,6 +97,8 @@ def test_an_alias_protects_its_version(filled):
     filled.alias("m@1", "prod")
     with refused("aliased", "m@1 has the alias prod"):
         filled.remove("m", all_versions=True)
+    with refused("aliased", "m@1 has the alias prod"):
+        filled.remove("m@1", force="production")
     assert len(filled.versions("m")) == 2
     filled.remove("m@prod", force=True)
     assert (filled.aliases("m"), refs(filled, "m", all_versions=True)) == ({}, ["m@2"])

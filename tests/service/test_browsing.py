@@ -1,9 +1,12 @@
+import csv
+
 import onnx
 import pytest
 
 import ingest
 from tests.support.models import model
 from tests.support.registries import add, flip, layers, square
+from tests.support.running import run_cli
 from tests.support.serving import model_url, refusal
 
 
@@ -110,3 +113,39 @@ def test_a_failed_upload_is_named_as_its_sender_named_it(served):
     cause = "the file is no ONNX model: it is a GGUF file: export the model to ONNX"
     assert [job["error"]["message"] for job in jobs] == [f"dir/a.onnx: {cause}", f"b.onnx: {cause}"]
     assert [(job["kind"], job["mark"]) for job in jobs] == [("upload", "mine"), ("upload", None)]
+
+
+def test_the_search_sorts_with_missing_values_last(served):
+    def names(**order):
+        return [
+            ref.partition("@")[0] for ref in found(served, "e", **order)[0] if ref.startswith(("eye", "te"))
+        ]
+
+    assert names(sort="version", descending=True) == ["team/ranker", "eye", "text/MiniLM/model_q8"]
+    assert names(sort="aliases")[0] == names(sort="aliases", descending=True)[0] == "team/ranker"
+    assert names(sort="dtype")[-1] == names(sort="dtype", descending=True)[-1] == "eye"
+    assert refusal(served.get("/v1/search", params={"sort": "inputs"})) == (400, "invalid-request")
+
+
+def test_the_search_keeps_the_models_that_would_export(served, registry):
+    add(registry, model("g (float[N] x) => (y) { y = acme.Mystery(x) }", domains={"acme": 1}), "fit/custom")
+    add(registry, layers(1), "fit/plain")
+    for _ in range(2):  # the second answer is the catalogue's
+        refs, page = found(served, "fit/", standard=True, opset=13)
+        assert (refs, page["total"], page["unfit"]) == (["fit/plain@1"], 1, 1)
+    assert found(served, "fit/", opset=13)[0] == ["fit/custom@1", "fit/plain@1"]
+    add(registry, layers(1), "fit/custom")
+    assert found(served, "fit/", standard=True, opset=13)[0] == ["fit/custom@2", "fit/plain@1"]
+    for opset in (5, 99):
+        assert refusal(served.get("/v1/search", params={"opset": opset})) == (400, "invalid-option")
+
+
+def test_the_csv_has_the_rows_of_the_command(served, registry, tmp_path):
+    add(registry, layers(1), "=cmd|sheet")
+    answer = served.get("/v1/search.csv", params={"q": "sheet"})
+    printed = run_cli(tmp_path, "list", "*sheet", "--csv", "--registry", served.registry).stdout
+    [row], [expected] = (
+        csv.DictReader(text.lstrip("\ufeff").splitlines()) for text in (answer.text, printed)
+    )
+    del expected["stored_bytes"]
+    assert (row, row["name"]) == (expected, "'=cmd|sheet")

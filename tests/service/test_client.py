@@ -252,6 +252,16 @@ async def test_bytes_and_graphs_are_sent(remote):
     assert remote.open("graph").check().passed
 
 
+def test_a_removal_takes_only_the_aliases_that_it_names(remote, served):
+    served.publish("forced", layers(5))
+    for alias in ("old", "prod"):
+        remote.alias("forced", alias)
+    for named in ([], ["old"]):
+        with refused("aliased"):
+            remote.remove("forced", force=named)
+    assert remote.remove("forced", force={"old", "prod", "other"}) == ["forced@1"]
+
+
 def test_labels_and_removals_survive_lost_answers(remote, relay, served):
     for seed in (5, 6, 7):
         served.publish("kept", layers(seed))

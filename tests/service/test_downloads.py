@@ -2,8 +2,9 @@ import httpx2
 import pytest
 
 import ingest
+from tests.support.bundles import make_bundle
 from tests.support.registries import add, chunk_file, flip, layers
-from tests.support.running import add_model
+from tests.support.running import add_model, run_cli
 from tests.support.serving import model_url, refusal, serving, tar_of
 
 SIDE = 600
@@ -124,3 +125,30 @@ def test_messages_do_not_show_where_the_registry_is(served):
     response = served.get(model_url("absent", "original"))
     assert refusal(response) == (404, "unknown-model")
     assert str(served.registry) not in response.text
+
+
+def test_no_two_downloads_of_a_version_have_one_name(served, tmp_path):
+    add_model(make_bundle(tmp_path / "named") / "onnx/encoder.onnx", 5)
+    assert run_cli(tmp_path, "add", "named", "--bundle", "--registry", served.registry).returncode == 0
+    parts = ("encoder.onnx", "onnx/encoder.onnx")
+    exports = [
+        {},
+        {"opset": 13},
+        {"opset": "source"},
+        {"standard": True},
+        {"operators": "Add"},
+        {"form": "graph"},
+    ]
+    asked = [
+        *(("onnx", {**query, "part": part}) for query in exports for part in parts),
+        *((resource, {"part": part}) for resource in ("original", "ir", "numpy") for part in parts),
+        *((resource, {}) for resource in ("onnx", "original", *(f"files/{part}" for part in parts))),
+    ]
+    names = set()
+    for resource, query in asked:
+        whole = served.get(url := model_url("named", resource), params=query).raise_for_status()
+        rehearsal = served.get(url, params={**query, "dry_run": True}).json()
+        assert (rehearsal["nbytes"], rehearsal["error"]) == (len(whole.content), None)
+        assert f'filename="{rehearsal["name"]}"' in whole.headers["Content-Disposition"]
+        names.add(rehearsal["name"])
+    assert len(names) == len(asked)

@@ -16,9 +16,9 @@ def load(folder):
 def module_of(graph):
     """The loaded module, with its `source`. Its weights stay mapped after their file is gone."""
     with tempfile.TemporaryDirectory() as folder:
-        for name, chunks in module_files(graph).items():
+        for name, content in module_files(graph).items():
             with Path(folder, name).open("wb") as file:
-                file.writelines(chunks)
+                file.writelines(content.chunks())
         module = load(folder)
         module.source = Path(folder, MODULE_FILE).read_text()
         return module

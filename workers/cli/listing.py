@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -12,6 +11,7 @@ from ingest import IngestError
 from workers.cli.common import command, status_after
 from workers.cli.output import note, plural, say_csv, say_json, say_table, size
 from workers.config import Settings
+from workers.spreadsheet import as_text
 
 _SHORT_DIGEST = 12
 _USUAL = "name version parameters dtype opset nodes logical_bytes stored_bytes time digest"
@@ -69,7 +69,7 @@ def list_models(
         for row in rows:
             say_json(row)
     elif as_csv:
-        say_csv(names, ([_in_csv(name, row[name]) for name in names] for row in rows))
+        say_csv(names, rows)
     elif rows:
         _say_table(names, rows, "version" if all_versions else "model")
     else:
@@ -87,19 +87,5 @@ def _say_table(names: list[str], rows: list[_Row], noun: str) -> None:
 
 
 def _in_table(column: str, values: list[Any]) -> list[str]:
-    shown = _NUMBERS.get(column) or _SHORTENED.get(column) or partial(_as_text, column)
+    shown = _NUMBERS.get(column) or _SHORTENED.get(column) or partial(as_text, column)
     return ["-" if value is None else shown(value) or "-" for value in values]
-
-
-def _in_csv(column: str, value: Any) -> object:
-    if isinstance(value, datetime):  # a spreadsheet knows no time zones
-        return value.astimezone(UTC).replace(tzinfo=None, microsecond=0)
-    return value if value is None or column in _NUMBERS else _as_text(column, value)
-
-
-def _as_text(column: str, value: Any) -> str:
-    if column in ("inputs", "outputs"):
-        value = [": ".join(filter(None, (port["part"], port["name"], port["type"]))) for port in value]
-    elif isinstance(value, dict):
-        value = [f"{key}={each}" for key, each in value.items()]
-    return ", ".join(value) if isinstance(value, list) else str(value)

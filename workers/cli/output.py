@@ -1,11 +1,9 @@
 """All that the commands print goes through here, so that no text from a model can drive a terminal."""
 
-import csv
 import io
 import json
-import re
 import sys
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -15,14 +13,7 @@ from rich.filesize import decimal
 from ingest import IngestError
 from ingest.errors import printable
 from workers.logs import log, logs_are_json
-
-_NO_TEXT_TO_A_SPREADSHEET = re.compile(
-    r"""\s*[-=+@]                                       # a formula
-    | (?![1-9][0-9]{0,10}$) [0-9.$(][-+0-9.,:/%e) ]*$  # a number or a date, unless it would look the same
-    | (jan|feb|mar|apr|may|jun|jul|aug|sept?|oct|nov|dec) [-/ ] [0-9]+$
-    | (true|false)$""",
-    re.VERBOSE | re.IGNORECASE,
-)
+from workers.spreadsheet import write_csv
 
 
 def say(line: str = "") -> None:
@@ -67,23 +58,11 @@ def _aligned(column: Sequence[object], to_right: bool) -> list[str]:
     return [pad(cell, len(cell) + width - length) for cell, length in zip(cells, lengths, strict=True)]
 
 
-def say_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print a table for a spreadsheet, which takes it for UTF-8 only after a byte order mark."""
+def say_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    """Print the catalogue's rows in UTF-8, whatever the terminal's encoding is."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    sys.stdout.write("\N{BYTE ORDER MARK}")
-    # Where a spreadsheet splits at semicolons, one in a cell without quotes could start a formula.
-    writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(header)
-    writer.writerows(map(_for_spreadsheet, row) for row in rows)
-
-
-def _for_spreadsheet(cell: object) -> object:
-    """An apostrophe marks text that would be taken for a formula, or be changed as a number or a date."""
-    if not isinstance(cell, str):
-        return cell
-    text = "\n".join(map(printable, cell.split("\n")))
-    return f"'{text}" if _NO_TEXT_TO_A_SPREADSHEET.match(text) else text
+    write_csv(sys.stdout, columns, rows)
 
 
 def size(count: float) -> str:

@@ -82,11 +82,19 @@ class Board:
     def post(self, job: Job) -> None:
         """Show a new job, or a change in one."""
         job.error = job.error and job.error.hiding(self._registry)
+        if job.finished:
+            self._finished.append(job.id)
+        self._show(job)
+
+    def outdate(self, identity: str) -> None:
+        """Mark a job that has ended as no longer of concern, unless it has been forgotten."""
+        if job := self.jobs.get(identity):
+            self._show(msgspec.structs.replace(job, outdated=True))
+
+    def _show(self, job: Job) -> None:
         self.jobs[job.id] = job
         self._revision += 1
         self._revisions[job.id] = self._revision
-        if job.finished:
-            self._finished.append(job.id)
         self._wake()
 
     def advance(self, job: Job, event: events.Event) -> None:

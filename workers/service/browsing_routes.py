@@ -1,33 +1,112 @@
 """The routes that show a registry to a person, and so go on past what is damaged."""
 
-from typing import Annotated
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, TypeVar
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Depends, Query, Response
 
 from ingest import Code, IngestError, Labels, Manifest, Registry
-from workers.service.context import Running
-from workers.service.description import gives
+from ingest.options import ANY_DIALECT, Dialect, checked_opset
+from workers.service import reader_tasks, search
+from workers.service.context import Running, Shared
+from workers.service.description import gives, streams
 from workers.service.messages import reply
-from workers.service.model_routes import VERSION
+from workers.service.model_routes import VERSION, Opened, Pinned
 from workers.service.roles import needs
-from workers.service.schema import Matches, ModelHistory, Problem, Row
-from workers.service.search import search
+from workers.service.schema import (
+    DerivedVersion,
+    Family,
+    Matches,
+    ModelHistory,
+    Problem,
+    Relative,
+    Row,
+    SortKey,
+)
+
+_T = TypeVar("_T")
 
 router = APIRouter(tags=["models"])
+
+_CSV = "text/csv"
+
+
+async def _wanted(
+    q: Annotated[
+        str, Query(max_length=256, description="Words, name@3, @alias, op:Conv, tag:key=value")
+    ] = "",
+    opset: Annotated[str | None, Query(description="Only models that would export at this opset.")] = None,
+    standard: Annotated[bool, Query(description="Only those that would with ONNX's own operators.")] = False,
+    sort: SortKey = "name",
+    descending: bool = False,
+) -> search.Wanted:
+    return search.Wanted(q, Dialect(checked_opset(opset), standard), sort, descending)
+
+
+_Wanted = Annotated[search.Wanted, Depends(_wanted)]
+
+
+async def _searched(task: Callable[[], _T], wanted: search.Wanted, shared: Shared) -> _T:
+    """A search for models that fit decodes their graphs, which only a reader process may do."""
+    return await (shared.registry.run(task) if wanted.dialect == ANY_DIALECT else shared.readers.ask(task))
 
 
 @router.get("/v1/search", **gives(Matches))
 @needs("read")
 async def search_models(
     shared: Running,
-    q: Annotated[
-        str, Query(max_length=256, description="Words, name@3, @alias, op:Conv, tag:key=value")
-    ] = "",
+    wanted: _Wanted,
     offset: Annotated[int, Query(ge=0)] = 0,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Response:
-    """The models, by name, that have a version to fit all of `q`."""
-    return reply(await shared.registry.run(search, shared.registry.blocking, q, offset, limit))
+    """The models that have a version to match all of `q`."""
+    task = partial(search.page_of, shared.registry.blocking, wanted, offset, limit)
+    return reply(await _searched(task, wanted, shared))
+
+
+@router.get("/v1/search.csv", **streams(_CSV))
+@needs("read")
+async def search_models_as_csv(shared: Running, wanted: _Wanted) -> Response:
+    """All that the search finds, with the columns of `list --csv` but `stored_bytes`."""
+    content = await _searched(partial(search.csv_of, shared.registry.blocking, wanted), wanted, shared)
+    return Response(
+        content, headers={"Content-Disposition": 'attachment; filename="models.csv"'}, media_type=_CSV
+    )
+
+
+@router.get(f"{VERSION}/-/related", **gives(list[Relative]))
+@needs("read")
+async def get_related(version: Pinned, shared: Running) -> Response:
+    """The copies, variants and fine-tunes of the version, and the other versions with its graph."""
+    return reply(await shared.readers.ask(partial(reader_tasks.related, version)))
+
+
+@router.get(f"{VERSION}/-/variants", **gives(Family))
+@needs("read")
+async def get_variants(model: Opened, shared: Running) -> Response:
+    """The version's parent, that parent's variants, and its own."""
+    return reply(await shared.registry.run(_family, shared.registry.blocking, model.manifest))
+
+
+def _family(registry: Registry, manifest: Manifest) -> Family:
+    def derived_from(digest: str) -> list[DerivedVersion]:
+        records = catalogue.records([entry for entry in entries if entry.summary.parent_digest == digest])
+        found = (record.manifest for _, record in records)
+        return [
+            DerivedVersion(each.ref, each.logical_bytes, variant)
+            for each in found
+            if (variant := each.provenance.variant)
+        ]
+
+    catalogue = registry.catalogue(None, lambda error: None)
+    entries = catalogue.every_version()
+    if (own := manifest.provenance.variant) is None:
+        return Family(None, [], derived_from(manifest.digest))
+    parents = [entry.summary for entry in entries if entry.summary.digest == own.parent.digest]
+    refs = [f"{parent.name}@{parent.version}" for parent in parents]
+    parent = own.parent.ref if own.parent.ref in refs else next(iter(refs), None)
+    return Family(parent, derived_from(own.parent.digest), derived_from(manifest.digest))
 
 
 @router.get(f"{VERSION}/-/history", **gives(ModelHistory))

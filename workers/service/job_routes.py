@@ -156,6 +156,9 @@ async def plan_uploads(request: Request, shared: Running) -> Response:
     def check(upload: PlannedUpload) -> UploadCheck:
         try:
             _check_addressable(upload.name)
+            if upload.name in (".", ".."):
+                problem = f"a browser takes the name {upload.name!r} for a step in a path: choose another"
+                raise IngestError(Code.INVALID_NAME, problem)
             check_size(upload.nbytes, shared.settings.service.upload_bytes)
         except IngestError as error:
             return UploadCheck(error=Problem.of(error))
@@ -253,6 +256,15 @@ async def follow_job(
     """The job as server-sent events, whenever it changes and until it has ended."""
     async for job in shared.board.follow(found.id, repeat_seconds):
         yield _event(job, _LAST_EVENT if job.finished else None)
+
+
+@router.delete("/v1/jobs", status_code=204)
+@needs("write")
+async def cancel_upload(
+    mark: Annotated[str, Query(max_length=64)], shared: Running, caller: Admitted
+) -> None:
+    """Cancel the caller's upload with this mark, also if it has yet to arrive, as from a buffering proxy."""
+    await shared.jobs.cancel_marked(caller.name, mark)
 
 
 @router.delete("/v1/jobs/{job}", **gives(Job))

@@ -1,5 +1,6 @@
 """Accepts jobs, runs each one in the pipeline, and records its outcome."""
 
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -29,6 +30,8 @@ from workers.service.board import Board, ended, new_job
 from workers.service.messages import invalid
 from workers.service.schema import Job
 from workers.service.spool import Spool, SpooledJob
+
+_MARKS_KEPT = 1000
 
 
 class _ActiveJob:
@@ -60,6 +63,8 @@ class Jobs:
         self._tasks = tasks
         self._allowance = Allowance(settings)
         self._runs: dict[str, _ActiveJob] = {}
+        self._cancelled_marks = deque[tuple[str | None, str | None]](maxlen=_MARKS_KEPT)
+        """The actor and the mark of each upload that is to be cancelled when it arrives."""
         self._arriving = 0
         self._upload_threads = anyio.CapacityLimiter(settings.queue)  # so that slow ones block nothing else
         self._places = anyio.Semaphore(2 * pipeline.jobs)
@@ -140,6 +145,11 @@ class Jobs:
         await run.over.wait()
         return run.outcome
 
+    async def cancel_marked(self, actor: str, mark: str) -> None:
+        self._cancelled_marks.append((actor, mark))
+        for job in [job for job in self._board.jobs.values() if (job.actor, job.mark) == (actor, mark)]:
+            await self.cancel(job.id)
+
     @contextmanager
     def _place_in_queue(self) -> Iterator[None]:
         self._board.check_open()
@@ -156,6 +166,8 @@ class Jobs:
 
     def _start(self, record: SpooledJob) -> Job:
         self._runs[record.job.id] = run = _ActiveJob()
+        if (record.job.actor, record.job.mark) in self._cancelled_marks:
+            run.scope.cancel()
         self._board.post(record.job)
         self._tasks.start_soon(self._run, record, run)
         return msgspec.structs.replace(record.job)

@@ -224,7 +224,10 @@ async def delete_version(
     caller: Admitted,
     all_versions: bool = False,
     force: bool = False,
+    alias: Annotated[tuple[str, ...], Query(description="An alias that may go with the version.")] = (),
 ) -> Response:
-    """Remove a version for good. One with an alias takes `force`."""
-    change = partial(shared.registry.remove, ref, all_versions=all_versions, force=force, actor=caller.name)
+    """Remove a version for good. Each of its aliases must be named in `alias`, unless `force` is set."""
+    change = partial(
+        shared.registry.remove, ref, all_versions=all_versions, force=force or alias, actor=caller.name
+    )
     return reply(Removal(await shared.changes.make(ref, request, change)))

@@ -86,6 +86,13 @@ def export(version: Pinned, form: Form, asked: Dialect) -> Download:
     return as_tar({MODEL_PATH: of_bytes(content), **files})
 
 
+def numpy_module(version: Pinned) -> Download:
+    from ingest.codegen.numpy_module import module_files
+
+    files = module_files(_part(version).graph)
+    return as_tar({name: Download(Label(file.size), file.chunks()) for name, file in files.items()})
+
+
 def _described(name: str, data: TensorData, part: str | None = None) -> Tensor:
     return Tensor(name, str(data.dtype), data.shape, data.nbytes, part)
 
@@ -122,6 +129,10 @@ def diff(first: Pinned, second: Pinned) -> bytes:
 
 def cost(version: Pinned, sizes: dict[str, int]) -> bytes:
     return msgspec.json.encode(_part(version).cost(sizes).as_json())
+
+
+def related(version: Pinned) -> bytes:
+    return msgspec.json.encode(version.registry.related(version.ref, on_error=lambda error: None))
 
 
 def sharing(version: Pinned) -> bytes:

@@ -14,6 +14,9 @@ from workers.config import Role
 Status: TypeAlias = Literal["queued", "running", "published", "unchanged", "failed", "cancelled"]
 JobKind: TypeAlias = Literal["upload", "source", "watched", "variant"]
 Form: TypeAlias = Literal["auto", "file", "tar", "graph"]
+SortKey: TypeAlias = Literal[
+    "name", "aliases", "version", "nodes", "parameters", "logical_bytes", "opset", "dtype", "time"
+]
 Mode: TypeAlias = Literal["models", "bundles", "whole"]
 
 
@@ -85,6 +88,8 @@ class Job(Struct, kw_only=True):
     variant: Variant | None = None
     created: datetime
     finished: datetime | None = None
+    outdated: bool = False
+    """A watched file's job that did not succeed, once the file has been deleted or taken again."""
 
 
 class PlannedUpload(Struct, forbid_unknown_fields=True):
@@ -162,6 +167,9 @@ class Row(Struct):
     digest: str
     nodes: int
     logical_bytes: int
+    parameters: int | None
+    opset: int | None
+    dtype: str | None
     warnings: int
     time: datetime
     aliases: list[str]
@@ -175,6 +183,9 @@ class Row(Struct):
             digest=manifest.digest,
             nodes=manifest.nodes,
             logical_bytes=manifest.logical_bytes,
+            parameters=manifest.parameters,
+            opset=manifest.provenance.opsets.get(""),
+            dtype=manifest.dtype,
             warnings=len(manifest.warnings),
             time=manifest.provenance.time,
             aliases=labels.aliases_of(manifest.version),
@@ -214,7 +225,42 @@ class Matches(Struct, kw_only=True):
     total: int = 0
     is_whole: bool = True
     """Whether `total` is exact, which it always is."""
+    unfit: int = 0
+    """The models that match, but are left out since they would not export as asked."""
     errors: list[Problem] = []
+
+
+class DerivedVersion(Struct):
+    ref: str
+    logical_bytes: int
+    variant: Variant
+
+
+class Family(Struct):
+    """The versions that `derive` joins to one. They are found by digest, so a copy under any name counts."""
+
+    parent: str | None
+    """The ref of the version that it was derived from, if the registry has that."""
+    siblings: list[DerivedVersion]
+    """The variants of its parent, itself among them."""
+    variants: list[DerivedVersion]
+
+
+class Relative(Struct):
+    """A row of `related`."""
+
+    name: str
+    version: int
+    relation: str
+    share: float
+
+
+class Rehearsal(Struct):
+    """What a download would be. With an `error`, it would break off."""
+
+    name: str
+    nbytes: int
+    error: Problem | None = None
 
 
 class ModelPage(Struct):

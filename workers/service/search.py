@@ -1,15 +1,31 @@
-"""Finds models by what people type into a search box. All of it blocks."""
+"""Finds models by what people type into a search box, and sorts them. All of it blocks."""
 
+import io
 import re
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 from ingest import IngestError, Labels, Manifest, Registry
+from ingest.options import ANY_DIALECT, Dialect
+from ingest.registry.catalogue.catalogue import ListedVersion
+from ingest.registry.catalogue.rows import COLUMNS, Table
 from ingest.registry.catalogue.summary import Summary
-from workers.service.schema import Match, Matches, PlacedTag, Problem, Row
+from workers.service.schema import Match, Matches, PlacedTag, Problem, Row, SortKey
+from workers.spreadsheet import write_csv
 
 _TERM = re.compile(r"""(?:(op|tag|alias):\s*)?((?:"[^"]*"?|[^\s"])*)""")
 _QUOTES = str.maketrans("\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK}", '""')
+_CSV_COLUMNS = [name for name in COLUMNS if name != "stored_bytes"]  # which takes a look at every array
+
+
+class Wanted(NamedTuple):
+    """Which models a search is to give, and in which order."""
+
+    text: str
+    dialect: Dialect
+    """They must export in it."""
+    sort: SortKey
+    descending: bool
 
 
 @dataclass
@@ -67,24 +83,59 @@ class Terms:
         )
 
 
-def search(registry: Registry, text: str, offset: int, limit: int) -> Matches:
-    """Of each model, the newest sound version that fits."""
-    terms, errors = Terms.typed(text), list[IngestError]()
-    catalogue = registry.catalogue(None, errors.append)
-    labels = {model: found or Labels() for model, found in catalogue.labels(catalogue.numbers).items()}
-    candidates = {
-        model: [number for number in numbers if terms.fit_labels(model.history.name, number, labels[model])]
-        for model, numbers in catalogue.numbers.items()
-    }
-    found = catalogue.newest(candidates, terms.fit_content)
-    page = found[offset : offset + limit]
-    latest = catalogue.latest_numbers(entry.model for entry in page)
+class _Search:
+    """Of each model, the newest sound version that has the wanted terms, if it fits the dialect."""
+
+    def __init__(self, registry: Registry, wanted: Wanted) -> None:
+        terms, self.errors = Terms.typed(wanted.text), list[IngestError]()
+        self.catalogue = catalogue = registry.catalogue(None, self.errors.append)
+        self.labels = {model: each or Labels() for model, each in catalogue.labels(catalogue.numbers).items()}
+        candidates = {
+            model: [
+                each for each in numbers if terms.fit_labels(model.history.name, each, self.labels[model])
+            ]
+            for model, numbers in catalogue.numbers.items()
+        }
+        found = matching = catalogue.newest(candidates, terms.fit_content)
+        if wanted.dialect != ANY_DIALECT:
+            from ingest.registry.catalogue.fits import fitting  # which loads the operators
+
+            found = fitting(catalogue, matching, wanted.dialect)
+        self.unfit = len(matching) - len(found)
+        self.found = self._sorted(found, wanted)
+
+    def _sorted(self, entries: list[ListedVersion], wanted: Wanted) -> list[ListedVersion]:
+        """Rows without a value come last, and equal ones stay in the order of their names."""
+
+        def key(entry: ListedVersion) -> Any:
+            if wanted.sort == "aliases":
+                return sorted(map(str.casefold, self.labels[entry.model].aliases)) or None
+            return getattr(entry.summary, wanted.sort)
+
+        valued = sorted(
+            (entry for entry in entries if key(entry) is not None), key=key, reverse=wanted.descending
+        )
+        return valued + [entry for entry in entries if key(entry) is None]
+
+
+def page_of(registry: Registry, wanted: Wanted, offset: int, limit: int) -> Matches:
+    search = _Search(registry, wanted)
+    page = search.found[offset : offset + limit]
+    latest = search.catalogue.latest_numbers(entry.model for entry in page)
     matches = [
-        _match(record.manifest, latest.get(entry.model, entry.summary.version), labels[entry.model])
-        for entry, record in catalogue.records(page)
+        _match(record.manifest, latest.get(entry.model, entry.summary.version), search.labels[entry.model])
+        for entry, record in search.catalogue.records(page)
     ]
-    problems = [Problem.of(error).hiding(registry.url) for error in errors[:limit]]
-    return Matches(matches=matches, offset=offset, total=len(found), errors=problems)
+    problems = [Problem.of(error).hiding(registry.url) for error in search.errors[:limit]]
+    return Matches(
+        matches=matches, offset=offset, total=len(search.found), unfit=search.unfit, errors=problems
+    )
+
+
+def csv_of(registry: Registry, wanted: Wanted) -> bytes:
+    search = _Search(registry, wanted)
+    write_csv(text := io.StringIO(), _CSV_COLUMNS, Table(search.catalogue).rows(search.found, _CSV_COLUMNS))
+    return text.getvalue().encode(errors="backslashreplace")
 
 
 def _match(manifest: Manifest, latest: int, labels: Labels) -> Match:

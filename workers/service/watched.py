@@ -1,5 +1,6 @@
 """Runs the watcher, and shows its work as jobs."""
 
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -12,10 +13,11 @@ from workers.config import Settings
 from workers.logs import log
 from workers.service.board import Board, ended, new_job
 from workers.service.jobs import Jobs
-from workers.service.schema import Job
+from workers.service.schema import Job, Status
 from workers.watch import watch
 
 _REPORT_SECONDS = 2
+_LOOK_SECONDS = 2  # for the files of failed jobs
 
 
 @asynccontextmanager
@@ -26,6 +28,8 @@ async def watching(
     sources: dict[int, str] = {}
     under_way: dict[int, Job] = {}
     unreported: dict[str, Job] = {}
+    unsuccessful: dict[str, dict[Status, str]] = {}
+    """By source, the ids of its last failed and its last cancelled job."""
 
     def job_for(name: str, source: str) -> Job:
         return new_job(printable(name), printable(source), "watched", bundle=settings.bundle)
@@ -50,15 +54,36 @@ async def watching(
         if unreported.get(source) is job:
             del unreported[source]
         if job.id in board.jobs and not board.jobs[job.id].finished:
-            await jobs.finish(ended(job, None))
+            await finish(source, ended(job, None))
+
+    async def finish(source: str, job: Job) -> None:
+        if job.status in ("failed", "cancelled"):
+            earlier = unsuccessful.setdefault(source, {})
+            board.outdate(earlier.get(job.status, ""))
+            earlier[job.status] = job.id
+        await jobs.finish(job)
+
+    def outdate(source: str) -> None:
+        for identity in unsuccessful.pop(source, {}).values():
+            board.outdate(identity)
+
+    async def outdate_deleted() -> None:
+        def deleted(paths: list[str]) -> list[str]:
+            return [path for path in paths if not os.path.lexists(path)]
+
+        while True:
+            await anyio.sleep(_LOOK_SECONDS)
+            for source in await anyio.to_thread.run_sync(deleted, [*unsuccessful]) if unsuccessful else ():
+                outdate(source)
 
     async def report() -> None:
         async for result in watcher:
             if result.error:  # nobody waits for this job, as the sender of an upload does
                 log.warning(result.error.message, model=result.name, code=str(result.error.code))
+            outdate(result.source)
             if not result.skipped:
                 job = unreported.pop(result.source, None) or job_for(result.name, result.source)
-                await jobs.finish(ended(job, result))
+                await finish(result.source, ended(job, result))
 
     async with (
         background() as tasks,
@@ -75,4 +100,5 @@ async def watching(
         background() as reporting,
     ):
         reporting.start_soon(report)
+        reporting.start_soon(outdate_deleted)
         yield

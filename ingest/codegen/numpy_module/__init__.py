@@ -1,15 +1,14 @@
 """A back end that writes a model as a Python module, which needs only NumPy to run."""
 
 import builtins
-from collections.abc import Iterable
 
 from ingest import codegen
-from ingest.buffers import Buffer
 from ingest.codegen.numpy_module.constants import NARROW, WEIGHTS_FILE, dtype_source
 from ingest.codegen.numpy_module.functions import Functions
 from ingest.codegen.numpy_module.operators import OPERATORS
 from ingest.codegen.numpy_module.source import IMPORTS, global_names, kernel_sources
 from ingest.errors import Code, IngestError, printable
+from ingest.export.rope import Rope
 from ingest.ir import DType, Graph, OptionalType, SequenceType, TensorType, Type, Value
 
 __all__ = ["MODULE_FILE", "OPERATORS", "module_files"]
@@ -33,7 +32,7 @@ def run(*inputs, **named):
 '''
 
 
-def module_files(graph: Graph) -> dict[str, Iterable[Buffer]]:
+def module_files(graph: Graph) -> dict[str, Rope]:
     """The module and any file of weights, by name. The weights are read only as their chunks are."""
     _require_types(graph, graph)
     graph = codegen.lowered(graph, OPERATORS)
@@ -54,8 +53,9 @@ def module_files(graph: Graph) -> dict[str, Iterable[Buffer]]:
         "".join(f"{name} = {source}\n" for name, source in definitions.items())
         + f"\nINPUTS = [\n{inputs}]\nOUTPUTS = [\n{outputs}]\n",
     ]
-    module: dict[str, Iterable[Buffer]] = {MODULE_FILE: ["\n\n".join(parts).encode()]}
-    return module | ({WEIGHTS_FILE: weights.chunks()} if weights.size else {})
+    return {MODULE_FILE: Rope("\n\n".join(parts).encode())} | (
+        {WEIGHTS_FILE: weights} if weights.size else {}
+    )
 
 
 def _unwrapped(kind: Type | None) -> tuple[tuple[str, ...], Type | None]:

@@ -190,6 +190,13 @@ class Catalogue:
     def contents(self, entry: ListedVersion, record: Record) -> Contents:
         return Contents(self.repository.store, entry.model.history, record)
 
+    def opened(self, entry: ListedVersion) -> Contents:
+        """A version as the registry has it now."""
+        history, number = entry.model.history, entry.summary.version
+        if (record := history.record(number)) is None:
+            raise history.removed(number)
+        return self.contents(entry, record)
+
     def labels(self, models: Iterable[Surveyed]) -> Mapping[Surveyed, Labels | None]:
         """The aliases and tags of at least these models, without their history. None if they are damaged."""
 

@@ -1,18 +1,22 @@
 """Which models would export in a dialect. It takes the graphs through the export's steps, without weights."""
 
+import threading
 from functools import partial
-from typing import TypedDict
+from typing import TypedDict, TypeVar
 
 from ingest.errors import Code, IngestError
-from ingest.export.fitting import verdict_on
+from ingest.export.fitting import verdict_on, would_export
 from ingest.ir import DType, Graph
 from ingest.ir.decode import decode
 from ingest.ir.placeholders import Placeholder
-from ingest.ops.catalog import make_operator
+from ingest.ops.catalog import make_operator, registered
 from ingest.options import Dialect
-from ingest.registry.catalogue.catalogue import Catalogue, attempt
+from ingest.registry.catalogue.cache import Slot
+from ingest.registry.catalogue.catalogue import Catalogue, ListedVersion, attempt
 from ingest.registry.contents import Contents
 from ingest.registry.model import Model
+
+_T = TypeVar("_T")
 
 
 class Fit(TypedDict):
@@ -34,11 +38,35 @@ def fits(catalogue: Catalogue, dialect: Dialect) -> list[Fit]:
     # Only the downloads run side by side: the rest needs the interpreter, and memory for each graph.
     for found in catalogue.repository.storage.map(partial(attempt, _with_documents), versions):
         outcome = found if isinstance(found, IngestError) else attempt(partial(_fit, dialect), found)
-        if isinstance(outcome, IngestError) and outcome.code is Code.INVALID_OPTION:
-            raise outcome
-        if row := catalogue.reported(outcome):
+        if row := _reported(catalogue, outcome):
             rows.append(row)
     return rows
+
+
+def fitting(catalogue: Catalogue, entries: list[ListedVersion], dialect: Dialect) -> list[ListedVersion]:
+    """Those of these versions that would export. The catalogue keeps each answer, for a page to ask again."""
+
+    def work_out(entry: ListedVersion) -> bool:
+        version, documents = _with_documents(catalogue.opened(entry))
+        with one_at_a_time:
+            return would_export([_graph(version, text) for text in documents], dialect)
+
+    def slot(entry: ListedVersion) -> Slot:
+        """No answer is kept if it depends on a user's operator, whose code may change."""
+        has_own = any(entry.summary.has_operator(cls.__name__) for cls in registered())
+        return entry.slot._replace(tag=None) if has_own else entry.slot
+
+    one_at_a_time, operators = threading.Lock(), dialect.operators and sorted(dialect.operators)
+    kind = f"fits {dialect.opset} {dialect.standard} {operators}"
+    found = catalogue.known(kind, bool, [*map(slot, entries)], entries, work_out)
+    return [entry for entry, outcome in zip(entries, found, strict=True) if _reported(catalogue, outcome)]
+
+
+def _reported(catalogue: Catalogue, outcome: _T | IngestError) -> _T | None:
+    """An invalid dialect is the caller's fault, and no model's."""
+    if isinstance(outcome, IngestError) and outcome.code is Code.INVALID_OPTION:
+        raise outcome
+    return catalogue.reported(outcome)
 
 
 def _with_documents(version: Contents) -> tuple[Contents, list[bytes]]:

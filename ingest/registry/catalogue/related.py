@@ -60,10 +60,7 @@ def _family(digest: str, entries: list[ListedVersion]) -> set[str]:
 
 def _fingerprints(catalogue: Catalogue, entries: list[ListedVersion]) -> dict[ListedVersion, Fingerprints]:
     def work_out(entry: ListedVersion) -> Fingerprints:
-        history, number = entry.model.history, entry.summary.version
-        if (record := history.record(number)) is None:
-            raise history.removed(number)
-        return Fingerprints.of(Model(catalogue.contents(entry, record)))
+        return Fingerprints.of(Model(catalogue.opened(entry)))
 
     found = catalogue.known("fingerprints", Fingerprints, [e.slot for e in entries], entries, work_out)
     return {

@@ -39,7 +39,7 @@ class Summary(msgspec.Struct, frozen=True, array_like=True, gc=False):
     def of(cls, manifest: Manifest) -> Summary:
         """The manifest must have all its fields."""
         assert manifest.parameters is not None and manifest.bytes_by_dtype is not None
-        origin, by_dtype = manifest.provenance, manifest.bytes_by_dtype
+        origin = manifest.provenance
         used = {*manifest.operators, *manifest.source_operators}
         names = {*used, *(name.rpartition(".")[2] for name in used), *manifest.special_kinds}
         parts: Collection[tuple[str | None, Description]] = manifest.parts.items() or [(None, manifest)]
@@ -53,8 +53,8 @@ class Summary(msgspec.Struct, frozen=True, array_like=True, gc=False):
             opset=origin.opsets.get(""),
             domains=sorted({name.rpartition(".")[0] for name in used}.difference(DEFAULT_DOMAINS)),
             parameters=manifest.parameters,
-            weight_bytes=sum(by_dtype.values()),
-            dtype=max(by_dtype, key=by_dtype.__getitem__, default=None),
+            weight_bytes=sum(manifest.bytes_by_dtype.values()),
+            dtype=manifest.dtype,
             parent=origin.variant.parent.ref if origin.variant else None,
             parent_digest=origin.variant.parent.digest if origin.variant else None,
             inputs=_json([_port(port, path) for path, part in parts for port in part.inputs]),

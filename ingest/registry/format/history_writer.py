@@ -11,7 +11,7 @@ from ingest.errors import Code, IngestError, tolerating
 from ingest.registry.format import format1, journal
 from ingest.registry.format.documents import sealed
 from ingest.registry.format.history import History
-from ingest.registry.format.labels import Labels, NewLabels, after_publishing
+from ingest.registry.format.labels import Force, Labels, NewLabels, after_publishing
 from ingest.registry.format.manifest import local_user
 from ingest.registry.format.records import Act, Record, Tombstone, VersionObject, encode_tombstone
 from ingest.storage.base import Storage
@@ -108,14 +108,14 @@ class WritableHistory(History):
                 self.label(number, change)
 
     @all_or_nothing()  # or the versions could be left without their labels
-    def remove(self, numbers: Iterable[int], *, force: bool, actor: str | None) -> None:
+    def remove(self, numbers: Iterable[int], *, force: Force, actor: str | None) -> None:
         gone = set(numbers)
         aliases: list[str] = []
 
         def change(labels: Labels) -> None:
             aliases[:] = [alias for alias, number in labels.aliases.items() if number in gone]
-            if aliases and not force:
-                holder = f"{self.name}@{labels.aliases[aliases[0]]} has the alias {aliases[0]}"
+            if force is not True and (kept := [alias for alias in aliases if alias not in (force or ())]):
+                holder = f"{self.name}@{labels.aliases[kept[0]]} has the alias {kept[0]}"
                 raise IngestError(Code.ALIASED, f"{holder}: move or delete the alias, or force the removal")
             for alias in aliases:
                 labels.delete_alias(alias, actor)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
@@ -13,6 +13,9 @@ from ingest.errors import Code, IngestError
 from ingest.options import strings
 from ingest.registry.format.manifest import local_user
 from ingest.registry.format.names import check_alias, check_tag
+
+Force: TypeAlias = bool | tuple[str, ...]
+"""Which aliases a removal may delete with their version: any, none, or these."""
 
 
 class LabelEvent(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -100,6 +100,12 @@ class Description(Plain, msgspec.Struct, frozen=True, kw_only=True):
     def nodes(self) -> int:
         return sum(self.operators.values())
 
+    @property
+    def dtype(self) -> str | None:
+        """That of most weight bytes. None without weights, or if an old version has not counted them."""
+        by_dtype = self.bytes_by_dtype or {}
+        return max(by_dtype, key=by_dtype.__getitem__, default=None)
+
 
 class PartManifest(Description, frozen=True, kw_only=True):
     """One ONNX file of a bundle."""

@@ -12,12 +12,14 @@ import { isSending, rows } from "./intake/transfers.js";
 import { modelList } from "./models.js";
 import { versionView } from "./version/version.js";
 
+const hasUnsent = () => isSending() || hasPlan();
+
 function header() {
   const who = caller().value;
   return h("header",
     h("a.brand", { href: "#" }, h("img", { src: "static/icon.svg", alt: "" }), "onnx-ingest"),
     h("span.connection", { role: "status" }, connection.isLost && "The service does not answer. Reconnecting…"),
-    token() && who && h("span.chips", who.name, chip("role", who.role), linkButton("Sign out", signOut)));
+    token() && who && h("span.chips", who.name, chip("role", who.role), linkButton("Sign out", () => signOut(hasUnsent()))));
 }
 
 function page() {
@@ -34,7 +36,7 @@ function page() {
   return content;
 }
 
-addEventListener("beforeunload", (event) => (isSending() || hasPlan()) && event.preventDefault());
+addEventListener("beforeunload", (event) => hasUnsent() && event.preventDefault());
 mount(document.getElementById("page"), page);
 acceptDrops();
 followJobs();

@@ -65,3 +65,5 @@ export const upload = (url, body, signal, onProgress) =>
     signal.onabort = () => sending.abort();
     sending.send(body);
   }));
+
+export const save = (href, download = "") => Object.assign(document.createElement("a"), { href, download }).click();

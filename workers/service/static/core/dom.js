@@ -2,6 +2,8 @@
 // So elements last, and with them clicks, focus and selections. Strings only ever become text.
 
 const LONGEST_PRESS_MS = 1000;
+const SETTLE_MS = 500; // the longest gap within a double click, and about the time that it takes to see a change
+const CONTROLS = "a, button, summary, label, select, [type=checkbox], [type=radio]";
 
 class Shape {
   constructor(name, props, children) {
@@ -80,6 +82,7 @@ function patch(element, children, props, created) {
 let draw = null;
 let isDue = false;
 let press = null;
+let pointer = null;
 
 export function redraw() {
   if (isDue) return;
@@ -96,14 +99,33 @@ function release() {
   redraw();
 }
 
+// The control under the pointer, and what a click on it would mean.
+function pointedAt() {
+  const control = pointer && document.elementFromPoint(pointer.clientX, pointer.clientY)?.closest(CONTROLS);
+  const meaning = control?.matches("a, button") && (control.ariaLabel ?? control.textContent);
+  return { control, meaning };
+}
+
+// What a change puts under the pointer is not what the user aimed at, so it takes no click for a moment.
+function shieldingNewcomer(change) {
+  const before = pointedAt();
+  change();
+  const { control, meaning } = pointedAt();
+  if (control && (control !== before.control || meaning !== before.meaning)) {
+    control.animate({ pointerEvents: ["none", "none"], opacity: [0.5, 1] }, SETTLE_MS);
+  }
+}
+
 // While a button is held down nothing is drawn, or its row might move away before the click is complete.
 export function mount(root, view) {
-  draw = () => {
+  draw = () => shieldingNewcomer(() => {
     const created = [];
     patch(root, view(), {}, created);
     for (const call of created) call();
-  };
-  addEventListener("pointerdown", () => {
+  });
+  addEventListener("pointermove", (event) => (pointer = event));
+  addEventListener("pointerdown", (event) => {
+    pointer = event;
     clearTimeout(press);
     press = setTimeout(release, LONGEST_PRESS_MS);
   });

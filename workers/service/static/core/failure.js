@@ -17,3 +17,14 @@ export function failureOf(status, body) {
     return { code: `http-${status}`, message: `A proxy before the service ${cause}.`, status, isPassing };
   }
 }
+
+// The service words its messages for programs and for the command line too.
+const FOR_THE_PAGE = [
+  [/ \(in the API: [^)]*\)$/, ""],
+  [/: (this is a mirror, so )?run `restore .*$/s, "."], // the page has a remedy of its own for damage
+  [/`derive --dim`/, "a variant"],
+  [/(?<=^| )--(compute|weights|max-error|no-check)\b/g, (_, flag) => `“${FIELDS[flag]}”`],
+];
+const FIELDS = { compute: "Compute in", weights: "Store weights as", "max-error": "Largest error", "no-check": "Skip the check" };
+
+export const forThePage = (message) => FOR_THE_PAGE.reduce((text, [words, instead]) => text.replace(words, instead), message);

@@ -12,8 +12,12 @@ export function signIn() {
   return asking.promise;
 }
 
-export function signOut() {
-  forgetToken();
+// During an upload the browser asks before it leaves. A user who goes on working has chosen to stay.
+export function signOut(mayAsk) {
+  if (!mayAsk) forgetToken();
+  const stayed = new AbortController();
+  addEventListener("pagehide", forgetToken, { signal: stayed.signal });
+  for (const kind of ["pointerdown", "keydown"]) addEventListener(kind, () => stayed.abort(), { signal: stayed.signal });
   location.reload();
 }
 

@@ -29,8 +29,8 @@ export const href = (ref, query = {}) =>
 export const hrefWith = (changes) => href(route.ref, { ...route.query, ...changes });
 
 // For what is typed or unfolded, which is no step for the Back button.
-export function adjust(changes) {
-  history.replaceState(null, "", hrefWith(changes));
+export function adjust(changes, ref = route.ref) {
+  history.replaceState(null, "", href(ref, { ...route.query, ...changes }));
   read();
 }
 

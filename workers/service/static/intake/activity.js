@@ -3,7 +3,7 @@
 import { h } from "../core/dom.js";
 import { count, plural, size } from "../core/format.js";
 import { Action, may } from "../core/state.js";
-import { breakable, chip, explanation, failureOfAction, linkButton, problem, quiet, unfolding, versionLink } from "../core/widgets.js";
+import { breakable, checkbox, chip, explanation, failureOfAction, linkButton, problem, quiet, unfolding, versionLink } from "../core/widgets.js";
 import { picker } from "./picker.js";
 import { awaited, cancelJob, jobs, repeatJob } from "./jobs.js";
 import { rows } from "./transfers.js";
@@ -50,6 +50,7 @@ function stateOf(job, bytes = 0) {
 
 const canRepeat = ({ status, kind }) => kind !== "variant" && (status === "failed" || status === "cancelled");
 const dismiss = (own) => linkButton("Dismiss", () => rows.includes(own) && rows.splice(rows.indexOf(own), 1));
+const chooseAgain = (name, isBundle, isFolder = isBundle) => picker("link", "Choose it again", isFolder, { name, isBundle });
 
 function transferRow(transfer) {
   const { item, job, status, share, action } = transfer;
@@ -60,12 +61,15 @@ function transferRow(transfer) {
     notes: [sent, status === "waiting" && transfer.reason],
   };
   const isOver = job ? job.finished : !transfer.isActive;
-  const mayBeBundle = item.isPacked && !item.isBundle && (state.error || state.details?.length > 0);
+  // A browser cannot read a chosen file that has changed since, or after a reload.
+  const hasFiles = Boolean(item.members) && state.error?.code !== "unreadable";
+  const mayBeBundle = hasFiles && item.isPacked && !item.isBundle && (state.error || state.details?.length > 0);
   const again = (changes) => () => transfer.isActive || transfer.start(changes);
   return row(transfer.key, state, action, [
     !isOver && linkButton("Cancel", () => (transfer.job ? action.run(() => cancelJob(transfer.job)) : transfer.cancel())),
     mayBeBundle && linkButton("Send as a bundle", again({ isBundle: true })),
-    canRepeat(state) && linkButton("Retry", again()),
+    canRepeat(state) && hasFiles && linkButton("Retry", again()),
+    state.status === "failed" && chooseAgain(item.name, item.isBundle, item.isBundle && !item.isPacked),
     isOver && dismiss(transfer),
   ]);
 }
@@ -76,21 +80,17 @@ function leftOutRow(own) {
   return row(own.key, { title: plural(own.leftOut.length, "file"), status: "skipped", notes: [], details }, null, dismiss(own));
 }
 
-function jobRow(job) {
+export function jobRow(job) {
   const run = (task) => () => actions.set(job.id, new Action()).get(job.id).run(() => task(job));
   // The service keeps no upload whose job has ended.
   const again = job.kind === "upload"
-    ? picker("link", "Choose it again", job.bundle, { name: job.name, isBundle: job.bundle })
+    ? chooseAgain(job.name, job.bundle)
     : linkButton("Retry", run(repeatJob));
   const buttons = [!job.finished && linkButton("Cancel", run(cancelJob)), canRepeat(job) && again];
   return row(job.id, stateOf(job), actions.get(job.id), may("write") && job.kind !== "watched" && buttons);
 }
 
-function otherJobs() {
-  const newest = [...jobs.values()].filter((job) => !awaited.has(job.mark)).sort((a, b) => (a.id < b.id ? 1 : -1));
-  const lastOf = new Map(newest.toReversed().map((job) => [job.source, job]));
-  return newest.filter((job) => !isArriving(job) || lastOf.get(job.source) === job);
-}
+const otherJobs = () => [...jobs.values()].filter((job) => !awaited.has(job.mark) && !job.outdated).sort((a, b) => (a.id < b.id ? 1 : -1));
 
 export function activityCard() {
   const [others, hasFailed] = [otherJobs(), (each) => (each.job ?? each).status === "failed"];
@@ -101,9 +101,7 @@ export function activityCard() {
   const withRunning = (some) => [...some, ...listed.slice(some.length).filter((job) => job.status === "running")];
   return h("details.card.activity", { open: !narrow.matches || rows.length > 0 },
     h("summary", h("h2", "Jobs ", pending > 0 && h("span.quiet", `${count(pending)} to go`))),
-    failed > 0 && h("label.choice.bad",
-      h("input", { type: "checkbox", checked: onlyFailed, onchange: () => (onlyFailed = !onlyFailed) }),
-      `Only the ${count(failed)} failed`),
+    failed > 0 && h("div.bad", checkbox(`Only the ${count(failed)} failed`, onlyFailed, (isOn) => (onlyFailed = isOn))),
     h("div.rows",
       unfolding("uploads", wanted(rows), (some) => h("ul", some.map((own) => (own.leftOut ? leftOutRow : transferRow)(own)))),
       unfolding("jobs", listed, (some) => h("ul", withRunning(some).map(jobRow)), SHOWN),

@@ -14,7 +14,7 @@ export const connection = { isLost: false };
 export const awaited = new Map();
 
 export function note(job) {
-  if (jobs.get(job.id)?.finished) return; // an answer may come after the event that outdates it
+  if (jobs.get(job.id)?.finished && !job.outdated) return; // an answer may come after the event that outdates it
   jobs.set(job.id, job);
   awaited.get(job.mark)?.(job);
   redraw();

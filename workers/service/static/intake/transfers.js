@@ -1,8 +1,9 @@
 // Sends the models of a plan, one after the other, since a browser has only a few connections.
 
-import { call, modelUrl, pause, upload } from "../core/api.js";
+import { call, modelUrl, pause, request, upload } from "../core/api.js";
 import { redraw } from "../core/dom.js";
 import { Action } from "../core/state.js";
+import { queryText } from "../core/route.js";
 import { awaited, cancelJob, jobs, note } from "./jobs.js";
 import { tarOf } from "./tar.js";
 import { unzipped } from "./peek.js";
@@ -67,8 +68,8 @@ class Transfer {
   start(changes = {}) {
     const [mark, stop] = [unique(), new AbortController()];
     Object.assign(this.item, changes);
-    Object.assign(this, { status: "waiting", share: 0, reason: "", error: null, job: null, stop });
-    // The service may have had the last byte by the time that the user cancelled, or the connection broke.
+    Object.assign(this, { status: "waiting", share: 0, reason: "", error: null, job: null, stop, mark, isSent: false });
+    // The service may have had the last byte by the time that the connection broke, or another replica the cancel.
     awaited.set(mark, (job) => {
       if (this.stop === stop) this.job = job;
       if (stop.signal.aborted && !job.finished) this.action.run(() => cancelJob(job));
@@ -76,9 +77,12 @@ class Transfer {
     queue = queue.then(() => this.#send(mark, stop.signal));
   }
 
+  // A buffering proxy may have the whole upload, and pass it on later.
   cancel() {
+    const url = `v1/jobs${queryText({ mark: this.mark })}`;
     this.status = "cancelled";
     this.stop.abort();
+    if (this.isSent) this.action.run(() => request(url, { method: "DELETE" }));
   }
 
   async #send(mark, signal) {
@@ -86,7 +90,7 @@ class Transfer {
     let last = null;
     while (!signal.aborted && !this.job) {
       try {
-        show({ status: "uploading", share: 0 });
+        show({ status: "uploading", share: 0, isSent: true });
         const [body, query] = await bodyOf(this.item);
         const url = modelUrl(this.item.name, null, { ...query, source: this.item.source, mark });
         const job = await upload(url, body, signal, (share) => show({ share }));
@@ -103,6 +107,19 @@ class Transfer {
     }
   }
 }
+
+// An upload that was refused is no job, so only the tab can keep its row through a reload.
+const REFUSED_KEY = `refused ${location.pathname}`;
+
+for (const { item, error } of JSON.parse(sessionStorage.getItem(REFUSED_KEY)) ?? []) {
+  rows.push(Object.assign(new Transfer(item), { status: "failed", error }));
+}
+
+addEventListener("pagehide", () => {
+  const refused = rows.filter((row) => row.status === "failed" && !row.job);
+  const kept = ({ item: { name, bytes, isBundle, isPacked }, error }) => ({ item: { name, bytes, isBundle, isPacked }, error });
+  sessionStorage.setItem(REFUSED_KEY, JSON.stringify(refused.map(kept)));
+});
 
 export function send(items) {
   const transfers = items.map((item) => new Transfer(item));

@@ -38,19 +38,21 @@ function changeList(changes) {
 export function compareTab({ name, number, ref, part, history }) {
   const numbers = history.value?.numbers ?? [number];
   const versions = numbers.toReversed().map((each) => [`${name}@${each}`, `version ${each}`]);
-  const neighbour = numbers.findLast((each) => each < number) ?? numbers.find((each) => each > number);
-  const base = route.query.base ?? (neighbour ? `${name}@${neighbour}` : OTHER);
+  const [before, after] = [numbers.findLast((each) => each < number), numbers.find((each) => each > number)];
+  // The first version is compared forwards, with the next.
+  const usual = before ? [`${name}@${before}`, ref] : after ? [ref, `${name}@${after}`] : [OTHER, ref];
+  const [base, target] = route.query.base ? [route.query.base, ref] : usual;
   const isOwn = versions.some(([each]) => each === base);
   const compare = (from, to) => (location.hash = href(to, { tab: "compare", base: from, part }));
-  const onsubmit = (event) => compare(event.target.elements.other.value.trim(), ref);
+  const onsubmit = (event) => compare(event.target.elements.other.value.trim(), target);
   const created = (input) => (input.value = base === OTHER ? "" : base);
   return card(null,
     h("form.chips", { onsubmit },
-      "From", select("From", isOwn ? base : OTHER, [...versions, [OTHER, "another model…"]], (from) => compare(from, ref)),
+      "From", select("From", isOwn ? base : OTHER, [...versions, [OTHER, "another model…"]], (from) => compare(from, target)),
       !isOwn && [
         h("input", { key: base, name: "other", required: true, "aria-label": "The other model", placeholder: "name or name@version", created }),
         h("button", "Compare"),
       ],
-      "to", select("To", ref, versions, (to) => compare(base, to))),
-    base !== OTHER && (route.query.base || history.value) && shown(load(modelUrl(ref, "diff", { base, part })), changeList));
+      "to", select("To", target, versions, (to) => compare(base, to))),
+    base !== OTHER && (route.query.base || history.value) && shown(load(modelUrl(target, "diff", { base, part })), changeList));
 }

@@ -18,6 +18,8 @@ function figure(value, format) {
   return typeof value === "number" ? format(value) : h("code.formula", value);
 }
 
+const atLeast = (macs, gaps) => [macs !== null && gaps.some((gap) => gap.figure === "macs") && "at least ", figure(macs, count)];
+
 const sizeField = (dim) =>
   h("label.field", { key: dim }, h("var", breakable(dim)),
     h("input.short", { inputmode: "numeric", value: typed(dim), oninput: (event) => adjust({ [`dim.${dim}`]: event.target.value }) }));
@@ -26,23 +28,25 @@ const report = (cost) => [
   facts({
     Parameters: count(cost.parameters),
     Weights: size(cost.weight_bytes),
-    "Multiply-accumulates": figure(cost.macs, count),
+    "Multiply-accumulates": atLeast(cost.macs, cost.gaps),
     "Peak activations": cost.peak_bytes === null && cost.open_dims.length ? "needs the sizes" : figure(cost.peak_bytes, size),
   }),
   cost.gaps.map((gap) => h("p.warn", `Not in the ${FIGURES[gap.figure] ?? gap.figure}: ${plural(gap.nodes, `${gap.operator} node`)} (${gap.reason})`)),
   longTable("costs", HEADINGS, cost.operators, (row) =>
-    [row.operator, count(row.parameters), size(row.weight_bytes), figure(row.macs, count)]),
+    [row.operator, count(row.parameters), size(row.weight_bytes), atLeast(row.macs, cost.gaps.filter((gap) => gap.operator === row.operator))]),
 ];
 
 export function costTab({ ref, part }) {
   const url = modelUrl(ref, "cost", { part });
   return card("Cost of one run", shown(load(url), (open) => {
     const sizes = open.open_dims.map((dim) => [dim, typed(dim).replace(/[\s,_]/g, "")]).filter(([, text]) => text);
-    const dim = sizes.map((pair) => pair.join("="));
+    const [whole, wrong] = [true, false].map((isWhole) => sizes.filter(([, text]) => /^\d{1,18}$/.test(text) === isWhole));
+    const dim = whole.map((pair) => pair.join("="));
     const sized = dim.length > 0 && load(modelUrl(ref, "cost", { part, dim }), { slot: `sized ${url}` });
     const isWaiting = sized && !sized.isCurrent;
     return [
       open.open_dims.length > 0 && [quiet("Give the inputs' dims a size, and formulas become numbers."), h("div.chips", open.open_dims.map(sizeField))],
+      wrong.map(([name, text]) => h("p.bad", { role: "alert" }, `The size of ${name} must be a whole number, not ${text}.`)),
       h("div.stack", { "aria-busy": String(isWaiting) }, sized && (sized.value || sized.error) ? shown(sized, report) : report(open)),
     ];
   }));

@@ -1,4 +1,4 @@
-// Offers the original, an export or the IR, and the command that does the same.
+// Offers the original, an export, a NumPy module or the IR, and the command that does the same.
 
 import { modelUrl } from "../core/api.js";
 import { h } from "../core/dom.js";
@@ -6,29 +6,42 @@ import { size } from "../core/format.js";
 import { perKey } from "../core/state.js";
 import { adjust, route } from "../core/route.js";
 import { token } from "../core/token.js";
-import { breakable, card, choice, quiet } from "../core/widgets.js";
+import { LOWEST_OPSET, breakable, card, checkbox, choice, opsetField, quiet } from "../core/widgets.js";
 import { opsetsOf } from "./overview.js";
 import { Saver } from "./saver.js";
 
-const [LOWEST_SOURCE, LOWEST_CHOSEN, USUAL] = [7, 11, 21];
+const [LOWEST_SOURCE, USUAL] = [7, 21];
 const stateOf = perKey(() => ({ saver: new Saver(), isCopied: false }));
 
 const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 
-function command({ ref, name, manifest, part }, kind, opset) {
-  const file = name.split("/").at(-1).replace(/^[-.]+|[^\p{L}\p{N}_.-]/gu, "_") || "model";
-  if (kind === "ir") {
+const isWholeBundle = ({ manifest, part }) => Object.keys(manifest.parts).length > 0 && !part;
+
+// A download is the service's `resource` with its `query`, or `export` with its `flags`. `mark` sets its file's name apart.
+function downloadOf(kind, opset, standard) {
+  if (kind === "ir") return { resource: "ir", mark: "ir" };
+  if (kind === "original") return { resource: "original", mark: "original", flags: ["--original"] };
+  if (kind === "numpy") return { resource: "numpy", mark: "numpy", flags: ["--layout", "numpy"] };
+  return {
+    resource: "onnx", query: { opset, standard },
+    mark: `opset-${opset}${standard ? "-standard" : ""}`, flags: ["--opset", opset, ...(standard ? ["--standard"] : [])],
+  };
+}
+
+// It names the version by its digest, which gives the same bytes from a copy or a mirror, or fails.
+function command(view, { resource, mark, flags }) {
+  const { name, number, manifest, part } = view;
+  const ref = `${name}@blake3:${manifest.digest}`;
+  const words = [name.split("/").at(-1), number, part?.replace(/\.onnx$/, ""), mark];
+  const file = words.filter(Boolean).join("-").replace(/^[-.]+|[^\p{L}\p{N}_.-]/gu, "_");
+  if (resource === "ir") {
     const url = new URL(modelUrl(ref, "ir", { part }), location).href;
     return `curl --fail${token() ? ' -H "Authorization: Bearer $ONNX_INGEST_TOKEN"' : ""} -o ${quoted(`${file}.json`)} ${quoted(url)}`;
   }
-  const target = [ref, Object.keys(manifest.parts).length && !part ? file : `${file}.onnx`];
-  const flags = [
-    ...(kind === "original" ? ["--original"] : ["--opset", opset]),
-    ...(part ? ["--part", part] : []),
-    ...["--registry", new URL(".", location).href.slice(0, -1)],
-  ];
-  const words = ref.startsWith("-") ? [...flags, "--", ...target] : [...target, ...flags];
-  return ["onnx-ingest", "export", ...words].map(quoted).join(" ");
+  const target = [ref, resource === "numpy" || isWholeBundle(view) ? file : `${file}.onnx`];
+  const options = [...flags, ...(part ? ["--part", part] : []), "--registry", new URL(".", location).href.slice(0, -1)];
+  const rest = ref.startsWith("-") ? [...options, "--", ...target] : [...target, ...options];
+  return ["onnx-ingest", "export", ...rest].map(quoted).join(" ");
 }
 
 // The clipboard's own API is missing on a page that comes over plain HTTP.
@@ -37,10 +50,12 @@ function copy(event) {
   return document.execCommand("copy");
 }
 
-function packing({ manifest, part }, kind) {
+function packing(view, kind) {
+  const { manifest, part } = view;
   const hasData = part ? manifest.parts[part].data_files.length > 0 : manifest.files.length > 1;
   if (kind === "ir") return "One JSON file, without the weights.";
-  if (Object.keys(manifest.parts).length && !part) return "A tar of the whole folder.";
+  if (kind === "numpy") return "A tar with model.py and its weights.";
+  if (isWholeBundle(view)) return "A tar of the whole folder.";
   if (kind === "original") return hasData ? "A tar with the model and its data files." : "One ONNX file.";
   return "One ONNX file, or past 2 GiB a tar with its weights.";
 }
@@ -48,36 +63,31 @@ function packing({ manifest, part }, kind) {
 export function downloadTab(view) {
   const { ref, manifest, part } = view;
   const opsets = opsetsOf(manifest, part);
-  const possible = {
-    source: opsets[0] >= LOWEST_SOURCE,
-    opset: true,
-    original: Boolean(manifest.recipe_digest),
-    ir: Boolean(part) || Object.keys(manifest.parts).length < 2,
-  };
+  const isOneGraph = Boolean(part) || Object.keys(manifest.parts).length < 2;
+  const possible = { source: opsets[0] >= LOWEST_SOURCE, opset: true, original: Boolean(manifest.recipe_digest), numpy: isOneGraph, ir: isOneGraph };
   const kind = [route.query.as, "source", "opset"].find((each) => possible[each] === true);
-  const wanted = kind === "source" ? "source" : route.query.opset || String(USUAL);
-  const state = stateOf([ref, part, kind, wanted].join(" "));
+  const isExport = kind === "source" || kind === "opset";
+  const standard = isExport && Boolean(route.query.standard);
+  const download = downloadOf(kind, kind === "source" ? "source" : route.query.opset || String(USUAL), standard);
+  const state = stateOf([ref, part, download.mark].join(" "));
   const option = (each, ...label) => choice("as", label, kind === each, () => adjust({ as: each }), !possible[each]);
-  const download = () => {
-    const isExport = kind === "source" || kind === "opset";
-    state.saver.start(ref, isExport ? "onnx" : kind, { part, opset: isExport && wanted });
-  };
+  const ofOneGraph = (text) => h("span.quiet", isOneGraph ? `: ${text}` : ": choose a part first");
   return [
-    h("form.card", { onsubmit: download },
+    h("form.card", { onsubmit: () => state.saver.start(ref, download.resource, { part, ...download.query }) },
       h("h2", "Download"),
       h("div",
         option("source", `An export at the source's opset (${opsets.join(", ") || "none"})`, h("span.quiet", ": the simplified graph, for wherever the source ran")),
-        option("opset", "An export at opset ", h("input.short", {
-          inputmode: "numeric", "aria-label": "Opset", placeholder: USUAL, value: route.query.opset ?? "",
-          oninput: (event) => adjust({ as: "opset", opset: event.target.value.trim() }),
-        }), h("span.quiet", ` from ${LOWEST_CHOSEN} up`)),
+        option("opset", "An export at opset ", opsetField("Opset", USUAL, { as: "opset" }), h("span.quiet", ` from ${LOWEST_OPSET} up`)),
+        h("div.within", checkbox(["With only standard operators", h("span.quiet", ": for runtimes other than onnxruntime")], standard,
+          (isOn) => adjust({ standard: isOn, as: isExport && kind }))),
         option("original", "The original", h("span.quiet", `: byte for byte${part ? "" : `, ${size(manifest.logical_bytes)}`}`)),
-        option("ir", "The IR", h("span.quiet", possible.ir ? ": the typed graph" : ": choose a part first"))),
+        option("numpy", "A NumPy module", ofOneGraph("Python code that needs no runtime")),
+        option("ir", "The IR", ofOneGraph("the typed graph"))),
       h("div.chips", h("button.primary", { disabled: state.saver.isBusy }, "Download"), quiet(packing(view, kind))),
       state.saver.note()),
     card("The same from a terminal",
       h("div.line.command",
-        h("code", breakable(command(view, kind, wanted))),
+        h("code", breakable(command(view, download))),
         h("button", { onclick: (event) => (state.isCopied = copy(event)) }, state.isCopied ? "Copied" : "Copy")),
       token() && quiet("It takes your token from ONNX_INGEST_TOKEN.")),
   ];

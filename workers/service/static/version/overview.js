@@ -39,10 +39,17 @@ function operators({ operators, opaque }) {
   return unfolding("operators", sorted, (some) => h("div.chart", some.map(bar)), BARS);
 }
 
-function tensors({ weights }, users) {
+function tensors({ manifest, part }, users) {
+  const parts = Object.entries(manifest.parts);
+  const weights = part || parts.length < 2
+    ? (manifest.parts[part] ?? manifest).weights
+    : parts.flatMap(([path, each]) => each.weights.map((weight) => ({ ...weight, path })));
   if (!weights.length) return quiet("No tensor is larger than 1 KiB.");
-  const row = ({ name, dtype, shape, digest, nbytes }) => [
-    [breakable(name), h("div.chips", h("code.quiet", `${dtype}[${shape.join(", ")}]`), users?.[digest] && chip("alias", "shared"))],
+  const row = ({ name, dtype, shape, digest, nbytes, path }) => [
+    [
+      breakable(name),
+      h("div.chips", h("code.quiet", `${dtype}[${shape.join(", ")}]`), path && h("span.quiet", "in ", breakable(path)), users?.[digest] && chip("alias", "shared")),
+    ],
     size(nbytes),
   ];
   return longTable("tensors", ["Tensor", "Size|number"], weights.toSorted((a, b) => b.nbytes - a.nbytes), row, TENSORS);
@@ -66,7 +73,7 @@ export function overviewTab(view) {
   return [
     described.warnings.length > 0 && card("Warnings", h("ul", described.warnings.map(warning))),
     !part && Object.keys(manifest.parts).length > 1 ? partsCard(view) : card("Signature", signature(described)),
-    h("div.pair", card("Operators", operators(described)), card("Largest tensors", tensors(described, sharing.value?.users))),
+    h("div.pair", card("Operators", operators(described)), card("Largest tensors", tensors(view, sharing.value?.users))),
     card("Shared weights", shown(sharing, sharers)),
   ];
 }

@@ -1,6 +1,6 @@
 // Hands a download to the browser.
 
-import { call, modelUrl, request } from "../core/api.js";
+import { call, modelUrl, save } from "../core/api.js";
 import { size } from "../core/format.js";
 import { Action } from "../core/state.js";
 import { failureOfAction, quiet } from "../core/widgets.js";
@@ -8,21 +8,19 @@ import { failureOfAction, quiet } from "../core/widgets.js";
 export class Saver extends Action {
   #begun = null;
 
-  // A link tells the page nothing of a refusal, so the answer's head is fetched first. Nor can it send a token.
+  // A link tells the page nothing of a refusal or of damage, so a dry run comes first. Nor can it send a token.
   start(ref, resource, query = {}) {
     return this.run(async () => {
       this.#begun = null;
-      const { headers, body } = await request(modelUrl(ref, resource, query));
-      await body.cancel();
+      const { name, nbytes, error } = await call(modelUrl(ref, resource, { ...query, dry_run: true }));
+      if (error) throw error;
       const { ticket } = await call(modelUrl(ref, "ticket"), { method: "POST" });
-      Object.assign(document.createElement("a"), { href: modelUrl(ref, resource, { ...query, ticket }), download: "" }).click();
-      const name = decodeURIComponent(headers.get("Content-Disposition").split("UTF-8''").at(-1));
-      const length = headers.get("Content-Length");
-      this.#begun = `Your browser is saving ${name}${length ? `, ${size(Number(length))}` : ""}.`;
+      save(modelUrl(ref, resource, { ...query, ticket }));
+      this.#begun = `Your browser is saving ${name}, ${size(nbytes)}.`;
     });
   }
 
   note() {
-    return this.isBusy ? quiet("Preparing…") : failureOfAction(this) || (this.#begun && quiet(this.#begun));
+    return this.isBusy ? quiet("Checking all of it first…") : failureOfAction(this) || (this.#begun && quiet(this.#begun));
   }
 }

@@ -14,16 +14,22 @@ import { graphTab } from "./graph.js";
 import { historyTab } from "./history.js";
 import { labelEditor, removal } from "./editors.js";
 import { opsetsOf, overviewTab } from "./overview.js";
+import { relatedTab } from "./related.js";
+import { errorText, stepsText, variantsTab } from "./variants.js";
 
 const TABS = {
   overview: { title: "Overview", draw: overviewTab, parts: "any" },
   files: { title: "Files", draw: filesTab },
   cost: { title: "Cost", draw: costTab, parts: "one" },
   graph: { title: "Graph", draw: graphTab, parts: "one" },
+  variants: { title: "Variants", draw: variantsTab },
+  related: { title: "Related", draw: relatedTab },
   compare: { title: "Compare", draw: compareTab, parts: "any" },
   history: { title: "History", draw: historyTab },
   download: { title: "Download", draw: downloadTab, parts: "any" },
 };
+
+const TYPED = /^(dim\..*|as|opset|standard)$/s; // what a change of tab keeps of the address
 
 // A name or an alias is followed as it moves.
 function numberOf(name, which, history) {
@@ -33,10 +39,13 @@ function numberOf(name, which, history) {
 }
 
 function summary(manifest) {
-  const { producer, source, time, actor } = manifest.provenance;
+  const { producer, source, time, actor, variant } = manifest.provenance;
   const parts = Object.keys(manifest.parts).length;
   return [
     quiet(h("code", { title: manifest.digest }, manifest.digest.slice(0, 12)), " from ", breakable(source), `, added ${when(time)}`, actor && ` by ${actor}`),
+    variant && quiet(
+      "A variant of ", versionLink(`${variant.parent.name}@blake3:${variant.parent.digest}`, `${variant.parent.name}@${variant.parent.version}`),
+      ": ", breakable(stepsText(variant.steps)), `. Error: ${errorText(variant)}.`),
     facts({
       Parts: parts > 0 && count(parts),
       Nodes: count(sum(Object.values(manifest.operators))),
@@ -83,8 +92,9 @@ export function versionView(wanted) {
   const chosen = paths.length > 1 && paths.includes(route.query.part) ? route.query.part : null;
   const part = chosen ?? (TABS[id].parts === "one" ? paths[0] : null);
   const view = { name, number, ref, history, exists, manifest, part };
+  const typed = Object.fromEntries(Object.entries(route.query).filter(([key]) => TYPED.test(key)));
   const tabLink = ([each, { title }]) =>
-    h("a", { role: "tab", "aria-selected": String(each === id), href: href(wanted, { tab: each !== "overview" && each, part: chosen }) }, title);
+    h("a", { role: "tab", "aria-selected": String(each === id), href: href(wanted, { tab: each !== "overview" && each, part: chosen, ...typed }) }, title);
   return h("div.stack", { key: name },
     head(view, answer),
     manifest && [h("div.tabs", { role: "tablist" }, Object.entries(TABS).map(tabLink)), partPicker(view, TABS[id])],
