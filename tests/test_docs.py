@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 
 from ingest.errors import Code
 from tests.support import operator_table
+from tests.support.manual import blocks_of
 from workers.cli import main
 
 ROOT = Path(__file__).parent.parent
@@ -56,6 +57,18 @@ def test_one_table_lists_every_command():
 
 def test_the_readme_lists_every_page():
     assert set(PAGES) - {target for target, _ in links_of(README)} == set()
+
+
+def test_every_page_with_examples_has_a_test():
+    """`examples` itself fails a test that leaves out one of its page's."""
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    names = [str(page.relative_to(ROOT)) for page in (README, *PAGES) if blocks_of(page)]
+    assert [name for name in names if f'examples("{name}"' not in tests] == []
+
+
+def test_the_manual_stays_short():
+    pages = [page for page in (README, *PAGES) if page.name != "operators.md"]
+    assert sum(len(page.read_text().split()) for page in pages) <= 28_000
 
 
 @pytest.mark.parametrize(

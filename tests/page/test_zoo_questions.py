@@ -169,7 +169,9 @@ def test_damage_late_in_a_download_is_said_and_nothing_is_saved(page, served, re
         page.goto(f"{served.url}/#late?tab=download&as={kind}")
         expect(page.locator("main").get_by_role("alert")).to_have_count(0)
         press(page, "Download")
-        expect(page.locator("main").get_by_role("alert")).to_contain_text("does not match its digest.Upload its source again")
+        expect(page.locator("main").get_by_role("alert")).to_contain_text(
+            "does not match its digest.Upload its source again"
+        )
     assert downloads == []
 
 

@@ -71,9 +71,8 @@ class Answer:
     async def from_reader(self, name: str, task: Callable[[], Download], asked: Conditions) -> Response:
         download = self._shared.readers.download(partial(downloads.narrowed, task, asked.wanted))
         response = await self._response(name, *await self._stack.enter_async_context(download), asked)
-        response.stall_seconds = (
-            self._shared.settings.service.stall_seconds
-        )  # since others wait for its process
+        # Others wait for its process.
+        response.stall_seconds = self._shared.settings.service.stall_seconds
         return response
 
     async def from_thread(self, name: str, task: Callable[[], Download], asked: Conditions) -> Response:

@@ -118,10 +118,8 @@ async def get_export(
 @needs("read")
 async def get_numpy_module(version: Pinned, answer: _Answer) -> Response:
     """A tar with `model.py`, which needs only NumPy to run, and the weights that it maps."""
-    asked, task = (
-        answer.conditions(version.digest, "numpy", RELEASE),
-        partial(reader_tasks.numpy_module, version),
-    )
+    asked = answer.conditions(version.digest, "numpy", RELEASE)
+    task = partial(reader_tasks.numpy_module, version)
     return await answer.from_reader(_name(version.ref, version.part, "numpy"), task, asked)
 
 
