@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import tempfile
@@ -16,6 +17,11 @@ if lies_in_memory(tempfile.gettempdir()):  # where sources get no receipts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """As a worker does after its imports. Else each `gc.collect` would walk every test and its models."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
