@@ -45,4 +45,4 @@ docs: install
 bench: install
 	$(BIN)/python -m pip install --quiet --editable '.[bench]'
 	TEST_MINIO="$${TEST_MINIO:-$$(command -v minio || .ci/minio)}" \
-		$(BIN)/python -m benchmarks.run --chart docs/benchmarks.png $(BENCH)
+		$(BIN)/python -m benchmarks.run $(or $(BENCH),--chart docs/benchmarks.png)

@@ -180,7 +180,7 @@ WORKS: dict[str, Callable[[Works], Iterator[Race]]] = {
 
 def _figures(contender: Contender) -> str:
     memory = f", {contender.peak_bytes / 1e6:,.0f} MB" if contender.peak_bytes > 2e7 else ""
-    return f"{contender.median:.2f} s{memory}"
+    return f"{contender.median:.2f} s{memory}" + (contender.failures and f", {contender.failures}")
 
 
 def _chart(races: list[Race], path: Path) -> None:

@@ -1,6 +1,7 @@
 """Times whole processes in turn, with their output made durable, and watches their memory."""
 
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -24,6 +25,8 @@ class Contender:
     """Deleted after each run."""
     seconds: list[float] = field(default_factory=list)
     peak_bytes: int = 0
+    failures: str = ""
+    """What a peer said of the models in a folder that it could not convert."""
 
     @property
     def median(self) -> float:
@@ -45,9 +48,11 @@ class Contender:
                 meanwhile(process)
             os.sync()
             seconds = time.perf_counter() - start
-            if process.returncode:
-                errors.seek(0)
-                raise RuntimeError(f"{self.label} failed: {errors.read()}")
+            errors.seek(0)
+            said = errors.read()
+        if process.returncode:
+            raise RuntimeError(f"{self.label} failed: {said}")
+        self.failures = "".join(re.findall(r"failed on \d+ of \d+ models", said))
         if self.output:
             shutil.rmtree(self.output) if self.output.is_dir() else self.output.unlink()
         return seconds

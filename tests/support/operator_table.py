@@ -9,7 +9,7 @@ HEAD = """# Operators
 
 Generated from the classes by `make docs`. Each class stands for its operator at every opset, in the newest
 form. Any other operator passes through as `Opaque`.
-[`onnx-ingest operators --json`](backends.md#the-catalogue) also gives defaults, dtypes and lowerings.
+[`onnx-ingest operators --json`](backends.md#the-list-of-operators) also gives defaults, dtypes and lowerings.
 
 An input with `?` is optional, one with `*` repeats, and one in bold is lifted into `node.parameters`.
 An attribute with `!` is required. "Folds" says that a node with constant inputs is evaluated.
