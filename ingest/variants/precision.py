@@ -114,7 +114,8 @@ class PrecisionChange:
         if bound is not None and not self._allows(noise := meter.noise()):
             cause = f"the parent's {_described(noise)} when only onnxruntime's optimiser is turned off"
             remedy = f"give other inputs or a larger --max-error, {NO_CHECK}"
-            raise IngestError(Code.INACCURATE, f"no variant can stay within {bound}: {cause}; {remedy}")
+            problem = f"no variant can stay within {_with_percent(bound)}"
+            raise IngestError(Code.INACCURATE, f"{problem}: {cause}; {remedy}")
 
         def cost(some: Choice) -> float:
             """Here a node computes in float16 even if the one that it follows does not."""
@@ -135,7 +136,7 @@ class PrecisionChange:
             is_within,
         )
         if not (any(treatment.encodings for treatment in choice.values()) or self._plan.half_in(choice)):
-            wanted = "keeps the outputs finite" if bound is None else f"stays within {bound}"
+            wanted = "keeps the outputs finite" if bound is None else f"stays within {_with_percent(bound)}"
             problem = f"no variant with anything converted {wanted}"
             raise IngestError(Code.INACCURATE, f"{problem}. With all converted, the {_described(first)}")
         return choice, last
@@ -163,5 +164,12 @@ class PrecisionChange:
 def _described(found: Measurement) -> str:
     if found.reshaped:
         return f"output {found.reshaped!r} changes its shape"
-    change = "is no longer finite" if found.error == math.inf else f"moves by {found.error:.3g}"
+    change = (
+        "is no longer finite" if found.error == math.inf else f"moves by {_with_percent(found.error or 0)}"
+    )
     return f"output {found.worst!r} {change}"
+
+
+def _with_percent(error: float) -> str:
+    """The command line takes an error as a fraction, and the web page as a percentage."""
+    return f"{error:.3g} ({100 * error:.3g}%)"

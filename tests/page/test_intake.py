@@ -417,3 +417,16 @@ def test_staying_after_a_sign_out_keeps_the_token(page, tmp_path):
         expect_status(page, "kept@1", "published")
         press(page, "Sign out")
         expect(page.get_by_label("Token")).to_be_visible()
+
+
+def test_a_proxys_own_json_is_not_taken_for_the_services(page, served, tmp_path):
+    def refuse(route):
+        route.fulfill(status=413, json={"error": "Payload Too Large"})
+
+    page.route("**/v1/models/proxied*", refuse)
+    page.goto(served.url)
+    choose(page, save(layers(8), tmp_path / "proxied.onnx"))
+    press(page, "Upload 1 model")
+    for _ in range(2):
+        expect(job_row(page, "proxied")).to_contain_text("A proxy before the service refuses")
+        page.reload()

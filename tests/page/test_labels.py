@@ -23,22 +23,38 @@ def with_versions(registry, name, *aliases):
         registry.alias(f"{name}@1", alias)
 
 
-def test_a_click_does_not_land_on_what_has_slid_under_the_pointer(page, served, registry):
-    with_versions(registry, "slide", "a1", "a2")
-    page.goto(f"{served.url}/#slide@1")
-    box = button(page, "Delete the alias a1").bounding_box()
-    spot = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+@pytest.mark.parametrize("drift", [0, 8])
+def test_a_click_does_not_land_on_what_has_slid_to_the_pointer(page, served, registry, drift):
+    """With a drift, the second alias is wider, and its button arrives just beside the pointer."""
+    with_versions(registry, name := f"slide{drift}", "a1", second := "a2w" if drift else "a2")
+    page.goto(f"{served.url}/#{name}@1")
     session = page.context.new_cdp_session(page)
-    session.send(
-        "Animation.setPlaybackRate", {"playbackRate": 0}
-    )  # the moment lasts, however slow the test is
-    page.mouse.click(*spot)
-    expect(page.locator(".labels .chip")).to_have_text(["@a2\N{MULTIPLICATION SIGN}"])
-    assert button(page, "Delete the alias a2").bounding_box() == box
-    page.mouse.click(*spot)
+    session.send("Animation.setPlaybackRate", {"playbackRate": 0})  # the moment lasts, in a slow test too
+
+    def click_on(alias):
+        box = button(page, f"Delete the alias {alias}").bounding_box()
+        page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+        return box
+
+    first = click_on("a1")
+    expect(page.locator(".labels .chip")).to_have_text([f"@{second}\N{MULTIPLICATION SIGN}"])
+    assert click_on(second)["x"] - first["x"] >= drift
+    session.send("Animation.setPlaybackRate", {"playbackRate": 1})
     press(page, "Undo")
     expect(page.locator(".done")).to_have_text(["Undone. Set @a1 on version 1."])
-    assert registry.aliases("slide") == {"a1": 1, "a2": 1}
+    assert registry.aliases(name) == {"a1": 1, second: 1}
+
+
+def test_an_undo_keeps_a_tag_that_someone_has_set_since(page, served, registry):
+    with_versions(registry, "rival")
+    registry.tag("rival", {"owner": "me"})
+    page.goto(f"{served.url}/#rival")
+    press(page, "Delete the tag owner")
+    expect(page.locator(".done")).to_contain_text("Deleted the tag")
+    registry.tag("rival", {"owner": "you"})
+    press(page, "Undo")
+    expect(page.get_by_role("alert")).to_contain_text("has set the tag owner=you")
+    assert registry.open("rival").tags == {"owner": "you"}
 
 
 def test_a_deleted_or_moved_alias_is_put_back(page, served, registry):

@@ -18,6 +18,7 @@ from tests.support.models import model
 from tests.support.registries import add, chunk_file, flip, layers, save, square
 from tests.support.running import add_model, run_cli
 from tests.support.serving import serving, untarred
+from tests.support.variants import derive
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +66,7 @@ def test_the_list_is_sorted_filtered_and_saved(page, served, registry):
 
     page.get_by_label("only standard operators").check()
     expect_names("contrib", "bits", "=1+1", "large")
-    expect(page.locator("main")).to_contain_text("4 models. 1 more would not export so")
+    expect(page.locator("main")).to_contain_text("4 models. 1 more does not fit")
     page.get_by_label("Fits opset").press_sequentially("11")
     fitting = [row["name"] for row in registry.fits("zoo/*", opset=11, standard=True) if row["fits"]]
     expect(page.locator("main")).to_contain_text(f"{len(fitting)} models. {5 - len(fitting)} more")
@@ -73,8 +74,9 @@ def test_the_list_is_sorted_filtered_and_saved(page, served, registry):
     rows = [*csv.DictReader(io.StringIO(content.decode("utf-8-sig")))]
     assert (name, sorted(row["name"] for row in rows)) == ("models.csv", fitting)
     assert [row["name"] for row in rows] == page.locator("main .name").all_inner_texts()
-    page.get_by_label("Fits opset").fill("99")
-    expect(page.get_by_role("alert")).to_contain_text("not 99")
+    for opset in ("99", "5"):
+        page.get_by_label("Fits opset").fill(opset)
+        expect(page.get_by_role("alert")).to_contain_text(f"not {opset}")
 
 
 def test_variants_are_derived_followed_and_set_side_by_side(page, served, registry, tmp_path):
@@ -97,6 +99,7 @@ def test_variants_are_derived_followed_and_set_side_by_side(page, served, regist
     expect(form.locator("li .chip")).to_have_text("published")
     half = registry.open("base-float16").manifest.provenance.variant
     assert (half.steps.max_error, half.note) == (0.025, "on given inputs")
+    expect(form).to_contain_text("next version, after base-float16@1")
 
     form.get_by_label("Compute in").select_option("")
     form.get_by_label("Store weights as").select_option("int8")
@@ -128,6 +131,14 @@ def test_variants_are_derived_followed_and_set_side_by_side(page, served, regist
     registry.remove("base")
     open_tab(page, "Variants")
     expect(origin).to_contain_text("base@1 (not in this registry)")
+
+
+def test_points_that_would_hide_each_other_share_a_label(page, served, registry):
+    add(registry, model("g (float[N, 32] x) => (float[N, 32] y) { y = MatMul(x, w) }", w=square(3)), "dense")
+    for size in (1, 2):
+        derive(registry, "dense", f"dense{size}", dims={"N": size})
+    page.goto(f"{served.url}/#dense?tab=variants")
+    expect(page.locator(".point")).to_have_text(["P 1 2"])
 
 
 def test_each_download_has_its_own_name_and_a_pinned_command(page, served, registry, tmp_path):
@@ -165,14 +176,40 @@ def test_damage_late_in_a_download_is_said_and_nothing_is_saved(page, served, re
     flip(chunk_file(registry, "late", 1), 5)
     downloads = []
     page.on("download", lambda download: downloads.append(download))
-    for kind in ("original", "source", "numpy"):
-        page.goto(f"{served.url}/#late?tab=download&as={kind}")
-        expect(page.locator("main").get_by_role("alert")).to_have_count(0)
+    page.goto(f"{served.url}/#late?tab=download")
+    for label in ("The original", "the source's opset", "A NumPy module"):  # none waits for the one before
+        page.get_by_label(label).check()
         press(page, "Download")
-        expect(page.locator("main").get_by_role("alert")).to_contain_text(
-            "does not match its digest.Upload its source again"
-        )
+    said = "does not match its digest. Upload its source again"
+    expect(page.locator("main").get_by_role("alert")).to_contain_text([said] * 3)
     assert downloads == []
+
+
+def test_each_kind_of_damage_has_its_remedy_and_the_csv_admits_it(page, served, registry):
+    for name in ("harm/labels", "harm/manifest"):
+        add(registry, layers(5), name)
+    registry.alias("harm/labels", "prod")
+    (served.registry / registry.repository.history("harm/labels").key(1)).with_name("labels.json").write_text(
+        "junk"
+    )
+    flip(served.registry / registry.repository.history("harm/manifest").key(1), 40)
+    page.goto(f"{served.url}/#?q=harm/")
+    downloaded(page, "Download CSV")
+    for said in ("or have them reset.", "or remove the version.", "CSV leaves out"):
+        expect(page.get_by_role("alert").filter(has_text=said)).to_have_count(1)
+    expect(page.locator("main")).not_to_contain_text("`")
+    registry.reset_labels("harm/labels")
+    registry.remove("harm/manifest@1", force=True)
+
+
+def test_commands_tell_namesakes_apart_and_keep_their_spaces(page, served, registry):
+    commands = []
+    for seed, name in enumerate(["two  spaces/model", "other/model"]):
+        add(registry, layers(seed), name)
+        page.goto(f"{served.url}/#{name}?tab=download")
+        expect(page.locator("h1")).to_have_text(f"{name}@1")
+        commands.append(copied_command(page))
+    assert commands[0][1].startswith("two  spaces/model@") and commands[0][2] != commands[1][2]
 
 
 def test_a_bundle_names_its_parts_and_compares_a_new_one(page, served, registry, tmp_path):
@@ -187,6 +224,8 @@ def test_a_bundle_names_its_parts_and_compares_a_new_one(page, served, registry,
     expect(page.get_by_label("From")).to_have_value("bundle@1")
     expect(page.get_by_label("To", exact=True)).to_have_value("bundle@2")
     expect(page.locator("tr", has_text="new.onnx").locator("ins")).to_contain_text("bytes")
+    page.get_by_label("From").select_option(label="another model…")
+    expect(page.get_by_label("To", exact=True)).to_have_value("bundle@1")
     page.goto(f"{served.url}/#bundle@2?tab=compare&part=new.onnx")
     expect(page.locator("tr", has_text="Add").locator("del, ins")).to_have_text(["", "1"])
 

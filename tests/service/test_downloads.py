@@ -147,8 +147,8 @@ def test_no_two_downloads_of_a_version_have_one_name(served, tmp_path):
     names = set()
     for resource, query in asked:
         whole = served.get(url := model_url("named", resource), params=query).raise_for_status()
-        rehearsal = served.get(url, params={**query, "dry_run": True}).json()
-        assert (rehearsal["nbytes"], rehearsal["error"]) == (len(whole.content), None)
-        assert f'filename="{rehearsal["name"]}"' in whole.headers["Content-Disposition"]
-        names.add(rehearsal["name"])
+        dry_run = served.get(url, params={**query, "dry_run": True}).json()
+        assert (dry_run["nbytes"], dry_run["error"]) == (len(whole.content), None)
+        assert f'filename="{dry_run["name"]}"' in whole.headers["Content-Disposition"]
+        names.add(dry_run["name"])
     assert len(names) == len(asked)

@@ -45,7 +45,7 @@ def test_int4_goes_up_by_way_of_int8(registry):
 
 def test_a_bound_that_cannot_hold(registry):
     add(registry, dense())
-    with refused(Code.INACCURATE, "no variant with anything converted stays within 1e-05.*'y' moves by 0.0"):
+    with refused(Code.INACCURATE, r"anything converted stays within 1e-05 \(0.001%\).*'y' moves by 0.0"):
         derive(registry, weights="int8", max_error=1e-5)
     assert [manifest.name for manifest in registry.list()] == ["m"]
 

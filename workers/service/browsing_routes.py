@@ -4,10 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Annotated, TypeVar
 
-from fastapi import APIRouter, Depends, Query, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 
 from ingest import Code, IngestError, Labels, Manifest, Registry
 from ingest.options import ANY_DIALECT, Dialect, checked_opset
+from ingest.registry.catalogue.related import Relative
 from workers.service import reader_tasks, search
 from workers.service.context import Running, Shared
 from workers.service.description import gives, streams
@@ -20,7 +21,6 @@ from workers.service.schema import (
     Matches,
     ModelHistory,
     Problem,
-    Relative,
     Row,
     SortKey,
 )
@@ -40,46 +40,54 @@ async def _wanted(
     standard: Annotated[bool, Query(description="Only those that would with ONNX's own operators.")] = False,
     sort: SortKey = "name",
     descending: bool = False,
-) -> search.Wanted:
-    return search.Wanted(q, Dialect(checked_opset(opset), standard), sort, descending)
+) -> search.SearchRequest:
+    return search.SearchRequest(q, Dialect(checked_opset(opset), standard), sort, descending)
 
 
-_Wanted = Annotated[search.Wanted, Depends(_wanted)]
+_SearchRequest = Annotated[search.SearchRequest, Depends(_wanted)]
 
 
-async def _searched(task: Callable[[], _T], wanted: search.Wanted, shared: Shared) -> _T:
+async def _searched(
+    task: Callable[[], _T], wanted: search.SearchRequest, request: Request, shared: Shared
+) -> _T:
     """A search for models that fit decodes their graphs, which only a reader process may do."""
-    return await (shared.registry.run(task) if wanted.dialect == ANY_DIALECT else shared.readers.ask(task))
+    if wanted.dialect == ANY_DIALECT:
+        return await shared.registry.run(task)
+    return await shared.readers.survey(task, request)
 
 
 @router.get("/v1/search", **gives(Matches))
 @needs("read")
 async def search_models(
+    request: Request,
     shared: Running,
-    wanted: _Wanted,
+    wanted: _SearchRequest,
     offset: Annotated[int, Query(ge=0)] = 0,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Response:
     """The models that have a version to match all of `q`."""
     task = partial(search.page_of, shared.registry.blocking, wanted, offset, limit)
-    return reply(await _searched(task, wanted, shared))
+    return reply(await _searched(task, wanted, request, shared))
 
 
 @router.get("/v1/search.csv", **streams(_CSV))
 @needs("read")
-async def search_models_as_csv(shared: Running, wanted: _Wanted) -> Response:
-    """All that the search finds, with the columns of `list --csv` but `stored_bytes`."""
-    content = await _searched(partial(search.csv_of, shared.registry.blocking, wanted), wanted, shared)
-    return Response(
-        content, headers={"Content-Disposition": 'attachment; filename="models.csv"'}, media_type=_CSV
-    )
+async def search_models_as_csv(request: Request, shared: Running, wanted: _SearchRequest) -> Response:
+    """All that the search finds, with the columns of `list --csv` but `stored_bytes`.
+
+    The header `Error-Count` has the number of the search's `errors`, each of which may mean a missing row.
+    """
+    task = partial(search.csv_of, shared.registry.blocking, wanted)
+    content, errors = await _searched(task, wanted, request, shared)
+    headers = {"Content-Disposition": 'attachment; filename="models.csv"', "Error-Count": str(errors)}
+    return Response(content, headers=headers, media_type=_CSV)
 
 
 @router.get(f"{VERSION}/-/related", **gives(list[Relative]))
 @needs("read")
-async def get_related(version: Pinned, shared: Running) -> Response:
+async def get_related(version: Pinned, request: Request, shared: Running) -> Response:
     """The copies, variants and fine-tunes of the version, and the other versions with its graph."""
-    return reply(await shared.readers.ask(partial(reader_tasks.related, version)))
+    return reply(await shared.readers.survey(partial(reader_tasks.related, version), request))
 
 
 @router.get(f"{VERSION}/-/variants", **gives(Family))

@@ -24,9 +24,11 @@ def gives(kind: Any, status: int = 200, *, takes: Any = None) -> dict[str, Any]:
     return described
 
 
-def streams(*media_types: str) -> dict[str, Any]:
-    """The arguments of a route whose answer is not JSON."""
-    return {"response_class": Response, "responses": {200: {"content": {kind: {} for kind in media_types}}}}
+def streams(*media_types: str, or_gives: Any = None) -> dict[str, Any]:
+    """The arguments of a route whose answer is no JSON of a known shape, unless it is `or_gives`."""
+    content = json_content(or_gives)["content"] if or_gives else {}
+    content |= {kind: {} for kind in media_types}
+    return {"response_class": Response, "responses": {200: {"content": content}}}
 
 
 def describe(request: Request) -> dict[str, Any]:

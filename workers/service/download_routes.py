@@ -13,15 +13,16 @@ from ingest.version import VERSION as RELEASE
 from workers.service import downloads, reader_tasks
 from workers.service.context import Running
 from workers.service.description import streams
-from workers.service.download_answer import Answer
 from workers.service.downloads import BYTES, TAR, Download, Label
 from workers.service.model_routes import VERSION, Opened, PartPath, Pinned
+from workers.service.responder import Responder
 from workers.service.roles import needs
-from workers.service.schema import Form
+from workers.service.schema import DryRun, Form
 
 router = APIRouter(tags=["downloads"])
 
-_Answer = Annotated[Answer, Depends()]
+_download = partial(streams, or_gives=DryRun)
+_Responder = Annotated[Responder, Depends()]
 _Opset = Annotated[str | None, Query(description="A number from 11 up, or `source`.")]
 
 
@@ -49,57 +50,57 @@ def _tensor_download(content: StoredData | bytes) -> Download:
     return download._replace(label=Label(download.label.size, ".bin"))
 
 
-@router.get(f"{VERSION}/-/tensors/{{tensor:any_text}}", **streams(BYTES))
+@router.get(f"{VERSION}/-/tensors/{{tensor:any_text}}", **_download(BYTES))
 @needs("read")
-async def get_tensor(version: Pinned, tensor: str, answer: _Answer, shared: Running) -> Response:
+async def get_tensor(version: Pinned, tensor: str, responder: _Responder, shared: Running) -> Response:
     """A tensor's bytes as in ONNX's `raw_data`."""
     found, content = await shared.readers.ask(partial(reader_tasks.tensor, version, tensor))
     task = partial(_tensor_download, content)
-    response = await answer.from_thread(tensor, task, answer.conditions(version.digest, "tensor"))
+    response = await responder.from_thread(tensor, task, responder.conditions(version.digest, "tensor"))
     response.headers.update({"Tensor-Dtype": found.dtype, "Tensor-Shape": ",".join(map(str, found.shape))})
     return response
 
 
-@router.get(f"{VERSION}/-/weights/{{digest}}", **streams(BYTES))
+@router.get(f"{VERSION}/-/weights/{{digest}}", **_download(BYTES))
 @needs("read")
-async def get_weight(version: Pinned, digest: str, answer: _Answer, shared: Running) -> Response:
+async def get_weight(version: Pinned, digest: str, responder: _Responder, shared: Running) -> Response:
     """A data file of the export with `form=graph`, at the relative path that the export names."""
     content = await shared.readers.ask(partial(reader_tasks.weight, version, digest))
-    asked = answer.conditions(version.digest, "weight")
-    return await answer.from_thread(digest, partial(_tensor_download, content), asked)
+    asked = responder.conditions(version.digest, "weight")
+    return await responder.from_thread(digest, partial(_tensor_download, content), asked)
 
 
-@router.get(f"{VERSION}/-/files/{{path:any_text}}", **streams(BYTES))
+@router.get(f"{VERSION}/-/files/{{path:any_text}}", **_download(BYTES))
 @needs("read")
-async def get_file(model: Opened, path: str, answer: _Answer) -> Response:
+async def get_file(model: Opened, path: str, responder: _Responder) -> Response:
     """One of the source's files, byte for byte. A browser saves it, and never renders it."""
-    asked = answer.conditions(model.manifest.digest, "file")
+    asked = responder.conditions(model.manifest.digest, "file")
     task = partial(downloads.source_file, model.blocking, path)
     name = path.rpartition("/")[2]  # which a model needs its data file to keep
     has_namesake = any(
         file.path != path and file.path.rpartition("/")[2] == name for file in model.manifest.files
     )
-    response = await answer.from_thread(path if has_namesake else name, task, asked)
+    response = await responder.from_thread(path if has_namesake else name, task, asked)
     response.headers.update({"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox"})
     return response
 
 
-@router.get(f"{VERSION}/-/ir", **streams("application/json"))
+@router.get(f"{VERSION}/-/ir", **_download("application/json"))
 @needs("read")
-async def get_ir(model: Opened, version: Pinned, answer: _Answer) -> Response:
+async def get_ir(model: Opened, version: Pinned, responder: _Responder) -> Response:
     """The IR in its JSON form."""
     # Not the version's digest, which leaves out the warnings that the JSON has.
-    asked = answer.conditions(model.manifest.graph_digest, "ir")
-    return await answer.from_reader(
+    asked = responder.conditions(model.manifest.graph_digest, "ir")
+    return await responder.from_reader(
         _name(version.ref, version.part), partial(reader_tasks.ir, version), asked
     )
 
 
-@router.get(f"{VERSION}/-/onnx", **streams(BYTES, TAR))
+@router.get(f"{VERSION}/-/onnx", **_download(BYTES, TAR))
 @needs("read")
 async def get_export(
     version: Pinned,
-    answer: _Answer,
+    responder: _Responder,
     shared: Running,
     form: Form = "auto",
     opset: _Opset = None,
@@ -108,30 +109,30 @@ async def get_export(
 ) -> Response:
     """The IR as ONNX: one file if it fits, or else a tar. `graph` leaves the weights out."""
     chosen = checked_opset(opset or shared.settings.export_opset)
-    asked = answer.conditions(version.digest, "onnx", RELEASE, str(chosen))
+    asked = responder.conditions(version.digest, "onnx", RELEASE, str(chosen))
     dialect = Dialect(chosen, standard, None if operators is None else frozenset(operators))
     name = _name(version.ref, version.part, *_export_kind(dialect, form))
-    return await answer.from_reader(name, partial(reader_tasks.export, version, form, dialect), asked)
+    return await responder.from_reader(name, partial(reader_tasks.export, version, form, dialect), asked)
 
 
-@router.get(f"{VERSION}/-/numpy", **streams(TAR))
+@router.get(f"{VERSION}/-/numpy", **_download(TAR))
 @needs("read")
-async def get_numpy_module(version: Pinned, answer: _Answer) -> Response:
+async def get_numpy_module(version: Pinned, responder: _Responder) -> Response:
     """A tar with `model.py`, which needs only NumPy to run, and the weights that it maps."""
-    asked = answer.conditions(version.digest, "numpy", RELEASE)
+    asked = responder.conditions(version.digest, "numpy", RELEASE)
     task = partial(reader_tasks.numpy_module, version)
-    return await answer.from_reader(_name(version.ref, version.part, "numpy"), task, asked)
+    return await responder.from_reader(_name(version.ref, version.part, "numpy"), task, asked)
 
 
-@router.get(f"{VERSION}/-/original", **streams(BYTES, TAR))
+@router.get(f"{VERSION}/-/original", **_download(BYTES, TAR))
 @needs("read")
 async def get_original(
     model: Opened,
-    answer: _Answer,
+    responder: _Responder,
     form: Literal["auto", "file", "tar"] = "auto",
     part: PartPath = None,
 ) -> Response:
     """The source, byte for byte: one file, or a tar if it has data files or is a bundle."""
-    asked = answer.conditions(model.manifest.digest, "original")
+    asked = responder.conditions(model.manifest.digest, "original")
     task = partial(downloads.original, model.blocking, part, form)
-    return await answer.from_thread(_name(model.manifest.ref, part), task, asked)
+    return await responder.from_thread(_name(model.manifest.ref, part), task, asked)

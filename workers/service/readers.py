@@ -6,6 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 import anyio
+from starlette.requests import ClientDisconnect, Request
 
 from ingest import Pipeline
 from workers.service import reader_tasks
@@ -14,6 +15,7 @@ from workers.service.downloads import Download, Label
 _T = TypeVar("_T")
 
 _MOST_QUERIES = 2
+_MOST_SURVEYS = 2  # counted apart, since one may decode every graph of a zoo
 _MOST_DOWNLOADS = 4  # counted apart, since a slow client keeps its process
 
 
@@ -23,12 +25,21 @@ class Readers:
     def __init__(self, pipeline: Pipeline) -> None:
         self._worker = partial(pipeline.pool.worker, "", pipeline.options.limits)
         self._queries = anyio.Semaphore(_MOST_QUERIES)
+        self._surveys = anyio.Semaphore(_MOST_SURVEYS)
         self._downloads = anyio.Semaphore(_MOST_DOWNLOADS)
 
     async def ask(self, task: Callable[[], _T]) -> _T:
         """Call a function of `reader_tasks`."""
         async with self._queries, self._worker() as call:
             return await call(task)
+
+    async def survey(self, task: Callable[[], _T], request: Request) -> _T:
+        """Ask about all models, unless the caller has left before its turn."""
+        async with self._surveys:
+            if await request.is_disconnected():
+                raise ClientDisconnect
+            async with self._worker() as call:
+                return await call(task)
 
     @asynccontextmanager
     async def download(

@@ -246,16 +246,7 @@ class Family(Struct):
     variants: list[DerivedVersion]
 
 
-class Relative(Struct):
-    """A row of `related`."""
-
-    name: str
-    version: int
-    relation: str
-    share: float
-
-
-class Rehearsal(Struct):
+class DryRun(Struct):
     """What a download would be. With an `error`, it would break off."""
 
     name: str

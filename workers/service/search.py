@@ -18,7 +18,7 @@ _QUOTES = str.maketrans("\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION
 _CSV_COLUMNS = [name for name in COLUMNS if name != "stored_bytes"]  # which takes a look at every array
 
 
-class Wanted(NamedTuple):
+class SearchRequest(NamedTuple):
     """Which models a search is to give, and in which order."""
 
     text: str
@@ -86,7 +86,7 @@ class Terms:
 class _Search:
     """Of each model, the newest sound version that has the wanted terms, if it fits the dialect."""
 
-    def __init__(self, registry: Registry, wanted: Wanted) -> None:
+    def __init__(self, registry: Registry, wanted: SearchRequest) -> None:
         terms, self.errors = Terms.typed(wanted.text), list[IngestError]()
         self.catalogue = catalogue = registry.catalogue(None, self.errors.append)
         self.labels = {model: each or Labels() for model, each in catalogue.labels(catalogue.numbers).items()}
@@ -104,7 +104,7 @@ class _Search:
         self.unfit = len(matching) - len(found)
         self.found = self._sorted(found, wanted)
 
-    def _sorted(self, entries: list[ListedVersion], wanted: Wanted) -> list[ListedVersion]:
+    def _sorted(self, entries: list[ListedVersion], wanted: SearchRequest) -> list[ListedVersion]:
         """Rows without a value come last, and equal ones stay in the order of their names."""
 
         def key(entry: ListedVersion) -> Any:
@@ -118,7 +118,7 @@ class _Search:
         return valued + [entry for entry in entries if key(entry) is None]
 
 
-def page_of(registry: Registry, wanted: Wanted, offset: int, limit: int) -> Matches:
+def page_of(registry: Registry, wanted: SearchRequest, offset: int, limit: int) -> Matches:
     search = _Search(registry, wanted)
     page = search.found[offset : offset + limit]
     latest = search.catalogue.latest_numbers(entry.model for entry in page)
@@ -132,10 +132,11 @@ def page_of(registry: Registry, wanted: Wanted, offset: int, limit: int) -> Matc
     )
 
 
-def csv_of(registry: Registry, wanted: Wanted) -> bytes:
+def csv_of(registry: Registry, wanted: SearchRequest) -> tuple[bytes, int]:
+    """The file, and the number of errors that were met."""
     search = _Search(registry, wanted)
     write_csv(text := io.StringIO(), _CSV_COLUMNS, Table(search.catalogue).rows(search.found, _CSV_COLUMNS))
-    return text.getvalue().encode(errors="backslashreplace")
+    return text.getvalue().encode(errors="backslashreplace"), len(search.errors)
 
 
 def _match(manifest: Manifest, latest: int, labels: Labels) -> Match:

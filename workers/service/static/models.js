@@ -63,28 +63,31 @@ function pager(page, { matches, offset, total, unfit }) {
   const range = matches.length > 0 && total > PAGE && `${count(offset + 1)}–${count(offset + matches.length)} of `;
   const last = Math.ceil(total / PAGE);
   return h("div.line",
-    h("span.quiet", { role: "status" }, range, all, unfit > 0 && `. ${count(unfit)} more would not export so`),
+    h("span.quiet", { role: "status" }, range, all, unfit > 0 && `. ${count(unfit)} more ${unfit > 1 ? "do" : "does"} not fit`),
     (page > 1 || last > 1) &&
       h("nav", turn("Previous", Math.min(page - 1, last), page > 1), turn("Next", page + 1, page < last)));
 }
 
 function nothing(text, { unfit }) {
-  if (unfit) return quiet(`No model fits: ${count(unfit)} would not export so.`);
+  if (unfit) return quiet(`No model fits, of the ${count(unfit)} checked.`);
   if (text.trim()) return quiet("No model matches.");
   return quiet("No models yet.", may("write") && " Drop one on this page.");
 }
 
 async function saveCsv(query) {
-  const url = URL.createObjectURL(await (await request(`v1/search.csv${query}`)).blob());
+  const response = await request(`v1/search.csv${query}`);
+  const url = URL.createObjectURL(await response.blob());
   save(url, "models.csv");
   setTimeout(() => URL.revokeObjectURL(url));
+  const errors = Number(response.headers.get("Error-Count"));
+  if (errors) throw { code: "damaged", message: `The CSV leaves out what could not be read. The list shows ${plural(errors, "error")}.` };
 }
 
 function wantedInUrl() {
   const { q = "", opset, standard, sort, descending } = route.query;
   return {
     q,
-    opset: !(Number(opset) < LOWEST_OPSET) && opset, // the first digit of 13 is no mistake
+    opset: !["1", "2"].includes(opset) && opset, // the first digit of 13 is no mistake
     standard: Boolean(standard),
     sort: Object.hasOwn(COLUMNS, sort) ? sort : "name",
     descending: Boolean(descending),

@@ -3,6 +3,7 @@
 
 const LONGEST_PRESS_MS = 1000;
 const SETTLE_MS = 500; // the longest gap within a double click, and about the time that it takes to see a change
+const SLIP_PIXELS = 16; // how far a hand drifts meanwhile
 const CONTROLS = "a, button, summary, label, select, [type=checkbox], [type=radio]";
 
 class Shape {
@@ -99,26 +100,34 @@ function release() {
   redraw();
 }
 
-// The control under the pointer, and what a click on it would mean.
-function pointedAt() {
-  const control = pointer && document.elementFromPoint(pointer.clientX, pointer.clientY)?.closest(CONTROLS);
-  const meaning = control?.matches("a, button") && (control.ariaLabel ?? control.textContent);
-  return { control, meaning };
+// The controls within a slip of the pointer, each with its place and with what a click on it would mean.
+function nearPointer() {
+  const near = new Map();
+  for (const control of pointer ? document.querySelectorAll(CONTROLS) : []) {
+    const { left, right, top, bottom } = control.getBoundingClientRect();
+    const { clientX: x, clientY: y } = pointer;
+    const distance = Math.max(left - x, x - right, top - y, y - bottom);
+    if (distance > SLIP_PIXELS) continue;
+    const meaning = control.matches("a, button") && (control.ariaLabel ?? control.textContent);
+    near.set(control, { place: `${left} ${top}`, meaning, isPointedAt: distance <= 0 });
+  }
+  return near;
 }
 
-// What a change puts under the pointer is not what the user aimed at, so it takes no click for a moment.
-function shieldingNewcomer(change) {
-  const before = pointedAt();
+// What a change brings to the pointer is not what the user aimed at, so it takes no click for a moment.
+export function shieldingNewcomers(change) {
+  const before = nearPointer();
   change();
-  const { control, meaning } = pointedAt();
-  if (control && (control !== before.control || meaning !== before.meaning)) {
-    control.animate({ pointerEvents: ["none", "none"], opacity: [0.5, 1] }, SETTLE_MS);
+  for (const [control, now] of nearPointer()) {
+    const then = before.get(control);
+    const hasStayed = then?.meaning === now.meaning && (then.place === now.place || (then.isPointedAt && now.isPointedAt));
+    if (!hasStayed) control.animate({ pointerEvents: ["none", "none"], opacity: [0.5, 1] }, SETTLE_MS);
   }
 }
 
 // While a button is held down nothing is drawn, or its row might move away before the click is complete.
 export function mount(root, view) {
-  draw = () => shieldingNewcomer(() => {
+  draw = () => shieldingNewcomers(() => {
     const created = [];
     patch(root, view(), {}, created);
     for (const call of created) call();

@@ -1,6 +1,6 @@
 // The view is in the URL: `#REF?tab=…` for a version, and `#?q=…` for the list.
 
-import { redraw } from "./dom.js";
+import { redraw, shieldingNewcomers } from "./dom.js";
 
 export const route = { ref: "", query: {} };
 
@@ -37,6 +37,6 @@ export function adjust(changes, ref = route.ref) {
 addEventListener("hashchange", () => {
   const { ref, query } = route;
   read();
-  if (ref !== route.ref || query.page !== route.query.page) scrollTo(0, 0);
+  if (ref !== route.ref || query.page !== route.query.page) shieldingNewcomers(() => scrollTo(0, 0));
 });
 read();

@@ -15,6 +15,12 @@ class Answer {
   #wanted = null;
   #answered = null;
   #isStale = false;
+  #abandoned = new AbortController();
+
+  // A browser has only a few connections, and the service drops a slow question that nobody waits for.
+  abandon() {
+    this.#abandoned.abort();
+  }
 
   // False while `value` is still that of the slot's last request.
   get isCurrent() {
@@ -37,7 +43,7 @@ class Answer {
       this.#isStale = false;
       const [{ id, url, options }, start] = [this.#wanted, Date.now()];
       try {
-        [this.value, this.error] = [await call(url, options), null];
+        [this.value, this.error] = [await call(url, { ...options, signal: this.#abandoned.signal }), null];
       } catch (error) {
         if (!error.isPassing || id !== this.#answered) this.value = undefined;
         this.error = error;
@@ -63,6 +69,7 @@ export function load(url, { slot = url, live = false, ...options } = {}) {
 }
 
 export function forgetUnasked() {
+  for (const [slot, answer] of answers) if (!asked.has(slot)) answer.abandon();
   [answers, asked] = [asked, new Map()];
 }
 

@@ -10,7 +10,6 @@ const MORE_ROWS = 2000;
 
 // For the causes whose message cannot know what a user of the page can do.
 const REMEDIES = {
-  damaged: "Upload its source again, have it restored from a backup, or remove the version.",
   "external-data-outside": "An upload can only use files in or below the model's folder: save the model so.",
   forbidden: "If it is the token's role, sign out and use another token.",
   internal: "The service's log has the details.",

@@ -101,7 +101,7 @@ function obstacle({ outside, ambiguous, missing }, check, namesakes) {
   return check?.error?.message;
 }
 
-function verdict(name, check) {
+export function verdict(name, check) {
   if (!check || check.error) return null;
   if (check.latest) return chip("warning", `next version, after ${name}@${check.latest}`);
   return isUnderWay(name) ? chip("warning", "next version, after an upload under way") : chip("published", "new model");

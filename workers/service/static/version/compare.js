@@ -48,7 +48,7 @@ export function compareTab({ name, number, ref, part, history }) {
   const created = (input) => (input.value = base === OTHER ? "" : base);
   return card(null,
     h("form.chips", { onsubmit },
-      "From", select("From", isOwn ? base : OTHER, [...versions, [OTHER, "another model…"]], (from) => compare(from, target)),
+      "From", select("From", isOwn ? base : OTHER, [...versions, [OTHER, "another model…"]], (from) => compare(from, [OTHER, target].includes(from) ? ref : target)),
       !isOwn && [
         h("input", { key: base, name: "other", required: true, "aria-label": "The other model", placeholder: "name or name@version", created }),
         h("button", "Compare"),

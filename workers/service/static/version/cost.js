@@ -18,7 +18,10 @@ function figure(value, format) {
   return typeof value === "number" ? format(value) : h("code.formula", value);
 }
 
-const atLeast = (macs, gaps) => [macs !== null && gaps.some((gap) => gap.figure === "macs") && "at least ", figure(macs, count)];
+function atLeast(macs, gaps) {
+  if (!gaps.some((gap) => gap.figure === "macs")) return figure(macs, count);
+  return macs ? ["at least ", figure(macs, count)] : "unknown";
+}
 
 const sizeField = (dim) =>
   h("label.field", { key: dim }, h("var", breakable(dim)),

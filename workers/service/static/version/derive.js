@@ -2,10 +2,11 @@
 
 import { call, modelUrl } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { Action, may, perKey } from "../core/state.js";
+import { Action, load, may, perKey } from "../core/state.js";
 import { checkbox, problem, quiet, select } from "../core/widgets.js";
 import { jobRow } from "../intake/activity.js";
 import { jobs, note } from "../intake/jobs.js";
+import { verdict } from "../intake/plan.js";
 
 const UNCHANGED = ["", "as it is"];
 const COMPUTE = [UNCHANGED, ["float16", "float16"], ["int8", "int8"]];
@@ -48,10 +49,12 @@ function usualName(form, name) {
   return `${name}-${precision || "variant"}`;
 }
 
+const nameOf = (form, name) => form.name.trim() || usualName(form, name);
+
 async function requestOf(form, name) {
   const dims = pairs(form.dims, "Fixed sizes", "batch=1", /^(.+?)\s*=\s*(\d{1,15})$/);
   return {
-    name: form.name.trim() || usualName(form, name),
+    name: nameOf(form, name),
     part: form.part || undefined,
     cut_from: items(form.cutFrom),
     cut_at: items(form.cutAt),
@@ -76,6 +79,7 @@ export function deriveCard({ name, ref, manifest }) {
     if (!jobs.has(job.id)) note(job);
     form.job = job.id;
   });
+  const planned = load("v1/plan", { slot: `derive ${ref}`, method: "POST", json: [{ name: nameOf(form, name), nbytes: 0 }], live: true });
   const paths = Object.keys(manifest.parts);
   const job = jobs.get(form.job);
   const isOnlyFloat16 = [form.compute, form.weights].every((each) => !each || each === "float16");
@@ -102,6 +106,8 @@ export function deriveCard({ name, ref, manifest }) {
         text("Cut at", "cutAt", "the new outputs"),
         text("Rename", "rename", "old=new"))),
     form.action.error && problem(form.action.error),
-    h("div", h("button.primary", { disabled: form.action.isBusy || Boolean(job && !job.finished) }, "Derive")),
+    h("div.chips",
+      h("button.primary", { disabled: form.action.isBusy || Boolean(job && !job.finished) }, "Derive"),
+      planned.isCurrent && verdict(nameOf(form, name), planned.value?.[0])),
     job && h("ul", jobRow(job)));
 }

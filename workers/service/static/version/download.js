@@ -8,31 +8,33 @@ import { adjust, route } from "../core/route.js";
 import { token } from "../core/token.js";
 import { LOWEST_OPSET, breakable, card, checkbox, choice, opsetField, quiet } from "../core/widgets.js";
 import { opsetsOf } from "./overview.js";
-import { Saver } from "./saver.js";
+import { downloadNotes, startDownload } from "./saver.js";
 
 const [LOWEST_SOURCE, USUAL] = [7, 21];
-const stateOf = perKey(() => ({ saver: new Saver(), isCopied: false }));
+const stateOf = perKey(() => ({ isCopied: false }));
 
 const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 
 const isWholeBundle = ({ manifest, part }) => Object.keys(manifest.parts).length > 0 && !part;
 
-// A download is the service's `resource` with its `query`, or `export` with its `flags`. `mark` sets its file's name apart.
+// A download is the service's `resource` with its `query`, or `export` with its `flags`. `suffix` goes into the command's file name.
 function downloadOf(kind, opset, standard) {
-  if (kind === "ir") return { resource: "ir", mark: "ir" };
-  if (kind === "original") return { resource: "original", mark: "original", flags: ["--original"] };
-  if (kind === "numpy") return { resource: "numpy", mark: "numpy", flags: ["--layout", "numpy"] };
+  if (kind === "ir") return { title: "the IR", resource: "ir", suffix: "ir" };
+  if (kind === "original") return { title: "the original", resource: "original", suffix: "original", flags: ["--original"] };
+  if (kind === "numpy") return { title: "the NumPy module", resource: "numpy", suffix: "numpy", flags: ["--layout", "numpy"] };
   return {
+    title: `the ${standard ? "standard " : ""}export at ${opset === "source" ? "the source's opset" : `opset ${opset}`}`,
     resource: "onnx", query: { opset, standard },
-    mark: `opset-${opset}${standard ? "-standard" : ""}`, flags: ["--opset", opset, ...(standard ? ["--standard"] : [])],
+    suffix: `opset-${opset}${standard ? "-standard" : ""}`, flags: ["--opset", opset, ...(standard ? ["--standard"] : [])],
   };
 }
 
 // It names the version by its digest, which gives the same bytes from a copy or a mirror, or fails.
-function command(view, { resource, mark, flags }) {
+// The file has some of the digest too, since the command replaces one of the same name.
+function command(view, { resource, suffix, flags }) {
   const { name, number, manifest, part } = view;
   const ref = `${name}@blake3:${manifest.digest}`;
-  const words = [name.split("/").at(-1), number, part?.replace(/\.onnx$/, ""), mark];
+  const words = [name.split("/").at(-1), number, manifest.digest.slice(0, 8), part?.replace(/\.onnx$/, ""), suffix];
   const file = words.filter(Boolean).join("-").replace(/^[-.]+|[^\p{L}\p{N}_.-]/gu, "_");
   if (resource === "ir") {
     const url = new URL(modelUrl(ref, "ir", { part }), location).href;
@@ -69,11 +71,12 @@ export function downloadTab(view) {
   const isExport = kind === "source" || kind === "opset";
   const standard = isExport && Boolean(route.query.standard);
   const download = downloadOf(kind, kind === "source" ? "source" : route.query.opset || String(USUAL), standard);
-  const state = stateOf([ref, part, download.mark].join(" "));
+  const state = stateOf([ref, part, download.suffix].join(" "));
+  const title = part ? `${download.title} of ${part}` : download.title;
   const option = (each, ...label) => choice("as", label, kind === each, () => adjust({ as: each }), !possible[each]);
   const ofOneGraph = (text) => h("span.quiet", isOneGraph ? `: ${text}` : ": choose a part first");
   return [
-    h("form.card", { onsubmit: () => state.saver.start(ref, download.resource, { part, ...download.query }) },
+    h("form.card", { onsubmit: () => startDownload(ref, title, download.resource, { part, ...download.query }) },
       h("h2", "Download"),
       h("div",
         option("source", `An export at the source's opset (${opsets.join(", ") || "none"})`, h("span.quiet", ": the simplified graph, for wherever the source ran")),
@@ -83,8 +86,8 @@ export function downloadTab(view) {
         option("original", "The original", h("span.quiet", `: byte for byte${part ? "" : `, ${size(manifest.logical_bytes)}`}`)),
         option("numpy", "A NumPy module", ofOneGraph("Python code that needs no runtime")),
         option("ir", "The IR", ofOneGraph("the typed graph"))),
-      h("div.chips", h("button.primary", { disabled: state.saver.isBusy }, "Download"), quiet(packing(view, kind))),
-      state.saver.note()),
+      h("div.chips", h("button.primary", "Download"), quiet(packing(view, kind))),
+      downloadNotes(ref)),
     card("The same from a terminal",
       h("div.line.command",
         h("code", breakable(command(view, download))),

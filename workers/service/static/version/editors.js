@@ -6,8 +6,6 @@ import { Action, may, perKey, refresh } from "../core/state.js";
 import { adjust, href, route } from "../core/route.js";
 import { linkButton, problem, tagText } from "../core/widgets.js";
 
-const DONE_SHOWN = 3;
-
 const editorOf = perKey(() => ({ kind: null, text: "", action: new Action() }));
 const doneOf = perKey(() => []);
 const removalOf = perKey(() => ({ aliases: null, action: new Action() }));
@@ -26,23 +24,33 @@ function aliasChange(name, alias, from, to) {
   };
 }
 
-// null stands for no value.
-function tagChange(ref, key, from, to) {
-  return {
-    make: () => call(modelUrl(ref, "tags"), { method: "PATCH", json: { [key]: to } }),
-    text: to === null ? `Deleted the tag ${tagText(key, from)} from ${ref}.` : `Set the tag ${tagText(key, to)} on ${ref}.`,
-    opposite: from !== to && (() => tagChange(ref, key, to, from)),
-  };
-}
-
 const tagsOf = (history, number) => history.versions.find((row) => row.version === number)?.tags ?? {};
 const entryOf = (object, key, otherwise) => (Object.hasOwn(object, key) ? object[key] : otherwise);
 
+// null stands for no value. The service takes no `expect` for a tag, so the page looks first.
+function tagChange(view, key, from, to) {
+  const { ref, number } = view;
+  const make = async () => {
+    const now = entryOf(tagsOf(await call(modelUrl(ref, "history")), number), key, null);
+    if (now !== from && now !== to) {
+      const change = now === null ? `deleted the tag ${key}` : `set the tag ${tagText(key, now)}`;
+      throw { code: "tag-changed", status: 409, message: `Nothing was changed, since someone has ${change} meanwhile.` };
+    }
+    return call(modelUrl(ref, "tags"), { method: "PATCH", json: { [key]: to } });
+  };
+  return {
+    make,
+    text: to === null ? `Deleted the tag ${tagText(key, from)} from ${ref}.` : `Set the tag ${tagText(key, to)} on ${ref}.`,
+    opposite: from !== to && (() => tagChange(view, key, to, from)),
+  };
+}
+
 // What the typed text would do, as the button's words and the change.
-function intent({ kind, text }, { name, ref, number, history: { value: history } }) {
+function intent({ kind, text }, view) {
+  const { name, number, history: { value: history } } = view;
   if (kind === "tag") {
     const [key, ...value] = text.split("=");
-    return ["Set tag", tagChange(ref, key.trim(), entryOf(tagsOf(history, number), key.trim(), null), value.join("=").trim())];
+    return ["Set tag", tagChange(view, key.trim(), entryOf(tagsOf(history, number), key.trim(), null), value.join("=").trim())];
   }
   const alias = text.trim().replace(/^@/, "");
   const from = entryOf(history.aliases, alias, 0);
@@ -80,7 +88,7 @@ export function labelEditor(view) {
   return [
     h("div.chips.labels",
       aliasesOf(history, number).map((alias) => label("alias", alias, `@${alias}`, aliasChange(name, alias, number, 0))),
-      Object.entries(tagsOf(history, number)).map(([key, value]) => label("tag", key, tagText(key, value), tagChange(ref, key, value, null))),
+      Object.entries(tagsOf(history, number)).map(([key, value]) => label("tag", key, tagText(key, value), tagChange(view, key, value, null))),
       may("write") && [linkButton("+ Alias", edit("alias")), linkButton("+ Tag", edit("tag"))]),
     editor.kind && h("form.chips", { key: editor.kind, onsubmit: () => apply(change) },
       h("input", {
@@ -92,7 +100,7 @@ export function labelEditor(view) {
       h("button.primary", { disabled: editor.action.isBusy }, verb),
       h("button", { type: "button", onclick: edit(null) }, "Cancel")),
     refusal(editor.action),
-    done.slice(-DONE_SHOWN).map(doneLine),
+    done.map(doneLine),
   ];
 }
 
@@ -109,7 +117,7 @@ export function removal({ name, number, ref, history }) {
     } catch (error) {
       if (error.code !== "aliased") throw error;
       show();
-      throw { code: error.code, message: "Nothing was removed, since the version has got another alias meanwhile." };
+      throw { code: error.code, message: "Nothing was removed, since the version was given another alias meanwhile." };
     }
     close();
     location.hash = isLast ? "" : href(name, { tab: "history" });

@@ -2,11 +2,8 @@
 
 import { h } from "../core/dom.js";
 import { count, size, sum } from "../core/format.js";
-import { perKey } from "../core/state.js";
 import { breakable, card, chip, linkButton, longTable, quiet, versionLink } from "../core/widgets.js";
-import { Saver } from "./saver.js";
-
-const saverOf = perKey(() => new Saver());
+import { downloadNotes, startDownload } from "./saver.js";
 
 export function partsCard({ ref, manifest }) {
   const headings = ["Part", "Inputs|number|minor", "Outputs|number|minor", "Nodes|number", "Weights|number"];
@@ -22,19 +19,18 @@ export function partsCard({ ref, manifest }) {
 
 export function filesTab(view) {
   const { ref, manifest: { files, parts, recipe_digest } } = view;
-  const saver = saverOf(ref);
   const dataFiles = new Set(Object.values(parts).flatMap((part) => part.data_files));
   const row = ({ path, size: bytes, digest }) => [
     h("div.chips", h("span", breakable(path)), Object.hasOwn(parts, path) && chip("alias", "part"), dataFiles.has(path) && chip("tag", "data")),
     h("code.quiet", { title: digest }, digest.slice(0, 12)),
     size(bytes),
-    linkButton("Download", () => saver.start(ref, `files/${encodeURIComponent(path)}`), { "aria-label": `Download ${path}` }),
+    linkButton("Download", () => startDownload(ref, path, `files/${encodeURIComponent(path)}`), { "aria-label": `Download ${path}` }),
   ];
   const none = recipe_digest
     ? "A version of format 1 does not list its files. The original, under Download, has them."
     : "This version was published from a graph, and has no source files.";
   return [
     Object.keys(parts).length > 0 && partsCard(view),
-    card("Files", saver.note(), files.length ? longTable("files", ["Path", "BLAKE3|minor", "Size|number", "|number"], files, row) : quiet(none)),
+    card("Files", downloadNotes(ref), files.length ? longTable("files", ["Path", "BLAKE3|minor", "Size|number", "|number"], files, row) : quiet(none)),
   ];
 }

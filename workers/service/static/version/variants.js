@@ -9,13 +9,14 @@ import { deriveCard } from "./derive.js";
 
 const HEADINGS = ["Variant", "Steps|minor", "Size|number", "Error|number", "|number|minor"];
 const KEPT = 5;
+const OVERLAP = { x: 6, y: 12 }; // a label's size, in percent of the plot's
 
 export function stepsText({ part, cut_from = [], cut_at = [], rename = {}, dims = {}, compute, weights, max_error }) {
   return [
-    part && `only ${part}`,
+    part && `in ${part}`,
     cut_from.length > 0 && `cut from ${cut_from.join(" and ")}`,
     cut_at.length > 0 && `cut at ${cut_at.join(" and ")}`,
-    ...Object.entries(rename).map(([before, after]) => `${before} renamed ${after}`),
+    ...Object.entries(rename).map(([before, after]) => `${before} renamed to ${after}`),
     ...Object.entries(dims).map(([dim, value]) => `${dim} = ${value}`),
     compute && `compute in ${compute}`,
     weights && `weights as ${weights}`,
@@ -23,9 +24,11 @@ export function stepsText({ part, cut_from = [], cut_at = [], rename = {}, dims 
   ].filter(Boolean).join(", ");
 }
 
-export function errorText({ error, steps }) {
-  if (error !== null) return percent(error);
-  return steps.compute || steps.weights ? "not measured" : "none";
+const isLossy = ({ steps }) => Boolean(steps.compute || steps.weights);
+
+export function errorText(variant) {
+  if (variant.error !== null) return percent(variant.error);
+  return isLossy(variant) ? "not measured" : "none";
 }
 
 const sizeShare = ({ logical_bytes, variant }) => logical_bytes / variant.parent.logical_bytes;
@@ -47,22 +50,38 @@ function origin({ logical_bytes, provenance: { variant } }, parent) {
       unfolding("kept", variant.kept, (some) => h("ul.files", some.map(kept)), KEPT)));
 }
 
+// Points whose labels would hide each other share the first one's.
+function clustered(points) {
+  const clusters = [];
+  for (const point of points) {
+    const near = clusters.find(([{ x, y }]) => Math.abs(x - point.x) < OVERLAP.x && Math.abs(y - point.y) < OVERLAP.y);
+    if (near) near.push(point);
+    else clusters.push([point]);
+  }
+  return clusters;
+}
+
 // A point has the number of its row. Those whose error was not measured have none.
 function plot(variants, current) {
-  const points = variants.map((each, index) => ({ ...each, number: index + 1 })).filter((each) => each.variant.error !== null);
-  if (!points.length) return null;
-  const widest = Math.max(1, ...points.map(sizeShare));
-  const highest = Math.max(...points.map((each) => each.variant.error)) || 0.01;
-  const place = (share, error) => `left: ${(100 * share) / widest}%; bottom: ${(100 * error) / highest}%`;
-  const point = (each) =>
-    h(each.ref === current ? "span.point.current" : "span.point", {
-      key: each.ref, style: place(sizeShare(each), each.variant.error),
-      title: `${each.ref}: ${percent(sizeShare(each))} of the size, an error of ${errorText(each.variant)}`,
-    }, each.number);
+  const known = variants.filter(({ variant }) => variant.error !== null || !isLossy(variant));
+  if (!known.length) return null;
+  const widest = Math.max(1, ...known.map(sizeShare));
+  const highest = Math.max(...known.map((each) => each.variant.error ?? 0)) || 0.01;
+  const parent = { x: 100 / widest, y: 0, label: "P", title: "The parent" };
+  const points = known.map((each) => ({
+    x: (100 * sizeShare(each)) / widest, y: (100 * (each.variant.error ?? 0)) / highest,
+    label: variants.indexOf(each) + 1, isCurrent: each.ref === current,
+    title: `${each.ref}: size ${percent(sizeShare(each))}, error ${errorText(each.variant)}`,
+  }));
+  const mark = (cluster) => {
+    const kind = cluster.some((each) => each.isCurrent) ? ".current" : cluster[0] === parent ? ".parent" : "";
+    const [{ x, y }, title] = [cluster[0], cluster.map((each) => each.title).join("\n")];
+    return h(`span.point${kind}`, { style: `left: ${x}%; bottom: ${y}%`, title }, cluster.map((each) => each.label).join(" "));
+  };
   return h("div.plot", { role: "img", "aria-label": "Size against error" },
     h("div.axis.up", h("span", percent(highest)), h("span", "error"), h("span", "0")),
-    h("div.points", h("span.point.parent", { style: place(1, 0), title: "The parent" }, "P"), points.map(point)),
-    h("div.axis", h("span", "0"), h("span", "size, of the parent's (P)"), h("span", percent(widest))));
+    h("div.points", clustered([parent, ...points]).map(mark)),
+    h("div.axis", h("span", "0"), h("span", "size, as a share of the parent (P)"), h("span", percent(widest))));
 }
 
 function sideBySide(id, variants, parent, current) {

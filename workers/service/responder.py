@@ -18,7 +18,7 @@ from workers.service import downloads
 from workers.service.conditions import Conditions
 from workers.service.context import Running
 from workers.service.downloads import Download, Label
-from workers.service.schema import Problem, Rehearsal
+from workers.service.schema import DryRun, Problem
 
 _JSON = "application/json"
 _DRY_RUN = (
@@ -50,7 +50,7 @@ class _Attachment(StreamingResponse):
             log.error(error.message, code=str(error.code))
 
 
-class Answer:
+class Responder:
     """Makes the answer to one request for a download."""
 
     def __init__(
@@ -90,7 +90,7 @@ class Answer:
             raise HTTPException(416, f"the content has {label.size} bytes", headers)
         first, file = await anext(chunks, b""), name.replace("/", "_") + label.suffix
         if self._is_dry_run:
-            return _Attachment(self._rehearse(Rehearsal(file, label.size), chunks), media_type=_JSON)
+            return _Attachment(self._dry_run(DryRun(file, label.size), chunks), media_type=_JSON)
 
         async def body() -> AsyncIterator[bytes]:
             yield first
@@ -108,7 +108,7 @@ class Answer:
             headers["Content-Range"] = f"bytes {part.start}-{part.stop - 1}/{label.size}"
         return _Attachment(body(), 206 if part else 200, headers, label.media_type)
 
-    async def _rehearse(self, outcome: Rehearsal, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    async def _dry_run(self, outcome: DryRun, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         try:
             async for _ in chunks:
                 yield b" "  # JSON allows it, and a proxy ends a silent connection
