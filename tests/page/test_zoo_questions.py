@@ -138,7 +138,7 @@ def test_points_that_would_hide_each_other_share_a_label(page, served, registry)
     for size in (1, 2):
         derive(registry, "dense", f"dense{size}", dims={"N": size})
     page.goto(f"{served.url}/#dense?tab=variants")
-    expect(page.locator(".point")).to_have_text(["P 1 2"])
+    expect(page.locator(".point")).to_have_text(["P, 1, 2"])
 
 
 def test_each_download_has_its_own_name_and_a_pinned_command(page, served, registry, tmp_path):

@@ -76,7 +76,7 @@ function plot(variants, current) {
   const mark = (cluster) => {
     const kind = cluster.some((each) => each.isCurrent) ? ".current" : cluster[0] === parent ? ".parent" : "";
     const [{ x, y }, title] = [cluster[0], cluster.map((each) => each.title).join("\n")];
-    return h(`span.point${kind}`, { style: `left: ${x}%; bottom: ${y}%`, title }, cluster.map((each) => each.label).join(" "));
+    return h(`span.point${kind}`, { style: `left: ${x}%; bottom: ${y}%`, title }, cluster.map((each) => each.label).join(", "));
   };
   return h("div.plot", { role: "img", "aria-label": "Size against error" },
     h("div.axis.up", h("span", percent(highest)), h("span", "error"), h("span", "0")),
