@@ -25,6 +25,8 @@ from tests.support.running import PATIENCE, rows_of, run_cli, wait_until
 from tests.support.serving import Served, refusal, serving, tar_of
 from workers.config import load_settings
 
+pytestmark = pytest.mark.slow
+
 
 def needs(program):
     return pytest.mark.skipif(not shutil.which(program), reason=f"there is no `{program}` on PATH")
@@ -103,7 +105,6 @@ def test_remote_sources(folder, registry, s3_server):  # noqa: F811
     assert names_in(registry) == [f"{repository}/onnx/model_quantized", "a", "net"]
 
 
-@pytest.mark.slow
 def test_watching(folder, registry):
     save(layers(0), folder / "incoming/first.onnx")
     with examples("docs/watch.md", folder) as page:

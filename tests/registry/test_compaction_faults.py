@@ -19,6 +19,8 @@ from tests.support.registries import chunk_file, flip, original, refused, source
 from tests.support.running import PATIENCE
 from tests.support.tuning import add_all, afresh, assert_whole, digests, forms, nightly
 
+pytestmark = pytest.mark.slow
+
 
 def with_a_full_chain(registry):
     """The next run has to move a delta to another base, and to replace a plain array."""
@@ -45,7 +47,6 @@ def assert_recovers(registry, expected, undo):
     [(faults.kill, {-signal.SIGKILL}), (faults.fill_the_disk, {faults.REFUSED, 0})],
     ids=["kill", "full disk"],
 )
-@pytest.mark.slow
 def test_a_fault_at_every_step(registry, tmp_path, fault, statuses, undo):
     expected = add_all(registry, nightly(2, count=1)) if undo else with_a_full_chain(registry)
     assert registry.compact(dry_run=not undo).compacted == (1 if undo else 2)
@@ -64,7 +65,6 @@ def test_a_fault_at_every_step(registry, tmp_path, fault, statuses, undo):
 
 
 @pytest.mark.parametrize("undo", [False, True], ids=["compact", "undo"])
-@pytest.mark.slow
 def test_a_kill_after_each_change_to_a_buckets_arrays(proxy, monkeypatch, undo):
     def after(step, method, key):
         is_change = method != "GET" and ("/values/" in key or "/deltas/" in key or "?delete" in key)
@@ -91,7 +91,6 @@ def test_a_kill_after_each_change_to_a_buckets_arrays(proxy, monkeypatch, undo):
     assert step >= 4
 
 
-@pytest.mark.slow
 def test_beside_writers_readers_collectors_and_other_compactors(anywhere, tmp_path):
     expected, stop = add_all(anywhere, nightly(3, count=1)), tmp_path / "stop"
     actions = [tuning.back_and_forth, tuning.back_and_forth, tuning.read_and_verify, faults.collect]

@@ -34,13 +34,14 @@ from tests.support.running import (
     workers_of,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("fault", "statuses"),
     [(faults.kill, {-signal.SIGKILL}), (faults.fill_the_disk, {faults.REFUSED, 0})],
     ids=["kill", "full disk"],
 )
-@pytest.mark.slow
 def test_a_fault_at_every_step(registry, tmp_path, fault, statuses):
     seeds = {"m@1": (1,), "old@1": (1, 2), "m@2": (1, 3)}
     whole = {ref: layers(*seeds[ref]).SerializeToString() for ref in seeds}
@@ -260,7 +261,6 @@ def test_a_read_only_registry(registry, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["folder", "bucket", "unreliable bucket"])
-@pytest.mark.slow
 def test_publishers_beside_gc_and_readers(request, registry, tmp_path, kind):
     (workers, rounds), stop = (8, 6) if kind == "folder" else (3, 2), tmp_path / "stop"
     if kind != "folder":

@@ -13,6 +13,8 @@ from tests.support.registries import add, layers, original, refused, square
 from tests.support.running import PATIENCE
 from tests.support.tuning import add_all, afresh, nightly
 
+pytestmark = pytest.mark.slow
+
 
 def wordy():
     (proto := layers(1, side=2)).doc_string = "word " * 110_000

@@ -17,6 +17,8 @@ from tests.support.buckets import new_url, s3_variables
 from tests.support.models import model
 from tests.support.registries import add, original
 
+pytestmark = pytest.mark.slow
+
 NAMES, ALIASES, STEPS = ("a", "b"), ("prod", "staging"), 20
 SIDE, BIASES = 260, 9
 DAMAGED = ingest.Code.DAMAGED
@@ -273,7 +275,6 @@ def test_in_a_folder(seed, kind, how, tmp_path):
 @pytest.mark.parametrize(
     ("seed", "kind", "how"), [(seed, *harm) for seed in SEEDS for harm in HARMS[seed % 2 :: 2]]
 )
-@pytest.mark.slow
 def test_in_a_bucket(seed, kind, how, tmp_path, s3_server, monkeypatch):
     for name, value in s3_variables(s3_server).items():
         monkeypatch.setenv(name, value)

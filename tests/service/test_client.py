@@ -20,6 +20,8 @@ from tests.support.tuning import net, tuned, weights
 from tests.support.web import serving as serving_files
 from tests.support.web import status
 
+pytestmark = pytest.mark.slow
+
 SIDE = 600
 WEIGHT_BYTES = 4 * SIDE * SIDE
 
@@ -338,7 +340,6 @@ async def test_replicas_need_not_know_each_others_jobs(served, tmp_path):
         assert (result.version, balancer.breaks, registry.aliases("spread")) == (1, [], {"prod": 1})
 
 
-@pytest.mark.slow
 async def test_a_refusal_in_mid_upload_is_heard_and_a_full_queue_is_waited_out(tmp_path, caplog):
     with serving(tmp_path, *PLUGIN, upload_bytes=1 << 20, queue=1) as small:
         with refused("limit-exceeded", "upload_bytes"):

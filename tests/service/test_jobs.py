@@ -9,6 +9,8 @@ from tests.support.registries import layers
 from tests.support.running import PATIENCE, add_model, custom_model, rows_of, wait_until
 from tests.support.serving import PLUGIN, block, events_of, model_url, refusal, serving, tar_of
 
+pytestmark = pytest.mark.slow
+
 
 def samples(served):
     families = text_string_to_metric_families(served.get("/metrics").text)

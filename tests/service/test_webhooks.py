@@ -20,6 +20,8 @@ from workers.config import ServiceSettings, Settings, WebhookSettings
 from workers.service.app import Service
 from workers.service.webhook_schedule import Schedule
 
+pytestmark = pytest.mark.slow
+
 KEY = b"0123456789abcdefghijklmn"  # the shortest that is allowed
 SECRET = f"whsec_{base64.b64encode(KEY).decode()}"
 
@@ -96,7 +98,6 @@ def test_every_writers_changes_come_in_order_while_another_receiver_hangs(tmp_pa
     ]
 
 
-@pytest.mark.slow
 def test_failures_back_off_hold_up_no_other_model_and_outlast_a_kill(tmp_path):
     registry = ingest.Registry(tmp_path / "registry")
     with receiving(lambda message: 307) as receiver:

@@ -178,6 +178,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_begun", [False, True], ids=["at its first read", "at its change"])
 @pytest.mark.parametrize("change", CHANGES)
 async def test_a_cancelled_change_is_whole_or_not_made(registry, in_bucket, proxy, change, is_begun):

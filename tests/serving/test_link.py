@@ -21,6 +21,8 @@ from tests.support.running import CLI, PATIENCE, ROOT, environment, run_cli, wai
 from tests.support.serving import TOKEN
 from workers.follow.link import Link
 
+pytestmark = pytest.mark.slow
+
 
 @contextmanager
 def running(*arguments, **variables):

@@ -19,6 +19,8 @@ from tests.support.relay import relaying
 from tests.support.running import run_cli, wait_until
 from tests.support.serving import PLUGIN, TOKEN, block, serving
 
+pytestmark = pytest.mark.slow
+
 TIMEOUT = 0.3
 CALLS = {
     "aliases": lambda registry, out: registry.aliases("m"),
@@ -96,7 +98,6 @@ def test_the_time_to_make_an_uploads_chunks_does_not_count():
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bucket", "service"])
 def test_a_slow_download_and_a_slow_reader_outlast_the_timeout(
     s3_server, in_bucket, served, monkeypatch, kind
@@ -115,7 +116,6 @@ def test_a_slow_download_and_a_slow_reader_outlast_the_timeout(
         assert len(first) + sum(map(len, chunks)) == size
 
 
-@pytest.mark.slow
 async def test_a_services_job_may_be_silent_for_longer_than_the_timeout(tmp_path):
     with serving(tmp_path, *PLUGIN) as served:
         _, release = block(served, tmp_path)

@@ -191,7 +191,7 @@ def in_bucket(proxy):
     return ingest.Registry(new_url())
 
 
-@pytest.fixture(params=["folder", "bucket"])
+@pytest.fixture(params=["folder", pytest.param("bucket", marks=pytest.mark.slow)])
 def anywhere(request, tmp_path):
     """A registry of each kind."""
     if request.param == "folder":

@@ -25,6 +25,8 @@ from tests.support.running import (
     workers_of,
 )
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("distributed")
 
 PLUGIN = ["--plugin", "tests.support.misbehaving_plugin"]
@@ -69,7 +71,6 @@ def digests(registry):
     return [(m.name, m.version, m.digest) for m in ingest.Registry(registry).list(all_versions=True)]
 
 
-@pytest.mark.slow
 def test_a_killed_worker_loses_and_doubles_nothing(tmp_path):
     for seed in range(12):
         add_model(tmp_path / f"zoo/m{seed}.onnx", seed % 4, external=seed % 2)

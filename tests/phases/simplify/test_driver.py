@@ -29,9 +29,9 @@ LATE_CONSTANTS = {"yes": True, "big": np.ones(200, np.float32), "zero": 0.0}
 
 def test_the_manual_and_the_rules_name_every_pass():
     page = (Path(__file__).parents[3] / "docs" / "passes.md").read_text()
-    rows = dict(re.findall(r"^\| `([a-z-]+)` \| (always|simplify|off) \|", page, re.MULTILINE))
+    rows = dict(re.findall(r"^\| `([a-z-]+)` \| (default|simplify|off) \|", page, re.MULTILINE))
     assert rows == {
-        name: "off" if not one.default else "simplify" if one.simplifies else "always"
+        name: "off" if not one.default else "simplify" if one.simplifies else "default"
         for name, one in PASSES.items()
     }
     assert {rule.name for rule in driver.RULES} <= PASSES.keys()

@@ -15,6 +15,8 @@ from tests.support.models import exported, parse, through_json
 from tests.support.random_graphs import RandomModel
 from tests.support.random_moves import MOVES
 
+pytestmark = pytest.mark.slow
+
 BATCH = 100
 TARGETS = ("source", 11, 12, "source", 13, 17, 23)
 COUNT = int(os.environ.get("RANDOM_GRAPHS", 600))

@@ -26,6 +26,8 @@ from tests.support.running import (
 from workers.cli.watch import watch
 from workers.config import WatchSettings, load_settings
 
+pytestmark = pytest.mark.slow
+
 PLUGIN = "tests.support.misbehaving_plugin"
 
 

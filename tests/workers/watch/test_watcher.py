@@ -19,7 +19,7 @@ from tests.support.registries import layers, save
 from tests.support.running import PATIENCE, add_model, until
 from workers.watch import WatchSettings, watch, watcher
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 NEVER = 3600
 
@@ -120,7 +120,6 @@ async def test_a_copy_that_stalls_is_waited_for(scene, order, monkeypatch):
 
 
 @pytest.mark.parametrize("sparse", [True, False], ids=["with holes, stalling", "with zeros, steadily"])
-@pytest.mark.slow
 async def test_a_preallocated_data_file_is_waited_for(scene, sparse, monkeypatch):
     model = scene.model(1, rows=64, external=True)
     content = model.with_name("m.onnx.data").read_bytes()
@@ -186,7 +185,6 @@ async def test_a_passing_fault_is_reported_once_and_retried(scene):
 
 
 @pytest.mark.parametrize(("answer", "code"), [(503, "unavailable"), (403, "access-denied")])
-@pytest.mark.slow
 async def test_a_model_that_arrives_while_the_bucket_is_out_is_retried(proxy, tmp_path, answer, code):  # noqa: F811
     def refuse_until_reported(method, key):
         return answer if method == "GET" and not scene.results else None
@@ -233,7 +231,6 @@ async def test_without_change_events_it_polls(scene, monkeypatch, caplog):
             assert (await anext(aiter(running))).status == "published"
 
 
-@pytest.mark.slow
 async def test_a_scan_is_held_to_the_limits_and_delays_no_other_model(tmp_path):
     options = ingest.Options(limits=ingest.Limits(seconds=3))
     async with ingest.Pipeline(tmp_path / "registry", jobs=2, options=options) as limited:
@@ -244,7 +241,6 @@ async def test_a_scan_is_held_to_the_limits_and_delays_no_other_model(tmp_path):
             assert await scene.reports(2) == [("good", 1), ("endless", "limit-exceeded")]
 
 
-@pytest.mark.slow
 async def test_a_burst_is_published_once_each_and_leaves_no_descriptors(scene):
     content = scene.model(1).read_bytes()
     scene.drop(scene.model(2), "first.onnx")
