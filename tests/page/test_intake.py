@@ -374,6 +374,7 @@ def test_a_cancel_stops_an_upload_that_a_buffering_proxy_passes_on_later(page, s
 def test_a_refused_archive_keeps_its_row_and_can_be_chosen_again(page, served, tmp_path):
     whole = tar_of(("model.onnx", layers(1).SerializeToString()), mode="w:gz")
     (archive := tmp_path / "cut.tar.gz").write_bytes(whole[:-20])
+    os.utime(archive, (1e9, 1e9))  # Chromium sees no change of a file within the same second
     page.goto(served.url)
     choose(page, archive)
     for name in (".", ".."):
