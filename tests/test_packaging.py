@@ -66,7 +66,7 @@ def test_the_package_works_with_only_its_own_dependencies(package, clone, tmp_pa
     command("export", "m", "out.onnx", "--opset", "13")
     onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
     command("export", "m", "module", "--layout", "numpy")
-    program = "import model, numpy; numpy.save('y', model.run(numpy.eye(32, dtype='float32'))['y'])"
+    program = "import model, numpy; numpy.save('y', model.run(numpy.eye(32, dtype='float32'))[0])"
     run(tmp_path / "module", "../venv/bin/python", "-c", program)
     np.testing.assert_array_equal(np.load(tmp_path / "module/y.npy"), np.maximum(weight, 0))
 
