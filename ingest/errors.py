@@ -65,6 +65,7 @@ class Code(StrEnum):
     NO_ORIGINAL = "no-original"
     ALIASED = "aliased"
     ALIAS_MOVED = "alias-moved"
+    TAG_CHANGED = "tag-changed"
     DIVERGED = "diverged"
     OTHER_DIGEST = "other-digest"
     OTHER_RECORD = "other-record"

@@ -1,6 +1,5 @@
 """The backend of a registry behind a service, which makes each change itself when it is asked to."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,7 +12,7 @@ from ingest.errors import Code, IngestError, ModelWarning, tolerating
 from ingest.options import Policy
 from ingest.registry.backend import Backend
 from ingest.registry.contents import Contents
-from ingest.registry.format.labels import Force, NewLabels, after_publishing
+from ingest.registry.format.labels import Force, NewLabels, TagValues, after_publishing
 from ingest.registry.format.records import Record
 from ingest.registry.model import Model
 from ingest.registry.outcome import Outcome
@@ -87,7 +86,7 @@ class ServiceBackend(Backend):
         """The tags come first, so that whoever follows an alias finds them. The policy is the service's."""
         with after_publishing(ref := f"{name}@{number}"):
             if labels.tags:
-                self.set_tags(name, number, labels.tags, labels.actor)
+                self.set_tags(name, number, labels.tags, {}, labels.actor)
             for alias in labels.aliases:
                 self._call_alias("PUT", ref, alias, None)
 
@@ -111,10 +110,11 @@ class ServiceBackend(Backend):
         )
 
     def set_tags(
-        self, name: str, number: int, tags: Mapping[str, str | None], actor: str | None
+        self, name: str, number: int, tags: TagValues, expect: TagValues, actor: str | None
     ) -> dict[str, str]:
         route = f"{model_route(f'{name}@{number}')}/-/tags"
-        return self.service.call("PATCH", route, dict[str, str], json=dict(tags))
+        conditional = {key: {"value": tags[key], "expect": value} for key, value in expect.items()}
+        return self.service.call("PATCH", route, dict[str, str], json={**tags, **conditional})
 
     def remove(
         self, name: str, numbers: list[int], *, is_whole_model: bool, force: Force, actor: str | None

@@ -1,12 +1,11 @@
 """The changes that can be made to a registry: here in a folder or a bucket, or by asking a service."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from pathlib import Path
 
 from ingest.options import Policy
 from ingest.registry.contents import Contents
-from ingest.registry.format.labels import Force, NewLabels
+from ingest.registry.format.labels import Force, NewLabels, TagValues
 from ingest.registry.format.records import Record
 from ingest.registry.outcome import Outcome
 from ingest.registry.repository import Repository, WritableRepository
@@ -56,7 +55,7 @@ class Backend(ABC):
 
     @abstractmethod
     def set_tags(
-        self, name: str, number: int, tags: Mapping[str, str | None], actor: str | None
+        self, name: str, number: int, tags: TagValues, expect: TagValues, actor: str | None
     ) -> dict[str, str]:
         """Returns all the tags that the version now has."""
 

@@ -1,6 +1,5 @@
 """The backend of a registry in a folder or a bucket, whose objects this process writes itself."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 from ingest.options import Policy
@@ -8,7 +7,7 @@ from ingest.registry.backend import Backend
 from ingest.registry.commit import add_labels
 from ingest.registry.contents import Contents
 from ingest.registry.format.history_writer import WritableHistory
-from ingest.registry.format.labels import Force, Labels, NewLabels
+from ingest.registry.format.labels import Force, Labels, NewLabels, TagValues
 from ingest.registry.format.records import Record
 from ingest.registry.outcome import Outcome
 from ingest.registry.policy import admit_aliases
@@ -70,10 +69,13 @@ class DirectBackend(Backend):
         self._history(name).relabel(change)
 
     def set_tags(
-        self, name: str, number: int, tags: Mapping[str, str | None], actor: str | None
+        self, name: str, number: int, tags: TagValues, expect: TagValues, actor: str | None
     ) -> dict[str, str]:
-        labels = self._history(name).label(number, lambda labels: labels.set_tags(number, dict(tags), actor))
-        return labels.tags.get(number, {})
+        def change(labels: Labels) -> None:
+            labels.check_tags(name, number, tags, expect)
+            labels.set_tags(number, dict(tags), actor)
+
+        return self._history(name).label(number, change).tags.get(number, {})
 
     def remove(
         self, name: str, numbers: list[int], *, is_whole_model: bool, force: Force, actor: str | None

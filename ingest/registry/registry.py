@@ -313,12 +313,24 @@ class Registry:
         check_alias_is_at(self.repository, self.labels(name), name, alias, expect)
         self.backend.delete_alias(name, alias, expect, actor)
 
-    def tag(self, ref: str, tags: Mapping[str, str | None], *, actor: str | None = None) -> dict[str, str]:
-        """Set tags of a version, and delete those given as None. Returns all that it now has."""
+    def tag(
+        self,
+        ref: str,
+        tags: Mapping[str, str | None],
+        *,
+        expect: Mapping[str, str | None] | None = None,
+        actor: str | None = None,
+    ) -> dict[str, str]:
+        """Set tags of a version, and delete those given as None. Returns all that it now has.
+
+        `expect` has the values that some of `tags` must have now, with None for no such tag.
+        """
+        if others := set(expect or ()).difference(tags):
+            raise IngestError(Code.INVALID_OPTION, f"`expect` has {min(others)!r}, which `tags` does not")
         for key, value in tags.items():
             check_tag(key, "" if value is None else value)
         manifest = self.open(ref).manifest
-        return self.backend.set_tags(manifest.name, manifest.version, tags, actor)
+        return self.backend.set_tags(manifest.name, manifest.version, tags, expect or {}, actor)
 
     def remove(
         self,

@@ -264,6 +264,17 @@ def test_a_removal_takes_only_the_aliases_that_it_names(remote, served):
     assert remote.remove("forced", force={"old", "prod", "other"}) == ["forced@1"]
 
 
+def test_a_tag_changes_only_from_its_expected_value(remote, served):
+    served.publish("guarded", layers(1))
+    for _ in range(2):  # a retry is safe
+        assert remote.tag("guarded", {"owner": "me"}, expect={"owner": None}) == {"owner": "me"}
+    with refused("tag-changed", "set the tag owner=me"):
+        remote.tag("guarded", {"note": "lost", "owner": None}, expect={"owner": "you"})
+    with refused("invalid-option", "'owner'"):
+        remote.tag("guarded", {"note": "lost"}, expect={"owner": "me"})
+    assert remote.tag("guarded", {"owner": None}, expect={"owner": "me"}) == {}
+
+
 def test_labels_and_removals_survive_lost_answers(remote, relay, served):
     for seed in (5, 6, 7):
         served.publish("kept", layers(seed))

@@ -27,6 +27,7 @@ _STATUSES = {
     Code.NO_ORIGINAL: 404,
     Code.ALIASED: 409,
     Code.ALIAS_MOVED: 409,
+    Code.TAG_CHANGED: 409,
     Code.LIMIT_EXCEEDED: 413,
     Code.QUEUE_FULL: 429,
     Code.UNAVAILABLE: 503,

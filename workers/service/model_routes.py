@@ -17,7 +17,17 @@ from workers.service.description import gives
 from workers.service.guard import Admitted
 from workers.service.messages import invalid, json_body, reply
 from workers.service.roles import needs
-from workers.service.schema import ModelPage, Problem, Removal, Row, Sharing, Tensor, Ticket, Version
+from workers.service.schema import (
+    ConditionalTag,
+    ModelPage,
+    Problem,
+    Removal,
+    Row,
+    Sharing,
+    Tensor,
+    Ticket,
+    Version,
+)
 
 
 class _AnyText(PathConvertor):
@@ -31,6 +41,7 @@ VERSION = "/v1/models/{ref:any_text}"
 
 router = APIRouter(tags=["models"])
 
+_TagChanges = dict[str, str | ConditionalTag | None]
 _Expected = Annotated[
     int | None, Query(ge=0, description="Only if the alias is at this version, or with 0 does not exist.")
 ]
@@ -186,13 +197,14 @@ async def delete_alias(
     return reply(await shared.registry.aliases(model.name))
 
 
-@router.patch(f"{VERSION}/-/tags", **gives(dict[str, str], takes=dict[str, str | None]))
+@router.patch(f"{VERSION}/-/tags", **gives(dict[str, str], takes=_TagChanges))
 @needs("write")
 async def change_tags(ref: str, request: Request, shared: Running, caller: Admitted) -> Response:
     """Set tags, and delete those given as null. Gives all that the version now has."""
-    change = partial(
-        shared.registry.tag, ref, await json_body(request, dict[str, str | None]), actor=caller.name
-    )
+    body = await json_body(request, _TagChanges)
+    tags = {key: each.value if isinstance(each, ConditionalTag) else each for key, each in body.items()}
+    expect = {key: each.expect for key, each in body.items() if isinstance(each, ConditionalTag)}
+    change = partial(shared.registry.tag, ref, tags, expect=expect, actor=caller.name)
     return reply(await shared.changes.make(ref, request, change))
 
 

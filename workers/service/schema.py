@@ -230,6 +230,13 @@ class Matches(Struct, kw_only=True):
     errors: list[Problem] = []
 
 
+class ConditionalTag(Struct, forbid_unknown_fields=True):
+    """A tag's new `value`, which is set only if it now has the value `expect`. null stands for no tag."""
+
+    value: str | None
+    expect: str | None
+
+
 class DerivedVersion(Struct):
     ref: str
     logical_bytes: int

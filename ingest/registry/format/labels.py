@@ -16,6 +16,8 @@ from ingest.registry.format.names import check_alias, check_tag
 
 Force: TypeAlias = bool | tuple[str, ...]
 """Which aliases a removal may delete with their version: any, none, or these."""
+TagValues: TypeAlias = Mapping[str, str | None]
+"""Values by key. None stands for no such tag."""
 
 
 class LabelEvent(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -66,6 +68,13 @@ class Labels(msgspec.Struct):
             raise IngestError(
                 Code.ALIAS_MOVED, f"{name}@{alias} points {now}, and was expected to point {then}"
             )
+
+    def check_tags(self, name: str, version: int, changes: TagValues, expect: TagValues) -> None:
+        """Raise unless each tag in `expect` has that value, or already its new one, as after a retry."""
+        for key, expected in expect.items():
+            if (found := self.tags.get(version, {}).get(key)) not in (expected, changes[key]):
+                change = f"deleted the tag {key}" if found is None else f"set the tag {key}={found}"
+                raise IngestError(Code.TAG_CHANGED, f"someone has {change} of {name}@{version} meanwhile")
 
     def set_alias(self, alias: str, version: int, actor: str | None) -> None:
         if (previous := self.aliases.get(alias)) != version:

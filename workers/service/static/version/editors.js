@@ -27,30 +27,20 @@ function aliasChange(name, alias, from, to) {
 const tagsOf = (history, number) => history.versions.find((row) => row.version === number)?.tags ?? {};
 const entryOf = (object, key, otherwise) => (Object.hasOwn(object, key) ? object[key] : otherwise);
 
-// null stands for no value. The service takes no `expect` for a tag, so the page looks first.
-function tagChange(view, key, from, to) {
-  const { ref, number } = view;
-  const make = async () => {
-    const now = entryOf(tagsOf(await call(modelUrl(ref, "history")), number), key, null);
-    if (now !== from && now !== to) {
-      const change = now === null ? `deleted the tag ${key}` : `set the tag ${tagText(key, now)}`;
-      throw { code: "tag-changed", status: 409, message: `Nothing was changed, since someone has ${change} meanwhile.` };
-    }
-    return call(modelUrl(ref, "tags"), { method: "PATCH", json: { [key]: to } });
-  };
+// As for an alias, `from` is the value that the user saw. null stands for no value.
+function tagChange(ref, key, from, to) {
   return {
-    make,
+    make: () => call(modelUrl(ref, "tags"), { method: "PATCH", json: { [key]: { value: to, expect: from } } }),
     text: to === null ? `Deleted the tag ${tagText(key, from)} from ${ref}.` : `Set the tag ${tagText(key, to)} on ${ref}.`,
-    opposite: from !== to && (() => tagChange(view, key, to, from)),
+    opposite: from !== to && (() => tagChange(ref, key, to, from)),
   };
 }
 
 // What the typed text would do, as the button's words and the change.
-function intent({ kind, text }, view) {
-  const { name, number, history: { value: history } } = view;
+function intent({ kind, text }, { name, ref, number, history: { value: history } }) {
   if (kind === "tag") {
     const [key, ...value] = text.split("=");
-    return ["Set tag", tagChange(view, key.trim(), entryOf(tagsOf(history, number), key.trim(), null), value.join("=").trim())];
+    return ["Set tag", tagChange(ref, key.trim(), entryOf(tagsOf(history, number), key.trim(), null), value.join("=").trim())];
   }
   const alias = text.trim().replace(/^@/, "");
   const from = entryOf(history.aliases, alias, 0);
@@ -88,7 +78,7 @@ export function labelEditor(view) {
   return [
     h("div.chips.labels",
       aliasesOf(history, number).map((alias) => label("alias", alias, `@${alias}`, aliasChange(name, alias, number, 0))),
-      Object.entries(tagsOf(history, number)).map(([key, value]) => label("tag", key, tagText(key, value), tagChange(view, key, value, null))),
+      Object.entries(tagsOf(history, number)).map(([key, value]) => label("tag", key, tagText(key, value), tagChange(ref, key, value, null))),
       may("write") && [linkButton("+ Alias", edit("alias")), linkButton("+ Tag", edit("tag"))]),
     editor.kind && h("form.chips", { key: editor.kind, onsubmit: () => apply(change) },
       h("input", {
