@@ -1,10 +1,12 @@
 """A reverse proxy that, like nginx, takes all of an upload before it passes any on."""
 
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx2
+
+from tests.support.threaded import in_thread
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -46,11 +48,5 @@ class _Proxy(ThreadingHTTPServer):
         return self.client.send(self.upload)
 
 
-@contextmanager
 def buffering(upstream):
-    with _Proxy(upstream) as proxy:
-        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield proxy
-        finally:
-            proxy.shutdown()
+    return in_thread(_Proxy(upstream))

@@ -6,7 +6,6 @@ import json
 import shutil
 import threading
 import time
-from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -16,6 +15,7 @@ from ingest.registry.feed import Feed
 from tests.support.registries import add, layers, refused, tree
 from tests.support.running import ROOT, wait_until
 from tests.support.serving import model_url, serving
+from tests.support.threaded import in_thread
 from workers.config import ServiceSettings, Settings, WebhookSettings
 from workers.service.app import Service
 from workers.service.webhook_schedule import Schedule
@@ -47,16 +47,11 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-@contextmanager
 def receiving(answer=lambda message: 204):
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.answer, server.tries, server.taken = answer, [], []
-        server.url = f"http://127.0.0.1:{server.server_address[1]}/hush"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+    server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+    server.answer, server.tries, server.taken = answer, [], []
+    server.url = f"http://127.0.0.1:{server.server_address[1]}/hush"
+    return in_thread(server)
 
 
 def hooked(folder, *receivers):

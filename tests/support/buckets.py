@@ -21,6 +21,7 @@ import pytest
 
 import ingest
 from tests.support.running import PATIENCE, wait_until
+from tests.support.threaded import in_thread
 
 KEY, SECRET, BUCKET = "tester", "not-a-secret", "models"
 
@@ -59,12 +60,8 @@ def minio(program, folder, address=None):
 
 @contextmanager
 def running(server):
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    try:
+    with in_thread(server):
         yield f"127.0.0.1:{server.server_port}"
-    finally:
-        server.shutdown()
-        server.server_close()
 
 
 def moto():

@@ -4,8 +4,10 @@ import itertools
 import socket
 import socketserver
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from urllib.parse import urlsplit
+
+from tests.support.threaded import in_thread
 
 
 class _Handler(socketserver.BaseRequestHandler):
@@ -59,11 +61,5 @@ class Relay(socketserver.ThreadingTCPServer):
         self.breaks.append(lambda way, data: way == "down" and text in data)
 
 
-@contextmanager
 def relaying(*urls):
-    with Relay(urls) as relay:
-        threading.Thread(target=relay.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield relay
-        finally:
-            relay.shutdown()
+    return in_thread(Relay(urls))

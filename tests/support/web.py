@@ -11,6 +11,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from tests.support.running import PATIENCE
+from tests.support.threaded import in_thread
 
 
 class Request(NamedTuple):
@@ -105,13 +106,12 @@ def private_tls(folder):
 
 @contextmanager
 def serving(tls=None):
-    with Site() as site:
-        if tls:
-            site.socket = tls.wrap_socket(site.socket, server_side=True)
-            site.url = site.url.replace("http", "https")
-        threading.Thread(target=site.serve_forever, args=(0.01,), daemon=True).start()
+    site = Site()
+    if tls:
+        site.socket = tls.wrap_socket(site.socket, server_side=True)
+        site.url = site.url.replace("http", "https")
+    with in_thread(site):
         try:
             yield site
         finally:
             site.go.set()
-            site.shutdown()
