@@ -29,7 +29,7 @@ def verdict_on(graphs: Sequence[Graph], dialect: Dialect) -> Verdict:
 
 
 def would_export(graphs: Sequence[Graph], dialect: Dialect) -> bool:
-    """The `fits` of `verdict_on`, without the search for the lowest opset."""
+    """Whether all graphs would export. Quicker than `verdict_on`, which also finds the lowest opset."""
     return all(_refusal(Search(graph, dialect)) is None for graph in graphs)
 
 

@@ -87,7 +87,7 @@ class Board:
         self._show(job)
 
     def outdate(self, identity: str) -> None:
-        """Mark a job that has ended as no longer of concern, unless it has been forgotten."""
+        """Set `outdated` on a finished job, if the board still has it."""
         if job := self.jobs.get(identity):
             self._show(msgspec.structs.replace(job, outdated=True))
 

@@ -32,7 +32,7 @@ router = APIRouter(tags=["models"])
 _CSV = "text/csv"
 
 
-async def _wanted(
+async def _search_request(
     q: Annotated[
         str, Query(max_length=256, description="Words, name@3, @alias, op:Conv, tag:key=value")
     ] = "",
@@ -44,16 +44,16 @@ async def _wanted(
     return search.SearchRequest(q, Dialect(checked_opset(opset), standard), sort, descending)
 
 
-_SearchRequest = Annotated[search.SearchRequest, Depends(_wanted)]
+_SearchRequest = Annotated[search.SearchRequest, Depends(_search_request)]
 
 
-async def _searched(
+async def _run_search(
     task: Callable[[], _T], wanted: search.SearchRequest, request: Request, shared: Shared
 ) -> _T:
     """A search for models that fit decodes their graphs, which only a reader process may do."""
     if wanted.dialect == ANY_DIALECT:
         return await shared.registry.run(task)
-    return await shared.readers.survey(task, request)
+    return await shared.readers.ask_about_zoo(task, request)
 
 
 @router.get("/v1/search", **gives(Matches))
@@ -67,7 +67,7 @@ async def search_models(
 ) -> Response:
     """The models that have a version to match all of `q`."""
     task = partial(search.page_of, shared.registry.blocking, wanted, offset, limit)
-    return reply(await _searched(task, wanted, request, shared))
+    return reply(await _run_search(task, wanted, request, shared))
 
 
 @router.get("/v1/search.csv", **streams(_CSV))
@@ -78,7 +78,7 @@ async def search_models_as_csv(request: Request, shared: Running, wanted: _Searc
     The header `Error-Count` has the number of the search's `errors`, each of which may mean a missing row.
     """
     task = partial(search.csv_of, shared.registry.blocking, wanted)
-    content, errors = await _searched(task, wanted, request, shared)
+    content, errors = await _run_search(task, wanted, request, shared)
     headers = {"Content-Disposition": 'attachment; filename="models.csv"', "Error-Count": str(errors)}
     return Response(content, headers=headers, media_type=_CSV)
 
@@ -87,7 +87,7 @@ async def search_models_as_csv(request: Request, shared: Running, wanted: _Searc
 @needs("read")
 async def get_related(version: Pinned, request: Request, shared: Running) -> Response:
     """The copies, variants and fine-tunes of the version, and the other versions with its graph."""
-    return reply(await shared.readers.survey(partial(reader_tasks.related, version), request))
+    return reply(await shared.readers.ask_about_zoo(partial(reader_tasks.related, version), request))
 
 
 @router.get(f"{VERSION}/-/variants", **gives(Family))

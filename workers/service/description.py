@@ -25,7 +25,7 @@ def gives(kind: Any, status: int = 200, *, takes: Any = None) -> dict[str, Any]:
 
 
 def streams(*media_types: str, or_gives: Any = None) -> dict[str, Any]:
-    """The arguments of a route whose answer is no JSON of a known shape, unless it is `or_gives`."""
+    """The arguments of a route that streams one of these types, or else answers with `or_gives` as JSON."""
     content = json_content(or_gives)["content"] if or_gives else {}
     content |= {kind: {} for kind in media_types}
     return {"response_class": Response, "responses": {200: {"content": content}}}

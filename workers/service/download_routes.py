@@ -21,7 +21,7 @@ from workers.service.schema import DryRun, Form
 
 router = APIRouter(tags=["downloads"])
 
-_download = partial(streams, or_gives=DryRun)
+_gives_download = partial(streams, or_gives=DryRun)
 _Responder = Annotated[Responder, Depends()]
 _Opset = Annotated[str | None, Query(description="A number from 11 up, or `source`.")]
 
@@ -50,7 +50,7 @@ def _tensor_download(content: StoredData | bytes) -> Download:
     return download._replace(label=Label(download.label.size, ".bin"))
 
 
-@router.get(f"{VERSION}/-/tensors/{{tensor:any_text}}", **_download(BYTES))
+@router.get(f"{VERSION}/-/tensors/{{tensor:any_text}}", **_gives_download(BYTES))
 @needs("read")
 async def get_tensor(version: Pinned, tensor: str, responder: _Responder, shared: Running) -> Response:
     """A tensor's bytes as in ONNX's `raw_data`."""
@@ -61,7 +61,7 @@ async def get_tensor(version: Pinned, tensor: str, responder: _Responder, shared
     return response
 
 
-@router.get(f"{VERSION}/-/weights/{{digest}}", **_download(BYTES))
+@router.get(f"{VERSION}/-/weights/{{digest}}", **_gives_download(BYTES))
 @needs("read")
 async def get_weight(version: Pinned, digest: str, responder: _Responder, shared: Running) -> Response:
     """A data file of the export with `form=graph`, at the relative path that the export names."""
@@ -70,13 +70,13 @@ async def get_weight(version: Pinned, digest: str, responder: _Responder, shared
     return await responder.from_thread(digest, partial(_tensor_download, content), asked)
 
 
-@router.get(f"{VERSION}/-/files/{{path:any_text}}", **_download(BYTES))
+@router.get(f"{VERSION}/-/files/{{path:any_text}}", **_gives_download(BYTES))
 @needs("read")
 async def get_file(model: Opened, path: str, responder: _Responder) -> Response:
     """One of the source's files, byte for byte. A browser saves it, and never renders it."""
     asked = responder.conditions(model.manifest.digest, "file")
     task = partial(downloads.source_file, model.blocking, path)
-    name = path.rpartition("/")[2]  # which a model needs its data file to keep
+    name = path.rpartition("/")[2]  # a data file must keep its name, or its model would not find it
     has_namesake = any(
         file.path != path and file.path.rpartition("/")[2] == name for file in model.manifest.files
     )
@@ -85,7 +85,7 @@ async def get_file(model: Opened, path: str, responder: _Responder) -> Response:
     return response
 
 
-@router.get(f"{VERSION}/-/ir", **_download("application/json"))
+@router.get(f"{VERSION}/-/ir", **_gives_download("application/json"))
 @needs("read")
 async def get_ir(model: Opened, version: Pinned, responder: _Responder) -> Response:
     """The IR in its JSON form."""
@@ -96,7 +96,7 @@ async def get_ir(model: Opened, version: Pinned, responder: _Responder) -> Respo
     )
 
 
-@router.get(f"{VERSION}/-/onnx", **_download(BYTES, TAR))
+@router.get(f"{VERSION}/-/onnx", **_gives_download(BYTES, TAR))
 @needs("read")
 async def get_export(
     version: Pinned,
@@ -115,7 +115,7 @@ async def get_export(
     return await responder.from_reader(name, partial(reader_tasks.export, version, form, dialect), asked)
 
 
-@router.get(f"{VERSION}/-/numpy", **_download(TAR))
+@router.get(f"{VERSION}/-/numpy", **_gives_download(TAR))
 @needs("read")
 async def get_numpy_module(version: Pinned, responder: _Responder) -> Response:
     """A tar with `model.py`, which needs only NumPy to run, and the weights that it maps."""
@@ -124,7 +124,7 @@ async def get_numpy_module(version: Pinned, responder: _Responder) -> Response:
     return await responder.from_reader(_name(version.ref, version.part, "numpy"), task, asked)
 
 
-@router.get(f"{VERSION}/-/original", **_download(BYTES, TAR))
+@router.get(f"{VERSION}/-/original", **_gives_download(BYTES, TAR))
 @needs("read")
 async def get_original(
     model: Opened,

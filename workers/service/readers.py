@@ -15,7 +15,7 @@ from workers.service.downloads import Download, Label
 _T = TypeVar("_T")
 
 _MOST_QUERIES = 2
-_MOST_SURVEYS = 2  # counted apart, since one may decode every graph of a zoo
+_MOST_ZOO_QUERIES = 2  # counted apart, since one may decode every graph of a zoo
 _MOST_DOWNLOADS = 4  # counted apart, since a slow client keeps its process
 
 
@@ -25,7 +25,7 @@ class Readers:
     def __init__(self, pipeline: Pipeline) -> None:
         self._worker = partial(pipeline.pool.worker, "", pipeline.options.limits)
         self._queries = anyio.Semaphore(_MOST_QUERIES)
-        self._surveys = anyio.Semaphore(_MOST_SURVEYS)
+        self._zoo_queries = anyio.Semaphore(_MOST_ZOO_QUERIES)
         self._downloads = anyio.Semaphore(_MOST_DOWNLOADS)
 
     async def ask(self, task: Callable[[], _T]) -> _T:
@@ -33,9 +33,9 @@ class Readers:
         async with self._queries, self._worker() as call:
             return await call(task)
 
-    async def survey(self, task: Callable[[], _T], request: Request) -> _T:
-        """Ask about all models, unless the caller has left before its turn."""
-        async with self._surveys:
+    async def ask_about_zoo(self, task: Callable[[], _T], request: Request) -> _T:
+        """Like `ask`, for a task that reads all models. It is dropped if its caller has left meanwhile."""
+        async with self._zoo_queries:
             if await request.is_disconnected():
                 raise ClientDisconnect
             async with self._worker() as call:

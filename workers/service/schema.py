@@ -89,7 +89,7 @@ class Job(Struct, kw_only=True):
     created: datetime
     finished: datetime | None = None
     outdated: bool = False
-    """A watched file's job that did not succeed, once the file has been deleted or taken again."""
+    """True for a watched file's failed or cancelled job, once the file is deleted or has a newer result."""
 
 
 class PlannedUpload(Struct, forbid_unknown_fields=True):
@@ -244,7 +244,7 @@ class DerivedVersion(Struct):
 
 
 class Family(Struct):
-    """The versions that `derive` joins to one. They are found by digest, so a copy under any name counts."""
+    """A version's parent, siblings and variants. They are found by digest, so a renamed copy counts."""
 
     parent: str | None
     """The ref of the version that it was derived from, if the registry has that."""
@@ -254,7 +254,7 @@ class Family(Struct):
 
 
 class DryRun(Struct):
-    """What a download would be. With an `error`, it would break off."""
+    """A download's file name and size, and the error that would end it early."""
 
     name: str
     nbytes: int

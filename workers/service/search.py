@@ -98,9 +98,9 @@ class _Search:
         }
         found = matching = catalogue.newest(candidates, terms.fit_content)
         if wanted.dialect != ANY_DIALECT:
-            from ingest.registry.catalogue.fits import fitting  # which loads the operators
+            from ingest.registry.catalogue.fits import those_that_fit  # which loads the operators
 
-            found = fitting(catalogue, matching, wanted.dialect)
+            found = those_that_fit(catalogue, matching, wanted.dialect)
         self.unfit = len(matching) - len(found)
         self.found = self._sorted(found, wanted)
 

@@ -17,7 +17,7 @@ from workers.service.schema import Job, Status
 from workers.watch import watch
 
 _REPORT_SECONDS = 2
-_LOOK_SECONDS = 2  # for the files of failed jobs
+_LOOK_SECONDS = 2  # between checks of whether the files of failed jobs still exist
 
 
 @asynccontextmanager

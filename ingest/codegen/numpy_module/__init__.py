@@ -53,9 +53,8 @@ def module_files(graph: Graph) -> dict[str, Rope]:
         "".join(f"{name} = {source}\n" for name, source in definitions.items())
         + f"\nINPUTS = [\n{inputs}]\nOUTPUTS = [\n{outputs}]\n",
     ]
-    return {MODULE_FILE: Rope("\n\n".join(parts).encode())} | (
-        {WEIGHTS_FILE: weights} if weights.size else {}
-    )
+    module = {MODULE_FILE: Rope("\n\n".join(parts).encode())}
+    return module | ({WEIGHTS_FILE: weights} if weights.size else {})
 
 
 def _unwrapped(kind: Type | None) -> tuple[tuple[str, ...], Type | None]:

@@ -43,8 +43,10 @@ def fits(catalogue: Catalogue, dialect: Dialect) -> list[Fit]:
     return rows
 
 
-def fitting(catalogue: Catalogue, entries: list[ListedVersion], dialect: Dialect) -> list[ListedVersion]:
-    """Those of these versions that would export. The catalogue keeps each answer, for a page to ask again."""
+def those_that_fit(
+    catalogue: Catalogue, entries: list[ListedVersion], dialect: Dialect
+) -> list[ListedVersion]:
+    """The versions among `entries` that would export. Each answer is cached in the catalogue."""
 
     def work_out(entry: ListedVersion) -> bool:
         version, documents = _with_documents(catalogue.opened(entry))
@@ -63,7 +65,7 @@ def fitting(catalogue: Catalogue, entries: list[ListedVersion], dialect: Dialect
 
 
 def _reported(catalogue: Catalogue, outcome: _T | IngestError) -> _T | None:
-    """An invalid dialect is the caller's fault, and no model's."""
+    """Like `Catalogue.reported`, but raises for an invalid dialect, which is not one model's error."""
     if isinstance(outcome, IngestError) and outcome.code is Code.INVALID_OPTION:
         raise outcome
     return catalogue.reported(outcome)

@@ -102,7 +102,7 @@ class Description(Plain, msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def dtype(self) -> str | None:
-        """That of most weight bytes. None without weights, or if an old version has not counted them."""
+        """The dtype that most of the weights' bytes have. None without weights or `bytes_by_dtype`."""
         by_dtype = self.bytes_by_dtype or {}
         return max(by_dtype, key=by_dtype.__getitem__, default=None)
 

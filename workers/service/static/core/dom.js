@@ -100,7 +100,7 @@ function release() {
   redraw();
 }
 
-// The controls within a slip of the pointer, each with its place and with what a click on it would mean.
+// The controls within SLIP_PIXELS of the pointer, each with its place and with what a click on it would mean.
 function nearPointer() {
   const near = new Map();
   for (const control of pointer ? document.querySelectorAll(CONTROLS) : []) {

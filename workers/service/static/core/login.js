@@ -13,8 +13,8 @@ export function signIn() {
 }
 
 // During an upload the browser asks before it leaves. A user who goes on working has chosen to stay.
-export function signOut(mayAsk) {
-  if (!mayAsk) forgetToken();
+export function signOut(hasUnsent) {
+  if (!hasUnsent) forgetToken();
   const stayed = new AbortController();
   addEventListener("pagehide", forgetToken, { signal: stayed.signal });
   for (const kind of ["pointerdown", "keydown"]) addEventListener(kind, () => stayed.abort(), { signal: stayed.signal });

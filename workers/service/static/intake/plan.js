@@ -101,7 +101,8 @@ function obstacle({ outside, ambiguous, missing }, check, namesakes) {
   return check?.error?.message;
 }
 
-export function verdict(name, check) {
+// Says whether a name would be a new model or the next version of one.
+export function versionChip(name, check) {
   if (!check || check.error) return null;
   if (check.latest) return chip("warning", `next version, after ${name}@${check.latest}`);
   return isUnderWay(name) ? chip("warning", "next version, after an upload under way") : chip("published", "new model");
@@ -122,7 +123,7 @@ function itemRow(item, check, trouble) {
         "aria-label": `Name for ${item.source}`, value: plan.names.get(item.id) ?? item.name, disabled: !isTaken,
         maxlength: 256, oninput: (event) => plan.names.set(item.id, event.target.value),
       }),
-      h("span.verdict", isTaken ? verdict(nameOf(item), check) : chip("tag", "left out"))),
+      h("span.versionChip", isTaken ? versionChip(nameOf(item), check) : chip("tag", "left out"))),
     trouble && h("p.bad", trouble),
     h("details", { open: item.members.size > 1 && item.members.size <= FILES_OPEN },
       h("summary", breakable(item.source), ` · ${kind.filter(Boolean).join(" · ")}`),

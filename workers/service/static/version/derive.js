@@ -6,7 +6,7 @@ import { Action, load, may, perKey } from "../core/state.js";
 import { checkbox, problem, quiet, select } from "../core/widgets.js";
 import { jobRow } from "../intake/activity.js";
 import { jobs, note } from "../intake/jobs.js";
-import { verdict } from "../intake/plan.js";
+import { versionChip } from "../intake/plan.js";
 
 const UNCHANGED = ["", "as it is"];
 const COMPUTE = [UNCHANGED, ["float16", "float16"], ["int8", "int8"]];
@@ -41,7 +41,8 @@ const base64 = (file) => new Promise((resolve, reject) => {
   reader.readAsDataURL(file);
 });
 
-const isLossy = (form) => Boolean(form.compute || form.weights);
+// Takes the form, or the steps of a variant.
+export const isLossy = ({ compute, weights }) => Boolean(compute || weights);
 const isMeasured = (form) => isLossy(form) && !form.isUnchecked;
 
 function usualName(form, name) {
@@ -108,6 +109,6 @@ export function deriveCard({ name, ref, manifest }) {
     form.action.error && problem(form.action.error),
     h("div.chips",
       h("button.primary", { disabled: form.action.isBusy || Boolean(job && !job.finished) }, "Derive"),
-      planned.isCurrent && verdict(nameOf(form, name), planned.value?.[0])),
+      planned.isCurrent && versionChip(nameOf(form, name), planned.value?.[0])),
     job && h("ul", jobRow(job)));
 }

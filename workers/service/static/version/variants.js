@@ -5,7 +5,7 @@ import { h } from "../core/dom.js";
 import { percent, plural, size } from "../core/format.js";
 import { load } from "../core/state.js";
 import { breakable, card, facts, keyed, longTable, quiet, shown, unfolding, versionLink } from "../core/widgets.js";
-import { deriveCard } from "./derive.js";
+import { deriveCard, isLossy } from "./derive.js";
 
 const HEADINGS = ["Variant", "Steps|minor", "Size|number", "Error|number", "|number|minor"];
 const KEPT = 5;
@@ -24,11 +24,9 @@ export function stepsText({ part, cut_from = [], cut_at = [], rename = {}, dims 
   ].filter(Boolean).join(", ");
 }
 
-const isLossy = ({ steps }) => Boolean(steps.compute || steps.weights);
-
 export function errorText(variant) {
   if (variant.error !== null) return percent(variant.error);
-  return isLossy(variant) ? "not measured" : "none";
+  return isLossy(variant.steps) ? "not measured" : "none";
 }
 
 const sizeShare = ({ logical_bytes, variant }) => logical_bytes / variant.parent.logical_bytes;
@@ -63,7 +61,7 @@ function clustered(points) {
 
 // A point has the number of its row. Those whose error was not measured have none.
 function plot(variants, current) {
-  const known = variants.filter(({ variant }) => variant.error !== null || !isLossy(variant));
+  const known = variants.filter(({ variant }) => variant.error !== null || !isLossy(variant.steps));
   if (!known.length) return null;
   const widest = Math.max(1, ...known.map(sizeShare));
   const highest = Math.max(...known.map((each) => each.variant.error ?? 0)) || 0.01;

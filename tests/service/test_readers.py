@@ -25,12 +25,12 @@ def request(message):
     return Request({"type": "http"}, receive)
 
 
-async def test_surveys_wait_apart_and_an_abandoned_one_is_dropped():
+async def test_zoo_queries_wait_apart_and_an_abandoned_one_is_dropped():
     readers = Readers(SimpleNamespace(pool=SimpleNamespace(worker=worker), options=ingest.Options()))
     over, begun = anyio.Event(), []
 
     async def slow():
-        begun.append("survey")
+        begun.append("zoo")
         await over.wait()
 
     async def quick():
@@ -39,10 +39,10 @@ async def test_surveys_wait_apart_and_an_abandoned_one_is_dropped():
     with anyio.fail_after(PATIENCE):
         async with anyio.create_task_group() as tasks:
             for _ in range(3):
-                tasks.start_soon(readers.survey, slow, request("http.request"))
+                tasks.start_soon(readers.ask_about_zoo, slow, request("http.request"))
             await anyio.wait_all_tasks_blocked()
             await readers.ask(quick)
             over.set()
         with pytest.raises(ClientDisconnect):
-            await readers.survey(slow, request("http.disconnect"))
-    assert begun == ["survey", "survey", "query", "survey"]
+            await readers.ask_about_zoo(slow, request("http.disconnect"))
+    assert begun == ["zoo", "zoo", "query", "zoo"]
