@@ -123,7 +123,7 @@ function itemRow(item, check, trouble) {
         "aria-label": `Name for ${item.source}`, value: plan.names.get(item.id) ?? item.name, disabled: !isTaken,
         maxlength: 256, oninput: (event) => plan.names.set(item.id, event.target.value),
       }),
-      h("span.versionChip", isTaken ? versionChip(nameOf(item), check) : chip("tag", "left out"))),
+      h("span.verdict", isTaken ? versionChip(nameOf(item), check) : chip("tag", "left out"))),
     trouble && h("p.bad", trouble),
     h("details", { open: item.members.size > 1 && item.members.size <= FILES_OPEN },
       h("summary", breakable(item.source), ` · ${kind.filter(Boolean).join(" · ")}`),
